@@ -1,0 +1,1 @@
+//! The adapter: queues and keys in shared memory, and the direct link.

@@ -1,0 +1,2 @@
+//! The OpenFabrics stack in user space.
+fn main() {}

@@ -1,0 +1,1 @@
+//! The per-fabric daemon: registry, timers and clean-up.

@@ -1,0 +1,1 @@
+//! The C exports of the drop-in libraries.

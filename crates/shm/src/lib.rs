@@ -1,0 +1,1 @@
+//! Shared memory, rings, wake-ups and access to other processes' memory.

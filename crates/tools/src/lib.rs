@@ -1,0 +1,1 @@
+//! Benchmark programs: ordinary clients of the C ABI.
