@@ -1,1 +1,51 @@
-//! Benchmark programs: ordinary clients of the C ABI.
+//! `softib bench`: latency, bandwidth and shared-receive-queue tests that verify their bytes.
+//!
+//! They are ordinary clients of `libibverbs.so.1`, so they run on any RDMA device. The client
+//! decides everything and tells the server over TCP; only test messages use the device.
+
+#![deny(unsafe_code)]
+
+mod args;
+mod channel;
+mod client;
+mod echo;
+mod pattern;
+mod plan;
+mod report;
+mod second_end;
+mod server;
+mod session;
+mod stream;
+#[allow(unsafe_code)]
+mod verbs;
+
+use anyhow::{Context, Result};
+
+pub use args::BenchArgs;
+use channel::Channel;
+use second_end::SecondEnd;
+use verbs::Device;
+
+/// Runs what the arguments ask for: a server, a client, or both.
+///
+/// To run both it starts the current executable again, with the same arguments and one more.
+/// These must include the word `bench` and lead back here.
+pub fn run(args: &BenchArgs) -> Result<()> {
+    if args.second_end {
+        return second_end::serve(&args.port_choice);
+    }
+    if let Some(address) = args.listen {
+        let device = Device::open(&args.port_choice)?;
+        return Channel::accept(address, args.port)?.converse(|to| server::serve(to, &device));
+    }
+
+    let plans = args.plans()?;
+    let device = Device::open(&args.port_choice)?;
+    let drive = |to: &mut Channel| client::drive(to, &device, &plans, args.json);
+    if let Some(host) = &args.host {
+        return Channel::connect(host, args.port)?.converse(drive);
+    }
+    let (second_end, channel) = SecondEnd::start().context("cannot start the second end")?;
+    channel.converse(drive)?;
+    second_end.wait()
+}
