@@ -4,6 +4,14 @@ use std::fmt::{Display, Write as _};
 use std::io::Write as _;
 use std::process::{Command, Stdio};
 
+const HEADERS: [&str; 5] = [
+    "infiniband/verbs.h",
+    "infiniband/sa.h",
+    "infiniband/umad.h",
+    "rdma/ib_user_sa.h",
+    "rdma/ib_user_verbs.h",
+];
+
 pub struct HeaderCheck {
     source: String,
     /// How C spells the type whose fields come next.
@@ -12,7 +20,8 @@ pub struct HeaderCheck {
 
 impl HeaderCheck {
     pub fn new() -> Self {
-        Self { source: "#include <infiniband/verbs.h>\n".into(), current: String::new() }
+        let source = HEADERS.map(|header| format!("#include <{header}>\n")).concat();
+        Self { source, current: String::new() }
     }
 
     /// `place` is empty for a named C type, else a struct and the path to a member of that type.
@@ -44,6 +53,6 @@ impl HeaderCheck {
             .expect("this test needs a C compiler");
         compiler.stdin.take().unwrap().write_all(self.source.as_bytes()).unwrap();
         let agreed = compiler.wait().unwrap().success();
-        assert!(agreed, "verbs.h (from libibverbs-dev) is missing or disagrees: see cc's output");
+        assert!(agreed, "a header (libibverbs-dev, libibumad-dev) is missing or disagrees");
     }
 }

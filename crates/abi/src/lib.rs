@@ -1,4 +1,4 @@
-//! The structs and constants of `<infiniband/verbs.h>`, under their C names.
+//! The structs and constants of `<infiniband/verbs.h>` and its neighbours, under their C names.
 //!
 //! - A C enum is a `u32` with constants, because a caller may pass any value.
 //! - A field whose name is a Rust keyword ends in an underscore.
@@ -19,6 +19,8 @@ mod context;
 mod cq;
 mod device;
 mod event;
+mod kernel;
+mod management;
 mod memory;
 mod port;
 mod qp;
@@ -30,6 +32,8 @@ pub use context::*;
 pub use cq::*;
 pub use device::*;
 pub use event::*;
+pub use kernel::*;
+pub use management::*;
 pub use memory::*;
 pub use port::*;
 pub use qp::*;
