@@ -1,0 +1,74 @@
+//! Hooks that only replace a path and call the next definition.
+
+use libc::{c_char, c_int, c_uint, c_void, mode_t};
+
+use super::Failure;
+use super::redirect::with_redirected;
+
+/// A pointer that the hook passes on untouched.
+type Opaque = *mut c_void;
+
+/// Defines hooks that share a signature. `[path]` marks the path among the parameters.
+macro_rules! forward {
+    ($($($name:ident),+: $parameters:tt -> $result:ty;)+) => {
+        $($(forward!(@hook $name $parameters -> $result);)+)+
+    };
+    // A variadic argument arrives where a named one would, on every Linux ABI that we support. If
+    // the caller gave none, the next definition ignores the value that we pass on.
+    (@hook $name:ident ($($before:ident: $b:ty,)* [path], $flags:ident: $f:ty, ...$mode:ident: $m:ty)
+        -> $result:ty) => {
+        forward!(@define $name ($($before: $b),*) ($flags: $f, $mode: $m) -> $result,
+            unsafe extern "C" fn($($b,)* *const c_char, $f, ...) -> $result);
+    };
+    (@hook $name:ident ($($before:ident: $b:ty,)* [path] $(, $after:ident: $a:ty)*) -> $result:ty) => {
+        forward!(@define $name ($($before: $b),*) ($($after: $a),*) -> $result,
+            unsafe extern "C" fn($($b,)* *const c_char $(, $a)*) -> $result);
+    };
+    (@define $name:ident ($($before:ident: $b:ty),*) ($($after:ident: $a:ty),*) -> $result:ty,
+        $next:ty) => {
+        /// # Safety
+        /// As for the libc function of this name.
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name($($before: $b,)* path: *const c_char $(, $after: $a)*) -> $result {
+            let Some(next) = next!($name as $next) else { return Failure::with_errno(libc::ENOSYS) };
+            // SAFETY: the caller's arguments are passed on, with one C string for another.
+            unsafe { with_redirected(path, |path| next($($before,)* path $(, $after)*)) }
+        }
+    };
+}
+
+forward! {
+    open, open64: ([path], flags: c_int, ...mode: mode_t) -> c_int;
+    openat, openat64: (dir: c_int, [path], flags: c_int, ...mode: mode_t) -> c_int;
+    __open_2, __open64_2: ([path], flags: c_int) -> c_int;
+    __openat_2, __openat64_2: (dir: c_int, [path], flags: c_int) -> c_int;
+    fopen, fopen64: ([path], mode: Opaque) -> Opaque;
+    freopen, freopen64: ([path], mode: Opaque, stream: Opaque) -> Opaque;
+
+    chdir: ([path]) -> c_int;
+    opendir: ([path]) -> Opaque;
+    scandir, scandir64: ([path], list: Opaque, filter: Opaque, order: Opaque) -> c_int;
+    scandirat, scandirat64:
+        (dir: c_int, [path], list: Opaque, filter: Opaque, order: Opaque) -> c_int;
+
+    stat, stat64, lstat, lstat64: ([path], out: Opaque) -> c_int;
+    fstatat, fstatat64: (dir: c_int, [path], out: Opaque, flags: c_int) -> c_int;
+    statx: (dir: c_int, [path], flags: c_int, mask: c_uint, out: Opaque) -> c_int;
+    statfs, statfs64, statvfs, statvfs64: ([path], out: Opaque) -> c_int;
+    // Programs built against glibc before 2.33 call these instead.
+    __xstat, __xstat64, __lxstat, __lxstat64: (version: c_int, [path], out: Opaque) -> c_int;
+    __fxstatat, __fxstatat64:
+        (version: c_int, dir: c_int, [path], out: Opaque, flags: c_int) -> c_int;
+
+    access, eaccess, euidaccess: ([path], mode: c_int) -> c_int;
+    faccessat: (dir: c_int, [path], mode: c_int, flags: c_int) -> c_int;
+
+    // Links within the tree are relative, so their targets need no translation.
+    readlink: ([path], out: Opaque, size: usize) -> isize;
+    readlinkat: (dir: c_int, [path], out: Opaque, size: usize) -> isize;
+    __readlink_chk: ([path], out: Opaque, size: usize, room: usize) -> isize;
+    __readlinkat_chk: (dir: c_int, [path], out: Opaque, size: usize, room: usize) -> isize;
+
+    getxattr, lgetxattr: ([path], name: Opaque, out: Opaque, size: usize) -> isize;
+    listxattr, llistxattr: ([path], out: Opaque, size: usize) -> isize;
+}

@@ -1,0 +1,94 @@
+//! Hooks that return a path, from which the tree's root has to be taken off again.
+
+use std::ffi::CStr;
+use std::ptr;
+
+use libc::c_char;
+
+use super::Failure;
+use super::redirect::{PATH_MAX, Redirection};
+
+/// # Safety
+/// As for libc's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn realpath(path: *const c_char, out: *mut c_char) -> *mut c_char {
+    // SAFETY: the caller's arguments are passed on, with one C string for another.
+    unsafe { resolve(path, |path| next_realpath(path, out)) }
+}
+
+/// # Safety
+/// As for libc's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn canonicalize_file_name(path: *const c_char) -> *mut c_char {
+    // SAFETY: as in `realpath`.
+    unsafe { resolve(path, |path| next_realpath(path, ptr::null_mut())) }
+}
+
+/// # Safety
+/// As for libc's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn __realpath_chk(
+    path: *const c_char,
+    out: *mut c_char,
+    room: usize,
+) -> *mut c_char {
+    type Checked = unsafe extern "C" fn(*const c_char, *mut c_char, usize) -> *mut c_char;
+    let Some(next) = next!(__realpath_chk as Checked) else {
+        return Failure::with_errno(libc::ENOSYS);
+    };
+    // SAFETY: as in `realpath`.
+    unsafe { resolve(path, |path| next(path, out, room)) }
+}
+
+/// # Safety
+/// As for libc's `realpath`.
+unsafe fn next_realpath(path: *const c_char, out: *mut c_char) -> *mut c_char {
+    // `RTLD_NEXT` may find the oldest `realpath`, which refuses to allocate.
+    let result = if out.is_null() {
+        next!(canonicalize_file_name as unsafe extern "C" fn(*const c_char) -> *mut c_char)
+            // SAFETY: the caller's promise.
+            .map(|next| unsafe { next(path) })
+    } else {
+        next!(realpath as unsafe extern "C" fn(*const c_char, *mut c_char) -> *mut c_char)
+            // SAFETY: the caller's promise.
+            .map(|next| unsafe { next(path, out) })
+    };
+    result.unwrap_or_else(|| Failure::with_errno(libc::ENOSYS))
+}
+
+/// # Safety
+/// `path` is null or a C string, and `next` returns null or a writable C string.
+unsafe fn resolve(
+    path: *const c_char,
+    next: impl FnOnce(*const c_char) -> *mut c_char,
+) -> *mut c_char {
+    // SAFETY: the caller's promise.
+    let Some(redirection) = (unsafe { Redirection::of(path) }) else { return next(path) };
+    let resolved = redirection.apply(next);
+    if !resolved.is_null() {
+        // SAFETY: the caller's promise.
+        unsafe { remove_root(resolved, redirection.root) };
+    }
+    resolved
+}
+
+/// Shortens `resolved` in place, unless a link has led it out of the tree.
+///
+/// # Safety
+/// `resolved` is a writable C string.
+#[inline(never)]
+unsafe fn remove_root(resolved: *mut c_char, root: &CStr) {
+    // The way to the root may have links of its own.
+    let mut buffer = [0; PATH_MAX];
+    // SAFETY: `root` is a C string, and the buffer has the size that `realpath` requires.
+    if unsafe { next_realpath(root.as_ptr(), buffer.as_mut_ptr()) }.is_null() {
+        return;
+    }
+    // SAFETY: `realpath` has written a C string to each.
+    let (root, path) = unsafe { (CStr::from_ptr(buffer.as_ptr()), CStr::from_ptr(resolved)) };
+    if let Some(rest @ [b'/', ..]) = path.to_bytes_with_nul().strip_prefix(root.to_bytes()) {
+        let length = rest.len();
+        // SAFETY: both ranges lie within the string, and `copy_from` lets them overlap.
+        unsafe { resolved.copy_from(resolved.add(root.count_bytes()), length) };
+    }
+}
