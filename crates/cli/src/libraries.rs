@@ -1,0 +1,200 @@
+//! Puts the embedded drop-in libraries where the dynamic loader can map them.
+
+use std::env;
+use std::fs::{self, DirBuilder, Permissions};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{StatVfsMountFlags, statvfs};
+use rustix::process::geteuid;
+
+// `EMBEDDED`, each library's SONAME and bytes with the real one first, and its `CONTENT_HASH`.
+include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
+
+/// Others may read: a program can change its user and then start another.
+const MODE: u32 = 0o755;
+
+/// A directory that holds this build's libraries.
+#[derive(Debug)]
+pub struct Libraries {
+    dir: PathBuf,
+}
+
+impl Libraries {
+    /// For `LD_LIBRARY_PATH`. It has each library under its SONAME and as `lib*.so`.
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// For `LD_PRELOAD`: absolute paths, free of the loader's separators.
+    pub fn preload_paths(&self) -> Vec<PathBuf> {
+        EMBEDDED.iter().map(|(soname, _)| self.dir.join(soname)).collect()
+    }
+}
+
+/// Extracts the libraries into this user's cache, unless they are there. Any number of processes
+/// may do so at once.
+pub fn install() -> Result<Libraries> {
+    install_in_first_usable(&places())
+}
+
+/// Where a cache directory may go.
+enum Place {
+    /// In a directory of the user's own, which is made if need be.
+    Home(PathBuf),
+    /// In a directory that all users share.
+    Shared(PathBuf),
+}
+
+fn places() -> Vec<Place> {
+    let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let homes = [absolute("XDG_CACHE_HOME"), absolute("HOME").map(|home| home.join(".cache"))];
+    let shared =
+        absolute("TMPDIR").into_iter().chain(["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from));
+    homes.into_iter().flatten().map(Place::Home).chain(shared.map(Place::Shared)).collect()
+}
+
+fn install_in_first_usable(places: &[Place]) -> Result<Libraries> {
+    let mut reasons = String::new();
+    for place in places {
+        match place.install() {
+            Ok(libraries) => return Ok(libraries),
+            Err(error) => reasons += &format!("\n  {}: {error:#}", place.cache().display()),
+        }
+    }
+    bail!("found no directory for the libraries; set XDG_CACHE_HOME to one of yours{reasons}")
+}
+
+impl Place {
+    fn cache(&self) -> PathBuf {
+        match self {
+            Self::Home(parent) => parent.join("softib"),
+            Self::Shared(parent) => parent.join(format!("softib-cache-{}", geteuid().as_raw())),
+        }
+    }
+
+    fn install(&self) -> Result<Libraries> {
+        let cache = self.cache();
+        let special = cache.as_os_str().as_bytes().iter().any(|byte| b" :;$".contains(byte));
+        ensure!(!special, "the loader cannot take a path with a space, ':', ';' or '$'");
+        if let Self::Home(parent) = self {
+            // Under `sudo -E`, root would otherwise leave its files in the user's home.
+            let existing = parent.ancestors().find_map(|dir| dir.metadata().ok());
+            ensure!(existing.is_some_and(|dir| is_mine(&dir)), "it is in another user's directory");
+            DirBuilder::new().recursive(true).mode(0o700).create(parent)?;
+        }
+        claim_directory(&cache)?;
+        let noexec = statvfs(&cache)?.f_flag.contains(StatVfsMountFlags::NOEXEC);
+        ensure!(!noexec, "its file system is mounted noexec");
+
+        let dir = cache.join(CONTENT_HASH);
+        claim_directory(&dir)?;
+        for (soname, bytes) in EMBEDDED {
+            extract(&dir, soname, bytes).with_context(|| format!("cannot write {soname}"))?;
+        }
+        Ok(Libraries { dir })
+    }
+}
+
+/// Makes `dir`, or checks that nobody else can have put code in it.
+fn claim_directory(dir: &Path) -> Result<()> {
+    unless_present(DirBuilder::new().mode(MODE).create(dir))?;
+    let found = fs::symlink_metadata(dir)?;
+    ensure!(found.is_dir(), "it is not a directory");
+    ensure!(is_mine(&found), "it belongs to another user");
+    ensure!(found.mode() & 0o022 == 0, "other users can write to it");
+    Ok(())
+}
+
+/// Each file is checked and replaced by itself, because cleaners of /tmp remove single files.
+fn extract(dir: &Path, soname: &str, bytes: &[u8]) -> io::Result<()> {
+    let path = dir.join(soname);
+    let is_whole = || path.metadata().is_ok_and(|file| file.len() == bytes.len() as u64);
+    if !is_whole() {
+        let mut file = tempfile::NamedTempFile::new_in(dir)?;
+        file.write_all(bytes)?;
+        file.as_file().set_permissions(Permissions::from_mode(MODE))?;
+        file.as_file().sync_all()?;
+        // Replacing a racer's copy is harmless, but profilers could not find its symbols.
+        if !is_whole() {
+            file.persist(&path)?;
+        }
+    }
+    unless_present(symlink(soname, path.with_extension("")))
+}
+
+fn is_mine(file: &fs::Metadata) -> bool {
+    file.uid() == geteuid().as_raw()
+}
+
+fn unless_present(creation: io::Result<()>) -> io::Result<()> {
+    match creation {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        other => other,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn assert_complete(libraries: &Libraries) {
+        let paths = libraries.preload_paths();
+        assert_eq!(paths.len(), 5);
+        for (path, (_, bytes)) in paths.iter().zip(EMBEDDED) {
+            assert!(fs::read(path).unwrap() == *bytes, "{} differs", path.display());
+        }
+        assert!(fs::read(libraries.dir().join("libibverbs.so")).unwrap() == EMBEDDED[0].1);
+    }
+
+    #[test]
+    fn fifty_launchers_at_once_all_get_whole_libraries() {
+        let home = tempfile::tempdir().unwrap();
+        let place = Place::Home(home.path().join(".cache"));
+        let start = std::sync::Barrier::new(50);
+        std::thread::scope(|scope| {
+            for _ in 0..50 {
+                scope.spawn(|| {
+                    start.wait();
+                    assert_complete(&place.install().unwrap());
+                });
+            }
+        });
+        let entries = fs::read_dir(place.install().unwrap().dir()).unwrap().count();
+        assert_eq!(entries, 2 * EMBEDDED.len(), "temporary files remain");
+    }
+
+    #[test]
+    fn missing_and_truncated_files_are_restored() {
+        let home = tempfile::tempdir().unwrap();
+        let place = Place::Home(home.path().into());
+        let paths = place.install().unwrap().preload_paths();
+        fs::write(&paths[0], b"").unwrap();
+        fs::remove_file(&paths[1]).unwrap();
+        assert_complete(&place.install().unwrap());
+    }
+
+    #[test]
+    fn unusable_places_are_passed_over_and_explained() {
+        let scratch = tempfile::tempdir().unwrap();
+        let shared = |name| {
+            fs::create_dir(scratch.path().join(name)).unwrap();
+            Place::Shared(scratch.path().join(name))
+        };
+        let places = ["a b", "linked", "open", "good"].map(shared);
+        symlink(scratch.path(), places[1].cache()).unwrap();
+        fs::create_dir(places[2].cache()).unwrap();
+        fs::set_permissions(places[2].cache(), Permissions::from_mode(0o777)).unwrap();
+
+        let libraries = install_in_first_usable(&places).unwrap();
+        assert!(libraries.dir().starts_with(places[3].cache()));
+
+        let message = install_in_first_usable(&places[..3]).unwrap_err().to_string();
+        for reason in ["with a space", "not a directory", "other users can write"] {
+            assert!(message.contains(reason), "{message}");
+        }
+    }
+}

@@ -1,0 +1,38 @@
+/* Calls a function of each library for each way of reporting failure. */
+#include <assert.h>
+#include <infiniband/efadv.h>
+#include <infiniband/mlx5dv.h>
+#include <infiniband/umad.h>
+#include <infiniband/verbs.h>
+#include <rdma/rdma_cma.h>
+#include <rdma/rsocket.h>
+#include <stdio.h>
+
+#define REFUSED(failure)                                                                           \
+    do {                                                                                           \
+        errno = 0;                                                                                 \
+        assert(failure);                                                                           \
+        assert(errno == EOPNOTSUPP);                                                               \
+    } while (0)
+
+int main(void)
+{
+    int count = 1;
+
+    REFUSED(ibv_import_device(-1) == NULL);
+    REFUSED(ibv_query_ece(NULL, NULL) == EOPNOTSUPP);
+    REFUSED(rdma_create_event_channel() == NULL);
+    REFUSED(rdma_create_id(NULL, NULL, NULL, RDMA_PS_TCP) == -1);
+    REFUSED(rdma_get_devices(&count) == NULL && count == 0);
+    REFUSED(rsocket(AF_INET, SOCK_STREAM, 0) == -1);
+    REFUSED(rsend(-1, "", 0, 0) == (ssize_t)-1);
+    REFUSED(umad_get_cas_names(NULL, 0) == -1);
+    REFUSED(umad_open_port(NULL, 0) == -EOPNOTSUPP);
+    REFUSED(umad_register2(0, NULL, NULL) == EOPNOTSUPP);
+    REFUSED(!mlx5dv_is_supported(NULL));
+    REFUSED(mlx5dv_open_device(NULL, NULL) == NULL);
+    REFUSED(mlx5dv_query_device(NULL, NULL) == EOPNOTSUPP);
+    REFUSED(efadv_query_device(NULL, NULL, 0) == EOPNOTSUPP);
+    puts("all refused");
+    return 0;
+}
