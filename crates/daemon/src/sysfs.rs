@@ -1,0 +1,300 @@
+//! Writes the tree that programs see in place of an adapter's `/sys` and `/dev` entries.
+//!
+//! Under its root the tree mirrors the real paths, and its files are in the kernel's formats.
+
+use std::fmt::Display;
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+/// No real bus is likely to have this number, so the library's path shim claims all of it.
+const PCI_DOMAIN: &str = "5f1b";
+
+/// What the tree says about one adapter. It has one port: active, 4X EDR.
+#[derive(Clone, Debug)]
+pub struct AdapterView {
+    pub name: String,
+    /// The N of `uverbsN`, which is also the adapter's PCI bus.
+    pub index: u32,
+    /// In host order, like every number here.
+    pub node_guid: u64,
+    pub sys_image_guid: u64,
+    pub node_desc: String,
+    pub fw_ver: String,
+    pub vendor_id: u32,
+    pub vendor_part_id: u32,
+    pub lid: u16,
+    pub sm_lid: u16,
+    pub ethernet: bool,
+    pub cap_mask: u32,
+    pub pkeys: Vec<u16>,
+    /// Each GID (zero for an empty slot), whether it is RoCE v2, and its network interface.
+    pub gids: Vec<([u8; 16], bool, Option<String>)>,
+}
+
+/// Writes the tree, creating `root` if need be.
+///
+/// Calling it again adds adapters and updates values, each file atomically; it removes nothing.
+pub fn write_tree(root: &Path, adapters: &[AdapterView]) -> io::Result<()> {
+    let tree = Directory { root, path: root.to_owned() };
+    fs::create_dir_all(root.join("sys/class/infiniband"))?;
+    fs::create_dir_all(root.join("dev/infiniband"))?;
+    tree.file("sys/class/infiniband_verbs/abi_version", 6)?;
+    adapters.iter().try_for_each(|adapter| write_adapter(&tree, adapter))
+}
+
+fn write_adapter(tree: &Directory, adapter: &AdapterView) -> io::Result<()> {
+    let name = file_name(&adapter.name)?;
+    let uverbs = format!("uverbs{}", adapter.index);
+    let bus = format!("{PCI_DOMAIN}:{:02x}", adapter.index);
+    let address = format!("{bus}:00.0");
+    let bridge = format!("devices/pci{bus}");
+    let function = format!("{bridge}/{address}");
+
+    let sys = tree.join("sys");
+    write_pci_function(&sys.join(&function), adapter)?;
+    sys.link(&format!("bus/pci/devices/{address}"), &format!("../../../{function}"))?;
+    sys.link(&format!("{bridge}/pci_bus/{bus}/device"), "../..")?;
+    sys.link(&format!("class/pci_bus/{bus}"), &format!("../../{bridge}/pci_bus/{bus}"))?;
+
+    let device = format!("{function}/infiniband/{name}");
+    write_device(&sys.join(&device), adapter)?;
+    write_port(&sys.join(&device).join("ports/1"), adapter)?;
+    let verbs = format!("{function}/infiniband_verbs/{uverbs}");
+    sys.join(&verbs).file("ibdev", name)?;
+    sys.join(&verbs).file("abi_version", 1)?;
+    sys.join(&verbs).file("dev", format!("231:{}", 192 + u64::from(adapter.index)))?;
+
+    // Programs only check that this is a character device that they may read and write.
+    tree.link(&format!("dev/infiniband/{uverbs}"), "/dev/null")?;
+    // The class links come last, so that an adapter appears complete.
+    for (class, entry, path) in
+        [("infiniband_verbs", &*uverbs, verbs), ("infiniband", name, device)]
+    {
+        sys.join(&path).link("device", &format!("../../../{address}"))?;
+        sys.join(&path).link("subsystem", &format!("../../../../../class/{class}"))?;
+        sys.link(&format!("class/{class}/{entry}"), &format!("../../{path}"))?;
+    }
+    Ok(())
+}
+
+fn write_pci_function(dir: &Directory, adapter: &AdapterView) -> io::Result<()> {
+    dir.file("vendor", format!("{:#06x}", adapter.vendor_id & 0xffff))?;
+    dir.file("device", format!("{:#06x}", adapter.vendor_part_id & 0xffff))?;
+    dir.file("class", if adapter.ethernet { "0x020000" } else { "0x020700" })?;
+    // Some programs cap their estimate of the port's bandwidth by the slot's.
+    for kind in ["current", "max"] {
+        dir.file(&format!("{kind}_link_speed"), "16.0 GT/s PCIe")?;
+        dir.file(&format!("{kind}_link_width"), 16)?;
+    }
+    // The adapter is equally near to every processor.
+    let cpus = possible_cpus();
+    dir.file("numa_node", -1)?;
+    dir.file("local_cpus", cpu_mask(cpus))?;
+    dir.file("local_cpulist", if cpus == 1 { "0".into() } else { format!("0-{}", cpus - 1) })?;
+    for interface in adapter.gids.iter().filter_map(|(.., interface)| interface.as_deref()) {
+        let interface = file_name(interface)?;
+        dir.link(&format!("net/{interface}"), &format!("/sys/class/net/{interface}"))?;
+    }
+    Ok(())
+}
+
+fn write_device(dir: &Directory, adapter: &AdapterView) -> io::Result<()> {
+    dir.file("node_type", "1: CA")?;
+    dir.file("node_guid", colon_groups(&adapter.node_guid.to_be_bytes()))?;
+    dir.file("sys_image_guid", colon_groups(&adapter.sys_image_guid.to_be_bytes()))?;
+    dir.file("node_desc", &adapter.node_desc)?;
+    dir.file("fw_ver", &adapter.fw_ver)?;
+    dir.file("hca_type", "softib")?;
+    dir.file("board_id", "softib")?;
+    dir.file("hw_rev", 0)?;
+    dir.file("uevent", format!("NAME={}", adapter.name))
+}
+
+fn write_port(dir: &Directory, adapter: &AdapterView) -> io::Result<()> {
+    dir.file("state", "4: ACTIVE")?;
+    dir.file("phys_state", "5: LinkUp")?;
+    dir.file("rate", "100 Gb/sec (4X EDR)")?;
+    dir.file("link_layer", if adapter.ethernet { "Ethernet" } else { "InfiniBand" })?;
+    dir.file("lid", format!("{:#x}", adapter.lid))?;
+    dir.file("lid_mask_count", 0)?;
+    dir.file("sm_lid", format!("{:#x}", adapter.sm_lid))?;
+    dir.file("sm_sl", 0)?;
+    dir.file("cap_mask", format!("{:#010x}", adapter.cap_mask))?;
+    for (index, pkey) in adapter.pkeys.iter().enumerate() {
+        dir.file(&format!("pkeys/{index}"), format!("{pkey:#06x}"))?;
+    }
+    // Where the kernel's attribute refuses to be read, ours is absent.
+    fs::create_dir_all(dir.path.join("gid_attrs/ndevs"))?;
+    for (index, (gid, roce_v2, interface)) in adapter.gids.iter().enumerate() {
+        dir.file(&format!("gids/{index}"), colon_groups(gid))?;
+        if *gid != [0; 16] {
+            let kind = if *roce_v2 { "RoCE v2" } else { "IB/RoCE v1" };
+            dir.file(&format!("gid_attrs/types/{index}"), kind)?;
+        }
+        if let Some(interface) = interface {
+            dir.file(&format!("gid_attrs/ndevs/{index}"), interface)?;
+        }
+    }
+    Ok(())
+}
+
+/// A place in the tree. Directories are made when something is put in them.
+struct Directory<'a> {
+    root: &'a Path,
+    path: PathBuf,
+}
+
+impl Directory<'_> {
+    fn join(&self, relative: &str) -> Self {
+        Self { root: self.root, path: self.path.join(relative) }
+    }
+
+    fn file(&self, relative: &str, value: impl Display) -> io::Result<()> {
+        self.place(relative, |draft| {
+            fs::write(draft, format!("{value}\n"))?;
+            fs::set_permissions(draft, Permissions::from_mode(0o444))
+        })
+    }
+
+    fn link(&self, relative: &str, target: &str) -> io::Result<()> {
+        self.place(relative, |draft| symlink(target, draft))
+    }
+
+    /// Has `create` make an entry where programs cannot see it, and moves that into place.
+    fn place(
+        &self,
+        relative: &str,
+        create: impl FnOnce(&Path) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let (draft, path) = (self.root.join("draft"), self.path.join(relative));
+        fs::create_dir_all(path.parent().unwrap_or(self.root))?;
+        // An earlier failure may have left one; if it cannot be removed, `create` says why.
+        let _ = fs::remove_file(&draft);
+        create(&draft)?;
+        fs::rename(draft, path)
+    }
+}
+
+fn file_name(name: &str) -> io::Result<&str> {
+    if matches!(name, "" | "." | "..") || name.contains('/') {
+        let reason = format!("{name:?} cannot be the name of a device");
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, reason));
+    }
+    Ok(name)
+}
+
+/// `fe80:0000:...`, the form of GUIDs and GIDs.
+fn colon_groups(bytes: &[u8]) -> String {
+    let groups = bytes.chunks_exact(2).map(|pair| format!("{:02x}{:02x}", pair[0], pair[1]));
+    groups.collect::<Vec<_>>().join(":")
+}
+
+/// The machine's count, not this process's: programs may have another affinity than the daemon.
+fn possible_cpus() -> usize {
+    let list = fs::read_to_string("/sys/devices/system/cpu/possible").unwrap_or_default();
+    match list.trim_end().rsplit(['-', ',']).next().map(str::parse::<usize>) {
+        Some(Ok(last)) => last + 1,
+        _ => std::thread::available_parallelism().map_or(1, usize::from),
+    }
+}
+
+/// The lowest `count` bits, as 32-bit words in hexadecimal with the highest first.
+fn cpu_mask(count: usize) -> String {
+    let full_words = (count - 1) / 32;
+    let highest = u32::MAX >> (32 * (full_words + 1) - count);
+    format!("{highest:x}{}", ",ffffffff".repeat(full_words))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+    use std::os::unix::fs::FileTypeExt;
+
+    use super::*;
+
+    fn adapter(name: &str, index: u32) -> AdapterView {
+        let mapped = Ipv4Addr::LOCALHOST.to_ipv6_mapped().octets();
+        AdapterView {
+            name: name.into(),
+            index,
+            node_guid: 0x0002_c903_0000_00ab,
+            sys_image_guid: 0x0002_c903_0000_00aa,
+            node_desc: "a node".into(),
+            fw_ver: "1.2.3".into(),
+            vendor_id: 0x02c9,
+            vendor_part_id: 1,
+            lid: 26,
+            sm_lid: 0,
+            ethernet: false,
+            cap_mask: 1 << 16,
+            pkeys: vec![0xffff, 0],
+            gids: vec![
+                ([1; 16], false, None),
+                (mapped, true, Some("lo".into())),
+                ([0; 16], false, None),
+            ],
+        }
+    }
+
+    #[test]
+    fn attributes_have_the_kernels_formats() {
+        let root = tempfile::tempdir().unwrap();
+        write_tree(root.path(), &[adapter("mthca0", 0)]).unwrap();
+        let device = root.path().join("sys/class/infiniband/mthca0");
+        for (file, value) in [
+            ("node_guid", "0002:c903:0000:00ab"),
+            ("ports/1/lid", "0x1a"),
+            ("ports/1/sm_lid", "0x0"),
+            ("ports/1/cap_mask", "0x00010000"),
+            ("ports/1/pkeys/1", "0x0000"),
+            ("ports/1/gids/1", "0000:0000:0000:0000:0000:ffff:7f00:0001"),
+            ("ports/1/gid_attrs/types/0", "IB/RoCE v1"),
+            ("ports/1/gid_attrs/types/1", "RoCE v2"),
+            ("ports/1/gid_attrs/ndevs/1", "lo"),
+            ("device/vendor", "0x02c9"),
+            ("../../numa_node", "-1"),
+            ("subsystem/../infiniband_verbs/uverbs0/ibdev", "mthca0"),
+            ("subsystem/../pci_bus/5f1b:00/../../5f1b:00:00.0/class", "0x020700"),
+            ("subsystem/../../bus/pci/devices/5f1b:00:00.0/max_link_width", "16"),
+        ] {
+            assert_eq!(
+                fs::read_to_string(device.join(file)).unwrap(),
+                format!("{value}\n"),
+                "{file}"
+            );
+        }
+        assert!(!device.join("ports/1/gid_attrs/types/2").exists());
+        let node = fs::metadata(root.path().join("dev/infiniband/uverbs0")).unwrap();
+        assert!(node.file_type().is_char_device());
+    }
+
+    #[test]
+    fn a_second_call_adds_and_updates() {
+        let root = tempfile::tempdir().unwrap();
+        write_tree(root.path(), &[adapter("a", 0)]).unwrap();
+        write_tree(root.path(), &[AdapterView { lid: 3, ..adapter("a", 0) }, adapter("b", 1)])
+            .unwrap();
+        let class = root.path().join("sys/class/infiniband");
+        assert_eq!(fs::read_dir(&class).unwrap().count(), 2);
+        assert_eq!(fs::read_to_string(class.join("a/ports/1/lid")).unwrap(), "0x3\n");
+    }
+
+    #[test]
+    fn a_name_must_be_one_path_component() {
+        let root = tempfile::tempdir().unwrap();
+        for name in ["", "..", "a/b"] {
+            let error = write_tree(root.path(), &[adapter(name, 0)]).unwrap_err();
+            assert_eq!(error.kind(), io::ErrorKind::InvalidInput);
+        }
+    }
+
+    #[test]
+    fn cpu_masks_break_at_32_bits() {
+        assert_eq!(
+            [1, 2, 32, 33, 64].map(cpu_mask),
+            ["1", "3", "ffffffff", "1,ffffffff", "ffffffff,ffffffff"]
+        );
+    }
+}
