@@ -118,7 +118,7 @@ impl Row {
         let Latency { min, p50, p99, p999, max, .. } = self.latency_ns;
         let mut cells = vec![format_size(self.size), self.messages.to_string()];
         cells.extend(rates.map(|rate| rate.map_or("-".to_owned(), |rate| format!("{rate:.3}"))));
-        cells.extend([min, p50, p99, p999, max].map(|time| format!("{:.2}", time as f64 / 1e3)));
+        cells.extend([min, p50, p99, p999, max].map(format_time));
         cells
     }
 }
@@ -138,6 +138,11 @@ impl fmt::Display for Test {
 fn print_line(label: &str, cells: &[impl fmt::Display]) -> Result<()> {
     let cells: String = cells.iter().map(|cell| format!(" {cell:>8}")).collect();
     Ok(writeln!(stdout(), "{label:<10}{cells}")?)
+}
+
+fn format_time(nanoseconds: u64) -> String {
+    let decimals = if nanoseconds < 1_000_000 { 2 } else { 0 };
+    format!("{:.decimals$}", nanoseconds as f64 / 1e3)
 }
 
 /// The size in the largest unit that divides it.
