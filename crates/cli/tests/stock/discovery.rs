@@ -1,0 +1,107 @@
+//! ibv_devices, ibv_devinfo and ibv_asyncwatch.
+
+use crate::support::Fabric;
+
+/// The value on ibv_devinfo's `NAME: VALUE` line.
+#[track_caller]
+fn field<'a>(info: &'a str, name: &str) -> &'a str {
+    let value = info.lines().find_map(|line| line.trim().strip_prefix(name)?.strip_prefix(':'));
+    value.unwrap_or_else(|| panic!("no field {name}")).trim()
+}
+
+#[track_caller]
+fn number(info: &str, name: &str) -> u64 {
+    let value = field(info, name);
+    value.strip_prefix("0x").map_or(value.parse(), |hex| u64::from_str_radix(hex, 16)).unwrap()
+}
+
+/// The names and GUIDs that ibv_devices lists.
+fn devices(fabric: &Fabric, options: &str) -> Vec<(String, u64)> {
+    let listing = fabric.ok(&format!("run {options} -- ibv_devices"));
+    let rows = listing.lines().skip(2).map(|row| row.trim().split_once('\t').unwrap());
+    rows.map(|(name, guid)| (name.trim().to_owned(), u64::from_str_radix(guid, 16).unwrap()))
+        .collect()
+}
+
+#[test]
+fn ibv_devices_lists_the_default_adapter() {
+    let listed = devices(&Fabric::new(), "");
+    assert!(matches!(&listed[..], [(name, 1..)] if name == "softib0"), "{listed:?}");
+}
+
+#[test]
+fn ibv_devices_lists_named_adapters() {
+    let [first, second] = &devices(&Fabric::new(), "--device mthca0,mlx5_1")[..] else {
+        panic!("not two adapters");
+    };
+    assert_eq!([&first.0, &second.0], ["mthca0", "mlx5_1"]);
+    assert_ne!(first.1, second.1);
+}
+
+#[test]
+fn ibv_devinfo_shows_an_active_port_and_a_modern_adapters_limits() {
+    let info = Fabric::new().ok("run -- ibv_devinfo -v");
+    assert_eq!(field(&info, "hca_id"), "softib0");
+    assert_eq!(field(&info, "state"), "PORT_ACTIVE (4)");
+    assert_eq!(field(&info, "phys_state"), "LINK_UP (5)");
+    assert_eq!(field(&info, "active_mtu"), "4096 (5)");
+    assert_eq!(field(&info, "atomic_cap"), "ATOMIC_HCA (1)");
+    for (name, least) in [
+        ("max_qp_wr", 32_768),
+        ("max_srq_wr", 32_768),
+        ("max_cqe", 4_000_000),
+        ("max_sge", 30),
+        ("max_qp_rd_atom", 16),
+        ("max_msg_sz", 1 << 31),
+        ("pkey_tbl_len", 1),
+    ] {
+        assert!(number(&info, name) >= least, "{name} is {}", field(&info, name));
+    }
+}
+
+#[test]
+fn ibv_devinfo_shows_each_links_addresses() {
+    for (link, layer, has_lid, has_ip) in [
+        ("any", "InfiniBand", true, true),
+        ("ib", "InfiniBand", true, false),
+        ("roce", "Ethernet", false, true),
+    ] {
+        let info = Fabric::new().ok(&format!("run --link {link} -- ibv_devinfo -v"));
+        assert_eq!(field(&info, "link_layer"), layer, "{info}");
+        assert_eq!(number(&info, "port_lid") != 0, has_lid, "{info}");
+        assert!(field(&info, "GID[  0]").starts_with("fe80:"), "{info}");
+        if has_ip {
+            // The notation depends on the GID's type.
+            let gid = field(&info, "GID[  1]");
+            let prefixes = ["::ffff:", "0000:0000:0000:0000:0000:ffff:"];
+            assert!(prefixes.iter().any(|prefix| gid.starts_with(prefix)), "{info}");
+        }
+    }
+}
+
+#[test]
+fn nodes_have_their_own_guid_and_lid() {
+    let fabric = Fabric::new();
+    fabric.ok("up");
+    let [a, b] = ["a", "b"].map(|node| fabric.ok(&format!("run --node {node} -- ibv_devinfo")));
+    assert_ne!(field(&a, "node_guid"), field(&b, "node_guid"));
+    assert_ne!(field(&a, "port_lid"), field(&b, "port_lid"));
+}
+
+#[test]
+fn ibv_asyncwatch_waits_in_silence_while_others_come_and_go() {
+    let fabric = Fabric::new();
+    let mut watcher = fabric.start("run -- ibv_asyncwatch");
+    watcher.wait_for_output("softib0: async event FD ");
+    fabric.ok("run -- ibv_devinfo");
+    assert!(watcher.is_running());
+    assert_eq!(watcher.stdout().lines().count(), 1);
+    assert_eq!(watcher.stderr(), "");
+}
+
+#[test]
+fn require_traffic_fails_a_program_that_only_looks() {
+    let output = Fabric::new().start("run --require-traffic -- ibv_devices").finish();
+    assert!(output.stdout.contains("softib0"), "{output:?}");
+    assert!(!output.status.success(), "{output:?}");
+}

@@ -1,0 +1,7 @@
+//! Debian's own RDMA programs, unmodified, under `softib run`.
+
+mod discovery;
+mod perftest;
+mod pingpong;
+#[path = "../support/mod.rs"]
+mod support;
