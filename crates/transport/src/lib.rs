@@ -1,1 +1,30 @@
 //! The rules of the InfiniBand transport, with no I/O and no clock.
+//!
+//! Each rule is a named check over a [`Segment`], so that it holds on any link: one that carries a
+//! message whole, or one that cuts it into packets. A failed check gives a [`Fault`], which knows
+//! what each end must report and can say why.
+
+#![forbid(unsafe_code)]
+
+mod address;
+mod completion;
+mod fault;
+mod keys;
+pub mod limits;
+mod modify;
+mod qp;
+mod request;
+mod responder;
+mod retry;
+mod window;
+
+pub use address::{AddressVector, GlobalRoute, Link, Port};
+pub use completion::{AsyncEvent, CompletionFlags, Status, Subject};
+pub use fault::{Fault, LocalFault, Reaction, Refusal, Silence};
+pub use keys::{Access, KeyFault, KeyTable, KeyUser, Region, RegionKind, Span, Spans};
+pub use modify::{AttributeMask, Modification, ModifyError};
+pub use qp::{QpAttributes, QpState, QpType, QueuePair};
+pub use request::{Opcode, PostError, SendFlags, Sge};
+pub use responder::{Origin, Segment};
+pub use retry::{Retries, Retry, ack_timeout, rnr_delay};
+pub use window::{Binding, Window, WindowFault, WindowType};

@@ -1,0 +1,143 @@
+//! Ports, and the address vectors that name them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use softib_wire::{DEFAULT_PKEY, Gid};
+
+use crate::ModifyError;
+
+/// How the ports of a fabric are addressed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Link {
+    /// An InfiniBand port that also has RoCE's GID table, and accepts both kinds of address.
+    #[default]
+    Any,
+    Ib,
+    Roce,
+}
+
+impl FromStr for Link {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        [Self::Any, Self::Ib, Self::Roce]
+            .into_iter()
+            .find(|link| text.eq_ignore_ascii_case(&link.to_string()))
+            .ok_or_else(|| format!("{text:?} is not a link: use any, ib or roce"))
+    }
+}
+
+impl fmt::Display for Link {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Any => "any",
+            Self::Ib => "ib",
+            Self::Roce => "roce",
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GlobalRoute {
+    pub dgid: Gid,
+    pub flow_label: u32,
+    pub sgid_index: u8,
+    pub hop_limit: u8,
+    pub traffic_class: u8,
+}
+
+/// Where packets go.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AddressVector {
+    pub global: Option<GlobalRoute>,
+    pub dlid: u16,
+    pub sl: u8,
+    pub source_path_bits: u8,
+    pub static_rate: u8,
+    pub port: u8,
+}
+
+impl AddressVector {
+    pub fn is_multicast(&self) -> bool {
+        self.global.is_some_and(|route| route.dgid.is_multicast())
+    }
+}
+
+impl fmt::Display for AddressVector {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.global {
+            Some(route) if self.dlid == 0 => write!(formatter, "GID {}", route.dgid),
+            Some(route) => write!(formatter, "LID {} and GID {}", self.dlid, route.dgid),
+            None => write!(formatter, "LID {}", self.dlid),
+        }
+    }
+}
+
+/// The one port of an adapter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Port {
+    pub link: Link,
+    pub guid: u64,
+    /// 0 on RoCE.
+    pub lid: u16,
+    /// GID 1, which a plain InfiniBand port lacks.
+    pub ip_gid: Option<Gid>,
+}
+
+impl Port {
+    pub const NUMBER: u8 = 1;
+    pub const GID_TABLE_LENGTH: u32 = 8;
+
+    /// `None` for an empty entry, and beyond the table.
+    pub fn gid(&self, index: u32) -> Option<Gid> {
+        match index {
+            0 => Some(Gid::link_local(self.guid)),
+            1 => self.ip_gid,
+            _ => None,
+        }
+    }
+
+    pub fn gid_index(&self, gid: Gid) -> Option<u32> {
+        (0..Self::GID_TABLE_LENGTH).find(|index| self.gid(*index) == Some(gid))
+    }
+
+    pub fn pkeys(&self) -> &'static [u16] {
+        static TABLE: [u16; 8] = [DEFAULT_PKEY, 0, 0, 0, 0, 0, 0, 0];
+        if self.link == Link::Roce { &TABLE[..1] } else { &TABLE }
+    }
+
+    /// The invalid P_Key, 0, for an empty entry.
+    pub fn pkey(&self, index: u16) -> u16 {
+        self.pkeys().get(usize::from(index)).copied().unwrap_or(0)
+    }
+
+    /// Whether this port can send with `address` at all.
+    pub fn check_address(&self, address: &AddressVector) -> Result<(), ModifyError> {
+        ModifyError::require("ah_attr.port_num", address.port, address.port == Self::NUMBER)?;
+        ModifyError::require("ah_attr.sl", address.sl, address.sl < 16)?;
+        match address.global {
+            Some(GlobalRoute { sgid_index: index, .. }) => {
+                let index = u32::from(index);
+                ModifyError::require("grh.sgid_index", index, index < Self::GID_TABLE_LENGTH)?;
+                self.gid(index).map(drop).ok_or(ModifyError::EmptyGid(index))
+            }
+            None if self.link == Link::Roce => Err(ModifyError::GrhRequired),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether a packet sent to `address` arrives here.
+    pub fn answers_to(&self, address: &AddressVector) -> bool {
+        let by_lid = address.dlid == self.lid;
+        let by_gid = address.global.map(|route| self.gid_index(route.dgid).is_some());
+        match (self.link, by_gid) {
+            (Link::Roce, _) => by_gid == Some(true),
+            (_, None) => by_lid,
+            (Link::Ib, Some(by_gid)) => by_gid && by_lid,
+            (Link::Any, Some(by_gid)) => by_gid && (by_lid || address.dlid == 0),
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! Work requests, and the requester's own checks.
+
+use bitflags::bitflags;
+
+use crate::{Access, KeyTable, LocalFault, QpState, QpType, QueuePair, Span, Spans, limits};
+
+/// The discriminants are those of the verbs interface.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Opcode {
+    Write,
+    WriteWithImmediate,
+    #[default]
+    Send,
+    SendWithImmediate,
+    Read,
+    CompareSwap,
+    FetchAdd,
+    LocalInvalidate,
+    BindWindow,
+    SendWithInvalidate,
+}
+
+impl Opcode {
+    pub const ALL: [Self; 10] = [
+        Self::Write,
+        Self::WriteWithImmediate,
+        Self::Send,
+        Self::SendWithImmediate,
+        Self::Read,
+        Self::CompareSwap,
+        Self::FetchAdd,
+        Self::LocalInvalidate,
+        Self::BindWindow,
+        Self::SendWithInvalidate,
+    ];
+
+    #[inline]
+    pub fn from_code(code: u32) -> Option<Self> {
+        Self::ALL.get(code as usize).copied()
+    }
+
+    #[inline]
+    pub fn is_send(self) -> bool {
+        matches!(self, Self::Send | Self::SendWithImmediate | Self::SendWithInvalidate)
+    }
+
+    #[inline]
+    pub fn is_write(self) -> bool {
+        matches!(self, Self::Write | Self::WriteWithImmediate)
+    }
+
+    #[inline]
+    pub fn is_atomic(self) -> bool {
+        matches!(self, Self::CompareSwap | Self::FetchAdd)
+    }
+
+    /// Whether bytes come back, into the request's own buffers.
+    #[inline]
+    pub fn fetches(self) -> bool {
+        self == Self::Read || self.is_atomic()
+    }
+
+    /// Whether it never leaves the adapter.
+    #[inline]
+    pub fn is_local(self) -> bool {
+        matches!(self, Self::LocalInvalidate | Self::BindWindow)
+    }
+
+    #[inline]
+    pub fn has_immediate(self) -> bool {
+        matches!(self, Self::SendWithImmediate | Self::WriteWithImmediate)
+    }
+
+    /// The right that the responder's QP and key must grant.
+    #[inline]
+    pub fn remote_access(self) -> Access {
+        match self {
+            Self::Write | Self::WriteWithImmediate => Access::REMOTE_WRITE,
+            Self::Read => Access::REMOTE_READ,
+            Self::CompareSwap | Self::FetchAdd => Access::REMOTE_ATOMIC,
+            _ => Access::empty(),
+        }
+    }
+
+    #[inline]
+    pub fn is_allowed_on(self, qp_type: QpType) -> bool {
+        match qp_type {
+            QpType::Rc => true,
+            QpType::Uc => !self.fetches(),
+            QpType::Ud => matches!(self, Self::Send | Self::SendWithImmediate),
+        }
+    }
+}
+
+bitflags! {
+    /// The values are those of the verbs interface.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct SendFlags: u8 {
+        /// Needs no work, because a QP's requests run strictly one after another.
+        const FENCE = 1;
+        const SIGNALED = 1 << 1;
+        const SOLICITED = 1 << 2;
+        const INLINE = 1 << 3;
+    }
+}
+
+/// A scatter/gather entry, laid out as `ibv_sge`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Sge {
+    pub address: u64,
+    pub length: u32,
+    pub key: u32,
+}
+
+impl Sge {
+    #[inline]
+    pub fn total_length(list: &[Self]) -> u64 {
+        list.iter().map(|sge| u64::from(sge.length)).sum()
+    }
+}
+
+/// Why a request was not accepted onto its queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PostError {
+    #[error("the QP is in {0}")]
+    State(QpState),
+    #[error("the QP's type does not have this opcode")]
+    Opcode,
+    #[error("more scatter/gather entries than the queue was created for")]
+    TooManySges,
+    #[error("more inline bytes than the queue was created for")]
+    TooMuchInline,
+    #[error("the queue is full")]
+    Full,
+    #[error("an argument is not valid")]
+    Invalid,
+}
+
+impl QueuePair {
+    /// Checks a request's own buffers. Appends their memory to `spans`, and gives their length.
+    #[inline]
+    pub fn check_buffers(
+        &self,
+        opcode: Opcode,
+        flags: SendFlags,
+        list: &[Sge],
+        keys: &mut impl KeyTable,
+        spans: &mut Spans,
+    ) -> Result<u32, LocalFault> {
+        let length = Sge::total_length(list);
+        let limit = match self.qp_type {
+            QpType::Ud => self.mtu().bytes(),
+            _ => limits::MESSAGE_BYTES,
+        };
+        if length > limit.into() {
+            return Err(LocalFault::TooLong { length, limit });
+        }
+        if opcode.is_atomic() && length != 8 {
+            return Err(LocalFault::AtomicLength(length));
+        }
+        let length = length as u32;
+        if flags.contains(SendFlags::INLINE) {
+            let used = list.iter().take(limits::SGES).filter(|sge| sge.length > 0);
+            spans.extend(used.map(|sge| Span { address: sge.address, length: sge.length }));
+        } else {
+            let need = if opcode.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
+            keys.resolve_list(self.local_user(), need, list, (0, length), spans)?;
+        }
+        Ok(length)
+    }
+
+    /// The Q_Key on the wire: a request that names a controlled one gets the QP's own.
+    #[inline]
+    pub fn outgoing_qkey(&self, requested: u32) -> u32 {
+        if requested & 1 << 31 == 0 { requested } else { self.attributes.qkey }
+    }
+
+    /// Checks that the responder cut a READ's `length` bytes as this QP expects.
+    #[inline]
+    pub fn check_response_mtu(
+        &self,
+        length: u32,
+        responder: softib_wire::Mtu,
+    ) -> Result<(), LocalFault> {
+        let (own, peer) = (self.mtu().bytes(), responder.bytes());
+        if own != peer && length > own.min(peer) {
+            return Err(LocalFault::ResponseMtu { own, peer });
+        }
+        Ok(())
+    }
+}

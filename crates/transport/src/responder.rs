@@ -1,0 +1,180 @@
+//! The responder's checks, in the order in which a link must apply them.
+
+use softib_wire::{GRH_LENGTH, Mtu, Psn};
+
+use crate::{
+    Access, AddressVector, KeyTable, KeyUser, Opcode, Port, QpType, QueuePair, Refusal, Sge,
+    Silence, Span, Spans,
+};
+
+/// Who sends, and to what address: all that stays the same from one segment to the next.
+#[derive(Clone, Copy, Debug)]
+pub struct Origin {
+    pub qpn: u32,
+    pub qp_type: QpType,
+    pub port: Port,
+    pub pkey: u16,
+    pub destination: AddressVector,
+}
+
+/// Consecutive packets of one message: a single one, or all of them.
+#[derive(Clone, Copy, Debug)]
+pub struct Segment {
+    pub opcode: Opcode,
+    /// Of its first packet.
+    pub psn: Psn,
+    /// How many bytes of the message come before it.
+    pub offset: u32,
+    /// For a READ, the bytes asked for.
+    pub length: u32,
+    pub ends_message: bool,
+    /// The size at which the requester cuts packets.
+    pub mtu: Mtu,
+    pub qkey: u32,
+    /// The whole message's target, for WRITE, READ and atomics.
+    pub remote: Sge,
+}
+
+impl Segment {
+    /// The PSN that follows. A READ uses up one for each packet of its response.
+    #[inline]
+    pub fn next_psn(&self) -> Psn {
+        self.psn.advance(self.mtu.packets(self.length))
+    }
+}
+
+impl QueuePair {
+    /// Whether packets from `origin` reach this QP, and its answers find their way back.
+    pub fn check_path(&self, origin: &Origin) -> Result<(), Silence> {
+        if !origin.destination.is_multicast() && !self.port.answers_to(&origin.destination) {
+            return Err(Silence::OtherPort(origin.destination));
+        }
+        if origin.qp_type != self.qp_type {
+            return Err(Silence::OtherType(self.qp_type));
+        }
+        if !self.state().receives() {
+            return Err(Silence::NotReceiving(self.state()));
+        }
+        if !same_partition(origin.pkey, self.pkey()) {
+            return Err(Silence::Partition { sent: origin.pkey, expected: self.pkey() });
+        }
+        if self.qp_type == QpType::Rc {
+            if self.attributes.dest_qpn != origin.qpn {
+                return Err(Silence::ConnectedElsewhere(self.attributes.dest_qpn));
+            }
+            if !origin.port.answers_to(&self.attributes.address) {
+                return Err(Silence::AnswersElsewhere(self.attributes.address));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the segment is the one expected: by PSN on a connection, by Q_Key otherwise.
+    #[inline]
+    pub fn check_sequence(&self, segment: &Segment, expected: Psn) -> Result<(), Silence> {
+        match self.qp_type {
+            QpType::Ud if segment.qkey != self.attributes.qkey => {
+                Err(Silence::Qkey { sent: segment.qkey, expected: self.attributes.qkey })
+            }
+            QpType::Ud => Ok(()),
+            // An unreliable connection starts afresh with each message.
+            QpType::Uc if segment.offset == 0 => Ok(()),
+            _ if segment.psn == expected => Ok(()),
+            _ => Err(Silence::Psn { sent: segment.psn, expected }),
+        }
+    }
+
+    /// Whether this QP serves the operation.
+    #[inline]
+    pub fn check_operation(&self, segment: &Segment) -> Result<(), Refusal> {
+        let need = segment.opcode.remote_access();
+        if !self.attributes.access.contains(need) {
+            return Err(Refusal::Disabled(need));
+        }
+        if segment.opcode.fetches() && self.attributes.max_dest_rd_atomic == 0 {
+            return Err(Refusal::NoResponderResources);
+        }
+        if segment.opcode.is_atomic() && !segment.remote.address.is_multiple_of(8) {
+            return Err(Refusal::Misaligned(segment.remote.address));
+        }
+        Ok(())
+    }
+
+    /// No packet may exceed the path MTU, and all but a message's last must fill it.
+    #[inline]
+    pub fn check_mtu(&self, segment: &Segment) -> Result<(), Refusal> {
+        let (own, peer) = (self.mtu().bytes(), segment.mtu.bytes());
+        if own == peer || segment.opcode.fetches() {
+            return Ok(());
+        }
+        let first_packet = segment.length.min(peer);
+        let more_follow = segment.length > peer || !segment.ends_message;
+        if first_packet > own || (more_follow && first_packet != own) {
+            return Err(Refusal::Mtu { requester: peer, responder: own });
+        }
+        Ok(())
+    }
+
+    /// The memory that a WRITE, READ or atomic segment touches.
+    #[inline]
+    pub fn check_remote_key(
+        &self,
+        segment: &Segment,
+        keys: &mut impl KeyTable,
+    ) -> Result<Span, Refusal> {
+        // The key of an empty message is not looked at.
+        if segment.remote.length == 0 {
+            return Ok(Span::default());
+        }
+        let whole = keys
+            .resolve(self.remote_user(), segment.opcode.remote_access(), segment.remote)
+            .map_err(Refusal::RemoteKey)?;
+        if u64::from(segment.offset) + u64::from(segment.length) > whole.length.into() {
+            return Err(Refusal::BeyondAnnouncedLength(whole.length));
+        }
+        Ok(Span {
+            address: whole.address.wrapping_add(segment.offset.into()),
+            length: segment.length,
+        })
+    }
+
+    /// The bytes at the start of each receive buffer that are kept for a GRH.
+    #[inline]
+    pub fn header_room(&self) -> u32 {
+        if self.qp_type == QpType::Ud { GRH_LENGTH as u32 } else { 0 }
+    }
+
+    /// Appends to `spans` the memory of the receive `list` that a SEND segment fills.
+    /// With `has_grh`, that starts with the room for the header.
+    #[inline]
+    pub fn check_receive(
+        &self,
+        segment: &Segment,
+        has_grh: bool,
+        list: &[Sge],
+        keys: &mut impl KeyTable,
+        spans: &mut Spans,
+    ) -> Result<(), Refusal> {
+        let start = u64::from(self.header_room()) + u64::from(segment.offset);
+        let (needed, room) = (start + u64::from(segment.length), Sge::total_length(list));
+        if needed > room {
+            return Err(Refusal::ReceiveTooShort {
+                needed,
+                room,
+                datagram: self.header_room() > 0,
+            });
+        }
+        let start = if has_grh { 0 } else { start };
+        let range = (start as u32, (needed - start) as u32);
+        let user = KeyUser::Local { pd: self.receive_pd };
+        keys.resolve_list(user, Access::LOCAL_WRITE, list, range, spans)
+            .map_err(Refusal::ReceiveKey)
+    }
+}
+
+/// Both keys must name one valid partition, and at least one of them be a full member's.
+fn same_partition(first: u16, second: u16) -> bool {
+    const FULL_MEMBER: u16 = 0x8000;
+    let partition = first & !FULL_MEMBER;
+    partition != 0 && partition == second & !FULL_MEMBER && (first | second) & FULL_MEMBER != 0
+}

@@ -1,0 +1,22 @@
+//! InfiniBand addresses, numbers and packet headers.
+
+#![forbid(unsafe_code)]
+
+mod gid;
+mod grh;
+mod mtu;
+mod psn;
+
+pub use gid::Gid;
+pub use grh::{GRH_LENGTH, Grh};
+pub use mtu::Mtu;
+pub use psn::Psn;
+
+/// Queue pair numbers have 24 bits.
+pub const QPN_MASK: u32 = 0xff_ffff;
+/// The destination QP of every multicast packet.
+pub const MULTICAST_QPN: u32 = QPN_MASK;
+/// The LIDs that name multicast groups.
+pub const MULTICAST_LIDS: std::ops::RangeInclusive<u16> = 0xc000..=0xfffe;
+/// Full membership of the default partition.
+pub const DEFAULT_PKEY: u16 = 0xffff;
