@@ -1,1 +1,54 @@
 //! Shared memory, rings, wake-ups and access to other processes' memory.
+//!
+//! Any process may be stopped or killed at any instruction, and may write garbage. So nothing here
+//! waits for another process without a bound, and every index that is read from shared memory is
+//! checked against a size held privately.
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("softib needs 64-bit Linux");
+
+mod arena;
+mod buffer;
+pub mod completion_ring;
+pub mod descriptor;
+mod doorbell;
+mod gate;
+mod lease;
+mod lock;
+mod notify;
+mod peer;
+mod prefetch;
+mod published;
+pub mod receive_ring;
+mod shared;
+
+pub use arena::{ARENA_BYTES, Arena};
+pub use buffer::Buffer;
+pub use doorbell::Doorbell;
+pub use gate::{Gate, Gates};
+pub use lease::{Holder, Lease};
+pub use lock::{SpinGuard, SpinLock};
+pub use notify::{Firing, Notifier};
+pub use peer::{CopyError, Direction, Identity, PeerMemory, Transfer};
+pub use prefetch::{prefetch, prefetch_for_write};
+pub use published::Published;
+pub use shared::{Line, Shared};
+
+/// The atomics that shared structures are made of: loom's when model checking.
+pub mod atomic {
+    #[cfg(loom)]
+    pub use loom::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+    #[cfg(not(loom))]
+    pub use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+
+    /// Keeps a preceding `SeqCst` read-modify-write ahead of the loads that follow.
+    /// On x86 that instruction is a full barrier already.
+    #[inline(always)]
+    pub fn fence_after_update() {
+        if cfg!(all(target_arch = "x86_64", not(loom))) {
+            std::sync::atomic::compiler_fence(Ordering::SeqCst);
+        } else {
+            fence(Ordering::SeqCst);
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Descriptors of ours inside somebody else's program.
+//!
+//! The program does not know about them, and may close or overwrite any number. They are listed
+//! here so that the hooks on `close` and `dup2` can spare them, without a lock or an allocation.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicI32, AtomicUsize};
+
+const FREE: i32 = 0;
+/// Closed by [`close_all`]; its owner may still be dropped.
+const ORPHANED: i32 = -1;
+/// Standard streams that the program has closed must stay free for it to reopen.
+const LOWEST: RawFd = 3;
+
+static NUMBERS: [AtomicI32; 16_384] = [const { AtomicI32::new(FREE) }; 16_384];
+static IN_USE: AtomicUsize = AtomicUsize::new(0);
+/// The process that the list describes: a `vfork` child shares our memory but not our descriptors.
+static PROCESS: AtomicI32 = AtomicI32::new(0);
+
+/// An owned descriptor whose number changes when the program wants that number.
+pub struct GuardedFd(&'static AtomicI32);
+
+impl GuardedFd {
+    pub fn new(mut descriptor: OwnedFd) -> io::Result<Self> {
+        if descriptor.as_raw_fd() < LOWEST {
+            descriptor = rustix::io::fcntl_dupfd_cloexec(&descriptor, LOWEST)?;
+        }
+        PROCESS.store(own_pid(), Relaxed);
+        let number = descriptor.as_raw_fd();
+        let index = NUMBERS
+            .iter()
+            .position(|slot| {
+                slot.load(Relaxed) == FREE
+                    && slot.compare_exchange(FREE, number, AcqRel, Relaxed).is_ok()
+            })
+            .ok_or(rustix::io::Errno::MFILE)?;
+        IN_USE.fetch_max(index + 1, Release);
+        let _ = descriptor.into_raw_fd();
+        Ok(Self(&NUMBERS[index]))
+    }
+}
+
+impl AsRawFd for GuardedFd {
+    fn as_raw_fd(&self) -> RawFd {
+        // A number that is never open, so that a call on an orphan fails with EBADF.
+        Some(self.0.load(Acquire)).filter(|number| *number >= LOWEST).unwrap_or(RawFd::MAX)
+    }
+}
+
+impl AsFd for GuardedFd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the number is ours and open, or one that no descriptor can have.
+        unsafe { BorrowedFd::borrow_raw(self.as_raw_fd()) }
+    }
+}
+
+impl Drop for GuardedFd {
+    fn drop(&mut self) {
+        close(self.0.swap(FREE, AcqRel));
+    }
+}
+
+fn close(number: RawFd) {
+    if number >= LOWEST {
+        // SAFETY: the number has just been taken off the list, which owned it.
+        unsafe { rustix::io::close(number) };
+    }
+}
+
+fn own_pid() -> i32 {
+    rustix::process::getpid().as_raw_nonzero().get()
+}
+
+fn slots() -> &'static [AtomicI32] {
+    &NUMBERS[..IN_USE.load(Acquire)]
+}
+
+/// The lowest of our numbers in `range`.
+pub fn lowest_in(range: std::ops::RangeInclusive<RawFd>) -> Option<RawFd> {
+    let numbers = slots().iter().map(|slot| slot.load(Acquire));
+    let lowest = numbers.filter(|number| *number >= LOWEST && range.contains(number)).min()?;
+    (PROCESS.load(Relaxed) == own_pid()).then_some(lowest)
+}
+
+/// If `number` is ours, continues under another one and leaves `number` for the caller to replace.
+pub fn vacate(number: RawFd) -> io::Result<()> {
+    if lowest_in(number..=number).is_some() {
+        for slot in slots().iter().filter(|slot| slot.load(Acquire) == number) {
+            // SAFETY: the list owns the number, so it is open.
+            let moved =
+                rustix::io::fcntl_dupfd_cloexec(unsafe { BorrowedFd::borrow_raw(number) }, LOWEST)?;
+            if slot.compare_exchange(number, moved.as_raw_fd(), AcqRel, Relaxed).is_ok() {
+                let _ = moved.into_raw_fd();
+            }
+        }
+    }
+    Ok(())
+}
+
+/// For a forked child, which must not keep its parent's place on the fabric.
+pub fn close_all() {
+    for slot in slots().iter().filter(|slot| slot.load(Relaxed) != FREE) {
+        close(slot.swap(ORPHANED, AcqRel));
+    }
+}

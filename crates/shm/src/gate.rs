@@ -1,0 +1,90 @@
+//! Revoking a copy into another process, even when the copier is stopped.
+//!
+//! The copier keeps the iovecs of its system call in shared memory. Whoever revokes zeroes their
+//! lengths: a call that has not started then copies nothing, and one that has is waited for.
+
+use crate::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use crate::atomic::{AtomicU32, AtomicU64, fence, fence_after_update};
+use crate::doorbell::set_bits;
+use crate::{Line, shared_struct};
+
+/// How many threads of one process can copy at once. Further ones leave the work to the daemon.
+const GATES: usize = 15;
+
+shared_struct! {
+    #[derive(Default)]
+    pub struct Gate {
+        /// Odd while a copy may be under way.
+        passage: AtomicU32,
+        thread: AtomicU32,
+        /// Says whose memory is touched.
+        subject: AtomicU64,
+        /// Two `struct iovec`.
+        vectors: [[AtomicU64; 2]; 2],
+    }
+
+    /// One process's gates.
+    #[derive(Default)]
+    pub struct Gates {
+        busy: Line<AtomicU32>,
+        gates: [Line<Gate>; GATES],
+    }
+}
+
+impl Gates {
+    /// Runs `copy` with a gate of its own. `None` if all are in use.
+    pub fn with<T>(&self, thread: u32, subject: u64, copy: impl FnOnce(&Gate) -> T) -> Option<T> {
+        let free = |busy: u32| Some(busy.trailing_ones()).filter(|index| *index < GATES as u32);
+        let before =
+            self.busy.fetch_update(SeqCst, Relaxed, |busy| Some(busy | 1 << free(busy)?)).ok()?;
+        let index = before.trailing_ones();
+        let gate = &self.gates[index as usize];
+        gate.thread.store(thread, Relaxed);
+        gate.subject.store(subject, Relaxed);
+        let result = copy(gate);
+        self.busy.fetch_and(!(1 << index), Release);
+        Some(result)
+    }
+
+    /// Ends the copies whose subject `matches`; the caller has already made their checks fail.
+    /// `still_runs` waits a moment, and says whether a thread could be inside a system call.
+    pub fn revoke(&self, matches: impl Fn(u64) -> bool, mut still_runs: impl FnMut(u32) -> bool) {
+        for index in set_bits(self.busy.load(SeqCst).into()) {
+            let Some(gate) = self.gates.get(index as usize) else { break };
+            let passage = gate.passage.load(SeqCst);
+            if passage & 1 == 0 || !matches(gate.subject.load(Relaxed)) {
+                continue;
+            }
+            // Last first: whichever way the kernel's read races with this, it copies a prefix.
+            gate.vectors.iter().rev().for_each(|[_, length]| length.store(0, SeqCst));
+            fence(SeqCst);
+            while gate.passage.load(Acquire) == passage && still_runs(gate.thread.load(Relaxed)) {}
+        }
+    }
+
+    /// Readies the gates of a process that is gone for the next one.
+    pub fn reset(&self) {
+        self.gates.iter().for_each(|gate| gate.passage.store(0, Relaxed));
+        self.busy.store(0, Release);
+    }
+}
+
+impl Gate {
+    /// Calls `copy` with a pointer to the iovecs, unless `allowed` says no.
+    /// Also tells whether they were zeroed meanwhile.
+    pub(crate) fn pass<T>(
+        &self,
+        vectors: [[u64; 2]; 2],
+        allowed: &dyn Fn() -> bool,
+        copy: impl FnOnce(*const libc::iovec) -> T,
+    ) -> Option<(T, bool)> {
+        let cells = self.vectors.as_flattened().iter().zip(vectors.into_iter().flatten());
+        cells.clone().for_each(|(cell, word)| cell.store(word, Relaxed));
+        let passage = self.passage.load(Relaxed) | 1;
+        self.passage.swap(passage, SeqCst);
+        fence_after_update();
+        let result = allowed().then(|| copy(self.vectors.as_ptr().cast()));
+        self.passage.store(passage.wrapping_add(1), Release);
+        Some((result?, cells.into_iter().any(|(cell, word)| cell.load(Relaxed) != word)))
+    }
+}

@@ -1,0 +1,79 @@
+//! A lock between the threads of one process.
+
+use std::cell::UnsafeCell;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+/// Unlocks with a plain store. A mutex's atomic swap would first wait for every store to a
+/// cache line that the peer is reading, which costs more than all the rest of a post.
+#[derive(Default)]
+pub struct SpinLock<T> {
+    locked: AtomicBool,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the lock hands the value to one thread at a time.
+unsafe impl<T: Send> Sync for SpinLock<T> {}
+
+pub struct SpinGuard<'a, T>(&'a SpinLock<T>, std::marker::PhantomData<&'a mut T>);
+
+impl<T> SpinLock<T> {
+    pub const fn new(value: T) -> Self {
+        Self { locked: AtomicBool::new(false), value: UnsafeCell::new(value) }
+    }
+
+    #[inline]
+    pub fn try_lock(&self) -> Option<SpinGuard<'_, T>> {
+        (!self.locked.swap(true, Acquire)).then(|| SpinGuard(self, std::marker::PhantomData))
+    }
+
+    #[inline]
+    pub fn lock(&self) -> SpinGuard<'_, T> {
+        loop {
+            if let Some(guard) = self.try_lock() {
+                return guard;
+            }
+            self.wait_until_unlocked();
+        }
+    }
+
+    #[cold]
+    fn wait_until_unlocked(&self) {
+        let pause = rustix::thread::Timespec { tv_sec: 0, tv_nsec: 20_000 };
+        for round in 0u64.. {
+            match round {
+                _ if !self.locked.load(Relaxed) => return,
+                0..100 => std::hint::spin_loop(),
+                100..200 => rustix::thread::sched_yield(),
+                // Yielding does not help a holder of lower priority.
+                _ => drop(rustix::thread::nanosleep(&pause)),
+            }
+        }
+    }
+}
+
+impl<T> Deref for SpinGuard<'_, T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: the guard proves that this thread holds the lock.
+        unsafe { &*self.0.value.get() }
+    }
+}
+
+impl<T> DerefMut for SpinGuard<'_, T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: as above, and the guard is borrowed exclusively.
+        unsafe { &mut *self.0.value.get() }
+    }
+}
+
+impl<T> Drop for SpinGuard<'_, T> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.locked.store(false, Release);
+    }
+}

@@ -1,0 +1,67 @@
+//! Arming a completion queue, and deciding who sends its event.
+
+use crate::atomic::Ordering::{Relaxed, SeqCst};
+use crate::atomic::{AtomicU32, fence_after_update};
+
+const IDLE: u32 = 0;
+const SOLICITED_ONLY: u32 = 1;
+const ANY: u32 = 2;
+/// Somebody has undertaken to send the event, and may be stopped before it does.
+const FIRING: u32 = 3;
+const STATE_MASK: u32 = 3;
+
+crate::shared_struct! {
+    /// The state, under a count of the times that the queue was armed.
+    #[derive(Default)]
+    pub struct Notifier {
+        word: AtomicU32,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Firing {
+    NotWanted,
+    /// The caller sends the event, then calls [`Notifier::fired`] with this ticket.
+    Mine(u32),
+    /// Another producer holds this ticket.
+    Underway(u32),
+}
+
+impl Notifier {
+    /// A completion that the caller's next poll misses is sure to fire.
+    pub fn arm(&self, solicited_only: bool) {
+        let _ = self.word.fetch_update(SeqCst, Relaxed, |word| {
+            let state =
+                if solicited_only && word & STATE_MASK != ANY { SOLICITED_ONLY } else { ANY };
+            Some((word | STATE_MASK).wrapping_add(1) | state)
+        });
+        fence_after_update();
+    }
+
+    /// For a producer that has just published a completion.
+    #[inline]
+    pub fn trigger(&self, solicited: bool) -> Firing {
+        let mut word = self.word.load(Relaxed);
+        loop {
+            match word & STATE_MASK {
+                IDLE => return Firing::NotWanted,
+                SOLICITED_ONLY if !solicited => return Firing::NotWanted,
+                FIRING => return Firing::Underway(word),
+                _ => match self.word.compare_exchange(word, word | FIRING, SeqCst, Relaxed) {
+                    Ok(_) => return Firing::Mine(word | FIRING),
+                    Err(now) => word = now,
+                },
+            }
+        }
+    }
+
+    /// The ticket of an event that is promised but perhaps not sent.
+    pub fn underway(&self) -> Option<u32> {
+        Some(self.word.load(Relaxed)).filter(|word| word & STATE_MASK == FIRING)
+    }
+
+    /// Does nothing if the queue has been armed again meanwhile.
+    pub fn fired(&self, ticket: u32) {
+        let _ = self.word.compare_exchange(ticket, ticket & !STATE_MASK, Relaxed, Relaxed);
+    }
+}
