@@ -1,0 +1,148 @@
+//! A client's connection to the daemon, which it starts if need be.
+
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use softib_shm::descriptor::GuardedFd;
+
+use super::{Call, FabricStatus, Failure, Location, Message, Reply, greeting, receive, send};
+
+/// The hidden subcommand that starts a fabric's daemon. It returns once one is listening or
+/// another is about to, and says on stderr what went wrong.
+pub const DAEMON_SUBCOMMAND: &str = "daemon";
+const START_LIMIT: Duration = Duration::from_secs(30);
+
+pub struct Connection {
+    socket: GuardedFd,
+    scratch: Vec<u8>,
+}
+
+impl Connection {
+    /// `None` if the fabric is not running.
+    pub fn open(location: &Location) -> Result<Option<Self>, Failure> {
+        match Self::greet(location) {
+            Ok((connection, theirs)) if theirs == greeting() => Ok(Some(connection)),
+            Ok((_, theirs)) => Err(Failure::new(
+                libc::EPROTO,
+                format!(
+                    "fabric {location} is run by {theirs}, and this is {}: use another --fabric",
+                    greeting()
+                ),
+            )),
+            Err(error) => match error.kind() {
+                // The last two are from a daemon that is just leaving.
+                ErrorKind::NotFound
+                | ErrorKind::ConnectionRefused
+                | ErrorKind::ConnectionReset
+                | ErrorKind::UnexpectedEof => Ok(None),
+                _ => {
+                    let cause = format!("cannot reach fabric {location}: {error}");
+                    Err(Failure { cause, ..error.into() })
+                }
+            },
+        }
+    }
+
+    fn greet(location: &Location) -> io::Result<(Self, String)> {
+        let home = location.open_home()?;
+        let socket = rustix::net::socket_with(
+            AddressFamily::UNIX,
+            SocketType::SEQPACKET,
+            SocketFlags::CLOEXEC,
+            None,
+        )?;
+        let mut connection = Self { socket: GuardedFd::new(socket)?, scratch: Vec::new() };
+        let address = Location::socket_address(&home)?;
+        rustix::io::retry_on_intr(|| rustix::net::connect(&connection.socket, &address))?;
+        let theirs = receive(&connection.socket, &mut connection.scratch)?.body;
+        Ok((connection, theirs))
+    }
+
+    /// Starts the daemon from `executable` if there is none.
+    pub fn open_or_start(location: &Location, executable: &Path) -> Result<Self, Failure> {
+        let deadline = Instant::now() + START_LIMIT;
+        let mut pause = Duration::ZERO;
+        loop {
+            if let Some(connection) = Self::open(location)? {
+                return Ok(connection);
+            }
+            if Instant::now() > deadline {
+                let cause = format!(
+                    "the daemon of fabric {location} does not answer; see {}",
+                    location.home().display()
+                );
+                return Err(Failure::new(libc::ETIMEDOUT, cause));
+            }
+            start_daemon(location, executable)?;
+            std::thread::sleep(pause);
+            pause = (pause * 2).clamp(Duration::from_millis(1), Duration::from_millis(200));
+        }
+    }
+
+    pub fn call(&mut self, call: &Call) -> Result<Reply, Failure> {
+        self.exchange(call, &[]).map(|(reply, _)| reply)
+    }
+
+    pub fn exchange(
+        &mut self,
+        call: &Call,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> Result<(Reply, Vec<OwnedFd>), Failure> {
+        let answer = send(&self.socket, call, descriptors)
+            .and_then(|()| receive(&self.socket, &mut self.scratch));
+        let Message::<Result<Reply, Failure>> { body, descriptors, .. } =
+            answer.map_err(|error| {
+                Failure::new(libc::EIO, format!("the fabric's daemon is gone: {error}"))
+            })?;
+        Ok((body?, descriptors))
+    }
+
+    pub fn status(&mut self) -> Result<FabricStatus, Failure> {
+        let (reply, mut descriptors) = self.exchange(&Call::Status, &[])?;
+        let mut bytes = Vec::new();
+        std::fs::File::from(descriptors.pop().ok_or_else(|| Failure::unexpected(&reply))?)
+            .read_to_end(&mut bytes)?;
+        postcard::from_bytes(&bytes).map_err(|_| Failure::unexpected(&reply))
+    }
+
+    /// Returns when the daemon has closed the connection.
+    pub fn wait_for_close(mut self) {
+        while receive::<()>(&self.socket, &mut self.scratch).is_ok() {}
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+fn start_daemon(location: &Location, executable: &Path) -> Result<(), Failure> {
+    let fail = |cause: &str| {
+        Failure::new(libc::ENODEV, format!("cannot start the daemon of fabric {location}: {cause}"))
+    };
+    let mut child = Command::new(executable)
+        .args([DAEMON_SUBCOMMAND, &location.to_string()])
+        // Whatever the program preloads or is told, the daemon serves others too.
+        .env_clear()
+        .envs(std::env::vars_os().filter(|(name, _)| name == "PATH"))
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()
+        .map_err(|error| fail(&format!("{}: {error}", executable.display())))?;
+    let mut complaint = String::new();
+    if let Some(mut stderr) = child.stderr.take() {
+        let _ = stderr.read_to_string(&mut complaint);
+    }
+    // The program may reap children itself, so the status tells nothing.
+    let _ = child.wait();
+    match complaint.trim() {
+        "" => Ok(()),
+        complaint => Err(fail(complaint.trim_start_matches("softib: "))),
+    }
+}

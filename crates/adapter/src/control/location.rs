@@ -1,0 +1,101 @@
+//! Where a fabric keeps its files.
+
+use std::fmt;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags};
+
+use super::check_name;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Location {
+    /// One of this user's fabrics on this machine.
+    Named(String),
+    /// An absolute path.
+    Directory(PathBuf),
+}
+
+impl Location {
+    pub const DEFAULT: &str = "default";
+    const PRIVATE: &str = "private";
+    pub const SOCKET: &str = "control";
+
+    /// A path has a slash, or is `.` or `..`. `private` gives a new fabric each time.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        if text.contains('/') || text == "." || text == ".." {
+            return std::path::absolute(text)
+                .map(Self::Directory)
+                .map_err(|error| format!("{text}: {error}"));
+        }
+        if text != Self::PRIVATE {
+            return check_name(text).map(Self::Named);
+        }
+        let mut random = [0; 8];
+        rustix::rand::getrandom(&mut random[..], rustix::rand::GetRandomFlags::empty())
+            .map_err(|error| error.to_string())?;
+        Ok(Self::Named(format!("{}-{:016x}", Self::PRIVATE, u64::from_ne_bytes(random))))
+    }
+
+    /// The directory that the daemon makes, and removes when it leaves. Named fabrics ignore
+    /// `TMPDIR` and `XDG_RUNTIME_DIR`, which differ between a user's shells and test runners.
+    pub fn home(&self) -> PathBuf {
+        match self {
+            Self::Named(name) => {
+                format!("/tmp/softib-{}.{name}", rustix::process::geteuid().as_raw()).into()
+            }
+            Self::Directory(path) => path.join("softib-fabric"),
+        }
+    }
+
+    /// Opens the home, refusing one that another user could have planted or can enter.
+    pub fn open_home(&self) -> io::Result<OwnedFd> {
+        let home = self.home();
+        let refuse = |cause: &str| {
+            io::Error::new(io::ErrorKind::PermissionDenied, format!("{} {cause}", home.display()))
+        };
+        let status = rustix::fs::lstat(&home)?;
+        if status.st_uid != rustix::process::geteuid().as_raw() {
+            return Err(refuse(&format!(
+                "belongs to user {}, and a fabric has only one user",
+                status.st_uid
+            )));
+        }
+        if status.st_mode & 0o077 != 0 {
+            return Err(refuse("is open to other users: it must be a directory with mode 0700"));
+        }
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let directory = rustix::fs::open(&home, flags, Mode::empty())?;
+        let opened = rustix::fs::fstat(&directory)?;
+        // A daemon that was leaving has removed it in between.
+        if (opened.st_ino, opened.st_uid) != (status.st_ino, status.st_uid) {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        Ok(directory)
+    }
+
+    /// The control socket's address, which is short however deep the home lies.
+    pub fn socket_address(home: &OwnedFd) -> io::Result<rustix::net::SocketAddrUnix> {
+        Ok(rustix::net::SocketAddrUnix::new(format!(
+            "/proc/self/fd/{}/{}",
+            home.as_raw_fd(),
+            Self::SOCKET
+        ))?)
+    }
+
+    /// The FIFO that carries a channel's events.
+    pub fn channel_path(home: &Path, channel: u32) -> PathBuf {
+        home.join(format!("channel-{channel}"))
+    }
+}
+
+/// As `--fabric` takes it.
+impl fmt::Display for Location {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Named(name) => name.fmt(formatter),
+            Self::Directory(path) => path.display().fmt(formatter),
+        }
+    }
+}

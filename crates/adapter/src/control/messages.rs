@@ -1,0 +1,274 @@
+//! What a program asks of the daemon, and the answers.
+
+use std::io;
+
+use serde::{Deserialize, Serialize};
+use softib_transport::{
+    Access, AsyncEvent, Link, Modification, ModifyError, Port, QpAttributes, QpType, WindowType,
+};
+use softib_wire::Gid;
+
+use crate::fabric::{Capacities, MemberId, ReceivePlace};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Hello {
+    pub node: String,
+    pub devices: Vec<String>,
+    pub link: Option<Link>,
+    pub runs: Vec<u64>,
+    pub pid: i32,
+    pub program: String,
+    pub cookie_address: u64,
+    pub cookie: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AdapterInfo {
+    pub name: String,
+    pub port: Port,
+    /// The network interface that the IP-based GID comes from: its name and index.
+    pub interface: Option<(String, u32)>,
+}
+
+impl AdapterInfo {
+    /// A locally administered OUI: no vendor has it, so no client takes a vendor's code path.
+    pub const VENDOR_ID: u32 = 0x02_51b0;
+    pub const PART_ID: u32 = 1;
+    pub const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
+
+    pub fn sm_lid(&self) -> u16 {
+        if self.port.link == Link::Roce { 0 } else { 1 }
+    }
+
+    /// PortInfo's capability mask: a system image GUID, extended speeds, perhaps IP-based GIDs.
+    pub fn capability_mask(&self) -> u32 {
+        1 << 11 | 1 << 14 | u32::from(self.port.link == Link::Roce) << 26
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Welcome {
+    pub member: MemberId,
+    pub adapters: Vec<AdapterInfo>,
+    /// The tree that stands in for /sys and /dev, relative to the fabric's home.
+    pub sysfs: String,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Registration {
+    pub pd: u32,
+    pub address: u64,
+    pub length: u64,
+    pub iova: u64,
+    pub access: Access,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct CqRequest {
+    pub context: u32,
+    pub depth: u32,
+    pub channel: Option<u32>,
+    pub timestamps: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct QpRequest {
+    pub pd: u32,
+    pub qp_type: QpType,
+    pub send_cq: u32,
+    pub receive_cq: u32,
+    pub srq: Option<u32>,
+    pub capacities: Capacities,
+}
+
+/// Registered pages that their process has moved aside.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Move {
+    pub from: u64,
+    pub to: u64,
+    pub length: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Call {
+    /// Answered with a descriptor that holds a [`FabricStatus`](super::FabricStatus).
+    Status,
+    /// Keeps the daemon running until [`Call::Down`].
+    Up {
+        link: Option<Link>,
+    },
+    Down,
+    /// How many requests have completed in this run's processes.
+    Traffic {
+        run: u64,
+    },
+    /// Comes with the caller's /proc/self/mem; answered with the arena and the doorbell.
+    Join(Hello),
+
+    // The rest is for members.
+    /// Answered with that member's /proc/self/mem.
+    MemoryOf(MemberId),
+    /// Answered with the descriptor for asynchronous events.
+    OpenDevice {
+        adapter: u32,
+    },
+    CloseDevice {
+        context: u32,
+    },
+    AllocatePd {
+        context: u32,
+    },
+    DeallocatePd {
+        pd: u32,
+    },
+    Register(Registration),
+    Reregister {
+        key: u32,
+        registration: Registration,
+    },
+    Deregister {
+        key: u32,
+    },
+    AllocateWindow {
+        pd: u32,
+        window_type: WindowType,
+    },
+    DeallocateWindow {
+        key: u32,
+    },
+    /// These pages are about to be unmapped: stop using them until [`Call::Thaw`].
+    /// Answered with the parts that are registered.
+    Freeze {
+        address: u64,
+        length: u64,
+    },
+    Thaw(Vec<Move>),
+    /// Answered with the descriptor for completion events.
+    CreateChannel {
+        context: u32,
+    },
+    DestroyChannel {
+        channel: u32,
+    },
+    CreateCq(CqRequest),
+    ResizeCq {
+        cq: u32,
+        depth: u32,
+    },
+    DestroyCq {
+        cq: u32,
+    },
+    CreateSrq {
+        pd: u32,
+        depth: u32,
+        sges: u32,
+    },
+    ArmSrq {
+        srq: u32,
+        limit: u32,
+    },
+    DestroySrq {
+        srq: u32,
+    },
+    CreateQp(QpRequest),
+    ModifyQp {
+        qpn: u32,
+        change: Modification,
+    },
+    QueryQp {
+        qpn: u32,
+    },
+    DestroyQp {
+        qpn: u32,
+    },
+    AttachMulticast {
+        qpn: u32,
+        gid: Gid,
+        lid: u16,
+    },
+    DetachMulticast {
+        qpn: u32,
+        gid: Gid,
+        lid: u16,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Count(u64),
+    Welcome(Welcome),
+    Handle(u32),
+    Srq(ReceivePlace),
+    Attributes {
+        attributes: QpAttributes,
+        draining: bool,
+    },
+    /// Addresses and lengths.
+    Ranges(Vec<(u64, u64)>),
+}
+
+/// Why a call changed nothing.
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{cause}")]
+pub struct Failure {
+    pub errno: i32,
+    pub cause: String,
+}
+
+impl Failure {
+    pub fn new(errno: i32, cause: impl Into<String>) -> Self {
+        Self { errno, cause: cause.into() }
+    }
+
+    pub fn invalid(cause: impl Into<String>) -> Self {
+        Self::new(libc::EINVAL, cause)
+    }
+
+    pub(crate) fn unexpected(reply: &Reply) -> Self {
+        Self::new(libc::EPROTO, format!("the daemon answered {reply:?}"))
+    }
+
+    /// Whether the fabric's daemon is gone, and with it every object of ours.
+    pub fn is_fatal(&self) -> bool {
+        self.errno == libc::EIO
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        let errno = match (error.raw_os_error(), error.kind()) {
+            (Some(errno), _) => errno,
+            (_, io::ErrorKind::PermissionDenied) => libc::EACCES,
+            (_, io::ErrorKind::OutOfMemory) => libc::ENOMEM,
+            _ => libc::EPROTO,
+        };
+        Self::new(errno, error.to_string())
+    }
+}
+
+impl From<rustix::io::Errno> for Failure {
+    fn from(errno: rustix::io::Errno) -> Self {
+        io::Error::from(errno).into()
+    }
+}
+
+impl From<ModifyError> for Failure {
+    fn from(error: ModifyError) -> Self {
+        let errno = match error {
+            ModifyError::Unsupported(_) => libc::EOPNOTSUPP,
+            ModifyError::EmptyGid(_) => libc::ENODATA,
+            _ => libc::EINVAL,
+        };
+        Self::new(errno, error.to_string())
+    }
+}
+
+/// An asynchronous event as it goes through its FIFO. `handle` names the CQ, SRQ or QP.
+pub fn encode_async_event(event: AsyncEvent, handle: u32) -> u64 {
+    (event as u64) << 32 | u64::from(handle)
+}
+
+pub fn decode_async_event(token: u64) -> Option<(AsyncEvent, u32)> {
+    Some((AsyncEvent::from_code((token >> 32) as u32)?, token as u32))
+}

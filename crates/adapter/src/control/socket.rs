@@ -1,0 +1,79 @@
+//! Messages with descriptors, over a `SOCK_SEQPACKET` socket.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// Raise it with any change to the messages or to the layout of shared memory.
+const PROTOCOL: u32 = 1;
+const LONGEST_MESSAGE: usize = 64 << 10;
+const DESCRIPTOR_SPACE: usize = rustix::cmsg_space!(ScmRights(2));
+
+/// The daemon's first message, a string in every release, so that releases can refuse each other.
+pub fn greeting() -> String {
+    format!("softib {} (protocol {PROTOCOL})", env!("CARGO_PKG_VERSION"))
+}
+
+pub struct Message<T> {
+    pub body: T,
+    pub descriptors: Vec<OwnedFd>,
+    /// Some descriptors were dropped, because this process has too many open.
+    pub truncated: bool,
+}
+
+pub fn send(
+    socket: impl AsFd,
+    body: &impl Serialize,
+    descriptors: &[BorrowedFd<'_>],
+) -> io::Result<()> {
+    let bytes = postcard::to_allocvec(body).map_err(io::Error::other)?;
+    if bytes.len() > LONGEST_MESSAGE {
+        return Err(rustix::io::Errno::MSGSIZE.into());
+    }
+    let mut space = [MaybeUninit::uninit(); DESCRIPTOR_SPACE];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !descriptors.is_empty() {
+        control.push(SendAncillaryMessage::ScmRights(descriptors));
+    }
+    retry_on_intr(|| {
+        rustix::net::sendmsg(&socket, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL)
+    })?;
+    Ok(())
+}
+
+/// `scratch` is kept between calls. A closed socket is `UnexpectedEof`.
+pub fn receive<T: DeserializeOwned>(
+    socket: impl AsFd,
+    scratch: &mut Vec<u8>,
+) -> io::Result<Message<T>> {
+    scratch.resize(LONGEST_MESSAGE, 0);
+    let mut space = [MaybeUninit::uninit(); DESCRIPTOR_SPACE];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let received = retry_on_intr(|| {
+        rustix::net::recvmsg(
+            &socket,
+            &mut [IoSliceMut::new(scratch)],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )
+    })?;
+    let mut descriptors = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            descriptors.extend(rights);
+        }
+    }
+    if received.bytes == 0 {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    let body = postcard::from_bytes(&scratch[..received.bytes]).map_err(io::Error::other)?;
+    Ok(Message { body, descriptors, truncated: received.flags.contains(ReturnFlags::CTRUNC) })
+}

@@ -1,0 +1,58 @@
+//! What `softib status` shows. The field names are its JSON, which users rely on.
+
+use serde::{Deserialize, Serialize};
+use softib_transport::{Link, QpState, QpType};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FabricStatus {
+    pub daemon_pid: i32,
+    pub link: Link,
+    /// Started by `softib up`, so it stays until `softib down`.
+    pub kept_up: bool,
+    /// What queues have reserved of the shared memory; only touched pages take real memory.
+    pub reserved_bytes: u64,
+    pub adapters: Vec<AdapterStatus>,
+    pub processes: Vec<ProcessStatus>,
+    pub qps: Vec<QpStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AdapterStatus {
+    pub node: String,
+    pub device: String,
+    pub guid: String,
+    pub lid: u16,
+    pub gids: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProcessStatus {
+    pub pid: i32,
+    pub program: String,
+    pub node: String,
+    /// How the daemon reaches its memory: `process_vm` or `descriptor`.
+    pub memory_access: String,
+    pub pds: u32,
+    pub mrs: u32,
+    pub cqs: u32,
+    pub srqs: u32,
+    pub qps: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct QpStatus {
+    pub qpn: u32,
+    pub pid: i32,
+    pub node: String,
+    pub device: String,
+    #[serde(rename = "type")]
+    pub qp_type: QpType,
+    pub state: QpState,
+    pub peer_qpn: Option<u32>,
+    pub queued_sends: u32,
+    pub requests_completed: u64,
+    pub request_bytes: u64,
+    pub requests_served: u64,
+    pub served_bytes: u64,
+    pub error: Option<String>,
+}

@@ -1,0 +1,82 @@
+//! What differs between executing in the requester's process and in the daemon.
+
+use softib_shm::{Buffer, CopyError, Direction, Firing};
+use softib_transport::{LocalFault, Refusal, Silence, Span};
+
+use super::{Chore, Halt};
+use crate::fabric::{Bell, CqView, MemberId, index_of};
+
+/// A place in the responder's memory.
+#[derive(Clone, Copy)]
+pub struct Peer<'a> {
+    pub member: MemberId,
+    pub address: u64,
+    /// Whether the last byte must land last.
+    pub ordered: bool,
+    pub atomic: bool,
+    /// Whether the checks that allowed the copy still hold.
+    pub allowed: &'a dyn Fn() -> bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum MoveError {
+    /// This agent has no way to that memory, for now.
+    OutOfReach,
+    Requester,
+    Responder(CopyError),
+}
+
+impl MoveError {
+    /// `refusal` is the responder's answer when its memory is missing.
+    pub(super) fn halt(self, refusal: Refusal) -> Halt {
+        match self {
+            Self::OutOfReach => Halt::Needs(Chore::Reach),
+            Self::Requester => LocalFault::Memory.into(),
+            Self::Responder(CopyError::Revoked) => Halt::Restart,
+            Self::Responder(CopyError::Gone) => Silence::NoSuchQp.into(),
+            Self::Responder(CopyError::Unmapped | CopyError::Forbidden) => refusal.into(),
+        }
+    }
+}
+
+pub trait Agent {
+    /// Fills `into` from the requester's memory.
+    fn load(&mut self, address: u64, into: Buffer<'_>) -> Result<(), MoveError>;
+
+    /// Writes `bytes` to the requester's memory.
+    fn store(&mut self, address: u64, bytes: Buffer<'_>) -> Result<(), MoveError>;
+
+    /// Copies between the agent's own memory and the responder's.
+    fn exchange(
+        &mut self,
+        direction: Direction,
+        here: Buffer<'_>,
+        peer: Peer<'_>,
+    ) -> Result<(), MoveError>;
+
+    /// Copies between the requester's memory and the responder's.
+    fn transfer(
+        &mut self,
+        direction: Direction,
+        span: Span,
+        peer: Peer<'_>,
+    ) -> Result<(), MoveError>;
+
+    /// Queues a CQ's event on its channel. False if that would have to wait.
+    fn send_event(&mut self, channel: u32, cq: u32) -> bool;
+
+    fn ring(&mut self, bell: Bell);
+}
+
+/// Sends the event, if any, for a completion that was just published.
+#[inline]
+pub fn announce(agent: &mut impl Agent, cq: &CqView, solicited: bool) {
+    let Some(channel) = cq.config.channel else { return };
+    let (notifier, handle) = (&cq.record.status.notifier, cq.config.handle);
+    match notifier.trigger(solicited) {
+        Firing::NotWanted => {}
+        Firing::Mine(ticket) if agent.send_event(channel, handle) => notifier.fired(ticket),
+        Firing::Mine(_) => agent.ring(Bell::EventUnsent(index_of(handle))),
+        Firing::Underway(_) => agent.ring(Bell::EventUnderway(index_of(handle))),
+    }
+}

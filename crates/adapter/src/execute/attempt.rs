@@ -1,0 +1,115 @@
+//! One attempt at a request: the responder's checks in order, then the work.
+
+use softib_shm::Direction;
+use softib_transport::{Opcode, QpType, QueuePair, Refusal, Segment, Span};
+
+use super::route::Route;
+use super::{Agent, Chore, Halt, Peer, Wait, Waivers};
+use crate::fabric::{CqView, Fabric, Keys, Request, Requester, Unplaced};
+
+pub(super) struct Attempt<'a, A> {
+    pub fabric: &'static Fabric,
+    pub qp: &'a QueuePair,
+    pub requester: &'a Requester,
+    pub waivers: Waivers,
+    pub route: &'a Route,
+    pub request: &'a Request,
+    pub segment: Segment,
+    /// The request's own buffers.
+    pub spans: &'a [Span],
+    /// The responder's keys that the attempt has used.
+    pub keys: &'a mut Keys,
+    pub agent: &'a mut A,
+}
+
+impl<A: Agent> Attempt<'_, A> {
+    #[inline]
+    pub fn run(&mut self) -> Result<(), Halt> {
+        let (peer, responder) = (&self.route.config, &*self.route.record.responder);
+        peer.qp.check_sequence(&self.segment, responder.expected_psn())?;
+        peer.qp.check_operation(&self.segment)?;
+        peer.qp.check_mtu(&self.segment)?;
+        match self.segment.opcode {
+            opcode if opcode.is_send() => self.send()?,
+            opcode if opcode.is_write() => self.write()?,
+            Opcode::Read => self.read()?,
+            _ => self.atomic()?,
+        }
+        if peer.qp.qp_type != QpType::Ud {
+            responder.advance(peer.tag, responder.expected_psn(), self.segment.next_psn());
+        }
+        responder.traffic.count(self.segment.length);
+        Ok(())
+    }
+
+    /// Whether all that was checked about the responder still holds.
+    #[inline]
+    pub fn is_allowed(&self) -> bool {
+        self.route.version.is_current() && self.keys.are_current()
+    }
+
+    /// Halts if a payload that still waits for a poll would later land on `targets`.
+    pub fn check_no_unplaced(
+        &self,
+        targets: &[Span],
+        in_the_way: fn(u32) -> Halt,
+    ) -> Result<(), Halt> {
+        let check = |cq: &CqView| match cq.unplaced(|report| report.may_overlap(targets)) {
+            Unplaced::None => Ok(()),
+            Unplaced::Some => Err(in_the_way(cq.config.handle)),
+            Unplaced::Unknown => Err(Halt::Needs(Chore::Settle(cq.config.handle))),
+        };
+        check(&self.route.cq)?;
+        for handle in self.keys.staging_cqs() {
+            if handle != self.route.cq.config.handle && self.fabric.cq(handle).is(handle) {
+                check(&CqView::open(self.fabric, handle).ok_or(Halt::Wait(Wait::Change))?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies between the request's buffers and `targets`, which are as long in all.
+    pub fn copy(
+        &mut self,
+        direction: Direction,
+        targets: &[Span],
+        refusal: Refusal,
+    ) -> Result<(), Halt> {
+        let (route, keys) = (self.route, &*self.keys);
+        let allowed = || route.version.is_current() && keys.are_current();
+        let mut left = self.segment.length;
+        for (own, address) in pair_up(self.spans, targets) {
+            left -= own.length;
+            let ordered = left == 0 && self.segment.opcode.is_write();
+            let peer = Peer {
+                member: route.config.owner,
+                address,
+                ordered,
+                atomic: false,
+                allowed: &allowed,
+            };
+            self.agent.transfer(direction, own, peer).map_err(|error| error.halt(refusal))?;
+        }
+        Ok(())
+    }
+}
+
+/// Cuts two lists at each other's boundaries: each piece of `own`, with its address in `targets`.
+fn pair_up<'a>(own: &'a [Span], targets: &'a [Span]) -> impl Iterator<Item = (Span, u64)> + 'a {
+    let mut lists = [own.iter(), targets.iter()];
+    let mut rests = [Span::default(); 2];
+    std::iter::from_fn(move || {
+        for (rest, list) in rests.iter_mut().zip(&mut lists) {
+            while rest.length == 0 {
+                *rest = *list.next()?;
+            }
+        }
+        let length = rests[0].length.min(rests[1].length);
+        let piece = (Span { length, ..rests[0] }, rests[1].address);
+        rests = rests.map(|rest| Span {
+            address: rest.address.wrapping_add(length.into()),
+            length: rest.length - length,
+        });
+        Some(piece)
+    })
+}

@@ -1,0 +1,266 @@
+//! Taking the responder's next receive, filling it and completing it.
+//!
+//! A payload normally travels beside its completion, and the receiver's poll places it: two
+//! copies, but no system call. When there is no room for that, it is copied straight across.
+
+use softib_shm::atomic::Ordering::{Relaxed, Release};
+use softib_shm::receive_ring::{Offer, Receive, Sequence};
+use softib_shm::{Buffer, Direction};
+use softib_transport::{
+    CompletionFlags, Fault, Link, Opcode, QpType, Refusal, SendFlags, Span, Spans,
+};
+use softib_wire::{GRH_LENGTH, Grh};
+
+use super::attempt::Attempt;
+use super::{Agent, Chore, Halt, Peer, Wait, Waivers, announce};
+use crate::fabric::{
+    DISPLACED, Kind, Note, Report, SgeList, Side, Stage, Unplaced, index_of, timestamp,
+};
+
+/// About as long as another sender takes over a datagram.
+const TURN_SPINS: u32 = 500;
+
+impl<A: Agent> Attempt<'_, A> {
+    #[inline]
+    pub(super) fn send(&mut self) -> Result<(), Halt> {
+        let (receive, offer) = self.find_receive()?;
+        let (mut list, mut targets) = (SgeList::new(), Spans::new());
+        self.route.receives.read_list(receive, &mut list);
+        let has_grh = self.has_grh();
+        let verdict = self.route.config.qp.check_receive(
+            &self.segment,
+            has_grh,
+            &list,
+            self.keys,
+            &mut targets,
+        );
+        // The list is known to be this receive's only once that is taken; and a refusal uses it up.
+        self.take_receive(offer)?;
+        verdict?;
+        if self.segment.opcode == Opcode::SendWithInvalidate
+            && !self.waivers.contains(Waivers::INVALIDATED)
+        {
+            return Err(Halt::Needs(Chore::Invalidate));
+        }
+        if self.requester.stage() == Stage::Fresh && !targets.is_empty() {
+            if self.may_stage(&targets) {
+                match self.complete_receive(receive, Some(&targets)) {
+                    // With nothing left to place, a poll is not worth waiting for.
+                    Err(Halt::Wait(Wait::Poll(_)))
+                        if self.route.cq.unplaced(|_| true) == Unplaced::None => {}
+                    outcome => return outcome,
+                }
+            }
+            self.place_directly(&mut targets)?;
+        }
+        self.complete_receive(receive, None)
+    }
+
+    /// The receive that an earlier attempt took, or else the next one with its offer.
+    #[inline]
+    pub(super) fn find_receive(&self) -> Result<(Receive, Option<Offer>), Halt> {
+        let receives = &self.route.receives;
+        if self.requester.held.load(Relaxed) != 0 {
+            if let Some((held, _)) = self.requester.held_receive(self.qp.number, receives) {
+                return Ok((held, None));
+            }
+            self.requester.held.store(0, Relaxed);
+            self.requester.set_stage(Stage::Fresh);
+        }
+        match receives.ring.peek() {
+            Ok(offer) => Ok((offer.receive, Some(offer))),
+            Err(missing) => Err(self.for_lack_of(missing)),
+        }
+    }
+
+    /// No wire is as fast as this link, so an unreliable message that has merely outrun the
+    /// receiver's polling waits a while, where one that finds an idle receiver is lost.
+    #[cold]
+    fn for_lack_of(&self, missing: Sequence) -> Halt {
+        let (peer, receives) = (&self.route.config.qp, &self.route.receives);
+        if peer.qp_type != QpType::Rc {
+            let behind = self.route.cq.occupied(Side::Receive) > 0;
+            if behind && receives.watch.given_up.load(Relaxed) != missing.value() {
+                return Halt::Wait(Wait::Repost(missing));
+            }
+            if receives.ring.has_posted(missing) {
+                return Halt::Restart;
+            }
+        }
+        Halt::Fault(Fault::ReceiverNotReady(peer.attributes.min_rnr_timer))
+    }
+
+    #[inline]
+    fn takes_turns(&self) -> bool {
+        self.qp.qp_type == QpType::Ud && !self.route.config.has_srq
+    }
+
+    #[inline]
+    pub(super) fn take_receive(&self, offer: Option<Offer>) -> Result<(), Halt> {
+        let Some(offer) = offer else { return Ok(()) };
+        let (peer, receives) = (self.route.config.qp.number, &self.route.receives);
+        if receives.falls_below_limit(offer.receive) {
+            return Err(Halt::Needs(Chore::SrqLimit));
+        }
+        if self.takes_turns() && !self.waivers.contains(Waivers::TURN) {
+            let has_turn = |_| {
+                let has_turn = receives.is_turn_of(offer.receive.sequence());
+                std::hint::spin_loop();
+                has_turn
+            };
+            if !(0..TURN_SPINS).any(has_turn) {
+                return Err(Halt::Wait(Wait::Turn));
+            }
+        }
+        // After the offer: the daemon first changes a QP, then makes all offers stale.
+        if !self.route.version.is_current() {
+            return Err(Halt::Restart);
+        }
+        self.requester.target.store(peer, Relaxed);
+        self.requester.held.store(offer.receive.0, Release);
+        if receives.ring.take(offer, index_of(peer), index_of(self.qp.number)) {
+            return Ok(());
+        }
+        self.requester.held.store(0, Relaxed);
+        Err(Halt::Restart)
+    }
+
+    #[inline]
+    fn has_grh(&self) -> bool {
+        self.qp.qp_type == QpType::Ud && self.route.origin.destination.global.is_some()
+    }
+
+    fn grh(&self) -> [u8; GRH_LENGTH] {
+        let route = self.route.origin.destination.global.unwrap_or_default();
+        let grh = Grh {
+            source: self.qp.port.gid(route.sgid_index.into()).unwrap_or_default(),
+            destination: route.dgid,
+            traffic_class: route.traffic_class,
+            flow_label: route.flow_label,
+            hop_limit: route.hop_limit,
+        };
+        let immediate = if self.segment.opcode.has_immediate() { 4 } else { 0 };
+        grh.emit(self.segment.length as u16 + immediate, self.qp.port.link == Link::Roce)
+    }
+
+    #[inline]
+    fn may_stage(&self, targets: &[Span]) -> bool {
+        let cq = &self.route.cq;
+        // Room for two at least, or sender and receiver would take turns instead of overlapping.
+        self.segment.length as usize + GRH_LENGTH <= cq.ring(Side::Receive).stage.length() / 2
+            && targets.iter().all(|target| target.address & DISPLACED == 0)
+            && self.keys.allow_staging(cq.config.handle)
+    }
+
+    fn place_directly(&mut self, mut targets: &mut [Span]) -> Result<(), Halt> {
+        self.check_no_unplaced(targets, |cq| Halt::Wait(Wait::Poll(cq)))?;
+        let mut grh = self.grh();
+        let mut header = Buffer::from(&mut grh[..if self.has_grh() { GRH_LENGTH } else { 0 }]);
+        let (route, keys) = (self.route, &*self.keys);
+        let allowed = || route.version.is_current() && keys.are_current();
+        while header.length() > 0
+            && let Some(target) = targets.first_mut()
+        {
+            let piece = header.split_off(target.length as usize);
+            let (member, address) = (route.config.owner, target.address);
+            let peer = Peer { member, address, ordered: false, atomic: false, allowed: &allowed };
+            self.agent
+                .exchange(Direction::ToPeer, piece, peer)
+                .map_err(|error| error.halt(Refusal::ReceiveMemory))?;
+            target.address += piece.length() as u64;
+            target.length -= piece.length() as u32;
+            if target.length == 0 {
+                targets = &mut targets[1..];
+            }
+        }
+        self.copy(Direction::ToPeer, targets, Refusal::ReceiveMemory)?;
+        self.requester.set_stage(Stage::Placed);
+        Ok(())
+    }
+
+    /// Publishes the completion, with the payload if that is to be placed at `unplaced` later.
+    #[inline]
+    pub(super) fn complete_receive(
+        &mut self,
+        receive: Receive,
+        unplaced: Option<&[Span]>,
+    ) -> Result<(), Halt> {
+        let cq = &self.route.cq;
+        let mut report = self.report(receive);
+        if cq.config.timestamps {
+            report.note = Note::Timestamp(timestamp());
+        } else if let Some([only]) = unplaced {
+            report.note = Note::Destination(only.address);
+        }
+        let payload = if unplaced.is_some() { report.payload().1 } else { 0 };
+        let staged = if payload > Report::INLINE_BYTES { payload } else { 0 };
+        if staged == 0 && payload > 0 {
+            self.gather(report.inline.as_mut_slice().into())?;
+        }
+
+        let slot = cq
+            .reserve(Side::Receive, staged)
+            .map_err(|lack| Halt::for_lack_of_room(lack, cq, Side::Receive))?;
+        // After reserving: the daemon first changes a QP or key, then deals with every taken slot.
+        let mut filled = if self.is_allowed() { Ok(()) } else { Err(Halt::Restart) };
+        if staged > 0 && filled.is_ok() {
+            let view = cq.ring(Side::Receive);
+            let room = view.stage.range(view.ring.reserved_offset(&slot, staged), staged as usize);
+            filled = room.ok_or(Halt::Restart).and_then(|room| self.gather(room));
+        }
+        if let Err(halt) = filled {
+            slot.abandon();
+            return Err(halt);
+        }
+        if !slot.publish(report.pack(), unplaced.is_some()) {
+            return Err(Halt::Restart);
+        }
+
+        self.requester.held.store(0, Release);
+        if self.takes_turns() {
+            self.route.receives.end_turn(receive.sequence());
+        }
+        announce(self.agent, cq, self.request.flags.contains(SendFlags::SOLICITED));
+        Ok(())
+    }
+
+    #[inline]
+    fn gather(&mut self, mut room: Buffer<'_>) -> Result<(), Halt> {
+        if self.has_grh() {
+            room.split_off(GRH_LENGTH).copy_from(self.grh().as_mut_slice().into());
+        }
+        for span in self.spans {
+            let piece = room.split_off(span.length as usize);
+            self.agent
+                .load(span.address, piece)
+                .map_err(|error| error.halt(Refusal::ReceiveMemory))?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn report(&self, receive: Receive) -> Report {
+        let (opcode, header_room) = (self.segment.opcode, self.route.config.qp.header_room());
+        let mut flags = CompletionFlags::empty();
+        flags.set(CompletionFlags::GRH, self.has_grh());
+        flags.set(CompletionFlags::WITH_IMMEDIATE, opcode.has_immediate());
+        flags.set(CompletionFlags::WITH_INVALIDATE, opcode == Opcode::SendWithInvalidate);
+        Report {
+            kind: if header_room > 0 && !self.has_grh() {
+                Kind::WithoutHeader
+            } else {
+                Kind::Completion
+            },
+            tag: self.route.config.tag,
+            token: receive.0,
+            opcode,
+            flags,
+            length: header_room + self.segment.length,
+            immediate: if opcode == Opcode::Send { 0 } else { self.request.immediate },
+            source_qp: self.qp.number,
+            source_lid: self.qp.port.lid,
+            sl: self.route.origin.destination.sl,
+            ..Report::default()
+        }
+    }
+}

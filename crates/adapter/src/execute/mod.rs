@@ -1,0 +1,319 @@
+//! The direct link: the sender carries out a whole request, the responder's part included.
+//!
+//! The same code runs in the program that posts and in the daemon. It only ever succeeds or
+//! halts: whatever changes a QP's state, raises an event or waits on a timer is the daemon's to
+//! do, so that a stopped or killed program never leaves such a change half made.
+
+mod agent;
+mod attempt;
+mod delivery;
+mod one_sided;
+mod route;
+
+use softib_shm::atomic::AtomicU32;
+use softib_shm::atomic::Ordering::Relaxed;
+use softib_shm::completion_ring::Unavailable;
+use softib_shm::receive_ring::Sequence;
+use softib_transport::{
+    Fault, LocalFault, QpType, Refusal, SendFlags, Sge, Silence, Spans, Status,
+};
+
+pub use agent::{Agent, MoveError, Peer, announce};
+
+use crate::fabric::{
+    CqView, Fabric, Keys, Note, QpRecord, Report, Request, Side, Stage, timestamp,
+};
+use attempt::Attempt;
+pub use route::Own;
+use route::Route;
+
+/// How often a request starts over because something changed under it, before it waits.
+const RESTARTS: usize = 8;
+
+/// Why a request did not finish.
+#[derive(Clone, Copy, Debug)]
+pub enum Halt {
+    /// Something that it relied on has changed.
+    Restart,
+    Wait(Wait),
+    Needs(Chore),
+    Fault(Fault),
+}
+
+/// What normally passes by itself. The daemon steps in if it does not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    /// The daemon is changing a record.
+    Change,
+    /// The receiver has yet to poll the CQ with this handle, to make room in its stage.
+    Poll(u32),
+    /// An unreliable message finds no receive, but only because it outran the receiver's polling.
+    Repost(Sequence),
+    /// Another datagram sender has the previous receive.
+    Turn,
+}
+
+/// What only the daemon may do.
+#[derive(Clone, Copy, Debug)]
+pub enum Chore {
+    /// Tell the peer's owner that its first packet has come.
+    Establish,
+    SrqLimit,
+    /// Place the payloads that wait in the CQ with this handle.
+    Settle(u32),
+    /// Find room in the CQ with this handle, or declare it overrun.
+    Room(u32, Side),
+    /// Take an atomic's lock from a holder that is slow to release it.
+    Lock(&'static AtomicU32),
+    /// Invalidate the peer's key for a SEND.
+    Invalidate,
+    /// The whole request: it binds, invalidates or multicasts.
+    Perform,
+    /// Copy where this process cannot.
+    Reach,
+}
+
+bitflags::bitflags! {
+    /// What the daemon has dealt with for the oldest request.
+    #[derive(Clone, Copy, Debug, Default)]
+    pub struct Waivers: u8 {
+        const INVALIDATED = 1;
+        const TURN = 1 << 1;
+    }
+}
+
+impl From<LocalFault> for Halt {
+    fn from(fault: LocalFault) -> Self {
+        Self::Fault(Fault::Local(fault))
+    }
+}
+
+impl From<Silence> for Halt {
+    fn from(silence: Silence) -> Self {
+        Self::Fault(Fault::Unanswered(silence))
+    }
+}
+
+impl From<Refusal> for Halt {
+    fn from(refusal: Refusal) -> Self {
+        Self::Fault(Fault::Refused(refusal))
+    }
+}
+
+impl Halt {
+    fn for_lack_of_room(shortage: Unavailable, cq: &CqView, side: Side) -> Self {
+        match shortage {
+            Unavailable::Closed => Self::Restart,
+            Unavailable::NoStage => Self::Wait(Wait::Poll(cq.config.handle)),
+            Unavailable::AtLimit | Unavailable::NoSlot => {
+                Self::Needs(Chore::Room(cq.config.handle, side))
+            }
+        }
+    }
+}
+
+/// Carries out one QP's requests. All but [`Self::refresh`] need the QP's lease.
+pub struct Executor {
+    fabric: &'static Fabric,
+    record: &'static QpRecord,
+    own: Own,
+    route: Option<Box<Route>>,
+    pub waivers: Waivers,
+}
+
+impl Executor {
+    pub fn new(fabric: &'static Fabric, own: Own) -> Self {
+        Self {
+            fabric,
+            record: fabric.qp(own.config.qp.number),
+            own,
+            route: None,
+            waivers: Waivers::empty(),
+        }
+    }
+
+    #[inline]
+    pub fn own(&self) -> &Own {
+        &self.own
+    }
+
+    /// Catches up with changes to the QP and its send CQ. False while one is being made.
+    #[inline]
+    pub fn refresh(&mut self) -> bool {
+        self.own.is_current() || self.reload()
+    }
+
+    #[cold]
+    fn reload(&mut self) -> bool {
+        self.route = None;
+        Own::read(self.fabric, self.own.config.qp.number).map(|own| self.own = own).is_some()
+    }
+
+    /// Executes and completes the oldest request, which the caller has read.
+    #[inline]
+    pub fn run(
+        &mut self,
+        agent: &mut impl Agent,
+        request: &Request,
+        list: &[Sge],
+    ) -> Result<(), Halt> {
+        let requester = &*self.record.requester;
+        if requester.stage() != Stage::Executed {
+            self.execute(agent, request, list)?;
+        }
+        let length = Sge::total_length(list) as u32;
+        if request.flags.contains(SendFlags::SIGNALED) {
+            self.complete(agent, request, length)
+                .inspect_err(|_| requester.set_stage(Stage::Executed))?;
+        }
+        requester.traffic.count(length);
+        requester.finish_oldest();
+        self.waivers = Waivers::empty();
+        Ok(())
+    }
+
+    /// Does all that a request asks for, short of its own completion.
+    #[inline]
+    pub fn execute(
+        &mut self,
+        agent: &mut impl Agent,
+        request: &Request,
+        list: &[Sge],
+    ) -> Result<(), Halt> {
+        for _ in 0..RESTARTS {
+            let mut keys = Keys::new(self.fabric);
+            match self.attempt(agent, request, list, &mut keys) {
+                Ok(()) => return Ok(()),
+                Err(Halt::Restart) => {}
+                Err(Halt::Fault(_)) if keys.met_change => break,
+                Err(Halt::Fault(fault)) if self.may_lose(fault) => {
+                    self.advance_psn(Sge::total_length(list) as u32);
+                    return Ok(());
+                }
+                Err(halt) => return Err(halt),
+            }
+        }
+        Err(Halt::Wait(Wait::Change))
+    }
+
+    /// A receive that the request holds must first be given back, which is the daemon's job.
+    fn may_lose(&self, fault: Fault) -> bool {
+        fault.is_silent_loss(self.own.config.qp.qp_type)
+            && self.record.requester.held.load(Relaxed) == 0
+    }
+
+    #[inline]
+    fn advance_psn(&self, length: u32) {
+        let psn = &self.record.requester.psn;
+        psn.store(
+            psn.load(Relaxed).wrapping_add(self.own.config.qp.mtu().packets(length)),
+            Relaxed,
+        );
+    }
+
+    #[inline]
+    fn attempt(
+        &mut self,
+        agent: &mut impl Agent,
+        request: &Request,
+        list: &[Sge],
+        keys: &mut Keys,
+    ) -> Result<(), Halt> {
+        let qp = &self.own.config.qp;
+        if request.opcode.is_local() {
+            return Err(Halt::Needs(Chore::Perform));
+        }
+        let mut spans = Spans::new();
+        let length = qp.check_buffers(request.opcode, request.flags, list, keys, &mut spans)?;
+        keys.forget();
+        let route = match &mut self.route {
+            Some(route) if route.serves(qp.qp_type, request) => route,
+            stale => {
+                let fresh = Route::find(self.fabric, qp, request)?;
+                match stale {
+                    Some(route) => {
+                        **route = fresh;
+                        route
+                    }
+                    None => stale.insert(Box::new(fresh)),
+                }
+            }
+        };
+        let qkey = if qp.qp_type == QpType::Ud {
+            qp.outgoing_qkey(request.datagram_target().1)
+        } else {
+            0
+        };
+        let segment = softib_transport::Segment {
+            opcode: request.opcode,
+            psn: softib_wire::Psn::new(self.record.requester.psn.load(Relaxed)),
+            offset: 0,
+            length,
+            ends_message: true,
+            mtu: qp.mtu(),
+            qkey,
+            remote: request.remote(length),
+        };
+        let (fabric, requester, waivers) = (self.fabric, &*self.record.requester, self.waivers);
+        Attempt {
+            fabric,
+            qp,
+            requester,
+            waivers,
+            route,
+            request,
+            segment,
+            spans: &spans,
+            keys,
+            agent,
+        }
+        .run()?;
+        self.advance_psn(length);
+        Ok(())
+    }
+
+    #[inline]
+    fn complete(
+        &mut self,
+        agent: &mut impl Agent,
+        request: &Request,
+        length: u32,
+    ) -> Result<(), Halt> {
+        for _ in 0..RESTARTS {
+            let cq = &self.own.send_cq;
+            if cq.config.failed {
+                return Ok(());
+            }
+            match cq.reserve(Side::Send, 0) {
+                Ok(slot) => {
+                    if slot.publish(self.report(request, Status::Success, length).pack(), false) {
+                        announce(agent, cq, false);
+                        return Ok(());
+                    }
+                }
+                Err(Unavailable::Closed) => drop(self.refresh()),
+                Err(shortage) => return Err(Halt::for_lack_of_room(shortage, cq, Side::Send)),
+            }
+        }
+        Err(Halt::Wait(Wait::Change))
+    }
+
+    /// The completion of the oldest request.
+    #[inline]
+    pub fn report(&self, request: &Request, status: Status, length: u32) -> Report {
+        Report {
+            tag: self.own.config.tag,
+            token: request.wr_id,
+            status,
+            opcode: request.opcode,
+            length,
+            immediate: self.record.requester.head.load(Relaxed),
+            note: if self.own.send_cq.config.timestamps {
+                Note::Timestamp(timestamp())
+            } else {
+                Note::None
+            },
+            ..Report::default()
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! The fabric's table of memory keys.
+
+use arrayvec::ArrayVec;
+use softib_shm::atomic::AtomicU32;
+use softib_shm::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use softib_shm::{Published, shared_struct};
+use softib_transport::{Access, KeyTable, Region, RegionKind, limits};
+
+use super::request::{join, split};
+use super::{Fabric, Version};
+
+/// Marks addresses that only the daemon can translate: the program has unmapped part of the
+/// region, and its pages were moved aside.
+pub const DISPLACED: u64 = 1 << 63;
+
+const VALID: u32 = 1 << 8;
+const WINDOW: u32 = 1 << 9;
+const CHANGING: u32 = 1 << 10;
+const PARENT_SHIFT: u32 = 12;
+/// In the last of a region's CQs: there are more than the list holds.
+const MANY: u32 = u32::MAX;
+
+shared_struct! {
+    #[repr(align(64))]
+    pub struct KeyRecord {
+        entry: Published<5>,
+        /// CQs in which payloads for this region may wait to be placed. 0 is a free entry.
+        staging_cqs: [AtomicU32; 4],
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct KeyEntry {
+    pub region: Region,
+    /// Names the record of the memory region: for a window, of the one that it is bound to.
+    pub parent: u32,
+    /// The daemon is taking the key away. Payloads that were accepted may still be placed.
+    pub changing: bool,
+}
+
+impl KeyRecord {
+    pub fn publish(&self, entry: Option<KeyEntry>) {
+        let Some(KeyEntry { region, parent, changing }) = entry else {
+            return self.entry.write([0; 5]);
+        };
+        let (window, qpn) = match region.kind {
+            RegionKind::Memory => (0, 0),
+            RegionKind::Window { qpn } => (WINDOW, qpn.unwrap_or(0)),
+        };
+        let changing = if changing { CHANGING } else { 0 };
+        let flags = u32::from(region.access.bits())
+            | VALID
+            | window
+            | changing
+            | parent >> 8 << PARENT_SHIFT;
+        self.entry.write([
+            join(flags, region.key),
+            join(qpn, region.pd),
+            region.iova,
+            region.length,
+            region.address,
+        ]);
+    }
+
+    /// `Err` while the daemon is writing the record.
+    #[inline]
+    fn read(&'static self, key: u32) -> Result<Option<(KeyEntry, Version<'static>)>, ()> {
+        let ([first, second, iova, length, address], seen) = self.entry.read().ok_or(())?;
+        let ((flags, found), (qpn, pd)) = (split(first), split(second));
+        if found != key || flags & VALID == 0 {
+            return Ok(None);
+        }
+        let kind = match flags & WINDOW {
+            0 => RegionKind::Memory,
+            _ => RegionKind::Window { qpn: Some(qpn).filter(|qpn| *qpn != 0) },
+        };
+        let access = Access::from_bits_retain(flags as u8);
+        let region = Region { key, kind, pd, access, iova, length, address };
+        let entry = KeyEntry {
+            region,
+            parent: flags >> PARENT_SHIFT << 8,
+            changing: flags & CHANGING != 0,
+        };
+        Ok(Some((entry, Version { word: self.entry.version(), seen })))
+    }
+
+    /// The CQs that may hold unplaced payloads, and whether there are others besides.
+    pub fn staging_cqs(&self) -> (ArrayVec<u32, 4>, bool) {
+        let handles = self.staging_cqs.each_ref().map(|handle| handle.load(Acquire));
+        (
+            handles.into_iter().filter(|handle| ![0, MANY].contains(handle)).collect(),
+            handles.contains(&MANY),
+        )
+    }
+
+    pub fn forget_staging_cqs(&self) {
+        self.staging_cqs.iter().for_each(|handle| handle.store(0, Relaxed));
+    }
+
+    /// Whether a payload for this region may wait in `cq`. One-sided operations must be able to
+    /// find every such payload, so a region that they can reach has only as many CQs as fit here.
+    #[inline]
+    fn allows_staging(&self, fabric: &Fabric, cq: u32, reachable: bool) -> bool {
+        self.staging_cqs[0].load(Relaxed) == cq || self.add_staging_cq(fabric, cq, reachable)
+    }
+
+    fn add_staging_cq(&self, fabric: &Fabric, cq: u32, reachable: bool) -> bool {
+        let cells = &self.staging_cqs[..if reachable { 4 } else { 3 }];
+        let take = |cell: &AtomicU32| {
+            let unused = |handle| (handle == 0 || !fabric.cq(handle).is(handle)).then_some(cq);
+            cell.fetch_update(SeqCst, Relaxed, unused).is_ok()
+        };
+        if cells.iter().any(|cell| cell.load(Relaxed) == cq) || cells.iter().any(take) {
+            return true;
+        }
+        if !reachable && self.staging_cqs[3].load(Relaxed) != MANY {
+            self.staging_cqs[3].store(MANY, SeqCst);
+        }
+        !reachable
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Used {
+    version: Version<'static>,
+    parent: u32,
+    reachable: bool,
+}
+
+/// Looks keys up for one attempt at a request, and remembers what the attempt relies on.
+pub struct Keys {
+    fabric: &'static Fabric,
+    used: ArrayVec<Used, { limits::SGES }>,
+    /// A key was not found only because the daemon is changing it.
+    pub met_change: bool,
+}
+
+impl Keys {
+    #[inline]
+    pub fn new(fabric: &'static Fabric) -> Self {
+        Self { fabric, used: ArrayVec::new(), met_change: false }
+    }
+
+    #[inline]
+    pub fn forget(&mut self) {
+        self.used.clear();
+    }
+
+    #[inline]
+    pub fn are_current(&self) -> bool {
+        self.used.iter().all(|used| used.version.is_current())
+    }
+
+    #[inline]
+    pub fn allow_staging(&self, cq: u32) -> bool {
+        self.used.iter().all(|used| {
+            self.fabric.key(used.parent).allows_staging(self.fabric, cq, used.reachable)
+        })
+    }
+
+    /// The CQs that may hold payloads for the memory looked up.
+    pub fn staging_cqs(&self) -> impl Iterator<Item = u32> {
+        self.used.iter().flat_map(|used| self.fabric.key(used.parent).staging_cqs().0)
+    }
+}
+
+impl KeyTable for Keys {
+    #[inline]
+    fn region(&mut self, key: u32) -> Option<Region> {
+        match self.fabric.key(key).read(key) {
+            Ok(None) => None,
+            Ok(Some((KeyEntry { region, parent, changing: false }, version))) => {
+                let reachable = region.access.intersects(Access::REMOTE | Access::MW_BIND);
+                self.used.try_push(Used { version, parent, reachable }).ok()?;
+                Some(region)
+            }
+            _ => {
+                self.met_change = true;
+                None
+            }
+        }
+    }
+}
+
+/// Looks keys up for placing a payload that was accepted earlier.
+pub struct PlacementKeys(pub &'static Fabric);
+
+impl KeyTable for PlacementKeys {
+    #[inline]
+    fn region(&mut self, key: u32) -> Option<Region> {
+        // The daemon writes a record in nanoseconds, unless it is preempted or killed.
+        for _ in 0..1_000_000 {
+            match self.0.key(key).read(key) {
+                Ok(found) => return found.map(|(entry, _)| entry.region),
+                Err(()) => rustix::thread::sched_yield(),
+            }
+        }
+        None
+    }
+}

@@ -1,0 +1,232 @@
+//! A queue pair's record.
+
+use serde::{Deserialize, Serialize};
+use softib_shm::atomic::Ordering::{Acquire, Relaxed, Release};
+use softib_shm::atomic::{AtomicU32, AtomicU64};
+use softib_shm::receive_ring::{Claim, Receive};
+use softib_shm::{Lease, Line, Published, shared_struct};
+use softib_transport::QueuePair;
+use softib_wire::Psn;
+
+use super::{Fabric, MemberId, QpTag, ReceivePlace, ReceiveView, SendPlace, Version, index_of};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Capacities {
+    pub send_depth: u32,
+    pub receive_depth: u32,
+    pub send_sges: u32,
+    pub receive_sges: u32,
+    pub inline_bytes: u32,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct QpConfig {
+    pub qp: QueuePair,
+    pub tag: QpTag,
+    pub owner: MemberId,
+    pub send_cq: u32,
+    pub receive_cq: u32,
+    pub sends: SendPlace,
+    pub receives: ReceivePlace,
+    pub has_srq: bool,
+    /// In RTR, and the first packet is yet to raise its event.
+    pub awaits_first_packet: bool,
+}
+
+/// Why a QP failed, in words, for its owner to print.
+pub type Explanation = Published<63>;
+
+shared_struct! {
+    /// Written by whoever holds the lease, except where noted.
+    pub struct Requester {
+        pub lease: Lease,
+        /// The oldest request that is not finished.
+        pub head: AtomicU32,
+        /// One past the newest. The owner writes it.
+        pub tail: AtomicU32,
+        pub psn: AtomicU32,
+        /// The owner counts its attempts here, so that the daemon can leave the work to it.
+        pub heartbeat: AtomicU32,
+        /// Non-zero while the daemon will look at the queue without being rung.
+        pub watched: AtomicU32,
+        stage: AtomicU32,
+        /// The receive that the oldest request has taken, or is about to, from QP `target`.
+        pub held: AtomicU64,
+        pub target: AtomicU32,
+        pub traffic: Traffic,
+    }
+
+    /// Written by the peer's executor.
+    pub struct Responder {
+        /// Under the QP's tag, so that a sender from before a reset cannot change it.
+        expected: AtomicU64,
+        pub traffic: Traffic,
+    }
+
+    /// Successful messages. Concurrent datagram senders may lose a count.
+    pub struct Traffic {
+        messages: AtomicU64,
+        bytes: AtomicU64,
+    }
+
+    pub struct QpRecord {
+        pub config: Line<Published<23>>,
+        pub requester: Line<Requester>,
+        pub responder: Line<Responder>,
+        /// The arena offset of its [`Explanation`], or 0.
+        pub explanation: Line<AtomicU64>,
+    }
+}
+
+/// How far the oldest request got, so that a later attempt repeats nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Fresh,
+    /// Its bytes are in the peer's memory.
+    Placed,
+    /// Only its own completion is missing.
+    Executed,
+}
+
+impl Requester {
+    #[inline]
+    pub fn stage(&self) -> Stage {
+        match self.stage.load(Relaxed) {
+            0 => Stage::Fresh,
+            1 => Stage::Placed,
+            _ => Stage::Executed,
+        }
+    }
+
+    #[inline]
+    pub fn set_stage(&self, stage: Stage) {
+        self.stage.store(stage as u32, Relaxed);
+    }
+
+    #[inline]
+    pub fn queued(&self) -> u32 {
+        self.tail.load(Acquire).wrapping_sub(self.head.load(Acquire))
+    }
+
+    #[inline]
+    pub fn finish_oldest(&self) {
+        self.set_stage(Stage::Fresh);
+        self.head.store(self.head.load(Relaxed).wrapping_add(1), Release);
+    }
+
+    /// The receive that QP `sender` really holds in `receives`, with its claim.
+    #[inline]
+    pub fn held_receive(&self, sender: u32, receives: &ReceiveView) -> Option<(Receive, Claim)> {
+        let held = Some(Receive(self.held.load(Acquire))).filter(|held| held.0 != 0)?;
+        let receiver = index_of(self.target.load(Relaxed));
+        let claim = Claim { sequence: held.sequence(), receiver, sender: index_of(sender) };
+        (receives.ring.claim(held.slot()) == Some(claim)).then_some((held, claim))
+    }
+}
+
+impl Responder {
+    fn word(tag: QpTag, psn: Psn) -> u64 {
+        u64::from(tag.0) << 32 | u64::from(psn.value())
+    }
+
+    #[inline]
+    pub fn expected_psn(&self) -> Psn {
+        Psn::new(self.expected.load(Relaxed) as u32)
+    }
+
+    pub fn expect(&self, tag: QpTag, psn: Psn) {
+        self.expected.store(Self::word(tag, psn), Release);
+    }
+
+    #[inline]
+    pub fn advance(&self, tag: QpTag, from: Psn, to: Psn) {
+        let _ = self.expected.compare_exchange(
+            Self::word(tag, from),
+            Self::word(tag, to),
+            Relaxed,
+            Relaxed,
+        );
+    }
+}
+
+impl Traffic {
+    #[inline]
+    pub fn count(&self, bytes: u32) {
+        self.messages.store(self.messages.load(Relaxed).wrapping_add(1), Relaxed);
+        self.bytes.store(self.bytes.load(Relaxed).wrapping_add(bytes.into()), Relaxed);
+    }
+
+    pub fn messages(&self) -> u64 {
+        self.messages.load(Relaxed)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes.load(Relaxed)
+    }
+
+    pub fn clear(&self) {
+        self.messages.store(0, Relaxed);
+        self.bytes.store(0, Relaxed);
+    }
+}
+
+impl Fabric {
+    /// `None` while the daemon is writing the record; no configuration if there is no such QP.
+    pub fn qp_config(&self, number: u32) -> Option<(Option<QpConfig>, Version<'static>)> {
+        let (config, version) = super::read::<QpConfig, 23>(&self.qp(number).config)?;
+        Some((config.filter(|config| config.qp.number == number), version))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use softib_transport::{Access, AddressVector, GlobalRoute, Link, Port, QpAttributes, QpType};
+    use softib_wire::Gid;
+
+    use super::*;
+
+    #[test]
+    fn the_largest_configuration_fits_its_record() {
+        let global = Some(GlobalRoute { flow_label: u32::MAX, ..GlobalRoute::default() });
+        let attributes = QpAttributes {
+            access: Access::all(),
+            pkey_index: u16::MAX,
+            qkey: u32::MAX,
+            address: AddressVector { global, dlid: u16::MAX, ..AddressVector::default() },
+            dest_qpn: u32::MAX,
+            rq_psn: Psn::new(u32::MAX),
+            sq_psn: Psn::new(u32::MAX),
+            ..QpAttributes::default()
+        };
+        let port =
+            Port { link: Link::Any, guid: u64::MAX, lid: u16::MAX, ip_gid: Some(Gid::default()) };
+        let large = u32::MAX;
+        let config = QpConfig {
+            qp: QueuePair {
+                number: large,
+                qp_type: QpType::Rc,
+                pd: large,
+                receive_pd: large,
+                port,
+                attributes,
+            },
+            tag: QpTag(large),
+            owner: MemberId(large),
+            send_cq: large,
+            receive_cq: large,
+            sends: SendPlace { offset: softib_shm::ARENA_BYTES, depth: large, sges: u8::MAX },
+            receives: ReceivePlace {
+                id: large,
+                offset: softib_shm::ARENA_BYTES,
+                depth: large,
+                sges: u8::MAX,
+            },
+            has_srq: true,
+            awaits_first_packet: true,
+        };
+        let record = Published::<23>::default();
+        crate::fabric::publish(&record, Some(&config));
+        let (copy, _) = crate::fabric::read::<QpConfig, 23>(&record).unwrap();
+        assert_eq!(copy.unwrap().qp, config.qp);
+    }
+}

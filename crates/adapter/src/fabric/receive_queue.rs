@@ -1,0 +1,96 @@
+//! A receive queue in shared memory: a QP's own, or a shared one.
+
+use serde::{Deserialize, Serialize};
+use softib_shm::atomic::AtomicU32;
+use softib_shm::atomic::Ordering::Relaxed;
+use softib_shm::receive_ring::{Receive, Ring, Sequence};
+use softib_shm::{Arena, Line, shared_struct};
+use softib_transport::limits;
+
+use super::SgeList;
+use super::request::unpack_sge;
+
+shared_struct! {
+    pub struct Senders {
+        taken: AtomicU32,
+        /// The last receive whose completion is published. Datagram senders take turns by it,
+        /// so that a QP's own receives complete in order.
+        turn: AtomicU32,
+    }
+
+    /// Written by the daemon.
+    pub struct Watch {
+        /// An SRQ's low-water mark, or 0.
+        pub limit: AtomicU32,
+        /// Non-zero if the next post should ring the daemon.
+        pub wanted: AtomicU32,
+        /// A receive that unreliable senders have waited for in vain, and wait for no more.
+        pub given_up: AtomicU32,
+    }
+
+    struct Header {
+        senders: Line<Senders>,
+        watch: Line<Watch>,
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct ReceivePlace {
+    pub id: u32,
+    pub offset: u64,
+    pub depth: u32,
+    pub sges: u8,
+}
+
+impl ReceivePlace {
+    fn words(&self) -> usize {
+        Ring::words(self.depth as usize, self.sges.into())
+    }
+
+    pub fn bytes(&self) -> u64 {
+        (size_of::<Header>() + self.words() * size_of::<u64>()) as u64
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct ReceiveView {
+    pub ring: Ring<'static>,
+    pub watch: &'static Watch,
+    turn: &'static AtomicU32,
+}
+
+impl ReceiveView {
+    pub fn open(arena: &Arena, place: ReceivePlace) -> Option<Self> {
+        if place.depth > limits::QUEUE_DEPTH || usize::from(place.sges) > limits::SGES {
+            return None;
+        }
+        let header = arena.get::<Header>(place.offset)?;
+        let words = arena.slice(place.offset + size_of::<Header>() as u64, place.words())?;
+        let ring =
+            Ring::new(&header.senders.taken, words, place.depth as usize, place.sges.into())?;
+        Some(Self { ring, watch: &header.watch, turn: &header.senders.turn })
+    }
+
+    /// Appends a receive's scatter list to `list`, which is empty.
+    #[inline]
+    pub fn read_list(&self, receive: Receive, list: &mut SgeList) {
+        self.ring.list(receive).for_each(|words| list.push(unpack_sge(words)));
+    }
+
+    /// Whether taking `receive` leaves fewer than the SRQ's limit.
+    #[inline]
+    pub fn falls_below_limit(&self, receive: Receive) -> bool {
+        let limit = self.watch.limit.load(Relaxed);
+        limit != 0 && !self.ring.has_posted(receive.sequence().offset(limit as i32))
+    }
+
+    pub fn is_turn_of(&self, sequence: Sequence) -> bool {
+        sequence.since(Sequence::new(self.turn.load(Relaxed))) <= 1
+    }
+
+    /// Says that `sequence` holds up no later receive.
+    pub fn end_turn(&self, sequence: Sequence) {
+        let later = |turn| (sequence.since(Sequence::new(turn)) > 0).then_some(sequence.value());
+        let _ = self.turn.fetch_update(Relaxed, Relaxed, later);
+    }
+}
