@@ -11,6 +11,7 @@
 mod next;
 
 mod errno;
+mod hooks;
 mod paths;
 mod stateless;
 mod unsupported;
