@@ -156,7 +156,8 @@ CASE(channel, no_wake_up_is_lost)
 		note("round %d", round);
 		if (end->requester)
 			perform(end, IBV_WR_SEND, .flags = IBV_SEND_INLINE);
-		for (arm(end, ANY_COMPLETION); !poll_one(end->receive_cq, &wc); arm(end, ANY_COMPLETION)) {
+		for (arm(end, ANY_COMPLETION); !poll_one(end->receive_cq, &wc);
+		     arm(end, ANY_COMPLETION)) {
 			EXPECT(becomes_readable(end->channel->fd, PATIENCE));
 			EXPECT_OK(get_cq_event(end));
 		}
@@ -198,7 +199,8 @@ static void raise_async_event(struct end *end)
 {
 	advance_to(end, IBV_QPS_RTS);
 	post_receive(end);
-	EXPECT_OK(ibv_modify_srq(end->srq, &(struct ibv_srq_attr){ .srq_limit = 1 }, IBV_SRQ_LIMIT));
+	EXPECT_OK(
+		ibv_modify_srq(end->srq, &(struct ibv_srq_attr){ .srq_limit = 1 }, IBV_SRQ_LIMIT));
 	perform(end, IBV_WR_SEND);
 }
 
@@ -231,7 +233,8 @@ static const struct event_kind {
 	void (*acknowledge)(struct end *);
 	int (*destroy_source)(struct end *);
 } kinds[] = {
-	{ "cq", channel_descriptor, raise_cq_event, get_cq_event, acknowledge_cq_event, destroy_cq },
+	{ "cq", channel_descriptor, raise_cq_event, get_cq_event, acknowledge_cq_event,
+	  destroy_cq },
 	{ "async", async_descriptor, raise_async_event, get_async_event, acknowledge_async_event,
 	  destroy_srq },
 };

@@ -36,7 +36,8 @@ static void *post_and_poll(void *argument)
 	for (int id = worker->index; id < MESSAGES; id += THREADS) {
 		if (end->requester) {
 			fill_pattern(end->buffer + id * SMALL, SMALL, id);
-			post(end, IBV_WR_SEND_WITH_IMM, .id = id, .offset = id * SMALL, .immediate = id);
+			post(end, IBV_WR_SEND_WITH_IMM, .id = id, .offset = id * SMALL,
+			     .immediate = id);
 		} else {
 			post_receive(end, .id = id, .offset = id * SMALL, .length = SMALL);
 		}
@@ -53,14 +54,10 @@ static void *post_and_poll(void *argument)
 	return NULL;
 }
 
-static const struct {
-	const char *name;
-	bool with_srq;
-} receive_queues[] = { { "rq", false }, { "srq", true } };
-
 CASES(threads, share_a_qp_and_cq, receive_queues)
 {
-	run_workers(connect_pair(SETUP(.with_srq = row->with_srq, .min_rnr_timer = 1)), post_and_poll);
+	run_workers(connect_pair(SETUP(.with_srq = row->with_srq, .min_rnr_timer = 1)),
+		    post_and_poll);
 }
 
 static void *create_use_and_destroy(void *argument)
@@ -127,7 +124,8 @@ CASE(atomic, from_several_processes)
 	}
 	for (int i = 0; i < PROCESSES; i++) {
 		end->peer = peers[i];
-		end->local.buffer = remote_region(register_memory(end, end->buffer, 8, FULL_ACCESS));
+		end->local.buffer =
+			remote_region(register_memory(end, end->buffer, 8, FULL_ACCESS));
 		connect_end(end);
 	}
 	for (int i = 0; i < 2 * PROCESSES; i++) /* the start, then the finish */

@@ -110,7 +110,8 @@ CASE(cq, resizing_under_traffic)
 			fill_pattern(end->buffer, SMALL, id);
 			perform(end, IBV_WR_SEND);
 		} else if (id % 20 == 0) {
-			EXPECT_OK(ibv_resize_cq(end->receive_cq, id % 40 ? MESSAGES : 4 * MESSAGES));
+			EXPECT_OK(
+				ibv_resize_cq(end->receive_cq, id % 40 ? MESSAGES : 4 * MESSAGES));
 		}
 		expect_delivered(end, id, 1);
 	}
@@ -247,6 +248,7 @@ CASE(cq, timestamps)
 	uint64_t second = ibv_wc_read_completion_ts(cq);
 	ibv_end_poll(cq);
 	EXPECT_GE(first, before);
-	EXPECT_GE(second - first, device.hca_core_clock * (QUIET / 2 / MS)); /* the clock is in kHz */
+	EXPECT_GE(second - first,
+		  device.hca_core_clock * (QUIET / 2 / MS)); /* the clock is in kHz */
 	EXPECT_LE(second, after);
 }

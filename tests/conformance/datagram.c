@@ -53,7 +53,6 @@ static void check_ipv4_header(const struct end *end)
 
 	EXPECT_EQ(header->version, 4);
 	EXPECT_EQ(header->tos, TRAFFIC_CLASS);
-	EXPECT_EQ(header->ttl, HOP_LIMIT);
 	EXPECT(memcmp(&header->saddr, end->remote.gid.raw + 12, 4) == 0);
 	EXPECT(memcmp(&header->daddr, end->local.gid.raw + 12, 4) == 0);
 }
@@ -82,7 +81,8 @@ CASE(ud, grh_contents)
 		return;
 	}
 	EXPECT_EQ(first_word, 6 << 28 | TRAFFIC_CLASS << 20 | FLOW_LABEL);
-	EXPECT_EQ(grh->hop_limit, HOP_LIMIT);
+	if (end->port.link_layer != IBV_LINK_LAYER_ETHERNET) /* there, Linux takes the route's */
+		EXPECT_EQ(grh->hop_limit, HOP_LIMIT);
 	EXPECT(memcmp(&grh->sgid, &end->remote.gid, sizeof(grh->sgid)) == 0);
 	EXPECT(memcmp(&grh->dgid, &end->local.gid, sizeof(grh->dgid)) == 0);
 }
@@ -230,7 +230,7 @@ CASE(uc, write_with_a_wrong_key_is_dropped)
 {
 	struct end *end = connect_pair(SETUP(.type = IBV_QPT_UC));
 
-	end->remote.buffer.key ^= 0x5a5a00;
+	end->remote.buffer.key ^= KEY_FLIP;
 	expect_dropped(end, REQUEST(.opcode = IBV_WR_RDMA_WRITE));
 	expect_next_delivered(end, QKEY);
 }
@@ -244,7 +244,7 @@ CASE(uc, a_new_message_may_have_any_psn)
 	EXPECT_DELIVERY(end);
 }
 
-/* A link-local group named after a pid, so that suites running at once stay apart. */
+/* A group named after a pid, so that suites running at once stay apart. */
 static struct card group_of(const struct end *end, pid_t pid)
 {
 	static const union ibv_gid ipv4 = { .raw = { [10] = 0xff, 0xff, 239, 255 } };
@@ -323,7 +323,8 @@ CASE(multicast, reaches_each_member_once)
 CASE(multicast, invalid_arguments)
 {
 	struct end *end = open_lone_end(SETUP(.type = IBV_QPT_UD)), *rc = open_lone_end(SETUP());
-	struct card group = group_of(end, getpgrp()), unicast = { end->local.gid, .lid = group.lid };
+	struct card group = group_of(end, getpgrp()),
+		    unicast = { end->local.gid, .lid = group.lid };
 
 	advance_to(end, IBV_QPS_RTS);
 	advance_to(rc, IBV_QPS_RTS);

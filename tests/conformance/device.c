@@ -70,7 +70,8 @@ CASE(device, gid_table)
 	EXPECT_EQ(found, 1);
 
 	EXPECT_EQ(ibv_query_gid(end->context, PORT, end->port.gid_tbl_len, &gid), -1);
-	EXPECT_ERRNO(ibv_query_gid_ex(end->context, PORT, end->port.gid_tbl_len, &entry, 0), EINVAL);
+	EXPECT_ERRNO(ibv_query_gid_ex(end->context, PORT, end->port.gid_tbl_len, &entry, 0),
+		     EINVAL);
 }
 
 CASE(device, pkey_table)

@@ -6,6 +6,8 @@ const struct transport transports[] = {
 const struct transport connected_transports[] = { { "rc", IBV_QPT_RC }, { "uc", IBV_QPT_UC } };
 const struct transport unreliable_transports[] = { { "uc", IBV_QPT_UC }, { "ud", IBV_QPT_UD } };
 
+const struct receive_queue receive_queues[] = { { "rq", false }, { "srq", true } };
+
 const struct operation one_sided_operations[] = {
 	{ "write", IBV_WR_RDMA_WRITE },
 	{ "read", IBV_WR_RDMA_READ },
@@ -239,7 +241,8 @@ void advance_to(struct end *end, enum ibv_qp_state state)
 {
 	for (enum ibv_qp_state next = end->qp->state + 1; next <= state; next++) {
 		struct ibv_qp_attr attributes = qp_attributes(end, next);
-		EXPECT_OK(ibv_modify_qp(end->qp, &attributes, required_mask(end->setup.type, next)));
+		EXPECT_OK(
+			ibv_modify_qp(end->qp, &attributes, required_mask(end->setup.type, next)));
 		if (next == IBV_QPS_RTS && end->setup.type == IBV_QPT_UD)
 			end->ah = CREATED(ibv_create_ah(end->pd, &attributes.ah_attr));
 	}

@@ -21,6 +21,7 @@ enum {
 	REMOTE_ACCESS = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC,
 	FULL_ACCESS = IBV_ACCESS_LOCAL_WRITE | REMOTE_ACCESS | IBV_ACCESS_MW_BIND,
 	PSN_MASK = 0xffffff,
+	KEY_FLIP = 0x5a5a00, /* turns a key into one that nobody has */
 };
 
 struct setup {
@@ -81,6 +82,12 @@ struct transport {
 	enum ibv_qp_type type;
 };
 extern const struct transport transports[3], connected_transports[2], unreliable_transports[2];
+
+struct receive_queue {
+	const char *name;
+	bool with_srq;
+};
+extern const struct receive_queue receive_queues[2];
 
 struct operation {
 	const char *name;

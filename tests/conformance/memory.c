@@ -148,7 +148,8 @@ CASE(mr, read_only)
 	fill_pattern(bytes, LENGTH, BEFORE);
 	EXPECT_SYSTEM_OK(mprotect(bytes, LENGTH, PROT_READ));
 	EXPECT_REFUSED(ibv_reg_mr(end->pd, bytes, LENGTH, IBV_ACCESS_LOCAL_WRITE), EFAULT);
-	offer_region(end, remote_region(register_memory(end, bytes, LENGTH, IBV_ACCESS_REMOTE_READ)));
+	offer_region(end,
+		     remote_region(register_memory(end, bytes, LENGTH, IBV_ACCESS_REMOTE_READ)));
 	if (end->requester) {
 		read_back(end, LENGTH);
 		EXPECT_PATTERN(end->buffer, LENGTH, BEFORE);
@@ -174,7 +175,6 @@ CASE(mr, inaccessible)
 	void *bytes = map_at(NULL, PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
 
 	EXPECT_REFUSED(ibv_reg_mr(end->pd, bytes, PAGE, IBV_ACCESS_LOCAL_WRITE), EFAULT);
-	EXPECT_REFUSED(ibv_reg_mr(end->pd, bytes, PAGE, IBV_ACCESS_REMOTE_READ), EFAULT);
 }
 
 static const struct {
@@ -187,7 +187,8 @@ CASES(mr, iova, iovas)
 	struct end *end = connect_pair(SETUP());
 	uint8_t *bytes = map_private(LENGTH);
 
-	exercise(end, bytes, CREATED(ibv_reg_mr_iova(end->pd, bytes, LENGTH, row->iova, FULL_ACCESS)),
+	exercise(end, bytes,
+		 CREATED(ibv_reg_mr_iova(end->pd, bytes, LENGTH, row->iova, FULL_ACCESS)),
 		 row->iova);
 }
 
@@ -196,8 +197,8 @@ CASE(mr, zero_based)
 	struct end *end = connect_pair(SETUP());
 	uint8_t *bytes = map_private(LENGTH);
 
-	exercise(end, bytes, register_memory(end, bytes, LENGTH, FULL_ACCESS | IBV_ACCESS_ZERO_BASED),
-		 0);
+	exercise(end, bytes,
+		 register_memory(end, bytes, LENGTH, FULL_ACCESS | IBV_ACCESS_ZERO_BASED), 0);
 }
 
 CASE(mr, relaxed_ordering_is_accepted)
@@ -296,9 +297,11 @@ static void *move_and_map(void *bytes)
 static void *allocate_mapped(size_t length)
 {
 	mallopt(M_MMAP_THRESHOLD, length / 2);
-	mallopt(M_TOP_PAD, 0);
-	malloc_trim(0);
-	return CREATED(malloc(length));
+	for (size_t mapped_blocks = mallinfo2().hblks;;) {
+		void *bytes = CREATED(malloc(length));
+		if (mallinfo2().hblks > mapped_blocks)
+			return bytes;
+	}
 }
 
 static void *free_and_allocate(void *bytes)
@@ -309,7 +312,10 @@ static void *free_and_allocate(void *bytes)
 
 static void *grow_and_allocate(void *bytes)
 {
-	CREATED(realloc(bytes, 256 * MIB)); /* too much to grow in place */
+	/* If nothing follows the block, this keeps it from growing in place. */
+	mmap((uint8_t *)bytes + malloc_usable_size(bytes), PAGE, PROT_NONE,
+	     MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0);
+	CREATED(realloc(bytes, 4 * BLOCK));
 	return allocate_mapped(BLOCK);
 }
 

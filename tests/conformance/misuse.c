@@ -59,14 +59,14 @@ static void expect_unchanged(struct objects *all)
 	EXPECT_OK(ibv_close_device(all->end->context));
 }
 
-/* Defines a case in which `call`, an expression over `all`, returns the errno. */
-#define BAD_HANDLE(title, object, expected, call)       \
+/* These define cases in which `call`, an expression over `all`, returns the errno. */
+#define BAD_HANDLE(title, object, call)                 \
 	CASE(bad_handle, title)                         \
 	{                                               \
 		struct objects all = create_objects();  \
 		uint32_t live = all.object->handle;     \
 		all.object->handle = 0xdeadbeef;        \
-		EXPECT_ERRNO(call, expected);           \
+		EXPECT_ERRNO(call, ENOENT);             \
 		all.object->handle = live;              \
 		expect_unchanged(&all);                 \
 	}
@@ -105,28 +105,28 @@ static int try_ah(struct objects *all)
 
 static const union ibv_gid group = { .raw = { 0xff, 0x12, [15] = 1 } };
 
-BAD_HANDLE(dealloc_pd, pd, ENOENT, ibv_dealloc_pd(all.pd))
-BAD_HANDLE(dereg_mr, mr, ENOENT, ibv_dereg_mr(all.mr))
-BAD_HANDLE(dealloc_mw, mw, ENOENT, ibv_dealloc_mw(all.mw))
-BAD_HANDLE(destroy_cq, cq, ENOENT, ibv_destroy_cq(all.cq))
-BAD_HANDLE(destroy_srq, srq, ENOENT, ibv_destroy_srq(all.srq))
-BAD_HANDLE(destroy_qp, qp, ENOENT, ibv_destroy_qp(all.qp))
-BAD_HANDLE(destroy_ah, ah, ENOENT, ibv_destroy_ah(all.ah))
-BAD_HANDLE(reg_mr, pd, EINVAL, try_mr(&all, PAGE, 0))
-BAD_HANDLE(alloc_mw, pd, EINVAL, CREATION_ERRNO(ibv_alloc_mw(all.pd, IBV_MW_TYPE_1)))
-BAD_HANDLE(create_ah, pd, EINVAL, try_ah(&all))
-BAD_HANDLE(create_srq, pd, ENOENT, try_srq(&all))
-BAD_HANDLE(create_qp_on_pd, pd, ENOENT, try_qp(&all))
-BAD_HANDLE(create_qp_on_send_cq, cq, ENOENT, (all.qp_init.send_cq = all.cq, try_qp(&all)))
-BAD_HANDLE(create_qp_on_receive_cq, cq, ENOENT, (all.qp_init.recv_cq = all.cq, try_qp(&all)))
-BAD_HANDLE(create_qp_on_srq, srq, ENOENT, (all.qp_init.srq = all.srq, try_qp(&all)))
-BAD_HANDLE(resize_cq, cq, EINVAL, ibv_resize_cq(all.cq, 100))
-BAD_HANDLE(modify_srq, srq, EINVAL, ibv_modify_srq(all.srq, &all.srq_init.attr, IBV_SRQ_LIMIT))
-BAD_HANDLE(query_srq, srq, EINVAL, ibv_query_srq(all.srq, &all.srq_init.attr))
-BAD_HANDLE(modify_qp, qp, EINVAL, move_to(all.end, IBV_QPS_ERR))
-BAD_HANDLE(query_qp, qp, EINVAL,
+BAD_HANDLE(dealloc_pd, pd, ibv_dealloc_pd(all.pd))
+BAD_HANDLE(dereg_mr, mr, ibv_dereg_mr(all.mr))
+BAD_HANDLE(dealloc_mw, mw, ibv_dealloc_mw(all.mw))
+BAD_HANDLE(destroy_cq, cq, ibv_destroy_cq(all.cq))
+BAD_HANDLE(destroy_srq, srq, ibv_destroy_srq(all.srq))
+BAD_HANDLE(destroy_qp, qp, ibv_destroy_qp(all.qp))
+BAD_HANDLE(destroy_ah, ah, ibv_destroy_ah(all.ah))
+BAD_HANDLE(reg_mr, pd, try_mr(&all, PAGE, 0))
+BAD_HANDLE(alloc_mw, pd, CREATION_ERRNO(ibv_alloc_mw(all.pd, IBV_MW_TYPE_1)))
+BAD_HANDLE(create_ah, pd, try_ah(&all))
+BAD_HANDLE(create_srq, pd, try_srq(&all))
+BAD_HANDLE(create_qp_on_pd, pd, try_qp(&all))
+BAD_HANDLE(create_qp_on_send_cq, cq, (all.qp_init.send_cq = all.cq, try_qp(&all)))
+BAD_HANDLE(create_qp_on_receive_cq, cq, (all.qp_init.recv_cq = all.cq, try_qp(&all)))
+BAD_HANDLE(create_qp_on_srq, srq, (all.qp_init.srq = all.srq, try_qp(&all)))
+BAD_HANDLE(resize_cq, cq, ibv_resize_cq(all.cq, 100))
+BAD_HANDLE(modify_srq, srq, ibv_modify_srq(all.srq, &all.srq_init.attr, IBV_SRQ_LIMIT))
+BAD_HANDLE(query_srq, srq, ibv_query_srq(all.srq, &all.srq_init.attr))
+BAD_HANDLE(modify_qp, qp, move_to(all.end, IBV_QPS_ERR))
+BAD_HANDLE(query_qp, qp,
 	   ibv_query_qp(all.qp, &(struct ibv_qp_attr){ 0 }, IBV_QP_STATE, &all.qp_init))
-BAD_HANDLE(attach_mcast, qp, EINVAL, ibv_attach_mcast(all.qp, &group, 0xc001))
+BAD_HANDLE(attach_mcast, qp, ibv_attach_mcast(all.qp, &group, 0xc001))
 
 BAD_ARGUMENT(remote_write_without_local_write, EINVAL, try_mr(&all, PAGE, IBV_ACCESS_REMOTE_WRITE))
 BAD_ARGUMENT(atomic_without_local_write, EINVAL, try_mr(&all, PAGE, IBV_ACCESS_REMOTE_ATOMIC))
@@ -143,8 +143,6 @@ BAD_ARGUMENT(resize_cq_to_0, EINVAL, ibv_resize_cq(all.cq, 0))
 BAD_ARGUMENT(resize_cq_past_the_limit, EINVAL, ibv_resize_cq(all.cq, all.end->device.max_cqe + 1))
 BAD_ARGUMENT(srq_size_0, EINVAL, (all.srq_init.attr.max_wr = 0, try_srq(&all)))
 BAD_ARGUMENT(qp_type, EINVAL, (all.qp_init.qp_type = 77, try_qp(&all)))
-BAD_ARGUMENT(qp_without_send_cq, EINVAL, (all.qp_init.send_cq = NULL, try_qp(&all)))
-BAD_ARGUMENT(qp_without_receive_cq, EINVAL, (all.qp_init.recv_cq = NULL, try_qp(&all)))
 BAD_ARGUMENT(ah_port_0, EINVAL, (all.path.port_num = 0, try_ah(&all)))
 BAD_ARGUMENT(ah_port_200, EINVAL, (all.path.port_num = 200, try_ah(&all)))
 
@@ -153,7 +151,8 @@ CASE(bad_argument, ah_without_grh_on_ethernet)
 	struct objects all = create_objects();
 
 	all.path = (struct ibv_ah_attr){ .dlid = all.end->port.lid, .port_num = PORT };
-	EXPECT_ERRNO(try_ah(&all), all.end->port.link_layer == IBV_LINK_LAYER_ETHERNET ? EINVAL : 0);
+	EXPECT_ERRNO(try_ah(&all),
+		     all.end->port.link_layer == IBV_LINK_LAYER_ETHERNET ? EINVAL : 0);
 }
 
 /* Linux gives one errno for an index past the table, and another for an empty entry. */

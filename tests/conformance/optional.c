@@ -71,7 +71,8 @@ CASE(optional, tag_matching)
 CASE(optional, cq_moderation)
 {
 	struct end *end = open_end(SETUP(), NULL);
-	struct ibv_modify_cq_attr change = { .attr_mask = IBV_CQ_ATTR_MODERATE, .moderate = { 1, 1 } };
+	struct ibv_modify_cq_attr change = { .attr_mask = IBV_CQ_ATTR_MODERATE,
+					     .moderate = { 1, 1 } };
 
 	EXPECT_ERRNO(ibv_modify_cq(end->send_cq, &change),
 		     capabilities(end).cq_mod_caps.max_cq_count ? 0 : EOPNOTSUPP);

@@ -18,8 +18,8 @@ static const struct {
 CASES(progress, sends_to_a_receiver_that_is, backlogs)
 {
 	size_t slot = GRH_SIZE + row->length;
-	struct end *end = connect_pair(
-		SETUP(.type = row->type, .depth = row->messages, .buffer_size = row->messages * slot));
+	struct end *end = connect_pair(SETUP(.type = row->type, .depth = row->messages,
+					     .buffer_size = row->messages * slot));
 
 	for (uint32_t id = 0; end->responder && id < row->messages; id++)
 		post_receive(end, .id = id, .offset = id * slot, .length = slot);
@@ -51,8 +51,8 @@ CASE(progress, one_sided_requests_to_a_stopped_process)
 		stop_child(end->peer);
 		perform(end, IBV_WR_RDMA_READ, .length = MIB);
 		perform(end, IBV_WR_RDMA_WRITE, .length = MIB, .offset = MIB, .remote_offset = MIB);
-		perform(end, IBV_WR_ATOMIC_FETCH_AND_ADD, .offset = 2 * MIB, .remote_offset = 2 * MIB,
-			.compare_add = 5);
+		perform(end, IBV_WR_ATOMIC_FETCH_AND_ADD, .offset = 2 * MIB,
+			.remote_offset = 2 * MIB, .compare_add = 5);
 		perform(end, IBV_WR_ATOMIC_CMP_AND_SWP, .offset = 2 * MIB, .remote_offset = 2 * MIB,
 			.compare_add = 5, .swap = 9);
 		resume_child(end->peer);

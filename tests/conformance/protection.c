@@ -25,7 +25,7 @@ static struct region flawed_region(struct end *end, enum flaw flaw, unsigned rig
 	struct region region = local ? local_region(mr) : remote_region(mr);
 
 	if (flaw == UNKNOWN_KEY)
-		region.key ^= 0x5a5a00;
+		region.key ^= KEY_FLIP;
 	if (flaw == DEREGISTERED || flaw == KEY_REPLACED)
 		EXPECT_OK(ibv_dereg_mr(mr));
 	if (flaw == KEY_REPLACED)
@@ -260,7 +260,8 @@ static void expect_receive_fails(struct end *end, uint32_t length, enum ibv_wc_s
 		fill_pattern(end->buffer, length, 1);
 	meet(end->peer);
 	if (end->requester)
-		expect_request_fails(end, REQUEST(.opcode = IBV_WR_SEND, .length = length), at_requester);
+		expect_request_fails(end, REQUEST(.opcode = IBV_WR_SEND, .length = length),
+				     at_requester);
 	meet(end->peer);
 	if (end->responder) {
 		EXPECT_COMPLETION(end->receive_cq, 0, at_responder);

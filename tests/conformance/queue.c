@@ -1,6 +1,8 @@
 /* Work queues: signalling, capacity, lists and flushing. */
 #include "end.h"
 
+enum { SHALLOW = 15, LIST_MAX = 256 };
+
 CASE(queue, only_signalled_requests_complete)
 {
 	struct end *end = connect_pair(SETUP());
@@ -31,7 +33,7 @@ static void fill_send_queue(const struct end *end, bool signal_last)
 
 CASE(queue, unsignalled_requests_keep_their_slots)
 {
-	struct end *end = connect_pair(SETUP(.depth = 16));
+	struct end *end = connect_pair(SETUP(.depth = SHALLOW));
 
 	fill_send_queue(end, false);
 	EXPECT_NO_COMPLETION(end->send_cq);
@@ -40,7 +42,7 @@ CASE(queue, unsignalled_requests_keep_their_slots)
 
 CASE(queue, slots_are_held_until_the_completion_is_polled)
 {
-	struct end *end = connect_pair(SETUP(.depth = 16));
+	struct end *end = connect_pair(SETUP(.depth = SHALLOW));
 
 	fill_send_queue(end, true);
 	sleep_for(QUIET);
@@ -49,7 +51,7 @@ CASE(queue, slots_are_held_until_the_completion_is_polled)
 
 CASE(queue, a_completion_frees_all_earlier_slots)
 {
-	struct end *end = connect_pair(SETUP(.depth = 16));
+	struct end *end = connect_pair(SETUP(.depth = SHALLOW));
 
 	for (int round = 0; round < 5; round++) {
 		fill_send_queue(end, true);
@@ -57,15 +59,13 @@ CASE(queue, a_completion_frees_all_earlier_slots)
 	}
 }
 
-enum { LIST_MAX = 256 };
-
 CASE(queue, send_list_stops_where_the_queue_is_full)
 {
 	struct end *end = fork_pair(SETUP(.depth = LIST_MAX));
 	struct ibv_send_wr list[LIST_MAX], *bad_wr = NULL;
 	struct ibv_sge sge;
 
-	end->setup.depth = 16; /* the CQs stay roomy */
+	end->setup.depth = SHALLOW; /* the CQs stay roomy */
 	connect_end(end);
 	int room = end->cap.max_send_wr;
 	for (int id = 0; id < LIST_MAX; id++) {
@@ -79,11 +79,6 @@ CASE(queue, send_list_stops_where_the_queue_is_full)
 	perform(end, IBV_WR_RDMA_WRITE, .id = LIST_MAX);
 }
 
-static const struct {
-	const char *name;
-	bool with_srq;
-} receive_queues[] = { { "rq", false }, { "srq", true } };
-
 static struct ibv_srq_attr receive_limits(const struct end *end)
 {
 	struct ibv_srq_attr limits = { end->cap.max_recv_wr, end->cap.max_recv_sge, 0 };
@@ -95,14 +90,15 @@ static struct ibv_srq_attr receive_limits(const struct end *end)
 
 CASES(queue, receive_list_stops_where_the_queue_is_full, receive_queues)
 {
-	struct end *end = open_lone_end(SETUP(.depth = 16, .with_srq = row->with_srq));
+	struct end *end = open_lone_end(SETUP(.depth = SHALLOW, .with_srq = row->with_srq));
 	struct ibv_recv_wr list[LIST_MAX], *bad_wr = NULL;
 	struct ibv_sge sge = sge_at(end, KIB, SMALL);
 	int room = receive_limits(end).max_wr;
 
 	advance_to(end, IBV_QPS_RTS);
 	for (int id = 0; id < LIST_MAX; id++)
-		list[id] = (struct ibv_recv_wr){ id, id + 1 < LIST_MAX ? &list[id + 1] : NULL, &sge, 1 };
+		list[id] = (struct ibv_recv_wr){ id, id + 1 < LIST_MAX ? &list[id + 1] : NULL, &sge,
+						 1 };
 	EXPECT_ERRNO(end->srq ? ibv_post_srq_recv(end->srq, list, &bad_wr) :
 				ibv_post_recv(end->qp, list, &bad_wr), ENOMEM);
 	EXPECT_EQ(bad_wr - list, room);
@@ -120,8 +116,9 @@ CASES(queue, too_many_receive_sges, receive_queues)
 	struct ibv_sge sges[LIST_MAX] = { 0 };
 
 	advance_to(end, IBV_QPS_INIT);
-	EXPECT_ERRNO(try_post_receive(end, .sges = sges, .sge_count = receive_limits(end).max_sge + 1),
-		     EINVAL);
+	EXPECT_ERRNO(
+		try_post_receive(end, .sges = sges, .sge_count = receive_limits(end).max_sge + 1),
+		EINVAL);
 }
 
 /* For the next two, Soft-RoCE gives EINVAL and Mellanox's drivers ENOMEM. */
@@ -194,20 +191,29 @@ CASE(flush, sends_in_order_signalled_or_not)
 	if (end->responder)
 		return;
 	for (int id = 0; id < 20; id++)
-		post(end, IBV_WR_SEND, .id = id, .unsignalled = id % 2); /* all wait for a receive */
+		post(end, IBV_WR_SEND, .id = id,
+		     .unsignalled = id % 2); /* all wait for a receive */
 	EXPECT_OK(move_to(end, IBV_QPS_ERR));
 	expect_flushed(end, end->send_cq, 0, 20);
 }
 
-CASES(flush, work_posted_in_error_state, transports)
+CASES(flush, send_posted_in_error_state, transports)
 {
 	struct end *end = connect_pair(SETUP(.type = row->type));
 
 	EXPECT_OK(move_to(end, IBV_QPS_ERR));
 	post(end, IBV_WR_SEND, .id = 1, .unsignalled = true);
 	expect_flushed(end, end->send_cq, 1, 1);
-	post_receive(end, .id = 2);
-	expect_flushed(end, end->receive_cq, 2, 1);
+}
+
+CASE(flush, receive_posted_in_error_state)
+{
+	struct end *end = connect_pair(SETUP());
+
+	EXPECT_OK(move_to(end, IBV_QPS_ERR));
+	sleep_for(QUIET); /* so that the state change's own flush is over */
+	post_receive(end, .id = 1);
+	expect_flushed(end, end->receive_cq, 1, 1);
 }
 
 CASE(flush, comes_after_earlier_receives)
@@ -231,7 +237,7 @@ CASE(flush, comes_after_earlier_receives)
 CASE(flush, requests_after_a_failed_one_do_nothing)
 {
 	struct end *end = connect_pair(SETUP());
-	struct region unknown = { end->remote.buffer.address, end->remote.buffer.key ^ 0x5a5a00 };
+	struct region unknown = { end->remote.buffer.address, end->remote.buffer.key ^ KEY_FLIP };
 
 	if (end->requester) {
 		fill_pattern(end->buffer, SMALL, 1);

@@ -237,11 +237,12 @@ CASE(retry, wrong_lid_or_gid)
 
 	if (end->requester) {
 		end->remote.lid = 0xbffe;
-		end->remote.gid = is_ipv4_mapped(&end->remote.gid) ? nobody :
-								     (union ibv_gid){ .raw[15] = 1 };
+		end->remote.gid =
+			is_ipv4_mapped(&end->remote.gid) ? nobody : (union ibv_gid){ .raw[15] = 1 };
 		advance_to(end, IBV_QPS_INIT);
 		struct ibv_qp_attr attributes = qp_attributes(end, IBV_QPS_RTR);
-		int error = ibv_modify_qp(end->qp, &attributes, required_mask(IBV_QPT_RC, IBV_QPS_RTR));
+		int error =
+			ibv_modify_qp(end->qp, &attributes, required_mask(IBV_QPT_RC, IBV_QPS_RTR));
 		if (error && end->port.link_layer == IBV_LINK_LAYER_ETHERNET) {
 			/* Linux looks the neighbour up at this step. */
 			EXPECT_EITHER_ERRNO(error, ETIMEDOUT, ENETUNREACH);

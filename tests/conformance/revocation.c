@@ -65,7 +65,8 @@ CASES(stopped_peer, no_write_lands_after_dereg, lengths)
 		connect_end(end);
 		if (end->requester) {
 			stream_through_a_stop(
-				end, REQUEST(.opcode = IBV_WR_RDMA_WRITE, .length = row->length), round);
+				end, REQUEST(.opcode = IBV_WR_RDMA_WRITE, .length = row->length),
+				round);
 			meet(end->peer);
 		} else {
 			AWAIT(child_was_struck(end->peer));
@@ -86,8 +87,8 @@ CASES(stopped_peer, flush_returns_every_receive, lengths)
 			post_receive(end, .id = id, .length = row->length);
 		meet(end->peer);
 		if (end->requester) {
-			stream_through_a_stop(end, REQUEST(.opcode = IBV_WR_SEND, .length = row->length),
-					      round);
+			stream_through_a_stop(
+				end, REQUEST(.opcode = IBV_WR_SEND, .length = row->length), round);
 			meet(end->peer);
 			continue;
 		}
@@ -118,11 +119,14 @@ CASE(stopped_peer, atomics_of_others_go_on)
 		note("round %d", round);
 		if (end->requester) {
 			streamed += stream_through_a_stop(
-				end, REQUEST(.opcode = IBV_WR_ATOMIC_FETCH_AND_ADD, .compare_add = 1), round);
+				end,
+				REQUEST(.opcode = IBV_WR_ATOMIC_FETCH_AND_ADD, .compare_add = 1),
+				round);
 			tell(end->peer, &streamed, sizeof(streamed));
 		} else {
 			AWAIT(child_was_struck(end->peer));
-			perform(own, IBV_WR_ATOMIC_FETCH_AND_ADD, .compare_add = upper_one, .offset = 8);
+			perform(own, IBV_WR_ATOMIC_FETCH_AND_ADD, .compare_add = upper_one,
+				.offset = 8);
 			resume_child(end->peer);
 			hear(end->peer, &streamed, sizeof(streamed));
 			EXPECT_EQ(*(uint64_t *)end->buffer, (round + 1) * upper_one + streamed);

@@ -94,7 +94,8 @@ static bool ends_within(pid_t leader, int seconds, siginfo_t *ending)
 {
 	for (int64_t deadline = now() + seconds * 1000LL * MS; now() < deadline; sleep_for(MS)) {
 		ending->si_pid = 0;
-		if (waitid(P_PID, leader, ending, WEXITED | WNOHANG | WNOWAIT) == 0 && ending->si_pid)
+		if (waitid(P_PID, leader, ending, WEXITED | WNOHANG | WNOWAIT) == 0 &&
+		    ending->si_pid)
 			return true;
 	}
 	return false;

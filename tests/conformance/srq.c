@@ -10,7 +10,8 @@ static struct ibv_srq_attr query_srq(const struct end *end)
 
 static int set_limit(const struct end *end, uint32_t limit)
 {
-	return ibv_modify_srq(end->srq, &(struct ibv_srq_attr){ .srq_limit = limit }, IBV_SRQ_LIMIT);
+	return ibv_modify_srq(end->srq, &(struct ibv_srq_attr){ .srq_limit = limit },
+			      IBV_SRQ_LIMIT);
 }
 
 CASES(srq, delivers, transports)
@@ -46,7 +47,8 @@ CASE(srq, feeds_many_qps)
 CASE(srq, query)
 {
 	struct end *end = open_end(SETUP(), NULL);
-	struct ibv_srq_init_attr init = { .srq_context = end, .attr = { .max_wr = 100, .max_sge = 3 } };
+	struct ibv_srq_init_attr init = { .srq_context = end,
+					  .attr = { .max_wr = 100, .max_sge = 3 } };
 
 	end->srq = CREATED(ibv_create_srq(end->pd, &init));
 	EXPECT(end->srq->srq_context == end && end->srq->pd == end->pd);

@@ -21,14 +21,16 @@ static int optional_mask(enum ibv_qp_type type, enum ibv_qp_state state)
 
 CASES(state, attribute_masks, transports)
 {
-	const int untried = IBV_QP_STATE | IBV_QP_CUR_STATE | IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE;
+	const int untried =
+		IBV_QP_STATE | IBV_QP_CUR_STATE | IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE;
 	struct end *end = open_lone_end(SETUP(.type = row->type));
 
 	for (enum ibv_qp_state state = IBV_QPS_INIT; state <= IBV_QPS_RTS; state++) {
 		int required = required_mask(row->type, state);
 		int optional = optional_mask(row->type, state);
 
-		/* Each flipped bit either takes a required attribute out or puts a forbidden one in. */
+		/* Each flipped bit either takes a required attribute out or puts a forbidden one
+		 * in. */
 		for (int bit = 1; bit <= IBV_QP_DEST_QPN; bit <<= 1) {
 			if (bit & (untried | optional))
 				continue;
@@ -104,7 +106,8 @@ CASES(state, bad_value, bad_values)
 	struct ibv_qp_attr attributes = qp_attributes(end, row->state);
 
 	advance_to(end, row->state - 1);
-	size_t skipped = __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__ ? sizeof(row->value) - row->size : 0;
+	size_t skipped =
+		__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__ ? sizeof(row->value) - row->size : 0;
 	memcpy((char *)&attributes + row->offset, (const char *)&row->value + skipped, row->size);
 	EXPECT_ERRNO(ibv_modify_qp(end->qp, &attributes, required_mask(IBV_QPT_RC, row->state)),
 		     EINVAL);
@@ -135,13 +138,14 @@ CASE(state, psns_are_cut_to_24_bits)
 	EXPECT_DELIVERY(end);
 }
 
+#define EXPECT_SAME(field) EXPECT_EQ(got.field, set.field)
+
 CASE(state, query_returns_what_was_set)
 {
 	struct end *end = connect_pair(SETUP(.mtu = IBV_MTU_512, .timeout = 17, .retry_cnt = 5,
 					     .rnr_retry = 4, .qp_access = IBV_ACCESS_REMOTE_READ));
 	struct ibv_qp_attr set = qp_attributes(end, IBV_QPS_RTS), got = query_qp(end);
 
-#define EXPECT_SAME(field) EXPECT_EQ(got.field, set.field)
 	EXPECT_SAME(qp_state);
 	EXPECT_SAME(path_mtu);
 	EXPECT_SAME(dest_qp_num);
@@ -157,7 +161,8 @@ CASE(state, query_returns_what_was_set)
 	EXPECT_SAME(rnr_retry);
 	EXPECT_SAME(ah_attr.dlid);
 	EXPECT_SAME(ah_attr.is_global);
-	EXPECT(!end->by_gid || !memcmp(&got.ah_attr.grh.dgid, &end->remote.gid, sizeof(union ibv_gid)));
+	EXPECT(!end->by_gid ||
+	       !memcmp(&got.ah_attr.grh.dgid, &end->remote.gid, sizeof(union ibv_gid)));
 }
 
 CASES(state, query_returns_how_it_was_made, transports)
@@ -173,11 +178,22 @@ CASES(state, query_returns_how_it_was_made, transports)
 	EXPECT(end->cap.max_send_sge >= 3 && end->cap.max_recv_sge >= 3);
 	EXPECT_OK(ibv_query_qp(end->qp, &attributes, IBV_QP_STATE | IBV_QP_CAP, &init));
 	EXPECT_EQ(attributes.qp_state, IBV_QPS_RESET);
-	EXPECT(memcmp(&init.cap, &end->cap, sizeof(init.cap)) == 0);
 	EXPECT(init.qp_context == end && init.srq == NULL);
 	EXPECT(init.send_cq == end->send_cq && init.recv_cq == end->receive_cq);
 	EXPECT_EQ(init.qp_type, row->type);
 	EXPECT(init.sq_sig_all);
+}
+
+CASE(state, creation_reports_the_real_capacities)
+{
+	struct end *end = open_lone_end(SETUP(.depth = 100, .sges = 3, .inline_size = 40));
+	struct ibv_qp_attr set = { .cap = end->cap }, got = query_qp(end);
+
+	EXPECT_SAME(cap.max_send_wr);
+	EXPECT_SAME(cap.max_recv_wr);
+	EXPECT_SAME(cap.max_send_sge);
+	EXPECT_SAME(cap.max_recv_sge);
+	EXPECT_SAME(cap.max_inline_data);
 }
 
 CASE(state, sends_are_refused_before_rts)
@@ -307,7 +323,8 @@ CASE(state, sqd_allows_new_timers)
 
 	start_draining(end, false);
 	AWAIT(!query_qp(end).sq_draining);
-	EXPECT_OK(ibv_modify_qp(end->qp, &attributes, IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT));
+	EXPECT_OK(ibv_modify_qp(end->qp, &attributes,
+				IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT));
 	EXPECT_OK(move_to(end, IBV_QPS_RTS));
 	EXPECT_EQ(query_qp(end).timeout, 18);
 	EXPECT_DELIVERY(end);
@@ -316,7 +333,7 @@ CASE(state, sqd_allows_new_timers)
 CASES(state, sqe_stops_only_the_send_queue, unreliable_transports)
 {
 	struct end *end = connect_pair(SETUP(.type = row->type));
-	struct region unknown = { (uintptr_t)end->buffer, end->mr->lkey ^ 0x5a5a00 };
+	struct region unknown = { (uintptr_t)end->buffer, end->mr->lkey ^ KEY_FLIP };
 
 	if (end->requester) {
 		post(end, IBV_WR_SEND, .id = 1, .local = &unknown);

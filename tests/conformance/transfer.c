@@ -40,7 +40,8 @@ CASE(transfer, every_path_mtu)
 {
 	struct end *end = fork_pair(SETUP());
 
-	for (end->setup.mtu = IBV_MTU_256; end->setup.mtu <= end->port.active_mtu; end->setup.mtu++) {
+	for (end->setup.mtu = IBV_MTU_256; end->setup.mtu <= end->port.active_mtu;
+	     end->setup.mtu++) {
 		note("MTU %u", mtu_bytes(end));
 		connect_end(end);
 		EXPECT_TRANSFER(end, IBV_WR_SEND, .length = 10000);

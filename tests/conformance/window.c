@@ -19,7 +19,8 @@ static struct ibv_mw_bind_info binding(const struct end *end, unsigned access)
 static int post_bind(const struct end *end, struct ibv_mw *mw, struct ibv_mw_bind_info info)
 {
 	if (mw->type == IBV_MW_TYPE_1)
-		return ibv_bind_mw(end->qp, mw, &(struct ibv_mw_bind){ BIND_ID, IBV_SEND_SIGNALED, info });
+		return ibv_bind_mw(end->qp, mw,
+				   &(struct ibv_mw_bind){ BIND_ID, IBV_SEND_SIGNALED, info });
 
 	struct ibv_send_wr *bad_wr, wr = {
 		.wr_id = BIND_ID,
@@ -94,7 +95,8 @@ CASES(mw, grants_its_rights, types)
 {
 	struct end *end = connect_pair(SETUP());
 
-	offer_window(end, row->type, binding(end, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC));
+	offer_window(end, row->type,
+		     binding(end, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC));
 	if (end->requester) {
 		perform(end, IBV_WR_RDMA_READ);
 		perform(end, IBV_WR_ATOMIC_FETCH_AND_ADD);
@@ -199,15 +201,15 @@ CASE(mw, remote_invalidation)
 	struct ibv_mw *mw = offer_window(end, IBV_MW_TYPE_2, binding(end, REMOTE_ACCESS));
 
 	expect_open(end);
-	if (end->requester) {
+	if (end->requester)
 		perform(end, IBV_WR_SEND_WITH_INV, .immediate = end->remote.buffer.key);
-	} else {
+	else
 		post_receive(end, .offset = 2 * START);
-	}
 	/* The key is dead when the SEND completes, whether or not the receiver has polled. */
 	expect_write_refused(end, 0);
 	if (end->responder) {
 		struct ibv_wc wc = EXPECT_RECEIVED(end, 0);
+		note("wc_flags 0x%x", wc.wc_flags);
 		EXPECT_EQ(wc.wc_flags & (IBV_WC_WITH_INV | IBV_WC_WITH_IMM), IBV_WC_WITH_INV);
 		EXPECT_EQ(wc.invalidated_rkey, mw->rkey);
 		EXPECT_PATTERN(end->buffer + 2 * START, SMALL, 1);
@@ -242,7 +244,7 @@ CASE(mw, remote_invalidation_of_an_unknown_key)
 		post_receive(end);
 	meet(end->peer);
 	if (end->requester) {
-		post(end, IBV_WR_SEND_WITH_INV, .immediate = end->remote.buffer.key ^ 0x5a5a00);
+		post(end, IBV_WR_SEND_WITH_INV, .immediate = end->remote.buffer.key ^ KEY_FLIP);
 		expect_failure(end);
 	} else {
 		EXPECT_STATE(end, IBV_QPS_ERR);
@@ -300,6 +302,7 @@ CASE(mw, through_the_wr_interface)
 	if (end->responder) {
 		ibv_wr_start(qp);
 		ibv_wr_bind_mw(qp, mw, first_key, &info);
+		mw->rkey = first_key;
 		ibv_wr_local_inv(qp, first_key);
 		ibv_wr_bind_mw(qp, mw, second_key, &info);
 		EXPECT_OK(ibv_wr_complete(qp));

@@ -69,7 +69,8 @@ int try_send_request(const struct end *end, struct request request)
 	struct ibv_send_wr wr = build_send(end, request, &sge), *bad_wr = NULL;
 	int error = ibv_post_send(end->qp, &wr, &bad_wr);
 
-	EXPECT(!error || bad_wr == &wr);
+	if (error && bad_wr != &wr)
+		FAIL("expected bad_wr with %s, got %p", strerrorname_np(error), (void *)bad_wr);
 	return error;
 }
 
@@ -77,11 +78,13 @@ int try_receive_request(const struct end *end, struct request request)
 {
 	struct ibv_sge sge;
 	resolve_sges(end, &request, &sge);
-	struct ibv_recv_wr wr = { request.id, NULL, request.sges, request.sge_count }, *bad_wr = NULL;
+	struct ibv_recv_wr wr = { request.id, NULL, request.sges, request.sge_count },
+			   *bad_wr = NULL;
 	int error = end->srq ? ibv_post_srq_recv(end->srq, &wr, &bad_wr) :
 			       ibv_post_recv(end->qp, &wr, &bad_wr);
 
-	EXPECT(!error || bad_wr == &wr);
+	if (error && bad_wr != &wr)
+		FAIL("expected bad_wr with %s, got %p", strerrorname_np(error), (void *)bad_wr);
 	return error;
 }
 

@@ -25,49 +25,77 @@ static void set_buffer(const struct end *end, struct ibv_qp_ex *qp, size_t offse
 	qp->wr_id++;
 }
 
-CASES(wr, sends, transports)
+static void set_one_sge(const struct end *end, struct ibv_qp_ex *qp)
 {
-	enum { FORMS = 4, HALF = SMALL / 2 };
-	struct end *end = connect_pair(
-		SETUP(.type = row->type, .send_ops = SEND_OPS, .sges = 2, .inline_size = SMALL));
-	uint8_t *bytes = end->buffer;
+	set_buffer(end, qp, 0, SMALL);
+}
 
-	for (int id = 0; end->responder && id < FORMS; id++)
-		post_receive(end, .id = id, .offset = id * KIB);
-	meet(end->peer);
-	for (int id = 0; end->responder && id < FORMS; id++) {
-		struct ibv_wc wc = EXPECT_RECEIVED(end, id);
+static void set_sge_list(const struct end *end, struct ibv_qp_ex *qp)
+{
+	struct ibv_sge sges[] = { sge_at(end, 0, SMALL / 2), sge_at(end, SMALL / 2, SMALL / 2) };
+	ibv_wr_set_sge_list(qp, COUNT(sges), sges);
+}
+
+static void set_inline(const struct end *end, struct ibv_qp_ex *qp)
+{
+	ibv_wr_set_inline_data(qp, end->buffer, SMALL);
+	memset(end->buffer, 0, SMALL);
+}
+
+static void set_inline_list(const struct end *end, struct ibv_qp_ex *qp)
+{
+	struct ibv_data_buf pieces[] = { { end->buffer, 10 }, { end->buffer + 10, SMALL - 10 } };
+	ibv_wr_set_inline_data_list(qp, COUNT(pieces), pieces);
+	memset(end->buffer, 0, SMALL);
+}
+
+static const struct setter {
+	const char *name;
+	void (*set_data)(const struct end *, struct ibv_qp_ex *);
+} setters[] = {
+	{ "sge", set_one_sge },
+	{ "sge_list", set_sge_list },
+	{ "inline", set_inline },
+	{ "inline_list", set_inline_list },
+};
+
+/* Both ends. An immediate of 0 stands for none. */
+static void expect_send_arrives(struct end *end, const struct setter *setter, uint32_t immediate)
+{
+	if (end->responder) {
+		post_receive(end);
+		meet(end->peer);
+		struct ibv_wc wc = EXPECT_RECEIVED(end, 0);
 		EXPECT_EQ(wc.byte_len, header_size(end) + SMALL);
-		EXPECT_EQ(wc.wc_flags & IBV_WC_WITH_IMM ? wc.imm_data : 0, id % 2 ? 77 : 0);
-		EXPECT_PATTERN(bytes + id * KIB + header_size(end), SMALL, 1);
-	}
-	if (end->responder)
+		EXPECT_EQ(wc.wc_flags & IBV_WC_WITH_IMM ? wc.imm_data : 0, immediate);
+		EXPECT_PATTERN(end->buffer + header_size(end), SMALL, immediate);
 		return;
-
-	fill_pattern(bytes, SMALL, 1);
-	struct ibv_qp_ex *qp = start_batch(end);
-	for (int id = 0; id < FORMS; id++) {
-		qp->wr_id = id;
-		if (id % 2)
-			ibv_wr_send_imm(qp, 77);
-		else
-			ibv_wr_send(qp);
-		if (row->type == IBV_QPT_UD)
-			ibv_wr_set_ud_addr(qp, end->ah, end->remote.qp_num, QKEY);
-		if (id == 0)
-			set_buffer(end, qp, 0, SMALL);
-		else if (id == 1)
-			ibv_wr_set_sge_list(qp, 2, (struct ibv_sge[]){ sge_at(end, 0, HALF),
-								       sge_at(end, HALF, HALF) });
-		else if (id == 2)
-			ibv_wr_set_inline_data(qp, bytes, SMALL);
-		else
-			ibv_wr_set_inline_data_list(qp, 2, (struct ibv_data_buf[]){
-								   { bytes, HALF }, { bytes + HALF, HALF } });
 	}
+	fill_pattern(end->buffer, SMALL, immediate);
+	meet(end->peer);
+	struct ibv_qp_ex *qp = start_batch(end);
+	if (immediate)
+		ibv_wr_send_imm(qp, immediate);
+	else
+		ibv_wr_send(qp);
+	if (end->setup.type == IBV_QPT_UD)
+		ibv_wr_set_ud_addr(qp, end->ah, end->remote.qp_num, QKEY);
+	setter->set_data(end, qp);
 	EXPECT_OK(ibv_wr_complete(qp));
-	for (int id = 0; id < FORMS; id++)
-		EXPECT_SENT(end, id);
+	EXPECT_SENT(end, 0);
+}
+
+CASES(wr, send, setters)
+{
+	struct end *end = fork_pair(SETUP(.send_ops = SEND_OPS, .sges = 2, .inline_size = SMALL));
+
+	for (size_t i = 0; i < COUNT(transports); i++) {
+		note("%s", transports[i].name);
+		end->setup.type = transports[i].type;
+		connect_end(end);
+		expect_send_arrives(end, row, 0);
+		expect_send_arrives(end, row, 77);
+	}
 }
 
 CASE(wr, one_sided_operations)
@@ -129,7 +157,7 @@ CASE(wr, abort_posts_nothing)
 /* ibv_wr_post(3) names no errno. */
 CASE(wr, batch_that_does_not_fit_posts_nothing)
 {
-	struct end *end = connect_pair(SETUP(.send_ops = RC_OPS));
+	struct end *end = connect_pair(SETUP(.send_ops = RC_OPS, .depth = 15));
 
 	EXPECT_EITHER_ERRNO(ibv_wr_complete(batch_of_writes(end, end->cap.max_send_wr + 1)), ENOMEM,
 			    ENOSPC);
