@@ -41,6 +41,13 @@ pub fn install() -> Result<Libraries> {
     install_in_first_usable(&places())
 }
 
+/// Whether `dir` is named like the [`Libraries::dir`] of any build and any user.
+pub fn is_cached(dir: &Path) -> bool {
+    let mut names = dir.iter().rev().map(OsStrExt::as_bytes);
+    names.next().is_some_and(|hash| hash.len() == 16 && hash.iter().all(u8::is_ascii_hexdigit))
+        && names.next().is_some_and(|name| name == b"softib" || name.starts_with(b"softib-cache-"))
+}
+
 /// Where a cache directory may go.
 enum Place {
     /// In a directory of the user's own, which is made if need be.

@@ -1,2 +1,60 @@
-//! The OpenFabrics stack in user space.
-fn main() {}
+//! The `softib` command.
+
+mod commands;
+mod environment;
+mod launch;
+mod libraries;
+mod options;
+mod output;
+mod signals;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use softib_adapter::control::{DAEMON_SUBCOMMAND, Location};
+
+use commands::{bench, doctor, down, env, run, status, up};
+
+/// Runs unmodified RDMA programs on a software InfiniBand adapter
+#[derive(Parser)]
+#[command(name = "softib", version)]
+enum Command {
+    /// Run a program, and its children, with an RDMA device
+    Run(run::Args),
+    /// Print the settings of `run` as shell exports
+    Env(env::Args),
+    /// Measure latency and bandwidth
+    Bench(bench::Args),
+    /// Show what is on a fabric
+    Status(status::Args),
+    /// Start a fabric, and keep it running until `down`
+    Up(up::Args),
+    /// Stop a fabric
+    Down(down::Args),
+    /// Check what this machine allows
+    Doctor(doctor::Args),
+
+    #[command(name = DAEMON_SUBCOMMAND, hide = true)]
+    Daemon {
+        #[arg(value_parser = Location::parse, allow_hyphen_values = true)]
+        location: Location,
+    },
+    #[command(name = doctor::probe::SUBCOMMAND, hide = true)]
+    Probe { probe: doctor::probe::Probe },
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        // This forks, so no thread may have been started.
+        Command::Daemon { location } => softib_daemon::start(&location).map_err(Into::into),
+        Command::Run(args) => run::main(args),
+        Command::Env(args) => env::main(args),
+        Command::Bench(args) => bench::main(args),
+        Command::Status(args) => status::main(args),
+        Command::Up(args) => up::main(args),
+        Command::Down(args) => down::main(args),
+        Command::Doctor(args) => doctor::main(args),
+        Command::Probe { probe } => probe.main(),
+    };
+    outcome.map_or_else(|error| output::report(&error), |()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,181 @@
+//! What the doctor tries, and what it advises.
+
+use std::fs::{self, File};
+use std::{ptr, thread};
+
+use anyhow::{Context, Result};
+use rustix::fs::{Dir, Mode, OFlags};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::process::{Resource, getrlimit};
+use softib_adapter::control::{Call, Connection, Location};
+use softib_shm::ARENA_BYTES;
+
+use super::probe::{self, Probe};
+use super::{Check, Finding};
+use crate::options::{Choices, private_fabric};
+use crate::{environment, libraries};
+
+/// The usual soft limit, which softib is made to fit.
+const ENOUGH_DESCRIPTORS: u64 = 1024;
+
+pub fn all(chosen: &Location) -> Vec<Check> {
+    let private = private_fabric();
+    let checks = [
+        ("memory_access", memory_access()),
+        ("library_cache", library_cache()),
+        ("fabric_directory", fabric_directory(chosen)),
+        ("shared_memory", shared_memory()),
+        ("descriptors", descriptors()),
+        ("cpus", cpus()),
+        ("real_adapters", real_adapters()),
+        ("daemon", daemon(&private)),
+        ("self_test", self_test(&private)),
+    ];
+    // Should this fail, the daemon soon leaves by itself.
+    if let Ok(Some(mut daemon)) = Connection::open(&private)
+        && daemon.call(&Call::Down).is_ok()
+    {
+        daemon.wait_for_close();
+    }
+    checks.into_iter().map(|(name, finding)| Check { name, finding }).collect()
+}
+
+fn memory_access() -> Finding {
+    let Err(refusal) = probe::between_siblings(Probe::CopyByPid) else {
+        return Finding::ok("process_vm_readv and process_vm_writev work between processes");
+    };
+    if let Err(error) = probe::between_siblings(Probe::CopyByDescriptor) {
+        return Finding::failure(
+            error.context("neither process_vm_* nor /proc/self/mem reaches another process"),
+            "Mount /proc, or let the sandbox allow process_vm_readv and process_vm_writev.",
+        );
+    }
+    let yama = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
+    let advice = if yama.is_ok_and(|scope| scope.trim() != "0") {
+        "Yama forbids the faster way; `sysctl kernel.yama.ptrace_scope=0` allows it, and lets \
+         each user's processes debug one another."
+    } else {
+        "For the faster way, let the seccomp filter or security module allow process_vm_readv \
+         and process_vm_writev."
+    };
+    let detail = format!("WRITE and READ go through /proc/self/mem, which is slower ({refusal:#})");
+    Finding::warning(detail, advice)
+}
+
+fn library_cache() -> Finding {
+    let attempt = || -> Result<String> {
+        let libraries = libraries::install()?;
+        for path in libraries.preload_paths() {
+            let (file, rights) = (File::open(&path)?, ProtFlags::READ | ProtFlags::EXEC);
+            // SAFETY: a new mapping, which is removed without being used.
+            unsafe {
+                mmap(ptr::null_mut(), 1, rights, MapFlags::PRIVATE, file, 0)
+                    .and_then(|page| munmap(page, 1))
+            }
+            .with_context(|| format!("cannot map {} as code", path.display()))?;
+        }
+        Ok(libraries.dir().display().to_string())
+    };
+    let advice = "Set XDG_CACHE_HOME to a directory of yours from which programs may run.";
+    attempt().map_or_else(|error| Finding::failure(error, advice), Finding::ok)
+}
+
+fn fabric_directory(location: &Location) -> Finding {
+    let home = location.home();
+    let attempt = || -> Result<String> {
+        if Connection::open(location)?.is_some() {
+            return Ok(format!("fabric {location} is running in {}", home.display()));
+        }
+        let existing = home.ancestors().find(|dir| dir.exists()).unwrap_or(&home);
+        tempfile::tempfile_in(existing)
+            .with_context(|| format!("cannot write in {}", existing.display()))?;
+        Ok(format!("fabric {location} can start in {}", home.display()))
+    };
+    let advice = "Give --fabric another name, or a directory of yours.";
+    attempt().map_or_else(|error| Finding::failure(error, advice), Finding::ok)
+}
+
+fn shared_memory() -> Finding {
+    let wanted = format!("{} GiB of address space", ARENA_BYTES >> 30);
+    if let Err(error) = Probe::MapArena.run([]) {
+        return Finding::failure(
+            error.context("cannot map a fabric's shared memory"),
+            "It is a sparse file that needs at least 512 MiB of address space: lift `ulimit -v` \
+             and `ulimit -f`.",
+        );
+    }
+    match getrlimit(Resource::As).current {
+        Some(limit) if limit <= ARENA_BYTES => Finding::warning(
+            format!("a program is limited to {} MiB, and softib asks for {wanted}", limit >> 20),
+            "softib makes do with less, and then holds fewer queues. Raise `ulimit -v`.",
+        ),
+        _ => Finding::ok(format!("a program can reserve {wanted}")),
+    }
+}
+
+fn descriptors() -> Finding {
+    match getrlimit(Resource::Nofile).current {
+        Some(limit) if limit < ENOUGH_DESCRIPTORS => Finding::warning(
+            format!("a process may open only {limit}"),
+            "Each program and completion channel takes some of the daemon's. Raise `ulimit -n`.",
+        ),
+        Some(limit) => Finding::ok(format!("a process may open {limit}")),
+        None => Finding::ok("no limit"),
+    }
+}
+
+fn cpus() -> Finding {
+    match thread::available_parallelism().map_or(1, usize::from) {
+        1 => Finding::warning(
+            "only 1 is available",
+            "Programs that poll take turns, so latency is far higher. Give each end a core.",
+        ),
+        count => Finding::ok(format!("{count} are available")),
+    }
+}
+
+fn real_adapters() -> Finding {
+    // Not through libc, where an enclosing `softib run` would show its own devices.
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let class = rustix::fs::open("/sys/class/infiniband", flags, Mode::empty()).and_then(Dir::new);
+    let entries = class.into_iter().flatten().flatten();
+    let mut names: Vec<_> =
+        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    names.retain(|name| !name.starts_with('.'));
+    names.sort();
+    if names.is_empty() {
+        return Finding::ok("none that softib would hide");
+    }
+    Finding::warning(
+        format!("programs under softib do not see {}", names.join(", ")),
+        "To use those, run the program without softib, or give `softib bench` --native.",
+    )
+}
+
+fn daemon(private: &Location) -> Finding {
+    let attempt = || -> Result<()> {
+        Connection::open_or_start(private, &environment::executable()?)?.status()?;
+        Ok(())
+    };
+    match attempt() {
+        Ok(()) => Finding::ok("starts and answers on a private fabric"),
+        Err(error) => Finding::failure(error, "It needs /proc, Unix sockets and a writable /tmp."),
+    }
+}
+
+fn self_test(private: &Location) -> Finding {
+    let choices = Choices {
+        location: private.clone(),
+        node: None,
+        devices: None,
+        link: None,
+        quiet: false,
+        require_traffic: false,
+    };
+    let advice = "Mend the failures above first. If there are none, this is a bug in softib.";
+    let listed = environment::for_program(&choices).and_then(|set| Probe::ListDevices.run(set));
+    match listed {
+        Ok(name) => Finding::ok(format!("the library loads and lists {name}")),
+        Err(error) => Finding::failure(error, advice),
+    }
+}

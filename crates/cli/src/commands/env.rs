@@ -1,0 +1,51 @@
+//! `softib env`.
+
+use std::os::unix::ffi::OsStrExt;
+
+use anyhow::{Result, ensure};
+use softib_adapter::control::{Call, Connection};
+
+use crate::environment::{self, Variable};
+use crate::options::{Options, default_fabric};
+use crate::output::{self, Refusal};
+
+#[derive(clap::Args)]
+#[command(mut_arg("require_traffic", |option| option.hide(true)))]
+pub struct Args {
+    /// Print unquoted NAME=VALUE lines, as CI systems read them
+    #[arg(long)]
+    plain: bool,
+
+    #[command(flatten)]
+    options: Options,
+}
+
+pub fn main(args: Args) -> Result<()> {
+    let choices = args.options.resolve(default_fabric)?;
+    if choices.require_traffic {
+        let cause = "--require-traffic (SOFTIB_REQUIRE_TRAFFIC) needs a parent process to give \
+                     the verdict: use `softib run`";
+        return Err(Refusal::Usage(cause.into()).into());
+    }
+    // The first program starts the daemon, but one that runs already can refuse us now.
+    if let Some(mut daemon) = Connection::open(&choices.location)? {
+        daemon.call(&Call::Check { link: choices.link })?;
+    }
+    let line = if args.plain { plain_line } else { export_line };
+    let lines = environment::for_program(&choices)?.iter().map(line).collect::<Result<Vec<_>>>()?;
+    output::print(lines.concat())
+}
+
+fn export_line((name, value): &Variable) -> Result<Vec<u8>> {
+    let pieces: Vec<_> = value.as_bytes().split(|byte| *byte == b'\'').collect();
+    Ok([b"export ", name.as_bytes(), b"='", &pieces.join(&br"'\''"[..]), b"'\n"].concat())
+}
+
+fn plain_line((name, value): &Variable) -> Result<Vec<u8>> {
+    let text = value.to_str().filter(|text| !text.contains(char::is_control));
+    ensure!(
+        text.is_some(),
+        "{name} cannot be written as a plain line: {value:?} has a control character or is not UTF-8"
+    );
+    Ok([name.as_bytes(), b"=", value.as_bytes(), b"\n"].concat())
+}

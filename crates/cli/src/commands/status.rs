@@ -1,0 +1,150 @@
+//! `softib status`.
+
+use anyhow::Result;
+use serde::Serialize;
+use softib_adapter::control::{AdapterStatus, Connection, FabricStatus, ProcessStatus, QpStatus};
+
+use crate::options::FabricOption;
+use crate::output::{self, escape};
+
+/// Of each list, in the text form.
+const ROWS_SHOWN: usize = 40;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    fabric: FabricOption,
+
+    /// Print everything as one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    fabric: String,
+    running: bool,
+    #[serde(flatten)]
+    status: Option<FabricStatus>,
+}
+
+pub fn main(args: Args) -> Result<()> {
+    let location = args.fabric.resolve()?;
+    let status = Connection::open(&location)?.map(|mut daemon| daemon.status()).transpose()?;
+    let fabric = location.to_string();
+    match status {
+        status if args.json => {
+            output::print_json(&Report { fabric, running: status.is_some(), status })
+        }
+        Some(status) => output::print(describe(&fabric, status)),
+        None => output::print(format!("Fabric {fabric} is not running.\n")),
+    }
+}
+
+fn describe(fabric: &str, mut status: FabricStatus) -> String {
+    let FabricStatus { link, daemon_pid, .. } = status;
+    let until = if status.kept_up { "`softib down`" } else { "its last program leaves" };
+    let reserved = status.reserved_bytes.div_ceil(1 << 20);
+    // Those with an error come first, so that they are among the rows shown.
+    status.qps.sort_by_key(|qp| (qp.error.is_none(), qp.qpn));
+    let errors = status.qps.iter().filter_map(error_row);
+    [
+        format!("Fabric {fabric} runs until {until}.\n"),
+        format!("Link {link}, daemon pid {daemon_pid}, {reserved} MiB reserved.\n"),
+        table("adapters", ADAPTER_HEADING, status.adapters.iter().map(adapter_row)),
+        table("processes", PROCESS_HEADING, status.processes.iter().map(process_row)),
+        table("QPs", QP_HEADING, status.qps.iter().map(qp_row)),
+        table("errors", "QP\tERROR", errors),
+    ]
+    .concat()
+}
+
+/// Nothing if there are no rows.
+fn table(what: &str, heading: &str, mut rows: impl Iterator<Item = String>) -> String {
+    let shown: String = rows.by_ref().take(ROWS_SHOWN).map(|row| row + "\n").collect();
+    let rest = match rows.count() {
+        _ if shown.is_empty() => return shown,
+        0 => String::new(),
+        more => format!("... and {more} more; --json lists all {what}\n"),
+    };
+    output::align(&format!("\n{heading}\n{shown}")) + &rest
+}
+
+const ADAPTER_HEADING: &str = "NODE\tDEVICE\tGUID\tLID\tGIDS";
+
+fn adapter_row(adapter: &AdapterStatus) -> String {
+    let AdapterStatus { node, device, guid, lid, gids } = adapter;
+    format!("{}\t{}\t{guid}\t{lid}\t{}", escape(node), escape(device), gids.join(" "))
+}
+
+const PROCESS_HEADING: &str = "PID\tPROGRAM\tNODE\tMEMORY ACCESS\tPDS\tMRS\tCQS\tSRQS\tQPS";
+
+fn process_row(process: &ProcessStatus) -> String {
+    let ProcessStatus { pid, program, node, memory_access, pds, mrs, cqs, srqs, qps } = process;
+    let (program, node) = (escape(program), escape(node));
+    format!("{pid}\t{program}\t{node}\t{memory_access}\t{pds}\t{mrs}\t{cqs}\t{srqs}\t{qps}")
+}
+
+const QP_HEADING: &str =
+    "QP\tPID\tADAPTER\tTYPE\tSTATE\tPEER\tQUEUED\tCOMPLETED\tBYTES\tSERVED\tBYTES";
+
+fn qp_row(qp: &QpStatus) -> String {
+    [
+        format!("{:#x}", qp.qpn),
+        qp.pid.to_string(),
+        escape(&format!("{}/{}", qp.node, qp.device)),
+        qp.qp_type.to_string(),
+        qp.state.to_string(),
+        qp.peer_qpn.map_or("-".into(), |qpn| format!("{qpn:#x}")),
+        qp.queued_sends.to_string(),
+        qp.requests_completed.to_string(),
+        qp.request_bytes.to_string(),
+        qp.requests_served.to_string(),
+        qp.served_bytes.to_string(),
+    ]
+    .join("\t")
+}
+
+fn error_row(qp: &QpStatus) -> Option<String> {
+    Some(format!("{:#x}\t{}", qp.qpn, escape(qp.error.as_ref()?)))
+}
+
+#[cfg(test)]
+mod tests {
+    use softib_transport::{Link, QpState, QpType};
+
+    use super::*;
+
+    #[test]
+    fn a_long_list_is_cut_but_keeps_its_errors() {
+        let qp = |qpn| QpStatus {
+            qpn,
+            pid: 7,
+            node: "node0".into(),
+            device: "softib0".into(),
+            qp_type: QpType::Rc,
+            state: QpState::Rts,
+            peer_qpn: None,
+            queued_sends: 0,
+            requests_completed: 0,
+            request_bytes: 0,
+            requests_served: 0,
+            served_bytes: 0,
+            error: (qpn == 0xff).then(|| "peer \x1b[2J\twas gone".into()),
+        };
+        let status = FabricStatus {
+            daemon_pid: 1,
+            link: Link::Any,
+            kept_up: false,
+            reserved_bytes: 0,
+            adapters: Vec::new(),
+            processes: Vec::new(),
+            qps: (1..=0xff).map(qp).collect(),
+        };
+        let text = describe("default", status);
+        assert_eq!(text.matches("node0/softib0").count(), ROWS_SHOWN, "{text}");
+        assert!(text.contains("and 215 more"), "{text}");
+        assert!(text.contains("\n0xff  7 "), "{text}");
+        assert!(text.ends_with("0xff  peer \\u{1b}[2J\\twas gone\n"), "{text}");
+    }
+}

@@ -1,0 +1,71 @@
+//! Starts a program on a fabric, in this process's place or under its watch.
+
+use std::env;
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::rand::{GetRandomFlags, getrandom};
+use softib_adapter::control::{Call, Connection, Reply, variables};
+
+use crate::options::Choices;
+use crate::output::{Refusal, escape};
+use crate::{environment, signals};
+
+/// Returns `Ok` only after a run that required traffic and had it.
+pub fn on_fabric(mut command: Command, choices: &Choices) -> Result<()> {
+    command.envs(environment::for_program(choices)?).env_remove(variables::REQUIRE_TRAFFIC);
+    // Inside the program, a refusal would look like a machine without devices.
+    let mut daemon = Connection::open_or_start(&choices.location, &environment::executable()?)?;
+    daemon.call(&Call::Check { link: choices.link })?;
+    if choices.require_traffic { require_traffic(command, daemon) } else { Err(exec(command)) }
+}
+
+/// Replaces this process, or says why it could not.
+pub fn exec(mut command: Command) -> anyhow::Error {
+    signals::pass_on_sigpipe(&mut command);
+    let error = command.exec();
+    cannot_run(&command, error)
+}
+
+/// The open connection keeps the daemon, and with it the count, until the program has ended.
+fn require_traffic(mut command: Command, mut daemon: Connection) -> Result<()> {
+    let mut random = [0; 8];
+    getrandom(&mut random[..], GetRandomFlags::empty())?;
+    let run = u64::from_ne_bytes(random);
+    // The first call registers the run.
+    traffic(&mut daemon, run)?;
+    let enclosing = env::var(variables::RUNS).unwrap_or_default();
+    command.env(variables::RUNS, format!("{enclosing},{run}").trim_start_matches(','));
+
+    signals::pass_on_sigpipe(&mut command);
+    let forwarder = signals::Forwarder::new(&mut command).context("cannot forward signals")?;
+    let child = command.spawn().map_err(|error| cannot_run(&command, error))?;
+    let status = forwarder.wait(child).context("cannot wait for the program")?;
+    if !status.success() {
+        signals::end_like(status);
+    }
+    let count = traffic(&mut daemon, run).context("cannot tell whether there was traffic")?;
+    ensure!(
+        count > 0,
+        "{} succeeded, but no RDMA request completed (--require-traffic)",
+        name(&command)
+    );
+    Ok(())
+}
+
+fn traffic(daemon: &mut Connection, run: u64) -> Result<u64> {
+    match daemon.call(&Call::Traffic { run })? {
+        Reply::Count(count) => Ok(count),
+        reply => bail!("the daemon answered {reply:?}"),
+    }
+}
+
+fn cannot_run(command: &Command, source: io::Error) -> anyhow::Error {
+    Refusal::Program { program: name(command), source }.into()
+}
+
+fn name(command: &Command) -> String {
+    escape(&command.get_program().to_string_lossy())
+}

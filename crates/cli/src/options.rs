@@ -1,0 +1,119 @@
+//! The options that subcommands share. One that is not given is read from its variable.
+
+use std::env;
+
+use anyhow::Result;
+use softib_adapter::control::{Location, check_name, parse_devices, parse_switch, variables};
+use softib_transport::Link;
+
+use crate::output::Refusal;
+
+/// One value for clap, which would take a plain `Vec` for a repeated option.
+type Devices = Vec<String>;
+
+#[derive(clap::Args)]
+pub struct FabricOption {
+    /// A fabric's name, its directory (with a slash), or `private` for a new one [env: SOFTIB_FABRIC]
+    #[arg(long, value_name = "NAME|DIR|private", value_parser = Location::parse)]
+    fabric: Option<Location>,
+}
+
+impl FabricOption {
+    /// The fabric that the user named, if any.
+    fn named(self) -> Result<Option<Location>> {
+        or_variable(self.fabric, variables::FABRIC, Location::parse)
+    }
+
+    pub fn resolve(self) -> Result<Location> {
+        Ok(self.named()?.unwrap_or_else(default_fabric))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct LinkOption {
+    /// Address ports by LID (ib), by IP-based GID (roce) or by either (any) [default: the fabric's,
+    /// or any] [env: SOFTIB_LINK]
+    #[arg(long, value_name = "any|ib|roce")]
+    link: Option<Link>,
+}
+
+impl LinkOption {
+    pub fn resolve(self) -> Result<Option<Link>> {
+        or_variable(self.link, variables::LINK, str::parse)
+    }
+}
+
+/// The options of the subcommands that put a program on a fabric.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Fabric options")]
+pub struct Options {
+    #[command(flatten)]
+    fabric: FabricOption,
+
+    /// Which host of the fabric this is [default: node0] [env: SOFTIB_NODE]
+    #[arg(long, value_name = "NAME", value_parser = check_name)]
+    node: Option<String>,
+
+    /// The node's adapters [default: softib0] [env: SOFTIB_DEVICE]
+    #[arg(long, value_name = "NAME[,NAME]", value_parser = parse_devices)]
+    device: Option<Devices>,
+
+    #[command(flatten)]
+    link: LinkOption,
+
+    /// Do not explain error completions on standard error [env: SOFTIB_QUIET]
+    #[arg(long)]
+    quiet: bool,
+
+    /// Fail if the program succeeds although no request completed [env: SOFTIB_REQUIRE_TRAFFIC]
+    #[arg(long)]
+    require_traffic: bool,
+}
+
+impl Options {
+    /// `unnamed` gives the fabric if the user named none.
+    pub fn resolve(self, unnamed: fn() -> Location) -> Result<Choices> {
+        let switch = |given: bool, name| {
+            or_variable(given.then_some(true), name, parse_switch).map(Option::unwrap_or_default)
+        };
+        Ok(Choices {
+            location: self.fabric.named()?.unwrap_or_else(unnamed),
+            node: or_variable(self.node, variables::NODE, check_name)?,
+            devices: or_variable(self.device, variables::DEVICE, parse_devices)?,
+            link: self.link.resolve()?,
+            quiet: switch(self.quiet, variables::QUIET)?,
+            require_traffic: switch(self.require_traffic, variables::REQUIRE_TRAFFIC)?,
+        })
+    }
+}
+
+/// The options and their variables, merged. `None` leaves the default to the library.
+pub struct Choices {
+    pub location: Location,
+    pub node: Option<String>,
+    pub devices: Option<Devices>,
+    pub link: Option<Link>,
+    pub quiet: bool,
+    pub require_traffic: bool,
+}
+
+pub fn default_fabric() -> Location {
+    Location::Named(Location::DEFAULT.into())
+}
+
+pub fn private_fabric() -> Location {
+    Location::parse("private").expect("the kernel gives random bytes")
+}
+
+/// Not clap's `env`, which takes an empty variable for a value and blames the option for a bad one.
+fn or_variable<T>(
+    given: Option<T>,
+    name: &str,
+    parse: fn(&str) -> Result<T, String>,
+) -> Result<Option<T>> {
+    let (None, Some(value)) = (&given, env::var_os(name).filter(|value| !value.is_empty())) else {
+        return Ok(given);
+    };
+    let parsed = value.to_str().ok_or_else(|| "it is not UTF-8".to_owned()).and_then(parse);
+    Ok(Some(parsed.map_err(|cause| Refusal::Usage(format!("{name}: {cause}")))?))
+}

@@ -1,0 +1,66 @@
+//! What the command prints, and its exit status when it fails.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+/// An error whose exit status is not 1.
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("{0}")]
+    Usage(String),
+    #[error("cannot run {program}")]
+    Program { program: String, source: io::Error },
+}
+
+/// Prints the error with its causes. The statuses are those of a shell.
+pub fn report(error: &anyhow::Error) -> ExitCode {
+    warn(format_args!("{error:#}"));
+    ExitCode::from(match error.downcast_ref() {
+        None => 1,
+        Some(Refusal::Usage(_)) => 2,
+        Some(Refusal::Program { source, .. }) if source.kind() == io::ErrorKind::NotFound => 127,
+        Some(Refusal::Program { .. }) => 126,
+    })
+}
+
+pub fn warn(message: impl Display) {
+    // One write, as other processes share the stream. A failure has nowhere to be reported.
+    let _ = io::stderr().write_all(format!("softib: {message}\n").as_bytes());
+}
+
+/// A reader that has seen enough, such as `head`, is no error.
+pub fn print(text: impl AsRef<[u8]>) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_ref()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write to standard output"),
+    }
+}
+
+pub fn print_json(value: &impl Serialize) -> Result<()> {
+    print(serde_json::to_string_pretty(value)? + "\n")
+}
+
+/// Keeps text that a program chose from driving the terminal or breaking a table.
+pub fn escape(text: &str) -> String {
+    let mut escaped = String::new();
+    for character in text.chars() {
+        if character.is_control() {
+            escaped.extend(character.escape_default());
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
+}
+
+/// Pads tab-separated columns.
+pub fn align(table: &str) -> String {
+    let mut writer = tabwriter::TabWriter::new(Vec::new());
+    writer.write_all(table.as_bytes()).expect("a vector takes every write");
+    String::from_utf8_lossy(&writer.into_inner().expect("a vector takes every write")).into_owned()
+}
