@@ -1,0 +1,90 @@
+//! The daemon comes and goes unnoticed.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use rustix::process::{Pid, kill_process};
+
+use crate::is_alive;
+use crate::support::{Fabric, Signal, wait_until};
+
+/// The live processes that were started as this fabric's daemon.
+fn daemons(fabric: &Fabric) -> Vec<i32> {
+    let arguments = format!("\0daemon\0{}\0", fabric.dir().display());
+    let pids = fs::read_dir("/proc").unwrap().flatten();
+    pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .filter(|pid| {
+            fs::read_to_string(format!("/proc/{pid}/cmdline"))
+                .is_ok_and(|line| line.ends_with(&arguments))
+        })
+        .collect()
+}
+
+#[test]
+fn fifty_programs_that_start_at_once_share_one_daemon() {
+    // With the second, each program's library starts the daemon.
+    for (setup, launcher) in [("", "softib run"), (r#"eval "$(softib env)""#, "")] {
+        let fabric = Fabric::new();
+        let script =
+            format!("{setup}\nfor _ in $(seq 50); do {launcher} ibv_asyncwatch & done; wait");
+        let mut programs = fabric.shell(&script);
+        wait_until("every program to open its device", || {
+            assert_eq!(programs.stderr(), "");
+            programs.stdout().matches("async event FD").count() == 50
+        });
+        let status = fabric.status();
+        let processes = status["processes"].as_array().unwrap();
+        let pids: BTreeSet<_> = processes.iter().map(|process| process["pid"].as_i64()).collect();
+        assert_eq!((pids.len(), status["adapters"].as_array().unwrap().len()), (50, 1));
+        wait_until("the surplus daemons to leave", || daemons(&fabric) == [fabric.daemon_pid()]);
+        assert!(programs.is_running());
+    }
+}
+
+#[test]
+fn it_leaves_no_process_or_file_behind() {
+    let fabric = Fabric::new();
+    let program = fabric.attach("");
+    assert_eq!(daemons(&fabric).len(), 1);
+    assert!(!fabric.files().is_empty());
+    drop(program);
+    wait_until("the daemon to leave", || daemons(&fabric).is_empty());
+    assert!(fabric.files().is_empty(), "{:?}", fabric.files());
+}
+
+#[test]
+fn it_holds_none_of_its_starters_descriptors() {
+    for start in ["softib run ibv_devices", r#"eval "$(softib env)"; ibv_devices"#] {
+        let fabric = Fabric::new();
+        // `up` keeps the daemon, so the substitution ends only if the daemon has let go of the pipe.
+        let script = format!("listing=$(exec 2>&1 7>&1 900>&1; {start}; softib up); echo $listing");
+        assert!(fabric.script(&script).contains("softib0"));
+        assert_eq!(fabric.status()["running"], true);
+    }
+}
+
+#[test]
+fn it_is_outside_its_starters_session_and_directory() {
+    let fabric = Fabric::new();
+    let _program = fabric.attach("");
+    let daemon = fabric.daemon_pid();
+    let session = |pid| rustix::process::getsid(pid).unwrap();
+    assert_ne!(session(Pid::from_raw(daemon)), session(None));
+    assert_ne!(fs::read_link(format!("/proc/{daemon}/cwd")).unwrap(), fabric.home());
+}
+
+#[test]
+fn a_killed_daemon_is_replaced_by_the_next_run() {
+    let fabric = Fabric::new();
+    let _orphan = fabric.attach("--device old0");
+    let killed = fabric.daemon_pid();
+    kill_process(Pid::from_raw(killed).unwrap(), Signal::KILL).unwrap();
+    wait_until("the daemon to die", || !is_alive(killed));
+    assert_eq!(fabric.status()["running"], false);
+
+    let _program = fabric.attach("");
+    assert_ne!(fabric.daemon_pid(), killed);
+    assert_eq!(fabric.ok("run ls /sys/class/infiniband"), "softib0\n");
+    fabric.ok("down");
+    assert!(fabric.files().is_empty(), "{:?}", fabric.files());
+}

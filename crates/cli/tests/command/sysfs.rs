@@ -1,0 +1,85 @@
+//! What ordinary tools see of /sys and /dev under `softib run`.
+
+use crate::field;
+use crate::support::Fabric;
+
+/// Runs a script under `softib run OPTIONS`, with the first device's directory in `S`.
+#[track_caller]
+fn inside(fabric: &Fabric, options: &str, script: &str) -> String {
+    let mut command = fabric.softib(&format!("run {options} -- bash -ec"));
+    let output = fabric.spawn(command.arg(script).env("S", "/sys/class/infiniband/softib0"));
+    let output = output.success();
+    assert_eq!(output.stderr, "");
+    output.stdout
+}
+
+#[test]
+fn ibstatus_shows_an_active_port() {
+    let status = inside(&Fabric::new(), "", "ibstatus");
+    assert!(status.starts_with("Infiniband device 'softib0' port 1 status:"), "{status}");
+    assert_eq!(field(&status, "state"), "4: ACTIVE");
+    assert_eq!(field(&status, "link_layer"), "InfiniBand");
+}
+
+#[test]
+fn ls_find_and_globs_list_only_this_nodes_adapters() {
+    let fabric = Fabric::new();
+    let _other = fabric.attach("--node other --device z");
+    for script in [
+        "ls /sys/class/infiniband",
+        "ls -l /sys/class/infiniband/ | grep -o '[^/]*$' | tail -n 2",
+        "find /sys/class/infiniband -mindepth 1 -printf '%f\\n' | sort",
+        "basename -a /sys/class/infiniband/*",
+        "cd /sys/class/infiniband; ls",
+        "cat /sys/class/infiniband_verbs/uverbs*/ibdev",
+    ] {
+        assert_eq!(inside(&fabric, "--device x,y", script), "x\ny\n", "{script}");
+    }
+}
+
+#[test]
+fn the_device_link_leads_to_a_pci_function() {
+    let script = "realpath $S/device; cat $(realpath $S/device)/local_cpus";
+    let printed = inside(&Fabric::new(), "", script);
+    let (path, cpus) = printed.trim().split_once('\n').unwrap();
+    assert!(path.starts_with("/sys/devices/pci"), "{printed}");
+    assert!(cpus.split(',').all(|word| u32::from_str_radix(word, 16).is_ok_and(|bits| bits > 0)));
+}
+
+#[test]
+fn python_globs_and_resolves() {
+    let script = r#"python3 -c '
+import glob, os, pathlib
+print(*glob.glob("/sys/class/infiniband/*/ports/*/state"))
+device = os.path.realpath(os.environ["S"] + "/device")
+print(device.startswith("/sys/devices/pci"), pathlib.Path(device, "numa_node").read_text())'"#;
+    let expected = "/sys/class/infiniband/softib0/ports/1/state\nTrue -1\n\n";
+    assert_eq!(inside(&Fabric::new(), "", script), expected);
+}
+
+#[test]
+fn uverbs0_is_a_character_device() {
+    let script = "node=/dev/infiniband/uverbs0; test -c $node; /usr/bin/test -r $node -a -w $node
+                  ls /dev/infiniband";
+    assert_eq!(inside(&Fabric::new(), "", script), "uverbs0\n");
+}
+
+#[test]
+fn the_files_agree_with_ibv_devinfo() {
+    for link in ["any", "ib", "roce"] {
+        let fabric = Fabric::new();
+        fabric.ok(&format!("up --link {link}"));
+        let info = fabric.ok("run ibv_devinfo -v");
+        let read = |file: &str| inside(&fabric, "", &format!("cat $S/{file}")).trim().to_owned();
+        for name in ["node_guid", "sys_image_guid", "fw_ver"] {
+            assert_eq!(read(name), field(&info, name));
+        }
+        assert_eq!(read("ports/1/link_layer"), field(&info, "link_layer"));
+        assert_eq!(read("ports/1/cap_mask"), field(&info, "port_cap_flags"));
+        for (file, name) in [("ports/1/lid", "port_lid"), ("ports/1/sm_lid", "sm_lid")] {
+            assert_eq!(read(file), format!("{:#x}", field(&info, name).parse::<u16>().unwrap()));
+        }
+        let gid = |text: &str| text.split(',').next().unwrap().parse::<std::net::Ipv6Addr>();
+        assert_eq!(gid(&read("ports/1/gids/0")).unwrap(), gid(field(&info, "GID[  0]")).unwrap());
+    }
+}
