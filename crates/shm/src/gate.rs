@@ -1,7 +1,7 @@
 //! Revoking a copy into another process, even when the copier is stopped.
 //!
-//! The copier keeps the iovecs of its system call in shared memory. Whoever revokes zeroes their
-//! lengths: a call that has not started then copies nothing, and one that has is waited for.
+//! The copier keeps the iovecs of its system call in shared memory. Whoever revokes makes a length
+//! negative: the kernel then refuses a call that has not started, and one that has is waited for.
 
 use crate::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::atomic::{AtomicU32, AtomicU64, fence, fence_after_update};
@@ -10,6 +10,8 @@ use crate::{Line, shared_struct};
 
 /// How many threads of one process can copy at once. Further ones leave the work to the daemon.
 const GATES: usize = 15;
+/// The sign bit of an iovec's length.
+const SPOILED: u64 = 1 << 63;
 
 shared_struct! {
     #[derive(Default)]
@@ -55,8 +57,10 @@ impl Gates {
             if passage & 1 == 0 || !matches(gate.subject.load(Relaxed)) {
                 continue;
             }
-            // Last first: whichever way the kernel's read races with this, it copies a prefix.
-            gate.vectors.iter().rev().for_each(|[_, length]| length.store(0, SeqCst));
+            // One write, because it may come so late that it hits the gate's next copy, which
+            // must then be refused whole.
+            let [[_, length], _] = &gate.vectors;
+            length.fetch_or(SPOILED, SeqCst);
             fence(SeqCst);
             while gate.passage.load(Acquire) == passage && still_runs(gate.thread.load(Relaxed)) {}
         }
@@ -70,20 +74,20 @@ impl Gates {
 }
 
 impl Gate {
-    /// Calls `copy` with a pointer to the iovecs, unless `allowed` says no.
-    /// Also tells whether they were zeroed meanwhile.
-    pub(crate) fn pass<T>(
+    /// Calls `copy` with the iovecs, unless `allowed` says no.
+    /// Also tells whether they were spoiled meanwhile.
+    pub fn pass<T>(
         &self,
         vectors: [[u64; 2]; 2],
         allowed: &dyn Fn() -> bool,
-        copy: impl FnOnce(*const libc::iovec) -> T,
+        copy: impl FnOnce(&[[AtomicU64; 2]; 2]) -> T,
     ) -> Option<(T, bool)> {
         let cells = self.vectors.as_flattened().iter().zip(vectors.into_iter().flatten());
         cells.clone().for_each(|(cell, word)| cell.store(word, Relaxed));
         let passage = self.passage.load(Relaxed) | 1;
         self.passage.swap(passage, SeqCst);
         fence_after_update();
-        let result = allowed().then(|| copy(self.vectors.as_ptr().cast()));
+        let result = allowed().then(|| copy(&self.vectors));
         self.passage.store(passage.wrapping_add(1), Release);
         Some((result?, cells.into_iter().any(|(cell, word)| cell.load(Relaxed) != word)))
     }

@@ -123,13 +123,13 @@ impl PeerMemory {
             let first = if split { length - last_line } else { length };
             let base = if matches!(self, Self::Pid(_)) { peer } else { own };
             let vectors = [[base, first], [base.wrapping_add(first), length - first]];
-            let (result, zeroed) = gate
+            let (result, spoiled) = gate
                 .pass(vectors, allowed, |gated| {
                     // SAFETY: `own` lies in the buffer, and `gated` covers at most `length` bytes.
                     unsafe {
                         self.system_call(
                             transfer.direction,
-                            gated,
+                            gated.as_ptr().cast(),
                             1 + usize::from(split),
                             own,
                             peer,
@@ -138,9 +138,10 @@ impl PeerMemory {
                     }
                 })
                 .ok_or(CopyError::Revoked)?;
-            match result? {
-                0 if !zeroed => return Err(CopyError::Gone),
-                copied => done += copied,
+            match result {
+                Err(_) if spoiled => {}
+                Ok(0) => return Err(CopyError::Gone),
+                copied => done += copied?,
             }
         }
         Ok(())
