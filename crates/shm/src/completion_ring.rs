@@ -54,6 +54,10 @@ shared_struct! {
 }
 
 impl Progress {
+    pub fn reset(&self) {
+        self.consumed.store(0, Relaxed);
+        self.placing.store(0, Relaxed);
+    }
     #[inline]
     pub fn consumed(&self) -> u32 {
         self.consumed.load(Acquire)
@@ -180,6 +184,19 @@ impl<'a> Ring<'a> {
 
     pub fn capacity(&self) -> u32 {
         self.slots.len() as u32
+    }
+
+    /// Whether a reservation without a payload could succeed.
+    pub fn has_slot(&self) -> bool {
+        let reusable = Mark(self.header.reusable.load(Acquire));
+        let head = Mark(self.header.producers.head.load(Acquire));
+        head.state() == OPEN
+            && self
+                .check_room(
+                    Mark::new(head.position().wrapping_add(1), head.stage(), OPEN),
+                    reusable,
+                )
+                .is_ok()
     }
 
     /// Refuses further reservations, and gives the position at which the successor starts.
@@ -396,7 +413,12 @@ impl<'a> Consumer<'a> {
         loop {
             let stamp = Mark(self.ring.slot(self.position).stamp.load(Acquire));
             match stamp.state_at(self.position) {
-                UNWRITTEN => return None,
+                UNWRITTEN if self.tainted.is_empty() => return None,
+                UNWRITTEN => {
+                    // A tainted slot may have filled the ring, and then no step would free it.
+                    self.give_back_room();
+                    return None;
+                }
                 CANCELLED => {
                     self.tainted.push_back(Mark::new(self.position, self.stage, OPEN));
                     self.step(self.stage);
@@ -430,7 +452,12 @@ impl<'a> Consumer<'a> {
         self.stage = stage;
         self.progress.placing.store(self.position, Relaxed);
         self.progress.consumed.store(self.position, Release);
-        let reusable = self.oldest_taint().unwrap_or(Mark::new(self.position, stage, OPEN));
+        self.give_back_room();
+    }
+
+    #[inline]
+    fn give_back_room(&mut self) {
+        let reusable = self.oldest_taint().unwrap_or(Mark::new(self.position, self.stage, OPEN));
         self.ring.header.reusable.store(reusable.0, Release);
     }
 

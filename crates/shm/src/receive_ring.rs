@@ -152,8 +152,8 @@ impl<'a> Ring<'a> {
     /// Offers the next receive, in a free slot whose last use was `previous`.
     #[inline]
     pub fn post(&self, receive: Receive, previous: Sequence, list: impl Iterator<Item = [u64; 2]>) {
-        // A claim this old would soon seem to come from the future.
-        if !(0..1 << (SEQUENCE_BITS - 2)).contains(&receive.sequence().since(previous)) {
+        // A claim this old would soon seem to come from the future, or seems to be this receive's.
+        if !(1..1 << (SEQUENCE_BITS - 2)).contains(&receive.sequence().since(previous)) {
             let recent = Claim { sequence: receive.sequence().offset(-1), receiver: 0, sender: 0 };
             self.claims[receive.slot()].store(recent.pack(), Relaxed);
         }
@@ -169,16 +169,21 @@ impl<'a> Ring<'a> {
     /// The oldest receive on offer, or else the sequence number that the next one will have.
     #[inline]
     pub fn peek(&self) -> Result<Offer, Sequence> {
-        let mut sequence = Sequence::new(self.taken.load(Relaxed)).offset(1);
+        let mut sequence = Sequence::new(self.taken.load(Acquire)).offset(1);
         for _ in 0..2 * self.order.len() + 2 {
             let receive = Receive(self.order(sequence).load(Acquire));
             let lead = receive.sequence().since(sequence);
-            let Some(claim) = self.claims.get(receive.slot()).filter(|_| lead >= 0) else { break };
-            if lead > 0 {
-                // The ring has lapped the hint, so all that it overwrote is taken.
-                sequence = receive.sequence().offset(1 - self.order.len() as i32);
+            if lead != 0 {
+                let lap = self.order.len() as i32;
+                if (-lap..0).contains(&lead) {
+                    break;
+                }
+                // The ring has lapped the hint, so all that it overwrote is taken. A taker that
+                // was stopped can leave a hint so old that it seems to be ahead.
+                sequence = receive.sequence().offset(1 - lap);
                 continue;
             }
+            let Some(claim) = self.claims.get(receive.slot()) else { break };
             let previous_claim = claim.load(Acquire);
             if Claim::unpack(previous_claim).sequence.since(sequence) < 0 {
                 return Ok(Offer { receive, previous_claim });
@@ -198,7 +203,7 @@ impl<'a> Ring<'a> {
             return false;
         }
         fence_after_update();
-        self.taken.store(sequence.0, Relaxed);
+        self.taken.store(sequence.0, Release);
         // Slots are mostly reused in turn.
         prefetch(self.order(sequence.offset(16)));
         if let Some(word) = self.list_words(slot + 8, 1).first() {
