@@ -15,6 +15,8 @@ mod doorbell;
 mod gate;
 mod lease;
 mod lock;
+#[cfg(loom)]
+mod modelled;
 mod notify;
 mod peer;
 mod prefetch;
@@ -37,7 +39,9 @@ pub use shared::{Line, Shared};
 /// The atomics that shared structures are made of: loom's when model checking.
 pub mod atomic {
     #[cfg(loom)]
-    pub use loom::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+    pub use crate::modelled::{AtomicU32, AtomicU64};
+    #[cfg(loom)]
+    pub use loom::sync::atomic::{Ordering, fence};
     #[cfg(not(loom))]
     pub use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
