@@ -123,7 +123,7 @@ impl QueuePair {
         keys: &mut impl KeyTable,
     ) -> Result<Span, Refusal> {
         // The key of an empty message is not looked at.
-        if segment.remote.length == 0 {
+        if segment.remote.length == 0 && segment.length == 0 {
             return Ok(Span::default());
         }
         let whole = keys
@@ -157,18 +157,23 @@ impl QueuePair {
     ) -> Result<(), Refusal> {
         let start = u64::from(self.header_room()) + u64::from(segment.offset);
         let (needed, room) = (start + u64::from(segment.length), Sge::total_length(list));
-        if needed > room {
-            return Err(Refusal::ReceiveTooShort {
-                needed,
-                room,
-                datagram: self.header_room() > 0,
-            });
-        }
-        let start = if has_grh { 0 } else { start };
-        let range = (start as u32, (needed - start) as u32);
+        let (start, length) = if needed > room {
+            // The packets that do fit come first, and so does a bad key among their bytes.
+            let packet = u64::from(segment.mtu.bytes());
+            (start, room.saturating_sub(start) / packet * packet)
+        } else if has_grh {
+            (0, needed)
+        } else {
+            (start, segment.length.into())
+        };
         let user = KeyUser::Local { pd: self.receive_pd };
-        keys.resolve_list(user, Access::LOCAL_WRITE, list, range, spans)
-            .map_err(Refusal::ReceiveKey)
+        keys.resolve_list(user, Access::LOCAL_WRITE, list, (start as u32, length as u32), spans)
+            .map_err(Refusal::ReceiveKey)?;
+        if needed > room {
+            let datagram = self.header_room() > 0;
+            return Err(Refusal::ReceiveTooShort { needed, room, datagram });
+        }
+        Ok(())
     }
 }
 
