@@ -1,1 +1,18 @@
-//! The per-fabric daemon: registry, timers and clean-up.
+//! The per-fabric daemon. It plays the kernel and the subnet: it hands out numbers and memory,
+//! finishes the requests that their programs could not, and cleans up after the dead.
+//!
+//! It has one thread, so each of its changes is whole before the next begins.
+
+mod allocation;
+mod channels;
+mod deferred;
+mod detach;
+mod members;
+mod nodes;
+mod registry;
+mod server;
+mod status;
+mod sysfs;
+mod timers;
+
+pub use detach::start;

@@ -28,6 +28,9 @@ pub enum Firing {
 }
 
 impl Notifier {
+    pub fn reset(&self) {
+        self.word.store(IDLE, Relaxed);
+    }
     /// A completion that the caller's next poll misses is sure to fire.
     pub fn arm(&self, solicited_only: bool) {
         let _ = self.word.fetch_update(SeqCst, Relaxed, |word| {

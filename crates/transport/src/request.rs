@@ -131,6 +131,8 @@ pub enum PostError {
     TooManySges,
     #[error("more inline bytes than the queue was created for")]
     TooMuchInline,
+    #[error("the adapter does not have this operation")]
+    Unsupported,
     #[error("the queue is full")]
     Full,
     #[error("an argument is not valid")]

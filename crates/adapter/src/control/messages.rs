@@ -40,6 +40,11 @@ impl AdapterInfo {
         if self.port.link == Link::Roce { 0 } else { 1 }
     }
 
+    /// Whether a GID is of RoCEv2's type, and so belongs to the network interface.
+    pub fn is_ip_based(&self, gid_index: u32) -> bool {
+        self.port.gid(gid_index).is_some() && (self.port.link == Link::Roce || gid_index > 0)
+    }
+
     /// PortInfo's capability mask: a system image GUID, extended speeds, perhaps IP-based GIDs.
     pub fn capability_mask(&self) -> u32 {
         1 << 11 | 1 << 14 | u32::from(self.port.link == Link::Roce) << 26
@@ -98,7 +103,11 @@ pub enum Call {
         link: Option<Link>,
     },
     Down,
-    /// How many requests have completed in this run's processes.
+    /// Whether a program that asks for this link could join.
+    Check {
+        link: Option<Link>,
+    },
+    /// How many requests have completed in this run's processes, since the first such call.
     Traffic {
         run: u64,
     },
@@ -122,9 +131,11 @@ pub enum Call {
         pd: u32,
     },
     Register(Registration),
+    /// With `same_pages`, the region keeps the memory that it has, wherever that is now.
     Reregister {
         key: u32,
         registration: Registration,
+        same_pages: bool,
     },
     Deregister {
         key: u32,

@@ -7,6 +7,9 @@ use super::route::Route;
 use super::{Agent, Chore, Halt, Peer, Wait, Waivers};
 use crate::fabric::{CqView, Fabric, Keys, Request, Requester, Unplaced};
 
+/// How many entries a sender looks through for unplaced payloads, before it asks the daemon.
+pub(super) const LONGEST_SEARCH: u32 = 256;
+
 pub(super) struct Attempt<'a, A> {
     pub fabric: &'static Fabric,
     pub qp: &'a QueuePair,
@@ -54,7 +57,9 @@ impl<A: Agent> Attempt<'_, A> {
         targets: &[Span],
         in_the_way: fn(u32) -> Halt,
     ) -> Result<(), Halt> {
-        let check = |cq: &CqView| match cq.unplaced(|report| report.may_overlap(targets)) {
+        let longest =
+            if self.waivers.contains(Waivers::SETTLED) { u32::MAX } else { LONGEST_SEARCH };
+        let check = |cq: &CqView| match cq.unplaced(longest, |report| report.may_overlap(targets)) {
             Unplaced::None => Ok(()),
             Unplaced::Some => Err(in_the_way(cq.config.handle)),
             Unplaced::Unknown => Err(Halt::Needs(Chore::Settle(cq.config.handle))),

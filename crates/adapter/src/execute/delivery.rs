@@ -11,7 +11,7 @@ use softib_transport::{
 };
 use softib_wire::{GRH_LENGTH, Grh};
 
-use super::attempt::Attempt;
+use super::attempt::{Attempt, LONGEST_SEARCH};
 use super::{Agent, Chore, Halt, Peer, Wait, Waivers, announce};
 use crate::fabric::{
     DISPLACED, Kind, Note, Report, SgeList, Side, Stage, Unplaced, index_of, timestamp,
@@ -45,9 +45,7 @@ impl<A: Agent> Attempt<'_, A> {
         if self.requester.stage() == Stage::Fresh && !targets.is_empty() {
             if self.may_stage(&targets) {
                 match self.complete_receive(receive, Some(&targets)) {
-                    // With nothing left to place, a poll is not worth waiting for.
-                    Err(Halt::Wait(Wait::Poll(_)))
-                        if self.route.cq.unplaced(|_| true) == Unplaced::None => {}
+                    Err(Halt::Wait(Wait::Poll(_))) if !self.poll_is_worth_waiting_for() => {}
                     outcome => return outcome,
                 }
             }
@@ -78,14 +76,14 @@ impl<A: Agent> Attempt<'_, A> {
     #[cold]
     fn for_lack_of(&self, missing: Sequence) -> Halt {
         let (peer, receives) = (&self.route.config.qp, &self.route.receives);
-        if peer.qp_type != QpType::Rc {
-            let behind = self.route.cq.occupied(Side::Receive) > 0;
-            if behind && receives.watch.given_up.load(Relaxed) != missing.value() {
-                return Halt::Wait(Wait::Repost(missing));
-            }
-            if receives.ring.has_posted(missing) {
-                return Halt::Restart;
-            }
+        if peer.qp_type != QpType::Rc
+            && self.route.cq.occupied(Side::Receive) > 0
+            && receives.watch.given_up.load(Relaxed) != missing.value()
+        {
+            return Halt::Wait(Wait::Repost(missing));
+        }
+        if receives.ring.has_posted(missing) {
+            return Halt::Restart;
         }
         Halt::Fault(Fault::ReceiverNotReady(peer.attributes.min_rnr_timer))
     }
@@ -150,6 +148,12 @@ impl<A: Agent> Attempt<'_, A> {
         self.segment.length as usize + GRH_LENGTH <= cq.ring(Side::Receive).stage.length() / 2
             && targets.iter().all(|target| target.address & DISPLACED == 0)
             && self.keys.allow_staging(cq.config.handle)
+    }
+
+    /// It is, unless the receiver has been so slow that the daemon placed its payloads.
+    fn poll_is_worth_waiting_for(&self) -> bool {
+        !self.waivers.contains(Waivers::SETTLED)
+            && self.route.cq.unplaced(LONGEST_SEARCH, |_| true) != Unplaced::None
     }
 
     fn place_directly(&mut self, mut targets: &mut [Span]) -> Result<(), Halt> {

@@ -79,6 +79,8 @@ bitflags::bitflags! {
     pub struct Waivers: u8 {
         const INVALIDATED = 1;
         const TURN = 1 << 1;
+        /// All payloads are placed that can be: the rest are with a receiver that is stopped.
+        const SETTLED = 1 << 2;
     }
 }
 

@@ -16,6 +16,10 @@ impl QpTag {
     pub fn new(qpn: u32, incarnation: u32) -> Self {
         Self(incarnation << INDEX_BITS | index_of(qpn))
     }
+
+    pub fn qp_index(self) -> u32 {
+        index_of(self.0)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

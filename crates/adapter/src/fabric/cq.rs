@@ -4,15 +4,12 @@
 //! one head would bounce between their caches. Together they hold no more than the CQ's depth.
 
 use serde::{Deserialize, Serialize};
-use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::{Acquire, Relaxed};
+use softib_shm::atomic::{AtomicU32, AtomicU64};
 use softib_shm::completion_ring::{Entry, Header, Progress, Reservation, Ring, Slot, Unavailable};
 use softib_shm::{Arena, Buffer, Line, Notifier, Published, shared_struct};
 
 use super::{Fabric, Report, Version};
-
-/// How many entries a sender looks through for unplaced payloads, before it asks the daemon.
-const LONGEST_SEARCH: u32 = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
@@ -68,6 +65,7 @@ impl RingPlace {
 
 #[derive(Clone, Copy)]
 pub struct RingView {
+    pub place: RingPlace,
     pub ring: Ring<'static>,
     pub stage: Buffer<'static>,
 }
@@ -77,6 +75,7 @@ impl RingView {
         let slots =
             arena.slice(place.offset() + size_of::<Header>() as u64, place.slots() as usize)?;
         Some(Self {
+            place,
             ring: Ring::new(arena.get(place.offset())?, slots, place.stage_bytes())?,
             stage: arena
                 .bytes(place.offset() + place.stage_start(), place.stage_bytes() as usize)?,
@@ -119,6 +118,8 @@ shared_struct! {
         /// Up to this position, producers need not count what the CQ holds.
         pub limit: Line<AtomicU32>,
         pub progress: Line<Progress>,
+        /// The place of the ring that the consumer is in. Those before it can be freed.
+        pub reading: Line<AtomicU64>,
     }
 
     pub struct CqRecord {
@@ -129,6 +130,16 @@ shared_struct! {
 }
 
 impl CqRecord {
+    /// For a new CQ.
+    pub fn reset(&self, handle: u32) {
+        for cursors in &self.sides {
+            cursors.limit.store(0, Relaxed);
+            cursors.progress.reset();
+        }
+        self.status.notifier.reset();
+        self.status.settled.store(0, Relaxed);
+        self.status.handle.store(handle, Relaxed);
+    }
     #[inline]
     pub fn is(&self, handle: u32) -> bool {
         self.status.handle.load(Relaxed) == handle
@@ -198,6 +209,13 @@ impl CqView {
     /// Divides the free entries between the sides. False if there are none.
     #[cold]
     fn share_out_room(&self, side: Side) -> bool {
+        // Positions wrap, so the mark must not fall too far behind.
+        let consumed = self.record.side(Side::Receive).progress.consumed();
+        let stale = |settled| {
+            (1 << 30..1 << 31).contains(&consumed.wrapping_sub(settled)).then_some(consumed)
+        };
+        let _ = self.record.status.settled.fetch_update(Relaxed, Relaxed, stale);
+
         let heads = [side, side.other()].map(|side| self.ring(side).ring.head());
         let used = self.occupied(side).saturating_add(self.occupied(side.other()));
         let free = self.config.depth.saturating_sub(used);
@@ -220,12 +238,12 @@ impl CqView {
         }
     }
 
-    /// Whether any unplaced payload `matters`.
-    pub fn unplaced(&self, matters: impl Fn(&Report) -> bool) -> Unplaced {
+    /// Whether any unplaced payload `matters`, judging by at most `longest` entries.
+    pub fn unplaced(&self, longest: u32, matters: impl Fn(&Report) -> bool) -> Unplaced {
         let ring = &self.ring(Side::Receive).ring;
         let first = self.unsettled_from();
         let count = ring.head().wrapping_sub(first);
-        let searched = count.min(LONGEST_SEARCH);
+        let searched = count.min(longest).min(ring.capacity());
         let mut entries = (0..searched).filter_map(|step| ring.entry(first.wrapping_add(step)));
         if entries.any(|entry| entry.is_unplaced() && matters(&Report::unpack(entry.body))) {
             Unplaced::Some

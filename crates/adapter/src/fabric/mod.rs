@@ -21,10 +21,11 @@ use softib_shm::{Arena, Doorbell, Gates, Line, Published, Shared, shared_struct}
 
 pub use completion::{Kind, Note, QpTag, Report};
 pub use cq::{CqConfig, CqRecord, CqView, RingPlace, RingView, Side, Unplaced};
-pub use keys::{DISPLACED, KeyEntry, KeyRecord, Keys, PlacementKeys};
+pub use keys::{DISPLACED, KeyEntry, KeyRecord, Keys};
 pub use qp::{Capacities, Explanation, QpConfig, QpRecord, Requester, Stage, Traffic};
 pub use receive_queue::{ReceivePlace, ReceiveView};
 pub use request::{Request, SendPlace, SendRing, SgeList};
+pub(crate) use request::{pack_sge, unpack_sge};
 
 /// QP numbers and CQ handles are an index into their table, under a generation.
 pub const INDEX_BITS: u32 = CLAIMANT_BITS;

@@ -88,7 +88,35 @@ pub enum Stage {
     Executed,
 }
 
+impl QpRecord {
+    /// For a new QP.
+    pub fn reset(&self) {
+        let requester = &*self.requester;
+        for word in [&requester.tail, &requester.psn, &requester.target] {
+            word.store(0, Relaxed);
+        }
+        requester.discard_queued();
+        requester.traffic.clear();
+        self.responder.traffic.clear();
+        self.responder.expected.store(0, Relaxed);
+        self.explanation.store(0, Relaxed);
+    }
+
+    /// Requests that it has completed or served.
+    pub fn messages(&self) -> u64 {
+        self.requester.traffic.messages().saturating_add(self.responder.traffic.messages())
+    }
+}
+
 impl Requester {
+    /// Leaves the queue empty and the lease free, whoever held it.
+    pub fn discard_queued(&self) {
+        self.head.store(self.tail.load(Relaxed), Relaxed);
+        self.set_stage(Stage::Fresh);
+        self.held.store(0, Relaxed);
+        self.watched.store(0, Relaxed);
+        self.lease.release();
+    }
     #[inline]
     pub fn stage(&self) -> Stage {
         match self.stage.load(Relaxed) {
@@ -164,7 +192,7 @@ impl Traffic {
         self.bytes.load(Relaxed)
     }
 
-    pub fn clear(&self) {
+    fn clear(&self) {
         self.messages.store(0, Relaxed);
         self.bytes.store(0, Relaxed);
     }

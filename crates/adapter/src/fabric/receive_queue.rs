@@ -5,10 +5,11 @@ use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::receive_ring::{Receive, Ring, Sequence};
 use softib_shm::{Arena, Line, shared_struct};
-use softib_transport::limits;
+use softib_transport::{Access, KeyFault, KeyTable, KeyUser, Sge, Spans, limits};
 
-use super::SgeList;
+use super::keys::PlacementKeys;
 use super::request::unpack_sge;
+use super::{Fabric, Report, SgeList};
 
 shared_struct! {
     pub struct Senders {
@@ -75,6 +76,24 @@ impl ReceiveView {
     #[inline]
     pub fn read_list(&self, receive: Receive, list: &mut SgeList) {
         self.ring.list(receive).for_each(|words| list.push(unpack_sge(words)));
+    }
+
+    /// The memory that an unplaced completion's payload is for, given its receive's `list`.
+    #[inline]
+    pub fn destination(
+        fabric: &'static Fabric,
+        pd: u32,
+        list: &[Sge],
+        report: &Report,
+        spans: &mut Spans,
+    ) -> Result<(), KeyFault> {
+        PlacementKeys(fabric).resolve_list(
+            KeyUser::Local { pd },
+            Access::LOCAL_WRITE,
+            list,
+            report.payload(),
+            spans,
+        )
     }
 
     /// Whether taking `receive` leaves fewer than the SRQ's limit.

@@ -1,1 +1,15 @@
+//! A program's side of the adapter: its place on the fabric, and the queues that it posts to and
+//! polls. Posting and polling never wait for another program.
 
+mod agent;
+mod completion_queue;
+mod queue_pair;
+mod receive_queue;
+mod sender;
+mod session;
+
+pub use completion_queue::{Completion, CompletionQueue};
+pub use queue_pair::QueuePair;
+pub use receive_queue::{ReceivePosting, ReceiveQueue};
+pub use sender::SendPosting;
+pub use session::{Session, complain};

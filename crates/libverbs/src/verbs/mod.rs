@@ -1,11 +1,76 @@
 //! The verbs that act on a device.
+//!
+//! Each export converts its arguments, calls the adapter and maps the error. All of them rely on
+//! the caller for what the man pages ask: pointers to attributes and lists are valid, and no
+//! object is destroyed while another thread uses it. Control verbs check that an object is live;
+//! the data path, like a provider's, does not.
 
-use std::ffi::CStr;
+mod address;
+mod attachment;
+mod cq;
+mod cq_ex;
+mod device;
+mod events;
+mod held;
+mod memory;
+mod object;
+mod post;
+mod qp;
+mod qp_attributes;
+mod query;
+mod srq;
+mod wr;
 
-/// The directory that holds this node's view of `/sys` and `/dev`.
-pub fn sysfs_root() -> Option<&'static CStr> {
-    // SAFETY: the name is a C string.
-    let root = unsafe { libc::getenv(c"SOFTIB_SYSFS_ROOT".as_ptr()) };
-    // SAFETY: glibc never frees the strings of the environment.
-    (!root.is_null()).then(|| unsafe { CStr::from_ptr(root) })
+use std::ffi::c_int;
+
+use softib_adapter::control::Failure;
+
+pub use attachment::{attached_session, sysfs_root};
+
+use crate::errno;
+
+/// For verbs that return an errno. Like libibverbs, they also set the variable.
+fn errno_of(call: impl FnOnce() -> Result<(), Failure>) -> c_int {
+    call().map_or_else(|failure| errno::fail(failure.errno, failure.errno), |()| 0)
+}
+
+/// For verbs that return -1 and set `errno`.
+fn minus_one_on_failure(call: impl FnOnce() -> Result<c_int, Failure>) -> c_int {
+    call().unwrap_or_else(|failure| errno::fail(failure.errno, -1))
+}
+
+/// For verbs that return null and set `errno`.
+fn null_on_failure<T>(call: impl FnOnce() -> Result<*mut T, Failure>) -> *mut T {
+    call().unwrap_or_else(|failure| errno::fail(failure.errno, std::ptr::null_mut()))
+}
+
+fn unsupported(what: &str) -> Failure {
+    Failure::new(libc::EOPNOTSUPP, format!("{what} is not supported"))
+}
+
+fn require(valid: bool, otherwise: &str) -> Result<(), Failure> {
+    if valid { Ok(()) } else { Err(Failure::invalid(otherwise)) }
+}
+
+/// A structure that the caller passes by pointer.
+///
+/// # Safety
+/// `pointer` is null or valid, and nothing else uses its target during the call.
+unsafe fn argument<'a, T>(pointer: *mut T) -> Result<&'a mut T, Failure> {
+    // SAFETY: the caller's promise.
+    unsafe { pointer.as_mut() }.ok_or_else(|| Failure::invalid("an argument is null"))
+}
+
+/// Gives `value` to a caller that may have been built with a shorter or a longer form of it.
+///
+/// # Safety
+/// `out` is null or has `size` writable bytes.
+unsafe fn write_sized<T>(out: *mut T, size: usize, value: &T) -> Result<(), Failure> {
+    require(!out.is_null(), "an argument is null")?;
+    // SAFETY: the caller's promise; no more than `value` has is read.
+    unsafe {
+        out.cast::<u8>().write_bytes(0, size);
+        out.cast::<u8>().copy_from(std::ptr::from_ref(value).cast(), size.min(size_of::<T>()));
+    }
+    Ok(())
 }

@@ -1,0 +1,92 @@
+//! Executing requests in the process that posted them.
+
+use std::cell::Cell;
+
+use softib_shm::{Buffer, CopyError, Direction, Transfer};
+use softib_transport::Span;
+
+use super::Session;
+use crate::execute::{Agent, MoveError, Peer};
+use crate::fabric::{Bell, DISPLACED, MemberId};
+
+pub(super) struct OwnAgent(pub &'static Session);
+
+/// Memory of this process that a request names.
+#[inline]
+pub(super) fn own_buffer(address: u64, length: usize) -> Result<Buffer<'static>, MoveError> {
+    if address & DISPLACED != 0 {
+        return Err(MoveError::OutOfReach);
+    }
+    // SAFETY: the address has passed a key check, or is inline data. Whoever posted the request
+    // vouched for such memory until the request completes.
+    Ok(unsafe { Buffer::at(address, length) })
+}
+
+impl OwnAgent {
+    fn thread_id(&self) -> u32 {
+        // Kept under the member, because a forked child has another id.
+        thread_local!(static KNOWN: Cell<(MemberId, u32)> = const { Cell::new((MemberId(0), 0)) });
+        let member = self.0.welcome.member;
+        if KNOWN.get().0 != member {
+            KNOWN.set((member, rustix::thread::gettid().as_raw_nonzero().get() as u32));
+        }
+        KNOWN.get().1
+    }
+}
+
+impl Agent for OwnAgent {
+    #[inline]
+    fn load(&mut self, address: u64, into: Buffer<'_>) -> Result<(), MoveError> {
+        own_buffer(address, into.length()).map(|own| into.copy_from(own))
+    }
+
+    fn store(&mut self, address: u64, bytes: Buffer<'_>) -> Result<(), MoveError> {
+        own_buffer(address, bytes.length()).map(|own| own.copy_from(bytes))
+    }
+
+    fn exchange(
+        &mut self,
+        direction: Direction,
+        here: Buffer<'_>,
+        peer: Peer<'_>,
+    ) -> Result<(), MoveError> {
+        let session = self.0;
+        let memory = session
+            .peer(peer.member)
+            .filter(|_| peer.address & DISPLACED == 0)
+            .ok_or(MoveError::OutOfReach)?;
+        let transfer =
+            Transfer { direction, own: here, peer_address: peer.address, ordered: peer.ordered };
+        let subject = u64::from(peer.member.0) | if peer.atomic { MemberId::ATOMIC } else { 0 };
+        let gates = &session.fabric.member(session.welcome.member).gates;
+        match gates
+            .with(self.thread_id(), subject, |gate| memory.copy(transfer, gate, peer.allowed))
+        {
+            Some(Ok(())) => Ok(()),
+            Some(Err(CopyError::Forbidden)) => {
+                session.set_peer(peer.member, None);
+                Err(MoveError::OutOfReach)
+            }
+            // The kernel does not say at which end; the daemon's two copies will.
+            None | Some(Err(CopyError::Unmapped)) => Err(MoveError::OutOfReach),
+            Some(Err(error)) => Err(MoveError::Responder(error)),
+        }
+    }
+
+    fn transfer(
+        &mut self,
+        direction: Direction,
+        span: Span,
+        peer: Peer<'_>,
+    ) -> Result<(), MoveError> {
+        self.exchange(direction, own_buffer(span.address, span.length as usize)?, peer)
+    }
+
+    fn send_event(&mut self, channel: u32, cq: u32) -> bool {
+        self.0.send_event(channel, cq)
+    }
+
+    fn ring(&mut self, bell: Bell) {
+        self.0.ring(bell);
+    }
+}

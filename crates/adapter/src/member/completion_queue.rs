@@ -1,0 +1,286 @@
+//! The owner's side of a completion queue.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use softib_shm::SpinLock;
+use softib_shm::completion_ring::{Consumer, Entry, Placing};
+use softib_shm::receive_ring::Receive;
+use softib_transport::Status;
+
+use super::{QueuePair, Session};
+use crate::control::{Call, CqRequest, Failure};
+use crate::fabric::{CqRecord, CqView, Kind, QpTag, Report, RingPlace, RingView, Side};
+
+/// Completions in a row from one side, before the other gets its turn.
+const LONGEST_RUN: u32 = 32;
+/// Empty polls between looks at the producers' cache lines, for a producer that has stalled.
+const POLLS_PER_INSPECTION: u32 = 128;
+/// Empty polls between offers of the processor, which the peer or the daemon may need.
+const POLLS_PER_YIELD: u32 = 2048;
+/// How long a producer may hold up the completions behind its own: a few of the largest copies.
+const PATIENCE: Duration = Duration::from_micros(250);
+const RETRIES_PER_POLL: usize = 4;
+
+/// A polled completion. The report's token is the `wr_id`.
+#[derive(Clone, Copy, Debug)]
+pub struct Completion {
+    pub side: Side,
+    pub qpn: u32,
+    pub report: Report,
+}
+
+struct Reader {
+    consumer: Consumer<'static>,
+    view: RingView,
+}
+
+struct Polling {
+    readers: [Reader; 2],
+    qps: FxHashMap<QpTag, Arc<QueuePair>>,
+    /// Counts completions. Sends go first, except in every other run.
+    served: u32,
+    empty_polls: u32,
+}
+
+pub struct CompletionQueue {
+    session: &'static Session,
+    pub handle: u32,
+    record: &'static CqRecord,
+    /// Its owner may sleep after an empty poll, so an empty poll must be right.
+    has_channel: bool,
+    overrun_explained: AtomicBool,
+    polling: SpinLock<Polling>,
+    has_stalled: AtomicBool,
+    stalled: SpinLock<VecDeque<Arc<QueuePair>>>,
+}
+
+impl CompletionQueue {
+    pub fn create(session: &'static Session, request: CqRequest) -> Result<Arc<Self>, Failure> {
+        let handle = session.create(&Call::CreateCq(request))?;
+        let Some(view) = CqView::open(session.fabric, handle) else {
+            session.call(&Call::DestroyCq { cq: handle })?;
+            return Err(Failure::new(
+                libc::ENOMEM,
+                "the CQ lies beyond the shared memory that this process could map",
+            ));
+        };
+        let readers = Side::BOTH.map(|side| Reader::new(*view.ring(side), view.record, side));
+        Ok(Arc::new(Self {
+            session,
+            handle,
+            record: view.record,
+            has_channel: request.channel.is_some(),
+            overrun_explained: AtomicBool::new(false),
+            polling: SpinLock::new(Polling {
+                readers,
+                qps: FxHashMap::default(),
+                served: 0,
+                empty_polls: 0,
+            }),
+            has_stalled: AtomicBool::new(false),
+            stalled: SpinLock::default(),
+        }))
+    }
+
+    pub(super) fn attach(&self, tag: QpTag, qp: Arc<QueuePair>) {
+        self.polling.lock().qps.insert(tag, qp);
+    }
+
+    pub(super) fn detach(&self, tag: QpTag) {
+        self.polling.lock().qps.remove(&tag);
+    }
+
+    /// For a CQ whose device was closed under it: it and its QPs keep each other alive.
+    pub fn detach_all(&self) {
+        self.polling.lock().qps.clear();
+        self.stalled.lock().clear();
+    }
+
+    pub(super) fn retry_when_polled(&self, qp: Arc<QueuePair>) {
+        let mut stalled = self.stalled.lock();
+        stalled.push_back(qp);
+        self.has_stalled.store(true, Relaxed);
+    }
+
+    pub(super) fn stop_retrying(&self, qpn: u32) {
+        self.stalled.lock().retain(|qp| qp.number != qpn);
+    }
+
+    #[cold]
+    fn retry_stalled(&self) {
+        let count = self.stalled.lock().len().clamp(1, RETRIES_PER_POLL);
+        for _ in 0..count {
+            let mut stalled = self.stalled.lock();
+            let qp = stalled.pop_front();
+            self.has_stalled.store(!stalled.is_empty(), Relaxed);
+            drop(stalled);
+            qp.into_iter().for_each(QueuePair::retry);
+        }
+    }
+
+    pub fn arm(&self, solicited_only: bool) -> Result<(), Failure> {
+        self.session.check_not_inherited()?;
+        self.record.status.notifier.arm(solicited_only);
+        Ok(())
+    }
+
+    /// Hands up to `most` completions to `each`, and counts them. `None` in a forked child.
+    #[inline]
+    pub fn poll(&self, most: usize, mut each: impl FnMut(usize, &Completion)) -> Option<usize> {
+        if self.session.is_inherited() {
+            return None;
+        }
+        if self.has_stalled.load(Relaxed) {
+            self.retry_stalled();
+        }
+        let mut guard = self.polling.lock();
+        let (polling, mut count) = (&mut *guard, 0);
+        while count < most {
+            let first = if polling.served % (2 * LONGEST_RUN) < LONGEST_RUN {
+                Side::Send
+            } else {
+                Side::Receive
+            };
+            let mut peek =
+                |side: Side| Some((side, polling.readers[side as usize].consumer.peek()?));
+            let Some((side, entry)) = peek(first).or_else(|| peek(first.other())) else {
+                let thorough = self.has_channel
+                    || (count == 0
+                        && polling.empty_polls % POLLS_PER_INSPECTION == POLLS_PER_INSPECTION - 1);
+                if self.unblock(polling, thorough) { continue } else { break }
+            };
+            // A send's completion comes before that of the reply, unless sends are all that comes.
+            polling.served = if side == first { polling.served.wrapping_add(1) } else { 0 };
+            if let Some(completion) = self.consume(polling, side, &entry) {
+                each(count, &completion);
+                count += 1;
+            }
+        }
+        polling.empty_polls = if count == 0 { polling.empty_polls.wrapping_add(1) } else { 0 };
+        if polling.empty_polls % POLLS_PER_YIELD == POLLS_PER_YIELD - 1 {
+            drop(guard);
+            self.explain_overrun();
+            rustix::thread::sched_yield();
+        }
+        Some(count)
+    }
+
+    /// `None` for an entry that the program is not to see.
+    #[inline]
+    fn consume(&self, polling: &mut Polling, side: Side, entry: &Entry) -> Option<Completion> {
+        let reader = &mut polling.readers[side as usize];
+        let mut report = Report::unpack(entry.body);
+        let unplaced = entry.is_unplaced() && self.begin_placing(&reader.consumer);
+        let qp = polling.qps.get(&report.tag).filter(|qp| match side {
+            Side::Send => {
+                qp.retired.store(report.immediate.wrapping_add(1), Relaxed);
+                true
+            }
+            Side::Receive => {
+                finish_receive(qp, &reader.view, unplaced.then_some(entry), &mut report)
+            }
+        });
+        reader.consumer.advance(entry);
+        let qp = qp?;
+        if report.status != Status::Success {
+            qp.explain(report.token, report.status);
+        }
+        Some(Completion { side, qpn: qp.number, report })
+    }
+
+    /// Whether the payload is ours to place, rather than placed by the daemon.
+    #[inline]
+    fn begin_placing(&self, consumer: &Consumer<'_>) -> bool {
+        loop {
+            match consumer.begin_placing() {
+                Placing::Done => return false,
+                Placing::Wait if !self.session.daemon_is_gone() => rustix::thread::sched_yield(),
+                Placing::Mine | Placing::Wait => return true,
+            }
+        }
+    }
+
+    /// Gets past the end of a ring or, if `thorough`, past a stalled producer. True if it did.
+    #[inline]
+    fn unblock(&self, polling: &mut Polling, thorough: bool) -> bool {
+        Side::BOTH.into_iter().any(|side| {
+            let reader = &mut polling.readers[side as usize];
+            match reader.consumer.successor() {
+                Some(place) => self.follow(reader, side, RingPlace(place)),
+                None => thorough && reader.consumer.is_held_up() && reader.wait_or_cancel(),
+            }
+        })
+    }
+
+    #[cold]
+    fn follow(&self, reader: &mut Reader, side: Side, place: RingPlace) -> bool {
+        let next = RingView::open(&self.session.fabric.arena, place)
+            .filter(|_| place != reader.view.place);
+        next.map(|view| *reader = Reader::new(view, self.record, side)).is_some()
+    }
+
+    /// An overrun leaves no room for an error completion, so it is explained by itself.
+    #[cold]
+    pub fn explain_overrun(&self) {
+        if let Some(CqView { config, .. }) = CqView::open(self.session.fabric, self.handle)
+            && config.failed
+            && !self.overrun_explained.swap(true, Relaxed)
+        {
+            let (handle, depth) = (config.handle, config.depth);
+            self.session.explain(&format!(
+                "CQ {handle:#x}: overrun: a completion came while all its {depth} entries were waiting to be polled"
+            ));
+        }
+    }
+}
+
+impl Reader {
+    fn new(view: RingView, record: &'static CqRecord, side: Side) -> Self {
+        record.side(side).reading.store(view.place.0, std::sync::atomic::Ordering::Release);
+        Self { consumer: Consumer::new(view.ring, &record.side(side).progress), view }
+    }
+
+    /// True if the consumer can go on.
+    #[cold]
+    fn wait_or_cancel(&mut self) -> bool {
+        let (position, deadline) = (self.consumer.position(), Instant::now() + PATIENCE);
+        let passed = |reader: &mut Self| {
+            reader.consumer.peek().is_some() || reader.consumer.position() != position
+        };
+        while !passed(self) {
+            if Instant::now() > deadline {
+                self.consumer.cancel_oldest();
+                return passed(self);
+            }
+            std::hint::spin_loop();
+        }
+        true
+    }
+}
+
+/// Turns the report's token into the receive's `wr_id`. False if nothing is to be reported.
+#[inline]
+fn finish_receive(
+    qp: &QueuePair,
+    ring: &RingView,
+    unplaced: Option<&Entry>,
+    report: &mut Report,
+) -> bool {
+    if report.kind == Kind::Returned {
+        qp.receives.offer_again(Receive(report.token));
+        return false;
+    }
+    let mut carrier = *report;
+    let payload = unplaced.and_then(|entry| ring.payload(entry, &mut carrier));
+    let Some((wr_id, placed)) = qp.receives.finish(report, payload) else { return false };
+    report.token = wr_id;
+    if !placed || unplaced.is_some() != payload.is_some() {
+        report.status = Status::LocalProtection;
+    }
+    true
+}

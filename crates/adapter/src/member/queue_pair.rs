@@ -1,0 +1,187 @@
+//! The owner's side of a queue pair.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+
+use softib_shm::SpinLock;
+use softib_transport::{AttributeMask, Modification, PostError, QpState, QpType, Status};
+
+use super::sender::Sender;
+use super::{CompletionQueue, ReceivePosting, ReceiveQueue, SendPosting, Session};
+use crate::control::{Call, Failure, QpRequest};
+use crate::execute::{Executor, Own};
+use crate::fabric::{self, Capacities, Explanation, QpRecord, QpTag, SendRing};
+
+pub struct QueuePair {
+    pub(super) session: &'static Session,
+    pub number: u32,
+    pub qp_type: QpType,
+    pub capacities: Capacities,
+    pub(super) record: &'static QpRecord,
+    sender: SpinLock<Sender>,
+    /// One past the newest request that has been polled. Only up to here are slots free.
+    pub(super) retired: AtomicU32,
+    pub(super) send_cq: Arc<CompletionQueue>,
+    receive_cq: Arc<CompletionQueue>,
+    pub(super) receives: Arc<ReceiveQueue>,
+    has_srq: bool,
+    in_reset: AtomicBool,
+    destroyed: AtomicBool,
+    explained: AtomicBool,
+}
+
+impl QueuePair {
+    pub fn create(
+        session: &'static Session,
+        request: QpRequest,
+        [send_cq, receive_cq]: [Arc<CompletionQueue>; 2],
+        srq: Option<Arc<ReceiveQueue>>,
+    ) -> Result<Arc<Self>, Failure> {
+        let number = session.create(&Call::CreateQp(request))?;
+        let open = || {
+            let own = Own::read(session.fabric, number)?;
+            let (config, has_srq) = (own.config, srq.is_some());
+            let capacities = Capacities {
+                send_depth: config.sends.depth,
+                send_sges: config.sends.sges.into(),
+                receive_depth: if has_srq { 0 } else { config.receives.depth },
+                receive_sges: if has_srq { 0 } else { config.receives.sges.into() },
+                inline_bytes: request.capacities.inline_bytes,
+            };
+            let sender = Sender {
+                executor: Executor::new(session.fabric, own),
+                ring: SendRing::open(&session.fabric.arena, config.sends)?,
+                tail: 0,
+                inline: vec![0; config.sends.slots() * capacities.inline_bytes as usize],
+                listed: false,
+            };
+            let qp = Arc::new(Self {
+                session,
+                number,
+                qp_type: request.qp_type,
+                capacities,
+                record: session.fabric.qp(number),
+                sender: SpinLock::new(sender),
+                retired: AtomicU32::new(0),
+                send_cq,
+                receive_cq,
+                receives: srq
+                    .or_else(|| ReceiveQueue::open(session, config.receives, request.pd).ok())?,
+                has_srq,
+                in_reset: AtomicBool::new(true),
+                destroyed: AtomicBool::new(false),
+                explained: AtomicBool::new(false),
+            });
+            qp.attach(config.tag);
+            Some(qp)
+        };
+        open().ok_or_else(|| {
+            let _ = session.call(&Call::DestroyQp { qpn: number });
+            Failure::new(
+                libc::ENOMEM,
+                "the QP lies beyond the shared memory that this process could map",
+            )
+        })
+    }
+
+    fn attach(self: &Arc<Self>, tag: QpTag) {
+        self.send_cq.attach(tag, self.clone());
+        self.receive_cq.attach(tag, self.clone());
+    }
+
+    /// From here on, completions under `tag` are dropped when they are polled.
+    fn detach(&self, tag: QpTag) {
+        self.send_cq.detach(tag);
+        self.receive_cq.detach(tag);
+    }
+
+    pub fn modify(self: &Arc<Self>, change: Modification) -> Result<(), Failure> {
+        // With this lock, no thread of ours holds the lease.
+        let mut sender = self.sender.lock();
+        let old_tag = sender.executor.own().config.tag;
+        self.session.call(&Call::ModifyQp { qpn: self.number, change })?;
+        while !sender.executor.refresh() && !self.session.daemon_is_gone() {
+            rustix::thread::sched_yield();
+        }
+        let config = sender.executor.own().config;
+        self.in_reset.store(config.qp.state() == QpState::Reset, Relaxed);
+        if config.tag != old_tag {
+            self.detach(old_tag);
+            self.receives.discard(self.number, !self.has_srq);
+            self.retired.store(sender.tail, Relaxed);
+            self.explained.store(false, Relaxed);
+            self.attach(config.tag);
+        }
+        if change.mask.contains(AttributeMask::DEST_QPN) {
+            self.session.prepare_peer(config.qp.attributes.dest_qpn);
+        }
+        Ok(())
+    }
+
+    pub fn destroy(&self) -> Result<(), Failure> {
+        let sender = self.sender.lock();
+        self.session.destroy(&Call::DestroyQp { qpn: self.number })?;
+        self.destroyed.store(true, Relaxed);
+        self.detach(sender.executor.own().config.tag);
+        if self.has_srq {
+            self.receives.discard(self.number, false);
+        }
+        if sender.listed {
+            self.send_cq.stop_retrying(self.number);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn begin_sends(self: &Arc<Self>) -> Result<SendPosting<'_>, PostError> {
+        if self.session.is_inherited() {
+            return Err(PostError::Invalid);
+        }
+        Ok(SendPosting::begin(self, self.sender.lock()))
+    }
+
+    #[inline]
+    pub fn begin_receives(&self) -> Result<ReceivePosting<'_>, PostError> {
+        if self.has_srq {
+            return Err(PostError::Invalid);
+        }
+        if self.in_reset.load(Relaxed) {
+            return Err(PostError::State(QpState::Reset));
+        }
+        self.receives.begin_posting()
+    }
+
+    /// Tries the queued requests again, for a poll that has taken the QP off its list.
+    pub(super) fn retry(self: Arc<Self>) {
+        match self.sender.try_lock() {
+            Some(_) if self.destroyed.load(Relaxed) => {}
+            Some(mut sender) => {
+                sender.listed = false;
+                drop(SendPosting::begin(&self, sender));
+            }
+            None => self.send_cq.retry_when_polled(self.clone()),
+        }
+    }
+
+    /// Prints the cause of the QP's first error completion.
+    #[cold]
+    pub(super) fn explain(&self, wr_id: u64, status: Status) {
+        if self.explained.swap(true, Relaxed) {
+            return;
+        }
+        let offset = self.record.explanation.load(Acquire);
+        let recorded = self.session.fabric.arena.get::<Explanation>(offset).filter(|_| offset != 0);
+        let cause = recorded.and_then(|record| fabric::read::<String, 63>(record)?.0);
+        let text = match (status, cause) {
+            (Status::Flushed, Some(cause)) => format!("flushed after an earlier failure: {cause}"),
+            (Status::Flushed, None) => "flushed: the program moved the QP to ERR".to_owned(),
+            (_, Some(cause)) => cause,
+            (_, None) => {
+                "local protection error: the receive's key went while its message was arriving"
+                    .to_owned()
+            }
+        };
+        self.session.explain(&format!("QP {:#x} wr_id {wr_id}: {text}", self.number));
+    }
+}

@@ -1,0 +1,201 @@
+//! The owner's side of a receive queue.
+//!
+//! It keeps its own copy of every receive, so what it writes to never comes from shared memory.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use softib_shm::atomic::Ordering::Relaxed;
+use softib_shm::receive_ring::{Receive, Sequence};
+use softib_shm::{Buffer, SpinGuard, SpinLock};
+use softib_transport::{PostError, Sge, Spans};
+
+use super::Session;
+use super::agent::own_buffer;
+use crate::control::{Call, Failure, Reply};
+use crate::fabric::{
+    Bell, ReceivePlace, ReceiveView, Report, SgeList, index_of, pack_sge, unpack_sge,
+};
+
+#[derive(Clone, Copy, Default)]
+struct Slot {
+    wr_id: u64,
+    /// The slot's latest receive.
+    receive: Receive,
+    outstanding: bool,
+}
+
+struct Slots {
+    slots: Vec<Slot>,
+    /// `place.sges` entries for each slot. As plain words, untouched ones take no memory.
+    lists: Vec<[u64; 2]>,
+    free: VecDeque<u16>,
+    last_posted: Sequence,
+}
+
+pub struct ReceiveQueue {
+    session: &'static Session,
+    pub place: ReceivePlace,
+    pd: u32,
+    view: ReceiveView,
+    slots: SpinLock<Slots>,
+}
+
+/// Holds the queue for a list of receives.
+pub struct ReceivePosting<'a> {
+    queue: &'a ReceiveQueue,
+    slots: SpinGuard<'a, Slots>,
+}
+
+impl ReceiveQueue {
+    pub fn create_shared(
+        session: &'static Session,
+        pd: u32,
+        depth: u32,
+        sges: u32,
+    ) -> Result<Arc<Self>, Failure> {
+        match session.call(&Call::CreateSrq { pd, depth, sges })? {
+            Reply::Srq(place) => Self::open(session, place, pd)
+                .inspect_err(|_| drop(session.call(&Call::DestroySrq { srq: place.id }))),
+            reply => Err(Failure::unexpected(&reply)),
+        }
+    }
+
+    pub(super) fn open(
+        session: &'static Session,
+        place: ReceivePlace,
+        pd: u32,
+    ) -> Result<Arc<Self>, Failure> {
+        let view =
+            ReceiveView::open(&session.fabric.arena, place).ok_or(rustix::io::Errno::NOMEM)?;
+        let slots = Slots {
+            slots: vec![Slot::default(); place.depth as usize],
+            lists: vec![[0; 2]; place.depth as usize * usize::from(place.sges)],
+            free: (0..place.depth).map(|slot| slot as u16).collect(),
+            last_posted: Sequence::default(),
+        };
+        Ok(Arc::new(Self { session, place, pd, view, slots: SpinLock::new(slots) }))
+    }
+
+    pub fn limit(&self) -> u32 {
+        self.view.watch.limit.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn begin_posting(&self) -> Result<ReceivePosting<'_>, PostError> {
+        if self.session.is_inherited() {
+            return Err(PostError::Invalid);
+        }
+        Ok(ReceivePosting { queue: self, slots: self.slots.lock() })
+    }
+
+    #[inline]
+    fn copy_list(&self, slots: &Slots, receive: Receive, list: &mut SgeList) {
+        let words = &slots.lists[receive.slot() * usize::from(self.place.sges)..][..receive.sges()];
+        words.iter().for_each(|words| list.push(unpack_sge(*words)));
+    }
+
+    /// Ends the receive that a completion names, and places its payload. Gives the `wr_id` and
+    /// whether the payload could be placed, or `None` if there is no such receive.
+    #[inline]
+    pub(super) fn finish(
+        &self,
+        report: &Report,
+        payload: Option<Buffer<'_>>,
+    ) -> Option<(u64, bool)> {
+        let receive = Receive(report.token);
+        let mut slots = self.slots.lock();
+        let wr_id = slots.release(receive)?;
+        let Some(mut payload) = payload else { return Some((wr_id, true)) };
+        let (mut list, mut spans) = (SgeList::new(), Spans::new());
+        self.copy_list(&slots, receive, &mut list);
+        drop(slots);
+        let placed =
+            ReceiveView::destination(self.session.fabric, self.pd, &list, report, &mut spans)
+                .is_ok()
+                && spans.iter().all(|span| {
+                    let piece = payload.split_off(span.length as usize);
+                    own_buffer(span.address, piece.length()).map(|own| own.copy_from(piece)).is_ok()
+                });
+        Some((wr_id, placed && payload.length() == 0))
+    }
+
+    /// Puts a receive whose sender failed at the back of the queue.
+    #[cold]
+    pub(super) fn offer_again(&self, receive: Receive) {
+        let mut posting = ReceivePosting { queue: self, slots: self.slots.lock() };
+        if let Some(wr_id) = posting.slots.release(receive) {
+            let mut list = SgeList::new();
+            self.copy_list(&posting.slots, receive, &mut list);
+            // SAFETY: the program vouched for these buffers, and has not had them back.
+            let _ = unsafe { posting.post(wr_id, &list) };
+        }
+    }
+
+    /// Frees, without completions, the receives that were taken for a QP that is reset or gone.
+    /// With `all`, also those still on offer.
+    pub(super) fn discard(&self, qpn: u32, all: bool) {
+        let (mut slots, ring) = (self.slots.lock(), &self.view.ring);
+        if all {
+            (0..self.place.depth).map_while(|_| ring.take_next(0, 0)).for_each(drop);
+            self.view.end_turn(slots.last_posted);
+        }
+        for index in 0..slots.slots.len() {
+            let receive = slots.slots[index].receive;
+            let claim = ring.claim(index).filter(|claim| claim.sequence == receive.sequence());
+            if all || claim.is_some_and(|claim| claim.receiver == index_of(qpn)) {
+                slots.release(receive);
+            }
+        }
+    }
+}
+
+impl Slots {
+    #[inline]
+    fn release(&mut self, receive: Receive) -> Option<u64> {
+        let slot = self
+            .slots
+            .get_mut(receive.slot())
+            .filter(|slot| slot.outstanding && slot.receive == receive)?;
+        slot.outstanding = false;
+        self.free.push_back(receive.slot() as u16);
+        Some(slot.wr_id)
+    }
+}
+
+impl ReceivePosting<'_> {
+    /// # Safety
+    /// Registered memory that `list` names must be ours to write until the receive completes.
+    #[inline]
+    pub unsafe fn post(&mut self, wr_id: u64, list: &[Sge]) -> Result<(), PostError> {
+        let (slots, sges) = (&mut *self.slots, usize::from(self.queue.place.sges));
+        if list.len() > sges {
+            return Err(PostError::TooManySges);
+        }
+        let index = slots.free.pop_front().ok_or(PostError::Full)?;
+        slots.last_posted = slots.last_posted.offset(1);
+        let receive = Receive::new(slots.last_posted, index, list.len() as u8);
+        let previous = std::mem::replace(
+            &mut slots.slots[receive.slot()],
+            Slot { wr_id, receive, outstanding: true },
+        );
+        for (words, sge) in slots.lists[receive.slot() * sges..].iter_mut().zip(list) {
+            *words = pack_sge(sge);
+        }
+        self.queue.view.ring.post(receive, previous.receive.sequence(), list.iter().map(pack_sge));
+        Ok(())
+    }
+}
+
+impl Drop for ReceivePosting<'_> {
+    /// There is no fence before this look at the flag. The daemon makes up for that by looking at
+    /// the queue once more, a moment after it has set the flag.
+    #[inline]
+    fn drop(&mut self) {
+        let wanted = &self.queue.view.watch.wanted;
+        if wanted.load(Relaxed) != 0 {
+            wanted.store(0, Relaxed);
+            self.queue.session.ring(Bell::Receives(self.queue.place.id));
+        }
+    }
+}

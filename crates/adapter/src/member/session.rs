@@ -1,0 +1,218 @@
+//! A process's attachment to its fabric.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use rustc_hash::FxHashMap;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fs::{Mode, OFlags};
+use softib_shm::descriptor::GuardedFd;
+use softib_shm::{Identity, PeerMemory, SpinLock};
+
+use crate::control::{Call, Connection, Failure, Hello, Location, Reply, Settings, Welcome};
+use crate::fabric::{Bell, Fabric, MemberId};
+
+/// How many channels of other processes are kept open. Users have only 1,024 descriptors.
+const OPEN_CHANNELS: usize = 64;
+
+/// Lasts as long as the process: the daemon cleans up when the connection closes.
+pub struct Session {
+    pub(super) fabric: &'static Fabric,
+    pub welcome: Welcome,
+    /// The fabric's directory.
+    pub home: PathBuf,
+    quiet: bool,
+    inherited: AtomicBool,
+    control: Mutex<Connection>,
+    doorbell: GuardedFd,
+    /// `None` for a process whose memory only the daemon can reach.
+    peers: SpinLock<FxHashMap<MemberId, Option<Arc<PeerMemory>>>>,
+    channels: SpinLock<FxHashMap<u32, Arc<GuardedFd>>>,
+}
+
+/// Writes one line to the program's stderr, in one piece.
+pub fn complain(text: &str) {
+    let _ = rustix::io::write(rustix::stdio::stderr(), format!("softib: {text}\n").as_bytes());
+}
+
+impl Session {
+    pub fn join(settings: &Settings) -> Result<&'static Self, Failure> {
+        let mut control = Connection::open_or_start(&settings.location, &settings.executable)?;
+        let Identity { cookie_address, cookie } = Identity::renew()?;
+        let hello = Hello {
+            node: settings.node.clone(),
+            devices: settings.devices.clone(),
+            link: settings.link,
+            runs: settings.runs.clone(),
+            pid: rustix::process::getpid().as_raw_nonzero().get(),
+            program: std::fs::read("/proc/self/comm")
+                .map(|name| String::from_utf8_lossy(name.trim_ascii_end()).into_owned())
+                .unwrap_or_default(),
+            cookie_address,
+            cookie,
+        };
+        let memory = PeerMemory::open_own().map_err(|error| {
+            Failure::new(libc::ENODEV, format!("cannot open /proc/self/mem: {error}"))
+        })?;
+        let (reply, descriptors) = control.exchange(&Call::Join(hello), &[memory.as_fd()])?;
+        let Reply::Welcome(welcome) = reply else { return Err(Failure::unexpected(&reply)) };
+        let [arena, doorbell] =
+            <[OwnedFd; 2]>::try_from(descriptors).map_err(|_| rustix::io::Errno::MFILE)?;
+        let fabric = Fabric::map(arena).map_err(|error| {
+            Failure::new(libc::ENOMEM, format!("cannot map the fabric's shared memory: {error}"))
+        })?;
+        Ok(Box::leak(Box::new(Self {
+            fabric,
+            welcome,
+            home: settings.location.home(),
+            quiet: settings.quiet,
+            inherited: AtomicBool::new(false),
+            control: Mutex::new(control),
+            doorbell: GuardedFd::new(doorbell)?,
+            peers: SpinLock::default(),
+            channels: SpinLock::default(),
+        })))
+    }
+
+    /// For a forked child: the session and its objects remain the parent's.
+    pub fn disown(&self) {
+        self.inherited.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.inherited.load(Relaxed)
+    }
+
+    /// The errno is the one that Linux gives to a child that uses its parent's device.
+    pub fn check_not_inherited(&self) -> Result<(), Failure> {
+        match self.is_inherited() {
+            true => {
+                Err(Failure::new(libc::EACCES, "the device was opened before fork: open it again"))
+            }
+            false => Ok(()),
+        }
+    }
+
+    fn exchange(&self, call: &Call) -> Result<(Reply, Vec<OwnedFd>), Failure> {
+        self.check_not_inherited()?;
+        self.control.lock().unwrap_or_else(PoisonError::into_inner).exchange(call, &[])
+    }
+
+    pub fn call(&self, call: &Call) -> Result<Reply, Failure> {
+        self.exchange(call).map(|(reply, _)| reply)
+    }
+
+    /// For calls that make an object.
+    pub fn create(&self, call: &Call) -> Result<u32, Failure> {
+        match self.call(call)? {
+            Reply::Handle(handle) => Ok(handle),
+            reply => Err(Failure::unexpected(&reply)),
+        }
+    }
+
+    /// For calls that make an object with a descriptor. `undo` destroys one that we have no
+    /// descriptor left for.
+    pub fn create_with_descriptor(
+        &self,
+        call: &Call,
+        undo: fn(u32) -> Call,
+    ) -> Result<(u32, OwnedFd), Failure> {
+        let (reply, mut descriptors) = self.exchange(call)?;
+        match (reply, descriptors.pop()) {
+            (Reply::Handle(handle), Some(descriptor)) => Ok((handle, descriptor)),
+            (Reply::Handle(handle), None) => {
+                self.call(&undo(handle)).and(Err(rustix::io::Errno::MFILE.into()))
+            }
+            (reply, _) => Err(Failure::unexpected(&reply)),
+        }
+    }
+
+    /// For calls that destroy an object, which a daemon that is gone has done already.
+    pub fn destroy(&self, call: &Call) -> Result<Reply, Failure> {
+        self.call(call)
+            .or_else(|failure| if failure.is_fatal() { Ok(Reply::Done) } else { Err(failure) })
+    }
+
+    pub(super) fn explain(&self, text: &str) {
+        if !self.quiet {
+            complain(text);
+        }
+    }
+
+    #[cold]
+    pub(super) fn ring(&self, bell: Bell) {
+        self.fabric.ring(bell);
+        let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
+    }
+
+    pub(super) fn daemon_is_gone(&self) -> bool {
+        self.control.try_lock().is_ok_and(|control| {
+            let mut socket = [PollFd::new(&*control, PollFlags::empty())];
+            rustix::event::poll(&mut socket, Some(&Timespec::default())) == Ok(1)
+        })
+    }
+
+    /// The way into a member's memory that needs no word with the daemon.
+    pub(super) fn peer(&self, member: MemberId) -> Option<Arc<PeerMemory>> {
+        if let Some(known) = self.peers.lock().get(&member) {
+            return known.clone();
+        }
+        let memory = self.fabric.member_config(member)?.memory_by_pid().map(Arc::new);
+        self.set_peer(member, memory.clone());
+        memory
+    }
+
+    pub(super) fn set_peer(&self, member: MemberId, memory: Option<Arc<PeerMemory>>) {
+        let mut peers = self.peers.lock();
+        peers.retain(|member, _| self.fabric.member_config(*member).is_some());
+        peers.insert(member, memory);
+    }
+
+    /// Fetches the descriptor of a QP's owner if that is the only way into its memory. Without
+    /// one, the daemon does the copying.
+    pub(super) fn prepare_peer(&self, qpn: u32) {
+        let Some((Some(config), _)) = self.fabric.qp_config(qpn) else { return };
+        if self.peer(config.owner).is_none()
+            && let Ok((_, mut descriptors)) = self.exchange(&Call::MemoryOf(config.owner))
+            && let Some(Ok(descriptor)) = descriptors.pop().map(GuardedFd::new)
+        {
+            self.set_peer(config.owner, Some(Arc::new(PeerMemory::Descriptor(descriptor))));
+        }
+    }
+
+    pub(super) fn send_event(&self, channel: u32, cq: u32) -> bool {
+        self.channel(channel)
+            .is_some_and(|fifo| rustix::io::write(&*fifo, &u64::from(cq).to_ne_bytes()).is_ok())
+    }
+
+    fn channel(&self, channel: u32) -> Option<Arc<GuardedFd>> {
+        if let Some(fifo) = self.channels.lock().get(&channel) {
+            return Some(fifo.clone());
+        }
+        // Being a reader too, we never get SIGPIPE.
+        let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let fifo =
+            rustix::fs::open(Location::channel_path(&self.home, channel), flags, Mode::empty())
+                .ok()?;
+        let fifo = Arc::new(GuardedFd::new(fifo).ok()?);
+        let mut channels = self.channels.lock();
+        channels
+            .retain(|_, fifo| rustix::fs::fstat(&**fifo).is_ok_and(|status| status.st_nlink > 0));
+        if channels.len() >= OPEN_CHANNELS
+            && let Some(oldest) = channels.keys().copied().min()
+        {
+            channels.remove(&oldest);
+        }
+        channels.insert(channel, fifo.clone());
+        Some(fifo)
+    }
+
+    /// Closes our own way into a channel that is being destroyed.
+    pub fn forget_channel(&self, channel: u32) {
+        self.channels.lock().remove(&channel);
+    }
+}

@@ -1,0 +1,195 @@
+//! Failing a queue pair, and saying why.
+
+use softib_adapter::execute::Executor;
+use softib_adapter::fabric::{self, Explanation, Request, Side};
+use softib_shm::atomic::Ordering::{Relaxed, Release};
+use softib_transport::{AsyncEvent, Fault, QpState, QpType, Reaction, Refusal, Status};
+
+use crate::registry::Registry;
+use crate::timers::Timer;
+
+/// What fits into an [`Explanation`].
+const LONGEST_CAUSE: usize = 480;
+
+fn heading(status: Status) -> &'static str {
+    match status {
+        Status::LocalLength => "local length error",
+        Status::LocalProtection => "local protection error",
+        Status::RemoteInvalidRequest => "invalid request",
+        Status::RemoteAccess => "remote access error",
+        Status::RemoteOperation => "remote operation error",
+        Status::RetriesExhausted => "retries exhausted",
+        Status::RnrRetriesExhausted => "RNR retries exhausted",
+        _ => "error",
+    }
+}
+
+impl Registry {
+    /// Whose QP this is, as in "pid 812, server".
+    pub fn name_of(&self, qpn: u32) -> Option<String> {
+        let member = &self.members[&self.qps.get(qpn)?.owner.member];
+        Some(format!("pid {}, {}", member.pid(), member.program.escape_debug()))
+    }
+
+    fn mention(&self, qpn: u32, remembered: Option<&String>) -> String {
+        match self.name_of(qpn).as_ref().or(remembered) {
+            Some(name) => format!("peer QP {qpn:#x} ({name})"),
+            None => format!("peer QP {qpn:#x}"),
+        }
+    }
+
+    /// A fault in words, as the requester sees it.
+    pub(super) fn describe(&self, qpn: u32, peer: u32, fault: Fault) -> String {
+        let qp = &self.qps[qpn];
+        let (heading, named) =
+            (heading(fault.status(QpType::Rc)), self.mention(peer, qp.peer_name.as_ref()));
+        match fault {
+            Fault::Local(fault) => fault.to_string(),
+            Fault::Unanswered(softib_transport::Silence::NoSuchQp) if qp.peer_name.is_some() => {
+                format!("{heading}: {named} is gone: it was destroyed, or its process has ended")
+            }
+            Fault::Unanswered(silence) => format!("{heading}: {named} {silence}"),
+            Fault::ReceiverNotReady(_) => {
+                format!(
+                    "{heading}: {named} had no receive posted, and rnr_retry is {}",
+                    qp.config.qp.attributes.rnr_retry
+                )
+            }
+            Fault::Refused(refusal) => format!("{heading}: {named} refused: {refusal}"),
+        }
+    }
+
+    /// Keeps the cause of a QP's first failure.
+    fn explain(&mut self, qpn: u32, mut cause: String) {
+        if self.qps[qpn].explanation.is_some() {
+            return;
+        }
+        while cause.len() > LONGEST_CAUSE {
+            cause.pop();
+        }
+        let offset = self.allocate(size_of::<Explanation>() as u64).ok();
+        if let Some((offset, record)) =
+            offset.and_then(|offset| Some((offset, self.fabric.arena.get::<Explanation>(offset)?)))
+        {
+            fabric::publish(record, Some(&cause));
+            self.fabric.qp(qpn).explanation.store(offset, Release);
+        }
+        self.qps[qpn].explanation = Some((cause, offset));
+    }
+
+    /// What a refusal does to the responder, `peer`.
+    pub(super) fn refuse(&mut self, qpn: u32, peer: u32, refusal: Refusal) {
+        let Some(responder) = self.qps.get(peer) else { return };
+        let (context, sender) = (responder.owner.context, self.mention(qpn, None));
+        match refusal.reaction(responder.config.qp.qp_type) {
+            Reaction::Drop => return,
+            Reaction::FailReceive(status) => {
+                self.explain(
+                    peer,
+                    format!("{}: a message came from {sender}: {refusal}", heading(status)),
+                );
+                let receive = self.take_back_receive(qpn);
+                self.set_state(peer, QpState::Err);
+                receive
+                    .into_iter()
+                    .for_each(|(_, receive)| self.fail_receive(peer, receive, status));
+            }
+            Reaction::Raise(event) => {
+                self.explain(peer, format!("a request from {sender} was refused: {refusal}"));
+                self.set_state(peer, QpState::Err);
+                self.raise(context, event, peer);
+            }
+        }
+        self.flush_after_error(peer);
+    }
+
+    pub(super) fn fail_oldest(
+        &mut self,
+        executor: &Executor,
+        request: &Request,
+        status: Status,
+        cause: String,
+    ) {
+        let qp = &executor.own().config.qp;
+        let (qpn, state) = (qp.number, qp.qp_type.state_after_send_error());
+        self.explain(qpn, cause);
+        // The state first: a program that polls the error must find the QP in it.
+        let changed = self.qps[qpn].config.qp.state() != QpState::Err && self.set_state(qpn, state);
+        self.finish_oldest(executor, request, status);
+        if changed && state == QpState::Err {
+            self.flush_after_error(qpn);
+        }
+    }
+
+    pub(super) fn flush_oldest(&mut self, executor: &Executor, request: &Request) {
+        self.finish_oldest(executor, request, Status::Flushed);
+    }
+
+    fn finish_oldest(&mut self, executor: &Executor, request: &Request, status: Status) {
+        let qpn = executor.own().config.qp.number;
+        self.give_back_receive(qpn);
+        self.complete(qpn, Side::Send, executor.report(request, status, 0));
+        self.fabric.qp(qpn).requester.finish_oldest();
+    }
+
+    /// True if that is a change.
+    fn set_state(&mut self, qpn: u32, state: QpState) -> bool {
+        let qp = &mut self.qps[qpn];
+        (qp.drain, qp.config.awaits_first_packet) = (None, false);
+        let old = std::mem::replace(&mut qp.config.qp.attributes.state, state);
+        self.publish_qp(qpn);
+        old != state
+    }
+
+    /// For a QP that has just gone to ERR. Its sends are flushed when its lease can be had.
+    fn flush_after_error(&mut self, qpn: u32) {
+        let taken = self.stop_senders(qpn);
+        let qp = &mut self.qps[qpn];
+        let (has_srq, context) = (qp.config.has_srq, qp.owner.context);
+        for receive in std::mem::take(&mut qp.orphans).into_iter().chain(taken) {
+            self.fail_receive(qpn, receive, Status::Flushed);
+        }
+        if has_srq {
+            self.raise(context, AsyncEvent::LastWqeReached, qpn);
+        } else {
+            self.wake_when_posted(qpn, qpn);
+            self.flush_receives(qpn);
+        }
+        self.timers.set(Timer::Sends(qpn), std::time::Duration::ZERO);
+    }
+
+    /// At the program's wish.
+    pub fn enter_error(&mut self, qpn: u32) {
+        if self.set_state(qpn, QpState::Err) {
+            self.flush_after_error(qpn);
+        }
+        self.visit(qpn);
+    }
+
+    pub fn fail_qps_of(&mut self, cq: u32) {
+        let affected = |qp: &crate::registry::Qp| {
+            [qp.config.send_cq, qp.config.receive_cq].contains(&cq)
+                && !matches!(qp.config.qp.state(), QpState::Reset | QpState::Err)
+        };
+        for qpn in self.qps.handles_where(|qp| affected(qp)) {
+            self.explain(
+                qpn,
+                format!("CQ {cq:#x} overran its {} entries", self.cqs[cq].config.depth),
+            );
+            self.set_state(qpn, QpState::Err);
+            self.raise(self.qps[qpn].owner.context, AsyncEvent::QpFatal, qpn);
+            self.flush_after_error(qpn);
+        }
+    }
+
+    /// Drops a QP's requests without completions. Its owner is dead, or waits in a call.
+    pub fn abandon_sends(&mut self, qpn: u32) {
+        let requester = &*self.fabric.qp(qpn).requester;
+        if requester.lease.owner_tenure().is_some() {
+            // It died in the middle of a request, perhaps between a completion and its event.
+            self.renew_event(requester.target.load(Relaxed));
+        }
+        self.give_back_receive(qpn);
+        requester.discard_queued();
+    }
+}

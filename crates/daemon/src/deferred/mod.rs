@@ -1,0 +1,240 @@
+//! The deferred path: requests that their program could not finish while posting them.
+//!
+//! A program that keeps polling retries its own requests, which is quicker. The daemon watches,
+//! and takes the lease whenever they stand still.
+
+mod agent;
+mod completions;
+mod failure;
+mod obstacles;
+mod receives;
+
+use std::time::{Duration, Instant};
+
+use softib_adapter::execute::{Executor, Halt, Own, Waivers};
+use softib_adapter::fabric::{Request, SendRing, SgeList, Stage};
+use softib_shm::Holder;
+use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
+use softib_shm::atomic::fence;
+use softib_transport::{AsyncEvent, Fault, LocalFault, QpState, Retries, Sge, Status};
+
+use crate::registry::Registry;
+use crate::timers::Timer;
+
+/// How often the daemon looks at a queue that its owner is working on.
+const WATCH_PERIOD: Duration = Duration::from_millis(1);
+const LONGEST_WATCH_PERIOD: Duration = Duration::from_millis(250);
+/// How long one QP may keep the daemon from the others.
+const TURN: Duration = Duration::from_millis(2);
+
+/// What the daemon knows about a QP's send queue.
+#[derive(Default)]
+pub struct Progress {
+    seen_head: u32,
+    seen_heartbeat: u32,
+    oldest: Oldest,
+}
+
+/// The state of the oldest request.
+#[derive(Default)]
+struct Oldest {
+    stalled_since: Option<Instant>,
+    retries: Retries,
+    waivers: Waivers,
+    /// It waits for a transport timer, with the lease in the daemon's hands.
+    parked: Option<Parked>,
+    /// For a multicast, the QPs that have yet to get their copy.
+    copies: Option<Vec<u32>>,
+}
+
+struct Parked {
+    /// `None` if the timer is switched off.
+    until: Option<Instant>,
+    /// Instead of another attempt.
+    verdict: Option<(Status, String)>,
+}
+
+/// A QP in SQD finishes the requests that it had begun.
+#[derive(Clone, Copy)]
+pub struct Drain {
+    pub until: u32,
+    pub notify: bool,
+}
+
+/// What to do with the queue after an attempt.
+enum Next {
+    Continue,
+    /// Leave it to the owner, and look again after this long.
+    Watch(Duration),
+    /// Keep the lease: a timer is set, or nothing can happen before the owner acts.
+    Hold,
+}
+
+impl Registry {
+    /// Moves a QP's send queue on, unless its owner is doing so.
+    pub fn visit(&mut self, qpn: u32) {
+        let Some(qp) = self.qps.get_mut(qpn) else { return };
+        let record = self.fabric.qp(qpn);
+        let requester = &*record.requester;
+        let (head, heartbeat) = (requester.head.load(Relaxed), requester.heartbeat.load(Relaxed));
+        let moved = std::mem::replace(&mut qp.progress.seen_head, head) != head;
+        let beating = std::mem::replace(&mut qp.progress.seen_heartbeat, heartbeat) != heartbeat;
+        if moved {
+            qp.progress.oldest = Oldest::default();
+        }
+        if !requester.lease.is_with_daemon() {
+            let state = qp.config.qp.state();
+            if state == QpState::Rts && moved && (beating || qp.queued(record) == 0) {
+                return self.watch(qpn, WATCH_PERIOD);
+            }
+            if qp.queued(record) == 0 && qp.drain.is_none() {
+                // The owner queues and then sets the flag; we clear it and then look again.
+                requester.watched.store(0, SeqCst);
+                fence(SeqCst);
+                if qp.queued(record) == 0 {
+                    return;
+                }
+            }
+            if !requester.lease.try_take(Holder::Daemon) {
+                let delay = self.backoff(qpn);
+                return self.watch(qpn, delay);
+            }
+        }
+        if let Next::Watch(delay) = self.work(qpn) {
+            requester.lease.release();
+            self.watch(qpn, delay);
+        }
+    }
+
+    fn watch(&mut self, qpn: u32, delay: Duration) {
+        self.fabric.qp(qpn).requester.watched.store(1, SeqCst);
+        self.timers.set(Timer::Sends(qpn), delay);
+    }
+
+    fn stalled_for(&mut self, qpn: u32) -> Duration {
+        self.qps[qpn].progress.oldest.stalled_since.get_or_insert_with(Instant::now).elapsed()
+    }
+
+    fn backoff(&mut self, qpn: u32) -> Duration {
+        (self.stalled_for(qpn) / 2).clamp(WATCH_PERIOD / 4, LONGEST_WATCH_PERIOD)
+    }
+
+    /// Executes requests, with the lease in hand.
+    fn work(&mut self, qpn: u32) -> Next {
+        let record = self.fabric.qp(qpn);
+        let requester = &*record.requester;
+        self.check_own_records(qpn);
+        let own = Own::read(self.fabric, qpn)
+            .zip(SendRing::open(&self.fabric.arena, self.qps[qpn].config.sends));
+        let Some((own, ring)) = own else { return Next::Watch(LONGEST_WATCH_PERIOD) };
+        let (mut executor, started) = (Executor::new(self.fabric, own), Instant::now());
+        loop {
+            let head = requester.head.load(Relaxed);
+            let qp = &mut self.qps[qpn];
+            if std::mem::replace(&mut qp.progress.seen_head, head) != head {
+                qp.progress.oldest = Oldest::default();
+                let owner_polls = requester.heartbeat.load(Relaxed) != qp.progress.seen_heartbeat;
+                if owner_polls && qp.config.qp.state() == QpState::Rts {
+                    return Next::Watch(WATCH_PERIOD);
+                }
+            }
+            if let Some(drain) = qp.drain.take_if(|drain| drain.until == head)
+                && drain.notify
+            {
+                let context = qp.owner.context;
+                self.raise(context, AsyncEvent::SendQueueDrained, qpn);
+            }
+            let qp = &self.qps[qpn];
+            let state = qp.config.qp.state();
+            if state == QpState::Sqd && qp.drain.is_none() {
+                return Next::Hold;
+            }
+            if qp.queued(record) == 0 || !state.accepts_sends() {
+                return Next::Watch(WATCH_PERIOD);
+            }
+            if started.elapsed() > TURN {
+                self.timers.set(Timer::Sends(qpn), Duration::ZERO);
+                return Next::Hold;
+            }
+
+            let mut list = SgeList::new();
+            let read = ring.read(head, &mut list);
+            let request = read.unwrap_or_default();
+            executor.refresh();
+            let next = if state.flushes_sends() {
+                self.flush_oldest(&executor, &request);
+                Next::Continue
+            } else if read.is_none() {
+                self.on_fault(&executor, &request, Fault::Local(LocalFault::Corrupt))
+            } else {
+                self.attempt(&mut executor, &request, &list)
+            };
+            if !matches!(next, Next::Continue) {
+                return next;
+            }
+        }
+    }
+
+    /// Restores the copies in shared memory that the daemon itself relies on, if they are damaged.
+    fn check_own_records(&self, qpn: u32) {
+        let qp = &self.qps[qpn].config;
+        if Own::read(self.fabric, qpn)
+            .is_none_or(|own| own.config.qp != qp.qp || own.config.send_cq != qp.send_cq)
+        {
+            self.publish_qp(qpn);
+            self.publish_cq(qp.send_cq);
+        }
+    }
+
+    fn attempt(&mut self, executor: &mut Executor, request: &Request, list: &[Sge]) -> Next {
+        let qpn = executor.own().config.qp.number;
+        let oldest = &mut self.qps[qpn].progress.oldest;
+        if let Some(Parked { until, .. }) = oldest.parked {
+            let Some(until) = until else { return Next::Hold };
+            if let Some(left) = until.checked_duration_since(Instant::now()) {
+                self.timers.set(Timer::Sends(qpn), left);
+                return Next::Hold;
+            }
+        }
+        if let Some(Parked { verdict: Some((status, cause)), .. }) = oldest.parked.take() {
+            self.fail_oldest(executor, request, status, cause);
+            return Next::Continue;
+        }
+
+        executor.waivers = oldest.waivers;
+        let copy = oldest
+            .copies
+            .as_ref()
+            .map(|copies| copies.last().map(|qpn| request.with_datagram_qpn(*qpn)));
+        if matches!(copy, Some(None)) {
+            self.fabric.qp(qpn).requester.set_stage(Stage::Executed);
+        }
+        let mut agent = self.agent(qpn);
+        let (request, outcome) = match copy.flatten() {
+            Some(copy) => {
+                (copy, executor.execute(&mut agent, &copy, list).inspect(|()| self.pass_over(qpn)))
+            }
+            None => (*request, executor.run(&mut agent, request, list)),
+        };
+        match outcome {
+            Ok(()) | Err(Halt::Restart) => Next::Continue,
+            Err(Halt::Wait(wait)) => self.on_wait(executor, &request, wait),
+            Err(Halt::Needs(chore)) => self.on_chore(executor, &request, chore),
+            Err(Halt::Fault(fault)) => self.on_fault(executor, &request, fault),
+        }
+    }
+
+    /// Counts the oldest request, or its present copy, as sent.
+    fn pass_over(&mut self, qpn: u32) {
+        let oldest = &mut self.qps[qpn].progress.oldest;
+        let stage = match oldest.copies.take() {
+            Some(mut copies) => {
+                copies.pop();
+                *oldest = Oldest { copies: Some(copies), ..Oldest::default() };
+                Stage::Fresh
+            }
+            None => Stage::Executed,
+        };
+        self.fabric.qp(qpn).requester.set_stage(stage);
+    }
+}

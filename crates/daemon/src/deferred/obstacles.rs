@@ -1,0 +1,188 @@
+//! What the daemon does about each reason for which a request halts.
+
+use std::time::{Duration, Instant};
+
+use softib_adapter::execute::{Chore, Executor, Wait, Waivers};
+use softib_adapter::fabric::{MemberId, Request};
+use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
+use softib_shm::atomic::fence;
+use softib_transport::{AsyncEvent, Fault, LocalFault, Opcode, QpType, Refusal, Retry, Status};
+
+use super::{Next, Parked};
+use crate::registry::Registry;
+
+/// How long an unreliable message waits for a receiver that is behind with its polling.
+const REPOST_PATIENCE: Duration = Duration::from_millis(100);
+/// How long a datagram waits for another sender, before it completes out of turn.
+const TURN_PATIENCE: Duration = Duration::from_millis(100);
+
+/// The requester's number, and the responder's.
+pub(super) fn ends(executor: &Executor, request: &Request) -> (u32, u32) {
+    let qp = &executor.own().config.qp;
+    (
+        qp.number,
+        if qp.qp_type == QpType::Ud { request.datagram_target().0 } else { qp.attributes.dest_qpn },
+    )
+}
+
+impl Registry {
+    /// False if it was waived already, so that the obstacle is of another kind.
+    fn waive(&mut self, qpn: u32, waiver: Waivers) -> bool {
+        let waivers = &mut self.qps[qpn].progress.oldest.waivers;
+        !std::mem::replace(waivers, *waivers | waiver).contains(waiver)
+    }
+
+    fn settle_for(&mut self, qpn: u32, cq: u32) -> Next {
+        let all = self.settle(cq);
+        if self.waive(qpn, Waivers::SETTLED) || all {
+            Next::Continue
+        } else {
+            Next::Watch(self.backoff(qpn))
+        }
+    }
+
+    pub(super) fn on_wait(&mut self, executor: &Executor, request: &Request, wait: Wait) -> Next {
+        let (qpn, peer) = ends(executor, request);
+        match wait {
+            Wait::Poll(cq) => return self.settle_for(qpn, cq),
+            Wait::Repost(missing) if self.stalled_for(qpn) > REPOST_PATIENCE => {
+                if let Some(peer) = self.qps.get(peer) {
+                    peer.receives.watch.given_up.store(missing.value(), Relaxed);
+                    return Next::Continue;
+                }
+            }
+            Wait::Repost(_) => self.wake_when_posted(peer, qpn),
+            Wait::Turn
+                if self.stalled_for(qpn) > TURN_PATIENCE && self.waive(qpn, Waivers::TURN) =>
+            {
+                return Next::Continue;
+            }
+            Wait::Turn | Wait::Change => {}
+        }
+        self.let_owner_try(qpn)
+    }
+
+    /// The owner knows nothing of a multicast's copies or of a key that is already invalidated.
+    fn let_owner_try(&mut self, qpn: u32) -> Next {
+        let (delay, oldest) = (self.backoff(qpn), &self.qps[qpn].progress.oldest);
+        if oldest.copies.is_none() && !oldest.waivers.contains(Waivers::INVALIDATED) {
+            return Next::Watch(delay);
+        }
+        self.watch(qpn, delay);
+        Next::Hold
+    }
+
+    pub(super) fn on_chore(
+        &mut self,
+        executor: &Executor,
+        request: &Request,
+        chore: Chore,
+    ) -> Next {
+        let (qpn, peer) = ends(executor, request);
+        let qp = self.qps[qpn].config.qp;
+        match chore {
+            Chore::Establish => self.establish(peer),
+            Chore::SrqLimit => self.srq_limit_reached(peer),
+            Chore::Settle(cq) => return self.settle_for(qpn, cq),
+            Chore::Room(cq, side) => {
+                self.make_room(cq, side);
+                if self.cqs.get(cq).is_some_and(|cq| cq.config.failed) {
+                    self.fail_qps_of(cq);
+                }
+            }
+            Chore::Lock(lock) => {
+                lock.store(qpn, SeqCst);
+                fence(SeqCst);
+                self.revoke(|subject| subject & MemberId::ATOMIC != 0);
+            }
+            Chore::Invalidate => {
+                let Some(responder) = self.qps.get(peer).map(|peer| peer.config.qp) else {
+                    return self.let_owner_try(qpn);
+                };
+                if let Err(fault) = self.invalidate_window(&responder, request.immediate) {
+                    return self.on_fault(
+                        executor,
+                        request,
+                        Fault::Refused(Refusal::Invalidation(fault)),
+                    );
+                }
+                self.waive(qpn, Waivers::INVALIDATED);
+            }
+            Chore::Perform if request.opcode.is_local() => {
+                let outcome = match request.opcode {
+                    Opcode::BindWindow => {
+                        self.bind_window(&qp, request.immediate, &request.binding())
+                    }
+                    _ => self.invalidate_window(&qp, request.immediate),
+                };
+                match outcome {
+                    Ok(()) => self.pass_over(qpn),
+                    Err(fault) => {
+                        return self.on_fault(
+                            executor,
+                            request,
+                            Fault::Local(LocalFault::Window(fault)),
+                        );
+                    }
+                }
+            }
+            Chore::Perform => {
+                self.qps[qpn].progress.oldest.copies =
+                    Some(self.multicast_receivers(&request.datagram_address()))
+            }
+            Chore::Reach => return self.let_owner_try(qpn),
+        }
+        Next::Continue
+    }
+
+    fn establish(&mut self, qpn: u32) {
+        if let Some(qp) = self.qps.get_mut(qpn)
+            && std::mem::take(&mut qp.config.awaits_first_packet)
+        {
+            let context = qp.owner.context;
+            self.raise(context, AsyncEvent::CommunicationEstablished, qpn);
+        }
+        self.publish_qp(qpn);
+    }
+
+    pub(super) fn on_fault(
+        &mut self,
+        executor: &Executor,
+        request: &Request,
+        fault: Fault,
+    ) -> Next {
+        let (qpn, peer) = ends(executor, request);
+        let qp = self.qps[qpn].config.qp;
+        let (status, cause) = (fault.status(qp.qp_type), self.describe(qpn, peer, fault));
+        if let Fault::Refused(refusal) = fault {
+            self.refuse(qpn, peer, refusal);
+        }
+        if status == Status::Success {
+            self.give_back_receive(qpn);
+            self.pass_over(qpn);
+            return Next::Continue;
+        }
+        let retries = &mut self.qps[qpn].progress.oldest.retries;
+        let retry = match fault {
+            Fault::Unanswered(_) => retries.after_silence(&qp.attributes),
+            Fault::ReceiverNotReady(timer) => retries.after_not_ready(&qp.attributes, timer),
+            Fault::Local(_) | Fault::Refused(_) => {
+                self.fail_oldest(executor, request, status, cause);
+                return Next::Continue;
+            }
+        };
+        let after = |delay| Some(Instant::now() + delay);
+        self.qps[qpn].progress.oldest.parked = Some(match retry {
+            Retry::After(delay) => Parked { until: after(delay), verdict: None },
+            Retry::FailAfter(delay) => {
+                Parked { until: after(delay), verdict: Some((status, cause)) }
+            }
+            Retry::Never => Parked { until: None, verdict: None },
+            Retry::WhenReady => {
+                self.wake_when_posted(peer, qpn);
+                return self.let_owner_try(qpn);
+            }
+        });
+        Next::Continue
+    }
+}

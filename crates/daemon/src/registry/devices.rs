@@ -1,0 +1,97 @@
+//! Open devices, protection domains and event channels.
+
+use softib_adapter::control::{Failure, Reply, decode_async_event, encode_async_event};
+use softib_adapter::fabric::MemberId;
+use softib_transport::{AsyncEvent, Subject, limits};
+
+use super::table::Owner;
+use super::{Answer, Registry};
+use crate::allocation::check_limit;
+
+/// An open device. Its handle also names the channel of its asynchronous events.
+pub struct Context {
+    pub adapter: usize,
+}
+
+impl Registry {
+    pub(super) fn open_device(
+        &mut self,
+        member: MemberId,
+        adapter: u32,
+    ) -> Result<Answer, Failure> {
+        let adapter = *self.members[&member]
+            .adapters
+            .get(adapter as usize)
+            .ok_or(rustix::io::Errno::NODEV)?;
+        let context = self.new_handle();
+        let events = self.channels.create(context)?;
+        self.contexts.insert(context, Owner { member, context }, Context { adapter });
+        Ok(Answer { reply: Reply::Handle(context), descriptors: vec![events] })
+    }
+
+    /// Destroys whatever is left. Gives the ranges that its regions had set aside.
+    pub(super) fn close_device(&mut self, context: u32) -> Vec<(u64, u64)> {
+        self.qps.handles_in(context).into_iter().for_each(|qpn| self.destroy_qp(qpn));
+        self.srqs.handles_in(context).into_iter().for_each(|srq| self.destroy_srq(srq));
+        self.cqs.handles_in(context).into_iter().for_each(|cq| self.destroy_cq(cq));
+        self.completion_channels
+            .handles_in(context)
+            .into_iter()
+            .for_each(|channel| self.destroy_channel(channel));
+        self.windows
+            .handles_in(context)
+            .into_iter()
+            .for_each(|window| self.deallocate_window(window));
+        let unused = self
+            .regions
+            .handles_in(context)
+            .into_iter()
+            .flat_map(|region| self.deregister(region))
+            .collect();
+        self.pds.handles_in(context).into_iter().for_each(|pd| self.deallocate_pd(pd));
+        self.channels.destroy(context);
+        self.contexts.remove(context);
+        unused
+    }
+
+    pub(super) fn allocate_pd(&mut self, member: MemberId, context: u32) -> Result<u32, Failure> {
+        let owner = self.contexts.owned(member, context)?.owner;
+        check_limit("PDs", self.pds.count(), limits::PDS)?;
+        let pd = self.new_handle();
+        self.pds.insert(pd, owner, ());
+        Ok(pd)
+    }
+
+    pub(super) fn deallocate_pd(&mut self, pd: u32) {
+        self.pds.remove(pd);
+    }
+
+    pub(super) fn create_channel(
+        &mut self,
+        member: MemberId,
+        context: u32,
+    ) -> Result<Answer, Failure> {
+        let owner = self.contexts.owned(member, context)?.owner;
+        let channel = self.new_handle();
+        let events = self.channels.create(channel)?;
+        self.completion_channels.insert(channel, owner, ());
+        Ok(Answer { reply: Reply::Handle(channel), descriptors: vec![events] })
+    }
+
+    pub(super) fn destroy_channel(&mut self, channel: u32) {
+        self.channels.destroy(channel);
+        self.completion_channels.remove(channel);
+    }
+
+    pub fn raise(&mut self, context: u32, event: AsyncEvent, handle: u32) {
+        self.channels.send(context, encode_async_event(event, handle));
+    }
+
+    pub(super) fn withdraw_events(&mut self, context: u32, subject: Subject, handle: u32) {
+        let concerns = |token| {
+            decode_async_event(token)
+                .is_some_and(|(event, named)| (event.subject(), named) == (subject, handle))
+        };
+        self.channels.withdraw(context, concerns);
+    }
+}

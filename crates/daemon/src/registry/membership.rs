@@ -1,0 +1,129 @@
+//! Processes joining and leaving.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Instant;
+
+use softib_adapter::control::{Failure, Hello, Reply, Welcome, check_name, parse_devices};
+use softib_adapter::fabric::{self, MEMBER_INDEX_BITS, MemberConfig, MemberId};
+use softib_shm::PeerMemory;
+use softib_shm::descriptor::GuardedFd;
+use softib_transport::{Link, limits};
+
+use super::{Answer, Registry};
+use crate::members::{Displaced, Member};
+
+impl Registry {
+    /// The link that a program gets which asks for `wanted`.
+    pub fn check_link(&self, wanted: Option<Link>) -> Result<Link, Failure> {
+        let link = self.subnet.link;
+        match wanted {
+            _ if self.members.is_empty() && !self.kept_up => Ok(wanted.unwrap_or_default()),
+            Some(wanted) if wanted != link => Err(Failure::invalid(format!(
+                "the fabric is in use with --link {link}, so it cannot have --link {wanted}: use another --fabric"
+            ))),
+            _ => Ok(link),
+        }
+    }
+
+    pub fn adopt_link(&mut self, wanted: Option<Link>) -> Result<(), Failure> {
+        self.check_link(wanted).map(|link| self.subnet.set_link(link))
+    }
+
+    pub fn join(
+        &mut self,
+        hello: Hello,
+        pid: i32,
+        memory: OwnedFd,
+    ) -> Result<(MemberId, Answer), Failure> {
+        let node = check_name(&hello.node).map_err(Failure::invalid)?;
+        let devices = parse_devices(&hello.devices.join(",")).map_err(Failure::invalid)?;
+        self.adopt_link(hello.link)?;
+        let adapters: Vec<_> = devices
+            .iter()
+            .map(|name| self.subnet.adapter(&node, name))
+            .collect::<Result<_, _>>()?;
+        let sysfs = self.subnet.sysfs_tree(&self.home, &adapters)?;
+        let descriptors = vec![self.heap.file.try_clone()?, self.doorbell.try_clone()?];
+        let by_descriptor = PeerMemory::Descriptor(GuardedFd::new(memory)?);
+
+        let (index, generation) =
+            self.member_indices.take(self.members.len(), limits::PROCESSES)?;
+        let id = MemberId(generation << MEMBER_INDEX_BITS | index);
+        let config = MemberConfig {
+            id,
+            pids: [hello.pid, pid],
+            cookie_address: hello.cookie_address,
+            cookie: hello.cookie,
+        };
+        self.fabric.member(id).gates.reset();
+        fabric::publish(&self.fabric.member(id).config, Some(&config));
+        let infos =
+            adapters.iter().map(|adapter| self.subnet.adapters[*adapter].info.clone()).collect();
+        let member = Member {
+            config,
+            program: hello.program.chars().take(32).collect(),
+            node,
+            adapters,
+            runs: hello.runs,
+            by_pid: config.memory_by_pid(),
+            by_descriptor,
+            displaced: Displaced::default(),
+        };
+        self.members.insert(id, member);
+        Ok((
+            id,
+            Answer {
+                reply: Reply::Welcome(Welcome { member: id, adapters: infos, sysfs }),
+                descriptors,
+            },
+        ))
+    }
+
+    pub fn remove_member(&mut self, id: MemberId) {
+        // After an exec the pid lives on, with memory that is none of our business.
+        if let Some(member) = self.members.get_mut(&id) {
+            member.by_pid = None;
+        }
+        self.fabric.member(id).gates.reset();
+        for context in self.contexts.handles_where(|context| context.owner.member == id) {
+            self.close_device(context);
+        }
+        fabric::publish::<MemberConfig, 7>(&self.fabric.member(id).config, None);
+        self.members.remove(&id);
+        self.member_indices.give_back(id.0 % (1 << MEMBER_INDEX_BITS), id.0 >> MEMBER_INDEX_BITS);
+    }
+
+    pub(super) fn memory_of(&self, id: MemberId) -> Result<Answer, Failure> {
+        match self.members.get(&id).map(|member| &member.by_descriptor) {
+            Some(PeerMemory::Descriptor(file)) => Ok(Answer {
+                reply: Reply::Done,
+                descriptors: vec![file.as_fd().try_clone_to_owned()?],
+            }),
+            _ => Err(Failure::new(libc::ESRCH, "that process has left")),
+        }
+    }
+
+    /// Ends every copy to or from a member's memory that a change just published has forbidden.
+    pub fn revoke_copies(&self, target: MemberId) {
+        self.revoke(|subject| subject as u32 == target.0);
+    }
+
+    pub fn revoke(&self, matches: impl Fn(u64) -> bool) {
+        for (id, member) in &self.members {
+            let mut since = None;
+            let still_runs =
+                |thread| member.still_runs(thread, *since.get_or_insert_with(Instant::now));
+            self.fabric.member(*id).gates.revoke(&matches, still_runs);
+        }
+    }
+
+    /// Starts to count for a run, and gives the count so far.
+    pub fn traffic_of(&mut self, run: u64) -> u64 {
+        let live =
+            self.qps.values().filter(|qp| self.members[&qp.owner.member].runs.contains(&run));
+        let live = live.fold(0, |sum: u64, qp| {
+            sum.saturating_add(self.fabric.qp(qp.config.qp.number).messages())
+        });
+        self.runs.entry(run).or_default().saturating_add(live)
+    }
+}

@@ -1,0 +1,253 @@
+//! Every object on the fabric. This is the truth; shared memory holds copies of it.
+
+mod cqs;
+mod devices;
+mod keys;
+mod membership;
+mod multicast;
+mod qps;
+mod reclaim;
+mod srqs;
+mod table;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use rustix::event::EventfdFlags;
+use softib_adapter::control::{Call, Failure, Reply};
+use softib_adapter::fabric::{
+    Bell, Fabric, INDEX_BITS, KEY_INDEX_BITS, MEMBER_INDEX_BITS, MemberId,
+};
+use softib_shm::Arena;
+
+pub use qps::Qp;
+pub use reclaim::Retired;
+
+use crate::allocation::{Heap, Indices};
+use crate::channels::Channels;
+use crate::members::Member;
+use crate::nodes::Subnet;
+use crate::timers::{Timer, Timers};
+use table::Table;
+
+const BACKLOG_PERIOD: Duration = Duration::from_millis(50);
+
+pub struct Answer {
+    pub reply: Reply,
+    pub descriptors: Vec<OwnedFd>,
+}
+
+impl From<Reply> for Answer {
+    fn from(reply: Reply) -> Self {
+        Self { reply, descriptors: Vec::new() }
+    }
+}
+
+pub struct Registry {
+    pub fabric: &'static Fabric,
+    pub home: PathBuf,
+    pub doorbell: OwnedFd,
+    pub heap: Heap,
+    pub timers: Timers,
+    pub channels: Channels,
+    pub subnet: Subnet,
+    pub kept_up: bool,
+    pub members: FxHashMap<MemberId, Member>,
+    /// For each `--require-traffic` run, the requests of its QPs that are gone.
+    pub runs: FxHashMap<u64, u64>,
+    pub contexts: Table<devices::Context>,
+    pub pds: Table<()>,
+    pub completion_channels: Table<()>,
+    /// Regions and windows go by the index in their key.
+    pub regions: Table<keys::MemoryRegion>,
+    pub windows: Table<keys::MemoryWindow>,
+    pub cqs: Table<cqs::Cq>,
+    pub srqs: Table<srqs::Srq>,
+    pub qps: Table<Qp>,
+    /// From an index, as bells and claims have it, to the number.
+    pub qp_numbers: FxHashMap<u32, u32>,
+    /// For each receive queue, the QPs that the next post concerns.
+    pub receive_waiters: FxHashMap<u32, Vec<u32>>,
+    pub groups: multicast::Groups,
+    /// Carries bytes from one member to another.
+    pub bounce: Vec<u8>,
+    last_handle: u32,
+    member_indices: Indices,
+    key_indices: Indices,
+    cq_indices: Indices,
+    qp_indices: Indices,
+    srq_ids: Indices,
+    staged_bytes: u64,
+    graveyard: reclaim::Graveyard,
+}
+
+impl Registry {
+    pub fn new(home: &Path) -> io::Result<Self> {
+        let file = Arena::create_file().map_err(|error| {
+            io::Error::other(format!(
+                "cannot make its shared memory (is `ulimit -f` below 16 GiB?): {error}"
+            ))
+        })?;
+        let fabric = Fabric::map(&file)?;
+        Ok(Self {
+            fabric,
+            home: home.to_owned(),
+            doorbell: rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            heap: Heap::new(file, fabric.heap_start),
+            timers: Timers::default(),
+            channels: Channels::new(home),
+            subnet: Subnet::default(),
+            kept_up: false,
+            members: FxHashMap::default(),
+            runs: FxHashMap::default(),
+            contexts: Table::new("device"),
+            pds: Table::new("PD"),
+            completion_channels: Table::new("completion channel"),
+            regions: Table::new("MR"),
+            windows: Table::new("memory window"),
+            cqs: Table::new("CQ"),
+            srqs: Table::new("SRQ"),
+            qps: Table::new("QP"),
+            qp_numbers: FxHashMap::default(),
+            receive_waiters: FxHashMap::default(),
+            groups: multicast::Groups::default(),
+            bounce: vec![0; 256 << 10],
+            last_handle: 0,
+            member_indices: Indices::new("processes", 1..1 << MEMBER_INDEX_BITS),
+            key_indices: Indices::new("memory regions and windows", 0x101..1 << KEY_INDEX_BITS),
+            cq_indices: Indices::new("CQs", 1..(1 << INDEX_BITS) - 1),
+            // The lowest numbers are special, and the highest is multicast's.
+            qp_indices: Indices::new("QPs", 0x41..(1 << INDEX_BITS) - 1),
+            // A QP's own receive queue has the QP's index as its id.
+            srq_ids: Indices::new("SRQs", 1 << INDEX_BITS..2 << INDEX_BITS),
+            staged_bytes: 0,
+            graveyard: reclaim::Graveyard::default(),
+        })
+    }
+
+    /// For objects that have no record in shared memory.
+    fn new_handle(&mut self) -> u32 {
+        loop {
+            self.last_handle = self.last_handle.wrapping_add(1);
+            let handle = self.last_handle;
+            let taken = self.contexts.get(handle).is_some()
+                || self.pds.get(handle).is_some()
+                || self.completion_channels.get(handle).is_some();
+            if !taken {
+                return handle;
+            }
+        }
+    }
+
+    pub fn answer(&mut self, member: MemberId, call: Call) -> Result<Answer, Failure> {
+        let done = |()| Reply::Done;
+        let reply = match call {
+            Call::MemoryOf(peer) => return self.memory_of(peer),
+            Call::OpenDevice { adapter } => return self.open_device(member, adapter),
+            Call::CreateChannel { context } => return self.create_channel(member, context),
+            Call::CloseDevice { context } => {
+                self.contexts.owned(member, context)?;
+                Reply::Ranges(self.close_device(context))
+            }
+            Call::AllocatePd { context } => Reply::Handle(self.allocate_pd(member, context)?),
+            Call::DeallocatePd { pd } => {
+                self.pds.check_unused(member, pd).map(|()| self.deallocate_pd(pd)).map(done)?
+            }
+            Call::Register(registration) => Reply::Handle(self.register(member, registration)?),
+            Call::Reregister { key, registration, same_pages } => {
+                Reply::Ranges(self.reregister(member, key, registration, same_pages)?)
+            }
+            Call::Deregister { key } => {
+                self.regions.check_unused(member, key >> 8)?;
+                Reply::Ranges(self.deregister(key >> 8))
+            }
+            Call::AllocateWindow { pd, window_type } => {
+                Reply::Handle(self.allocate_window(member, pd, window_type)?)
+            }
+            Call::DeallocateWindow { key } => self
+                .windows
+                .check_unused(member, key >> 8)
+                .map(|()| self.deallocate_window(key >> 8))
+                .map(done)?,
+            Call::Freeze { address, length } => {
+                Reply::Ranges(self.freeze(member, (address, length)))
+            }
+            Call::Thaw(moves) => {
+                self.thaw(member, moves);
+                Reply::Done
+            }
+            Call::DestroyChannel { channel } => self
+                .completion_channels
+                .check_unused(member, channel)
+                .map(|()| self.destroy_channel(channel))
+                .map(done)?,
+            Call::CreateCq(request) => Reply::Handle(self.create_cq(member, request)?),
+            Call::ResizeCq { cq, depth } => self.resize_cq(member, cq, depth).map(done)?,
+            Call::DestroyCq { cq } => {
+                self.cqs.check_unused(member, cq).map(|()| self.destroy_cq(cq)).map(done)?
+            }
+            Call::CreateSrq { pd, depth, sges } => {
+                Reply::Srq(self.create_srq(member, pd, depth, sges)?)
+            }
+            Call::ArmSrq { srq, limit } => self.arm_srq(member, srq, limit).map(done)?,
+            Call::DestroySrq { srq } => {
+                self.srqs.check_unused(member, srq).map(|()| self.destroy_srq(srq)).map(done)?
+            }
+            Call::CreateQp(request) => Reply::Handle(self.create_qp(member, request)?),
+            Call::ModifyQp { qpn, change } => self.modify_qp(member, qpn, &change).map(done)?,
+            Call::QueryQp { qpn } => self.query_qp(member, qpn)?,
+            Call::DestroyQp { qpn } => {
+                self.qps.check_unused(member, qpn).map(|()| self.destroy_qp(qpn)).map(done)?
+            }
+            Call::AttachMulticast { qpn, gid, lid } => {
+                self.attach_multicast(member, qpn, gid, lid).map(done)?
+            }
+            Call::DetachMulticast { qpn, gid, lid } => {
+                self.detach_multicast(member, qpn, gid, lid).map(done)?
+            }
+            Call::Status
+            | Call::Up { .. }
+            | Call::Down
+            | Call::Check { .. }
+            | Call::Traffic { .. }
+            | Call::Join(_) => {
+                return Err(Failure::new(libc::EPROTO, "this process has joined already"));
+            }
+        };
+        Ok(reply.into())
+    }
+
+    pub fn answer_bells(&mut self) {
+        for bell in self.fabric.take_bells() {
+            match bell {
+                Bell::Sends(index) => {
+                    self.qp_numbers.get(&index).copied().into_iter().for_each(|qpn| self.visit(qpn))
+                }
+                Bell::Receives(id) => self.receives_posted(id),
+                Bell::EventUnsent(index) => self.watch_event(index, Duration::ZERO),
+                // Long enough that a sender which merely lost its processor is not doubled.
+                Bell::EventUnderway(index) => self.watch_event(index, Duration::from_millis(100)),
+            }
+        }
+    }
+
+    pub fn run_timers(&mut self) {
+        let now = Instant::now();
+        while let Some(timer) = self.timers.pop_due(now) {
+            match timer {
+                Timer::Sends(qpn) => self.visit(qpn),
+                Timer::Receives(id) => self.recheck_receives(id),
+                Timer::Event(cq, ticket) => self.send_overdue_event(cq, ticket),
+                Timer::Overrun(cq) => self.fail_qps_of(cq),
+                Timer::Backlog => self.channels.flush_backlogs(),
+                Timer::Reclaim => self.reclaim(),
+            }
+        }
+        if self.channels.has_backlog() {
+            self.timers.set(Timer::Backlog, BACKLOG_PERIOD);
+        }
+    }
+}

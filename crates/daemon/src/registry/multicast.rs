@@ -1,0 +1,105 @@
+//! Multicast groups.
+
+use rustc_hash::FxHashMap;
+use softib_adapter::control::Failure;
+use softib_adapter::fabric::MemberId;
+use softib_transport::{AddressVector, Link, QpType, limits};
+use softib_wire::{Gid, MULTICAST_LIDS};
+
+use super::Registry;
+use crate::allocation::check_limit;
+
+/// For each group, the attached QPs with the LID that each named.
+pub type Groups = FxHashMap<Gid, Vec<(u32, u16)>>;
+
+impl Registry {
+    fn check_attachment(
+        &self,
+        member: MemberId,
+        qpn: u32,
+        gid: Gid,
+        lid: u16,
+    ) -> Result<(), Failure> {
+        let valid_lid = match self.subnet.link {
+            Link::Ib => MULTICAST_LIDS.contains(&lid),
+            Link::Any => MULTICAST_LIDS.contains(&lid) || lid == 0,
+            Link::Roce => true,
+        };
+        if self.qps.owned(member, qpn)?.config.qp.qp_type != QpType::Ud
+            || !gid.is_multicast()
+            || !valid_lid
+        {
+            return Err(Failure::invalid(
+                "multicast needs a UD QP, a multicast GID and a multicast LID",
+            ));
+        }
+        Ok(())
+    }
+
+    pub(super) fn attach_multicast(
+        &mut self,
+        member: MemberId,
+        qpn: u32,
+        gid: Gid,
+        lid: u16,
+    ) -> Result<(), Failure> {
+        self.check_attachment(member, qpn, gid, lid)?;
+        match self.groups.get(&gid) {
+            Some(group) if group.contains(&(qpn, lid)) => return Ok(()),
+            Some(group) => check_limit(
+                "QPs in a multicast group",
+                group.len(),
+                limits::QPS_PER_MULTICAST_GROUP,
+            )?,
+            None => check_limit("multicast groups", self.groups.len(), limits::MULTICAST_GROUPS)?,
+        }
+        self.groups.entry(gid).or_default().push((qpn, lid));
+        self.qps[qpn].users += 1;
+        Ok(())
+    }
+
+    pub(super) fn detach_multicast(
+        &mut self,
+        member: MemberId,
+        qpn: u32,
+        gid: Gid,
+        lid: u16,
+    ) -> Result<(), Failure> {
+        self.check_attachment(member, qpn, gid, lid)?;
+        let group = self.groups.get_mut(&gid).filter(|group| group.contains(&(qpn, lid)));
+        let group =
+            group.ok_or_else(|| Failure::invalid("the QP is not attached to that group"))?;
+        group.retain(|attached| *attached != (qpn, lid));
+        if group.is_empty() {
+            self.groups.remove(&gid);
+        }
+        self.qps[qpn].users -= 1;
+        Ok(())
+    }
+
+    pub(super) fn leave_all_groups(&mut self, qpn: u32) {
+        self.groups.retain(|_, group| {
+            group.retain(|(attached, _)| *attached != qpn);
+            !group.is_empty()
+        });
+    }
+
+    /// The QPs that get a copy of a datagram for `address`.
+    pub fn multicast_receivers(&self, address: &AddressVector) -> Vec<u32> {
+        let group = address.global.and_then(|route| self.groups.get(&route.dgid));
+        let reached = |lid: u16| match self.subnet.link {
+            Link::Ib => lid == address.dlid,
+            Link::Any => lid == address.dlid || lid == 0 || address.dlid == 0,
+            Link::Roce => true,
+        };
+        let mut receivers: Vec<_> = group
+            .into_iter()
+            .flatten()
+            .filter(|(_, lid)| reached(*lid))
+            .map(|(qpn, _)| *qpn)
+            .collect();
+        receivers.sort_unstable();
+        receivers.dedup();
+        receivers
+    }
+}

@@ -1,0 +1,254 @@
+//! Creating, modifying and destroying queue pairs.
+
+use softib_adapter::control::{Failure, QpRequest, Reply};
+use softib_adapter::fabric::{
+    self, Explanation, INDEX_BITS, MemberId, QpConfig, QpRecord, QpTag, ReceiveView, SendPlace,
+    index_of,
+};
+use softib_shm::atomic::Ordering::{Relaxed, Release};
+use softib_shm::receive_ring::Receive;
+use softib_transport::{
+    AttributeMask, Modification, QpAttributes, QpState, QpType, QueuePair, Subject, limits,
+};
+use softib_wire::{Psn, QPN_MASK};
+
+use super::srqs::check_queue_size;
+use super::{Registry, Retired};
+use crate::deferred::{Drain, Progress};
+use crate::timers::Timer;
+
+pub struct Qp {
+    pub config: QpConfig,
+    pub receives: ReceiveView,
+    incarnation: u32,
+    /// The cause of its first failure, and where its owner finds that.
+    pub explanation: Option<(String, Option<u64>)>,
+    /// Receives of its own queue that a sender took and will never complete.
+    pub orphans: Vec<Receive>,
+    pub progress: Progress,
+    pub drain: Option<Drain>,
+    /// Who had the peer QP when it was connected, for explanations after that has gone.
+    pub peer_name: Option<String>,
+}
+
+impl Qp {
+    /// Garbage in the record counts as an empty queue.
+    pub fn queued(&self, record: &QpRecord) -> u32 {
+        Some(record.requester.queued())
+            .filter(|queued| *queued <= self.config.sends.depth)
+            .unwrap_or(0)
+    }
+}
+
+impl Registry {
+    pub fn qp_with_tag(&self, tag: QpTag) -> Option<&Qp> {
+        let qp: &Qp = self.qps.get(*self.qp_numbers.get(&tag.qp_index())?)?;
+        (qp.config.tag == tag).then_some(qp)
+    }
+
+    pub fn publish_qp(&self, qpn: u32) {
+        fabric::publish(&self.fabric.qp(qpn).config, self.qps.get(qpn).map(|qp| &qp.config));
+    }
+
+    pub(super) fn create_qp(
+        &mut self,
+        member: MemberId,
+        request: QpRequest,
+    ) -> Result<u32, Failure> {
+        let QpRequest { pd, qp_type, send_cq, receive_cq, srq, capacities: sizes } = request;
+        let owner = self.pds.owned(member, pd)?.owner;
+        self.cqs.beside(owner, send_cq)?;
+        self.cqs.beside(owner, receive_cq)?;
+        let shared = srq
+            .map(|srq| self.srqs.beside(owner, srq))
+            .transpose()?
+            .map(|srq| (srq.place, srq.view, srq.pd));
+        check_queue_size("a send queue", sizes.send_depth, sizes.send_sges)?;
+        if shared.is_none() {
+            check_queue_size("a receive queue", sizes.receive_depth, sizes.receive_sges)?;
+        }
+        if sizes.inline_bytes > limits::INLINE_BYTES {
+            return Err(Failure::invalid(format!(
+                "{} inline bytes exceed {}",
+                sizes.inline_bytes,
+                limits::INLINE_BYTES
+            )));
+        }
+
+        let (index, incarnation) = self.qp_indices.take(self.qps.count(), limits::QPS)?;
+        let number = (incarnation << INDEX_BITS | index) & QPN_MASK;
+        let mut sends =
+            SendPlace { offset: 0, depth: sizes.send_depth, sges: sizes.send_sges.max(1) as u8 };
+        let receives = self.allocate(sends.bytes()).and_then(|offset| {
+            sends.offset = offset;
+            shared.map(Ok).unwrap_or_else(|| {
+                match self.allocate_receives(sizes.receive_depth, sizes.receive_sges) {
+                    Ok((place, view)) => {
+                        Ok((fabric::ReceivePlace { id: index, ..place }, view, pd))
+                    }
+                    Err(failure) => {
+                        Err(failure).inspect_err(|_| self.heap.free(offset, sends.bytes()))
+                    }
+                }
+            })
+        });
+        let (place, receives, receive_pd) =
+            receives.inspect_err(|_| self.retire(Retired::Qp { index, incarnation }))?;
+
+        let port = self.subnet.adapters[self.contexts[owner.context].adapter].info.port;
+        let config = QpConfig {
+            qp: QueuePair {
+                number,
+                qp_type,
+                pd,
+                receive_pd,
+                port,
+                attributes: QpAttributes::default(),
+            },
+            tag: QpTag::new(number, incarnation),
+            owner: member,
+            send_cq,
+            receive_cq,
+            sends,
+            receives: place,
+            has_srq: shared.is_some(),
+            awaits_first_packet: false,
+        };
+        self.count_users(&config, 1);
+        self.fabric.qp(number).reset();
+        let qp = Qp {
+            config,
+            receives,
+            incarnation,
+            explanation: None,
+            orphans: Vec::new(),
+            progress: Progress::default(),
+            drain: None,
+            peer_name: None,
+        };
+        self.qps.insert(number, owner, qp);
+        self.qp_numbers.insert(index, number);
+        self.publish_qp(number);
+        Ok(number)
+    }
+
+    fn count_users(&mut self, config: &QpConfig, change: i32) {
+        let count = |users: &mut u32| *users = users.wrapping_add_signed(change);
+        count(&mut self.pds[config.qp.pd].users);
+        count(&mut self.cqs[config.send_cq].users);
+        count(&mut self.cqs[config.receive_cq].users);
+        if config.has_srq {
+            count(&mut self.srqs[config.receives.id].users);
+        }
+    }
+
+    /// The owner holds its posting lock during this call, so none of its threads has the lease.
+    pub(super) fn modify_qp(
+        &mut self,
+        member: MemberId,
+        qpn: u32,
+        change: &Modification,
+    ) -> Result<(), Failure> {
+        if self.qps.owned(member, qpn)?.config.qp.state() == QpState::Sqe {
+            self.visit(qpn);
+        }
+        let (config, record) = (self.qps[qpn].config, self.fabric.qp(qpn));
+        let attributes = config.qp.modified(change)?;
+        match attributes.state {
+            QpState::Reset => self.reset_qp(qpn),
+            QpState::Err => self.enter_error(qpn),
+            state => {
+                if change.mask.contains(AttributeMask::RQ_PSN) {
+                    record.responder.expect(config.tag, attributes.rq_psn);
+                }
+                if change.mask.contains(AttributeMask::SQ_PSN) {
+                    record.requester.psn.store(attributes.sq_psn.value(), Relaxed);
+                }
+                if change.mask.contains(AttributeMask::DEST_QPN) {
+                    self.qps[qpn].peer_name = self.name_of(attributes.dest_qpn);
+                }
+                let qp = &mut self.qps[qpn];
+                qp.config.qp.attributes = attributes;
+                qp.config.awaits_first_packet =
+                    state == QpState::Rtr && config.qp.qp_type != QpType::Ud;
+                if state != config.qp.state() {
+                    let notify = change.notify_when_drained
+                        && change.mask.contains(AttributeMask::EN_SQD_ASYNC_NOTIFY);
+                    qp.drain = (state == QpState::Sqd)
+                        .then(|| Drain { until: record.requester.tail.load(Relaxed), notify });
+                }
+                self.publish_qp(qpn);
+                if !attributes.access.contains(config.qp.attributes.access) {
+                    self.revoke_copies(member);
+                }
+                self.visit(qpn);
+            }
+        }
+        Ok(())
+    }
+
+    /// Discards all requests without completions, and starts the QP's next incarnation.
+    fn reset_qp(&mut self, qpn: u32) {
+        let qp = &mut self.qps[qpn];
+        let could_receive = qp.config.qp.state().receives();
+        qp.config.qp.attributes = QpAttributes::default();
+        qp.config.awaits_first_packet = false;
+        self.publish_qp(qpn);
+        if could_receive {
+            self.stop_senders(qpn);
+        }
+        self.abandon_sends(qpn);
+        self.timers.cancel(Timer::Sends(qpn));
+        // What was acknowledged must be in its buffer, though nobody will poll for it.
+        self.settle(self.qps[qpn].config.receive_cq);
+
+        let qp = &mut self.qps[qpn];
+        qp.incarnation = qp.incarnation.wrapping_add(1);
+        qp.config.tag = QpTag::new(qpn, qp.incarnation);
+        (qp.orphans, qp.progress, qp.drain, qp.peer_name) = Default::default();
+        let (tag, explanation) = (qp.config.tag, qp.explanation.take());
+        let record = self.fabric.qp(qpn);
+        record.responder.expect(tag, Psn::default());
+        record.requester.psn.store(0, Relaxed);
+        record.explanation.store(0, Release);
+        if let Some((_, Some(offset))) = explanation {
+            self.retire(Retired::Memory { offset, bytes: size_of::<Explanation>() as u64 });
+        }
+        self.publish_qp(qpn);
+    }
+
+    pub(super) fn query_qp(&self, member: MemberId, qpn: u32) -> Result<Reply, Failure> {
+        let (qp, record) = (self.qps.owned(member, qpn)?, self.fabric.qp(qpn));
+        let attributes = QpAttributes {
+            sq_psn: Psn::new(record.requester.psn.load(Relaxed)),
+            rq_psn: record.responder.expected_psn(),
+            ..qp.config.qp.attributes
+        };
+        Ok(Reply::Attributes { attributes, draining: qp.drain.is_some() })
+    }
+
+    pub(super) fn destroy_qp(&mut self, qpn: u32) {
+        self.reset_qp(qpn);
+        let Some(qp) = self.qps.remove(qpn) else { return };
+        self.publish_qp(qpn);
+        self.qp_numbers.remove(&index_of(qpn));
+        self.count_users(&qp.config, -1);
+        if qp.users > 0 {
+            self.leave_all_groups(qpn);
+        }
+        for run in &self.members[&qp.owner.member].runs {
+            self.runs
+                .entry(*run)
+                .and_modify(|count| *count = count.saturating_add(self.fabric.qp(qpn).messages()));
+        }
+        self.withdraw_events(qp.owner.context, Subject::Qp, qpn);
+        if !qp.config.has_srq {
+            self.retire_receives(qp.config.receives);
+        }
+        self.retire(Retired::Memory {
+            offset: qp.config.sends.offset,
+            bytes: qp.config.sends.bytes(),
+        });
+        self.retire(Retired::Qp { index: index_of(qpn), incarnation: qp.incarnation });
+    }
+}

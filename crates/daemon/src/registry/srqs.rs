@@ -1,0 +1,98 @@
+//! Shared receive queues.
+
+use softib_adapter::control::Failure;
+use softib_adapter::fabric::{MemberId, ReceivePlace, ReceiveView};
+use softib_shm::atomic::Ordering::Relaxed;
+use softib_transport::{AsyncEvent, Subject, limits};
+
+use super::{Registry, Retired};
+
+pub struct Srq {
+    pub pd: u32,
+    pub place: ReceivePlace,
+    pub view: ReceiveView,
+}
+
+pub(super) fn check_queue_size(queue: &str, depth: u32, sges: u32) -> Result<(), Failure> {
+    if depth > limits::QUEUE_DEPTH || sges as usize > limits::SGES {
+        let (most, most_sges) = (limits::QUEUE_DEPTH, limits::SGES);
+        return Err(Failure::invalid(format!(
+            "{queue} of {depth} entries with {sges} SGEs exceeds {most} with {most_sges}"
+        )));
+    }
+    Ok(())
+}
+
+impl Registry {
+    /// The memory of a receive queue, shared or not, whose id is yet to be set.
+    pub(super) fn allocate_receives(
+        &mut self,
+        depth: u32,
+        sges: u32,
+    ) -> Result<(ReceivePlace, ReceiveView), Failure> {
+        let mut place = ReceivePlace { id: 0, offset: 0, depth, sges: sges.max(1) as u8 };
+        place.offset = self.allocate(place.bytes())?;
+        let Some(view) = ReceiveView::open(&self.fabric.arena, place) else {
+            self.heap.free(place.offset, place.bytes());
+            return Err(rustix::io::Errno::NOMEM.into());
+        };
+        // Nobody waits for a receive on a queue that has never had one.
+        view.watch.given_up.store(1, Relaxed);
+        Ok((place, view))
+    }
+
+    pub(super) fn retire_receives(&mut self, place: ReceivePlace) {
+        self.receive_waiters.remove(&place.id);
+        self.retire(Retired::Memory { offset: place.offset, bytes: place.bytes() });
+    }
+
+    pub(super) fn create_srq(
+        &mut self,
+        member: MemberId,
+        pd: u32,
+        depth: u32,
+        sges: u32,
+    ) -> Result<ReceivePlace, Failure> {
+        let owner = self.pds.owned(member, pd)?.owner;
+        check_queue_size("an SRQ", depth, sges)?;
+        if depth == 0 {
+            return Err(Failure::invalid("an SRQ needs at least one entry"));
+        }
+        let (id, _) = self.srq_ids.take(self.srqs.count(), limits::SRQS)?;
+        let (place, view) =
+            self.allocate_receives(depth, sges).inspect_err(|_| self.retire(Retired::Srq(id)))?;
+        let place = ReceivePlace { id, ..place };
+        self.pds[pd].users += 1;
+        self.srqs.insert(id, owner, Srq { pd, place, view });
+        Ok(place)
+    }
+
+    pub(super) fn arm_srq(&mut self, member: MemberId, id: u32, limit: u32) -> Result<(), Failure> {
+        let srq = self.srqs.owned(member, id)?;
+        if limit > srq.place.depth {
+            return Err(Failure::invalid(format!(
+                "a limit of {limit} exceeds the SRQ's {} entries",
+                srq.place.depth
+            )));
+        }
+        srq.view.watch.limit.store(limit, Relaxed);
+        Ok(())
+    }
+
+    /// Disarms the limit of a QP's receive queue, and raises its event.
+    pub fn srq_limit_reached(&mut self, qpn: u32) {
+        let Some(qp) = self.qps.get(qpn) else { return };
+        qp.receives.watch.limit.store(0, Relaxed);
+        if qp.config.has_srq {
+            self.raise(qp.owner.context, AsyncEvent::SrqLimitReached, qp.config.receives.id);
+        }
+    }
+
+    pub(super) fn destroy_srq(&mut self, id: u32) {
+        let Some(srq) = self.srqs.remove(id) else { return };
+        self.pds[srq.pd].users -= 1;
+        self.withdraw_events(srq.owner.context, Subject::Srq, id);
+        self.retire_receives(srq.place);
+        self.retire(Retired::Srq(id));
+    }
+}

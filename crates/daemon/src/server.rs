@@ -1,0 +1,246 @@
+//! The event loop: connections, the doorbell and timers.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use rustix::event::epoll;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+use softib_adapter::control::{self, Call, Failure, Location, Message, Reply};
+use softib_adapter::fabric::MemberId;
+
+use crate::registry::{Answer, Registry};
+
+/// How long the daemon outlives its last client, so that a script's next command finds it.
+const LINGER: Duration = Duration::from_secs(2);
+
+const LISTENER: u64 = 0;
+const DOORBELL: u64 = 1;
+const TIMER: u64 = 2;
+const SIGNALS: u64 = 3;
+
+struct Client {
+    socket: OwnedFd,
+    pid: i32,
+    member: Option<MemberId>,
+    runs: Vec<u64>,
+}
+
+pub struct Server {
+    registry: Registry,
+    epoll: OwnedFd,
+    listener: OwnedFd,
+    timer: OwnedFd,
+    timer_set_for: Option<Instant>,
+    _signals: OwnedFd,
+    /// Given up for a moment to turn a client away when no descriptor is left.
+    spare: Option<OwnedFd>,
+    clients: FxHashMap<u64, Client>,
+    last_token: u64,
+    idle_since: Instant,
+    stopping: bool,
+    scratch: Vec<u8>,
+}
+
+impl Server {
+    pub fn listen(home: &OwnedFd) -> io::Result<OwnedFd> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let listener =
+            rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
+        rustix::net::bind(&listener, &Location::socket_address(home)?)?;
+        rustix::net::listen(&listener, 4096)?;
+        Ok(listener)
+    }
+
+    pub fn new(home: &Path, listener: OwnedFd, signals: OwnedFd) -> io::Result<Self> {
+        let registry = Registry::new(home)?;
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+        for (source, token) in [(&listener, LISTENER), (&signals, SIGNALS)] {
+            epoll::add(&epoll, source, epoll::EventData::new_u64(token), epoll::EventFlags::IN)?;
+        }
+        // Edge-triggered, so that neither has to be read.
+        for (source, token) in [(&registry.doorbell, DOORBELL), (&timer, TIMER)] {
+            let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
+            epoll::add(&epoll, source, epoll::EventData::new_u64(token), flags)?;
+        }
+        Ok(Self {
+            spare: Some(epoll.try_clone()?),
+            registry,
+            epoll,
+            listener,
+            timer,
+            timer_set_for: None,
+            _signals: signals,
+            clients: FxHashMap::default(),
+            last_token: SIGNALS,
+            idle_since: Instant::now(),
+            stopping: false,
+            scratch: Vec::new(),
+        })
+    }
+
+    pub fn run(&mut self) -> io::Result<()> {
+        let mut events = Vec::with_capacity(64);
+        while !self.stopping {
+            let leave_at = (self.clients.is_empty() && !self.registry.kept_up)
+                .then(|| self.idle_since + LINGER);
+            if leave_at.is_some_and(|time| time <= Instant::now()) {
+                break;
+            }
+            self.wake_at(self.registry.timers.next().into_iter().chain(leave_at).min())?;
+            rustix::io::retry_on_intr(|| {
+                epoll::wait(&self.epoll, rustix::buffer::spare_capacity(&mut events), None)
+            })?;
+            for event in events.drain(..) {
+                match event.data.u64() {
+                    LISTENER => self.accept(),
+                    DOORBELL => self.registry.answer_bells(),
+                    TIMER => self.timer_set_for = None,
+                    SIGNALS => self.stopping = true,
+                    token => self.serve(token),
+                }
+            }
+            self.registry.run_timers();
+        }
+        Ok(())
+    }
+
+    fn wake_at(&mut self, time: Option<Instant>) -> io::Result<()> {
+        if time != self.timer_set_for {
+            // Zero disarms the timer.
+            let delay = time.map(|time| {
+                time.saturating_duration_since(Instant::now()) + Duration::from_nanos(1)
+            });
+            let it_value =
+                Timespec::try_from(delay.unwrap_or_default()).map_err(io::Error::other)?;
+            let setting = Itimerspec { it_interval: Timespec::default(), it_value };
+            rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting)?;
+            self.timer_set_for = time;
+        }
+        Ok(())
+    }
+
+    fn accept(&mut self) {
+        let accept = || {
+            rustix::net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)
+        };
+        match accept() {
+            Ok(socket) => drop(self.admit(socket)),
+            Err(rustix::io::Errno::MFILE | rustix::io::Errno::NFILE) => {
+                self.spare = None;
+                let excuse = "a daemon that has no descriptor left (raise `ulimit -Hn`)";
+                let _ = accept().map(|socket| control::send(socket, &excuse, &[]));
+                self.spare = self.epoll.try_clone().ok();
+            }
+            Err(_) => {}
+        }
+    }
+
+    fn admit(&mut self, socket: OwnedFd) -> io::Result<()> {
+        let peer = peer_credentials(&socket)?;
+        if peer.uid != rustix::process::geteuid().as_raw() {
+            return control::send(socket, &"another user", &[]);
+        }
+        control::send(&socket, &control::greeting(), &[])?;
+        self.last_token += 1;
+        epoll::add(
+            &self.epoll,
+            &socket,
+            epoll::EventData::new_u64(self.last_token),
+            epoll::EventFlags::IN,
+        )?;
+        self.clients.insert(
+            self.last_token,
+            Client { socket, pid: peer.pid, member: None, runs: Vec::new() },
+        );
+        Ok(())
+    }
+
+    /// A client that has closed, talks nonsense or does not read its answers is dropped.
+    fn serve(&mut self, token: u64) {
+        let Some(mut client) = self.clients.remove(&token) else { return };
+        let served = control::receive(&client.socket, &mut self.scratch).and_then(|message| {
+            let (reply, descriptors) = match self.answer(&mut client, message) {
+                Ok(Answer { reply, descriptors }) => (Ok(reply), descriptors),
+                Err(failure) => (Err(failure), Vec::new()),
+            };
+            let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
+            control::send(&client.socket, &reply, &descriptors).map_err(io::Error::other)
+        });
+        if served.is_ok() || served.is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+            self.clients.insert(token, client);
+            return;
+        }
+        if let Some(member) = client.member {
+            self.registry.remove_member(member);
+        }
+        self.registry.runs.retain(|run, _| !client.runs.contains(run));
+        self.idle_since = Instant::now();
+    }
+
+    fn answer(
+        &mut self,
+        client: &mut Client,
+        mut message: Message<Call>,
+    ) -> Result<Answer, Failure> {
+        let registry = &mut self.registry;
+        Ok(match (message.body, client.member) {
+            (Call::Status, _) => {
+                Answer { reply: Reply::Done, descriptors: vec![registry.write_status()?] }
+            }
+            (Call::Check { link }, _) => registry.check_link(link).map(|_| Reply::Done)?.into(),
+            (Call::Up { link }, _) => {
+                registry.adopt_link(link)?;
+                registry.kept_up = true;
+                Reply::Done.into()
+            }
+            (Call::Down, _) => {
+                self.stopping = true;
+                Reply::Count(registry.members.len() as u64).into()
+            }
+            (Call::Traffic { run }, _) => {
+                client.runs.push(run);
+                Reply::Count(registry.traffic_of(run)).into()
+            }
+            (Call::Join(hello), None) => {
+                let no_memory = || {
+                    Failure::new(
+                        libc::EMFILE,
+                        "the daemon has no descriptor left (raise `ulimit -Hn`)",
+                    )
+                };
+                let (member, answer) = registry.join(
+                    hello,
+                    client.pid,
+                    message.descriptors.pop().ok_or_else(no_memory)?,
+                )?;
+                client.member = Some(member);
+                answer
+            }
+            (call, Some(member)) => registry.answer(member, call)?,
+            (_, None) => return Err(Failure::new(libc::EPROTO, "join the fabric first")),
+        })
+    }
+}
+
+/// The pid is 0 for a peer outside our pid namespace, which rustix's form cannot hold.
+fn peer_credentials(socket: &OwnedFd) -> io::Result<libc::ucred> {
+    use std::os::fd::AsRawFd;
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut size = size_of_val(&peer) as libc::socklen_t;
+    // SAFETY: `size` is the size of `peer`.
+    let result = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut size,
+        )
+    };
+    if result == 0 { Ok(peer) } else { Err(io::Error::last_os_error()) }
+}

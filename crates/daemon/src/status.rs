@@ -1,0 +1,109 @@
+//! What is on the fabric, for `softib status`.
+
+use std::collections::BTreeMap;
+use std::io::{Seek, Write};
+use std::os::fd::OwnedFd;
+
+use softib_adapter::control::{AdapterStatus, FabricStatus, Failure, ProcessStatus, QpStatus};
+use softib_transport::{Port, QpState, QpType};
+
+use crate::registry::Registry;
+
+impl Registry {
+    /// In a file, because it can be far longer than a message.
+    pub fn write_status(&self) -> Result<OwnedFd, Failure> {
+        let status = FabricStatus {
+            daemon_pid: std::process::id() as i32,
+            link: self.subnet.link,
+            kept_up: self.kept_up,
+            reserved_bytes: self.heap.reserved,
+            adapters: self.adapter_statuses(),
+            processes: self.process_statuses(),
+            qps: self.qp_statuses(),
+        };
+        let mut file = std::fs::File::from(rustix::fs::memfd_create(
+            "softib-status",
+            rustix::fs::MemfdFlags::CLOEXEC,
+        )?);
+        file.write_all(&postcard::to_allocvec(&status).map_err(std::io::Error::other)?)?;
+        file.rewind()?;
+        Ok(file.into())
+    }
+
+    fn adapter_statuses(&self) -> Vec<AdapterStatus> {
+        let adapters = self.subnet.adapters.iter().map(|adapter| {
+            let port = adapter.info.port;
+            AdapterStatus {
+                node: adapter.node.clone(),
+                device: adapter.info.name.clone(),
+                guid: format!("{:#018x}", port.guid),
+                lid: port.lid,
+                gids: (0..Port::GID_TABLE_LENGTH)
+                    .filter_map(|index| Some(port.gid(index)?.to_string()))
+                    .collect(),
+            }
+        });
+        adapters.collect()
+    }
+
+    fn process_statuses(&self) -> Vec<ProcessStatus> {
+        let mut processes = BTreeMap::new();
+        for (id, member) in &self.members {
+            let status = ProcessStatus {
+                pid: member.pid(),
+                program: member.program.clone(),
+                node: member.node.clone(),
+                memory_access: if member.by_pid.is_some() { "process_vm" } else { "descriptor" }
+                    .to_owned(),
+                pds: 0,
+                mrs: 0,
+                cqs: 0,
+                srqs: 0,
+                qps: 0,
+            };
+            processes.insert(*id, status);
+        }
+        let mut count = |owners: &mut dyn Iterator<Item = _>,
+                         field: fn(&mut ProcessStatus) -> &mut u32| {
+            owners.for_each(|owner| {
+                processes.get_mut(&owner).into_iter().for_each(|process| *field(process) += 1)
+            });
+        };
+        count(&mut self.pds.owners(), |process| &mut process.pds);
+        count(&mut self.regions.owners(), |process| &mut process.mrs);
+        count(&mut self.cqs.owners(), |process| &mut process.cqs);
+        count(&mut self.srqs.owners(), |process| &mut process.srqs);
+        count(&mut self.qps.owners(), |process| &mut process.qps);
+        processes.into_values().collect()
+    }
+
+    fn qp_statuses(&self) -> Vec<QpStatus> {
+        let mut statuses: Vec<_> = self
+            .qps
+            .values()
+            .map(|qp| {
+                let (config, record) = (&qp.config.qp, self.fabric.qp(qp.config.qp.number));
+                let adapter = &self.subnet.adapters[self.contexts[qp.owner.context].adapter];
+                let connected = config.qp_type != QpType::Ud
+                    && !matches!(config.state(), QpState::Reset | QpState::Init);
+                QpStatus {
+                    qpn: config.number,
+                    pid: self.members[&qp.owner.member].pid(),
+                    node: adapter.node.clone(),
+                    device: adapter.info.name.clone(),
+                    qp_type: config.qp_type,
+                    state: config.state(),
+                    peer_qpn: connected.then_some(config.attributes.dest_qpn),
+                    queued_sends: qp.queued(record),
+                    requests_completed: record.requester.traffic.messages(),
+                    request_bytes: record.requester.traffic.bytes(),
+                    requests_served: record.responder.traffic.messages(),
+                    served_bytes: record.responder.traffic.bytes(),
+                    error: qp.explanation.as_ref().map(|(text, _)| text.clone()),
+                }
+            })
+            .collect();
+        statuses.sort_by_key(|status| status.qpn);
+        statuses
+    }
+}

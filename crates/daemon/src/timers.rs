@@ -1,0 +1,56 @@
+//! What the daemon has to do later.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Timer {
+    /// Look at this QP's send queue.
+    Sends(u32),
+    /// Look at this receive queue, for a post that did not see that it was wanted.
+    Receives(u32),
+    /// Send the event with this ticket for this CQ, if its sender still has not.
+    Event(u32, u32),
+    /// Fail the QPs of this CQ, which has overrun.
+    Overrun(u32),
+    /// Write out the events that did not fit into their FIFOs.
+    Backlog,
+    Reclaim,
+}
+
+/// Each timer has at most one deadline.
+#[derive(Default)]
+pub struct Timers {
+    deadlines: FxHashMap<Timer, Instant>,
+    queue: BTreeSet<(Instant, Timer)>,
+}
+
+impl Timers {
+    /// Keeps an earlier deadline.
+    pub fn set(&mut self, timer: Timer, delay: Duration) {
+        let deadline = Instant::now() + delay;
+        if self.deadlines.get(&timer).is_none_or(|earlier| *earlier > deadline) {
+            self.cancel(timer);
+            self.deadlines.insert(timer, deadline);
+            self.queue.insert((deadline, timer));
+        }
+    }
+
+    pub fn cancel(&mut self, timer: Timer) {
+        if let Some(deadline) = self.deadlines.remove(&timer) {
+            self.queue.remove(&(deadline, timer));
+        }
+    }
+
+    pub fn next(&self) -> Option<Instant> {
+        self.queue.first().map(|(deadline, _)| *deadline)
+    }
+
+    pub fn pop_due(&mut self, now: Instant) -> Option<Timer> {
+        let (_, timer) = *self.queue.first().filter(|(deadline, _)| *deadline <= now)?;
+        self.cancel(timer);
+        Some(timer)
+    }
+}

@@ -1,0 +1,168 @@
+//! Address handles.
+
+use std::ffi::c_int;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use softib_abi::*;
+use softib_adapter::control::Failure;
+use softib_transport::{AddressVector, GlobalRoute, limits};
+use softib_wire::{GRH_LENGTH, Gid, Grh};
+
+use super::memory::Pd;
+use super::object::{Object, State};
+use super::query::port_of;
+use super::{argument, errno_of, minus_one_on_failure, null_on_failure};
+
+pub struct Ah {
+    pub address: AddressVector,
+    pd: *mut ibv_pd,
+}
+
+impl State for Ah {
+    type Public = ibv_ah;
+
+    fn handle(public: &ibv_ah) -> Option<u32> {
+        Some(public.handle)
+    }
+}
+
+pub fn gid_from_c(gid: ibv_gid) -> Gid {
+    // SAFETY: both members of the union are plain bytes.
+    Gid(unsafe { gid.raw })
+}
+
+pub fn address_from_c(attributes: &ibv_ah_attr) -> AddressVector {
+    let ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class } =
+        attributes.grh;
+    let route =
+        GlobalRoute { dgid: gid_from_c(dgid), flow_label, sgid_index, hop_limit, traffic_class };
+    AddressVector {
+        global: (attributes.is_global != 0).then_some(route),
+        dlid: attributes.dlid,
+        sl: attributes.sl,
+        source_path_bits: attributes.src_path_bits,
+        static_rate: attributes.static_rate,
+        port: attributes.port_num,
+    }
+}
+
+pub fn address_to_c(address: &AddressVector) -> ibv_ah_attr {
+    let GlobalRoute { dgid, flow_label, sgid_index, hop_limit, traffic_class } =
+        address.global.unwrap_or_default();
+    ibv_ah_attr {
+        grh: ibv_global_route {
+            dgid: ibv_gid { raw: dgid.0 },
+            flow_label,
+            sgid_index,
+            hop_limit,
+            traffic_class,
+        },
+        dlid: address.dlid,
+        sl: address.sl,
+        src_path_bits: address.source_path_bits,
+        static_rate: address.static_rate,
+        is_global: address.global.is_some().into(),
+        port_num: address.port,
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_create_ah(
+    pointer: *mut ibv_pd,
+    attributes: *mut ibv_ah_attr,
+) -> *mut ibv_ah {
+    static LAST_HANDLE: AtomicU32 = AtomicU32::new(0);
+    null_on_failure(|| {
+        // SAFETY: the caller passes valid attributes.
+        let (pd, address) =
+            (Object::<Pd>::live(pointer)?, address_from_c(unsafe { argument(attributes) }?));
+        pd.context.info.port.check_address(&address)?;
+        let below_limit = |count| (count < limits::ADDRESS_HANDLES).then_some(count + 1);
+        pd.context
+            .address_handles
+            .fetch_update(Relaxed, Relaxed, below_limit)
+            .map_err(|_| rustix::io::Errno::NOMEM)?;
+        pd.address_handles.fetch_add(1, Relaxed);
+        let handle = LAST_HANDLE.fetch_add(1, Relaxed);
+        let public = ibv_ah { context: pd.context.pointer(), pd: pointer, handle };
+        Ok(Object::create(pd.context, handle, public, Ah { address, pd: pointer }))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_destroy_ah(pointer: *mut ibv_ah) -> c_int {
+    errno_of(|| {
+        let ah = Object::<Ah>::live(pointer)?;
+        ah.context.address_handles.fetch_sub(1, Relaxed);
+        // SAFETY: a PD outlives its address handles; the handle is live, and this is its last use.
+        unsafe {
+            Object::<Pd>::trusted(ah.pd).address_handles.fetch_sub(1, Relaxed);
+            Object::<Ah>::destroy(pointer, |_| ());
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_init_ah_from_wc(
+    context: *mut ibv_context,
+    port: u8,
+    wc: *mut ibv_wc,
+    grh: *mut ibv_grh,
+    out: *mut ibv_ah_attr,
+) -> c_int {
+    minus_one_on_failure(|| {
+        // SAFETY: the caller passes valid structs, and a header if the completion has one.
+        let (wc, out, header) =
+            unsafe { (argument(wc)?, argument(out)?, argument(grh.cast::<[u8; GRH_LENGTH]>())) };
+        let own = port_of(context, port.into())?.port;
+        let route_back = |header: &[u8; GRH_LENGTH]| {
+            let grh = Grh::parse(header).ok_or(rustix::io::Errno::PROTONOSUPPORT)?;
+            let index = if grh.destination.is_multicast() {
+                // Any GID of the sender's kind will do.
+                Some(grh.source.to_ipv4().is_some().into())
+            } else {
+                own.gid_index(grh.destination)
+            };
+            Ok::<_, Failure>(GlobalRoute {
+                dgid: grh.source,
+                flow_label: grh.flow_label,
+                sgid_index: index.ok_or(rustix::io::Errno::NOENT)? as u8,
+                hop_limit: grh.hop_limit,
+                traffic_class: grh.traffic_class,
+            })
+        };
+        let global = (wc.wc_flags & IBV_WC_GRH != 0).then(|| route_back(header?)).transpose()?;
+        let (dlid, sl, source_path_bits) = (wc.slid, wc.sl, wc.dlid_path_bits);
+        *out = address_to_c(&AddressVector {
+            global,
+            dlid,
+            sl,
+            source_path_bits,
+            static_rate: 0,
+            port,
+        });
+        Ok(0)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_create_ah_from_wc(
+    pd: *mut ibv_pd,
+    wc: *mut ibv_wc,
+    grh: *mut ibv_grh,
+    port: u8,
+) -> *mut ibv_ah {
+    null_on_failure(|| {
+        let (context, mut attributes) =
+            (Object::<Pd>::live(pd)?.context.pointer(), ibv_ah_attr::default());
+        // SAFETY: the caller's arguments are those of both functions.
+        Ok(unsafe {
+            match ibv_init_ah_from_wc(context, port, wc, grh, &mut attributes) {
+                0 => ibv_create_ah(pd, &mut attributes),
+                _ => std::ptr::null_mut(),
+            }
+        })
+    })
+}

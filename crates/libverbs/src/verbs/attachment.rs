@@ -1,0 +1,117 @@
+//! This process's place on the fabric, taken at first use.
+
+use std::ffi::{CStr, CString};
+use std::os::unix::ffi::OsStringExt;
+use std::ptr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use softib_adapter::control::{Failure, Settings};
+use softib_adapter::member::{Session, complain};
+
+use super::device::Device;
+use super::object::Objects;
+use crate::errno;
+
+/// Lives as long as the process. A forked child gets a new one.
+pub struct Attachment {
+    pub session: &'static Session,
+    pub devices: Vec<Device>,
+    sysfs_root: CString,
+    objects: Mutex<Objects>,
+    /// Credentials can change, and then the fabric is another user's.
+    uid: u32,
+}
+
+static CURRENT: AtomicPtr<Attachment> = AtomicPtr::new(ptr::null_mut());
+/// The thread that is attaching, or 0. Unlike a mutex, a forked child can clear it.
+static ATTACHING: AtomicU32 = AtomicU32::new(0);
+
+impl Attachment {
+    pub fn current() -> Option<&'static Self> {
+        // SAFETY: it is null or leaked.
+        unsafe { CURRENT.load(Acquire).as_ref() }
+    }
+
+    pub fn get() -> Result<&'static Self, Failure> {
+        let usable =
+            || Self::current().filter(|current| current.uid == rustix::process::geteuid().as_raw());
+        if let Some(current) = usable() {
+            return Ok(current);
+        }
+        let thread = rustix::thread::gettid().as_raw_nonzero().get() as u32;
+        while let Err(other) = ATTACHING.compare_exchange(0, thread, Acquire, Relaxed) {
+            if other == thread {
+                return Err(Failure::new(libc::EDEADLK, "called while attaching"));
+            }
+            let _ = rustix::thread::nanosleep(&rustix::thread::Timespec {
+                tv_sec: 0,
+                tv_nsec: 100_000,
+            });
+        }
+        let outcome = usable().map_or_else(|| errno::preserved(Self::attach), Ok);
+        ATTACHING.store(0, Release);
+        outcome
+    }
+
+    fn attach() -> Result<&'static Self, Failure> {
+        static HAS_FORK_HANDLER: AtomicBool = AtomicBool::new(false);
+        static HAS_COMPLAINED: AtomicBool = AtomicBool::new(false);
+        if !HAS_FORK_HANDLER.swap(true, Relaxed) {
+            // SAFETY: the handler is ours, and the library is never unloaded.
+            unsafe { libc::pthread_atfork(None, None, Some(detach_child)) };
+        }
+        detach();
+        // The program would only say that there is no device.
+        let session = Settings::from_environment()
+            .and_then(|settings| Session::join(&settings))
+            .inspect_err(|failure| {
+                if !HAS_COMPLAINED.swap(true, Relaxed) {
+                    complain(&failure.cause);
+                }
+            })?;
+        let root = session.home.join(&session.welcome.sysfs).into_os_string().into_vec();
+        let attachment = Box::leak(Box::new(Self {
+            session,
+            devices: (0..)
+                .zip(&session.welcome.adapters)
+                .map(|(index, info)| Device::new(index, info))
+                .collect(),
+            sysfs_root: CString::new(root).unwrap_or_default(),
+            objects: Mutex::default(),
+            uid: rustix::process::geteuid().as_raw(),
+        }));
+        CURRENT.store(attachment, Release);
+        Ok(attachment)
+    }
+
+    pub fn objects(&self) -> MutexGuard<'_, Objects> {
+        self.objects.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn detach() {
+    if let Some(old) = Attachment::current() {
+        CURRENT.store(ptr::null_mut(), Release);
+        old.session.disown();
+        softib_shm::descriptor::close_all();
+    }
+}
+
+/// The daemon learns of the parent's death when its socket closes, so the child must not keep it.
+extern "C" fn detach_child() {
+    detach();
+    softib_shm::descriptor::close_all();
+    ATTACHING.store(0, Relaxed);
+    crate::hooks::after_fork_in_child();
+}
+
+pub fn attached_session() -> Option<&'static Session> {
+    Attachment::current().map(|attachment| attachment.session)
+}
+
+/// The directory that holds this node's view of `/sys` and `/dev`.
+pub fn sysfs_root() -> Option<&'static CStr> {
+    Attachment::get().ok().map(|attachment| attachment.sysfs_root.as_c_str())
+}

@@ -1,0 +1,151 @@
+//! Completion queues.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use softib_abi::*;
+use softib_adapter::control::{Call, CqRequest, Failure};
+use softib_adapter::fabric::Side;
+use softib_adapter::member::{Completion, CompletionQueue};
+use softib_transport::{Opcode, Subject, limits};
+
+use super::cq_ex::Current;
+use super::device::Context;
+use super::events::{Channel, Unacknowledged};
+use super::held::Held;
+use super::object::{Object, State};
+use super::{errno_of, null_on_failure, require};
+use crate::errno;
+
+pub struct Cq {
+    pub queue: Arc<CompletionQueue>,
+    pub unacknowledged: Unacknowledged,
+    pub current: Held<Current>,
+}
+
+impl State for Cq {
+    /// It starts like `ibv_cq`.
+    type Public = ibv_cq_ex;
+    const SUBJECT: Option<Subject> = Some(Subject::Cq);
+
+    fn handle(public: &ibv_cq_ex) -> Option<u32> {
+        Some(public.handle)
+    }
+
+    fn orphan(&self, _handle: u32) {
+        self.queue.detach_all();
+    }
+}
+
+/// `public` has the context, the channel, the program's pointer, the size and any operations.
+pub fn create(
+    mut public: ibv_cq_ex,
+    vector: u32,
+    timestamps: bool,
+) -> Result<*mut ibv_cq_ex, Failure> {
+    let context = Context::live(public.context)?;
+    require(vector < limits::COMPLETION_VECTORS, "there is no such completion vector")?;
+    let channel =
+        (!public.channel.is_null()).then(|| Object::<Channel>::live(public.channel)).transpose()?;
+    let request = CqRequest {
+        context: context.handle,
+        depth: public.cqe as u32,
+        channel: channel.map(|channel| channel.handle),
+        timestamps,
+    };
+    let queue = CompletionQueue::create(context.attachment.session, request)?;
+    count_channel_user(public.channel, 1);
+    public.handle = queue.handle;
+    let cq = Cq {
+        queue,
+        unacknowledged: Unacknowledged::default(),
+        current: Held::new(Current::default()),
+    };
+    Ok(Object::create(context, public.handle, public, cq))
+}
+
+fn count_channel_user(channel: *mut ibv_comp_channel, change: c_int) {
+    if let Ok(channel) = Object::<Channel>::live(channel) {
+        let _serialised = channel.context.attachment.objects();
+        channel.update(|public| public.refcnt += change);
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ibv_create_cq(
+    context: *mut ibv_context,
+    cqe: c_int,
+    cq_context: *mut c_void,
+    channel: *mut ibv_comp_channel,
+    vector: c_int,
+) -> *mut ibv_cq {
+    let public = ibv_cq_ex { context, channel, cq_context, cqe, ..ibv_cq_ex::default() };
+    null_on_failure(|| create(public, vector as u32, false)).cast()
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ibv_resize_cq(pointer: *mut ibv_cq, cqe: c_int) -> c_int {
+    errno_of(|| {
+        let cq = Object::<Cq>::live(pointer)?;
+        cq.session().call(&Call::ResizeCq { cq: cq.handle, depth: cqe as u32 })?;
+        cq.update(|public| public.cqe = cqe);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_destroy_cq(pointer: *mut ibv_cq) -> c_int {
+    errno_of(|| {
+        let cq = Object::<Cq>::live(pointer)?;
+        cq.session().destroy(&Call::DestroyCq { cq: cq.handle })?;
+        count_channel_user(cq.public().channel, -1);
+        // SAFETY: it is live, and this is its last use.
+        unsafe { Object::<Cq>::destroy(pointer, |cq| cq.unacknowledged.wait()) };
+        Ok(())
+    })
+}
+
+#[inline]
+pub fn completion_to_c(&Completion { side, qpn, report }: &Completion) -> ibv_wc {
+    let opcode = match (side, report.opcode) {
+        (Side::Receive, Opcode::WriteWithImmediate) => IBV_WC_RECV_RDMA_WITH_IMM,
+        (Side::Receive, _) => IBV_WC_RECV,
+        (_, Opcode::Send | Opcode::SendWithImmediate | Opcode::SendWithInvalidate) => IBV_WC_SEND,
+        (_, Opcode::Write | Opcode::WriteWithImmediate) => IBV_WC_RDMA_WRITE,
+        (_, Opcode::Read) => IBV_WC_RDMA_READ,
+        (_, Opcode::CompareSwap) => IBV_WC_COMP_SWAP,
+        (_, Opcode::FetchAdd) => IBV_WC_FETCH_ADD,
+        (_, Opcode::LocalInvalidate) => IBV_WC_LOCAL_INV,
+        (_, Opcode::BindWindow) => IBV_WC_BIND_MW,
+    };
+    ibv_wc {
+        wr_id: report.token,
+        status: report.status as u32,
+        opcode,
+        vendor_err: 0,
+        byte_len: report.length,
+        imm_data: if side == Side::Receive { report.immediate } else { 0 },
+        qp_num: qpn,
+        src_qp: report.source_qp,
+        wc_flags: report.flags.bits().into(),
+        pkey_index: 0,
+        slid: report.source_lid,
+        sl: report.sl,
+        dlid_path_bits: 0,
+    }
+}
+
+pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, out: *mut ibv_wc) -> c_int {
+    // SAFETY: the caller passes a CQ, and room for `most` completions.
+    let polled = unsafe {
+        let store =
+            |index, completion: &Completion| out.add(index).write(completion_to_c(completion));
+        Object::<Cq>::trusted(cq).queue.poll(most.max(0) as usize, store)
+    };
+    polled.map_or_else(|| errno::fail(libc::EACCES, -libc::EACCES), |count| count as c_int)
+}
+
+pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
+    // SAFETY: the caller passes a CQ.
+    errno_of(|| unsafe { Object::<Cq>::trusted(cq) }.queue.arm(solicited_only != 0))
+}

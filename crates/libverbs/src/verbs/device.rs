@@ -1,0 +1,227 @@
+//! Listing, opening and closing devices.
+
+use std::cell::UnsafeCell;
+use std::ffi::{c_char, c_int};
+use std::mem::offset_of;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+
+use softib_abi::*;
+use softib_adapter::control::{AdapterInfo, Call, Failure, Reply};
+use softib_transport::limits;
+
+use super::attachment::Attachment;
+use super::{
+    cq, cq_ex, memory, minus_one_on_failure, null_on_failure, object, post, qp, query, srq,
+};
+
+#[repr(C)]
+pub struct Device {
+    public: ibv_device,
+    index: u32,
+    info: &'static AdapterInfo,
+}
+
+#[repr(C)]
+pub struct Context {
+    public: UnsafeCell<verbs_context>,
+    pub attachment: &'static Attachment,
+    pub info: &'static AdapterInfo,
+    pub handle: u32,
+    pub events: OwnedFd,
+    pub reported_fatal: AtomicBool,
+    pub address_handles: AtomicU32,
+}
+
+/// The text in a C array, cut to leave its NUL.
+pub fn c_array<const N: usize>(text: &str) -> [c_char; N] {
+    std::array::from_fn(|index| {
+        text.as_bytes().get(index).filter(|_| index + 1 < N).map_or(0, |byte| *byte as c_char)
+    })
+}
+
+impl Device {
+    pub fn new(index: u32, info: &'static AdapterInfo) -> Self {
+        let public = ibv_device {
+            node_type: IBV_NODE_CA as _,
+            transport_type: IBV_TRANSPORT_IB as _,
+            name: c_array(&info.name),
+            dev_name: c_array(&format!("uverbs{index}")),
+            dev_path: c_array(&format!("/sys/class/infiniband_verbs/uverbs{index}")),
+            ibdev_path: c_array(&format!("/sys/class/infiniband/{}", info.name)),
+            ..ibv_device::default()
+        };
+        Self { public, index, info }
+    }
+
+    fn pointer(&self) -> *mut ibv_device {
+        std::ptr::from_ref(self).cast_mut().cast()
+    }
+}
+
+impl Context {
+    pub fn live(pointer: *mut ibv_context) -> Result<&'static Self, Failure> {
+        let found = Attachment::current()
+            .and_then(|attachment| attachment.objects().contexts.get(&pointer.addr()).copied());
+        // SAFETY: the table holds the addresses of open devices, until the program closes them.
+        found
+            .map(|address| unsafe { &*std::ptr::with_exposed_provenance(address) })
+            .ok_or_else(|| Failure::invalid("the device is not open in this process"))
+    }
+
+    /// # Safety
+    /// `pointer` came from `ibv_open_device`, and is not closed while the reference is used.
+    pub unsafe fn trusted(pointer: *mut ibv_context) -> &'static Self {
+        // SAFETY: the caller's promise; `public` is the first field.
+        unsafe { &*pointer.byte_sub(offset_of!(verbs_context, context)).cast() }
+    }
+
+    pub fn pointer(&self) -> *mut ibv_context {
+        self.public.get().wrapping_byte_add(offset_of!(verbs_context, context)).cast()
+    }
+}
+
+/// Slots that stay empty make the header's inline functions return EOPNOTSUPP.
+fn operations(device: &Device, async_fd: c_int) -> verbs_context {
+    let ops = ibv_context_ops {
+        _compat_query_device: Some(query::ibv_query_device),
+        _compat_query_port: Some(query::ibv_query_port),
+        alloc_mw: Some(memory::alloc_mw),
+        bind_mw: Some(post::bind_mw),
+        dealloc_mw: Some(memory::dealloc_mw),
+        poll_cq: Some(cq::poll_cq),
+        req_notify_cq: Some(cq::req_notify_cq),
+        post_srq_recv: Some(post::post_srq_recv),
+        post_send: Some(post::post_send),
+        post_recv: Some(post::post_recv),
+        ..ibv_context_ops::default()
+    };
+    verbs_context {
+        query_port: Some(query::query_port),
+        query_rt_values: Some(query::query_rt_values),
+        query_device_ex: Some(query::query_device_ex),
+        create_cq_ex: Some(cq_ex::create_cq_ex),
+        create_qp_ex: Some(qp::create_qp_ex),
+        create_srq_ex: Some(srq::create_srq_ex),
+        sz: size_of::<verbs_context>(),
+        context: ibv_context {
+            device: device.pointer(),
+            ops,
+            // There is no kernel device to send commands to.
+            cmd_fd: -1,
+            async_fd,
+            num_comp_vectors: limits::COMPLETION_VECTORS as c_int,
+            abi_compat: VERBS_ABI_IS_EXTENDED,
+            ..ibv_context::default()
+        },
+        ..verbs_context::default()
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_device {
+    // SAFETY: `count` is null or valid.
+    let set_count = |value: usize| {
+        unsafe { count.as_mut() }.into_iter().for_each(|count| *count = value as c_int)
+    };
+    set_count(0);
+    null_on_failure(|| {
+        let devices = &Attachment::get()?.devices;
+        set_count(devices.len());
+        let list: Box<[_]> =
+            devices.iter().map(Device::pointer).chain([std::ptr::null_mut()]).collect();
+        // Programs shuffle and shorten the list, so its length is kept in front of it.
+        let stored: Box<[_]> =
+            [std::ptr::without_provenance_mut(list.len() + 1)].into_iter().chain(list).collect();
+        Ok(Box::into_raw(stored).cast::<*mut ibv_device>().wrapping_add(1))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_free_device_list(list: *mut *mut ibv_device) {
+    if !list.is_null() {
+        // SAFETY: it came from `ibv_get_device_list`.
+        drop(unsafe {
+            Box::from_raw(std::ptr::slice_from_raw_parts_mut(list.sub(1), (*list.sub(1)).addr()))
+        });
+    }
+}
+
+/// # Safety
+/// `device` is null or came from `ibv_get_device_list`. Devices are never freed.
+unsafe fn device_at(device: *mut ibv_device) -> Option<&'static Device> {
+    // SAFETY: the caller's promise.
+    unsafe { device.cast::<Device>().as_ref() }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_get_device_name(device: *mut ibv_device) -> *const c_char {
+    // SAFETY: the caller got it from the list.
+    unsafe { device_at(device) }.map_or(std::ptr::null(), |device| device.public.name.as_ptr())
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_get_device_guid(device: *mut ibv_device) -> u64 {
+    // SAFETY: the caller got it from the list.
+    unsafe { device_at(device) }.map_or(0, |device| device.info.port.guid.to_be())
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_get_device_index(device: *mut ibv_device) -> c_int {
+    // SAFETY: the caller got it from the list.
+    unsafe { device_at(device) }.map_or(-1, |device| device.index as c_int)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
+    null_on_failure(|| {
+        // SAFETY: the caller got it from the list.
+        let device =
+            unsafe { device_at(device) }.ok_or_else(|| Failure::invalid("the device is null"))?;
+        // A forked child may open a device from its parent's list.
+        let attachment = Attachment::get()?;
+        let own = attachment
+            .devices
+            .iter()
+            .find(|own| own.info.name == device.info.name)
+            .ok_or(rustix::io::Errno::NODEV)?;
+        let open = Call::OpenDevice { adapter: own.index };
+        let (handle, events) = attachment
+            .session
+            .create_with_descriptor(&open, |context| Call::CloseDevice { context })?;
+        let context = Box::leak(Box::new(Context {
+            public: UnsafeCell::new(operations(device, events.as_raw_fd())),
+            attachment,
+            info: own.info,
+            handle,
+            events,
+            reported_fatal: AtomicBool::new(false),
+            address_handles: AtomicU32::new(0),
+        }));
+        let pointer = context.pointer();
+        attachment
+            .objects()
+            .contexts
+            .insert(pointer.addr(), std::ptr::from_mut(context).expose_provenance());
+        Ok(pointer)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_close_device(pointer: *mut ibv_context) -> c_int {
+    minus_one_on_failure(|| {
+        let Context { attachment, handle, .. } = *Context::live(pointer)?;
+        let reply = attachment.session.destroy(&Call::CloseDevice { context: handle })?;
+        object::drop_orphans(attachment, handle);
+        if let Reply::Ranges(unused) = reply {
+            crate::hooks::deregistered(0, 0, &unused);
+        }
+        if let Some(address) = attachment.objects().contexts.remove(&pointer.addr()) {
+            // SAFETY: it was leaked from a box, and its objects are gone.
+            drop(unsafe {
+                Box::from_raw(std::ptr::with_exposed_provenance_mut::<Context>(address))
+            });
+        }
+        Ok(0)
+    })
+}

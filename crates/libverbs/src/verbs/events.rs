@@ -1,0 +1,197 @@
+//! Completion channels and asynchronous events.
+
+use std::ffi::{c_int, c_void};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Condvar, Mutex, PoisonError};
+
+use softib_abi::*;
+use softib_adapter::control::{Call, decode_async_event};
+use softib_transport::{AsyncEvent, Subject};
+
+use super::cq::Cq;
+use super::device::Context;
+use super::object::{Object, State};
+use super::qp::Qp;
+use super::srq::Srq;
+use super::{errno_of, null_on_failure};
+use crate::errno;
+
+pub struct Channel {
+    events: OwnedFd,
+}
+
+impl State for Channel {
+    type Public = ibv_comp_channel;
+
+    fn handle(_: &ibv_comp_channel) -> Option<u32> {
+        None
+    }
+}
+
+/// The events that an object was named in, and that the program has yet to acknowledge.
+#[derive(Default)]
+pub struct Unacknowledged {
+    count: Mutex<u64>,
+    fell: Condvar,
+}
+
+impl Unacknowledged {
+    fn add(&self) {
+        *self.count.lock().unwrap_or_else(PoisonError::into_inner) += 1;
+    }
+
+    fn subtract(&self, events: u32) {
+        let mut count = self.count.lock().unwrap_or_else(PoisonError::into_inner);
+        *count = count.saturating_sub(events.into());
+        self.fell.notify_all();
+    }
+
+    /// Destruction waits, so that no thread is left with a pointer to a freed object.
+    pub fn wait(&self) {
+        let count = self.count.lock().unwrap_or_else(PoisonError::into_inner);
+        drop(self.fell.wait_while(count, |count| *count > 0));
+    }
+}
+
+/// The next token, or `None` with `errno` set; it is EIO once the daemon is gone.
+///
+/// It goes through libc, which makes it a cancellation point, so callers own nothing that would
+/// need dropping.
+fn read_token(events: c_int) -> Option<u64> {
+    let mut token = 0u64;
+    // SAFETY: the buffer has the size given.
+    match unsafe { libc::read(events, (&raw mut token).cast(), size_of::<u64>()) } {
+        ..0 => None,
+        8 => Some(token),
+        _ => errno::fail(libc::EIO, None),
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ibv_create_comp_channel(pointer: *mut ibv_context) -> *mut ibv_comp_channel {
+    null_on_failure(|| {
+        let context = Context::live(pointer)?;
+        let create = Call::CreateChannel { context: context.handle };
+        let (handle, events) = context
+            .attachment
+            .session
+            .create_with_descriptor(&create, |channel| Call::DestroyChannel { channel })?;
+        let public = ibv_comp_channel { context: pointer, fd: events.as_raw_fd(), refcnt: 0 };
+        Ok(Object::create(context, handle, public, Channel { events }))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_destroy_comp_channel(pointer: *mut ibv_comp_channel) -> c_int {
+    errno_of(|| {
+        let channel = Object::<Channel>::live(pointer)?;
+        channel.session().destroy(&Call::DestroyChannel { channel: channel.handle })?;
+        channel.session().forget_channel(channel.handle);
+        // SAFETY: it is live, and this is its last use.
+        unsafe { Object::<Channel>::destroy(pointer, |_| ()) };
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_get_cq_event(
+    pointer: *mut ibv_comp_channel,
+    cq: *mut *mut ibv_cq,
+    cq_context: *mut *mut c_void,
+) -> c_int {
+    // SAFETY: the caller passes a channel.
+    let channel = unsafe { Object::<Channel>::trusted(pointer) };
+    if channel.session().is_inherited() {
+        return errno::fail(libc::EACCES, -1);
+    }
+    // A token may name a CQ that has been destroyed since.
+    while let Some(token) = read_token(channel.events.as_raw_fd()) {
+        let found = Object::<Cq>::with_subject(
+            &channel.context.attachment.objects(),
+            token as u32,
+            |found| {
+                found.unacknowledged.add();
+                (found.pointer().cast(), found.public().cq_context)
+            },
+        );
+        if let Some(found) = found {
+            // SAFETY: the caller passes two valid pointers.
+            unsafe { (*cq, *cq_context) = found };
+            return 0;
+        }
+    }
+    -1
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_ack_cq_events(cq: *mut ibv_cq, events: u32) {
+    // SAFETY: the caller passes a CQ.
+    unsafe { Object::<Cq>::trusted(cq) }.unacknowledged.subtract(events);
+}
+
+fn element_of(
+    context: &Context,
+    event: AsyncEvent,
+    handle: u32,
+) -> Option<ibv_async_event_element> {
+    let objects = &context.attachment.objects();
+    match event.subject() {
+        Subject::Device => Some(ibv_async_event_element::default()),
+        Subject::Cq => Object::<Cq>::with_subject(objects, handle, |cq| {
+            cq.unacknowledged.add();
+            cq.queue.explain_overrun();
+            ibv_async_event_element { cq: cq.pointer().cast() }
+        }),
+        Subject::Srq => Object::<Srq>::with_subject(objects, handle, |srq| {
+            srq.unacknowledged.add();
+            ibv_async_event_element { srq: srq.pointer() }
+        }),
+        Subject::Qp => Object::<Qp>::with_subject(objects, handle, |qp| {
+            qp.unacknowledged.add();
+            ibv_async_event_element { qp: qp.pointer().cast() }
+        }),
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_get_async_event(
+    pointer: *mut ibv_context,
+    out: *mut ibv_async_event,
+) -> c_int {
+    // SAFETY: the caller passes an open device.
+    let context = unsafe { Context::trusted(pointer) };
+    if context.attachment.session.is_inherited() {
+        return errno::fail(libc::EACCES, -1);
+    }
+    loop {
+        let found = match read_token(context.events.as_raw_fd()) {
+            Some(token) => decode_async_event(token),
+            None if errno::get() == libc::EIO && !context.reported_fatal.swap(true, Relaxed) => {
+                Some((AsyncEvent::DeviceFatal, 0))
+            }
+            None => return -1,
+        };
+        if let Some((event, handle)) = found
+            && let Some(element) = element_of(context, event, handle)
+        {
+            // SAFETY: the caller passes room for an event.
+            unsafe { out.write(ibv_async_event { element, event_type: event as u32 }) };
+            return 0;
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_ack_async_event(event: *mut ibv_async_event) {
+    // SAFETY: the event is one that we gave out, and its object waits for this call.
+    unsafe {
+        let ibv_async_event { element, event_type } = *event;
+        match AsyncEvent::from_code(event_type).map(AsyncEvent::subject) {
+            Some(Subject::Cq) => Object::<Cq>::trusted(element.cq).unacknowledged.subtract(1),
+            Some(Subject::Srq) => Object::<Srq>::trusted(element.srq).unacknowledged.subtract(1),
+            Some(Subject::Qp) => Object::<Qp>::trusted(element.qp).unacknowledged.subtract(1),
+            Some(Subject::Device) | None => {}
+        }
+    }
+}

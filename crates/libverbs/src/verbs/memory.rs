@@ -1,0 +1,292 @@
+//! Protection domains, memory regions and windows.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::io::Errno;
+use rustix::mm::Advice;
+use softib_abi::*;
+use softib_adapter::control::{Call, Failure, Registration, Reply};
+use softib_transport::{Access, WindowType};
+
+use super::device::Context;
+use super::object::{Object, State};
+use super::{errno_of, null_on_failure, require, unsupported};
+use crate::{errno, hooks};
+
+/// Flags that a device may ignore, such as relaxed ordering.
+const OPTIONAL_ACCESS: u32 = 0x3ff << 20;
+
+pub struct Pd {
+    /// Address handles are known only to this process.
+    pub address_handles: AtomicU32,
+}
+
+pub struct Mr(Cell<Registration>);
+
+pub struct Mw;
+
+impl State for Pd {
+    type Public = ibv_pd;
+
+    fn handle(public: &ibv_pd) -> Option<u32> {
+        Some(public.handle)
+    }
+}
+
+impl State for Mr {
+    type Public = ibv_mr;
+
+    fn handle(public: &ibv_mr) -> Option<u32> {
+        Some(public.handle)
+    }
+
+    fn orphan(&self, _key: u32) {
+        forget(self.0.get(), &Reply::Done);
+    }
+}
+
+impl State for Mw {
+    type Public = ibv_mw;
+
+    fn handle(public: &ibv_mw) -> Option<u32> {
+        Some(public.handle)
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ibv_alloc_pd(pointer: *mut ibv_context) -> *mut ibv_pd {
+    null_on_failure(|| {
+        let context = Context::live(pointer)?;
+        let handle =
+            context.attachment.session.create(&Call::AllocatePd { context: context.handle })?;
+        Ok(Object::create(
+            context,
+            handle,
+            ibv_pd { context: pointer, handle },
+            Pd { address_handles: AtomicU32::new(0) },
+        ))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_dealloc_pd(pointer: *mut ibv_pd) -> c_int {
+    errno_of(|| {
+        let pd = Object::<Pd>::live(pointer)?;
+        if pd.address_handles.load(Relaxed) > 0 {
+            return Err(Errno::BUSY.into());
+        }
+        pd.session().destroy(&Call::DeallocatePd { pd: pd.handle })?;
+        // SAFETY: it is live, and this is its last use.
+        unsafe { Object::<Pd>::destroy(pointer, |_| ()) };
+        Ok(())
+    })
+}
+
+fn region_access(flags: u32) -> Result<Access, Failure> {
+    let rights = flags & !(OPTIONAL_ACCESS | IBV_ACCESS_HUGETLB | IBV_ACCESS_ON_DEMAND);
+    let access = u8::try_from(rights)
+        .ok()
+        .and_then(Access::from_bits)
+        .ok_or_else(|| Failure::invalid("unknown access flags"))?;
+    require(
+        !access.needs_local_write() || access.contains(Access::LOCAL_WRITE),
+        "remote writes need IBV_ACCESS_LOCAL_WRITE",
+    )?;
+    if flags & IBV_ACCESS_ON_DEMAND != 0 {
+        return Err(unsupported("on-demand paging"));
+    }
+    Ok(access)
+}
+
+/// Faults the pages in with the rights that the region needs, as pinning them would.
+fn check_pages(
+    &Registration { address, length, access, .. }: &Registration,
+) -> Result<(), Failure> {
+    let page = rustix::param::page_size() as u64;
+    let end = address.checked_add(length).and_then(|end| end.checked_next_multiple_of(page));
+    let end = end.ok_or_else(|| Failure::invalid("the region wraps around the address space"))?;
+    let start = address - address % page;
+    require(start < end, "the region has no pages")?;
+    let writable = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
+    let advice = if writable { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
+    // SAFETY: this advice changes no contents.
+    match unsafe { rustix::mm::madvise(start as *mut c_void, (end - start) as usize, advice) } {
+        Ok(()) => Ok(()),
+        // Either the rights are missing, or the kernel is older than 5.14.
+        Err(Errno::INVAL) if is_mapped(start, end, writable) => Ok(()),
+        Err(_) => Err(Errno::FAULT.into()),
+    }
+}
+
+fn is_mapped(mut start: u64, end: u64, writable: bool) -> bool {
+    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+    for line in String::from_utf8_lossy(&maps).lines() {
+        let mut fields = line.split([' ', '-']).map(|field| u64::from_str_radix(field, 16));
+        let rights = line.split(' ').nth(1).unwrap_or_default();
+        if let (Some(Ok(from)), Some(Ok(to))) = (fields.next(), fields.next())
+            && (from..to).contains(&start)
+            && rights.starts_with(if writable { "rw" } else { "r" })
+        {
+            start = to;
+        }
+    }
+    start >= end
+}
+
+fn forget(old: Registration, reply: &Reply) {
+    hooks::deregistered(
+        old.address,
+        old.length,
+        if let Reply::Ranges(unused) = reply { unused } else { &[] },
+    );
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ibv_reg_mr_iova2(
+    pointer: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    flags: u32,
+) -> *mut ibv_mr {
+    null_on_failure(|| {
+        let address = addr.expose_provenance() as u64;
+        require(
+            (address ^ iova).is_multiple_of(rustix::param::page_size() as u64),
+            "iova is at another offset in its page",
+        )?;
+        let (access, pd) = (region_access(flags)?, Object::<Pd>::live(pointer)?);
+        let iova = if access.contains(Access::ZERO_BASED) { 0 } else { iova };
+        let registration =
+            Registration { pd: pd.handle, address, length: length as u64, iova, access };
+        check_pages(&registration)?;
+        let key = pd.session().create(&Call::Register(registration))?;
+        hooks::registered(address, registration.length);
+        let public = ibv_mr {
+            context: pd.context.pointer(),
+            pd: pointer,
+            addr,
+            length,
+            handle: key,
+            lkey: key,
+            rkey: key,
+        };
+        Ok(Object::create(pd.context, key, public, Mr(Cell::new(registration))))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ibv_reg_mr_iova(
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    flags: c_int,
+) -> *mut ibv_mr {
+    ibv_reg_mr_iova2(pd, addr, length, iova, flags as u32)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ibv_reg_mr(
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    flags: c_int,
+) -> *mut ibv_mr {
+    ibv_reg_mr_iova2(pd, addr, length, addr.addr() as u64, flags as u32)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ibv_rereg_mr(
+    pointer: *mut ibv_mr,
+    changes: c_int,
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    flags: c_int,
+) -> c_int {
+    let changes = changes as u32;
+    let all = [IBV_REREG_MR_CHANGE_TRANSLATION, IBV_REREG_MR_CHANGE_PD, IBV_REREG_MR_CHANGE_ACCESS];
+    let [moves, changes_pd, changes_access] = all.map(|change| changes & change != 0);
+    if changes & !IBV_REREG_MR_FLAGS_SUPPORTED != 0
+        || (moves && (length == 0 || addr.is_null()))
+        || (flags != 0 && !changes_access)
+    {
+        return errno::fail(libc::EINVAL, IBV_REREG_MR_ERR_INPUT);
+    }
+    let failed = errno_of(|| {
+        let mr = Object::<Mr>::live(pointer)?;
+        let (old, mut new) = (mr.0.get(), mr.0.get());
+        if changes_pd {
+            new.pd = Object::<Pd>::live(pd)?.handle;
+        }
+        if changes_access {
+            new.access = region_access(flags as u32)?;
+        }
+        if moves {
+            let address = addr.expose_provenance() as u64;
+            (new.address, new.iova, new.length) = (address, address, length as u64);
+        }
+        if new.access.contains(Access::ZERO_BASED) {
+            new.iova = 0;
+        } else if old.access.contains(Access::ZERO_BASED) {
+            new.iova = new.address;
+        }
+        if moves || !old.access.contains(new.access) {
+            check_pages(&new)?;
+        }
+        let reply = mr.session().call(&Call::Reregister {
+            key: mr.handle,
+            registration: new,
+            same_pages: !moves,
+        })?;
+        hooks::registered(new.address, new.length);
+        forget(mr.0.replace(new), &reply);
+        mr.update(|public| {
+            public.pd = if changes_pd { pd } else { public.pd };
+            (public.addr, public.length) =
+                if moves { (addr, length) } else { (public.addr, public.length) };
+        });
+        Ok(())
+    });
+    if failed == 0 { 0 } else { IBV_REREG_MR_ERR_CMD }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_dereg_mr(pointer: *mut ibv_mr) -> c_int {
+    errno_of(|| {
+        let mr = Object::<Mr>::live(pointer)?;
+        let reply = mr.session().destroy(&Call::Deregister { key: mr.handle })?;
+        // SAFETY: it is live, and this is its last use.
+        unsafe { Object::<Mr>::destroy(pointer, |mr| forget(mr.0.get(), &reply)) };
+        Ok(())
+    })
+}
+
+pub extern "C" fn alloc_mw(pointer: *mut ibv_pd, type_: u32) -> *mut ibv_mw {
+    null_on_failure(|| {
+        let pd = Object::<Pd>::live(pointer)?;
+        let window_type = match type_ {
+            IBV_MW_TYPE_1 => WindowType::One,
+            IBV_MW_TYPE_2 => WindowType::Two,
+            _ => return Err(Failure::invalid("unknown window type")),
+        };
+        let key = pd.session().create(&Call::AllocateWindow { pd: pd.handle, window_type })?;
+        let public =
+            ibv_mw { context: pd.context.pointer(), pd: pointer, rkey: key, handle: key, type_ };
+        Ok(Object::create(pd.context, key, public, Mw))
+    })
+}
+
+pub unsafe extern "C" fn dealloc_mw(pointer: *mut ibv_mw) -> c_int {
+    errno_of(|| {
+        let mw = Object::<Mw>::live(pointer)?;
+        mw.session().destroy(&Call::DeallocateWindow { key: mw.handle })?;
+        // SAFETY: it is live, and this is its last use.
+        unsafe { Object::<Mw>::destroy(pointer, |_| ()) };
+        Ok(())
+    })
+}

@@ -1,0 +1,191 @@
+//! Objects that C holds by pointer: the public struct first, our state behind it.
+
+use std::any::TypeId;
+use std::cell::UnsafeCell;
+use std::ops::Deref;
+
+use rustc_hash::FxHashMap;
+use softib_adapter::control::Failure;
+use softib_adapter::member::Session;
+use softib_transport::Subject;
+
+use super::attachment::Attachment;
+use super::device::Context;
+
+/// Our side of one kind of object.
+pub trait State: Sized + 'static {
+    /// The struct that C sees.
+    type Public;
+    /// Set if events can be about it.
+    const SUBJECT: Option<Subject> = None;
+
+    /// The `handle` field, for the kinds that have one.
+    fn handle(public: &Self::Public) -> Option<u32>;
+
+    /// Lets go of it when its device is closed first.
+    fn orphan(&self, _handle: u32) {}
+}
+
+#[repr(C)]
+pub struct Object<T: State> {
+    /// The program may write to it.
+    public: UnsafeCell<T::Public>,
+    pub context: &'static Context,
+    pub handle: u32,
+    state: T,
+}
+
+struct Entry {
+    kind: TypeId,
+    context: u32,
+    drop_orphan: unsafe fn(usize),
+}
+
+/// Every live object, by address.
+#[derive(Default)]
+pub struct Objects {
+    live: FxHashMap<usize, Entry>,
+    subjects: FxHashMap<(Subject, u32), usize>,
+    /// Open devices, by the address of their `ibv_context`.
+    pub contexts: FxHashMap<usize, usize>,
+}
+
+/// What Linux answers for a handle that names nothing.
+fn not_live() -> Failure {
+    Failure::new(libc::ENOENT, "the object does not exist")
+}
+
+impl<T: State> Object<T> {
+    pub fn create(
+        context: &'static Context,
+        handle: u32,
+        public: T::Public,
+        state: T,
+    ) -> *mut T::Public {
+        let object = Box::into_raw(Box::new(Self {
+            public: UnsafeCell::new(public),
+            context,
+            handle,
+            state,
+        }));
+        let address = object.expose_provenance();
+        let mut objects = context.attachment.objects();
+        let entry = Entry {
+            kind: TypeId::of::<T>(),
+            context: context.handle,
+            drop_orphan: Self::drop_orphan,
+        };
+        objects.live.insert(address, entry);
+        objects.subjects.extend(T::SUBJECT.map(|subject| ((subject, handle), address)));
+        object.cast()
+    }
+
+    /// For control verbs. The reference is good until the program destroys the object.
+    pub fn live<'a, P>(pointer: *const P) -> Result<&'a Self, Failure> {
+        if pointer.is_null() {
+            return Err(Failure::invalid("an object is null"));
+        }
+        let objects = Attachment::current().ok_or_else(not_live)?.objects();
+        objects
+            .live
+            .get(&pointer.addr())
+            .filter(|entry| entry.kind == TypeId::of::<T>())
+            .ok_or_else(not_live)?;
+        // SAFETY: it is in the table, as this kind.
+        let object = unsafe { Self::trusted(pointer) };
+        T::handle(object.public())
+            .is_none_or(|handle| handle == object.handle)
+            .then_some(object)
+            .ok_or_else(not_live)
+    }
+
+    /// For the data path.
+    ///
+    /// # Safety
+    /// `pointer` came from [`Self::create`], and is not destroyed while the reference is used.
+    #[inline]
+    pub unsafe fn trusted<'a, P>(pointer: *const P) -> &'a Self {
+        // SAFETY: the public struct is the first field of a `repr(C)` object.
+        unsafe { &*pointer.cast::<Self>() }
+    }
+
+    /// Runs `found` on the object that an event names, while it cannot be destroyed.
+    pub fn with_subject<R>(
+        objects: &Objects,
+        handle: u32,
+        found: impl FnOnce(&Self) -> R,
+    ) -> Option<R> {
+        let address = *objects.subjects.get(&(T::SUBJECT?, handle))?;
+        // SAFETY: each subject is of one kind, and it is live while the table is locked.
+        Some(found(unsafe { &*std::ptr::with_exposed_provenance::<Self>(address) }))
+    }
+
+    pub fn session(&self) -> &'static Session {
+        self.context.attachment.session
+    }
+
+    #[inline]
+    pub fn pointer(&self) -> *mut T::Public {
+        self.public.get()
+    }
+
+    #[inline]
+    pub fn public(&self) -> &T::Public {
+        // SAFETY: the program does not write to an object during a verb on it.
+        unsafe { &*self.public.get() }
+    }
+
+    /// Changes fields that the program reads after the verb.
+    #[inline]
+    pub fn update(&self, change: impl FnOnce(&mut T::Public)) {
+        // SAFETY: as above, and we hold no other reference to it during `change`.
+        change(unsafe { &mut *self.public.get() });
+    }
+
+    /// Makes the object unknown, runs `last`, and frees it.
+    ///
+    /// # Safety
+    /// `pointer` has passed [`Self::live`], and no reference to the object is used afterwards.
+    pub unsafe fn destroy<P>(pointer: *mut P, last: impl FnOnce(&Self)) {
+        // SAFETY: the caller's promise.
+        let object = unsafe { Self::trusted(pointer) };
+        let mut objects = object.context.attachment.objects();
+        objects.live.remove(&pointer.addr());
+        T::SUBJECT.map(|subject| objects.subjects.remove(&(subject, object.handle)));
+        drop(objects);
+        last(object);
+        // SAFETY: it came from a box, and nothing can find it any more.
+        drop(unsafe { Box::from_raw(pointer.cast::<Self>()) });
+    }
+
+    /// # Safety
+    /// `address` was an object of this kind, and has just been taken out of the table.
+    unsafe fn drop_orphan(address: usize) {
+        // SAFETY: the caller's promise.
+        let object =
+            unsafe { Box::from_raw(std::ptr::with_exposed_provenance_mut::<Self>(address)) };
+        object.state.orphan(object.handle);
+    }
+}
+
+impl<T: State> Deref for Object<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.state
+    }
+}
+
+/// Frees the objects of a device that has been closed.
+pub fn drop_orphans(attachment: &Attachment, context: u32) {
+    let mut guard = attachment.objects();
+    let objects = &mut *guard;
+    let orphans: Vec<_> = objects.live.extract_if(|_, entry| entry.context == context).collect();
+    objects.subjects.retain(|_, address| objects.live.contains_key(address));
+    drop(guard);
+    for (address, entry) in orphans {
+        // SAFETY: the entry was made for this address, and is out of the table.
+        unsafe { (entry.drop_orphan)(address) };
+    }
+}

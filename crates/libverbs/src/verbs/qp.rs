@@ -1,0 +1,226 @@
+//! Queue pairs.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use softib_abi::*;
+use softib_adapter::control::{Call, Failure, QpRequest, Reply};
+use softib_adapter::member::QueuePair;
+use softib_transport::{AttributeMask, Opcode, QpType, SendFlags, Subject};
+
+use super::address::gid_from_c;
+use super::cq::Cq;
+use super::events::Unacknowledged;
+use super::held::Held;
+use super::memory::Pd;
+use super::object::{Object, State};
+use super::qp_attributes::{
+    attributes_to_c, capacities_from_c, capacities_to_c, modification_from_c,
+};
+use super::srq::Srq;
+use super::{argument, errno_of, null_on_failure, require, unsupported, wr};
+
+pub struct Qp {
+    pub queues: Arc<QueuePair>,
+    /// Flags that every request has.
+    pub implied: SendFlags,
+    /// Only a QP made with `send_ops_flags` has the `ibv_wr_*` interface.
+    extended: bool,
+    pub batch: Held<wr::Batch>,
+    pub unacknowledged: Unacknowledged,
+}
+
+impl State for Qp {
+    /// It starts with `ibv_qp`.
+    type Public = ibv_qp_ex;
+    const SUBJECT: Option<Subject> = Some(Subject::Qp);
+
+    fn handle(public: &ibv_qp_ex) -> Option<u32> {
+        Some(public.qp_base.handle)
+    }
+}
+
+fn create(
+    pointer: *mut ibv_pd,
+    init: &mut ibv_qp_init_attr,
+    send_ops: Option<u64>,
+) -> Result<*mut ibv_qp, Failure> {
+    let qp_type = match init.qp_type {
+        IBV_QPT_RAW_PACKET | IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV | IBV_QPT_DRIVER => {
+            return Err(unsupported("this type of QP"));
+        }
+        code => QpType::from_code(code).ok_or_else(|| Failure::invalid("unknown QP type"))?,
+    };
+    // An operation's flag is the bit with its opcode's number.
+    let offered = Opcode::ALL
+        .into_iter()
+        .filter(|opcode| opcode.is_allowed_on(qp_type))
+        .map(|opcode| 1 << opcode as u32);
+    if send_ops.unwrap_or(0) & !offered.sum::<u64>() != 0 {
+        return Err(unsupported("one of send_ops_flags"));
+    }
+    let (pd, send_cq, receive_cq) = (
+        Object::<Pd>::live(pointer)?,
+        Object::<Cq>::live(init.send_cq)?,
+        Object::<Cq>::live(init.recv_cq)?,
+    );
+    let srq = (!init.srq.is_null()).then(|| Object::<Srq>::live(init.srq)).transpose()?;
+    let request = QpRequest {
+        pd: pd.handle,
+        qp_type,
+        send_cq: send_cq.handle,
+        receive_cq: receive_cq.handle,
+        srq: srq.map(|srq| srq.handle),
+        capacities: capacities_from_c(&init.cap),
+    };
+    let cqs = [send_cq, receive_cq].map(|cq| cq.queue.clone());
+    let queues = QueuePair::create(pd.session(), request, cqs, srq.map(|srq| srq.queue.clone()))?;
+    init.cap = capacities_to_c(&queues.capacities);
+    let number = queues.number;
+    let base = ibv_qp {
+        context: pd.context.pointer(),
+        qp_context: init.qp_context,
+        pd: pointer,
+        send_cq: init.send_cq,
+        recv_cq: init.recv_cq,
+        srq: init.srq,
+        handle: number,
+        qp_num: number,
+        state: IBV_QPS_RESET,
+        qp_type: init.qp_type,
+        ..ibv_qp::default()
+    };
+    let qp = Qp {
+        queues,
+        implied: if init.sq_sig_all != 0 { SendFlags::SIGNALED } else { SendFlags::empty() },
+        extended: send_ops.is_some(),
+        batch: Held::new(wr::Batch::default()),
+        unacknowledged: Unacknowledged::default(),
+    };
+    Ok(Object::create(pd.context, number, wr::with_operations(base), qp).cast())
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_create_qp(
+    pd: *mut ibv_pd,
+    init: *mut ibv_qp_init_attr,
+) -> *mut ibv_qp {
+    // SAFETY: the caller passes valid attributes.
+    null_on_failure(|| create(pd, unsafe { argument(init) }?, None))
+}
+
+pub unsafe extern "C" fn create_qp_ex(
+    _context: *mut ibv_context,
+    init: *mut ibv_qp_init_attr_ex,
+) -> *mut ibv_qp {
+    null_on_failure(|| {
+        // SAFETY: the extended attributes start like the basic ones. A caller built with older
+        // headers has only the fields in its mask, so each is read only if it is there.
+        unsafe {
+            let basic = argument(init.cast::<ibv_qp_init_attr>())?;
+            let mask = (*init).comp_mask;
+            let has = |field| mask & field != 0;
+            let known = IBV_QP_INIT_ATTR_PD
+                | IBV_QP_INIT_ATTR_CREATE_FLAGS
+                | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+            if has(!known) || (has(IBV_QP_INIT_ATTR_CREATE_FLAGS) && (*init).create_flags != 0) {
+                return Err(unsupported("this kind of QP"));
+            }
+            require(has(IBV_QP_INIT_ATTR_PD), "comp_mask lacks the PD")?;
+            create(
+                (*init).pd,
+                basic,
+                has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then(|| (*init).send_ops_flags),
+            )
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_qp_to_qp_ex(qp: *mut ibv_qp) -> *mut ibv_qp_ex {
+    // SAFETY: the caller passes a QP. Some call this for every request, so it takes no lock.
+    if unsafe { Object::<Qp>::trusted(qp) }.extended { qp.cast() } else { std::ptr::null_mut() }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_modify_qp(
+    pointer: *mut ibv_qp,
+    attributes: *mut ibv_qp_attr,
+    mask: c_int,
+) -> c_int {
+    errno_of(|| {
+        let qp = Object::<Qp>::live(pointer)?;
+        // SAFETY: the caller passes valid attributes.
+        let change = modification_from_c(unsafe { argument(attributes) }?, mask as u32)?;
+        qp.queues.modify(change)?;
+        if change.mask.contains(AttributeMask::STATE) {
+            qp.update(|public| public.qp_base.state = change.attributes.state as u32);
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_query_qp(
+    pointer: *mut ibv_qp,
+    out: *mut ibv_qp_attr,
+    mask: c_int,
+    init: *mut ibv_qp_init_attr,
+) -> c_int {
+    errno_of(|| {
+        let qp = Object::<Qp>::live(pointer)?;
+        // SAFETY: the caller passes room for both.
+        let (out, init) = unsafe { (argument(out)?, argument(init)?) };
+        let Reply::Attributes { attributes, draining } =
+            qp.session().call(&Call::QueryQp { qpn: qp.handle })?
+        else {
+            return Err(rustix::io::Errno::PROTO.into());
+        };
+        let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = qp.public().qp_base;
+        let (cap, sq_sig_all) =
+            (capacities_to_c(&qp.queues.capacities), (!qp.implied.is_empty()).into());
+        *out = attributes_to_c(&attributes, draining, cap);
+        *init = ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all };
+        if mask as u32 & IBV_QP_STATE != 0 {
+            qp.update(|public| public.qp_base.state = out.qp_state);
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_destroy_qp(pointer: *mut ibv_qp) -> c_int {
+    errno_of(|| {
+        Object::<Qp>::live(pointer)?.queues.destroy()?;
+        // SAFETY: it is live, and this is its last use.
+        unsafe { Object::<Qp>::destroy(pointer, |qp| qp.unacknowledged.wait()) };
+        Ok(())
+    })
+}
+
+/// # Safety
+/// `gid` is null or valid.
+unsafe fn change_membership(
+    pointer: *mut ibv_qp,
+    gid: *const ibv_gid,
+    call: impl FnOnce(u32, softib_wire::Gid) -> Call,
+) -> c_int {
+    errno_of(|| {
+        let qp = Object::<Qp>::live(pointer)?;
+        require(!gid.is_null(), "the GID is null")?;
+        // SAFETY: the caller's promise.
+        qp.session().call(&call(qp.handle, gid_from_c(unsafe { gid.read_unaligned() }))).map(drop)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_attach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> c_int {
+    // SAFETY: the caller passes a GID.
+    unsafe { change_membership(qp, gid, |qpn, gid| Call::AttachMulticast { qpn, gid, lid }) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_detach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> c_int {
+    // SAFETY: the caller passes a GID.
+    unsafe { change_membership(qp, gid, |qpn, gid| Call::DetachMulticast { qpn, gid, lid }) }
+}

@@ -1,0 +1,306 @@
+//! What a device and its port say about themselves.
+
+use std::ffi::c_int;
+use std::mem::offset_of;
+
+use softib_abi::*;
+use softib_adapter::control::{AdapterInfo, Failure};
+use softib_adapter::fabric::timestamp;
+use softib_transport::{Link, Port, limits};
+
+use super::device::{Context, c_array};
+use super::{argument, errno_of, minus_one_on_failure, require, unsupported, write_sized};
+use crate::errno;
+
+const CAPABILITIES: u32 = IBV_DEVICE_CURR_QP_STATE_MOD
+    | IBV_DEVICE_SYS_IMAGE_GUID
+    | IBV_DEVICE_RC_RNR_NAK_GEN
+    | IBV_DEVICE_MEM_WINDOW
+    | IBV_DEVICE_MEM_MGT_EXTENSIONS
+    | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+/// Timestamps are nanoseconds.
+const CLOCK_KHZ: u64 = 1_000_000;
+const WIDTH_4X: u8 = 2;
+const SPEED_EDR: u8 = 32;
+const LINK_UP: u8 = 5;
+
+fn device_attributes(info: &AdapterInfo) -> ibv_device_attr {
+    let (sges, reads) = (limits::SGES as c_int, c_int::from(limits::OUTSTANDING_READS));
+    ibv_device_attr {
+        fw_ver: c_array(AdapterInfo::FIRMWARE),
+        node_guid: info.port.guid.to_be(),
+        sys_image_guid: info.port.guid.to_be(),
+        max_mr_size: u64::MAX,
+        page_size_cap: !(rustix::param::page_size() as u64 - 1),
+        vendor_id: AdapterInfo::VENDOR_ID,
+        vendor_part_id: AdapterInfo::PART_ID,
+        max_qp: limits::QPS as c_int,
+        max_qp_wr: limits::QUEUE_DEPTH as c_int,
+        device_cap_flags: CAPABILITIES,
+        max_sge: sges,
+        max_sge_rd: sges,
+        max_cq: limits::CQS as c_int,
+        max_cqe: limits::CQ_DEPTH as c_int,
+        max_mr: limits::KEYS as c_int,
+        max_pd: limits::PDS as c_int,
+        max_qp_rd_atom: reads,
+        max_res_rd_atom: reads * limits::QPS as c_int,
+        max_qp_init_rd_atom: reads,
+        atomic_cap: IBV_ATOMIC_HCA,
+        max_mw: limits::KEYS as c_int,
+        max_mcast_grp: limits::MULTICAST_GROUPS as c_int,
+        max_mcast_qp_attach: limits::QPS_PER_MULTICAST_GROUP as c_int,
+        max_total_mcast_qp_attach: (limits::MULTICAST_GROUPS * limits::QPS_PER_MULTICAST_GROUP)
+            as c_int,
+        max_ah: limits::ADDRESS_HANDLES as c_int,
+        max_srq: limits::SRQS as c_int,
+        max_srq_wr: limits::QUEUE_DEPTH as c_int,
+        max_srq_sge: sges,
+        max_pkeys: info.port.pkeys().len() as u16,
+        local_ca_ack_delay: 16,
+        phys_port_cnt: 1,
+        ..ibv_device_attr::default()
+    }
+}
+
+/// The adapter, if `port` is its port.
+pub fn port_of(context: *mut ibv_context, port: u32) -> Result<&'static AdapterInfo, Failure> {
+    require(port == Port::NUMBER.into(), "the device has only port 1")?;
+    Context::live(context).map(|context| context.info)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_query_device(
+    context: *mut ibv_context,
+    out: *mut ibv_device_attr,
+) -> c_int {
+    // SAFETY: the caller passes room for the attributes.
+    errno_of(|| unsafe {
+        write_sized(
+            out,
+            size_of::<ibv_device_attr>(),
+            &device_attributes(Context::live(context)?.info),
+        )
+    })
+}
+
+pub unsafe extern "C" fn query_device_ex(
+    context: *mut ibv_context,
+    _input: *const ibv_query_device_ex_input,
+    out: *mut ibv_device_attr_ex,
+    size: usize,
+) -> c_int {
+    errno_of(|| {
+        let attributes = ibv_device_attr_ex {
+            orig_attr: device_attributes(Context::live(context)?.info),
+            completion_timestamp_mask: u64::MAX,
+            hca_core_clock: CLOCK_KHZ,
+            device_cap_flags_ex: CAPABILITIES.into(),
+            phys_port_cnt_ex: 1,
+            ..ibv_device_attr_ex::default()
+        };
+        // SAFETY: the caller passes `size` bytes.
+        unsafe { write_sized(out, size, &attributes) }
+    })
+}
+
+pub unsafe extern "C" fn query_rt_values(
+    _context: *mut ibv_context,
+    values: *mut ibv_values_ex,
+) -> c_int {
+    errno_of(|| {
+        // SAFETY: the caller passes a valid struct.
+        let values = unsafe { argument(values) }?;
+        require(values.comp_mask & !IBV_VALUES_MASK_RAW_CLOCK == 0, "unknown values")?;
+        // As with mlx5, the whole count of cycles goes into the nanoseconds.
+        values.raw_clock = libc::timespec { tv_sec: 0, tv_nsec: timestamp() as i64 };
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn query_port(
+    context: *mut ibv_context,
+    port: u8,
+    out: *mut ibv_port_attr,
+    size: usize,
+) -> c_int {
+    errno_of(|| {
+        let info = port_of(context, port.into())?;
+        let roce = info.port.link == Link::Roce;
+        let attributes = ibv_port_attr {
+            state: IBV_PORT_ACTIVE,
+            max_mtu: limits::PORT_MTU as u32,
+            active_mtu: limits::PORT_MTU as u32,
+            gid_tbl_len: Port::GID_TABLE_LENGTH as c_int,
+            port_cap_flags: info.capability_mask(),
+            max_msg_sz: limits::MESSAGE_BYTES,
+            pkey_tbl_len: info.port.pkeys().len() as u16,
+            lid: info.port.lid,
+            sm_lid: info.sm_lid(),
+            max_vl_num: 1,
+            subnet_timeout: if roce { 0 } else { 18 },
+            active_width: WIDTH_4X,
+            active_speed: SPEED_EDR,
+            phys_state: LINK_UP,
+            link_layer: if roce { IBV_LINK_LAYER_ETHERNET } else { IBV_LINK_LAYER_INFINIBAND },
+            flags: if roce { GRH_REQUIRED } else { 0 },
+            ..ibv_port_attr::default()
+        };
+        // SAFETY: the caller passes `size` bytes.
+        unsafe { write_sized(out, size, &attributes) }
+    })
+}
+
+/// `IBV_QPF_GRH_REQUIRED`
+const GRH_REQUIRED: u8 = 1;
+
+/// The exported form takes the struct as it was before `port_cap_flags2`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_query_port(
+    context: *mut ibv_context,
+    port: u8,
+    out: *mut ibv_port_attr,
+) -> c_int {
+    // SAFETY: the caller passes at least that older struct.
+    unsafe { query_port(context, port, out, offset_of!(ibv_port_attr, port_cap_flags2)) }
+}
+
+/// `None` for an empty entry.
+fn gid_entry(
+    context: *mut ibv_context,
+    port: u32,
+    index: u32,
+) -> Result<Option<ibv_gid_entry>, Failure> {
+    let info = port_of(context, port)?;
+    require(index < Port::GID_TABLE_LENGTH, "the index is beyond the GID table")?;
+    let interface = info.interface.as_ref().filter(|_| info.is_ip_based(index));
+    Ok(info.port.gid(index).map(|gid| ibv_gid_entry {
+        gid: ibv_gid { raw: gid.0 },
+        gid_index: index,
+        port_num: port,
+        gid_type: if interface.is_some() { IBV_GID_TYPE_ROCE_V2 } else { IBV_GID_TYPE_IB },
+        ndev_ifindex: interface.map_or(0, |(_, index)| *index),
+    }))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_query_gid(
+    context: *mut ibv_context,
+    port: u8,
+    index: c_int,
+    out: *mut ibv_gid,
+) -> c_int {
+    minus_one_on_failure(|| {
+        let entry = gid_entry(context, port.into(), index as u32)?.unwrap_or_default();
+        // SAFETY: the caller passes room for a GID, which need not be aligned.
+        unsafe { write_sized(out, size_of::<ibv_gid>(), &entry.gid) }.map(|()| 0)
+    })
+}
+
+/// Private to rdma-core, but ibv_devinfo and pyverbs use it. It gives sysfs's code: 1 for RoCEv2.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_query_gid_type(
+    context: *mut ibv_context,
+    port: u8,
+    index: u32,
+    out: *mut u32,
+) -> c_int {
+    minus_one_on_failure(|| {
+        let entry = gid_entry(context, port.into(), index)?.unwrap_or_default();
+        // SAFETY: the caller passes a valid pointer.
+        *unsafe { argument(out) }? = (entry.gid_type == IBV_GID_TYPE_ROCE_V2).into();
+        Ok(0)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn _ibv_query_gid_ex(
+    context: *mut ibv_context,
+    port: u32,
+    index: u32,
+    out: *mut ibv_gid_entry,
+    flags: u32,
+    size: usize,
+) -> c_int {
+    errno_of(|| {
+        require(flags == 0 && size >= size_of::<ibv_gid_entry>(), "unknown flags")?;
+        let entry = gid_entry(context, port, index)?.ok_or(rustix::io::Errno::NODATA)?;
+        // SAFETY: the caller passes `size` bytes.
+        unsafe { write_sized(out, size, &entry) }
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn _ibv_query_gid_table(
+    context: *mut ibv_context,
+    out: *mut ibv_gid_entry,
+    room: usize,
+    flags: u32,
+    size: usize,
+) -> isize {
+    let fill = || {
+        let entries = (0..Port::GID_TABLE_LENGTH)
+            .filter_map(|index| gid_entry(context, Port::NUMBER.into(), index).transpose());
+        let entries = entries.collect::<Result<Vec<_>, _>>()?;
+        require(
+            flags == 0
+                && size >= size_of::<ibv_gid_entry>()
+                && entries.len() <= room
+                && !out.is_null(),
+            "too little room",
+        )?;
+        for (index, entry) in entries.iter().enumerate() {
+            // SAFETY: the caller passes `room` entries of `size` bytes.
+            unsafe { write_sized(out.byte_add(index * size), size, entry) }?;
+        }
+        Ok(entries.len() as isize)
+    };
+    fill().unwrap_or_else(|failure: Failure| errno::fail(failure.errno, -failure.errno as isize))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_query_pkey(
+    context: *mut ibv_context,
+    port: u8,
+    index: c_int,
+    out: *mut u16,
+) -> c_int {
+    minus_one_on_failure(|| {
+        let pkey = port_of(context, port.into())?
+            .port
+            .pkeys()
+            .get(index as usize)
+            .ok_or(rustix::io::Errno::NOENT)?;
+        // SAFETY: the caller passes a valid pointer.
+        *unsafe { argument(out) }? = pkey.to_be();
+        Ok(0)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ibv_get_pkey_index(context: *mut ibv_context, port: u8, pkey: u16) -> c_int {
+    minus_one_on_failure(|| {
+        let index = port_of(context, port.into())?
+            .port
+            .pkeys()
+            .iter()
+            .position(|known| known.to_be() == pkey);
+        Ok(index.ok_or(rustix::io::Errno::NOENT)? as c_int)
+    })
+}
+
+/// Only the last byte of a WRITE is ordered, so no operation's data is, as a whole.
+#[unsafe(no_mangle)]
+pub extern "C" fn ibv_query_qp_data_in_order(_qp: *mut ibv_qp, _opcode: u32, _flags: u32) -> c_int {
+    0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ibv_resolve_eth_l2_from_gid(
+    _context: *mut ibv_context,
+    _address: *mut ibv_ah_attr,
+    _mac: *mut u8,
+    _vlan: *mut u16,
+) -> c_int {
+    -errno_of(|| Err(unsupported("resolving MAC addresses")))
+}
