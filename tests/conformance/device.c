@@ -274,14 +274,19 @@ static const struct {
 /* The limits are upper bounds for the whole device, so the refusal may come earlier. */
 CASES(large, object_count, populations)
 {
-	struct end *end = open_end(SETUP(.depth = 1), NULL);
+	struct end *end = fork_pair(SETUP(.depth = 1, .child_requests = true));
 	int made = 0, error;
 
-	while ((error = CREATION_ERRNO(row->make(end))) == 0)
-		EXPECT_LE(++made, advertised(end, row->field));
-	note("after %d of %d", made, advertised(end, row->field));
-	EXPECT_ERRNO(error, ENOMEM);
-	EXPECT_GE(made, 1024);
-	EXPECT_OK(ibv_close_device(end->context));
-	CREATED(row->make(open_end(SETUP(), NULL)));
+	meet(end->peer);
+	if (end->requester) {
+		while ((error = CREATION_ERRNO(row->make(end))) == 0)
+			EXPECT_LE(++made, advertised(end, row->field));
+		note("after %d of %d", made, advertised(end, row->field));
+		EXPECT_ERRNO(error, ENOMEM);
+		EXPECT_GE(made, 1024);
+		raise(SIGKILL);
+	}
+	while (!child_was_struck(end->peer))
+		sleep_for(MS);
+	AWAIT(row->make(end)); /* the dead process's objects are free again */
 }

@@ -94,9 +94,10 @@ CASES(rnr, late_receive, late_receives)
 	EXPECT_PATTERN(end->buffer, 3 * SMALL, 1);
 }
 
+/* One RNR wait, of 491 ms, outlasts all the transport retries. */
 CASE(rnr, waiting_uses_up_no_transport_retries)
 {
-	struct end *end = connect_pair(IMPATIENT());
+	struct end *end = connect_pair(IMPATIENT(.min_rnr_timer = 31));
 
 	if (end->requester) {
 		perform(end, IBV_WR_SEND);
