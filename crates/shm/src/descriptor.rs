@@ -24,8 +24,10 @@ pub struct GuardedFd(&'static AtomicI32);
 
 impl GuardedFd {
     pub fn new(mut descriptor: OwnedFd) -> io::Result<Self> {
-        if descriptor.as_raw_fd() < LOWEST {
-            descriptor = rustix::io::fcntl_dupfd_cloexec(&descriptor, LOWEST)?;
+        match duplicate_high(descriptor.as_fd()) {
+            Ok(high) => descriptor = high,
+            Err(_) if descriptor.as_raw_fd() >= LOWEST => {}
+            Err(error) => return Err(error.into()),
         }
         PROCESS.store(own_pid(), Relaxed);
         let number = descriptor.as_raw_fd();
@@ -62,9 +64,18 @@ impl Drop for GuardedFd {
     }
 }
 
+/// Programs choose low numbers for `dup2`. Keeping clear of those matters because a move is not
+/// atomic: another thread may have read the old number and be about to use it.
+fn duplicate_high(descriptor: BorrowedFd<'_>) -> rustix::io::Result<OwnedFd> {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    let high = (limit.unwrap_or(u64::MAX).min(1024) as RawFd / 4 * 3).max(LOWEST);
+    rustix::io::fcntl_dupfd_cloexec(descriptor, high)
+        .or_else(|_| rustix::io::fcntl_dupfd_cloexec(descriptor, LOWEST))
+}
+
 fn close(number: RawFd) {
     if number >= LOWEST {
-        // SAFETY: the number has just been taken off the list, which owned it.
+        // SAFETY: the number is ours, and not on the list or just taken off it.
         unsafe { rustix::io::close(number) };
     }
 }
@@ -84,19 +95,30 @@ pub fn lowest_in(range: std::ops::RangeInclusive<RawFd>) -> Option<RawFd> {
     (PROCESS.load(Relaxed) == own_pid()).then_some(lowest)
 }
 
-/// If `number` is ours, continues under another one and leaves `number` for the caller to replace.
-pub fn vacate(number: RawFd) -> io::Result<()> {
-    if lowest_in(number..=number).is_some() {
-        for slot in slots().iter().filter(|slot| slot.load(Acquire) == number) {
-            // SAFETY: the list owns the number, so it is open.
-            let moved =
-                rustix::io::fcntl_dupfd_cloexec(unsafe { BorrowedFd::borrow_raw(number) }, LOWEST)?;
-            if slot.compare_exchange(number, moved.as_raw_fd(), AcqRel, Relaxed).is_ok() {
-                let _ = moved.into_raw_fd();
-            }
-        }
+pub fn is_ours(number: RawFd) -> bool {
+    slot_of(number).is_some()
+}
+
+fn slot_of(number: RawFd) -> Option<&'static AtomicI32> {
+    let slot = slots().iter().find(|slot| number >= LOWEST && slot.load(Acquire) == number)?;
+    (PROCESS.load(Relaxed) == own_pid()).then_some(slot)
+}
+
+/// If `number` is ours, continues under another one. `number` then stays open, so that no other
+/// thread is given it, and is returned for the caller to replace or close.
+pub fn vacate(number: RawFd) -> rustix::io::Result<Option<RawFd>> {
+    let Some(slot) = slot_of(number) else { return Ok(None) };
+    // SAFETY: the list owns the number, so it is open.
+    let moved = match duplicate_high(unsafe { BorrowedFd::borrow_raw(number) }) {
+        // Its owner has just dropped it.
+        Err(rustix::io::Errno::BADF) => return Ok(None),
+        moved => moved?.into_raw_fd(),
+    };
+    if slot.compare_exchange(number, moved, AcqRel, Relaxed).is_err() {
+        close(moved);
+        return Ok(None);
     }
-    Ok(())
+    Ok(Some(number))
 }
 
 /// For a forked child, which must not keep its parent's place on the fabric.

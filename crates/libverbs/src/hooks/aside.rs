@@ -1,0 +1,163 @@
+//! Gives pages a second home, and leaves their first one mapped: a hole could be taken by another
+//! thread before the program's own call arrives.
+
+use std::ffi::c_void;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
+
+use super::pages::{self, Pages};
+use crate::errno;
+
+/// A mapping of ours that stands for the pages `from`.
+pub struct Aside {
+    pub from: Pages,
+    pub to: usize,
+    /// The contents have left `from`.
+    taken: bool,
+}
+
+impl Aside {
+    /// Zeros, for pages that are lost.
+    pub fn fresh(from: Pages) -> Option<Self> {
+        let (hint, length) = (distant_place(from.len()), from.len());
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE);
+        // SAFETY: without MAP_FIXED the kernel chooses an unused place.
+        let to =
+            unsafe { mm::mmap_anonymous(hint as _, length, access, flags | MapFlags::NORESERVE) };
+        Some(Self { from, to: to.ok()? as usize, taken: false })
+    }
+
+    pub fn copy(from: Pages) -> Option<Self> {
+        let aside = Self::fresh(from)?;
+        let mut done = 0;
+        while done < aside.from.len() {
+            let [local, remote] = [aside.to, aside.from.start].map(|start| libc::iovec {
+                iov_base: (start + done) as *mut c_void,
+                iov_len: aside.from.len() - done,
+            });
+            // SAFETY: it writes to the new mapping only, and reports pages that can't be read.
+            let copied =
+                unsafe { libc::process_vm_readv(libc::getpid(), &local, 1, &remote, 1, 0) };
+            done += match usize::try_from(copied) {
+                Ok(copied @ 1..) => copied,
+                _ if errno::get() == libc::EFAULT => pages::size(),
+                _ => return Some(aside.copy_through_pipe()),
+            };
+        }
+        Some(aside)
+    }
+
+    /// For where seccomp forbids `process_vm_readv`. A plain copy would fault on a guard page.
+    fn copy_through_pipe(self) -> Self {
+        let flags = rustix::pipe::PipeFlags::CLOEXEC | rustix::pipe::PipeFlags::NONBLOCK;
+        if let Ok((reader, writer)) = rustix::pipe::pipe_with(flags) {
+            let page = pages::size();
+            for offset in (0..self.from.len()).step_by(page) {
+                // SAFETY: the kernel checks the source, and the target is the new mapping.
+                unsafe {
+                    libc::syscall(
+                        libc::SYS_write,
+                        writer.as_raw_fd(),
+                        self.from.start + offset,
+                        page,
+                    );
+                    libc::syscall(libc::SYS_read, reader.as_raw_fd(), self.to + offset, page);
+                }
+            }
+        }
+        self
+    }
+
+    /// Moves the pages themselves where the kernel can, so that shared ones stay shared. Whatever
+    /// is not mapped is left out.
+    ///
+    /// # Safety
+    /// The program is giving up the contents of `from`.
+    pub unsafe fn take(from: Pages, asides: &mut Vec<Self>) {
+        let (start, length) = (from.start, from.len());
+        // SAFETY: the caller's promise. A move would unlock the rest of the mapping as well.
+        let moved = unsafe {
+            let _ = mm::munlock(start as _, length);
+            remap(start, length, length, libc::MREMAP_DONTUNMAP)
+        };
+        match moved {
+            Ok(to) => asides.push(Self { from, to, taken: true }),
+            Err(libc::EFAULT) if length == pages::size() => {}
+            // One call moves only what lies in one mapping.
+            Err(libc::EFAULT) => {
+                let middle = pages::round_down(start + length / 2);
+                // SAFETY: the caller's promise.
+                unsafe {
+                    Self::take(start..middle, asides);
+                    Self::take(middle..from.end, asides);
+                }
+            }
+            // SAFETY: an old length of 0 leaves the source alone, and asks for a second view of a
+            // shared mapping.
+            Err(_) => match unsafe { remap(start, 0, length, 0) } {
+                Ok(to) => asides.push(Self { from, to, taken: false }),
+                Err(_) => asides.extend(Self::copy(from)),
+            },
+        }
+    }
+
+    pub fn place(&self) -> Pages {
+        self.to..self.to + self.from.len()
+    }
+
+    /// The part that stands for `pages`, which lie within `from`.
+    pub fn part(&self, pages: Pages) -> Self {
+        Self { to: self.to + (pages.start - self.from.start), from: pages, taken: self.taken }
+    }
+
+    /// As with pinned pages, later protections don't bind the key, and children get no share.
+    pub fn settle(&self) {
+        let (place, length) = (self.to as *mut c_void, self.from.len());
+        // SAFETY: the mapping is ours.
+        unsafe {
+            let _ = mm::mprotect(place, length, MprotectFlags::READ | MprotectFlags::WRITE);
+            let _ = mm::madvise(place, length, Advice::LinuxDontFork);
+        }
+    }
+
+    /// For pages that have stayed with the program after all.
+    pub fn undo(self) {
+        let (place, length) = (self.to as *mut c_void, self.from.len());
+        // SAFETY: the mapping is ours, and so is the empty one that it left behind.
+        unsafe {
+            if self.taken {
+                let home = self.from.start as *mut c_void;
+                let _ = mm::mremap_fixed(place, length, length, MremapFlags::MAYMOVE, home);
+            } else {
+                unmap(&self.place());
+            }
+        }
+    }
+}
+
+/// # Safety
+/// Nothing uses the pages.
+pub unsafe fn unmap(pages: &Pages) {
+    // SAFETY: the caller's promise.
+    let _ = unsafe { mm::munmap(pages.start as *mut c_void, pages.len()) };
+}
+
+/// rustix has no way to give `MREMAP_DONTUNMAP` its hint.
+unsafe fn remap(start: usize, old: usize, new: usize, flags: i32) -> Result<usize, i32> {
+    let flags = (flags | libc::MREMAP_MAYMOVE) as usize;
+    // SAFETY: the caller's promise.
+    let to = unsafe { libc::syscall(libc::SYS_mremap, start, old, new, flags, distant_place(new)) };
+    usize::try_from(to).map_err(|_| errno::get())
+}
+
+/// A hint far from other mappings. The kernel's own choice would be the hole that the program made
+/// last, which it may be about to unmap again or to fill.
+fn distant_place(length: usize) -> usize {
+    static USED: AtomicUsize = AtomicUsize::new(0);
+    // Our own code lies near the top of the address space, however large that is.
+    let top = (distant_place as *const () as usize).next_power_of_two();
+    pages::round_down(top / 4 + USED.fetch_add(length, Relaxed) % (top / 16))
+}

@@ -1,0 +1,161 @@
+//! Stops keys from using some pages, and then tells the daemon where those pages have gone.
+
+use std::sync::MutexGuard;
+
+use softib_adapter::control::{Call, Move, Reply};
+
+use super::aside::Aside;
+use super::coverage::Coverage;
+use super::pages::{Pages, common};
+use super::watch::{Inside, Places, Watch};
+use crate::errno;
+
+/// So that a freeze's ranges and moves each fit in a message.
+const PARTS_AT_ONCE: usize = 1024;
+
+/// Makes a call that discards the contents of `pages`, unless `succeeded` says otherwise.
+///
+/// # Safety
+/// That is what the call does.
+pub unsafe fn discarding<T>(
+    pages: &Pages,
+    call: impl FnOnce() -> T,
+    succeeded: impl FnOnce(&T) -> bool,
+) -> T {
+    let Some(watch) = Watch::over(pages) else { return call() };
+    let mut windows = errno::preserved(|| watch.windows(pages, PARTS_AT_ONCE));
+    // Only one freeze can await the outcome. With so many parts, the others count on success.
+    let Some(last) = windows.pop() else { return call() };
+    // SAFETY: the caller's promise.
+    windows.iter().for_each(|window| unsafe { set_aside(window) });
+    let Some(mut freeze) = Freeze::begin(&[&last]) else { return call() };
+    // SAFETY: the caller's promise.
+    unsafe { freeze.take(&last) };
+    let result = call();
+    if succeeded(&result) {
+        freeze.gone(&last);
+    }
+    result
+}
+
+/// Sets aside the registered pages of a range that is certain to go.
+///
+/// # Safety
+/// The program is giving up the contents of `pages`.
+pub unsafe fn set_aside(pages: &Pages) {
+    if let Some(mut freeze) = Freeze::begin(&[pages]) {
+        // SAFETY: the caller's promise.
+        unsafe { freeze.take(pages) };
+        freeze.gone(pages);
+    }
+}
+
+/// Before the program's call, [`take`](Self::take) or [`copy`](Self::copy) what it may destroy.
+/// Afterwards say what is [`gone`](Self::gone) or has [`moved`](Self::moved). Dropping the freeze
+/// puts the rest back. Nothing here changes `errno`.
+pub struct Freeze {
+    watch: &'static Watch,
+    /// The frozen pages that keys use.
+    used: Coverage,
+    saved: Vec<Aside>,
+    moves: Vec<Move>,
+    _turn: MutexGuard<'static, ()>,
+    _inside: Inside,
+}
+
+impl Freeze {
+    /// `None` if no key uses any of the ranges.
+    pub fn begin(ranges: &[&Pages]) -> Option<Self> {
+        errno::preserved(|| {
+            let watched =
+                ranges.iter().filter_map(|&pages| Some((Watch::over(pages)?, pages.clone())));
+            let (watch, hull) = watched.reduce(|(watch, one), (_, other)| {
+                (watch, one.start.min(other.start)..one.end.max(other.end))
+            })?;
+            let _inside = Inside::enter()?;
+            let mut freeze = Self {
+                watch,
+                used: Coverage::default(),
+                saved: Vec::new(),
+                moves: Vec::new(),
+                _turn: watch.turn_to_freeze(),
+                _inside,
+            };
+            let (address, length) = (hull.start as u64, hull.len() as u64);
+            let Reply::Ranges(parts) = ask(&Call::Freeze { address, length })? else { return None };
+            for (address, length) in parts {
+                let part = address as usize..address.saturating_add(length) as usize;
+                freeze.used.include(&common(&part, &hull)?);
+            }
+            (!freeze.used.is_empty()).then_some(freeze)
+        })
+    }
+
+    /// # Safety
+    /// The program is giving up the contents of `pages`.
+    pub unsafe fn take(&mut self, pages: &Pages) {
+        for part in self.used.within(pages) {
+            // SAFETY: the caller's promise.
+            errno::preserved(|| unsafe { Aside::take(part, &mut self.saved) });
+        }
+    }
+
+    pub fn copy(&mut self, pages: &Pages) {
+        errno::preserved(|| self.saved.extend(self.used.within(pages).filter_map(Aside::copy)));
+    }
+
+    /// The program no longer has `pages`. Keys get what was saved of them, or else fresh pages.
+    pub fn gone(&mut self, pages: &Pages) {
+        let mut kept = Vec::new();
+        for aside in std::mem::take(&mut self.saved) {
+            let Some(lost) = common(&aside.from, pages) else {
+                self.saved.push(aside);
+                continue;
+            };
+            let rest = [aside.from.start..lost.start, lost.end..aside.from.end];
+            self.saved.extend(
+                rest.into_iter().filter(|rest| !rest.is_empty()).map(|rest| aside.part(rest)),
+            );
+            self.used.clear(&lost);
+            kept.push(aside.part(lost));
+        }
+        kept.extend(self.used.within(pages).filter_map(Aside::fresh));
+        self.used.clear(pages);
+        for aside in kept {
+            aside.settle();
+            self.record(&aside.from, aside.to, |places| &mut places.aside);
+        }
+    }
+
+    /// The program now has `pages` at `to`. They are the same pages, so keys follow them.
+    pub fn moved(&mut self, pages: &Pages, to: usize) {
+        if pages.start != to {
+            for part in self.used.within(pages).collect::<Vec<_>>() {
+                self.record(&part, to + (part.start - pages.start), |places| &mut places.followed);
+            }
+        }
+    }
+
+    fn record(&mut self, from: &Pages, to: usize, kind: fn(&mut Places) -> &mut Coverage) {
+        errno::preserved(|| {
+            let mut places = self.watch.write();
+            places.forget_moved(from);
+            kind(&mut places).include(&(to..to + from.len()));
+        });
+        self.moves.push(Move { from: from.start as u64, to: to as u64, length: from.len() as u64 });
+    }
+}
+
+impl Drop for Freeze {
+    fn drop(&mut self) {
+        errno::preserved(|| {
+            self.saved.drain(..).for_each(Aside::undo);
+            ask(&Call::Thaw(std::mem::take(&mut self.moves)));
+        });
+    }
+}
+
+/// `None` if the daemon is gone, and all keys with it.
+fn ask(call: &Call) -> Option<Reply> {
+    crate::verbs::attached_session()?.call(call).ok()
+}

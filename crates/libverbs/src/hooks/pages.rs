@@ -1,0 +1,34 @@
+//! Ranges of whole pages.
+
+use std::ops::Range;
+
+pub type Pages = Range<usize>;
+
+pub fn size() -> usize {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+pub fn round_down(address: usize) -> usize {
+    address & !(size() - 1)
+}
+
+pub fn round_up(address: usize) -> usize {
+    round_down(address.saturating_add(size() - 1))
+}
+
+/// The pages that hold any of these bytes.
+pub fn touched(address: usize, length: usize) -> Pages {
+    if length == 0 { 0..0 } else { round_down(address)..round_up(address.saturating_add(length)) }
+}
+
+/// The pages that a system call's arguments name: none if the kernel will refuse them.
+pub fn named<T>(address: *const T, length: usize) -> Pages {
+    let address = address as usize;
+    let valid = address == round_down(address) && isize::try_from(address | length).is_ok();
+    if valid { touched(address, length) } else { 0..0 }
+}
+
+pub fn common(one: &Pages, other: &Pages) -> Option<Pages> {
+    Some(one.start.max(other.start)..one.end.min(other.end)).filter(|pages| !pages.is_empty())
+}

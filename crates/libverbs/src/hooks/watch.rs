@@ -1,0 +1,165 @@
+//! Which pages a key may be using, so that the daemon is asked about no others.
+//!
+//! The answer errs towards yes: a region counts at its first address until it is deregistered.
+
+use std::cell::Cell;
+use std::ptr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::{Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use rustix::process::{Pid, getpid};
+
+use super::coverage::Coverage;
+use super::pages::{self, Pages};
+use super::{aside, glibc};
+use crate::errno;
+
+static ACTIVE: AtomicBool = AtomicBool::new(false);
+/// Leaked. A forked child starts afresh, as its parent's locks may be held.
+static WATCH: AtomicPtr<Watch> = AtomicPtr::new(ptr::null_mut());
+
+thread_local! {
+    static INSIDE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether the process has any registration. Without one the hooks only forward.
+#[inline(always)]
+pub fn is_active() -> bool {
+    ACTIVE.load(Relaxed)
+}
+
+pub fn registered(address: u64, length: u64) {
+    errno::preserved(|| {
+        let _inside = Inside::enter();
+        Watch::get_or_start().write().registered.add(&touched(address, length));
+        ACTIVE.store(true, Relaxed);
+    });
+}
+
+/// `unused` lists the places to which pages were moved for regions that are now all gone.
+pub fn deregistered(address: u64, length: u64, unused: &[(u64, u64)]) {
+    let Some(watch) = Watch::get() else { return };
+    let _inside = Inside::enter();
+    let mut places = watch.write();
+    places.registered.remove(&touched(address, length));
+    for &(address, length) in unused {
+        let unused = touched(address, length);
+        // SAFETY: we mapped these pages for keys, and no key uses them.
+        places.aside.within(&unused).for_each(|pages| unsafe { aside::unmap(&pages) });
+        places.forget_moved(&unused);
+    }
+    ACTIVE.store(!places.registered.is_empty(), Relaxed);
+}
+
+pub fn after_fork_in_child() {
+    ACTIVE.store(false, Relaxed);
+    WATCH.store(ptr::null_mut(), Release);
+}
+
+fn touched(address: u64, length: u64) -> Pages {
+    pages::touched(address as usize, length as usize)
+}
+
+#[derive(Default)]
+pub struct Places {
+    registered: Coverage,
+    /// Mappings of ours that hold pages for keys.
+    pub aside: Coverage,
+    /// Where the program has moved registered pages to, and still uses them.
+    pub followed: Coverage,
+}
+
+impl Places {
+    pub fn forget_moved(&mut self, pages: &Pages) {
+        self.aside.clear(pages);
+        self.followed.clear(pages);
+    }
+
+    fn within(&self, pages: &Pages) -> impl Iterator<Item = Pages> {
+        [&self.registered, &self.aside, &self.followed]
+            .map(|set| set.within(pages))
+            .into_iter()
+            .flatten()
+    }
+}
+
+pub struct Watch {
+    process: Pid,
+    /// Read only on the way to a system call or to a lock of glibc's.
+    places: RwLock<Places>,
+    freezing: Mutex<()>,
+}
+
+impl Watch {
+    fn get() -> Option<&'static Self> {
+        // SAFETY: the pointer is null or to a leaked value.
+        unsafe { WATCH.load(Acquire).as_ref() }
+    }
+
+    fn get_or_start() -> &'static Self {
+        loop {
+            if let Some(watch) = Self::get() {
+                return watch;
+            }
+            glibc::detect();
+            let watch =
+                Self { process: getpid(), places: RwLock::default(), freezing: Mutex::new(()) };
+            let watch = Box::into_raw(Box::new(watch));
+            let _ = WATCH.compare_exchange(ptr::null_mut(), watch, AcqRel, Acquire);
+        }
+    }
+
+    /// The watch, if a key may be using any of `pages`.
+    pub fn over(pages: &Pages) -> Option<&'static Self> {
+        Self::get().filter(|watch| !pages.is_empty() && errno::preserved(|| watch.covers(pages)))
+    }
+
+    fn covers(&self, pages: &Pages) -> bool {
+        let Some(_inside) = Inside::enter() else { return false };
+        // A child may get here before its fork handler has run, or have been made without one.
+        let is_ours = || self.process == getpid();
+        let places = self.places.try_read().ok().or_else(|| is_ours().then(|| self.read()));
+        places.is_some_and(|places| places.within(pages).next().is_some()) && is_ours()
+    }
+
+    /// Cuts `pages` into consecutive windows that each hold at most about `parts` separate parts.
+    pub fn windows(&self, pages: &Pages, parts: usize) -> Vec<Pages> {
+        let _inside = Inside::enter();
+        let places = self.read();
+        let mut starts: Vec<_> = places.within(pages).map(|part| part.start).collect();
+        starts.sort_unstable();
+        let edges: Vec<_> = starts.into_iter().step_by(parts).chain([pages.end]).collect();
+        edges.windows(2).map(|pair| pair[0]..pair[1]).collect()
+    }
+
+    fn read(&self) -> RwLockReadGuard<'_, Places> {
+        self.places.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The caller is [`Inside`].
+    pub fn write(&self) -> RwLockWriteGuard<'_, Places> {
+        self.places.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// One freeze at a time. The caller is [`Inside`].
+    pub fn turn_to_freeze(&self) -> MutexGuard<'_, ()> {
+        self.freezing.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Marks a thread that may hold our locks. If it reaches a hook again, through a signal handler
+/// or another library's hook, that call only forwards.
+pub struct Inside(());
+
+impl Inside {
+    pub fn enter() -> Option<Self> {
+        (!INSIDE.replace(true)).then(|| Self(()))
+    }
+}
+
+impl Drop for Inside {
+    fn drop(&mut self) {
+        INSIDE.set(false);
+    }
+}
