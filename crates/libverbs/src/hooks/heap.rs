@@ -79,14 +79,17 @@ unsafe fn releasing_mapped<T>(chunk: Chunk, mapping: &Pages, free: impl FnOnce()
 fn expecting_trim<T>(top: &Pages, call: impl FnOnce() -> T) -> T {
     // What is free below the block may go with it.
     noticing_trim(|| {
-        let Some(mut freeze) = Freeze::begin(&[top]) else { return call() };
-        freeze.copy(top);
+        let mut freeze = Freeze::begin(&[top]);
+        if let Some(freeze) = &mut freeze {
+            freeze.copy(top);
+        }
         let result = call();
         let trimmed = pages::round_up(glibc::heap_end())..top.end;
         if trimmed.is_empty() {
             UNTRIMMED.fetch_max(top.len(), Relaxed);
+        } else if let Some(freeze) = &mut freeze {
+            freeze.gone(&trimmed);
         }
-        freeze.gone(&trimmed);
         result
     })
 }

@@ -2,12 +2,9 @@
 
 use std::ops::Range;
 
-pub type Pages = Range<usize>;
+pub use rustix::param::page_size as size;
 
-pub fn size() -> usize {
-    // SAFETY: it has no preconditions.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
+pub type Pages = Range<usize>;
 
 pub fn round_down(address: usize) -> usize {
     address & !(size() - 1)
