@@ -1,10 +1,19 @@
 //! Ranges of whole pages.
 
 use std::ops::Range;
-
-pub use rustix::param::page_size as size;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub type Pages = Range<usize>;
+
+/// Remembered, as asking libc takes longer than a `free`.
+pub fn size() -> usize {
+    static SIZE: AtomicUsize = AtomicUsize::new(0);
+    if SIZE.load(Relaxed) == 0 {
+        SIZE.store(rustix::param::page_size(), Relaxed);
+    }
+    SIZE.load(Relaxed)
+}
 
 pub fn round_down(address: usize) -> usize {
     address & !(size() - 1)
