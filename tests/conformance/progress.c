@@ -125,7 +125,9 @@ CASES(order, unpolled_send_then_other_qp, followers)
 {
 	struct end *end = connect_pair(SETUP(.buffer_size = 4 * MIB)), *other = clone_end(end);
 
-	other->receive_cq = create_cq(end, 1);
+	/* An adapter that carries short messages in the CQ (mlx5) places them in polling order. */
+	if (!is_send(row->opcode) || row->length > SMALL)
+		other->receive_cq = create_cq(end, 1);
 	other->mr = register_memory(end, end->buffer, 4 * MIB, FULL_ACCESS);
 	other->local.buffer = remote_region(other->mr);
 	follow_unpolled_send(end, connect_end(other), row);

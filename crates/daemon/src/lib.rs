@@ -3,6 +3,7 @@
 //!
 //! It has one thread, so each of its changes is whole before the next begins.
 
+mod aliases;
 mod allocation;
 mod channels;
 mod deferred;

@@ -8,6 +8,8 @@ use softib_adapter::execute::MoveError;
 use softib_adapter::fabric::{DISPLACED, MemberConfig};
 use softib_shm::{Buffer, CopyError, Direction, Gate, PeerMemory, Transfer};
 
+use crate::aliases::Aliases;
+
 /// How long a revocation waits for a thread that seems to run but never leaves its gate.
 const LONGEST_COPY: Duration = Duration::from_secs(10);
 
@@ -20,6 +22,7 @@ pub struct Member {
     pub by_pid: Option<PeerMemory>,
     pub by_descriptor: PeerMemory,
     pub displaced: Displaced,
+    pub aliases: Aliases,
 }
 
 /// Where the pages of regions that lost some are now. Such a region gets addresses of its own,

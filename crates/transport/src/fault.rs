@@ -102,9 +102,10 @@ impl Refusal {
                 Reaction::FailReceive(Status::LocalProtection)
             }
             _ if responder != QpType::Rc => Reaction::Drop,
-            Self::RemoteKey(_) | Self::Invalidation(_) => {
-                Reaction::Raise(AsyncEvent::QpAccessError)
-            }
+            Self::RemoteKey(_)
+            | Self::Invalidation(_)
+            | Self::Misaligned(_)
+            | Self::NoResponderResources => Reaction::Raise(AsyncEvent::QpAccessError),
             Self::TargetMemory => Reaction::Raise(AsyncEvent::QpFatal),
             _ => Reaction::Raise(AsyncEvent::QpRequestError),
         }

@@ -7,7 +7,7 @@ use softib_shm::{Published, shared_struct};
 use softib_transport::{Access, KeyTable, Region, RegionKind, limits};
 
 use super::request::{join, split};
-use super::{Fabric, Version};
+use super::{Fabric, MEMBER_INDEX_BITS, Version};
 
 /// Marks addresses that only the daemon can translate: the program has unmapped part of the
 /// region, and its pages were moved aside.
@@ -32,7 +32,7 @@ shared_struct! {
 #[derive(Clone, Copy, Debug)]
 pub struct KeyEntry {
     pub region: Region,
-    /// Names the record of the memory region: for a window, of the one that it is bound to.
+    /// Names the record that lists the CQs in which payloads for this memory may wait.
     pub parent: u32,
     /// The daemon is taking the key away. Payloads that were accepted may still be placed.
     pub changing: bool,
@@ -170,7 +170,9 @@ impl KeyTable for Keys {
         match self.fabric.key(key).read(key) {
             Ok(None) => None,
             Ok(Some((KeyEntry { region, parent, changing: false }, version))) => {
-                let reachable = region.access.intersects(Access::REMOTE | Access::MW_BIND);
+                let aliased = parent >> 8 < 1 << MEMBER_INDEX_BITS;
+                let reachable =
+                    aliased || region.access.intersects(Access::REMOTE | Access::MW_BIND);
                 self.used.try_push(Used { version, parent, reachable }).ok()?;
                 Some(region)
             }

@@ -48,6 +48,15 @@ pub struct MemberId(pub u32);
 impl MemberId {
     /// Marks the subject of a gate through which an atomic passes.
     pub const ATOMIC: u64 = 1 << 32;
+
+    pub fn index(self) -> u32 {
+        self.0 % (1 << MEMBER_INDEX_BITS)
+    }
+
+    /// Names the key record whose list of CQs is shared by the process's overlapping regions.
+    pub fn alias_key(self) -> u32 {
+        self.index() << 8
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -147,7 +156,7 @@ impl Fabric {
     }
 
     pub fn member(&self, id: MemberId) -> &'static MemberRecord {
-        &self.members[id.0 as usize % self.members.len()]
+        &self.members[id.index() as usize]
     }
 
     /// `None` once the member has left.

@@ -10,6 +10,7 @@ use softib_shm::descriptor::GuardedFd;
 use softib_transport::{Link, limits};
 
 use super::{Answer, Registry};
+use crate::aliases::Aliases;
 use crate::members::{Displaced, Member};
 
 impl Registry {
@@ -56,6 +57,7 @@ impl Registry {
             cookie: hello.cookie,
         };
         self.fabric.member(id).gates.reset();
+        self.fabric.key(id.alias_key()).forget_staging_cqs();
         fabric::publish(&self.fabric.member(id).config, Some(&config));
         let infos =
             adapters.iter().map(|adapter| self.subnet.adapters[*adapter].info.clone()).collect();
@@ -68,6 +70,7 @@ impl Registry {
             by_pid: config.memory_by_pid(),
             by_descriptor,
             displaced: Displaced::default(),
+            aliases: Aliases::default(),
         };
         self.members.insert(id, member);
         Ok((
@@ -90,7 +93,7 @@ impl Registry {
         }
         fabric::publish::<MemberConfig, 7>(&self.fabric.member(id).config, None);
         self.members.remove(&id);
-        self.member_indices.give_back(id.0 % (1 << MEMBER_INDEX_BITS), id.0 >> MEMBER_INDEX_BITS);
+        self.member_indices.give_back(id.index(), id.0 >> MEMBER_INDEX_BITS);
     }
 
     pub(super) fn memory_of(&self, id: MemberId) -> Result<Answer, Failure> {

@@ -2,13 +2,15 @@
 
 mod cqs;
 mod devices;
-mod keys;
+
 mod membership;
 mod multicast;
 mod qps;
 mod reclaim;
+mod regions;
 mod srqs;
 mod table;
+mod windows;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -62,8 +64,8 @@ pub struct Registry {
     pub pds: Table<()>,
     pub completion_channels: Table<()>,
     /// Regions and windows go by the index in their key.
-    pub regions: Table<keys::MemoryRegion>,
-    pub windows: Table<keys::MemoryWindow>,
+    pub regions: Table<regions::MemoryRegion>,
+    pub windows: Table<windows::MemoryWindow>,
     pub cqs: Table<cqs::Cq>,
     pub srqs: Table<srqs::Srq>,
     pub qps: Table<Qp>,
@@ -117,7 +119,11 @@ impl Registry {
             bounce: vec![0; 256 << 10],
             last_handle: 0,
             member_indices: Indices::new("processes", 1..1 << MEMBER_INDEX_BITS),
-            key_indices: Indices::new("memory regions and windows", 0x101..1 << KEY_INDEX_BITS),
+            // The lowest records are the members' own.
+            key_indices: Indices::new(
+                "memory regions and windows",
+                1 << MEMBER_INDEX_BITS..1 << KEY_INDEX_BITS,
+            ),
             cq_indices: Indices::new("CQs", 1..(1 << INDEX_BITS) - 1),
             // The lowest numbers are special, and the highest is multicast's.
             qp_indices: Indices::new("QPs", 0x41..(1 << INDEX_BITS) - 1),

@@ -107,7 +107,8 @@ unsafe fn request_from_c<'a>(
     // SAFETY: the caller's promise; the opcode and the QP's type select each union's member.
     unsafe {
         let opcode = Opcode::from_code((*wr).opcode).ok_or(match (*wr).opcode {
-            IBV_WR_TSO | IBV_WR_ATOMIC_WRITE => PostError::Unsupported,
+            IBV_WR_TSO if qp.queues.qp_type == QpType::Ud => PostError::Unsupported,
+            IBV_WR_ATOMIC_WRITE if qp.queues.qp_type == QpType::Rc => PostError::Unsupported,
             _ => PostError::Opcode,
         })?;
         let (flags, target) = (send_flags(qp, opcode, (*wr).send_flags), &(*wr).wr);
