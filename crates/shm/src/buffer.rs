@@ -58,6 +58,54 @@ impl Buffer<'_> {
         first
     }
 
+    /// Up to 16 bytes in two words, for [`Self::unpack`] into a buffer of the same length.
+    /// The words overlap where they must, which takes neither a loop nor a call.
+    #[inline(always)]
+    pub fn pack(self) -> Option<[u64; 2]> {
+        let (start, length) = (ptr::with_exposed_provenance::<u8>(self.address), self.length);
+        // SAFETY: each arm reads within `length` bytes.
+        unsafe {
+            Some(match length {
+                8..=16 => [0, length - 8].map(|at| start.add(at).cast::<u64>().read_unaligned()),
+                4..8 => {
+                    [0, length - 4].map(|at| start.add(at).cast::<u32>().read_unaligned().into())
+                }
+                2..4 => {
+                    [0, length - 2].map(|at| start.add(at).cast::<u16>().read_unaligned().into())
+                }
+                1 => [start.read().into(), 0],
+                0 => [0, 0],
+                _ => return None,
+            })
+        }
+    }
+
+    /// False if the buffer is too long to have been packed.
+    #[inline(always)]
+    pub fn unpack(self, [first, last]: [u64; 2]) -> bool {
+        #[inline(always)]
+        unsafe fn write_ends<T>(start: *mut u8, length: usize, first: T, last: T) {
+            // SAFETY: the caller has at least one `T` of room at `start`.
+            unsafe {
+                start.cast::<T>().write_unaligned(first);
+                start.add(length - size_of::<T>()).cast::<T>().write_unaligned(last);
+            }
+        }
+        let (start, length) = (ptr::with_exposed_provenance_mut::<u8>(self.address), self.length);
+        // SAFETY: each arm writes within `length` bytes.
+        unsafe {
+            match length {
+                8..=16 => write_ends(start, length, first, last),
+                4..8 => write_ends(start, length, first as u32, last as u32),
+                2..4 => write_ends(start, length, first as u16, last as u16),
+                1 => start.write(first as u8),
+                0 => {}
+                _ => return false,
+            }
+        }
+        true
+    }
+
     /// Copies as many bytes as both have.
     #[inline]
     pub fn copy_from(self, source: Buffer<'_>) {
@@ -65,5 +113,23 @@ impl Buffer<'_> {
         let to = ptr::with_exposed_provenance_mut::<u8>(self.address);
         // SAFETY: both ranges are valid by construction, and any bytes will do.
         unsafe { ptr::copy(from, to, self.length.min(source.length)) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn packed_bytes_come_back_and_touch_no_others() {
+        for length in 0..=16 {
+            let (mut source, mut target) =
+                (std::array::from_fn::<u8, 17, _>(|at| at as u8 + 1), [0; 18]);
+            let words = Buffer::from(&mut source[..length]).pack().unwrap();
+            assert!(Buffer::from(&mut target[1..=length]).unpack(words));
+            assert_eq!(target[1..=length], source[..length]);
+            assert!(target[0] == 0 && target[length + 1..].iter().all(|byte| *byte == 0));
+            assert_eq!(Buffer::from(&mut source[..]).pack(), None);
+        }
     }
 }

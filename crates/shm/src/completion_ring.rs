@@ -53,6 +53,14 @@ shared_struct! {
     }
 }
 
+impl Slot {
+    #[inline(always)]
+    fn body(&self) -> Body {
+        let word = |index: usize| self.body[index].load(Relaxed);
+        [word(0), word(1), word(2), word(3), word(4), word(5), word(6)]
+    }
+}
+
 impl Progress {
     pub fn reset(&self) {
         self.consumed.store(0, Relaxed);
@@ -216,7 +224,7 @@ impl<'a> Ring<'a> {
 
     /// Takes the next slot and `stage_bytes` of the stage. It is a full barrier: whoever changes
     /// what the caller checks next finds the slot taken.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(
         &self,
         limit: Option<u32>,
@@ -261,7 +269,7 @@ impl<'a> Ring<'a> {
     }
 
     /// Where the stage's head moves for a payload, which is never split at the stage's end.
-    #[inline]
+    #[inline(always)]
     fn stage_end(&self, head: u32, bytes: u32) -> Option<u32> {
         let units = bytes.div_ceil(UNIT);
         if units == 0 {
@@ -310,7 +318,7 @@ impl<'a> Ring<'a> {
         let slot = self.slot(position);
         let stamp = Mark(slot.stamp.load(Acquire));
         matches!(stamp.state_at(position), COMPLETE | UNPLACED | SETTLING)
-            .then(|| Entry { stamp, body: slot.body.each_ref().map(|word| word.load(Relaxed)) })
+            .then(|| Entry { stamp, body: slot.body() })
     }
 
     /// Makes sure that a reserved `position` is published already, or never will be.
@@ -352,11 +360,10 @@ pub struct Reservation<'a> {
 
 impl Reservation<'_> {
     /// False if the slot was cancelled. Success is a full barrier.
-    #[inline]
+    #[inline(always)]
     pub fn publish(self, body: Body, unplaced: bool) -> bool {
-        for (cell, word) in self.slot.body.iter().zip(body) {
-            cell.store(word, Relaxed);
-        }
+        let store = |index: usize| self.slot.body[index].store(body[index], Relaxed);
+        (0..body.len()).for_each(store);
         self.finish(if unplaced { UNPLACED } else { COMPLETE })
     }
 
@@ -364,7 +371,7 @@ impl Reservation<'_> {
         self.finish(VOID);
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish(self, state: u8) -> bool {
         let position = self.stamp.position();
         let published = self.slot.stamp.fetch_update(SeqCst, Relaxed, |stamp| {
@@ -410,27 +417,48 @@ impl<'a> Consumer<'a> {
     /// The oldest completion. It stays until [`Self::advance`].
     #[inline]
     pub fn peek(&mut self) -> Option<Entry> {
+        self.is_ready().then(|| self.oldest())
+    }
+
+    /// Whether there is a completion.
+    #[inline(always)]
+    pub fn is_ready(&mut self) -> bool {
+        match Mark(self.ring.slot(self.position).stamp.load(Acquire)).state_at(self.position) {
+            COMPLETE | UNPLACED | SETTLING => true,
+            UNWRITTEN if self.tainted.is_empty() => false,
+            _ => self.skip_unused(),
+        }
+    }
+
+    /// The completion that [`Self::is_ready`] has found.
+    #[inline(always)]
+    pub fn oldest(&self) -> Entry {
+        let slot = self.ring.slot(self.position);
+        Entry { stamp: Mark(slot.stamp.load(Acquire)), body: slot.body() }
+    }
+
+    #[cold]
+    fn skip_unused(&mut self) -> bool {
         loop {
             let stamp = Mark(self.ring.slot(self.position).stamp.load(Acquire));
             match stamp.state_at(self.position) {
-                UNWRITTEN if self.tainted.is_empty() => return None,
                 UNWRITTEN => {
                     // A tainted slot may have filled the ring, and then no step would free it.
                     self.give_back_room();
-                    return None;
+                    return false;
                 }
                 CANCELLED => {
                     self.tainted.push_back(Mark::new(self.position, self.stage, OPEN));
                     self.step(self.stage);
                 }
-                COMPLETE | UNPLACED | SETTLING => return self.ring.entry(self.position),
+                COMPLETE | UNPLACED | SETTLING => return true,
                 _ => self.step(stamp.stage()),
             }
         }
     }
 
     /// For an entry that [`Entry::is_unplaced`]; it must be asked before advancing.
-    #[inline]
+    #[inline(always)]
     pub fn begin_placing(&self) -> Placing {
         self.progress.placing.swap(self.position.wrapping_add(1), SeqCst);
         fence_after_update();
@@ -441,12 +469,12 @@ impl<'a> Consumer<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn advance(&mut self, entry: &Entry) {
         self.step(entry.stamp.stage());
     }
 
-    #[inline]
+    #[inline(always)]
     fn step(&mut self, stage: u32) {
         self.position = self.position.wrapping_add(1);
         self.stage = stage;
@@ -455,13 +483,14 @@ impl<'a> Consumer<'a> {
         self.give_back_room();
     }
 
-    #[inline]
+    #[inline(always)]
     fn give_back_room(&mut self) {
-        let reusable = self.oldest_taint().unwrap_or(Mark::new(self.position, self.stage, OPEN));
+        let taint = if self.tainted.is_empty() { None } else { self.oldest_taint() };
+        let reusable = taint.unwrap_or(Mark::new(self.position, self.stage, OPEN));
         self.ring.header.reusable.store(reusable.0, Release);
     }
 
-    #[inline]
+    #[cold]
     fn oldest_taint(&mut self) -> Option<Mark> {
         while let Some(&taint) = self.tainted.front() {
             if Mark(self.ring.slot(taint.position()).stamp.load(Acquire)).state() == CANCELLED {
@@ -484,7 +513,7 @@ impl<'a> Consumer<'a> {
     }
 
     /// The next ring of the chain, once this one is used up.
-    #[inline]
+    #[inline(always)]
     pub fn successor(&self) -> Option<u64> {
         let place = self.ring.header.chain.successor.load(Acquire);
         (place != 0 && self.ring.head() == self.position).then_some(place)

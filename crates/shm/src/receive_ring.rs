@@ -6,7 +6,7 @@
 
 use crate::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::atomic::{AtomicU32, AtomicU64, fence_after_update};
-use crate::prefetch;
+use crate::{prefetch, prefetch_for_write};
 
 const SEQUENCE_BITS: u32 = 28;
 /// The width of the numbers by which a claim names queue pairs.
@@ -150,7 +150,7 @@ impl<'a> Ring<'a> {
     }
 
     /// Offers the next receive, in a free slot whose last use was `previous`.
-    #[inline]
+    #[inline(always)]
     pub fn post(&self, receive: Receive, previous: Sequence, list: impl Iterator<Item = [u64; 2]>) {
         // A claim this old would soon seem to come from the future, or seems to be this receive's.
         if !(1..1 << (SEQUENCE_BITS - 2)).contains(&receive.sequence().since(previous)) {
@@ -164,10 +164,11 @@ impl<'a> Ring<'a> {
             cells[1].store(words[1], Relaxed);
         }
         self.order(receive.sequence()).store(receive.0, Release);
+        self.prefetch_after(receive, prefetch_for_write);
     }
 
     /// The oldest receive on offer, or else the sequence number that the next one will have.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&self) -> Result<Offer, Sequence> {
         let mut sequence = Sequence::new(self.taken.load(Acquire)).offset(1);
         for _ in 0..2 * self.order.len() + 2 {
@@ -194,7 +195,7 @@ impl<'a> Ring<'a> {
     }
 
     /// False if somebody else was quicker, or [`Self::interrupt`] came since the offer.
-    #[inline]
+    #[inline(always)]
     pub fn take(&self, offer: Offer, receiver: u32, sender: u32) -> bool {
         let (sequence, slot) = (offer.receive.sequence(), offer.receive.slot());
         let claim = Claim { sequence, receiver, sender }.pack();
@@ -204,12 +205,17 @@ impl<'a> Ring<'a> {
         }
         fence_after_update();
         self.taken.store(sequence.0, Release);
-        // Slots are mostly reused in turn.
-        prefetch(self.order(sequence.offset(16)));
-        if let Some(word) = self.list_words(slot + 8, 1).first() {
-            prefetch(word);
-        }
+        self.prefetch_after(offer.receive, prefetch);
         true
+    }
+
+    /// Slots are mostly reused in turn.
+    #[inline(always)]
+    fn prefetch_after(&self, receive: Receive, fetch: impl Fn(&AtomicU64)) {
+        fetch(self.order(receive.sequence().offset(16)));
+        if let Some(word) = self.lists.get((receive.slot() + 8) * self.max_sges * 2) {
+            fetch(word);
+        }
     }
 
     /// Takes the oldest receive, whatever the competition.
@@ -240,6 +246,14 @@ impl<'a> Ring<'a> {
     #[inline]
     pub fn has_posted(&self, sequence: Sequence) -> bool {
         Receive(self.order(sequence).load(Relaxed)).sequence().since(sequence) >= 0
+    }
+
+    /// The first entry of [`Self::list`].
+    #[inline(always)]
+    pub fn first_sge(&self, receive: Receive) -> Option<[u64; 2]> {
+        let [address, rest] =
+            self.lists.get(receive.slot() * self.max_sges * 2..)?.first_chunk()?;
+        (receive.sges() > 0).then(|| [address.load(Relaxed), rest.load(Relaxed)])
     }
 
     /// The scatter list of a receive. It is stable from when it is taken until it is polled.

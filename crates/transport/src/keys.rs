@@ -110,6 +110,20 @@ impl Region {
         iova: u64,
         length: u64,
     ) -> Result<u64, KeyFault> {
+        self.check_rights(user, need)?;
+        let outside = KeyFault::OutOfBounds {
+            key: self.key,
+            iova,
+            length,
+            start: self.iova,
+            size: self.length,
+        };
+        self.translate(iova, length).ok_or(outside)
+    }
+
+    /// The half of [`Self::check`] that is the same for every request of one user and kind.
+    #[inline]
+    pub fn check_rights(&self, user: KeyUser, need: Access) -> Result<(), KeyFault> {
         let key = self.key;
         let (KeyUser::Local { pd } | KeyUser::Remote { pd, .. }) = user;
         if pd != self.pd {
@@ -129,18 +143,15 @@ impl Region {
         if !self.access.contains(need) {
             return Err(KeyFault::Denied(key, need - self.access));
         }
-        match iova.checked_sub(self.iova) {
-            Some(offset) if offset <= self.length && length <= self.length - offset => {
-                Ok(self.address.wrapping_add(offset))
-            }
-            _ => Err(KeyFault::OutOfBounds {
-                key,
-                iova,
-                length,
-                start: self.iova,
-                size: self.length,
-            }),
-        }
+        Ok(())
+    }
+
+    /// The other half.
+    #[inline(always)]
+    pub fn translate(&self, iova: u64, length: u64) -> Option<u64> {
+        let offset = iova.checked_sub(self.iova)?;
+        (offset <= self.length && length <= self.length - offset)
+            .then_some(self.address.wrapping_add(offset))
     }
 }
 

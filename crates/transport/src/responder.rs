@@ -70,7 +70,7 @@ impl QueuePair {
     }
 
     /// Whether the segment is the one expected: by PSN on a connection, by Q_Key otherwise.
-    #[inline]
+    #[inline(always)]
     pub fn check_sequence(&self, segment: &Segment, expected: Psn) -> Result<(), Silence> {
         match self.qp_type {
             QpType::Ud if segment.qkey != self.attributes.qkey => {
@@ -113,6 +113,15 @@ impl QueuePair {
             return Err(Refusal::Mtu { requester: peer, responder: own });
         }
         Ok(())
+    }
+
+    /// The longest message from a requester with this MTU that passes [`Self::check_mtu`].
+    pub fn longest_message_from(&self, requester: Mtu) -> u32 {
+        if requester == self.mtu() {
+            crate::limits::MESSAGE_BYTES
+        } else {
+            requester.min(self.mtu()).bytes()
+        }
     }
 
     /// The memory that a WRITE, READ or atomic segment touches.

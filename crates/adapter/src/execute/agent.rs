@@ -40,6 +40,11 @@ impl MoveError {
 }
 
 pub trait Agent {
+    /// The requester's memory itself, if this is its process.
+    fn borrow(&self, _address: u64, _length: usize) -> Option<Buffer<'static>> {
+        None
+    }
+
     /// Fills `into` from the requester's memory.
     fn load(&mut self, address: u64, into: Buffer<'_>) -> Result<(), MoveError>;
 
@@ -69,9 +74,14 @@ pub trait Agent {
 }
 
 /// Sends the event, if any, for a completion that was just published.
-#[inline]
+#[inline(always)]
 pub fn announce(agent: &mut impl Agent, cq: &CqView, solicited: bool) {
-    let Some(channel) = cq.config.channel else { return };
+    if let Some(channel) = cq.config.channel {
+        notify(agent, cq, channel, solicited);
+    }
+}
+
+fn notify(agent: &mut impl Agent, cq: &CqView, channel: u32, solicited: bool) {
     let (notifier, handle) = (&cq.record.status.notifier, cq.config.handle);
     match notifier.trigger(solicited) {
         Firing::NotWanted => {}

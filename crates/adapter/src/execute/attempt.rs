@@ -1,7 +1,7 @@
 //! One attempt at a request: the responder's checks in order, then the work.
 
 use softib_shm::Direction;
-use softib_transport::{Opcode, QpType, QueuePair, Refusal, Segment, Span};
+use softib_transport::{Opcode, QueuePair, Refusal, Segment, Span};
 
 use super::route::Route;
 use super::{Agent, Chore, Halt, Peer, Wait, Waivers};
@@ -38,17 +38,8 @@ impl<A: Agent> Attempt<'_, A> {
             Opcode::Read => self.read()?,
             _ => self.atomic()?,
         }
-        if peer.qp.qp_type != QpType::Ud {
-            responder.advance(peer.tag, responder.expected_psn(), self.segment.next_psn());
-        }
-        responder.traffic.count(self.segment.length);
+        self.route.served(&self.segment);
         Ok(())
-    }
-
-    /// Whether all that was checked about the responder still holds.
-    #[inline]
-    pub fn is_allowed(&self) -> bool {
-        self.route.version.is_current() && self.keys.are_current()
     }
 
     /// Halts if a payload that still waits for a poll would later land on `targets`.

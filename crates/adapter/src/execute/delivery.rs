@@ -3,7 +3,7 @@
 //! A payload normally travels beside its completion, and the receiver's poll places it: two
 //! copies, but no system call. When there is no room for that, it is copied straight across.
 
-use softib_shm::atomic::Ordering::{Relaxed, Release};
+use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::receive_ring::{Offer, Receive, Sequence};
 use softib_shm::{Buffer, Direction};
 use softib_transport::{
@@ -13,9 +13,7 @@ use softib_wire::{GRH_LENGTH, Grh};
 
 use super::attempt::{Attempt, LONGEST_SEARCH};
 use super::{Agent, Chore, Halt, Peer, Wait, Waivers, announce};
-use crate::fabric::{
-    DISPLACED, Kind, Note, Report, SgeList, Side, Stage, Unplaced, index_of, timestamp,
-};
+use crate::fabric::{DISPLACED, Kind, Note, Report, SgeList, Side, Stage, Unplaced, timestamp};
 
 /// About as long as another sender takes over a datagram.
 const TURN_SPINS: u32 = 500;
@@ -96,7 +94,7 @@ impl<A: Agent> Attempt<'_, A> {
     #[inline]
     pub(super) fn take_receive(&self, offer: Option<Offer>) -> Result<(), Halt> {
         let Some(offer) = offer else { return Ok(()) };
-        let (peer, receives) = (self.route.config.qp.number, &self.route.receives);
+        let receives = &self.route.receives;
         if receives.falls_below_limit(offer.receive) {
             return Err(Halt::Needs(Chore::SrqLimit));
         }
@@ -110,17 +108,7 @@ impl<A: Agent> Attempt<'_, A> {
                 return Err(Halt::Wait(Wait::Turn));
             }
         }
-        // After the offer: the daemon first changes a QP, then makes all offers stale.
-        if !self.route.version.is_current() {
-            return Err(Halt::Restart);
-        }
-        self.requester.target.store(peer, Relaxed);
-        self.requester.held.store(offer.receive.0, Release);
-        if receives.ring.take(offer, index_of(peer), index_of(self.qp.number)) {
-            return Ok(());
-        }
-        self.requester.held.store(0, Relaxed);
-        Err(Halt::Restart)
+        self.route.take(self.requester, self.qp.number, offer).then_some(()).ok_or(Halt::Restart)
     }
 
     #[inline]
@@ -144,8 +132,7 @@ impl<A: Agent> Attempt<'_, A> {
     #[inline]
     fn may_stage(&self, targets: &[Span]) -> bool {
         let cq = &self.route.cq;
-        // Room for two at least, or sender and receiver would take turns instead of overlapping.
-        self.segment.length as usize + GRH_LENGTH <= cq.ring(Side::Receive).stage.length() / 2
+        self.segment.length <= cq.ring(Side::Receive).longest_payload()
             && targets.iter().all(|target| target.address & DISPLACED == 0)
             && self.keys.allow_staging(cq.config.handle)
     }
@@ -196,31 +183,23 @@ impl<A: Agent> Attempt<'_, A> {
         } else if let Some([only]) = unplaced {
             report.note = Note::Destination(only.address);
         }
-        let payload = if unplaced.is_some() { report.payload().1 } else { 0 };
-        let staged = if payload > Report::INLINE_BYTES { payload } else { 0 };
-        if staged == 0 && payload > 0 {
-            self.gather(report.inline.as_mut_slice().into())?;
+        let mut staged = unplaced.map(|_| report.payload().1);
+        let mut scratch = [0; Report::INLINE_BYTES as usize];
+        if let Some(bytes) =
+            staged.and_then(|length| scratch.get_mut(..length as usize)).map(Buffer::from)
+        {
+            gather(self.agent, None, self.spans, bytes)?;
+            (report.inline, staged) = (bytes.pack().unwrap_or_default(), Some(0));
         }
-
-        let slot = cq
-            .reserve(Side::Receive, staged)
-            .map_err(|lack| Halt::for_lack_of_room(lack, cq, Side::Receive))?;
-        // After reserving: the daemon first changes a QP or key, then deals with every taken slot.
-        let mut filled = if self.is_allowed() { Ok(()) } else { Err(Halt::Restart) };
-        if staged > 0 && filled.is_ok() {
-            let view = cq.ring(Side::Receive);
-            let room = view.stage.range(view.ring.reserved_offset(&slot, staged), staged as usize);
-            filled = room.ok_or(Halt::Restart).and_then(|room| self.gather(room));
-        }
-        if let Err(halt) = filled {
-            slot.abandon();
-            return Err(halt);
-        }
-        if !slot.publish(report.pack(), unplaced.is_some()) {
-            return Err(Halt::Restart);
-        }
-
-        self.requester.held.store(0, Release);
+        let grh = self.has_grh().then(|| self.grh());
+        let fill = |room: Buffer<'_>| gather(self.agent, grh, self.spans, room);
+        self.route.deliver(
+            self.requester,
+            report.pack(),
+            staged,
+            || self.keys.are_current(),
+            fill,
+        )?;
         if self.takes_turns() {
             self.route.receives.end_turn(receive.sequence());
         }
@@ -229,42 +208,29 @@ impl<A: Agent> Attempt<'_, A> {
     }
 
     #[inline]
-    fn gather(&mut self, mut room: Buffer<'_>) -> Result<(), Halt> {
-        if self.has_grh() {
-            room.split_off(GRH_LENGTH).copy_from(self.grh().as_mut_slice().into());
-        }
-        for span in self.spans {
-            let piece = room.split_off(span.length as usize);
-            self.agent
-                .load(span.address, piece)
-                .map_err(|error| error.halt(Refusal::ReceiveMemory))?;
-        }
-        Ok(())
-    }
-
-    #[inline]
     fn report(&self, receive: Receive) -> Report {
-        let (opcode, header_room) = (self.segment.opcode, self.route.config.qp.header_room());
-        let mut flags = CompletionFlags::empty();
-        flags.set(CompletionFlags::GRH, self.has_grh());
-        flags.set(CompletionFlags::WITH_IMMEDIATE, opcode.has_immediate());
-        flags.set(CompletionFlags::WITH_INVALIDATE, opcode == Opcode::SendWithInvalidate);
-        Report {
-            kind: if header_room > 0 && !self.has_grh() {
-                Kind::WithoutHeader
-            } else {
-                Kind::Completion
-            },
-            tag: self.route.config.tag,
-            token: receive.0,
-            opcode,
-            flags,
-            length: header_room + self.segment.length,
-            immediate: if opcode == Opcode::Send { 0 } else { self.request.immediate },
-            source_qp: self.qp.number,
-            source_lid: self.qp.port.lid,
-            sl: self.route.origin.destination.sl,
-            ..Report::default()
+        let header_room = self.route.config.qp.header_room();
+        let mut report =
+            self.route.report(self.qp, self.request, receive, header_room + self.segment.length);
+        if self.has_grh() {
+            report.flags |= CompletionFlags::GRH;
+        } else if header_room > 0 {
+            report.kind = Kind::WithoutHeader;
         }
+        report
     }
+}
+
+#[inline]
+fn gather(
+    agent: &mut impl Agent,
+    grh: Option<[u8; GRH_LENGTH]>,
+    spans: &[Span],
+    mut room: Buffer<'_>,
+) -> Result<(), Halt> {
+    if let Some(mut grh) = grh {
+        room.split_off(GRH_LENGTH).copy_from(grh.as_mut_slice().into());
+    }
+    let mut load = |span: &Span| agent.load(span.address, room.split_off(span.length as usize));
+    spans.iter().try_for_each(&mut load).map_err(|error| error.halt(Refusal::ReceiveMemory))
 }

@@ -7,6 +7,7 @@
 mod agent;
 mod attempt;
 mod delivery;
+mod express;
 mod one_sided;
 mod route;
 
@@ -15,13 +16,13 @@ use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::completion_ring::Unavailable;
 use softib_shm::receive_ring::Sequence;
 use softib_transport::{
-    Fault, LocalFault, QpType, Refusal, SendFlags, Sge, Silence, Spans, Status,
+    Fault, LocalFault, QpType, QueuePair, Refusal, Segment, SendFlags, Sge, Silence, Spans, Status,
 };
 
 pub use agent::{Agent, MoveError, Peer, announce};
 
 use crate::fabric::{
-    CqView, Fabric, Keys, Note, QpRecord, Report, Request, Side, Stage, timestamp,
+    CqView, Fabric, Keys, Note, QpRecord, Report, Request, Requester, Side, Stage, timestamp,
 };
 use attempt::Attempt;
 pub use route::Own;
@@ -152,7 +153,7 @@ impl Executor {
     }
 
     /// Executes and completes the oldest request, which the caller has read.
-    #[inline]
+    #[inline(always)]
     pub fn run(
         &mut self,
         agent: &mut impl Agent,
@@ -160,7 +161,7 @@ impl Executor {
         list: &[Sge],
     ) -> Result<(), Halt> {
         let requester = &*self.record.requester;
-        if requester.stage() != Stage::Executed {
+        if requester.stage() != Stage::Executed && !self.try_express(agent, request, list) {
             self.execute(agent, request, list)?;
         }
         let length = Sge::total_length(list) as u32;
@@ -175,7 +176,7 @@ impl Executor {
     }
 
     /// Does all that a request asks for, short of its own completion.
-    #[inline]
+    #[inline(never)]
     pub fn execute(
         &mut self,
         agent: &mut impl Agent,
@@ -241,21 +242,7 @@ impl Executor {
                 }
             }
         };
-        let qkey = if qp.qp_type == QpType::Ud {
-            qp.outgoing_qkey(request.datagram_target().1)
-        } else {
-            0
-        };
-        let segment = softib_transport::Segment {
-            opcode: request.opcode,
-            psn: softib_wire::Psn::new(self.record.requester.psn.load(Relaxed)),
-            offset: 0,
-            length,
-            ends_message: true,
-            mtu: qp.mtu(),
-            qkey,
-            remote: request.remote(length),
-        };
+        let segment = segment_of(qp, &self.record.requester, request, length);
         let (fabric, requester, waivers) = (self.fabric, &*self.record.requester, self.waivers);
         Attempt {
             fabric,
@@ -274,7 +261,7 @@ impl Executor {
         Ok(())
     }
 
-    #[inline]
+    #[inline(never)]
     fn complete(
         &mut self,
         agent: &mut impl Agent,
@@ -317,5 +304,24 @@ impl Executor {
             },
             ..Report::default()
         }
+    }
+}
+
+/// The whole message, as the responder's checks take it.
+#[inline(always)]
+fn segment_of(qp: &QueuePair, requester: &Requester, request: &Request, length: u32) -> Segment {
+    Segment {
+        opcode: request.opcode,
+        psn: softib_wire::Psn::new(requester.psn.load(Relaxed)),
+        offset: 0,
+        length,
+        ends_message: true,
+        mtu: qp.mtu(),
+        qkey: if qp.qp_type == QpType::Ud {
+            qp.outgoing_qkey(request.datagram_target().1)
+        } else {
+            0
+        },
+        remote: request.remote(length),
     }
 }

@@ -1,10 +1,18 @@
-//! What an executor remembers about both ends, for as long as their records don't change.
+//! What an executor remembers about both ends, for as long as their records don't change, and
+//! the steps by which it changes the responder.
 
-use softib_transport::{Origin, QpType, QueuePair, Silence};
+use softib_shm::Buffer;
+use softib_shm::atomic::Ordering::{Relaxed, Release};
+use softib_shm::completion_ring::Body;
+use softib_shm::receive_ring::{Offer, Receive};
+use softib_transport::{CompletionFlags, Opcode, Origin, QpType, QueuePair, Segment, Silence};
 use softib_wire::MULTICAST_QPN;
 
 use super::{Chore, Halt, Wait};
-use crate::fabric::{CqView, Fabric, QpConfig, QpRecord, ReceiveView, Request, Version};
+use crate::fabric::{
+    CqView, Fabric, QpConfig, QpRecord, ReceiveView, RecentKey, Report, Request, Requester, Side,
+    Version, index_of,
+};
 
 /// The requester.
 #[derive(Clone, Copy)]
@@ -37,6 +45,10 @@ pub(super) struct Route {
     pub origin: Origin,
     /// The operands of the datagram that it was found for.
     found_for: [u64; 4],
+    /// The longest SEND for which neither the MTUs nor the CQ give cause to look closer.
+    pub express_limit: u32,
+    pub source_key: RecentKey,
+    pub target_key: RecentKey,
 }
 
 impl Route {
@@ -66,6 +78,9 @@ impl Route {
         let (receives, cq) = receives
             .zip(CqView::open(fabric, config.receive_cq))
             .ok_or(Halt::Needs(Chore::Reach))?;
+        let longest =
+            cq.ring(Side::Receive).longest_payload().min(config.qp.longest_message_from(qp.mtu()));
+        let express_limit = if cq.config.timestamps { 0 } else { longest };
         Ok(Self {
             config,
             version,
@@ -74,13 +89,108 @@ impl Route {
             cq,
             origin,
             found_for: request.operands,
+            express_limit,
+            source_key: RecentKey::default(),
+            target_key: RecentKey::default(),
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn serves(&self, qp_type: QpType, request: &Request) -> bool {
         self.version.is_current()
             && self.cq.version.is_current()
             && (qp_type != QpType::Ud || self.found_for == request.operands)
+    }
+
+    /// Takes a receive for QP `sender`, in a way that the daemon can undo if that never finishes.
+    #[inline(always)]
+    pub fn take(&self, requester: &Requester, sender: u32, offer: Offer) -> bool {
+        // After the offer: the daemon first changes a QP, then makes all offers stale.
+        if !self.version.is_current() {
+            return false;
+        }
+        let peer = self.config.qp.number;
+        requester.target.store(peer, Relaxed);
+        requester.held.store(offer.receive.0, Release);
+        let taken = self.receives.ring.take(offer, index_of(peer), index_of(sender));
+        if !taken {
+            requester.held.store(0, Relaxed);
+        }
+        taken
+    }
+
+    /// The completion of `receive` for a message of `length` bytes on a connection.
+    #[inline(always)]
+    pub fn report(
+        &self,
+        sender: &QueuePair,
+        request: &Request,
+        receive: Receive,
+        length: u32,
+    ) -> Report {
+        let (flags, immediate) = match request.opcode {
+            Opcode::Send => (CompletionFlags::empty(), 0),
+            Opcode::SendWithInvalidate => (CompletionFlags::WITH_INVALIDATE, request.immediate),
+            _ => (CompletionFlags::WITH_IMMEDIATE, request.immediate),
+        };
+        Report {
+            tag: self.config.tag,
+            token: receive.0,
+            opcode: request.opcode,
+            flags,
+            length,
+            immediate,
+            source_qp: sender.number,
+            source_lid: sender.port.lid,
+            sl: self.origin.destination.sl,
+            ..Report::default()
+        }
+    }
+
+    /// Publishes the completion of the receive that is held. If its payload is yet to be placed,
+    /// `staged` is how many bytes `fill` puts into the stage.
+    #[inline(always)]
+    pub fn deliver(
+        &self,
+        requester: &Requester,
+        completion: Body,
+        staged: Option<u32>,
+        keys_are_current: impl FnOnce() -> bool,
+        fill: impl FnOnce(Buffer<'_>) -> Result<(), Halt>,
+    ) -> Result<(), Halt> {
+        let (cq, bytes) = (&self.cq, staged.unwrap_or(0));
+        let slot = cq
+            .reserve(Side::Receive, bytes)
+            .map_err(|lack| Halt::for_lack_of_room(lack, cq, Side::Receive))?;
+        // After reserving: the daemon first changes a QP or key, then deals with every taken slot.
+        let filled = match (self.version.is_current() && keys_are_current(), bytes) {
+            (false, _) => Err(Halt::Restart),
+            (true, 0) => Ok(()),
+            (true, _) => {
+                let view = cq.ring(Side::Receive);
+                view.stage
+                    .range(view.ring.reserved_offset(&slot, bytes), bytes as usize)
+                    .map_or(Err(Halt::Restart), fill)
+            }
+        };
+        if filled.is_err() {
+            slot.abandon();
+            return filled;
+        }
+        if !slot.publish(completion, staged.is_some()) {
+            return Err(Halt::Restart);
+        }
+        requester.held.store(0, Release);
+        Ok(())
+    }
+
+    /// Moves the responder past a message.
+    #[inline(always)]
+    pub fn served(&self, segment: &Segment) {
+        let responder = &*self.record.responder;
+        if self.config.qp.qp_type != QpType::Ud {
+            responder.advance(self.config.tag, responder.expected_psn(), segment.next_psn());
+        }
+        responder.traffic.count(segment.length);
     }
 }

@@ -57,7 +57,8 @@ pub struct Report {
     pub source_lid: u16,
     pub sl: u8,
     pub note: Note,
-    pub inline: [u8; Self::INLINE_BYTES as usize],
+    /// A short payload, as [`Buffer::pack`](softib_shm::Buffer::pack) gives it.
+    pub inline: [u64; 2],
 }
 
 impl Report {
@@ -77,7 +78,7 @@ impl Report {
         spans.iter().any(|span| span.overlaps(Span { address, length: self.payload().1 }))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn pack(&self) -> Body {
         let (note_kind, note) = match self.note {
             Note::None => (0, 0),
@@ -88,20 +89,20 @@ impl Report {
         let codes =
             u32::from_le_bytes([kinds, self.status as u8, self.opcode as u8, self.flags.bits()]);
         let path = u32::from(self.sl) << 16 | u32::from(self.source_lid);
-        let inline = u128::from_ne_bytes(self.inline);
+
         [
             join(self.tag.0, self.length),
             self.token,
             join(self.immediate, codes),
             join(path, self.source_qp),
             note,
-            inline as u64,
-            (inline >> 64) as u64,
+            self.inline[0],
+            self.inline[1],
         ]
     }
 
-    #[inline]
-    pub fn unpack([identity, token, codes, source, note, low, high]: Body) -> Self {
+    #[inline(always)]
+    pub fn unpack([identity, token, codes, source, note, first, last]: Body) -> Self {
         let ((tag, length), (immediate, codes), (path, source_qp)) =
             (split(identity), split(codes), split(source));
         let [kinds, status, opcode, flags] = codes.to_le_bytes();
@@ -126,7 +127,7 @@ impl Report {
                 2 => Note::Destination(note),
                 _ => Note::None,
             },
-            inline: (u128::from(high) << 64 | u128::from(low)).to_ne_bytes(),
+            inline: [first, last],
         }
     }
 }

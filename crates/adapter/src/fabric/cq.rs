@@ -82,14 +82,29 @@ impl RingView {
         })
     }
 
-    /// The bytes of an unplaced entry, whose unpacked body is `report`.
-    #[inline]
-    pub fn payload<'a>(&self, entry: &Entry, report: &'a mut Report) -> Option<Buffer<'a>> {
-        let (_, length) = report.payload();
-        match report.inline.get_mut(..length as usize) {
-            Some(inline) => Some(inline.into()),
-            None => self.stage.range(self.ring.payload_offset(entry, length), length as usize),
+    /// The bytes of an unplaced entry. A short payload is unpacked into `scratch`.
+    pub fn payload<'a>(
+        &self,
+        entry: &Entry,
+        scratch: &'a mut [u8; Report::INLINE_BYTES as usize],
+    ) -> Option<Buffer<'a>> {
+        let report = Report::unpack(entry.body);
+        match scratch.get_mut(..report.payload().1 as usize) {
+            Some(bytes) => Some(Buffer::from(bytes)).filter(|bytes| bytes.unpack(report.inline)),
+            None => self.staged(entry, report.payload().1),
         }
+    }
+
+    /// The `length` bytes that an entry has in the stage.
+    #[inline]
+    pub fn staged(&self, entry: &Entry, length: u32) -> Option<Buffer<'static>> {
+        self.stage.range(self.ring.payload_offset(entry, length), length as usize)
+    }
+
+    /// The longest payload worth staging: there must be room for two, or sender and receiver
+    /// would take turns instead of working at the same time.
+    pub fn longest_payload(&self) -> u32 {
+        (self.stage.length() / 2) as u32
     }
 }
 
@@ -191,7 +206,7 @@ impl CqView {
     }
 
     /// [`Unavailable::AtLimit`] means that the CQ looks full.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(
         &self,
         side: Side,

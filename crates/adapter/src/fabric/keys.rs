@@ -4,7 +4,7 @@ use arrayvec::ArrayVec;
 use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use softib_shm::{Published, shared_struct};
-use softib_transport::{Access, KeyTable, Region, RegionKind, limits};
+use softib_transport::{Access, KeyTable, KeyUser, Region, RegionKind, Sge, limits};
 
 use super::request::{join, split};
 use super::{Fabric, MEMBER_INDEX_BITS, Version};
@@ -198,5 +198,52 @@ impl KeyTable for PlacementKeys {
             }
         }
         None
+    }
+}
+
+/// The last key that passed its checks for one user and one kind of access.
+#[derive(Default)]
+pub struct RecentKey(Option<(Region, Version<'static>)>);
+
+impl RecentKey {
+    /// The address of `sge`, or `None` if there is anything to say about it. With `staging_cq`,
+    /// payloads for it must also be allowed to wait there. The other arguments never change.
+    #[inline(always)]
+    pub fn resolve(
+        &mut self,
+        fabric: &'static Fabric,
+        user: KeyUser,
+        need: Access,
+        sge: Sge,
+        staging_cq: Option<u32>,
+    ) -> Option<u64> {
+        if !self
+            .0
+            .as_ref()
+            .is_some_and(|(region, version)| region.key == sge.key && version.is_current())
+        {
+            self.look_up(fabric, user, need, sge.key, staging_cq);
+        }
+        self.0.as_ref()?.0.translate(sge.address, sge.length.into())
+    }
+
+    #[inline(never)]
+    fn look_up(
+        &mut self,
+        fabric: &'static Fabric,
+        user: KeyUser,
+        need: Access,
+        key: u32,
+        staging_cq: Option<u32>,
+    ) {
+        let mut keys = Keys::new(fabric);
+        let region = keys.region(key).filter(|region| region.check_rights(user, need).is_ok());
+        let usable = region.filter(|_| staging_cq.is_none_or(|cq| keys.allow_staging(cq)));
+        self.0 = usable.zip(keys.used.first().map(|used| used.version));
+    }
+
+    #[inline(always)]
+    pub fn is_current(&self) -> bool {
+        self.0.as_ref().is_some_and(|(_, version)| version.is_current())
     }
 }

@@ -44,8 +44,16 @@ pub struct ReceivePlace {
 }
 
 impl ReceivePlace {
+    /// Slots beyond the depth. Without them, a program that keeps its queue full would post into
+    /// the very cache line from which its peer is taking.
+    pub const SPARE_SLOTS: usize = 32;
+
+    pub fn slots(&self) -> usize {
+        self.depth as usize + Self::SPARE_SLOTS
+    }
+
     fn words(&self) -> usize {
-        Ring::words(self.depth as usize, self.sges.into())
+        Ring::words(self.slots(), self.sges.into())
     }
 
     pub fn bytes(&self) -> u64 {
@@ -67,8 +75,7 @@ impl ReceiveView {
         }
         let header = arena.get::<Header>(place.offset)?;
         let words = arena.slice(place.offset + size_of::<Header>() as u64, place.words())?;
-        let ring =
-            Ring::new(&header.senders.taken, words, place.depth as usize, place.sges.into())?;
+        let ring = Ring::new(&header.senders.taken, words, place.slots(), place.sges.into())?;
         Some(Self { ring, watch: &header.watch, turn: &header.senders.turn })
     }
 
@@ -97,7 +104,7 @@ impl ReceiveView {
     }
 
     /// Whether taking `receive` leaves fewer than the SRQ's limit.
-    #[inline]
+    #[inline(always)]
     pub fn falls_below_limit(&self, receive: Receive) -> bool {
         let limit = self.watch.limit.load(Relaxed);
         limit != 0 && !self.ring.has_posted(receive.sequence().offset(limit as i32))

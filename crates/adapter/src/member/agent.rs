@@ -35,6 +35,10 @@ impl OwnAgent {
 }
 
 impl Agent for OwnAgent {
+    #[inline(always)]
+    fn borrow(&self, address: u64, length: usize) -> Option<Buffer<'static>> {
+        own_buffer(address, length).ok()
+    }
     #[inline]
     fn load(&mut self, address: u64, into: Buffer<'_>) -> Result<(), MoveError> {
         own_buffer(address, into.length()).map(|own| into.copy_from(own))

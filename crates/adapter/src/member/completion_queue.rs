@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use softib_shm::SpinLock;
-use softib_shm::completion_ring::{Consumer, Entry, Placing};
+use softib_shm::completion_ring::{Consumer, Placing};
 use softib_shm::receive_ring::Receive;
 use softib_transport::Status;
 
@@ -130,7 +130,7 @@ impl CompletionQueue {
     }
 
     /// Hands up to `most` completions to `each`, and counts them. `None` in a forked child.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self, most: usize, mut each: impl FnMut(usize, &Completion)) -> Option<usize> {
         if self.session.is_inherited() {
             return None;
@@ -141,22 +141,28 @@ impl CompletionQueue {
         let mut guard = self.polling.lock();
         let (polling, mut count) = (&mut *guard, 0);
         while count < most {
-            let first = if polling.served % (2 * LONGEST_RUN) < LONGEST_RUN {
-                Side::Send
-            } else {
-                Side::Receive
-            };
-            let mut peek =
-                |side: Side| Some((side, polling.readers[side as usize].consumer.peek()?));
-            let Some((side, entry)) = peek(first).or_else(|| peek(first.other())) else {
-                let thorough = self.has_channel
-                    || (count == 0
-                        && polling.empty_polls % POLLS_PER_INSPECTION == POLLS_PER_INSPECTION - 1);
-                if self.unblock(polling, thorough) { continue } else { break }
-            };
             // A send's completion comes before that of the reply, unless sends are all that comes.
-            polling.served = if side == first { polling.served.wrapping_add(1) } else { 0 };
-            if let Some(completion) = self.consume(polling, side, &entry) {
+            let [sends, receives] = &mut polling.readers;
+            let sends_first = polling.served % (2 * LONGEST_RUN) < LONGEST_RUN;
+            let completion =
+                if sends.consumer.is_ready() && (sends_first || !receives.consumer.is_ready()) {
+                    polling.served = if sends_first { polling.served + 1 } else { 0 };
+                    self.consume(sends, &polling.qps, Side::Send)
+                } else if receives.consumer.is_ready() {
+                    polling.served = if sends_first { 0 } else { polling.served.wrapping_add(1) };
+                    self.consume(receives, &polling.qps, Side::Receive)
+                } else {
+                    let inspect = count == 0
+                        && polling.empty_polls % POLLS_PER_INSPECTION == POLLS_PER_INSPECTION - 1;
+                    let chained = sends.consumer.successor().is_some()
+                        || receives.consumer.successor().is_some();
+                    if (chained || inspect || self.has_channel) && self.unblock(polling) {
+                        continue;
+                    } else {
+                        break;
+                    }
+                };
+            if let Some(completion) = completion {
                 each(count, &completion);
                 count += 1;
             }
@@ -171,30 +177,46 @@ impl CompletionQueue {
     }
 
     /// `None` for an entry that the program is not to see.
-    #[inline]
-    fn consume(&self, polling: &mut Polling, side: Side, entry: &Entry) -> Option<Completion> {
-        let reader = &mut polling.readers[side as usize];
+    #[inline(always)]
+    fn consume(
+        &self,
+        reader: &mut Reader,
+        qps: &FxHashMap<QpTag, Arc<QueuePair>>,
+        side: Side,
+    ) -> Option<Completion> {
+        let entry = reader.consumer.oldest();
         let mut report = Report::unpack(entry.body);
-        let unplaced = entry.is_unplaced() && self.begin_placing(&reader.consumer);
-        let qp = polling.qps.get(&report.tag).filter(|qp| match side {
-            Side::Send => {
+        let unplaced =
+            side == Side::Receive && entry.is_unplaced() && self.begin_placing(&reader.consumer);
+        let qp = qps.get(&report.tag);
+        let finished = match (qp, side, report.kind) {
+            (None, ..) => None,
+            (Some(qp), Side::Send, _) => {
                 qp.retired.store(report.immediate.wrapping_add(1), Relaxed);
-                true
+                Some((report.token, true))
             }
-            Side::Receive => {
-                finish_receive(qp, &reader.view, unplaced.then_some(entry), &mut report)
+            (Some(qp), Side::Receive, Kind::Returned) => {
+                qp.receives.offer_again(Receive(report.token));
+                None
             }
-        });
-        reader.consumer.advance(entry);
-        let qp = qp?;
+            (Some(qp), Side::Receive, _) => {
+                qp.receives.finish(&report, unplaced.then_some((&reader.view, entry)))
+            }
+        };
+        reader.consumer.advance(&entry);
+        let (qp, (wr_id, placed)) = qp.zip(finished)?;
+        report.token = wr_id;
+        if !placed {
+            report.status = Status::LocalProtection;
+        }
         if report.status != Status::Success {
-            qp.explain(report.token, report.status);
+            qp.explain(wr_id, report.status);
         }
         Some(Completion { side, qpn: qp.number, report })
     }
 
     /// Whether the payload is ours to place, rather than placed by the daemon.
-    #[inline]
+    #[inline(always)]
     fn begin_placing(&self, consumer: &Consumer<'_>) -> bool {
         loop {
             match consumer.begin_placing() {
@@ -205,14 +227,14 @@ impl CompletionQueue {
         }
     }
 
-    /// Gets past the end of a ring or, if `thorough`, past a stalled producer. True if it did.
-    #[inline]
-    fn unblock(&self, polling: &mut Polling, thorough: bool) -> bool {
+    /// Gets past the end of a ring, or past a stalled producer. True if it did.
+    #[inline(never)]
+    fn unblock(&self, polling: &mut Polling) -> bool {
         Side::BOTH.into_iter().any(|side| {
             let reader = &mut polling.readers[side as usize];
             match reader.consumer.successor() {
                 Some(place) => self.follow(reader, side, RingPlace(place)),
-                None => thorough && reader.consumer.is_held_up() && reader.wait_or_cancel(),
+                None => reader.consumer.is_held_up() && reader.wait_or_cancel(),
             }
         })
     }
@@ -250,7 +272,7 @@ impl Reader {
     fn wait_or_cancel(&mut self) -> bool {
         let (position, deadline) = (self.consumer.position(), Instant::now() + PATIENCE);
         let passed = |reader: &mut Self| {
-            reader.consumer.peek().is_some() || reader.consumer.position() != position
+            reader.consumer.is_ready() || reader.consumer.position() != position
         };
         while !passed(self) {
             if Instant::now() > deadline {
@@ -261,26 +283,4 @@ impl Reader {
         }
         true
     }
-}
-
-/// Turns the report's token into the receive's `wr_id`. False if nothing is to be reported.
-#[inline]
-fn finish_receive(
-    qp: &QueuePair,
-    ring: &RingView,
-    unplaced: Option<&Entry>,
-    report: &mut Report,
-) -> bool {
-    if report.kind == Kind::Returned {
-        qp.receives.offer_again(Receive(report.token));
-        return false;
-    }
-    let mut carrier = *report;
-    let payload = unplaced.and_then(|entry| ring.payload(entry, &mut carrier));
-    let Some((wr_id, placed)) = qp.receives.finish(report, payload) else { return false };
-    report.token = wr_id;
-    if !placed || unplaced.is_some() != payload.is_some() {
-        report.status = Status::LocalProtection;
-    }
-    true
 }

@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use softib_shm::SpinLock;
-use softib_transport::{AttributeMask, Modification, PostError, QpState, QpType, Status};
+use softib_transport::{AttributeMask, Modification, QpState, QpType, Status};
 
 use super::sender::Sender;
-use super::{CompletionQueue, ReceivePosting, ReceiveQueue, SendPosting, Session};
+use super::{CompletionQueue, ReceiveQueue, SendPosting, Session};
 use crate::control::{Call, Failure, QpRequest};
 use crate::execute::{Executor, Own};
 use crate::fabric::{self, Capacities, Explanation, QpRecord, QpTag, SendRing};
@@ -133,23 +133,22 @@ impl QueuePair {
         Ok(())
     }
 
-    #[inline]
-    pub fn begin_sends(self: &Arc<Self>) -> Result<SendPosting<'_>, PostError> {
-        if self.session.is_inherited() {
-            return Err(PostError::Invalid);
-        }
-        Ok(SendPosting::begin(self, self.sender.lock()))
+    /// False in a forked child, which must leave its parent's queues alone.
+    #[inline(always)]
+    pub fn is_ours(&self) -> bool {
+        !self.session.is_inherited()
     }
 
-    #[inline]
-    pub fn begin_receives(&self) -> Result<ReceivePosting<'_>, PostError> {
-        if self.has_srq {
-            return Err(PostError::Invalid);
-        }
-        if self.in_reset.load(Relaxed) {
-            return Err(PostError::State(QpState::Reset));
-        }
-        self.receives.begin_posting()
+    /// Only if the QP [`Self::is_ours`].
+    #[inline(always)]
+    pub fn begin_sends(self: &Arc<Self>) -> SendPosting<'_> {
+        SendPosting::begin(self, self.sender.lock())
+    }
+
+    /// The QP's own receive queue, if receives may be posted to it.
+    #[inline(always)]
+    pub fn receive_queue(&self) -> Option<&ReceiveQueue> {
+        (!self.has_srq && !self.in_reset.load(Relaxed)).then_some(&self.receives)
     }
 
     /// Tries the queued requests again, for a poll that has taken the QP off its list.

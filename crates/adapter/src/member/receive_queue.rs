@@ -6,15 +6,17 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use softib_shm::atomic::Ordering::Relaxed;
+use softib_shm::completion_ring::Entry;
 use softib_shm::receive_ring::{Receive, Sequence};
-use softib_shm::{Buffer, SpinGuard, SpinLock};
-use softib_transport::{PostError, Sge, Spans};
+use softib_shm::{SpinGuard, SpinLock};
+use softib_transport::{Access, KeyUser, PostError, Sge, Spans};
 
 use super::Session;
 use super::agent::own_buffer;
 use crate::control::{Call, Failure, Reply};
 use crate::fabric::{
-    Bell, ReceivePlace, ReceiveView, Report, SgeList, index_of, pack_sge, unpack_sge,
+    Bell, ReceivePlace, ReceiveView, RecentKey, Report, RingView, SgeList, index_of, pack_sge,
+    unpack_sge,
 };
 
 #[derive(Clone, Copy, Default)]
@@ -31,6 +33,7 @@ struct Slots {
     lists: Vec<[u64; 2]>,
     free: VecDeque<u16>,
     last_posted: Sequence,
+    recent_key: RecentKey,
 }
 
 pub struct ReceiveQueue {
@@ -69,10 +72,11 @@ impl ReceiveQueue {
         let view =
             ReceiveView::open(&session.fabric.arena, place).ok_or(rustix::io::Errno::NOMEM)?;
         let slots = Slots {
-            slots: vec![Slot::default(); place.depth as usize],
-            lists: vec![[0; 2]; place.depth as usize * usize::from(place.sges)],
-            free: (0..place.depth).map(|slot| slot as u16).collect(),
+            slots: vec![Slot::default(); place.slots()],
+            lists: vec![[0; 2]; place.slots() * usize::from(place.sges)],
+            free: (0..place.slots()).map(|slot| slot as u16).collect(),
             last_posted: Sequence::default(),
+            recent_key: RecentKey::default(),
         };
         Ok(Arc::new(Self { session, place, pd, view, slots: SpinLock::new(slots) }))
     }
@@ -81,12 +85,14 @@ impl ReceiveQueue {
         self.view.watch.limit.load(Relaxed)
     }
 
-    #[inline]
-    pub fn begin_posting(&self) -> Result<ReceivePosting<'_>, PostError> {
+    /// `None` in a forked child, which must leave its parent's queues alone.
+    #[inline(always)]
+    pub fn begin_posting(&self) -> Option<ReceivePosting<'_>> {
         if self.session.is_inherited() {
-            return Err(PostError::Invalid);
+            None
+        } else {
+            Some(ReceivePosting { queue: self, slots: self.slots.lock() })
         }
-        Ok(ReceivePosting { queue: self, slots: self.slots.lock() })
     }
 
     #[inline]
@@ -95,29 +101,52 @@ impl ReceiveQueue {
         words.iter().for_each(|words| list.push(unpack_sge(*words)));
     }
 
-    /// Ends the receive that a completion names, and places its payload. Gives the `wr_id` and
-    /// whether the payload could be placed, or `None` if there is no such receive.
-    #[inline]
+    /// Ends the receive that a completion names, and places its payload if that is `unplaced`.
+    /// Gives the `wr_id` and whether all went well, or `None` if there is no such receive.
+    #[inline(always)]
     pub(super) fn finish(
         &self,
         report: &Report,
-        payload: Option<Buffer<'_>>,
+        unplaced: Option<(&RingView, Entry)>,
     ) -> Option<(u64, bool)> {
         let receive = Receive(report.token);
-        let mut slots = self.slots.lock();
+        let mut guard = self.slots.lock();
+        let slots = &mut *guard;
         let wr_id = slots.release(receive)?;
-        let Some(mut payload) = payload else { return Some((wr_id, true)) };
+        let Some((ring, entry)) = unplaced else { return Some((wr_id, true)) };
+        let (offset, length) = report.payload();
+        let first = unpack_sge(slots.lists[receive.slot() * usize::from(self.place.sges)]);
+        let (user, used) = (
+            KeyUser::Local { pd: self.pd },
+            Sge { address: first.address.wrapping_add(offset.into()), length, ..first },
+        );
+        if receive.sges() > 0
+            && report.length <= first.length
+            && let Some(address) =
+                slots.recent_key.resolve(self.session.fabric, user, Access::LOCAL_WRITE, used, None)
+            && let Ok(target) = own_buffer(address, length as usize)
+        {
+            drop(guard);
+            let placed = target.unpack(report.inline)
+                || ring.staged(&entry, length).map(|bytes| target.copy_from(bytes)).is_some();
+            return Some((wr_id, placed));
+        }
+        Some((wr_id, self.scatter(guard, ring, entry)))
+    }
+
+    #[inline(never)]
+    fn scatter(&self, slots: SpinGuard<'_, Slots>, ring: &RingView, entry: Entry) -> bool {
+        let (report, mut scratch) = (Report::unpack(entry.body), Default::default());
         let (mut list, mut spans) = (SgeList::new(), Spans::new());
-        self.copy_list(&slots, receive, &mut list);
+        self.copy_list(&slots, Receive(report.token), &mut list);
         drop(slots);
-        let placed =
-            ReceiveView::destination(self.session.fabric, self.pd, &list, report, &mut spans)
-                .is_ok()
-                && spans.iter().all(|span| {
-                    let piece = payload.split_off(span.length as usize);
-                    own_buffer(span.address, piece.length()).map(|own| own.copy_from(piece)).is_ok()
-                });
-        Some((wr_id, placed && payload.length() == 0))
+        let Some(mut payload) = ring.payload(&entry, &mut scratch) else { return false };
+        ReceiveView::destination(self.session.fabric, self.pd, &list, &report, &mut spans).is_ok()
+            && spans.iter().all(|span| {
+                let piece = payload.split_off(span.length as usize);
+                own_buffer(span.address, piece.length()).map(|own| own.copy_from(piece)).is_ok()
+            })
+            && payload.length() == 0
     }
 
     /// Puts a receive whose sender failed at the back of the queue.
@@ -151,7 +180,7 @@ impl ReceiveQueue {
 }
 
 impl Slots {
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, receive: Receive) -> Option<u64> {
         let slot = self
             .slots
@@ -166,23 +195,29 @@ impl Slots {
 impl ReceivePosting<'_> {
     /// # Safety
     /// Registered memory that `list` names must be ours to write until the receive completes.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post(&mut self, wr_id: u64, list: &[Sge]) -> Result<(), PostError> {
         let (slots, sges) = (&mut *self.slots, usize::from(self.queue.place.sges));
         if list.len() > sges {
             return Err(PostError::TooManySges);
         }
-        let index = slots.free.pop_front().ok_or(PostError::Full)?;
+        let has_room = slots.free.len() > ReceivePlace::SPARE_SLOTS;
+        let index = if has_room { slots.free.pop_front() } else { None }.ok_or(PostError::Full)?;
         slots.last_posted = slots.last_posted.offset(1);
         let receive = Receive::new(slots.last_posted, index, list.len() as u8);
         let previous = std::mem::replace(
             &mut slots.slots[receive.slot()],
             Slot { wr_id, receive, outstanding: true },
         );
-        for (words, sge) in slots.lists[receive.slot() * sges..].iter_mut().zip(list) {
-            *words = pack_sge(sge);
+        let (ring, copy) = (&self.queue.view.ring, &mut slots.lists[receive.slot() * sges..]);
+        // Spelled out for one entry, so that the usual case has no loop.
+        if let [sge] = list {
+            copy[0] = pack_sge(sge);
+            ring.post(receive, previous.receive.sequence(), std::iter::once(pack_sge(sge)));
+        } else {
+            copy.iter_mut().zip(list).for_each(|(words, sge)| *words = pack_sge(sge));
+            ring.post(receive, previous.receive.sequence(), list.iter().map(pack_sge));
         }
-        self.queue.view.ring.post(receive, previous.receive.sequence(), list.iter().map(pack_sge));
         Ok(())
     }
 }
@@ -190,7 +225,7 @@ impl ReceivePosting<'_> {
 impl Drop for ReceivePosting<'_> {
     /// There is no fence before this look at the flag. The daemon makes up for that by looking at
     /// the queue once more, a moment after it has set the flag.
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         let wanted = &self.queue.view.watch.wanted;
         if wanted.load(Relaxed) != 0 {

@@ -41,7 +41,7 @@ pub struct SendPosting<'a> {
 }
 
 impl<'a> SendPosting<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn begin(qp: &'a Arc<QueuePair>, mut sender: SpinGuard<'a, Sender>) -> Self {
         let leased = qp.record.requester.lease.try_take(Holder::Owner);
         let current = sender.executor.refresh();
@@ -51,48 +51,12 @@ impl<'a> SendPosting<'a> {
             QpState::Rts => Mode::Executing,
             _ => Mode::Deferring,
         };
-        let mut posting = Self { qp, sender, mode };
-        if posting.queued() > 0 {
-            posting.run_queued();
-        }
-        posting
-    }
-
-    #[inline]
-    fn queued(&self) -> u32 {
-        self.sender.tail.wrapping_sub(self.qp.record.requester.head.load(Relaxed))
-    }
-
-    #[inline(never)]
-    fn run_queued(&mut self) {
-        let requester = &*self.qp.record.requester;
-        requester.heartbeat.store(requester.heartbeat.load(Relaxed).wrapping_add(1), Relaxed);
-        while self.mode == Mode::Executing && self.queued() > 0 {
-            let mut list = SgeList::new();
-            match self.sender.ring.read(requester.head.load(Relaxed), &mut list) {
-                Some(request) if self.queued() <= self.qp.capacities.send_depth => {
-                    self.run(&request, &list)
-                }
-                _ => self.mode = Mode::Deferring,
-            }
-        }
-    }
-
-    #[inline(never)]
-    fn run(&mut self, request: &Request, list: &[Sge]) {
-        let executor = &mut self.sender.executor;
-        if let Err(halt) = executor.run(&mut OwnAgent(self.qp.session), request, list) {
-            let patient = executor.own().config.qp.attributes.waits_for_receives();
-            self.mode = match halt {
-                Halt::Restart | Halt::Wait(_) => Mode::Waiting,
-                Halt::Fault(Fault::ReceiverNotReady(_)) if patient => Mode::Waiting,
-                Halt::Fault(_) | Halt::Needs(_) => Mode::Deferring,
-            };
-        }
+        let mode = if sender.queued(qp) > 0 { sender.run_queued(qp, mode) } else { mode };
+        Self { qp, sender, mode }
     }
 
     /// What [`Self::post`] would say to a request, if `before` others were posted first.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, request: &Request, list: &[Sge], before: u32) -> Result<(), PostError> {
         let (qp, capacities) = (&self.sender.executor.own().config.qp, &self.qp.capacities);
         if !qp.state().accepts_sends() {
@@ -119,32 +83,81 @@ impl<'a> SendPosting<'a> {
     /// # Safety
     /// Inline data must be readable. Registered memory that `list` names must be ours to read, or
     /// for a READ or an atomic to write, until the request completes.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post(&mut self, request: &Request, list: &[Sge]) -> Result<(), PostError> {
         self.check(request, list, 0)?;
         let position = self.sender.tail;
         if self.mode == Mode::Executing {
-            self.run(request, list);
+            self.mode = self.sender.run(self.qp, request, list);
         }
         if self.mode != Mode::Executing {
             // SAFETY: the caller's promise.
-            unsafe { self.enqueue(position, request, list) };
+            unsafe { self.sender.enqueue(self.qp, request, list) };
         }
         self.sender.tail = position.wrapping_add(1);
         self.qp.record.requester.tail.store(self.sender.tail, Release);
         Ok(())
     }
+}
 
+impl Drop for SendPosting<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.sender.queued(self.qp) > 0 {
+            self.sender.leave_queued(self.qp, self.mode);
+        } else if self.mode != Mode::Queueing {
+            self.qp.record.requester.lease.release();
+        }
+    }
+}
+
+impl Sender {
+    #[inline(always)]
+    fn queued(&self, qp: &QueuePair) -> u32 {
+        self.tail.wrapping_sub(qp.record.requester.head.load(Relaxed))
+    }
+
+    #[inline(never)]
+    fn run_queued(&mut self, qp: &QueuePair, mut mode: Mode) -> Mode {
+        let requester = &*qp.record.requester;
+        requester.heartbeat.store(requester.heartbeat.load(Relaxed).wrapping_add(1), Relaxed);
+        while mode == Mode::Executing && self.queued(qp) > 0 {
+            let mut list = SgeList::new();
+            mode = match self.ring.read(requester.head.load(Relaxed), &mut list) {
+                Some(request) if self.queued(qp) <= qp.capacities.send_depth => {
+                    self.run(qp, &request, &list)
+                }
+                _ => Mode::Deferring,
+            };
+        }
+        mode
+    }
+
+    #[inline(always)]
+    fn run(&mut self, qp: &QueuePair, request: &Request, list: &[Sge]) -> Mode {
+        let Err(halt) = self.executor.run(&mut OwnAgent(qp.session), request, list) else {
+            return Mode::Executing;
+        };
+        let patient = self.executor.own().config.qp.attributes.waits_for_receives();
+        match halt {
+            Halt::Restart | Halt::Wait(_) => Mode::Waiting,
+            Halt::Fault(Fault::ReceiverNotReady(_)) if patient => Mode::Waiting,
+            Halt::Fault(_) | Halt::Needs(_) => Mode::Deferring,
+        }
+    }
+
+    /// Writes a request at the tail.
+    ///
     /// # Safety
     /// Inline data must be readable.
-    unsafe fn enqueue(&mut self, position: u32, request: &Request, list: &[Sge]) {
-        let sender = &mut *self.sender;
+    #[inline(never)]
+    unsafe fn enqueue(&mut self, qp: &QueuePair, request: &Request, list: &[Sge]) {
         if !request.flags.contains(SendFlags::INLINE) {
-            return sender.ring.write(position, request, list);
+            return self.ring.write(self.tail, request, list);
         }
-        let room = self.qp.capacities.inline_bytes as usize;
-        let slot = position as usize % (self.qp.capacities.send_depth as usize).next_power_of_two();
-        let copy = Buffer::from(&mut sender.inline[slot * room..][..room]);
+        let room = qp.capacities.inline_bytes as usize;
+        let slot = self.tail as usize % (qp.capacities.send_depth as usize).next_power_of_two();
+        let copy = Buffer::from(&mut self.inline[slot * room..][..room]);
         let mut rest = copy;
         for sge in list.iter().filter(|sge| sge.length > 0) {
             // SAFETY: the caller's promise.
@@ -152,36 +165,25 @@ impl<'a> SendPosting<'a> {
             rest.split_off(data.length()).copy_from(data);
         }
         let whole = Sge { address: copy.address(), length: (room - rest.length()) as u32, key: 0 };
-        sender.ring.write(position, request, &[whole]);
+        self.ring.write(self.tail, request, &[whole]);
     }
 
     /// Sees to it that queued requests are tried again: by our own polls, which is quicker, and by
     /// the daemon, which is certain.
     #[cold]
-    fn leave_queued(&mut self) {
-        let requester = &*self.qp.record.requester;
-        match self.mode {
+    fn leave_queued(&mut self, qp: &Arc<QueuePair>, mode: Mode) {
+        let requester = &*qp.record.requester;
+        match mode {
             Mode::Deferring => requester.lease.hand_to_daemon(),
             Mode::Executing | Mode::Waiting => requester.lease.release(),
             Mode::Queueing => {}
         }
-        if requester.watched.swap(1, SeqCst) == 0 || self.mode == Mode::Deferring {
-            self.qp.session.ring(Bell::Sends(index_of(self.qp.number)));
+        if requester.watched.swap(1, SeqCst) == 0 || mode == Mode::Deferring {
+            qp.session.ring(Bell::Sends(index_of(qp.number)));
         }
-        if !self.sender.listed && self.sender.executor.own().config.qp.state() == QpState::Rts {
-            self.sender.listed = true;
-            self.qp.send_cq.retry_when_polled(self.qp.clone());
-        }
-    }
-}
-
-impl Drop for SendPosting<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if self.queued() > 0 {
-            self.leave_queued();
-        } else if self.mode != Mode::Queueing {
-            self.qp.record.requester.lease.release();
+        if !self.listed && self.executor.own().config.qp.state() == QpState::Rts {
+            self.listed = true;
+            qp.send_cq.retry_when_polled(qp.clone());
         }
     }
 }

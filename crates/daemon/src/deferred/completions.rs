@@ -104,10 +104,10 @@ impl Registry {
 
     /// The entry is the daemon's to place, so its receive cannot change any more.
     fn place(&self, view: &RingView, entry: &Entry) -> bool {
-        let mut report = Report::unpack(entry.body);
+        let (report, mut scratch) = (Report::unpack(entry.body), Default::default());
         let Some(qp) = self.qp_with_tag(report.tag) else { return true };
         let (member, spans) = (&self.members[&qp.config.owner], self.destination(&report));
-        view.payload(entry, &mut report).is_some_and(|mut payload| {
+        view.payload(entry, &mut scratch).is_some_and(|mut payload| {
             let mut copy = |span: &Span| {
                 member.copy(
                     Direction::ToPeer,

@@ -105,7 +105,7 @@ pub unsafe extern "C" fn ibv_destroy_cq(pointer: *mut ibv_cq) -> c_int {
     })
 }
 
-#[inline]
+#[inline(always)]
 pub fn completion_to_c(&Completion { side, qpn, report }: &Completion) -> ibv_wc {
     let opcode = match (side, report.opcode) {
         (Side::Receive, Opcode::WriteWithImmediate) => IBV_WC_RECV_RDMA_WITH_IMM,

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use softib_abi::*;
 use softib_adapter::fabric::Request;
-use softib_adapter::member::ReceivePosting;
+use softib_adapter::member::{ReceiveQueue, SendPosting};
 use softib_transport::{Access, Binding, Opcode, PostError, QpType, SendFlags, Sge};
 
 use super::address::Ah;
@@ -97,34 +97,39 @@ pub unsafe fn set_binding(
     Ok(())
 }
 
+/// Fills in `request`, and gives its list.
+///
 /// # Safety
 /// `wr` is valid for its opcode. Older headers end the struct before `bind_mw`.
-#[inline]
-unsafe fn request_from_c<'a>(
+#[inline(always)]
+unsafe fn read_request<'a>(
     qp: &Qp,
     wr: *const ibv_send_wr,
-) -> Result<(Request, &'a [Sge]), PostError> {
+    request: &mut Request,
+) -> Result<&'a [Sge], PostError> {
     // SAFETY: the caller's promise; the opcode and the QP's type select each union's member.
     unsafe {
-        let opcode = Opcode::from_code((*wr).opcode).ok_or(match (*wr).opcode {
-            IBV_WR_TSO if qp.queues.qp_type == QpType::Ud => PostError::Unsupported,
-            IBV_WR_ATOMIC_WRITE if qp.queues.qp_type == QpType::Rc => PostError::Unsupported,
-            _ => PostError::Opcode,
-        })?;
-        let (flags, target) = (send_flags(qp, opcode, (*wr).send_flags), &(*wr).wr);
-        let mut request = Request {
-            wr_id: (*wr).wr_id,
-            opcode,
-            flags,
-            immediate: (*wr).imm_data,
-            operands: [0; 4],
+        let (qp_type, target) = (qp.queues.qp_type, &(*wr).wr);
+        let Some(opcode) = Opcode::from_code((*wr).opcode) else {
+            return Err(match ((*wr).opcode, qp_type) {
+                (IBV_WR_TSO, QpType::Ud) | (IBV_WR_ATOMIC_WRITE, QpType::Rc) => {
+                    PostError::Unsupported
+                }
+                _ => PostError::Opcode,
+            });
         };
+        (request.wr_id, request.opcode, request.immediate) = ((*wr).wr_id, opcode, (*wr).imm_data);
+        request.flags = send_flags(qp, opcode, (*wr).send_flags);
         match opcode {
-            _ if opcode.is_send() && qp.queues.qp_type == QpType::Ud => {
-                request.operands =
-                    datagram_operands(target.ud.ah, target.ud.remote_qpn, target.ud.remote_qkey)?;
+            Opcode::Send | Opcode::SendWithImmediate | Opcode::SendWithInvalidate => {
+                if qp_type == QpType::Ud {
+                    request.operands = datagram_operands(
+                        target.ud.ah,
+                        target.ud.remote_qpn,
+                        target.ud.remote_qkey,
+                    )?;
+                }
             }
-            Opcode::Send | Opcode::SendWithImmediate | Opcode::SendWithInvalidate => {}
             Opcode::Write | Opcode::WriteWithImmediate | Opcode::Read => {
                 request.operands =
                     Request::memory_operands(target.rdma.remote_addr, target.rdma.rkey);
@@ -133,20 +138,14 @@ unsafe fn request_from_c<'a>(
                 let ibv_send_wr_atomic { remote_addr, compare_add, swap, rkey } = target.atomic;
                 request.operands = Request::atomic_operands(remote_addr, rkey, compare_add, swap);
             }
-            Opcode::LocalInvalidate => return Ok((request, &[])),
+            Opcode::LocalInvalidate => return Ok(&[]),
             Opcode::BindWindow => {
                 let bind = &(*wr).bind_mw;
-                return set_binding(
-                    &mut request,
-                    bind.mw,
-                    IBV_MW_TYPE_2,
-                    bind.rkey,
-                    &bind.bind_info,
-                )
-                .map(|()| (request, &[][..]));
+                return set_binding(request, bind.mw, IBV_MW_TYPE_2, bind.rkey, &bind.bind_info)
+                    .map(|()| &[][..]);
             }
         }
-        Ok((request, sges((*wr).sg_list, (*wr).num_sge as isize)?))
+        sges((*wr).sg_list, (*wr).num_sge as isize)
     }
 }
 
@@ -171,16 +170,26 @@ pub unsafe extern "C" fn post_send(
     // SAFETY: the caller passes a QP and a valid list, whose buffers are ours until they complete.
     unsafe {
         let qp = Object::<Qp>::trusted(qp);
-        let outcome = qp.queues.begin_sends().and_then(|mut posting| {
-            while !wr.is_null() {
-                let (request, list) = request_from_c(qp, wr)?;
-                posting.post(&request, list)?;
-                wr = (*wr).next;
+        if !qp.queues.is_ours() {
+            return refuse(PostError::Invalid, wr, bad);
+        }
+        let (mut posting, mut request) = (qp.queues.begin_sends(), Request::default());
+        while !wr.is_null() {
+            let outcome = match read_request(qp, wr, &mut request) {
+                Ok(list) => posting.post(&request, list),
+                Err(error) => Err(error),
+            };
+            if let Err(error) = outcome {
+                return refuse(error, wr, bad);
             }
-            Ok(())
-        });
-        outcome.map_or_else(|error| refuse(error, wr, bad), |()| 0)
+            wr = (*wr).next;
+        }
+        0
     }
+}
+
+pub fn begin_sends(qp: &Qp) -> Result<SendPosting<'_>, PostError> {
+    if qp.queues.is_ours() { Ok(qp.queues.begin_sends()) } else { Err(PostError::Invalid) }
 }
 
 pub unsafe extern "C" fn bind_mw(
@@ -199,7 +208,7 @@ pub unsafe extern "C" fn bind_mw(
             ..Request::default()
         };
         set_binding(&mut request, mw, IBV_MW_TYPE_1, new_key, &(*bind).bind_info)
-            .and_then(|()| qp.queues.begin_sends()?.post(&request, &[]))
+            .and_then(|()| begin_sends(qp)?.post(&request, &[]))
             .map(|()| (*mw).rkey = new_key)
             .map_or_else(post_errno, |()| 0)
     }
@@ -207,22 +216,28 @@ pub unsafe extern "C" fn bind_mw(
 
 /// # Safety
 /// `wr` is a valid list, whose buffers are ours until they complete.
-#[inline]
+#[inline(always)]
 unsafe fn post_receives(
-    posting: Result<ReceivePosting<'_>, PostError>,
+    queue: Option<&ReceiveQueue>,
     mut wr: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
 ) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        let outcome = posting.and_then(|mut posting| {
-            while let Some(receive) = wr.as_ref() {
-                posting.post(receive.wr_id, sges(receive.sg_list, receive.num_sge as isize)?)?;
-                wr = receive.next;
+        let Some(mut posting) = queue.and_then(ReceiveQueue::begin_posting) else {
+            return refuse(PostError::Invalid, wr, bad);
+        };
+        while let Some(receive) = wr.as_ref() {
+            let outcome = match sges(receive.sg_list, receive.num_sge as isize) {
+                Ok(list) => posting.post(receive.wr_id, list),
+                Err(error) => Err(error),
+            };
+            if let Err(error) = outcome {
+                return refuse(error, wr, bad);
             }
-            Ok(())
-        });
-        outcome.map_or_else(|error| refuse(error, wr, bad), |()| 0)
+            wr = receive.next;
+        }
+        0
     }
 }
 
@@ -232,7 +247,7 @@ pub unsafe extern "C" fn post_recv(
     bad: *mut *mut ibv_recv_wr,
 ) -> c_int {
     // SAFETY: the caller passes a QP and a valid list.
-    unsafe { post_receives(Object::<Qp>::trusted(qp).queues.begin_receives(), wr, bad) }
+    unsafe { post_receives(Object::<Qp>::trusted(qp).queues.receive_queue(), wr, bad) }
 }
 
 pub unsafe extern "C" fn post_srq_recv(
@@ -241,5 +256,5 @@ pub unsafe extern "C" fn post_srq_recv(
     bad: *mut *mut ibv_recv_wr,
 ) -> c_int {
     // SAFETY: the caller passes an SRQ and a valid list.
-    unsafe { post_receives(Object::<Srq>::trusted(srq).queue.begin_posting(), wr, bad) }
+    unsafe { post_receives(Some(&Object::<Srq>::trusted(srq).queue), wr, bad) }
 }

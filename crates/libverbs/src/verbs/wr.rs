@@ -11,7 +11,7 @@ use softib_adapter::fabric::Request;
 use softib_transport::{Opcode, PostError, QpType, SendFlags, Sge};
 
 use super::object::Object;
-use super::post::{datagram_operands, post_errno, send_flags, set_binding, sges};
+use super::post::{begin_sends, datagram_operands, post_errno, send_flags, set_binding, sges};
 use super::qp::Qp;
 
 struct Built {
@@ -50,7 +50,7 @@ impl Batch {
     /// The requests' buffers are ours until they complete.
     unsafe fn post(&mut self, qp: &Qp) -> Result<(), PostError> {
         self.error.map_or(Ok(()), Err)?;
-        let mut posting = qp.queues.begin_sends()?;
+        let mut posting = begin_sends(qp)?;
         for (before, built) in (0..).zip(&self.requests) {
             let list = &mut self.sges[built.sges.clone()];
             if built.request.flags.contains(SendFlags::INLINE) {
