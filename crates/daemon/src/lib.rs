@@ -8,6 +8,7 @@ mod allocation;
 mod channels;
 mod deferred;
 mod detach;
+mod displaced;
 mod members;
 mod nodes;
 mod registry;

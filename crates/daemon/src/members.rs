@@ -1,14 +1,13 @@
 //! A process on the fabric, and the daemon's way into its memory.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use softib_adapter::control::Move;
 use softib_adapter::execute::MoveError;
-use softib_adapter::fabric::{DISPLACED, MemberConfig};
+use softib_adapter::fabric::MemberConfig;
 use softib_shm::{Buffer, CopyError, Direction, Gate, PeerMemory, Transfer};
 
 use crate::aliases::Aliases;
+use crate::displaced::Displaced;
 
 /// How long a revocation waits for a thread that seems to run but never leaves its gate.
 const LONGEST_COPY: Duration = Duration::from_secs(10);
@@ -23,19 +22,6 @@ pub struct Member {
     pub by_descriptor: PeerMemory,
     pub displaced: Displaced,
     pub aliases: Aliases,
-}
-
-/// Where the pages of regions that lost some are now. Such a region gets addresses of its own,
-/// marked [`DISPLACED`], which only the daemon can translate.
-#[derive(Default)]
-pub struct Displaced {
-    /// From such an address to the real one, and the length.
-    pieces: BTreeMap<u64, (u64, u64)>,
-    used: u64,
-    /// Ranges that the process maps only for our sake.
-    aside: Vec<(u64, u64)>,
-    /// The process is moving pages right now.
-    pub frozen: bool,
 }
 
 impl Member {
@@ -92,82 +78,5 @@ impl Member {
                     tasks.read_dir().into_iter().flatten().flatten().any(|task| runs(&task.path()))
                 }
             }
-    }
-}
-
-fn intersect((first, length): (u64, u64), (other, other_length): (u64, u64)) -> Option<(u64, u64)> {
-    let start = first.max(other);
-    let end = first.saturating_add(length).min(other.saturating_add(other_length));
-    (start < end).then(|| (start, end - start))
-}
-
-impl Displaced {
-    /// The real address, and how many bytes follow it without a break.
-    fn translate(&self, address: u64) -> Result<(u64, u64), MoveError> {
-        if address & DISPLACED == 0 {
-            return Ok((address, u64::MAX));
-        }
-        if self.frozen {
-            return Err(MoveError::OutOfReach);
-        }
-        let piece = self
-            .pieces
-            .range(..=address)
-            .next_back()
-            .map(|(start, piece)| (address - start, *piece));
-        let found = piece.filter(|(offset, (_, length))| offset < length);
-        found
-            .map(|(offset, (real, length))| (real + offset, length - offset))
-            .ok_or(MoveError::Responder(CopyError::Unmapped))
-    }
-
-    /// The real memory within `range` that the region at `address` uses.
-    pub fn used_within(&self, address: u64, length: u64, range: (u64, u64)) -> Vec<(u64, u64)> {
-        if address & DISPLACED == 0 {
-            return intersect((address, length), range).into_iter().collect();
-        }
-        self.pieces
-            .range(address..address + length)
-            .filter_map(|(_, piece)| intersect(*piece, range))
-            .collect()
-    }
-
-    /// Gives a region its own address, with the same offset in the page.
-    pub fn add(&mut self, address: u64, length: u64) -> u64 {
-        const ALIGNMENT: u64 = 1 << 16;
-        let own = DISPLACED | (self.used + address % ALIGNMENT);
-        self.used += length.next_multiple_of(ALIGNMENT) + ALIGNMENT;
-        self.pieces.insert(own, (address, length));
-        own
-    }
-
-    pub fn apply(&mut self, Move { from, to, length }: Move) {
-        for (start, (real, piece_length)) in self.pieces.clone() {
-            let Some((first, moved)) = intersect((real, piece_length), (from, length)) else {
-                continue;
-            };
-            let before = first - real;
-            let parts = [
-                (0, real, before),
-                (before, to.wrapping_add(first - from), moved),
-                (before + moved, first + moved, piece_length - before - moved),
-            ];
-            let parts = parts.into_iter().filter(|(_, _, length)| *length > 0);
-            self.pieces
-                .extend(parts.map(|(offset, real, length)| (start + offset, (real, length))));
-        }
-        self.aside.push((to, length));
-    }
-
-    /// Forgets a region. Gives the ranges set aside that no other one uses.
-    pub fn remove(&mut self, address: u64, length: u64) -> Vec<(u64, u64)> {
-        if address & DISPLACED == 0 {
-            return Vec::new();
-        }
-        self.pieces.retain(|start, _| !(address..address + length).contains(start));
-        let unused = |range: &mut (u64, u64)| {
-            self.pieces.values().all(|piece| intersect(*piece, *range).is_none())
-        };
-        self.aside.extract_if(.., unused).collect()
     }
 }

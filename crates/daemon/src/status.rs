@@ -97,8 +97,8 @@ impl Registry {
                     queued_sends: qp.queued(record),
                     requests_completed: record.requester.traffic.messages(),
                     request_bytes: record.requester.traffic.bytes(),
-                    requests_served: record.responder.traffic.messages(),
-                    served_bytes: record.responder.traffic.bytes(),
+                    requests_served: record.served.messages(),
+                    served_bytes: record.served.bytes(),
                     error: qp.explanation.as_ref().map(|(text, _)| text.clone()),
                 }
             })

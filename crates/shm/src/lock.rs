@@ -2,8 +2,26 @@
 
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, compiler_fence};
+
+static NEVER: AtomicU8 = AtomicU8::new(0);
+static SINGLE_THREADED: AtomicPtr<u8> = AtomicPtr::new(NEVER.as_ptr());
+
+/// From now on, locks take no atomic instruction while glibc says that there is one thread.
+pub fn elide_locks_while_single_threaded() {
+    // SAFETY: the name is a C string. Before glibc 2.32 there is no such variable.
+    let flag = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"__libc_single_threaded".as_ptr()) };
+    if !flag.is_null() {
+        SINGLE_THREADED.store(flag.cast(), Relaxed);
+    }
+}
+
+#[inline(always)]
+fn is_single_threaded() -> bool {
+    // SAFETY: both flags are static. glibc clears its own before it starts a second thread.
+    unsafe { AtomicU8::from_ptr(SINGLE_THREADED.load(Relaxed)) }.load(Relaxed) != 0
+}
 
 /// Unlocks with a plain store. A mutex's atomic swap would first wait for every store to a
 /// cache line that the peer is reading, which costs more than all the rest of a post.
@@ -23,12 +41,20 @@ impl<T> SpinLock<T> {
         Self { locked: AtomicBool::new(false), value: UnsafeCell::new(value) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn try_lock(&self) -> Option<SpinGuard<'_, T>> {
-        (!self.locked.swap(true, Acquire)).then(|| SpinGuard(self, std::marker::PhantomData))
+        let was_locked = if is_single_threaded() {
+            let was_locked = self.locked.load(Relaxed);
+            self.locked.store(true, Relaxed);
+            compiler_fence(Acquire);
+            was_locked
+        } else {
+            self.locked.swap(true, Acquire)
+        };
+        (!was_locked).then(|| SpinGuard(self, std::marker::PhantomData))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self) -> SpinGuard<'_, T> {
         loop {
             if let Some(guard) = self.try_lock() {

@@ -36,7 +36,20 @@ impl Opcode {
 
     #[inline]
     pub fn from_code(code: u32) -> Option<Self> {
-        Self::ALL.get(code as usize).copied()
+        // Spelled out, so that it compiles to one comparison.
+        Some(match code {
+            0 => Self::Write,
+            1 => Self::WriteWithImmediate,
+            2 => Self::Send,
+            3 => Self::SendWithImmediate,
+            4 => Self::Read,
+            5 => Self::CompareSwap,
+            6 => Self::FetchAdd,
+            7 => Self::LocalInvalidate,
+            8 => Self::BindWindow,
+            9 => Self::SendWithInvalidate,
+            _ => return None,
+        })
     }
 
     #[inline]

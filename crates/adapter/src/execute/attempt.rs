@@ -28,8 +28,8 @@ pub(super) struct Attempt<'a, A> {
 impl<A: Agent> Attempt<'_, A> {
     #[inline]
     pub fn run(&mut self) -> Result<(), Halt> {
-        let (peer, responder) = (&self.route.config, &*self.route.record.responder);
-        peer.qp.check_sequence(&self.segment, responder.expected_psn())?;
+        let peer = &self.route.config;
+        peer.qp.check_sequence(&self.segment, self.route.expected_psn())?;
         peer.qp.check_operation(&self.segment)?;
         peer.qp.check_mtu(&self.segment)?;
         match self.segment.opcode {

@@ -6,25 +6,20 @@
 
 use softib_shm::Buffer;
 use softib_shm::atomic::Ordering::Relaxed;
-use softib_transport::{Access, KeyUser, Opcode, QpType, SendFlags, Sge};
+use softib_transport::{Access, KeyUser, Opcode, SendFlags, Sge};
 
 use super::{Agent, Executor, Halt, announce, segment_of};
 use crate::fabric::{DISPLACED, Note, Report, Request, unpack_sge};
 
 impl Executor {
-    /// Whether the request was executed.
+    /// The length of the request, if it was executed.
     #[inline(always)]
-    pub(super) fn try_express(
+    pub(super) fn express(
         &mut self,
         agent: &mut impl Agent,
         request: &Request,
         list: &[Sge],
-    ) -> bool {
-        self.express(agent, request, list).is_some()
-    }
-
-    #[inline(always)]
-    fn express(&mut self, agent: &mut impl Agent, request: &Request, list: &[Sge]) -> Option<()> {
+    ) -> Option<u32> {
         let (qp, requester, fabric) = (&self.own.config.qp, &*self.record.requester, self.fabric);
         let (&[sge], Opcode::Send | Opcode::SendWithImmediate) = (list, request.opcode) else {
             return None;
@@ -33,7 +28,7 @@ impl Executor {
         require(
             sge.length.wrapping_sub(1) < route.express_limit && requester.held.load(Relaxed) == 0,
         )?;
-        require(qp.qp_type != QpType::Ud && route.serves(qp.qp_type, request))?;
+        require(route.is_current())?;
 
         let source = match request.flags.contains(SendFlags::INLINE) {
             true => sge.address,
@@ -42,7 +37,7 @@ impl Executor {
             }
         };
         let (peer, segment) = (&route.config.qp, segment_of(qp, requester, request, sge.length));
-        peer.check_sequence(&segment, route.record.responder.expected_psn()).ok()?;
+        peer.check_sequence(&segment, route.expected_psn()).ok()?;
         let offer = route.receives.ring.peek().ok()?;
         let room = unpack_sge(route.receives.ring.first_sge(offer.receive)?);
         require(sge.length <= room.length && !route.receives.falls_below_limit(offer.receive))?;
@@ -78,9 +73,8 @@ impl Executor {
             .deliver(requester, report.pack(), Some(staged), || route.target_key.is_current(), fill)
             .ok()?;
         announce(agent, &route.cq, request.flags.contains(SendFlags::SOLICITED));
-        route.served(&segment);
-        requester.psn.store(segment.next_psn().value(), Relaxed);
-        Some(())
+        requester.psn.store(route.served(&segment).value(), Relaxed);
+        Some(sge.length)
     }
 }
 

@@ -161,10 +161,16 @@ impl Executor {
         list: &[Sge],
     ) -> Result<(), Halt> {
         let requester = &*self.record.requester;
-        if requester.stage() != Stage::Executed && !self.try_express(agent, request, list) {
-            self.execute(agent, request, list)?;
-        }
-        let length = Sge::total_length(list) as u32;
+        let express = if requester.stage() == Stage::Fresh {
+            self.express(agent, request, list)
+        } else {
+            None
+        };
+        let length = match express {
+            Some(length) => length,
+            None if requester.stage() == Stage::Executed => Sge::total_length(list) as u32,
+            None => self.execute(agent, request, list)?,
+        };
         if request.flags.contains(SendFlags::SIGNALED) {
             self.complete(agent, request, length)
                 .inspect_err(|_| requester.set_stage(Stage::Executed))?;
@@ -175,26 +181,30 @@ impl Executor {
         Ok(())
     }
 
-    /// Does all that a request asks for, short of its own completion.
-    #[inline(never)]
+    /// Does all that a request asks for, short of its own completion. Gives its length.
+    #[cold]
     pub fn execute(
         &mut self,
         agent: &mut impl Agent,
         request: &Request,
         list: &[Sge],
-    ) -> Result<(), Halt> {
+    ) -> Result<u32, Halt> {
+        let length = Sge::total_length(list) as u32;
         for _ in 0..RESTARTS {
             let mut keys = Keys::new(self.fabric);
             match self.attempt(agent, request, list, &mut keys) {
-                Ok(()) => return Ok(()),
-                Err(Halt::Restart) => {}
+                Ok(()) => {}
+                Err(Halt::Restart) => continue,
                 Err(Halt::Fault(_)) if keys.met_change => break,
-                Err(Halt::Fault(fault)) if self.may_lose(fault) => {
-                    self.advance_psn(Sge::total_length(list) as u32);
-                    return Ok(());
-                }
+                Err(Halt::Fault(fault)) if self.may_lose(fault) => {}
                 Err(halt) => return Err(halt),
             }
+            let psn = &self.record.requester.psn;
+            psn.store(
+                psn.load(Relaxed).wrapping_add(self.own.config.qp.mtu().packets(length)),
+                Relaxed,
+            );
+            return Ok(length);
         }
         Err(Halt::Wait(Wait::Change))
     }
@@ -203,15 +213,6 @@ impl Executor {
     fn may_lose(&self, fault: Fault) -> bool {
         fault.is_silent_loss(self.own.config.qp.qp_type)
             && self.record.requester.held.load(Relaxed) == 0
-    }
-
-    #[inline]
-    fn advance_psn(&self, length: u32) {
-        let psn = &self.record.requester.psn;
-        psn.store(
-            psn.load(Relaxed).wrapping_add(self.own.config.qp.mtu().packets(length)),
-            Relaxed,
-        );
     }
 
     #[inline]
@@ -256,9 +257,7 @@ impl Executor {
             keys,
             agent,
         }
-        .run()?;
-        self.advance_psn(length);
-        Ok(())
+        .run()
     }
 
     #[inline(never)]

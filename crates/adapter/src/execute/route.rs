@@ -2,17 +2,21 @@
 //! the steps by which it changes the responder.
 
 use softib_shm::Buffer;
+use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::{Relaxed, Release};
 use softib_shm::completion_ring::Body;
 use softib_shm::receive_ring::{Offer, Receive};
 use softib_transport::{CompletionFlags, Opcode, Origin, QpType, QueuePair, Segment, Silence};
-use softib_wire::MULTICAST_QPN;
+use softib_wire::{MULTICAST_QPN, Psn};
 
 use super::{Chore, Halt, Wait};
 use crate::fabric::{
-    CqView, Fabric, QpConfig, QpRecord, ReceiveView, RecentKey, Report, Request, Requester, Side,
+    CqView, Fabric, QpConfig, ReceiveView, RecentKey, Report, Request, Requester, Side, Traffic,
     Version, index_of,
 };
+
+/// Datagrams are not checked against a PSN.
+static UNUSED_PSN: AtomicU32 = AtomicU32::new(0);
 
 /// The requester.
 #[derive(Clone, Copy)]
@@ -39,13 +43,14 @@ impl Own {
 pub(super) struct Route {
     pub config: QpConfig,
     pub version: Version<'static>,
-    pub record: &'static QpRecord,
+    expected_psn: &'static AtomicU32,
+    traffic: &'static Traffic,
     pub receives: ReceiveView,
     pub cq: CqView,
     pub origin: Origin,
     /// The operands of the datagram that it was found for.
     found_for: [u64; 4],
-    /// The longest SEND for which neither the MTUs nor the CQ give cause to look closer.
+    /// The longest SEND for which neither the QPs nor the CQ give cause to look closer.
     pub express_limit: u32,
     pub source_key: RecentKey,
     pub target_key: RecentKey,
@@ -80,11 +85,17 @@ impl Route {
             .ok_or(Halt::Needs(Chore::Reach))?;
         let longest =
             cq.ring(Side::Receive).longest_payload().min(config.qp.longest_message_from(qp.mtu()));
-        let express_limit = if cq.config.timestamps { 0 } else { longest };
+        let expected_psn = match qp.qp_type {
+            QpType::Ud => &UNUSED_PSN,
+            _ => fabric.arena.get(config.expected_psn).ok_or(Halt::Needs(Chore::Reach))?,
+        };
+        let express_limit =
+            if cq.config.timestamps || qp.qp_type == QpType::Ud { 0 } else { longest };
         Ok(Self {
             config,
             version,
-            record: fabric.qp(qpn),
+            expected_psn,
+            traffic: &fabric.qp(qpn).served,
             receives,
             cq,
             origin,
@@ -96,10 +107,13 @@ impl Route {
     }
 
     #[inline(always)]
+    pub fn is_current(&self) -> bool {
+        self.version.is_current() && self.cq.version.is_current()
+    }
+
+    #[inline]
     pub fn serves(&self, qp_type: QpType, request: &Request) -> bool {
-        self.version.is_current()
-            && self.cq.version.is_current()
-            && (qp_type != QpType::Ud || self.found_for == request.operands)
+        self.is_current() && (qp_type != QpType::Ud || self.found_for == request.operands)
     }
 
     /// Takes a receive for QP `sender`, in a way that the daemon can undo if that never finishes.
@@ -184,13 +198,17 @@ impl Route {
         Ok(())
     }
 
-    /// Moves the responder past a message.
     #[inline(always)]
-    pub fn served(&self, segment: &Segment) {
-        let responder = &*self.record.responder;
-        if self.config.qp.qp_type != QpType::Ud {
-            responder.advance(self.config.tag, responder.expected_psn(), segment.next_psn());
-        }
-        responder.traffic.count(segment.length);
+    pub fn expected_psn(&self) -> Psn {
+        Psn::new(self.expected_psn.load(Relaxed))
+    }
+
+    /// Moves the responder past a message, and gives the next PSN.
+    #[inline(always)]
+    pub fn served(&self, segment: &Segment) -> Psn {
+        let next = segment.next_psn();
+        self.expected_psn.store(next.value(), Relaxed);
+        self.traffic.count(segment.length);
+        next
     }
 }

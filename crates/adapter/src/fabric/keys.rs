@@ -217,17 +217,14 @@ impl RecentKey {
         sge: Sge,
         staging_cq: Option<u32>,
     ) -> Option<u64> {
-        if !self
-            .0
-            .as_ref()
-            .is_some_and(|(region, version)| region.key == sge.key && version.is_current())
-        {
-            self.look_up(fabric, user, need, sge.key, staging_cq);
-        }
-        self.0.as_ref()?.0.translate(sge.address, sge.length.into())
+        let region = match &self.0 {
+            Some((region, version)) if region.key == sge.key && version.is_current() => region,
+            _ => self.look_up(fabric, user, need, sge.key, staging_cq)?,
+        };
+        region.translate(sge.address, sge.length.into())
     }
 
-    #[inline(never)]
+    #[cold]
     fn look_up(
         &mut self,
         fabric: &'static Fabric,
@@ -235,11 +232,12 @@ impl RecentKey {
         need: Access,
         key: u32,
         staging_cq: Option<u32>,
-    ) {
+    ) -> Option<&Region> {
         let mut keys = Keys::new(fabric);
         let region = keys.region(key).filter(|region| region.check_rights(user, need).is_ok());
         let usable = region.filter(|_| staging_cq.is_none_or(|cq| keys.allow_staging(cq)));
         self.0 = usable.zip(keys.used.first().map(|used| used.version));
+        self.0.as_ref().map(|(region, _)| region)
     }
 
     #[inline(always)]

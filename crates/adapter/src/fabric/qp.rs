@@ -6,7 +6,6 @@ use softib_shm::atomic::{AtomicU32, AtomicU64};
 use softib_shm::receive_ring::{Claim, Receive};
 use softib_shm::{Lease, Line, Published, shared_struct};
 use softib_transport::QueuePair;
-use softib_wire::Psn;
 
 use super::{Fabric, MemberId, QpTag, ReceivePlace, ReceiveView, SendPlace, Version, index_of};
 
@@ -28,6 +27,9 @@ pub struct QpConfig {
     pub receive_cq: u32,
     pub sends: SendPlace,
     pub receives: ReceivePlace,
+    /// The arena offset of the PSN that a connection expects next, or 0. Each connection has a new
+    /// place, so that a sender which was stopped during the last one cannot change it.
+    pub expected_psn: u64,
     pub has_srq: bool,
     /// In RTR, and the first packet is yet to raise its event.
     pub awaits_first_packet: bool,
@@ -56,13 +58,6 @@ shared_struct! {
         pub traffic: Traffic,
     }
 
-    /// Written by the peer's executor.
-    pub struct Responder {
-        /// Under the QP's tag, so that a sender from before a reset cannot change it.
-        expected: AtomicU64,
-        pub traffic: Traffic,
-    }
-
     /// Successful messages. Concurrent datagram senders may lose a count.
     pub struct Traffic {
         messages: AtomicU64,
@@ -72,7 +67,8 @@ shared_struct! {
     pub struct QpRecord {
         pub config: Line<Published<23>>,
         pub requester: Line<Requester>,
-        pub responder: Line<Responder>,
+        /// Written by the peer's executor.
+        pub served: Line<Traffic>,
         /// The arena offset of its [`Explanation`], or 0.
         pub explanation: Line<AtomicU64>,
     }
@@ -97,14 +93,13 @@ impl QpRecord {
         }
         requester.discard_queued();
         requester.traffic.clear();
-        self.responder.traffic.clear();
-        self.responder.expected.store(0, Relaxed);
+        self.served.clear();
         self.explanation.store(0, Relaxed);
     }
 
     /// Requests that it has completed or served.
     pub fn messages(&self) -> u64 {
-        self.requester.traffic.messages().saturating_add(self.responder.traffic.messages())
+        self.requester.traffic.messages().saturating_add(self.served.messages())
     }
 }
 
@@ -152,31 +147,6 @@ impl Requester {
     }
 }
 
-impl Responder {
-    fn word(tag: QpTag, psn: Psn) -> u64 {
-        u64::from(tag.0) << 32 | u64::from(psn.value())
-    }
-
-    #[inline]
-    pub fn expected_psn(&self) -> Psn {
-        Psn::new(self.expected.load(Relaxed) as u32)
-    }
-
-    pub fn expect(&self, tag: QpTag, psn: Psn) {
-        self.expected.store(Self::word(tag, psn), Release);
-    }
-
-    #[inline]
-    pub fn advance(&self, tag: QpTag, from: Psn, to: Psn) {
-        let _ = self.expected.compare_exchange(
-            Self::word(tag, from),
-            Self::word(tag, to),
-            Relaxed,
-            Relaxed,
-        );
-    }
-}
-
 impl Traffic {
     #[inline]
     pub fn count(&self, bytes: u32) {
@@ -209,7 +179,7 @@ impl Fabric {
 #[cfg(test)]
 mod tests {
     use softib_transport::{Access, AddressVector, GlobalRoute, Link, Port, QpAttributes, QpType};
-    use softib_wire::Gid;
+    use softib_wire::{Gid, Psn};
 
     use super::*;
 
@@ -249,6 +219,7 @@ mod tests {
                 depth: large,
                 sges: u8::MAX,
             },
+            expected_psn: softib_shm::ARENA_BYTES,
             has_srq: true,
             awaits_first_packet: true,
         };

@@ -117,7 +117,7 @@ impl Sender {
         self.tail.wrapping_sub(qp.record.requester.head.load(Relaxed))
     }
 
-    #[inline(never)]
+    #[cold]
     fn run_queued(&mut self, qp: &QueuePair, mut mode: Mode) -> Mode {
         let requester = &*qp.record.requester;
         requester.heartbeat.store(requester.heartbeat.load(Relaxed).wrapping_add(1), Relaxed);
@@ -150,7 +150,7 @@ impl Sender {
     ///
     /// # Safety
     /// Inline data must be readable.
-    #[inline(never)]
+    #[cold]
     unsafe fn enqueue(&mut self, qp: &QueuePair, request: &Request, list: &[Sge]) {
         if !request.flags.contains(SendFlags::INLINE) {
             return self.ring.write(self.tail, request, list);

@@ -40,6 +40,7 @@ pub fn complain(text: &str) {
 
 impl Session {
     pub fn join(settings: &Settings) -> Result<&'static Self, Failure> {
+        softib_shm::elide_locks_while_single_threaded();
         let mut control = Connection::open_or_start(&settings.location, &settings.executable)?;
         let Identity { cookie_address, cookie } = Identity::renew()?;
         let hello = Hello {

@@ -29,7 +29,7 @@ fn this_machine_passes_and_the_chosen_fabric_is_left_alone() {
 #[test]
 fn limits_that_softib_can_live_with_are_warnings() {
     let fabric = Fabric::new();
-    let sandbox = fabric.compile("tests/command/without_process_vm.c");
+    let sandbox = fabric.compile("tests/support/without_process_vm.c");
     for (prefix, name) in [
         (&*sandbox, "memory_access"),
         ("ulimit -v 2000000;", "shared_memory"),

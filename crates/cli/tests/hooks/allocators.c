@@ -1,5 +1,5 @@
 /* What must hold under any allocator. With OWN_ALLOCATOR the executable brings one. */
-#include "loopback.h"
+#include "../support/loopback.h"
 
 #ifdef OWN_ALLOCATOR
 /* A mapping for each block, unmapped under a lock that malloc also needs. */

@@ -1,5 +1,5 @@
 /* The program closes and overwrites descriptors that it knows nothing of. */
-#include "loopback.h"
+#include "../support/loopback.h"
 
 #include <spawn.h>
 #include <sys/resource.h>

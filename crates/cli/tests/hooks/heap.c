@@ -1,5 +1,5 @@
 /* Registered blocks are freed and resized. */
-#include "loopback.h"
+#include "../support/loopback.h"
 
 #include <malloc.h>
 

@@ -1,5 +1,5 @@
 /* Registered pages are unmapped, replaced, moved and emptied. */
-#include "loopback.h"
+#include "../support/loopback.h"
 
 #include <sys/shm.h>
 

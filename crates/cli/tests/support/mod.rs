@@ -145,14 +145,21 @@ impl Fabric {
         Process::spawn(command, log)
     }
 
-    /// Compiles a C file, named relative to the package, against the system's libibverbs.
+    /// Compiles a C file or a directory of them, named relative to the package, against the system's libibverbs.
     /// Returns the program's name for a command line.
     pub fn compile(&self, source: &str) -> String {
         let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(source);
         let program = format!("./{}", source.file_stem().unwrap().display());
         let mut cc = Command::new("cc");
         cc.current_dir(self.home()).args(["-Wall", "-Wextra", "-Werror", "-O1", "-g", "-pthread"]);
-        tool(cc.arg(source).args(["-o", &program, "-libverbs"]));
+        let files = match source.read_dir() {
+            Ok(entries) => entries
+                .map(|entry| entry.unwrap().path())
+                .filter(|path| path.extension() == Some("c".as_ref()))
+                .collect(),
+            Err(_) => vec![source],
+        };
+        tool(cc.args(files).args(["-o", &program, "-libverbs"]));
         program
     }
 }

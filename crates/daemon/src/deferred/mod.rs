@@ -212,7 +212,7 @@ impl Registry {
         let mut agent = self.agent(qpn);
         let (request, outcome) = match copy.flatten() {
             Some(copy) => {
-                (copy, executor.execute(&mut agent, &copy, list).inspect(|()| self.pass_over(qpn)))
+                (copy, executor.execute(&mut agent, &copy, list).map(|_| self.pass_over(qpn)))
             }
             None => (*request, executor.run(&mut agent, request, list)),
         };

@@ -11,7 +11,8 @@ use softib_transport::{Link, limits};
 
 use super::{Answer, Registry};
 use crate::aliases::Aliases;
-use crate::members::{Displaced, Member};
+use crate::displaced::Displaced;
+use crate::members::Member;
 
 impl Registry {
     /// The link that a program gets which asks for `wanted`.

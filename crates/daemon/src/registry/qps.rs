@@ -5,6 +5,7 @@ use softib_adapter::fabric::{
     self, Explanation, INDEX_BITS, MemberId, QpConfig, QpRecord, QpTag, ReceiveView, SendPlace,
     index_of,
 };
+use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::{Relaxed, Release};
 use softib_shm::receive_ring::Receive;
 use softib_transport::{
@@ -16,6 +17,8 @@ use super::srqs::check_queue_size;
 use super::{Registry, Retired};
 use crate::deferred::{Drain, Progress};
 use crate::timers::Timer;
+
+const PSN_BYTES: u64 = size_of::<AtomicU32>() as u64;
 
 pub struct Qp {
     pub config: QpConfig,
@@ -111,6 +114,7 @@ impl Registry {
             receive_cq,
             sends,
             receives: place,
+            expected_psn: 0,
             has_srq: shared.is_some(),
             awaits_first_packet: false,
         };
@@ -159,7 +163,9 @@ impl Registry {
             QpState::Err => self.enter_error(qpn),
             state => {
                 if change.mask.contains(AttributeMask::RQ_PSN) {
-                    record.responder.expect(config.tag, attributes.rq_psn);
+                    self.qps[qpn].config.expected_psn = self.allocate(PSN_BYTES)?;
+                    self.expected_psn(qpn)
+                        .inspect(|psn| psn.store(attributes.rq_psn.value(), Relaxed));
                 }
                 if change.mask.contains(AttributeMask::SQ_PSN) {
                     record.requester.psn.store(attributes.sq_psn.value(), Relaxed);
@@ -206,9 +212,12 @@ impl Registry {
         qp.incarnation = qp.incarnation.wrapping_add(1);
         qp.config.tag = QpTag::new(qpn, qp.incarnation);
         (qp.orphans, qp.progress, qp.drain, qp.peer_name) = Default::default();
-        let (tag, explanation) = (qp.config.tag, qp.explanation.take());
+        let (psn, explanation) =
+            (std::mem::take(&mut qp.config.expected_psn), qp.explanation.take());
         let record = self.fabric.qp(qpn);
-        record.responder.expect(tag, Psn::default());
+        if psn != 0 {
+            self.retire(Retired::Memory { offset: psn, bytes: PSN_BYTES });
+        }
         record.requester.psn.store(0, Relaxed);
         record.explanation.store(0, Release);
         if let Some((_, Some(offset))) = explanation {
@@ -217,11 +226,17 @@ impl Registry {
         self.publish_qp(qpn);
     }
 
+    fn expected_psn(&self, qpn: u32) -> Option<&'static AtomicU32> {
+        Some(self.qps[qpn].config.expected_psn)
+            .filter(|offset| *offset != 0)
+            .and_then(|offset| self.fabric.arena.get(offset))
+    }
+
     pub(super) fn query_qp(&self, member: MemberId, qpn: u32) -> Result<Reply, Failure> {
         let (qp, record) = (self.qps.owned(member, qpn)?, self.fabric.qp(qpn));
         let attributes = QpAttributes {
             sq_psn: Psn::new(record.requester.psn.load(Relaxed)),
-            rq_psn: record.responder.expected_psn(),
+            rq_psn: Psn::new(self.expected_psn(qpn).map_or(0, |psn| psn.load(Relaxed))),
             ..qp.config.qp.attributes
         };
         Ok(Reply::Attributes { attributes, draining: qp.drain.is_some() })

@@ -132,7 +132,7 @@ impl Registry {
         let MemoryRegion { region, origin, .. } = *self.regions[index];
         let Some(member) = self.members.get_mut(&member) else { return Vec::new() };
         member.aliases.remove(origin);
-        let mut unused = member.displaced.remove(region.address, region.length);
+        let mut unused = member.displaced.remove((region.address, region.length));
         unused.truncate(RANGES);
         unused
     }
@@ -177,13 +177,17 @@ impl Registry {
     /// Gives the registered pages within `range`, whose regions are the daemon's business now.
     pub(super) fn freeze(&mut self, member: MemberId, range: (u64, u64)) -> Vec<(u64, u64)> {
         let page = rustix::param::page_size() as u64;
-        let mut pages: Vec<(u64, u64)> = Vec::new();
+        let (mut pages, mut frozen) = (Vec::new(), Vec::new());
         for index in self.regions.handles_where(|region| region.owner.member == member) {
-            let Region { address, length, .. } = self.regions[index].region;
-            let used = self.members[&member].displaced.used_within(address, length, range);
-            if !used.is_empty() && address & DISPLACED == 0 {
+            let Region { key, address, length, .. } = self.regions[index].region;
+            let used = self.members[&member].displaced.used_within((address, length), range);
+            if used.is_empty() {
+                continue;
+            }
+            frozen.push(key);
+            if address & DISPLACED == 0 {
                 self.change_region(index, |member, known| {
-                    known.region.address = member.displaced.add(address, length)
+                    known.region.address = member.displaced.add((address, length))
                 });
             }
             pages.extend(used.iter().map(|(start, length)| {
@@ -197,14 +201,27 @@ impl Registry {
             kept.1 = if joined { kept.1.max(next.1) } else { kept.1 };
             joined
         });
-        self.members.entry(member).and_modify(|member| member.displaced.frozen = true);
+        self.members.entry(member).and_modify(|member| member.displaced.frozen = frozen);
         pages.into_iter().map(|(start, end)| (start, end - start)).collect()
     }
 
-    pub(super) fn thaw(&mut self, member: MemberId, moves: Vec<Move>) {
-        if let Some(member) = self.members.get_mut(&member) {
-            moves.into_iter().for_each(|moved| member.displaced.apply(moved));
-            member.displaced.frozen = false;
+    pub(super) fn thaw(&mut self, id: MemberId, mut moves: Vec<Move>) {
+        moves.sort_by_key(|moved| moved.from);
+        let frozen =
+            self.members.get_mut(&id).map(|member| std::mem::take(&mut member.displaced.frozen));
+        for key in frozen.unwrap_or_default() {
+            let region = self
+                .regions
+                .get(key >> 8)
+                .map(|known| known.region)
+                .filter(|region| region.key == key);
+            let Some((region, member)) = region.zip(self.members.get_mut(&id)) else { continue };
+            let extent = (region.address, region.length);
+            member.displaced.apply(extent, &moves);
+            if let Some(real) = member.displaced.unmoved(extent) {
+                member.displaced.remove(extent);
+                self.change_region(key >> 8, |_, known| known.region.address = real);
+            }
         }
     }
 }

@@ -120,8 +120,8 @@ fn operations(device: &Device, async_fd: c_int) -> verbs_context {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_device {
-    // SAFETY: `count` is null or valid.
     let set_count = |value: usize| {
+        // SAFETY: `count` is null or valid.
         unsafe { count.as_mut() }.into_iter().for_each(|count| *count = value as c_int)
     };
     set_count(0);

@@ -2,6 +2,7 @@
 
 mod wire;
 
+use std::io::Write as _;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
 use std::time::Duration;
 
@@ -37,7 +38,7 @@ impl Channel {
         let candidates: Vec<_> = candidates.into_iter().map(|ip| (ip, port).into()).collect();
         let listener = TcpListener::bind(&candidates[..])
             .with_context(|| format!("cannot listen on port {port}"))?;
-        eprintln!("Waiting for a client on {}", listener.local_addr()?);
+        let _ = writeln!(std::io::stderr(), "Waiting for a client on {}", listener.local_addr()?);
         let (stream, client) = listener.accept()?;
         Self::greet(stream).with_context(|| format!("connection from {client}"))
     }

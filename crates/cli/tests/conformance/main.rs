@@ -1,0 +1,144 @@
+//! The conformance suite under softib, and the promises that only softib makes.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::process::Output;
+
+use support::Fabric;
+
+/// Runs the cases that are `wanted` through `launcher`, and expects each of them to pass.
+fn run_suite(fabric: &Fabric, launcher: &str, arguments: &str, wanted: fn(&str) -> bool) -> Output {
+    let suite = fabric.compile("../../tests/conformance");
+    let all = fabric.ok(&format!("run -- {suite} --list"));
+    let cases: Vec<_> = all.lines().filter(|case| wanted(case)).collect();
+    assert!(!cases.is_empty());
+    // The daemon must start under the launcher too.
+    fabric.ok("down");
+    let mut command = fabric.command("sh");
+    command.arg("-c").arg(format!("exec {launcher} -- {suite} {arguments} {}", cases.join(" ")));
+    command.env("SOFTIB_FABRIC", fabric.dir()).env("softib", fabric.binary());
+    let output = fabric.spawn(&mut command).success();
+    let summary = format!("{} passed, 0 failed\n", cases.len());
+    assert!(String::from_utf8_lossy(&output.stdout).ends_with(&summary));
+    output
+}
+
+fn is_ordinary(case: &str) -> bool {
+    !case.starts_with("large.")
+}
+
+#[test]
+fn passes_by_lid_and_explains_each_failure() {
+    let output = run_suite(&Fabric::polling(), "$softib run", "", is_ordinary);
+    let complaints = String::from_utf8(output.stderr).unwrap();
+    for line in complaints.lines() {
+        assert!(line.starts_with("softib: QP 0x") || line.starts_with("softib: CQ 0x"), "{line}");
+    }
+    for [heading, cause] in [
+        ["retries exhausted", "conformance) was still in INIT"],
+        ["retries exhausted", "conformance) is gone"],
+        ["retries exhausted", "expected PSN"],
+        ["retries exhausted", "is not on a port with LID"],
+        ["RNR retries exhausted", "had no receive posted"],
+        ["invalid request", "the path MTUs differ"],
+        ["invalid request", "qp_access_flags lack IBV_ACCESS_REMOTE_WRITE"],
+        ["invalid request", "must be a multiple of 8"],
+        ["local length error", "but the receive has"],
+        ["local length error", "with the 40 for the GRH"],
+        ["local protection error", "belongs to another protection domain"],
+        ["remote access error", "are outside key"],
+        ["remote access error", "lacks IBV_ACCESS_REMOTE_READ"],
+        ["remote operation error", "the receive's buffer is not usable"],
+        ["memory window error", "is still bound"],
+        ["flushed after an earlier failure", "was refused"],
+        ["flushed", "the program moved the QP to ERR"],
+        ["overrun", "waiting to be polled"],
+    ] {
+        let heading = format!(": {heading}: ");
+        assert!(
+            complaints.lines().any(|line| line.contains(&heading) && line.contains(cause)),
+            "{heading}{cause}"
+        );
+    }
+}
+
+#[test]
+fn passes_by_gid_on_the_default_link() {
+    run_suite(&Fabric::polling(), "$softib run --quiet", "-g 1", is_ordinary);
+}
+
+#[test]
+fn passes_on_infiniband_with_a_grh() {
+    run_suite(&Fabric::polling(), "$softib run --quiet --link ib", "-g 0 --lid", is_ordinary);
+}
+
+#[test]
+fn passes_on_roce() {
+    run_suite(&Fabric::polling(), "$softib run --quiet --link roce", "", is_ordinary);
+}
+
+#[test]
+fn passes_where_process_vm_is_forbidden() {
+    let fabric = Fabric::polling();
+    let sandbox = fabric.compile("tests/support/without_process_vm.c");
+    run_suite(&fabric, &format!("{sandbox} $softib run --quiet"), "", is_ordinary);
+}
+
+/// One run for each, because filling a table takes up to a million calls.
+#[test]
+fn passes_at_the_limits() {
+    let fabric = Fabric::polling();
+    let suite = fabric.compile("../../tests/conformance");
+    let cases = fabric.ok(&format!("run -- {suite} --list large."));
+    assert!(cases.lines().count() > 0);
+    for case in cases.lines() {
+        assert!(fabric.ok(&format!("run -- {suite} {case}")).ends_with("1 passed, 0 failed\n"));
+    }
+}
+
+fn start_case<'a>(fabric: &'a Fabric, case: &str) -> support::Process<'a> {
+    let program = fabric.compile("tests/conformance/promises.c");
+    fabric.start(&format!("run -- {program} {case}"))
+}
+
+fn status(fabric: &Fabric) -> serde_json::Value {
+    serde_json::from_str(&fabric.ok("status --json")).unwrap()
+}
+
+#[test]
+fn a_small_send_makes_no_system_call() {
+    start_case(&Fabric::new(), "sends_without_system_calls").success();
+}
+
+#[test]
+fn only_the_first_error_of_a_qp_is_explained() {
+    let fabric = Fabric::new();
+    let process = start_case(&fabric, "two_errors");
+    let pid = process.pid();
+    let expected = format!(
+        "softib: QP 0x41 wr_id 2: RNR retries exhausted: peer QP 0x41 (pid {pid}, promises) \
+         had no receive posted, and rnr_retry is 0\n"
+    );
+    assert_eq!(String::from_utf8(process.success().stderr).unwrap(), expected);
+}
+
+#[test]
+fn a_killed_program_leaves_no_shared_memory_behind() {
+    let fabric = Fabric::new();
+    fabric.ok("up");
+    let mut process = start_case(&fabric, "waits_for_the_device_to_fail");
+    process.wait_for_output("ready");
+    assert!(status(&fabric)["reserved_bytes"].as_u64().unwrap() > 0);
+    process.signal(rustix::process::Signal::KILL);
+    support::wait_until("the memory to be freed", || status(&fabric)["reserved_bytes"] == 0);
+}
+
+#[test]
+fn a_fabric_that_goes_down_is_a_fatal_event() {
+    let fabric = Fabric::new();
+    let mut process = start_case(&fabric, "waits_for_the_device_to_fail");
+    process.wait_for_output("ready");
+    fabric.ok("down");
+    process.success();
+}

@@ -1,0 +1,84 @@
+/* What softib promises beyond the behaviour of an adapter. */
+#include "../support/loopback.h"
+
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <stddef.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
+static void post_send(uint64_t wr_id)
+{
+	struct ibv_sge sge = { (uintptr_t)staging->addr, 8, staging->lkey };
+	struct ibv_send_wr *bad, wr = { .wr_id = wr_id, .opcode = IBV_WR_SEND, .sg_list = &sge,
+					.num_sge = 1 };
+	CHECK(ibv_post_send(qp, &wr, &bad) == 0);
+}
+
+static struct ibv_wc next_completion(void)
+{
+	struct ibv_wc wc;
+	int found;
+	while ((found = ibv_poll_cq(qp->send_cq, 1, &wc)) == 0)
+		;
+	CHECK(found == 1);
+	return wc;
+}
+
+static void send_to_self(uint64_t value)
+{
+	volatile uint64_t *words = staging->addr;
+	struct ibv_sge sge = { (uintptr_t)&words[1], 8, staging->lkey };
+	struct ibv_recv_wr *bad, wr = { .sg_list = &sge, .num_sge = 1 };
+
+	words[0] = value;
+	CHECK(ibv_post_recv(qp, &wr, &bad) == 0);
+	post_send(0);
+	CHECK(next_completion().status == IBV_WC_SUCCESS);
+	CHECK(next_completion().status == IBV_WC_SUCCESS);
+	CHECK(words[1] == value);
+}
+
+static void allow_only_exit(void)
+{
+	struct sock_filter rules[] = {
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_exit_group, 0, 1),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+	};
+	struct sock_fprog filter = { sizeof rules / sizeof *rules, rules };
+
+	CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
+	CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0);
+}
+
+CASE(sends_without_system_calls)
+{
+	CHECK(ibv_resize_cq(qp->send_cq, 2) == 0);
+	send_to_self(1);
+	allow_only_exit();
+	for (uint64_t value = 2; value < 100000; value++)
+		send_to_self(value);
+	_exit(0);
+}
+
+CASE(two_errors)
+{
+	post_send(2);
+	CHECK(next_completion().status == IBV_WC_RNR_RETRY_EXC_ERR);
+	post_send(3);
+	CHECK(next_completion().status == IBV_WC_WR_FLUSH_ERR);
+}
+
+CASE(waits_for_the_device_to_fail)
+{
+	struct ibv_async_event event;
+
+	CHECK(write(STDOUT_FILENO, "ready\n", 6) == 6);
+	CHECK(ibv_get_async_event(context, &event) == 0);
+	CHECK(event.event_type == IBV_EVENT_DEVICE_FATAL);
+	ibv_ack_async_event(&event);
+	CHECK(!ibv_alloc_pd(context) && errno == EIO);
+	CHECK(ibv_destroy_qp(qp) == 0 && ibv_close_device(context) == 0);
+}
