@@ -3,9 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
-use std::process::Output;
-
-use support::Fabric;
+use support::{Fabric, Output};
 
 /// Runs the cases that are `wanted` through `launcher`, and expects each of them to pass.
 fn run_suite(fabric: &Fabric, launcher: &str, arguments: &str, wanted: fn(&str) -> bool) -> Output {
@@ -20,7 +18,7 @@ fn run_suite(fabric: &Fabric, launcher: &str, arguments: &str, wanted: fn(&str) 
     command.env("SOFTIB_FABRIC", fabric.dir()).env("softib", fabric.binary());
     let output = fabric.spawn(&mut command).success();
     let summary = format!("{} passed, 0 failed\n", cases.len());
-    assert!(String::from_utf8_lossy(&output.stdout).ends_with(&summary));
+    assert!(output.stdout.ends_with(&summary));
     output
 }
 
@@ -31,7 +29,7 @@ fn is_ordinary(case: &str) -> bool {
 #[test]
 fn passes_by_lid_and_explains_each_failure() {
     let output = run_suite(&Fabric::polling(), "$softib run", "", is_ordinary);
-    let complaints = String::from_utf8(output.stderr).unwrap();
+    let complaints = output.stderr;
     for line in complaints.lines() {
         assert!(line.starts_with("softib: QP 0x") || line.starts_with("softib: CQ 0x"), "{line}");
     }
@@ -85,7 +83,7 @@ fn passes_where_process_vm_is_forbidden() {
     run_suite(&fabric, &format!("{sandbox} $softib run --quiet"), "", is_ordinary);
 }
 
-/// One run for each, because filling a table takes up to a million calls.
+/// Each case has a run of its own, because filling a table takes up to a million calls.
 #[test]
 fn passes_at_the_limits() {
     let fabric = Fabric::polling();
@@ -120,7 +118,7 @@ fn only_the_first_error_of_a_qp_is_explained() {
         "softib: QP 0x41 wr_id 2: RNR retries exhausted: peer QP 0x41 (pid {pid}, promises) \
          had no receive posted, and rnr_retry is 0\n"
     );
-    assert_eq!(String::from_utf8(process.success().stderr).unwrap(), expected);
+    assert_eq!(process.success().stderr, expected);
 }
 
 #[test]

@@ -33,8 +33,8 @@ pub fn post_errno(error: PostError) -> c_int {
 pub unsafe fn sges<'a>(list: *const ibv_sge, count: isize) -> Result<&'a [Sge], PostError> {
     match count {
         0 => Ok(&[]),
-        // SAFETY: the caller's promise; both structs have the same layout.
         1.. if !list.is_null() => {
+            // SAFETY: the caller's promise; both structs have the same layout.
             Ok(unsafe { std::slice::from_raw_parts(list.cast(), count as usize) })
         }
         _ => Err(PostError::Invalid),
