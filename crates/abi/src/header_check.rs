@@ -4,12 +4,14 @@ use std::fmt::{Display, Write as _};
 use std::io::Write as _;
 use std::process::{Command, Stdio};
 
-const HEADERS: [&str; 5] = [
+const HEADERS: [&str; 7] = [
+    "infiniband/ib.h",
     "infiniband/verbs.h",
     "infiniband/sa.h",
     "infiniband/umad.h",
     "rdma/ib_user_sa.h",
     "rdma/ib_user_verbs.h",
+    "rdma/rdma_cma.h",
 ];
 
 pub struct HeaderCheck {
@@ -53,6 +55,6 @@ impl HeaderCheck {
             .expect("this test needs a C compiler");
         compiler.stdin.take().unwrap().write_all(self.source.as_bytes()).unwrap();
         let agreed = compiler.wait().unwrap().success();
-        assert!(agreed, "a header (libibverbs-dev, libibumad-dev) is missing or disagrees");
+        assert!(agreed, "a header (lib{{ibverbs,rdmacm,ibumad}}-dev) is missing or disagrees");
     }
 }

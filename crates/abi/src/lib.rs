@@ -15,6 +15,7 @@ mod declare;
 mod header_check;
 
 mod address;
+mod cm;
 mod context;
 mod cq;
 mod device;
@@ -28,6 +29,7 @@ mod srq;
 mod work_request;
 
 pub use address::*;
+pub use cm::*;
 pub use context::*;
 pub use cq::*;
 pub use device::*;
