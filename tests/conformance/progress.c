@@ -1,6 +1,8 @@
 /* Work completes, in order, with no help from the responding program. */
 #include "end.h"
 
+#include <pthread.h>
+
 static const struct {
 	const char *name;
 	enum ibv_qp_type type;
@@ -239,4 +241,35 @@ CASES(survival, completed_send_outlives_its_sender, last_words)
 	sleep_for(QUIET); /* lets the device clean up after it */
 	EXPECT_RECEIVED(end, 0);
 	EXPECT_PATTERN(end->buffer + header_size(end), row->length, 1);
+}
+
+static pthread_t main_thread;
+
+static void transfer_every_way(struct end *end)
+{
+	EXPECT_TRANSFER(end, IBV_WR_RDMA_WRITE);
+	EXPECT_TRANSFER(end, IBV_WR_RDMA_READ);
+	EXPECT_TRANSFER(end, IBV_WR_SEND, .length = 4 * MIB);
+}
+
+static void *outlive_main_thread(void *end)
+{
+	EXPECT_OK(pthread_join(main_thread, NULL));
+	sleep_for(QUIET); /* the join returns before the thread has let go of its memory */
+	transfer_every_way(end);
+	finish_process();
+}
+
+CASE(survival, memory_outlives_the_main_thread)
+{
+	struct end *end = connect_pair(SETUP(.buffer_size = 8 * MIB));
+	pthread_t successor;
+
+	transfer_every_way(end);
+	if (end->responder) {
+		main_thread = pthread_self();
+		EXPECT_OK(pthread_create(&successor, NULL, outlive_main_thread, end));
+		pthread_exit(NULL);
+	}
+	transfer_every_way(end);
 }

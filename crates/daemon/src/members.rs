@@ -46,7 +46,10 @@ impl Member {
             // Only the daemon revokes, so its own copies need no watching.
             let copy = |memory: &PeerMemory| memory.copy(transfer, &Gate::default(), &|| true);
             match self.by_pid.as_ref().map(copy) {
-                None | Some(Err(CopyError::Forbidden)) => copy(&self.by_descriptor),
+                // A pid leads nowhere once the main thread has exited, though others run on.
+                None | Some(Err(CopyError::Forbidden | CopyError::Gone)) => {
+                    copy(&self.by_descriptor)
+                }
                 Some(outcome) => outcome,
             }
             .map_err(MoveError::Responder)?;

@@ -79,8 +79,9 @@ impl PeerMemory {
 
     /// The descriptor that this process hands to its fabric.
     pub fn open_own() -> io::Result<OwnedFd> {
-        let open =
-            || rustix::fs::open(c"/proc/self/mem", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
+        let open_at = |path| rustix::fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
+        // `/proc/self` is the main thread, which may have exited. Some sandboxes have no other.
+        let open = || open_at(c"/proc/thread-self/mem").or_else(|_| open_at(c"/proc/self/mem"));
         match open() {
             // After a change of uid the file belongs to root until the process is dumpable again.
             Err(rustix::io::Errno::ACCESS) => {

@@ -67,7 +67,8 @@ impl Agent for OwnAgent {
             .with(self.thread_id(), subject, |gate| memory.copy(transfer, gate, peer.allowed))
         {
             Some(Ok(())) => Ok(()),
-            Some(Err(CopyError::Forbidden)) => {
+            // Only the daemon can tell whether the process is gone, or just its main thread.
+            Some(Err(CopyError::Forbidden | CopyError::Gone)) => {
                 session.set_peer(peer.member, None);
                 Err(MoveError::OutOfReach)
             }

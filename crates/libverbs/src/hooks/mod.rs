@@ -20,4 +20,5 @@ mod pages;
 mod shared_segments;
 mod watch;
 
+pub use pages::own_maps;
 pub use watch::{after_fork_in_child, deregistered, registered};

@@ -4,6 +4,8 @@ use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use rustix::fs::{Mode, OFlags};
+
 pub type Pages = Range<usize>;
 
 /// Remembered, as asking libc takes longer than a `free`.
@@ -37,4 +39,18 @@ pub fn named<T>(address: *const T, length: usize) -> Pages {
 
 pub fn common(one: &Pages, other: &Pages) -> Option<Pages> {
     Some(one.start.max(other.start)..one.end.min(other.end)).filter(|pages| !pages.is_empty())
+}
+
+/// The kernel's list of this process's mappings. `std::fs` would be a cancellation point.
+pub fn own_maps() -> rustix::io::Result<Vec<u8>> {
+    let open = |path| rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty());
+    // The second is empty once the main thread has exited.
+    let file = open(c"/proc/thread-self/maps").or_else(|_| open(c"/proc/self/maps"))?;
+    let mut maps = Vec::new();
+    loop {
+        maps.reserve(4096);
+        if rustix::io::read(&file, rustix::buffer::spare_capacity(&mut maps))? == 0 {
+            return Ok(maps);
+        }
+    }
 }

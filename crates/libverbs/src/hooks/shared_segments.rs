@@ -1,9 +1,8 @@
 //! The hook on detaching System V shared memory.
 
 use libc::{c_int, c_void};
-use rustix::fs::{Mode, OFlags};
 
-use super::pages::Pages;
+use super::pages::{Pages, own_maps};
 use super::{freeze, watch};
 use crate::errno;
 
@@ -12,6 +11,7 @@ use crate::errno;
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn shmdt(address: *const c_void) -> c_int {
     if watch::is_active() {
+        // Nothing else tells how large the segment at an address is.
         let maps = errno::preserved(own_maps).unwrap_or_default();
         for pages in attached_at(address as usize, &String::from_utf8_lossy(&maps)) {
             // SAFETY: the call is about to unmap them.
@@ -23,19 +23,6 @@ pub unsafe extern "C" fn shmdt(address: *const c_void) -> c_int {
         match next!(shmdt as unsafe extern "C" fn(*const c_void) -> c_int) {
             Some(next) => next(address),
             None => libc::syscall(libc::SYS_shmdt, address) as c_int,
-        }
-    }
-}
-
-/// Nothing else tells how large the segment at an address is. `std::fs` would make `shmdt` a
-/// cancellation point.
-fn own_maps() -> rustix::io::Result<Vec<u8>> {
-    let file = rustix::fs::open(c"/proc/self/maps", OFlags::CLOEXEC, Mode::empty())?;
-    let mut maps = Vec::new();
-    loop {
-        maps.reserve(4096);
-        if rustix::io::read(&file, rustix::buffer::spare_capacity(&mut maps))? == 0 {
-            return Ok(maps);
         }
     }
 }

@@ -122,7 +122,7 @@ fn check_pages(
 }
 
 fn is_mapped(mut start: u64, end: u64, writable: bool) -> bool {
-    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+    let maps = hooks::own_maps().unwrap_or_default();
     for line in String::from_utf8_lossy(&maps).lines() {
         let mut fields = line.split([' ', '-']).map(|field| u64::from_str_radix(field, 16));
         let rights = line.split(' ').nth(1).unwrap_or_default();
