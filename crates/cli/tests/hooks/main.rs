@@ -43,6 +43,7 @@ cases! { mappings:
     detached_segment
     a_child_unmaps_only_its_own
     threads
+    a_hole_stays_free
 }
 
 cases! { heap:

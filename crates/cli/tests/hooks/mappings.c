@@ -208,3 +208,19 @@ CASE(threads)
 	for (int i = 0; i < 4; i++)
 		CHECK(!pthread_join(threads[i], NULL));
 }
+
+/* The library allocates while it deals with the call, and must not do so in the hole. */
+CASE(a_hole_stays_free)
+{
+	/* Each part takes some bookkeeping, so the heap has to grow in some round. */
+	for (size_t parts = 256; parts <= 4096; parts *= 2) {
+		char *bytes = map(parts * PAGE);
+		pin(bytes, parts * PAGE);
+		for (size_t i = 0; i < parts; i += 2)
+			CHECK(madvise(bytes + i * PAGE, PAGE, MADV_DONTDUMP) == 0);
+		while (map(16 * PAGE) > bytes)
+			continue; /* fills the gaps that the kernel would choose first */
+		CHECK(munmap(bytes, parts * PAGE) == 0);
+		map_hole(bytes, parts * PAGE);
+	}
+}

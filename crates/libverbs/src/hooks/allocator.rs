@@ -13,6 +13,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use rustix::mm::{MapFlags, ProtFlags};
 
+use super::pages::Zone;
+
 const SMALLEST: usize = 16;
 /// Larger blocks have a mapping each. Smaller ones are kept for reuse.
 const LARGEST: usize = 128 << 10;
@@ -20,7 +22,7 @@ const CLASSES: usize = (LARGEST / SMALLEST).ilog2() as usize + 1;
 const REFILL: usize = 64 << 10;
 /// What any mapping is aligned to.
 const PAGE: usize = 4096;
-/// Without a hint, Linux maps nothing above this.
+/// Unless a hint asks for it, Linux maps nothing above this.
 const ADDRESS_BITS: u32 = 48;
 const BLOCK_BITS: u32 = ADDRESS_BITS - SMALLEST.ilog2();
 
@@ -70,9 +72,11 @@ unsafe impl GlobalAlloc for Heap {
 }
 
 fn map(length: usize) -> *mut u8 {
+    static ZONE: Zone = Zone::new(1);
+    let hint = ptr::without_provenance_mut(ZONE.hint(length.next_multiple_of(REFILL)));
     let access = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: the kernel chooses an unused place.
-    unsafe { rustix::mm::mmap_anonymous(ptr::null_mut(), length, access, MapFlags::PRIVATE) }
+    // SAFETY: without MAP_FIXED the kernel chooses an unused place.
+    unsafe { rustix::mm::mmap_anonymous(hint, length, access, MapFlags::PRIVATE) }
         .map_or(ptr::null_mut(), |start| start.cast())
 }
 

@@ -3,12 +3,10 @@
 
 use std::ffi::c_void;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 
-use super::pages::{self, Pages};
+use super::pages::{self, Pages, Zone};
 use crate::errno;
 
 /// A mapping of ours that stands for the pages `from`.
@@ -153,11 +151,7 @@ unsafe fn remap(start: usize, old: usize, new: usize, flags: i32) -> Result<usiz
     usize::try_from(to).map_err(|_| errno::get())
 }
 
-/// A hint far from other mappings. The kernel's own choice would be the hole that the program made
-/// last, which it may be about to unmap again or to fill.
 fn distant_place(length: usize) -> usize {
-    static USED: AtomicUsize = AtomicUsize::new(0);
-    // Our own code lies near the top of the address space, however large that is.
-    let top = (distant_place as *const () as usize).next_power_of_two();
-    pages::round_down(top / 4 + USED.fetch_add(length, Relaxed) % (top / 16))
+    static ZONE: Zone = Zone::new(0);
+    pages::round_down(ZONE.hint(length))
 }
