@@ -31,6 +31,8 @@ pub struct Displaced {
     tenants: FxHashMap<Extent, u32>,
     /// The keys of the regions whose pages the process is moving right now.
     pub frozen: Vec<u32>,
+    /// The moves that the process has reported for them so far.
+    pub reported: Vec<Move>,
 }
 
 fn intersect((first, length): Extent, (other, other_length): Extent) -> Option<Extent> {

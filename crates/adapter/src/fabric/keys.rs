@@ -12,6 +12,8 @@ use super::{Fabric, MEMBER_INDEX_BITS, Version};
 /// Marks addresses that only the daemon can translate: the program has unmapped part of the
 /// region, and its pages were moved aside.
 pub const DISPLACED: u64 = 1 << 63;
+/// The most moves in one `Thaw`. One that is this full is followed by another.
+pub const MOVES_AT_ONCE: usize = 1024;
 
 const VALID: u32 = 1 << 8;
 const WINDOW: u32 = 1 << 9;

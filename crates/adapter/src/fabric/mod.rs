@@ -21,7 +21,7 @@ use softib_shm::{Arena, Doorbell, Gates, Line, Published, Shared, shared_struct}
 
 pub use completion::{Kind, Note, QpTag, Report};
 pub use cq::{CqConfig, CqRecord, CqView, RingPlace, RingView, Side, Unplaced};
-pub use keys::{DISPLACED, KeyEntry, KeyRecord, Keys, RecentKey};
+pub use keys::{DISPLACED, KeyEntry, KeyRecord, Keys, MOVES_AT_ONCE, RecentKey};
 pub use qp::{Capacities, Explanation, QpConfig, QpRecord, Requester, Stage, Traffic};
 pub use receive_queue::{ReceivePlace, ReceiveView};
 pub use request::{Request, SendPlace, SendRing, SgeList};

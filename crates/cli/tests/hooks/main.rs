@@ -44,6 +44,8 @@ cases! { mappings:
     a_child_unmaps_only_its_own
     threads
     a_hole_stays_free
+    a_region_of_thousands_of_mappings
+    closing_a_device_with_thousands_of_unmapped_regions
 }
 
 cases! { heap:

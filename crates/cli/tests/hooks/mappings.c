@@ -224,3 +224,32 @@ CASE(a_hole_stays_free)
 		map_hole(bytes, parts * PAGE);
 	}
 }
+
+enum { THOUSANDS = 8000 };
+
+CASE(a_region_of_thousands_of_mappings)
+{
+	char *bytes = map(THOUSANDS * PAGE);
+	struct ibv_mr *mr = pin(bytes, THOUSANDS * PAGE);
+
+	for (int i = 0; i < THOUSANDS; i += 2)
+		CHECK(madvise(bytes + i * PAGE, PAGE, MADV_DONTDUMP) == 0);
+	staging = pin(map(mr->length), mr->length);
+	CHECK(munmap(bytes, mr->length) == 0);
+	CHECK(key_reads(mr, OLD));
+}
+
+CASE(closing_a_device_with_thousands_of_unmapped_regions)
+{
+	struct ibv_context *other = ibv_open_device(context->device);
+	struct ibv_pd *other_pd = ibv_alloc_pd(other);
+	int file;
+	char *bytes = map_file(NULL, 2 * THOUSANDS * PAGE, 0, &file);
+
+	for (int i = 0; i < THOUSANDS; i++)
+		CHECK(ibv_reg_mr(other_pd, bytes + 2 * i * PAGE, PAGE, ACCESS));
+	CHECK(munmap(bytes, 2 * THOUSANDS * PAGE) == 0);
+	CHECK(ibv_close_device(other) == 0);
+	key_writes(pin(map(PAGE), PAGE), REMOTE);
+	CHECK(mappings_of_files() == 0);
+}

@@ -4,6 +4,7 @@ use softib_adapter::control::{Failure, Reply, decode_async_event, encode_async_e
 use softib_adapter::fabric::MemberId;
 use softib_transport::{AsyncEvent, Subject, limits};
 
+use super::regions::fit_for_answer;
 use super::table::Owner;
 use super::{Answer, Registry};
 use crate::allocation::check_limit;
@@ -51,7 +52,7 @@ impl Registry {
         self.pds.handles_in(context).into_iter().for_each(|pd| self.deallocate_pd(pd));
         self.channels.destroy(context);
         self.contexts.remove(context);
-        unused
+        fit_for_answer(unused)
     }
 
     pub(super) fn allocate_pd(&mut self, member: MemberId, context: u32) -> Result<u32, Failure> {

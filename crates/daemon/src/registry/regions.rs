@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use softib_adapter::control::{Failure, Move, Registration};
-use softib_adapter::fabric::{DISPLACED, KeyEntry, MemberId};
+use softib_adapter::fabric::{DISPLACED, KeyEntry, MOVES_AT_ONCE, MemberId};
 use softib_transport::{Region, RegionKind, limits};
 
 use super::Registry;
@@ -28,6 +28,18 @@ fn region_for(key: u32, registration: Registration) -> Result<Region, Failure> {
         return Err(Failure::invalid("the region wraps around the address space"));
     }
     Ok(Region { key, kind: RegionKind::Memory, pd, access, iova, length, address })
+}
+
+/// Joins unused ranges that touch. Any that still don't fit stay mapped in their process.
+pub(super) fn fit_for_answer(mut unused: Vec<(u64, u64)>) -> Vec<(u64, u64)> {
+    unused.sort_unstable();
+    unused.dedup_by(|next, kept| {
+        let touches = kept.0.checked_add(kept.1) == Some(next.0);
+        kept.1 = if touches { kept.1.saturating_add(next.1) } else { kept.1 };
+        touches
+    });
+    unused.truncate(RANGES);
+    unused
 }
 
 impl Registry {
@@ -132,9 +144,7 @@ impl Registry {
         let MemoryRegion { region, origin, .. } = *self.regions[index];
         let Some(member) = self.members.get_mut(&member) else { return Vec::new() };
         member.aliases.remove(origin);
-        let mut unused = member.displaced.remove((region.address, region.length));
-        unused.truncate(RANGES);
-        unused
+        fit_for_answer(member.displaced.remove((region.address, region.length)))
     }
 
     pub(super) fn reregister(
@@ -205,11 +215,15 @@ impl Registry {
         pages.into_iter().map(|(start, end)| (start, end - start)).collect()
     }
 
-    pub(super) fn thaw(&mut self, id: MemberId, mut moves: Vec<Move>) {
+    pub(super) fn thaw(&mut self, id: MemberId, moves: Vec<Move>) {
+        let Some(Member { displaced, .. }) = self.members.get_mut(&id) else { return };
+        displaced.reported.extend(&moves);
+        if moves.len() == MOVES_AT_ONCE {
+            return;
+        }
+        let mut moves = std::mem::take(&mut displaced.reported);
         moves.sort_by_key(|moved| moved.from);
-        let frozen =
-            self.members.get_mut(&id).map(|member| std::mem::take(&mut member.displaced.frozen));
-        for key in frozen.unwrap_or_default() {
+        for key in std::mem::take(&mut displaced.frozen) {
             let region = self
                 .regions
                 .get(key >> 8)

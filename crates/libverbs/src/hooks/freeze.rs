@@ -3,6 +3,7 @@
 use std::sync::MutexGuard;
 
 use softib_adapter::control::{Call, Move, Reply};
+use softib_adapter::fabric::MOVES_AT_ONCE;
 
 use super::aside::Aside;
 use super::coverage::Coverage;
@@ -10,7 +11,7 @@ use super::pages::{Pages, common};
 use super::watch::{Inside, Places, Watch};
 use crate::errno;
 
-/// So that a freeze's ranges and moves each fit in a message.
+/// So that a freeze's ranges fit in a message.
 const PARTS_AT_ONCE: usize = 1024;
 
 /// Makes a call that discards the contents of `pages`, unless `succeeded` says otherwise.
@@ -150,7 +151,10 @@ impl Drop for Freeze {
     fn drop(&mut self) {
         errno::preserved(|| {
             self.saved.drain(..).for_each(Aside::undo);
-            ask(&Call::Thaw(std::mem::take(&mut self.moves)));
+            let (full, rest) = self.moves.as_chunks::<MOVES_AT_ONCE>();
+            for moves in full.iter().map(|moves| &moves[..]).chain([rest]) {
+                ask(&Call::Thaw(moves.to_vec()));
+            }
         });
     }
 }
