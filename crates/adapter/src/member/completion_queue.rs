@@ -171,6 +171,9 @@ impl CompletionQueue {
         if polling.empty_polls % POLLS_PER_YIELD == POLLS_PER_YIELD - 1 {
             drop(guard);
             self.explain_overrun();
+            if self.has_stalled.load(Relaxed) {
+                self.session.explain_lost_daemon();
+            }
             rustix::thread::sched_yield();
         }
         Some(count)

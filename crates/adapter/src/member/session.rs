@@ -26,6 +26,7 @@ pub struct Session {
     pub home: PathBuf,
     quiet: bool,
     inherited: AtomicBool,
+    loss_explained: AtomicBool,
     control: Mutex<Connection>,
     doorbell: GuardedFd,
     /// `None` for a process whose memory only the daemon can reach.
@@ -71,6 +72,7 @@ impl Session {
             home: settings.location.home(),
             quiet: settings.quiet,
             inherited: AtomicBool::new(false),
+            loss_explained: AtomicBool::new(false),
             control: Mutex::new(control),
             doorbell: GuardedFd::new(doorbell)?,
             peers: SpinLock::default(),
@@ -155,6 +157,20 @@ impl Session {
             let mut socket = [PollFd::new(&*control, PollFlags::empty())];
             rustix::event::poll(&mut socket, Some(&Timespec::default())) == Ok(1)
         })
+    }
+
+    /// For a program whose requests stand still: without the daemon they get no completion that
+    /// could be explained.
+    #[cold]
+    pub(super) fn explain_lost_daemon(&self) {
+        if !self.loss_explained.load(Relaxed)
+            && self.daemon_is_gone()
+            && !self.loss_explained.swap(true, Relaxed)
+        {
+            self.explain(
+                "the fabric's daemon is gone (killed, or stopped by `softib down`): queued requests may never complete",
+            );
+        }
     }
 
     /// The way into a member's memory that needs no word with the daemon.

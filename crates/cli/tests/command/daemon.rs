@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::io::Write;
+use std::process::Stdio;
 
 use rustix::process::{Pid, kill_process};
 
@@ -87,4 +89,22 @@ fn a_killed_daemon_is_replaced_by_the_next_run() {
     assert_eq!(fabric.ok("run ls /sys/class/infiniband"), "softib0\n");
     fabric.ok("down");
     assert!(fabric.files().is_empty(), "{:?}", fabric.files());
+}
+
+#[test]
+fn a_program_that_waits_for_a_killed_daemon_is_told() {
+    let fabric = Fabric::new();
+    let program = fabric.compile("tests/command/stalled_send.c");
+    let mut command = fabric.softib(&format!("run -- {program} polls_for_ever"));
+    let mut program = fabric.spawn(command.stdin(Stdio::piped()));
+    program.wait_for_output("ready");
+    let killed = fabric.daemon_pid();
+    kill_process(Pid::from_raw(killed).unwrap(), Signal::KILL).unwrap();
+    wait_until("the daemon to die", || !is_alive(killed));
+    program.stdin().write_all(b"\n").unwrap();
+    wait_until("the explanation", || program.stderr().contains("the fabric's daemon is gone"));
+
+    // The next daemon clears away the files of the last.
+    fabric.ok("up");
+    fabric.ok("down");
 }
