@@ -105,6 +105,25 @@ CASES(stopped_peer, flush_returns_every_receive, lengths)
 	}
 }
 
+/* The requester spends nearly all its time in a post, so that is where it stops. */
+CASE(stopped_peer, destroyed_queues_are_freed)
+{
+	enum { CQS = 6000, ENTRIES = 256 };
+	struct end *end = connect_pair(SETUP(.child_requests = true, .buffer_size = 4 * MIB));
+
+	memset(end->buffer, end->requester ? PAYLOAD : 0, 4 * MIB);
+	meet(end->peer);
+	while (end->requester)
+		perform(end, IBV_WR_RDMA_WRITE, .length = 4 * MIB);
+	AWAIT(*(volatile uint8_t *)end->buffer == PAYLOAD);
+	stop_child(end->peer);
+	for (int round = 0; round < CQS; round++) {
+		note("round %d", round);
+		EXPECT_OK(ibv_destroy_cq(create_cq(end, ENTRIES)));
+	}
+	kill_child(end->peer);
+}
+
 /* The target's owner adds through a QP of its own, to the upper half of the counter. */
 CASE(stopped_peer, atomics_of_others_go_on)
 {

@@ -10,7 +10,7 @@ use softib_adapter::fabric::{
 use softib_shm::atomic::Ordering::{Acquire, Relaxed};
 use softib_transport::{AsyncEvent, Subject, limits};
 
-use super::{Registry, Retired};
+use super::{Part, Registry, Retired};
 use crate::timers::Timer;
 
 const STAGE_PER_ENTRY: u32 = 64 << 10;
@@ -51,16 +51,20 @@ impl Registry {
         Ok(view)
     }
 
-    fn retire_ring(&mut self, RingView { place, .. }: RingView) {
+    fn retire_ring(&mut self, cq: u32, RingView { place, .. }: RingView) {
         self.staged_bytes -= u64::from(place.stage_bytes());
-        self.retire(Retired::Memory { offset: place.offset(), bytes: place.bytes() });
+        self.retire(Retired::Memory {
+            of: Part::Cq(cq),
+            offset: place.offset(),
+            bytes: place.bytes(),
+        });
     }
 
-    fn allocate_rings(&mut self, depth: u32) -> Result<[RingView; 2], Failure> {
+    fn allocate_rings(&mut self, cq: u32, depth: u32) -> Result<[RingView; 2], Failure> {
         let send = self.allocate_ring(Side::Send, depth)?;
         Ok([
             send,
-            self.allocate_ring(Side::Receive, depth).inspect_err(|_| self.retire_ring(send))?,
+            self.allocate_ring(Side::Receive, depth).inspect_err(|_| self.retire_ring(cq, send))?,
         ])
     }
 
@@ -75,7 +79,8 @@ impl Registry {
         channel.map(|channel| self.completion_channels.beside(owner, channel)).transpose()?;
         let (index, generation) = self.cq_indices.take(self.cqs.count(), limits::CQS)?;
         let handle = generation << INDEX_BITS | index;
-        let rings = self.allocate_rings(depth).inspect_err(|_| self.retire(Retired::Cq(handle)))?;
+        let rings =
+            self.allocate_rings(handle, depth).inspect_err(|_| self.retire(Retired::Cq(handle)))?;
         if let Some(channel) = channel {
             self.completion_channels[channel].users += 1;
         }
@@ -111,7 +116,7 @@ impl Registry {
                 "the CQ holds {held} completions, which is more than {depth}"
             )));
         }
-        let rings = self.allocate_rings(depth)?;
+        let rings = self.allocate_rings(handle, depth)?;
         self.cqs[handle].config.depth = depth;
         Side::BOTH.into_iter().zip(rings).for_each(|(side, ring)| self.chain(handle, side, ring));
         Ok(())
@@ -132,7 +137,7 @@ impl Registry {
         let passed: Vec<_> = chain.drain(..passed).collect();
         cq.config.rings[side as usize] = next.place;
         self.publish_cq(handle);
-        passed.into_iter().for_each(|ring| self.retire_ring(ring));
+        passed.into_iter().for_each(|ring| self.retire_ring(handle, ring));
     }
 
     /// How many rings of a chain the consumer has left behind.
@@ -155,7 +160,7 @@ impl Registry {
         if cq.config.failed {
             self.withdraw_events(cq.owner.context, Subject::Cq, handle);
         }
-        cq.chains.iter().flatten().for_each(|ring| self.retire_ring(*ring));
+        cq.chains.iter().flatten().for_each(|ring| self.retire_ring(handle, *ring));
         self.retire(Retired::Cq(handle));
     }
 

@@ -26,7 +26,7 @@ use softib_adapter::fabric::{
 use softib_shm::Arena;
 
 pub use qps::Qp;
-pub use reclaim::Retired;
+pub use reclaim::{Part, Retired};
 
 use crate::allocation::{Heap, Indices};
 use crate::channels::Channels;

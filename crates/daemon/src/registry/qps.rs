@@ -14,7 +14,7 @@ use softib_transport::{
 use softib_wire::{Psn, QPN_MASK};
 
 use super::srqs::check_queue_size;
-use super::{Registry, Retired};
+use super::{Part, Registry, Retired};
 use crate::deferred::{Drain, Progress};
 use crate::timers::Timer;
 
@@ -214,14 +214,14 @@ impl Registry {
         (qp.orphans, qp.progress, qp.drain, qp.peer_name) = Default::default();
         let (psn, explanation) =
             (std::mem::take(&mut qp.config.expected_psn), qp.explanation.take());
-        let record = self.fabric.qp(qpn);
+        let (record, of) = (self.fabric.qp(qpn), Part::Queue(index_of(qpn)));
         if psn != 0 {
-            self.retire(Retired::Memory { offset: psn, bytes: PSN_BYTES });
+            self.retire(Retired::Memory { of, offset: psn, bytes: PSN_BYTES });
         }
         record.requester.psn.store(0, Relaxed);
         record.explanation.store(0, Release);
         if let Some((_, Some(offset))) = explanation {
-            self.retire(Retired::Memory { offset, bytes: size_of::<Explanation>() as u64 });
+            self.retire(Retired::Memory { of, offset, bytes: size_of::<Explanation>() as u64 });
         }
         self.publish_qp(qpn);
     }
@@ -261,9 +261,10 @@ impl Registry {
             self.retire_receives(qp.config.receives);
         }
         self.retire(Retired::Memory {
+            of: Part::Queue(index_of(qpn)),
             offset: qp.config.sends.offset,
             bytes: qp.config.sends.bytes(),
         });
-        self.retire(Retired::Qp { index: index_of(qpn), incarnation: qp.incarnation });
+        self.retire_qp(&qp.config, qp.incarnation);
     }
 }

@@ -5,7 +5,7 @@ use softib_adapter::fabric::{MemberId, ReceivePlace, ReceiveView};
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_transport::{AsyncEvent, Subject, limits};
 
-use super::{Registry, Retired};
+use super::{Part, Registry, Retired};
 
 pub struct Srq {
     pub pd: u32,
@@ -43,7 +43,11 @@ impl Registry {
 
     pub(super) fn retire_receives(&mut self, place: ReceivePlace) {
         self.receive_waiters.remove(&place.id);
-        self.retire(Retired::Memory { offset: place.offset, bytes: place.bytes() });
+        self.retire(Retired::Memory {
+            of: Part::Queue(place.id),
+            offset: place.offset,
+            bytes: place.bytes(),
+        });
     }
 
     pub(super) fn create_srq(
