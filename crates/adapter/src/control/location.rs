@@ -77,11 +77,10 @@ impl Location {
 
     /// The control socket's address, which is short however deep the home lies.
     pub fn socket_address(home: &OwnedFd) -> io::Result<rustix::net::SocketAddrUnix> {
-        Ok(rustix::net::SocketAddrUnix::new(format!(
-            "/proc/self/fd/{}/{}",
-            home.as_raw_fd(),
-            Self::SOCKET
-        ))?)
+        // `/proc/self` is the main thread, which may have exited. Some sandboxes have no other.
+        let own = if Path::new("/proc/thread-self").exists() { "thread-self" } else { "self" };
+        let path = format!("/proc/{own}/fd/{}/{}", home.as_raw_fd(), Self::SOCKET);
+        Ok(rustix::net::SocketAddrUnix::new(path)?)
     }
 
     /// The FIFO that carries a channel's events.

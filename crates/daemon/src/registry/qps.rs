@@ -153,7 +153,13 @@ impl Registry {
         qpn: u32,
         change: &Modification,
     ) -> Result<(), Failure> {
-        if self.qps.owned(member, qpn)?.config.qp.state() == QpState::Sqe {
+        // What was queued behind a failure is flushed, however many turns that takes.
+        let mut left = u32::MAX;
+        while let qp = self.qps.owned(member, qpn)?
+            && qp.config.qp.state() == QpState::Sqe
+            && let queued = qp.queued(self.fabric.qp(qpn))
+            && std::mem::replace(&mut left, queued) > queued
+        {
             self.visit(qpn);
         }
         let (config, record) = (self.qps[qpn].config, self.fabric.qp(qpn));

@@ -18,7 +18,7 @@ fn only_a_reliable_requester_hears_of_a_refusal() {
         (too_short, RemoteInvalidRequest, FailReceive(LocalLength)),
         (Refusal::ReceiveKey(KeyFault::Unknown(1)), RemoteOperation, FailReceive(LocalProtection)),
         (Refusal::RemoteKey(KeyFault::Unknown(1)), RemoteAccess, Raise(QpAccessError)),
-        (Refusal::Misaligned(4), RemoteInvalidRequest, Raise(QpRequestError)),
+        (Refusal::Misaligned(4), RemoteInvalidRequest, Raise(QpAccessError)),
     ];
     for (refusal, status, reaction) in cases {
         let fault = Fault::Refused(refusal);
