@@ -1,10 +1,12 @@
 use std::fmt;
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use serde::{Deserialize, Serialize};
 
 /// A global identifier: a port's or a multicast group's 128-bit address.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Gid(pub [u8; 16]);
 
 impl Gid {
@@ -15,6 +17,22 @@ impl Gid {
 
     pub fn from_ipv4(address: Ipv4Addr) -> Self {
         Self(address.to_ipv6_mapped().octets())
+    }
+
+    pub fn from_ip(address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(address) => Self::from_ipv4(address),
+            IpAddr::V6(address) => Self(address.octets()),
+        }
+    }
+
+    /// The group with this number that the subnet administrator names, for a join that names none.
+    pub fn assigned_group(number: u32) -> Self {
+        Self((0xff12_a01b_fe80 << 80 | u128::from(number)).to_be_bytes())
+    }
+
+    pub fn is_assigned_group(self) -> bool {
+        matches!(self.0, [0xff, 0x10..0x20, 0xa0, 0x1b, ..])
     }
 
     pub fn to_ipv4(self) -> Option<Ipv4Addr> {

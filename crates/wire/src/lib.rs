@@ -1,16 +1,24 @@
-//! InfiniBand addresses, numbers and packet headers.
+//! InfiniBand addresses, numbers, packet headers and management messages.
 
 #![forbid(unsafe_code)]
 
+#[macro_use]
+mod layout;
+
+pub mod cm;
 mod gid;
 mod grh;
+pub mod mad;
 mod mtu;
 mod psn;
+mod service;
 
 pub use gid::Gid;
 pub use grh::{GRH_LENGTH, Grh};
+pub use layout::Padded;
 pub use mtu::Mtu;
 pub use psn::Psn;
+pub use service::{Endpoint, Host, IpHeader, PortSpace};
 
 /// Queue pair numbers have 24 bits.
 pub const QPN_MASK: u32 = 0xff_ffff;
