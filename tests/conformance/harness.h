@@ -53,6 +53,7 @@ extern struct options {
 	const char *device; /* NULL: the first */
 	int gid_index;	    /* negative: not given */
 	bool lid;
+	const char *ipv4, *ipv6; /* the device's addresses, for the cm_ cases */
 } options;
 
 /* Checks. The first that fails, in any process or thread, ends the case. */

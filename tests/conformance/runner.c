@@ -1,6 +1,7 @@
 /* The command line, and running each case in a process group of its own. */
 #include "harness.h"
 
+#include <arpa/inet.h>
 #include <getopt.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -9,7 +10,7 @@
 
 enum { MAX_CASES = 1024, TIME_LIMIT_S = 60, LARGE_TIME_LIMIT_S = 300, EXIT_USAGE = 2 };
 
-struct options options = { .gid_index = -1 };
+struct options options = { .gid_index = -1, .ipv4 = "127.0.0.1", .ipv6 = "::1" };
 
 static struct test_case {
 	char name[96];
@@ -155,11 +156,14 @@ static bool select_cases(const char *pattern)
 
 static _Noreturn void usage(FILE *stream, int status)
 {
-	fputs("Usage: conformance [--list] [-d DEVICE] [-g GID_INDEX] [--lid] [NAME or PREFIX]...\n"
+	fputs("Usage: conformance [--list] [-d DEVICE] [-g GID_INDEX] [--lid] [-a IP] [-A IPv6]\n"
+	      "                   [NAME or PREFIX]...\n"
 	      "  --list  print the names of the cases instead of running them\n"
 	      "  -d      the device to test, on its port 1 (default: the first)\n"
 	      "  -g      address by this GID (default on Ethernet: 1)\n"
-	      "  --lid   address by LID (default on InfiniBand); with -g, by both\n",
+	      "  --lid   address by LID (default on InfiniBand); with -g, by both\n"
+	      "  -a      the IPv4 address that the cm_ cases use (default: 127.0.0.1)\n"
+	      "  -A      the IPv6 address that they use (default: ::1)\n",
 	      stream);
 	exit(status);
 }
@@ -173,6 +177,14 @@ static int parse_gid_index(const char *text)
 	return index;
 }
 
+static const char *checked_address(int family, const char *text)
+{
+	struct in6_addr parsed;
+	if (inet_pton(family, text, &parsed) != 1)
+		usage(stderr, EXIT_USAGE);
+	return text;
+}
+
 /* Returns whether --list was given. */
 static bool parse_command_line(int argc, char **argv)
 {
@@ -183,11 +195,14 @@ static bool parse_command_line(int argc, char **argv)
 		{ 0 },
 	};
 	bool list = false;
+	int option;
 
-	for (int option; (option = getopt_long(argc, argv, "d:g:h", long_options, NULL)) != -1;) {
+	while ((option = getopt_long(argc, argv, "a:A:d:g:h", long_options, NULL)) != -1) {
 		switch (option) {
 		case 'l': list = true; break;
 		case 'L': options.lid = true; break;
+		case 'a': options.ipv4 = checked_address(AF_INET, optarg); break;
+		case 'A': options.ipv6 = checked_address(AF_INET6, optarg); break;
 		case 'd': options.device = optarg; break;
 		case 'g': options.gid_index = parse_gid_index(optarg); break;
 		case 'h': usage(stdout, EXIT_SUCCESS);

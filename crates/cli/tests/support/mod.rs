@@ -159,7 +159,7 @@ impl Fabric {
                 .collect(),
             Err(_) => vec![source],
         };
-        tool(cc.args(files).args(["-o", &program, "-libverbs"]));
+        tool(cc.args(files).args(["-o", &program, "-lrdmacm", "-libverbs"]));
         program
     }
 }
