@@ -44,6 +44,7 @@ pub fn for_program(choices: &Choices) -> Result<Vec<Variable>> {
     ];
     let optional = [
         (variables::NODE, choices.node.clone()),
+        (variables::ADDR, choices.address.map(|address| address.to_string())),
         (variables::DEVICE, choices.devices.as_ref().map(|names| names.join(","))),
         (variables::LINK, choices.link.map(|link| link.to_string())),
         (variables::QUIET, choices.quiet.then(|| "1".to_owned())),

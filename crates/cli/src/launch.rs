@@ -18,7 +18,7 @@ pub fn on_fabric(mut command: Command, choices: &Choices) -> Result<()> {
     command.envs(environment::for_program(choices)?).env_remove(variables::REQUIRE_TRAFFIC);
     // Inside the program, a refusal would look like a machine without devices.
     let mut daemon = Connection::open_or_start(&choices.location, &environment::executable()?)?;
-    daemon.call(&Call::Check { link: choices.link })?;
+    daemon.call(&Call::Check(choices.seat()))?;
     if choices.require_traffic { require_traffic(command, daemon) } else { Err(exec(command)) }
 }
 

@@ -1,9 +1,12 @@
 //! The options that subcommands share. One that is not given is read from its variable.
 
 use std::env;
+use std::net::IpAddr;
 
 use anyhow::Result;
-use softib_adapter::control::{Location, check_name, parse_devices, parse_switch, variables};
+use softib_adapter::control::{
+    Location, Seat, check_name, parse_address, parse_devices, parse_switch, variables,
+};
 use softib_transport::Link;
 
 use crate::output::Refusal;
@@ -50,9 +53,14 @@ pub struct Options {
     #[command(flatten)]
     fabric: FabricOption,
 
-    /// Which host of the fabric this is [default: node0] [env: SOFTIB_NODE]
+    /// Which host of the fabric this is [default: its --addr, or node0] [env: SOFTIB_NODE]
     #[arg(long, value_name = "NAME", value_parser = check_name)]
     node: Option<String>,
+
+    /// An IP address of the node's own, by which rdma_cm reaches it. No network interface needs to
+    /// have it [default: it shares this machine's] [env: SOFTIB_ADDR]
+    #[arg(long, value_name = "IP", value_parser = parse_address)]
+    addr: Option<IpAddr>,
 
     /// The node's adapters [default: softib0] [env: SOFTIB_DEVICE]
     #[arg(long, value_name = "NAME[,NAME]", value_parser = parse_devices)]
@@ -79,6 +87,7 @@ impl Options {
         Ok(Choices {
             location: self.fabric.named()?.unwrap_or_else(unnamed),
             node: or_variable(self.node, variables::NODE, check_name)?,
+            address: or_variable(self.addr, variables::ADDR, parse_address)?,
             devices: or_variable(self.device, variables::DEVICE, parse_devices)?,
             link: self.link.resolve()?,
             quiet: switch(self.quiet, variables::QUIET)?,
@@ -91,10 +100,17 @@ impl Options {
 pub struct Choices {
     pub location: Location,
     pub node: Option<String>,
+    pub address: Option<IpAddr>,
     pub devices: Option<Devices>,
     pub link: Option<Link>,
     pub quiet: bool,
     pub require_traffic: bool,
+}
+
+impl Choices {
+    pub fn seat(&self) -> Seat {
+        Seat::new(self.node.clone(), self.address, self.link)
+    }
 }
 
 pub fn default_fabric() -> Location {

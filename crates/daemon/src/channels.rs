@@ -22,6 +22,15 @@ pub struct Channels {
     backlogged: FxHashSet<u32>,
 }
 
+/// Makes a FIFO. Gives the daemon's end, which never blocks, and the end that the program reads.
+pub fn open_fifo(path: &Path) -> io::Result<(OwnedFd, OwnedFd)> {
+    rustix::fs::mknodat(CWD, path, FileType::Fifo, Mode::RUSR | Mode::WUSR, 0)?;
+    let open = |flags| rustix::fs::open(path, flags | OFlags::CLOEXEC, Mode::empty());
+    let ends =
+        open(OFlags::RDWR | OFlags::NONBLOCK).and_then(|own| Ok((own, open(OFlags::RDONLY)?)));
+    Ok(ends.inspect_err(|_| drop(std::fs::remove_file(path)))?)
+}
+
 impl Channels {
     pub fn new(home: &Path) -> Self {
         Self {
@@ -33,12 +42,7 @@ impl Channels {
 
     /// Gives the end that the program reads.
     pub fn create(&mut self, id: u32) -> io::Result<OwnedFd> {
-        let path = Location::channel_path(&self.home, id);
-        rustix::fs::mknodat(CWD, &path, FileType::Fifo, Mode::RUSR | Mode::WUSR, 0)?;
-        let open = |flags| rustix::fs::open(&path, flags | OFlags::CLOEXEC, Mode::empty());
-        let ends = open(OFlags::RDWR | OFlags::NONBLOCK)
-            .and_then(|fifo| Ok((fifo, open(OFlags::RDONLY)?)));
-        let (fifo, reader) = ends.inspect_err(|_| self.destroy(id))?;
+        let (fifo, reader) = open_fifo(&Location::channel_path(&self.home, id))?;
         self.channels.insert(id, Channel { fifo, backlog: VecDeque::new() });
         Ok(reader)
     }

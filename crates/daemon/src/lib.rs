@@ -6,9 +6,11 @@
 mod aliases;
 mod allocation;
 mod channels;
+mod cm;
 mod deferred;
 mod detach;
 mod displaced;
+mod management;
 mod members;
 mod nodes;
 mod registry;

@@ -1,5 +1,6 @@
 //! The fabric's adapters, and their addresses.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
 
@@ -22,17 +23,70 @@ pub struct Adapter {
 pub struct Subnet {
     pub link: Link,
     pub adapters: Vec<Adapter>,
+    /// Of the nodes that have one of their own.
+    addresses: BTreeMap<String, IpAddr>,
     /// The lists of adapters for which a sysfs tree has been written.
     views: Vec<Vec<usize>>,
 }
 
 impl Subnet {
-    pub fn set_link(&mut self, link: Link) {
-        if link != self.link {
-            self.link = link;
+    /// True if that is a change, which unplugs all adapters.
+    pub fn set_link(&mut self, link: Link) -> bool {
+        let changed = std::mem::replace(&mut self.link, link) != link;
+        if changed {
             self.adapters.clear();
             self.views.iter_mut().for_each(Vec::clear);
         }
+        changed
+    }
+
+    /// The node that had the address loses it. Neither is in use, if this changes anything.
+    pub fn set_address(&mut self, node: &str, address: Option<IpAddr>) {
+        if self.address_of(node) == address {
+            return;
+        }
+        if let Some(holder) = address.and_then(|address| self.node_with(address)).map(str::to_owned)
+        {
+            self.set_address(&holder, None);
+        }
+        self.addresses.remove(node);
+        self.addresses.extend(address.map(|address| (node.to_owned(), address)));
+        let (ip_gid, interface) = self.interface_of(node).unzip();
+        for (index, adapter) in self.adapters.iter_mut().enumerate() {
+            if adapter.node == node {
+                (adapter.info.port.ip_gid, adapter.info.interface) = (ip_gid, interface.clone());
+                self.views.iter_mut().filter(|view| view.contains(&index)).for_each(Vec::clear);
+            }
+        }
+    }
+
+    pub fn address_of(&self, node: &str) -> Option<IpAddr> {
+        self.addresses.get(node).copied()
+    }
+
+    pub fn node_with(&self, address: IpAddr) -> Option<&str> {
+        self.addresses.iter().find(|(_, own)| **own == address).map(|(node, _)| node.as_str())
+    }
+
+    pub fn port(&self, adapter: usize) -> Port {
+        self.adapters[adapter].info.port
+    }
+
+    pub fn find(&self, wanted: impl Fn(&Port) -> bool) -> Option<usize> {
+        self.adapters.iter().position(|adapter| wanted(&adapter.info.port))
+    }
+
+    pub fn first_adapter_of(&self, node: &str) -> Option<usize> {
+        self.adapters.iter().position(|adapter| adapter.node == node)
+    }
+
+    /// The IP-based GID of a node's adapters, and the name and index of its network interface.
+    fn interface_of(&self, node: &str) -> Option<(Gid, (String, u32))> {
+        (self.link != Link::Ib).then(|| {
+            let own = self.address_of(node);
+            let (address, interface) = interface_with(own);
+            (Gid::from_ip(own.unwrap_or(address)), interface)
+        })
     }
 
     /// The index of a node's adapter, which is plugged in if it is new.
@@ -57,18 +111,14 @@ impl Subnet {
             .cycle()
             .skip((hash >> 40) as usize % lids.len())
             .find(|lid| ports().all(|port| port.lid != *lid));
-        let interface = (self.link != Link::Ib).then(first_interface);
+        let (ip_gid, interface) = self.interface_of(node).unzip();
         let port = Port {
             link: self.link,
             guid: guid.unwrap_or_default(),
             lid: lid.filter(|_| self.link != Link::Roce).unwrap_or(0),
-            ip_gid: interface.as_ref().map(|(address, _)| Gid::from_ipv4(*address)),
+            ip_gid,
         };
-        let info = AdapterInfo {
-            name: name.to_owned(),
-            port,
-            interface: interface.map(|(_, interface)| interface),
-        };
+        let info = AdapterInfo { name: name.to_owned(), port, interface };
         self.adapters.push(Adapter { node: node.to_owned(), info });
         Ok(self.adapters.len() - 1)
     }
@@ -119,16 +169,15 @@ impl Adapter {
     }
 }
 
-/// The address, name and index of the first interface that is up, or else of the loopback.
-fn first_interface() -> (Ipv4Addr, (String, u32)) {
-    let usable = |interface: if_addrs::Interface| match interface.ip() {
-        IpAddr::V4(address) if !interface.is_loopback() && interface.is_oper_up() => {
-            Some((address, (interface.name, interface.index?)))
-        }
-        _ => None,
-    };
-    let found = if_addrs::get_if_addrs().unwrap_or_default().into_iter().find_map(usable);
-    found.unwrap_or_else(|| (Ipv4Addr::LOCALHOST, ("lo".to_owned(), 1)))
+/// The address, name and index of the interface that has `address`; else of the first that is up
+/// and has IPv4; else of the loopback.
+fn interface_with(address: Option<IpAddr>) -> (IpAddr, (String, u32)) {
+    let all = if_addrs::get_if_addrs().unwrap_or_default();
+    let usable =
+        |one: &&if_addrs::Interface| one.ip().is_ipv4() && !one.is_loopback() && one.is_oper_up();
+    let found = all.iter().find(|one| Some(one.ip()) == address).or(all.iter().find(usable));
+    let found = found.and_then(|one| Some((one.ip(), (one.name.clone(), one.index?))));
+    found.unwrap_or_else(|| (Ipv4Addr::LOCALHOST.into(), ("lo".to_owned(), 1)))
 }
 
 /// Unlike the standard library's hashes, it is the same in every release.

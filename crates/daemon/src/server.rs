@@ -20,7 +20,8 @@ const LINGER: Duration = Duration::from_secs(2);
 const LISTENER: u64 = 0;
 const DOORBELL: u64 = 1;
 const TIMER: u64 = 2;
-const SIGNALS: u64 = 3;
+const DRAINED: u64 = 3;
+const SIGNALS: u64 = 4;
 
 struct Client {
     socket: OwnedFd,
@@ -59,7 +60,9 @@ impl Server {
         let registry = Registry::new(home)?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-        for (source, token) in [(&listener, LISTENER), (&signals, SIGNALS)] {
+        for (source, token) in
+            [(&listener, LISTENER), (&signals, SIGNALS), (&registry.cm.drained, DRAINED)]
+        {
             epoll::add(&epoll, source, epoll::EventData::new_u64(token), epoll::EventFlags::IN)?;
         }
         // Edge-triggered, so that neither has to be read.
@@ -95,11 +98,16 @@ impl Server {
             rustix::io::retry_on_intr(|| {
                 epoll::wait(&self.epoll, rustix::buffer::spare_capacity(&mut events), None)
             })?;
+            // What a dead process held is free for whoever has seen it die.
+            events.sort_by_key(|event: &epoll::Event| {
+                !{ event.flags }.contains(epoll::EventFlags::HUP)
+            });
             for event in events.drain(..) {
                 match event.data.u64() {
                     LISTENER => self.accept(),
                     DOORBELL => self.registry.answer_bells(),
                     TIMER => self.timer_set_for = None,
+                    DRAINED => self.registry.cm.refill_channels(),
                     SIGNALS => self.stopping = true,
                     token => self.serve(token),
                 }
@@ -192,7 +200,11 @@ impl Server {
             (Call::Status, _) => {
                 Answer { reply: Reply::Done, descriptors: vec![registry.write_status()?] }
             }
-            (Call::Check { link }, _) => registry.check_link(link).map(|_| Reply::Done)?.into(),
+            (Call::Check(seat), _) => {
+                registry.check_link(seat.link)?;
+                registry.check_address(&seat)?;
+                Reply::Done.into()
+            }
             (Call::Up { link }, _) => {
                 registry.adopt_link(link)?;
                 registry.kept_up = true;

@@ -20,6 +20,10 @@ impl Registry {
             adapters: self.adapter_statuses(),
             processes: self.process_statuses(),
             qps: self.qp_statuses(),
+            listeners: self.listener_statuses(),
+            connections: self.connection_statuses(),
+            cm_ids: self.rdma_cm_ids() as u64,
+            communication_ids: self.managers.ids() as u64,
         };
         let mut file = std::fs::File::from(rustix::fs::memfd_create(
             "softib-status",
@@ -31,7 +35,7 @@ impl Registry {
     }
 
     fn adapter_statuses(&self) -> Vec<AdapterStatus> {
-        let adapters = self.subnet.adapters.iter().map(|adapter| {
+        let adapters = self.subnet.adapters.iter().enumerate().map(|(index, adapter)| {
             let port = adapter.info.port;
             AdapterStatus {
                 node: adapter.node.clone(),
@@ -41,6 +45,8 @@ impl Registry {
                 gids: (0..Port::GID_TABLE_LENGTH)
                     .filter_map(|index| Some(port.gid(index)?.to_string()))
                     .collect(),
+                addr: self.subnet.address_of(&adapter.node).map(|address| address.to_string()),
+                mads: self.managers.counters(index),
             }
         });
         adapters.collect()

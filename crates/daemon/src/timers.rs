@@ -17,6 +17,8 @@ pub enum Timer {
     Overrun(u32),
     /// Write out the events that did not fit into their FIFOs.
     Backlog,
+    /// Retry MADs and end timewaits on this adapter.
+    Manager(usize),
     Reclaim,
 }
 

@@ -13,6 +13,7 @@ mod next;
 mod errno;
 mod hooks;
 mod paths;
+mod rdmacm;
 mod stateless;
 mod unsupported;
 mod verbs;

@@ -112,6 +112,11 @@ impl<Owner: Copy + PartialEq> Bindings<Owner> {
         sharers.find(|binding| binding.listening && binding.accepts(endpoint.host)).map(|b| b.owner)
     }
 
+    /// Whether anyone listens on the port, at whatever address.
+    pub fn is_served(&self, space: PortSpace, port: u16) -> bool {
+        self.ports.get(&(space, port)).into_iter().flatten().any(|binding| binding.listening)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.ports.is_empty()
     }

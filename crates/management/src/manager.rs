@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use softib_wire::cm::CLASS_VERSION;
-use softib_wire::mad::{class, method};
+use softib_wire::mad::{GSI_QPN, class, method};
 
 use crate::Time;
 use crate::cm::{CmEvent, CommId, Connections};
@@ -35,7 +35,7 @@ impl Manager {
             oui: None,
             methods: 1 << method::SEND,
         };
-        let agent = mads.register(Agent { qpn: 1, claim: Some(claim), rmpp: false });
+        let agent = mads.register(Agent { qpn: GSI_QPN, claim: Some(claim), rmpp: false });
         let agent = agent.expect("the first agent has no rival");
         Self { mads, guid, agent, connections: Connections::new(seed), events: VecDeque::new() }
     }

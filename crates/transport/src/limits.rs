@@ -20,6 +20,7 @@ pub const PDS: u32 = 1_000_000;
 pub const KEYS: u32 = 1_000_000;
 pub const MULTICAST_GROUPS: u32 = 8192;
 pub const QPS_PER_MULTICAST_GROUP: u32 = 256;
+pub const CM_IDS: u32 = 1_000_000;
 pub const PROCESSES: u32 = 4000;
 pub const ADAPTERS: u32 = 4096;
 

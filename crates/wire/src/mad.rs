@@ -2,6 +2,8 @@
 
 pub const MAD_LENGTH: usize = 256;
 pub const BASE_VERSION: u8 = 1;
+/// The QP of every class but subnet management.
+pub const GSI_QPN: u32 = 1;
 /// The Q_Key of every datagram for QP1.
 pub const GSI_QKEY: u32 = 0x8001_0000;
 

@@ -82,6 +82,16 @@ impl Host {
         }
     }
 
+    /// The loopback address of the same family.
+    #[must_use]
+    pub fn loopback(self) -> Self {
+        match self {
+            Self::Ip(IpAddr::V4(_)) => Self::Ip(Ipv4Addr::LOCALHOST.into()),
+            Self::Ip(IpAddr::V6(_)) => Self::Ip(Ipv6Addr::LOCALHOST.into()),
+            Self::Gid(_) => Self::Gid(Gid(Ipv6Addr::LOCALHOST.octets())),
+        }
+    }
+
     pub fn has_family_of(self, other: Self) -> bool {
         self.wildcard() == other.wildcard()
     }

@@ -8,13 +8,13 @@ use softib_transport::{
 };
 use softib_wire::Gid;
 
+use super::{IdHandle, IdRequest, IdRoute, NewId, Seat};
 use crate::fabric::{Capacities, MemberId, ReceivePlace};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hello {
-    pub node: String,
+    pub seat: Seat,
     pub devices: Vec<String>,
-    pub link: Option<Link>,
     pub runs: Vec<u64>,
     pub pid: i32,
     pub program: String,
@@ -103,10 +103,8 @@ pub enum Call {
         link: Option<Link>,
     },
     Down,
-    /// Whether a program that asks for this link could join.
-    Check {
-        link: Option<Link>,
-    },
+    /// Whether a program could join there.
+    Check(Seat),
     /// How many requests have completed in this run's processes, since the first such call.
     Traffic {
         run: u64,
@@ -202,6 +200,16 @@ pub enum Call {
         gid: Gid,
         lid: u16,
     },
+    /// Answered with the descriptor for rdma_cm events.
+    CreateEventChannel,
+    DestroyEventChannel {
+        channel: u32,
+    },
+    Id {
+        id: IdHandle,
+        new: Option<NewId>,
+        request: IdRequest,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -217,6 +225,8 @@ pub enum Reply {
     },
     /// Addresses and lengths.
     Ranges(Vec<(u64, u64)>),
+    Route(IdRoute),
+    Transition(Modification),
 }
 
 /// Why a call changed nothing.
@@ -236,7 +246,7 @@ impl Failure {
         Self::new(libc::EINVAL, cause)
     }
 
-    pub(crate) fn unexpected(reply: &Reply) -> Self {
+    pub fn unexpected(reply: &Reply) -> Self {
         Self::new(libc::EPROTO, format!("the daemon answered {reply:?}"))
     }
 

@@ -1,5 +1,6 @@
 //! The protocol between a program and its fabric's daemon, and how the two find each other.
 
+mod cm;
 mod connection;
 mod location;
 mod messages;
@@ -7,12 +8,19 @@ mod settings;
 mod socket;
 mod status;
 
+pub use cm::{
+    Detail, IdHandle, IdOption, IdRequest, IdRoute, NewId, Notice, NoticeKind, Offer, Place,
+};
 pub use connection::{Connection, DAEMON_SUBCOMMAND};
 pub use location::Location;
 pub use messages::{
     AdapterInfo, Call, CqRequest, Failure, Hello, Move, QpRequest, Registration, Reply, Welcome,
     decode_async_event, encode_async_event,
 };
-pub use settings::{Settings, check_name, parse_devices, parse_switch, variables};
+pub use settings::{
+    Seat, Settings, check_name, parse_address, parse_devices, parse_switch, variables,
+};
 pub use socket::{Message, greeting, receive, send};
-pub use status::{AdapterStatus, FabricStatus, ProcessStatus, QpStatus};
+pub use status::{
+    AdapterStatus, ConnectionStatus, FabricStatus, IdStatus, ProcessStatus, QpStatus,
+};

@@ -1,8 +1,10 @@
 //! The `SOFTIB_*` variables that say where on which fabric a program is.
 
 use std::env;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
 use softib_transport::Link;
 
 use super::{Failure, Location};
@@ -12,6 +14,7 @@ pub mod variables {
     pub const NODE: &str = "SOFTIB_NODE";
     pub const DEVICE: &str = "SOFTIB_DEVICE";
     pub const LINK: &str = "SOFTIB_LINK";
+    pub const ADDR: &str = "SOFTIB_ADDR";
     pub const QUIET: &str = "SOFTIB_QUIET";
     pub const REQUIRE_TRAFFIC: &str = "SOFTIB_REQUIRE_TRAFFIC";
     /// The `softib` binary, from which the library starts the daemon.
@@ -24,12 +27,27 @@ const DEVICES_PER_NODE: usize = 32;
 /// What fits in `ibv_device.name`.
 const LONGEST_NAME: usize = 63;
 
+/// What a program asks of the fabric that others on it must agree with. `None` accepts what is there.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Seat {
+    pub node: String,
+    pub address: Option<IpAddr>,
+    pub link: Option<Link>,
+}
+
+impl Seat {
+    /// An address that comes with no node's name is the name too.
+    pub fn new(node: Option<String>, address: Option<IpAddr>, link: Option<Link>) -> Self {
+        let node = node.or(address.map(|address| address.to_string()));
+        Self { node: node.unwrap_or_else(|| Settings::DEFAULT_NODE.into()), address, link }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub location: Location,
-    pub node: String,
+    pub seat: Seat,
     pub devices: Vec<String>,
-    pub link: Option<Link>,
     pub quiet: bool,
     pub executable: PathBuf,
     pub runs: Vec<u64>,
@@ -53,14 +71,21 @@ impl Settings {
                 value.to_str().ok_or_else(|| "it is not UTF-8".to_owned()).and_then(parser);
             parsed.map_err(|cause| Failure::invalid(format!("{name}: {cause}")))
         }
+        fn optional<T>(
+            name: &str,
+            parser: fn(&str) -> Result<T, String>,
+        ) -> Result<Option<T>, Failure> {
+            parse(name, "", |text| (!text.is_empty()).then(|| parser(text)).transpose())
+        }
         let runs = |text: &str| Ok(text.split(',').filter_map(|run| run.parse().ok()).collect());
         Ok(Self {
             location: parse(variables::FABRIC, Location::DEFAULT, Location::parse)?,
-            node: parse(variables::NODE, Self::DEFAULT_NODE, check_name)?,
+            seat: Seat::new(
+                optional(variables::NODE, check_name)?,
+                optional(variables::ADDR, parse_address)?,
+                optional(variables::LINK, str::parse)?,
+            ),
             devices: parse(variables::DEVICE, Self::DEFAULT_DEVICE, parse_devices)?,
-            link: parse(variables::LINK, "", |text| {
-                (!text.is_empty()).then(|| text.parse()).transpose()
-            })?,
             quiet: parse(variables::QUIET, "0", parse_switch)?,
             executable: env::var_os(variables::EXECUTABLE)
                 .map_or_else(|| "softib".into(), PathBuf::from),
@@ -96,6 +121,17 @@ pub fn parse_devices(list: &str) -> Result<Vec<String>, String> {
     match names.iter().enumerate().find(|(index, name)| names[..*index].contains(name)) {
         Some((_, name)) => Err(format!("device {name} is named twice")),
         None => Ok(names),
+    }
+}
+
+pub fn parse_address(text: &str) -> Result<IpAddr, String> {
+    let address = text.trim().parse::<IpAddr>().map(|address| address.to_canonical());
+    let address = address.map_err(|_| {
+        format!("{text:?} is not an IP address: use one such as 10.0.0.1 or fd00::1, with no prefix or port")
+    })?;
+    match address.is_unspecified() || address.is_multicast() || address == IpAddr::from([255; 4]) {
+        true => Err(format!("{address} cannot be one node's address")),
+        false => Ok(address),
     }
 }
 

@@ -1,7 +1,9 @@
 //! What `softib status` shows. The field names are its JSON, which users rely on.
 
 use serde::{Deserialize, Serialize};
+use softib_management::mad::Counters;
 use softib_transport::{Link, QpState, QpType};
+use softib_wire::PortSpace;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FabricStatus {
@@ -14,6 +16,12 @@ pub struct FabricStatus {
     pub adapters: Vec<AdapterStatus>,
     pub processes: Vec<ProcessStatus>,
     pub qps: Vec<QpStatus>,
+    pub listeners: Vec<IdStatus>,
+    pub connections: Vec<ConnectionStatus>,
+    /// The rdma_cm ids of programs.
+    pub cm_ids: u64,
+    /// Connections and lookups, those included that a timewait keeps after their rdma_cm id.
+    pub communication_ids: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -23,6 +31,9 @@ pub struct AdapterStatus {
     pub guid: String,
     pub lid: u16,
     pub gids: Vec<String>,
+    /// Its node's own address.
+    pub addr: Option<String>,
+    pub mads: Counters,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -55,4 +66,25 @@ pub struct QpStatus {
     pub requests_served: u64,
     pub served_bytes: u64,
     pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct IdStatus {
+    pub pid: i32,
+    pub node: String,
+    pub port_space: PortSpace,
+    pub address: String,
+    pub port: u16,
+}
+
+/// One end of a connection or a lookup.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ConnectionStatus {
+    pub local: IdStatus,
+    pub peer_address: String,
+    pub peer_port: u16,
+    /// Whether this end asked for it.
+    pub active: bool,
+    pub state: String,
+    pub qpn: Option<u32>,
 }

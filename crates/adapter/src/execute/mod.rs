@@ -68,7 +68,7 @@ pub enum Chore {
     Lock(&'static AtomicU32),
     /// Invalidate the peer's key for a SEND.
     Invalidate,
-    /// The whole request: it binds, invalidates or multicasts.
+    /// The whole request: it binds, invalidates, multicasts or is a MAD.
     Perform,
     /// Copy where this process cannot.
     Reach,

@@ -7,6 +7,7 @@ use softib_shm::atomic::Ordering::{Relaxed, Release};
 use softib_shm::completion_ring::Body;
 use softib_shm::receive_ring::{Offer, Receive};
 use softib_transport::{CompletionFlags, Opcode, Origin, QpType, QueuePair, Segment, Silence};
+use softib_wire::mad::GSI_QPN;
 use softib_wire::{MULTICAST_QPN, Psn};
 
 use super::{Chore, Halt, Wait};
@@ -63,7 +64,7 @@ impl Route {
             QpType::Ud => (request.datagram_address(), request.datagram_target().0),
             _ => (qp.attributes.address, qp.attributes.dest_qpn),
         };
-        if qp.qp_type == QpType::Ud && qpn == MULTICAST_QPN {
+        if qp.qp_type == QpType::Ud && matches!(qpn, MULTICAST_QPN | GSI_QPN) {
             return Err(Halt::Needs(Chore::Perform));
         }
         let origin = Origin {

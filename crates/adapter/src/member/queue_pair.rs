@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use softib_shm::SpinLock;
-use softib_transport::{AttributeMask, Modification, QpState, QpType, Status};
+use softib_transport::{Modification, QpState, QpType, Status};
 
 use super::sender::Sender;
 use super::{CompletionQueue, ReceiveQueue, SendPosting, Session};
@@ -97,26 +97,41 @@ impl QueuePair {
     }
 
     pub fn modify(self: &Arc<Self>, change: Modification) -> Result<(), Failure> {
+        self.modify_by(&Call::ModifyQp { qpn: self.number, change }, |_| ())
+    }
+
+    /// Makes a call that may modify the QP, also if it fails. `after` gets the new state, and runs
+    /// before any other thread can destroy the QP.
+    pub fn modify_by(
+        self: &Arc<Self>,
+        call: &Call,
+        after: impl FnOnce(QpState),
+    ) -> Result<(), Failure> {
+        self.session.check_not_inherited()?;
         // With this lock, no thread of ours holds the lease.
         let mut sender = self.sender.lock();
-        let old_tag = sender.executor.own().config.tag;
-        self.session.call(&Call::ModifyQp { qpn: self.number, change })?;
+        if self.destroyed.load(Relaxed) {
+            return Err(Failure::new(libc::ENOENT, "the QP does not exist"));
+        }
+        let old = sender.executor.own().config;
+        let outcome = self.session.call(call);
         while !sender.executor.refresh() && !self.session.daemon_is_gone() {
             rustix::thread::sched_yield();
         }
         let config = sender.executor.own().config;
         self.in_reset.store(config.qp.state() == QpState::Reset, Relaxed);
-        if config.tag != old_tag {
-            self.detach(old_tag);
+        if config.tag != old.tag {
+            self.detach(old.tag);
             self.receives.discard(self.number, !self.has_srq);
             self.retired.store(sender.tail, Relaxed);
             self.explained.store(false, Relaxed);
             self.attach(config.tag);
         }
-        if change.mask.contains(AttributeMask::DEST_QPN) {
+        if config.qp.attributes.dest_qpn != old.qp.attributes.dest_qpn {
             self.session.prepare_peer(config.qp.attributes.dest_qpn);
         }
-        Ok(())
+        after(config.qp.state());
+        outcome.map(drop)
     }
 
     pub fn destroy(&self) -> Result<(), Failure> {
@@ -174,7 +189,9 @@ impl QueuePair {
         let cause = recorded.and_then(|record| fabric::read::<String, 63>(record)?.0);
         let text = match (status, cause) {
             (Status::Flushed, Some(cause)) => format!("flushed after an earlier failure: {cause}"),
-            (Status::Flushed, None) => "flushed: the program moved the QP to ERR".to_owned(),
+            (Status::Flushed, None) => {
+                "flushed: the program moved the QP to ERR, or disconnected".to_owned()
+            }
             (_, Some(cause)) => cause,
             (_, None) => {
                 "local protection error: the receive's key went while its message was arriving"

@@ -45,9 +45,8 @@ impl Session {
         let mut control = Connection::open_or_start(&settings.location, &settings.executable)?;
         let Identity { cookie_address, cookie } = Identity::renew()?;
         let hello = Hello {
-            node: settings.node.clone(),
+            seat: settings.seat.clone(),
             devices: settings.devices.clone(),
-            link: settings.link,
             runs: settings.runs.clone(),
             pid: rustix::process::getpid().as_raw_nonzero().get(),
             program: std::fs::read("/proc/self/comm")
@@ -140,7 +139,7 @@ impl Session {
             .or_else(|failure| if failure.is_fatal() { Ok(Reply::Done) } else { Err(failure) })
     }
 
-    pub(super) fn explain(&self, text: &str) {
+    pub fn explain(&self, text: &str) {
         if !self.quiet {
             complain(text);
         }

@@ -29,7 +29,7 @@ pub fn main(args: Args) -> Result<()> {
     }
     // The first program starts the daemon, but one that runs already can refuse us now.
     if let Some(mut daemon) = Connection::open(&choices.location)? {
-        daemon.call(&Call::Check { link: choices.link })?;
+        daemon.call(&Call::Check(choices.seat()))?;
     }
     let line = if args.plain { plain_line } else { export_line };
     let lines = environment::for_program(&choices)?.iter().map(line).collect::<Result<Vec<_>>>()?;

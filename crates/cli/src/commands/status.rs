@@ -2,7 +2,9 @@
 
 use anyhow::Result;
 use serde::Serialize;
-use softib_adapter::control::{AdapterStatus, Connection, FabricStatus, ProcessStatus, QpStatus};
+use softib_adapter::control::{
+    AdapterStatus, Connection, ConnectionStatus, FabricStatus, IdStatus, ProcessStatus, QpStatus,
+};
 
 use crate::options::FabricOption;
 use crate::output::{self, escape};
@@ -54,6 +56,8 @@ fn describe(fabric: &str, mut status: FabricStatus) -> String {
         table("adapters", ADAPTER_HEADING, status.adapters.iter().map(adapter_row)),
         table("processes", PROCESS_HEADING, status.processes.iter().map(process_row)),
         table("QPs", QP_HEADING, status.qps.iter().map(qp_row)),
+        table("listeners", LISTENER_HEADING, status.listeners.iter().map(id_row)),
+        table("connections", CONNECTION_HEADING, status.connections.iter().map(connection_row)),
         table("errors", "QP\tERROR", errors),
     ]
     .concat()
@@ -70,11 +74,13 @@ fn table(what: &str, heading: &str, mut rows: impl Iterator<Item = String>) -> S
     output::align(&format!("\n{heading}\n{shown}")) + &rest
 }
 
-const ADAPTER_HEADING: &str = "NODE\tDEVICE\tGUID\tLID\tGIDS";
+const ADAPTER_HEADING: &str = "NODE\tDEVICE\tGUID\tLID\tADDR\tMADS IN\tMALFORMED\tGIDS";
 
 fn adapter_row(adapter: &AdapterStatus) -> String {
-    let AdapterStatus { node, device, guid, lid, gids } = adapter;
-    format!("{}\t{}\t{guid}\t{lid}\t{}", escape(node), escape(device), gids.join(" "))
+    let AdapterStatus { node, device, guid, lid, gids, addr, mads } = adapter;
+    let (node, device, addr) = (escape(node), escape(device), addr.as_deref().unwrap_or("-"));
+    let (received, malformed, gids) = (mads.received, mads.malformed, gids.join(" "));
+    format!("{node}\t{device}\t{guid}\t{lid}\t{addr}\t{received}\t{malformed}\t{gids}")
 }
 
 const PROCESS_HEADING: &str = "PID\tPROGRAM\tNODE\tMEMORY ACCESS\tPDS\tMRS\tCQS\tSRQS\tQPS";
@@ -103,6 +109,26 @@ fn qp_row(qp: &QpStatus) -> String {
         qp.served_bytes.to_string(),
     ]
     .join("\t")
+}
+
+const LISTENER_HEADING: &str = "PID\tNODE\tSPACE\tLISTENS ON";
+const CONNECTION_HEADING: &str = "PID\tNODE\tSPACE\tLOCAL\tPEER\tSIDE\tSTATE\tQP";
+
+fn endpoint(address: &str, port: u16) -> String {
+    if address.contains(':') { format!("[{address}]:{port}") } else { format!("{address}:{port}") }
+}
+
+fn id_row(id: &IdStatus) -> String {
+    let IdStatus { pid, node, port_space, address, port } = id;
+    format!("{pid}\t{}\t{port_space}\t{}", escape(node), endpoint(address, *port))
+}
+
+fn connection_row(connection: &ConnectionStatus) -> String {
+    let ConnectionStatus { local, peer_address, peer_port, active, state, qpn } = connection;
+    let (peer, side) =
+        (endpoint(peer_address, *peer_port), if *active { "active" } else { "passive" });
+    let qp = qpn.map_or("-".into(), |qpn| format!("{qpn:#x}"));
+    format!("{}\t{peer}\t{side}\t{state}\t{qp}", id_row(local))
 }
 
 fn error_row(qp: &QpStatus) -> Option<String> {
@@ -140,6 +166,10 @@ mod tests {
             adapters: Vec::new(),
             processes: Vec::new(),
             qps: (1..=0xff).map(qp).collect(),
+            listeners: Vec::new(),
+            connections: Vec::new(),
+            cm_ids: 0,
+            communication_ids: 0,
         };
         let text = describe("default", status);
         assert_eq!(text.matches("node0/softib0").count(), ROWS_SHOWN, "{text}");

@@ -31,7 +31,11 @@ fn passes_by_lid_and_explains_each_failure() {
     let output = run_suite(&Fabric::polling(), "$softib run", "", is_ordinary);
     let complaints = output.stderr;
     for line in complaints.lines() {
-        assert!(line.starts_with("softib: QP 0x") || line.starts_with("softib: CQ 0x"), "{line}");
+        let subjects = ["QP 0x", "CQ 0x", "connection to ", "connection from ", "cannot "];
+        assert!(
+            subjects.iter().any(|about| line.starts_with(&format!("softib: {about}"))),
+            "{line}"
+        );
     }
     for [heading, cause] in [
         ["retries exhausted", "conformance) was still in INIT"],
@@ -58,6 +62,17 @@ fn passes_by_lid_and_explains_each_failure() {
             complaints.lines().any(|line| line.contains(&heading) && line.contains(cause)),
             "{heading}{cause}"
         );
+    }
+    for cause in [
+        "failed: nothing on node node0 listens there for RC in port space tcp",
+        "failed: nothing on node node0 listens there for UD in port space udp",
+        "failed: that port's listener is for another address, family, device or QP type",
+        "failed: the peer rejected it",
+        "cannot connect: 57 bytes of private data exceed the 56 that fit",
+        "cannot accept: the peer has given up",
+        "cannot resolve 192.0.2.77: this machine does not have it",
+    ] {
+        assert!(complaints.contains(cause), "{cause}");
     }
 }
 

@@ -4,7 +4,6 @@
 #include <infiniband/mlx5dv.h>
 #include <infiniband/umad.h>
 #include <infiniband/verbs.h>
-#include <rdma/rdma_cma.h>
 #include <rdma/rsocket.h>
 #include <stdio.h>
 
@@ -17,13 +16,8 @@
 
 int main(void)
 {
-    int count = 1;
-
     REFUSED(ibv_import_device(-1) == NULL);
     REFUSED(ibv_query_ece(NULL, NULL) == EOPNOTSUPP);
-    REFUSED(rdma_create_event_channel() == NULL);
-    REFUSED(rdma_create_id(NULL, NULL, NULL, RDMA_PS_TCP) == -1);
-    REFUSED(rdma_get_devices(&count) == NULL && count == 0);
     REFUSED(rsocket(AF_INET, SOCK_STREAM, 0) == -1);
     REFUSED(rsend(-1, "", 0, 0) == (ssize_t)-1);
     REFUSED(umad_get_cas_names(NULL, 0) == -1);

@@ -6,17 +6,19 @@
 mod agent;
 mod completions;
 mod failure;
+mod mads;
 mod obstacles;
 mod receives;
 
 use std::time::{Duration, Instant};
 
-use softib_adapter::execute::{Executor, Halt, Own, Waivers};
+use softib_adapter::execute::{Chore, Executor, Halt, Own, Waivers};
 use softib_adapter::fabric::{Request, SendRing, SgeList, Stage};
 use softib_shm::Holder;
 use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
 use softib_shm::atomic::fence;
 use softib_transport::{AsyncEvent, Fault, LocalFault, QpState, Retries, Sge, Status};
+use softib_wire::mad::GSI_QPN;
 
 use crate::registry::Registry;
 use crate::timers::Timer;
@@ -219,6 +221,12 @@ impl Registry {
         match outcome {
             Ok(()) | Err(Halt::Restart) => Next::Continue,
             Err(Halt::Wait(wait)) => self.on_wait(executor, &request, wait),
+            Err(Halt::Needs(Chore::Perform))
+                if obstacles::ends(executor, &request).1 == GSI_QPN
+                    && !request.opcode.is_local() =>
+            {
+                self.send_mad(executor, &request, list)
+            }
             Err(Halt::Needs(chore)) => self.on_chore(executor, &request, chore),
             Err(Halt::Fault(fault)) => self.on_fault(executor, &request, fault),
         }

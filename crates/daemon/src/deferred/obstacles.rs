@@ -63,7 +63,7 @@ impl Registry {
     }
 
     /// The owner knows nothing of a multicast's copies or of a key that is already invalidated.
-    fn let_owner_try(&mut self, qpn: u32) -> Next {
+    pub(super) fn let_owner_try(&mut self, qpn: u32) -> Next {
         let (delay, oldest) = (self.backoff(qpn), &self.qps[qpn].progress.oldest);
         if oldest.copies.is_none() && !oldest.waivers.contains(Waivers::INVALIDATED) {
             return Next::Watch(delay);

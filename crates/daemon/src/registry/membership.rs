@@ -1,9 +1,10 @@
 //! Processes joining and leaving.
 
+use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
-use softib_adapter::control::{Failure, Hello, Reply, Welcome, check_name, parse_devices};
+use softib_adapter::control::{Failure, Hello, Reply, Seat, Welcome, check_name, parse_devices};
 use softib_adapter::fabric::{self, MEMBER_INDEX_BITS, MemberConfig, MemberId};
 use softib_shm::PeerMemory;
 use softib_shm::descriptor::GuardedFd;
@@ -12,6 +13,7 @@ use softib_transport::{Link, limits};
 use super::{Answer, Registry};
 use crate::aliases::Aliases;
 use crate::displaced::Displaced;
+use crate::management::Managers;
 use crate::members::Member;
 
 impl Registry {
@@ -28,7 +30,32 @@ impl Registry {
     }
 
     pub fn adopt_link(&mut self, wanted: Option<Link>) -> Result<(), Failure> {
-        self.check_link(wanted).map(|link| self.subnet.set_link(link))
+        if self.subnet.set_link(self.check_link(wanted)?) {
+            self.managers = Managers::default();
+        }
+        Ok(())
+    }
+
+    /// The address that the node of a program has which asks for `seat`.
+    pub fn check_address(&self, seat: &Seat) -> Result<Option<IpAddr>, Failure> {
+        let in_use = |node: &str| self.members.values().any(|member| member.node == node);
+        let (node, current) = (&seat.node, self.subnet.address_of(&seat.node));
+        let Some(wanted) = seat.address else {
+            return Ok(current.filter(|_| self.kept_up || in_use(node)));
+        };
+        let holder =
+            self.subnet.node_with(wanted).filter(|holder| holder != node && in_use(holder));
+        if let Some(holder) = holder {
+            return Err(Failure::invalid(format!("--addr {wanted} is in use by node {holder}")));
+        }
+        if current != Some(wanted) && in_use(node) {
+            let how =
+                current.map_or("without --addr".into(), |other| format!("with --addr {other}"));
+            return Err(Failure::invalid(format!(
+                "node {node} is in use {how}, so it cannot have --addr {wanted}: use another --node"
+            )));
+        }
+        Ok(Some(wanted))
     }
 
     pub fn join(
@@ -37,9 +64,11 @@ impl Registry {
         pid: i32,
         memory: OwnedFd,
     ) -> Result<(MemberId, Answer), Failure> {
-        let node = check_name(&hello.node).map_err(Failure::invalid)?;
+        let node = check_name(&hello.seat.node).map_err(Failure::invalid)?;
         let devices = parse_devices(&hello.devices.join(",")).map_err(Failure::invalid)?;
-        self.adopt_link(hello.link)?;
+        let address = self.check_address(&hello.seat)?;
+        self.adopt_link(hello.seat.link)?;
+        self.subnet.set_address(&node, address);
         let adapters: Vec<_> = devices
             .iter()
             .map(|name| self.subnet.adapter(&node, name))
@@ -92,6 +121,7 @@ impl Registry {
         for context in self.contexts.handles_where(|context| context.owner.member == id) {
             self.close_device(context);
         }
+        self.remove_ids_of(id);
         fabric::publish::<MemberConfig, 7>(&self.fabric.member(id).config, None);
         self.members.remove(&id);
         self.member_indices.give_back(id.index(), id.0 >> MEMBER_INDEX_BITS);

@@ -2,7 +2,6 @@
 
 mod cqs;
 mod devices;
-
 mod membership;
 mod multicast;
 mod qps;
@@ -30,6 +29,8 @@ pub use reclaim::{Part, Retired};
 
 use crate::allocation::{Heap, Indices};
 use crate::channels::Channels;
+use crate::cm::Cm;
+use crate::management::Managers;
 use crate::members::Member;
 use crate::nodes::Subnet;
 use crate::timers::{Timer, Timers};
@@ -56,6 +57,8 @@ pub struct Registry {
     pub timers: Timers,
     pub channels: Channels,
     pub subnet: Subnet,
+    pub managers: Managers,
+    pub cm: Cm,
     pub kept_up: bool,
     pub members: FxHashMap<MemberId, Member>,
     /// For each `--require-traffic` run, the requests of its QPs that are gone.
@@ -102,6 +105,8 @@ impl Registry {
             timers: Timers::default(),
             channels: Channels::new(home),
             subnet: Subnet::default(),
+            managers: Managers::default(),
+            cm: Cm::new()?,
             kept_up: false,
             members: FxHashMap::default(),
             runs: FxHashMap::default(),
@@ -154,6 +159,11 @@ impl Registry {
             Call::MemoryOf(peer) => return self.memory_of(peer),
             Call::OpenDevice { adapter } => return self.open_device(member, adapter),
             Call::CreateChannel { context } => return self.create_channel(member, context),
+            Call::CreateEventChannel => return self.create_event_channel(member),
+            Call::DestroyEventChannel { channel } => {
+                self.destroy_event_channel(member, channel).map(done)?
+            }
+            Call::Id { id, new, request } => self.answer_id(member, (id, new), request)?,
             Call::CloseDevice { context } => {
                 self.contexts.owned(member, context)?;
                 Reply::Ranges(self.close_device(context))
@@ -217,7 +227,7 @@ impl Registry {
             Call::Status
             | Call::Up { .. }
             | Call::Down
-            | Call::Check { .. }
+            | Call::Check(_)
             | Call::Traffic { .. }
             | Call::Join(_) => {
                 return Err(Failure::new(libc::EPROTO, "this process has joined already"));
@@ -249,9 +259,11 @@ impl Registry {
                 Timer::Event(cq, ticket) => self.send_overdue_event(cq, ticket),
                 Timer::Overrun(cq) => self.fail_qps_of(cq),
                 Timer::Backlog => self.channels.flush_backlogs(),
+                Timer::Manager(adapter) => self.manager_timeout(adapter),
                 Timer::Reclaim => self.reclaim(),
             }
         }
+        self.run_managers();
         if self.channels.has_backlog() {
             self.timers.set(Timer::Backlog, BACKLOG_PERIOD);
         }

@@ -147,7 +147,7 @@ impl Registry {
     }
 
     /// The owner holds its posting lock during this call, so none of its threads has the lease.
-    pub(super) fn modify_qp(
+    pub fn modify_qp(
         &mut self,
         member: MemberId,
         qpn: u32,

@@ -134,6 +134,8 @@ pub extern "C" fn rdma_event_str(event: u32) -> *const c_char {
         13 => c"RDMA_CM_EVENT_MULTICAST_ERROR",
         14 => c"RDMA_CM_EVENT_ADDR_CHANGE",
         15 => c"RDMA_CM_EVENT_TIMEWAIT_EXIT",
+        16 => c"RDMA_CM_EVENT_ADDRINFO_RESOLVED",
+        17 => c"RDMA_CM_EVENT_ADDRINFO_ERROR",
         _ => c"UNKNOWN EVENT",
     };
     name.as_ptr()

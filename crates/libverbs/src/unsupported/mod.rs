@@ -26,7 +26,7 @@ macro_rules! unsupported {
 
 mod efa;
 mod mlx5;
-mod rdmacm;
+mod rsockets;
 mod umad;
 mod verbs;
 

@@ -13,11 +13,13 @@ use softib_adapter::member::{Session, complain};
 use super::device::Device;
 use super::object::Objects;
 use crate::errno;
+use crate::rdmacm::Cm;
 
 /// Lives as long as the process. A forked child gets a new one.
 pub struct Attachment {
     pub session: &'static Session,
     pub devices: Vec<Device>,
+    pub cm: Cm,
     sysfs_root: CString,
     objects: Mutex<Objects>,
     /// Credentials can change, and then the fabric is another user's.
@@ -79,6 +81,7 @@ impl Attachment {
                 .map(|(index, info)| Device::new(index, info))
                 .collect(),
             sysfs_root: CString::new(root).unwrap_or_default(),
+            cm: Cm::default(),
             objects: Mutex::default(),
             uid: rustix::process::geteuid().as_raw(),
         }));

@@ -54,7 +54,7 @@ impl Device {
         Self { public, index, info }
     }
 
-    fn pointer(&self) -> *mut ibv_device {
+    pub fn pointer(&self) -> *mut ibv_device {
         std::ptr::from_ref(self).cast_mut().cast()
     }
 }
@@ -128,23 +128,14 @@ pub unsafe extern "C" fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv
     null_on_failure(|| {
         let devices = &Attachment::get()?.devices;
         set_count(devices.len());
-        let list: Box<[_]> =
-            devices.iter().map(Device::pointer).chain([std::ptr::null_mut()]).collect();
-        // Programs shuffle and shorten the list, so its length is kept in front of it.
-        let stored: Box<[_]> =
-            [std::ptr::without_provenance_mut(list.len() + 1)].into_iter().chain(list).collect();
-        Ok(Box::into_raw(stored).cast::<*mut ibv_device>().wrapping_add(1))
+        Ok(super::list::terminated(devices.iter().map(Device::pointer).collect()))
     })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_free_device_list(list: *mut *mut ibv_device) {
-    if !list.is_null() {
-        // SAFETY: it came from `ibv_get_device_list`.
-        drop(unsafe {
-            Box::from_raw(std::ptr::slice_from_raw_parts_mut(list.sub(1), (*list.sub(1)).addr()))
-        });
-    }
+    // SAFETY: it is null or came from `ibv_get_device_list`.
+    unsafe { super::list::free(list) }
 }
 
 /// # Safety

@@ -37,11 +37,11 @@ pub struct Unacknowledged {
 }
 
 impl Unacknowledged {
-    fn add(&self) {
+    pub fn add(&self) {
         *self.count.lock().unwrap_or_else(PoisonError::into_inner) += 1;
     }
 
-    fn subtract(&self, events: u32) {
+    pub fn subtract(&self, events: u32) {
         let mut count = self.count.lock().unwrap_or_else(PoisonError::into_inner);
         *count = count.saturating_sub(events.into());
         self.fell.notify_all();

@@ -5,20 +5,21 @@
 //! object is destroyed while another thread uses it. Control verbs check that an object is live;
 //! the data path, like a provider's, does not.
 
-mod address;
-mod attachment;
-mod cq;
+pub mod address;
+pub mod attachment;
+pub mod cq;
 mod cq_ex;
-mod device;
-mod events;
+pub mod device;
+pub mod events;
 mod held;
-mod memory;
-mod object;
+pub mod list;
+pub mod memory;
+pub mod object;
 mod post;
-mod qp;
-mod qp_attributes;
+pub mod qp;
+pub mod qp_attributes;
 mod query;
-mod srq;
+pub mod srq;
 mod wr;
 
 use std::ffi::c_int;
@@ -35,20 +36,20 @@ fn errno_of(call: impl FnOnce() -> Result<(), Failure>) -> c_int {
 }
 
 /// For verbs that return -1 and set `errno`.
-fn minus_one_on_failure(call: impl FnOnce() -> Result<c_int, Failure>) -> c_int {
+pub fn minus_one_on_failure(call: impl FnOnce() -> Result<c_int, Failure>) -> c_int {
     call().unwrap_or_else(|failure| errno::fail(failure.errno, -1))
 }
 
 /// For verbs that return null and set `errno`.
-fn null_on_failure<T>(call: impl FnOnce() -> Result<*mut T, Failure>) -> *mut T {
+pub fn null_on_failure<T>(call: impl FnOnce() -> Result<*mut T, Failure>) -> *mut T {
     call().unwrap_or_else(|failure| errno::fail(failure.errno, std::ptr::null_mut()))
 }
 
-fn unsupported(what: &str) -> Failure {
+pub fn unsupported(what: &str) -> Failure {
     Failure::new(libc::EOPNOTSUPP, format!("{what} is not supported"))
 }
 
-fn require(valid: bool, otherwise: &str) -> Result<(), Failure> {
+pub fn require(valid: bool, otherwise: &str) -> Result<(), Failure> {
     if valid { Ok(()) } else { Err(Failure::invalid(otherwise)) }
 }
 
@@ -56,7 +57,7 @@ fn require(valid: bool, otherwise: &str) -> Result<(), Failure> {
 ///
 /// # Safety
 /// `pointer` is null or valid, and nothing else uses its target during the call.
-unsafe fn argument<'a, T>(pointer: *mut T) -> Result<&'a mut T, Failure> {
+pub unsafe fn argument<'a, T>(pointer: *mut T) -> Result<&'a mut T, Failure> {
     // SAFETY: the caller's promise.
     unsafe { pointer.as_mut() }.ok_or_else(|| Failure::invalid("an argument is null"))
 }

@@ -64,13 +64,7 @@ impl Manager {
     }
 
     /// Ends a handshake with a REJ.
-    pub fn reject(
-        &mut self,
-        now: Time,
-        id: CommId,
-        reason: u16,
-        private_data: Padded<148>,
-    ) -> Result<(), WrongState> {
+    pub fn reject(&mut self, now: Time, id: CommId, rej: Rej) -> Result<(), WrongState> {
         use State::{RepReceived, RepSent, ReqReceived, ReqSent};
         let connection = self.in_state(id, &[ReqSent, ReqReceived, RepSent, RepReceived])?;
         let (subject, next) = match connection.state {
@@ -79,7 +73,7 @@ impl Manager {
             RepSent => (subject::OTHER, State::Timewait),
             _ => (subject::OTHER, State::Idle),
         };
-        let mut rej = Rej { subject, reason, private_data, ..Rej::default() };
+        let mut rej = Rej { subject, ..rej };
         if connection.state == ReqSent {
             // We do not know the peer's id, so it must find it by our GUID.
             let info = Padded::new(&self.guid.to_be_bytes()).unwrap_or_default();
@@ -135,7 +129,7 @@ impl Manager {
         let refusal = SidrRep { status: sidr_status::REJECTED, ..SidrRep::default() };
         let _ = self
             .disconnect(now, id)
-            .or_else(|_| self.reject(now, id, reason::CONSUMER, Padded::default()))
+            .or_else(|_| self.reject(now, id, Rej { reason: reason::CONSUMER, ..Rej::default() }))
             .or_else(|_| self.answer_lookup(now, id, refusal));
         match self.connections.get(id).map(|connection| Connection { orphan: true, ..connection }) {
             Some(orphan @ Connection { state: State::DreqSent | State::Timewait, .. }) => {

@@ -1,6 +1,6 @@
 //! What each end reports when a responder turns a request down.
 
-use softib_transport::AsyncEvent::{QpAccessError, QpRequestError};
+use softib_transport::AsyncEvent::QpAccessError;
 use softib_transport::Reaction::{FailReceive, Raise};
 use softib_transport::Status::{
     LocalLength, LocalProtection, RemoteAccess, RemoteInvalidRequest, RemoteOperation,

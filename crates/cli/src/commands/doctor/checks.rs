@@ -167,6 +167,7 @@ fn self_test(private: &Location) -> Finding {
     let choices = Choices {
         location: private.clone(),
         node: None,
+        address: None,
         devices: None,
         link: None,
         quiet: false,

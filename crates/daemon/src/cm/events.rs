@@ -1,0 +1,114 @@
+//! An rdma_cm event channel. Its descriptor is readable exactly while an event waits, because the
+//! events of an id that is destroyed or migrated are taken back out of the FIFO.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::os::fd::OwnedFd;
+
+use softib_adapter::control::{IdHandle, Notice};
+use softib_adapter::fabric::MemberId;
+
+/// Small, because taking one event back means writing all the others again.
+const FIFO_BYTES: usize = 32 * Notice::LENGTH;
+/// A write of up to PIPE_BUF bytes goes in whole or not at all.
+const NOTICES_PER_WRITE: usize = libc::PIPE_BUF / Notice::LENGTH;
+/// How many that have been read may be remembered before we look.
+const STALE_LIMIT: usize = 256;
+
+pub struct EventChannel {
+    pub member: MemberId,
+    fifo: OwnedFd,
+    /// What went into the FIFO, by serial number. The oldest may have been read.
+    written: VecDeque<(u64, Notice)>,
+    /// What has yet to go in.
+    waiting: BTreeMap<u64, Notice>,
+    /// The serial numbers in `waiting`, under each id that they concern.
+    index: BTreeSet<(IdHandle, u64)>,
+    last_serial: u64,
+}
+
+fn concerned(notice: &Notice) -> impl Iterator<Item = IdHandle> + use<> {
+    [notice.id].into_iter().chain(notice.listener)
+}
+
+impl EventChannel {
+    pub fn new(member: MemberId, fifo: OwnedFd) -> Self {
+        let _ = rustix::pipe::fcntl_setpipe_size(&fifo, FIFO_BYTES);
+        let (written, waiting, index) = Default::default();
+        Self { member, fifo, written, waiting, index, last_serial: 0 }
+    }
+
+    pub fn push(&mut self, notice: Notice) {
+        // Otherwise the FIFO is full, and tells us when it has room.
+        let has_room = self.waiting.is_empty();
+        self.last_serial += 1;
+        self.hold(self.last_serial, notice);
+        if has_room {
+            self.flush();
+        }
+    }
+
+    fn hold(&mut self, serial: u64, notice: Notice) {
+        self.index.extend(concerned(&notice).map(|id| (id, serial)));
+        self.waiting.insert(serial, notice);
+    }
+
+    fn release(&mut self, serial: u64) -> Option<Notice> {
+        let notice = self.waiting.remove(&serial)?;
+        concerned(&notice).for_each(|id| _ = self.index.remove(&(id, serial)));
+        Some(notice)
+    }
+
+    pub fn flush(&mut self) {
+        while !self.waiting.is_empty() {
+            let batch = self.waiting.iter_mut().take(NOTICES_PER_WRITE);
+            let (serials, records): (Vec<u64>, Vec<_>) =
+                batch.map(|(serial, notice)| (serial, notice.encode())).unzip();
+            if rustix::io::write(&self.fifo, records.as_flattened()).is_err() {
+                break;
+            }
+            for serial in serials {
+                let notice = self.release(serial);
+                self.written.extend(notice.map(|notice| (serial, notice)));
+            }
+        }
+        if self.written.len() > STALE_LIMIT {
+            self.forget_read(self.unread_bytes());
+        }
+    }
+
+    fn unread_bytes(&self) -> usize {
+        rustix::io::ioctl_fionread(&self.fifo).unwrap_or(0) as usize
+    }
+
+    fn forget_read(&mut self, unread_bytes: usize) {
+        self.written.drain(..self.written.len().saturating_sub(unread_bytes / Notice::LENGTH));
+    }
+
+    /// Takes back, in order, those unread events of an id that are `wanted`. A listener's events
+    /// are its requests.
+    pub fn withdraw(&mut self, id: IdHandle, wanted: impl Fn(&Notice) -> bool) -> Vec<Notice> {
+        let any_written = |channel: &Self| {
+            let mut written = channel.written.iter();
+            written.any(|(_, notice)| concerned(notice).any(|other| other == id) && wanted(notice))
+        };
+        if any_written(self) {
+            self.forget_read(self.unread_bytes());
+        }
+        let rewrite = any_written(self);
+        if rewrite {
+            // The program may be reading too: only what we get is still unread.
+            let mut records = vec![0; self.written.len() * Notice::LENGTH];
+            self.forget_read(rustix::io::read(&self.fifo, &mut records[..]).unwrap_or(0));
+            for (serial, notice) in std::mem::take(&mut self.written) {
+                self.hold(serial, notice);
+            }
+        }
+        let serials = self.index.range((id, 0)..=(id, u64::MAX)).map(|(_, serial)| *serial);
+        let serials: Vec<_> = serials.filter(|serial| wanted(&self.waiting[serial])).collect();
+        let withdrawn = serials.into_iter().filter_map(|serial| self.release(serial)).collect();
+        if rewrite {
+            self.flush();
+        }
+        withdrawn
+    }
+}

@@ -1,0 +1,172 @@
+//! The daemon's side of an `rdma_cm_id`.
+
+use std::net::IpAddr;
+
+use softib_adapter::control::{Failure, IdHandle, IdRoute, NewId, Place};
+use softib_adapter::fabric::MemberId;
+use softib_management::cm::{CommId, Terms};
+use softib_transport::{AddressVector, GlobalRoute, Link, Port, QpAttributes, QpType};
+use softib_wire::cm::Path;
+use softib_wire::{Endpoint, Gid, Host, Mtu, PortSpace, Psn};
+
+use crate::management::random;
+use crate::registry::Registry;
+
+/// About 0.5 s, as Linux has on RoCE. It is also the length of the timewait.
+const ACK_TIMEOUT: u8 = 17;
+/// 100 Gb/s, the port's speed.
+const RATE: u8 = 16;
+const ROCE_HOP_LIMIT: u8 = 64;
+/// What a REQ has for LIDs on RoCE.
+const PERMISSIVE_LID: u16 = 0xffff;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Idle,
+    Bound,
+    Listening,
+    AddressResolved,
+    RouteResolved,
+    /// From here on the communication manager has the state.
+    Connected(CommId),
+}
+
+pub struct Id {
+    pub member: MemberId,
+    pub channel: u32,
+    pub space: PortSpace,
+    pub qp_type: QpType,
+    pub phase: Phase,
+    pub type_of_service: u8,
+    pub reusable: bool,
+    /// `None` leaves it to the family.
+    pub family_only: Option<bool>,
+    pub ack_timeout: Option<u8>,
+    /// `None` for a wildcard.
+    pub adapter: Option<usize>,
+    pub local: Option<Endpoint>,
+    /// What its port is bound to. The id of a request has no port of its own.
+    pub bound: Option<Host>,
+    pub remote: Option<Endpoint>,
+    /// What an active id resolved, and the adapter that it led to.
+    pub destination: Option<(Place, usize)>,
+    pub path: Path,
+    pub mtu: Option<Mtu>,
+    /// The first that its QP expects.
+    pub psn: Psn,
+    pub terms: Option<Terms>,
+    /// From when it has connected or accepted.
+    pub qpn: Option<u32>,
+    pub interfaces: Vec<IpAddr>,
+    pub memberships: Vec<(u32, Gid)>,
+}
+
+impl Id {
+    pub fn new(member: MemberId, NewId { channel, space, qp_type }: NewId) -> Self {
+        Self {
+            member,
+            channel,
+            space,
+            qp_type,
+            phase: Phase::Idle,
+            type_of_service: 0,
+            reusable: false,
+            family_only: None,
+            ack_timeout: None,
+            adapter: None,
+            local: None,
+            bound: None,
+            remote: None,
+            destination: None,
+            path: Path::default(),
+            mtu: None,
+            psn: Psn::new(random()),
+            terms: None,
+            qpn: None,
+            interfaces: Vec::new(),
+            memberships: Vec::new(),
+        }
+    }
+
+    pub fn require(&self, phases: &[Phase]) -> Result<(), Failure> {
+        if phases.contains(&self.phase) { Ok(()) } else { Err(self.wrong_phase()) }
+    }
+
+    pub fn wrong_phase(&self) -> Failure {
+        Failure::invalid(format!("the id is in state {:?}", self.phase))
+    }
+
+    /// Its adapter and its communication id there.
+    pub fn connection(&self) -> Option<(usize, CommId)> {
+        let Phase::Connected(comm) = self.phase else { return None };
+        Some((self.adapter?, comm))
+    }
+
+    /// What its QP gets from this side alone.
+    pub fn own_attributes(&self, port: &Port) -> QpAttributes {
+        QpAttributes {
+            port: Port::NUMBER,
+            qkey: self.space.qkey(),
+            address: address_vector(port, &self.path),
+            rq_psn: self.psn,
+            timeout: self.path.ack_timeout,
+            ..QpAttributes::default()
+        }
+    }
+}
+
+pub fn path_between(own: &Port, peer: &Port, traffic_class: u8) -> Path {
+    let [local_gid, remote_gid] = match (own.link, own.ip_gid, peer.ip_gid) {
+        (Link::Roce, Some(ours), Some(theirs))
+            if ours.to_ipv4().is_some() == theirs.to_ipv4().is_some() =>
+        {
+            [ours, theirs]
+        }
+        _ => [own, peer].map(|port| Gid::link_local(port.guid)),
+    };
+    let roce = own.link == Link::Roce;
+    let [local_lid, remote_lid] = if roce { [PERMISSIVE_LID; 2] } else { [own.lid, peer.lid] };
+    Path {
+        local_lid,
+        remote_lid,
+        local_gid,
+        remote_gid,
+        rate: RATE,
+        traffic_class,
+        hop_limit: if roce { ROCE_HOP_LIMIT } else { 0 },
+        subnet_local: !roce,
+        ack_timeout: ACK_TIMEOUT,
+        ..Path::default()
+    }
+}
+
+/// How `port` sends along a path that starts there.
+pub fn address_vector(port: &Port, path: &Path) -> AddressVector {
+    let roce = port.link == Link::Roce;
+    let is_global = roce || path.hop_limit > 1 || path.remote_gid.is_multicast();
+    AddressVector {
+        global: is_global.then(|| GlobalRoute {
+            dgid: path.remote_gid,
+            flow_label: path.flow_label,
+            sgid_index: port.gid_index(path.local_gid).unwrap_or(0) as u8,
+            hop_limit: path.hop_limit,
+            traffic_class: path.traffic_class,
+        }),
+        dlid: if roce { 0 } else { path.remote_lid },
+        sl: path.sl,
+        source_path_bits: 0,
+        static_rate: path.rate,
+        port: Port::NUMBER,
+    }
+}
+
+impl Registry {
+    pub(super) fn route_of(&self, handle: IdHandle) -> IdRoute {
+        let Id { member, adapter, local, remote, mut path, mtu, .. } = self.cm.ids[&handle];
+        let known = self.members[&member].adapters.iter().position(|own| Some(*own) == adapter);
+        if path.local_lid == PERMISSIVE_LID {
+            (path.local_lid, path.remote_lid) = (0, 0);
+        }
+        IdRoute { adapter: known.map(|index| index as u32), local, remote, path, mtu }
+    }
+}

@@ -1,0 +1,248 @@
+//! Turns the communication manager's events into those of rdma_cm ids.
+
+use softib_adapter::control::{Detail, IdHandle, NewId, Notice, NoticeKind, Offer};
+use softib_management::cm::{CmEvent, CommId, Terms};
+use softib_transport::{QpType, limits};
+use softib_wire::cm::{Rej, Rep, Req, SidrRep, SidrReq, reason, sidr_status, transport};
+use softib_wire::{Endpoint, Gid, Host, IpHeader, Mtu, Padded, PortSpace};
+
+use super::id::{Id, Phase, address_vector, path_between};
+use crate::registry::Registry;
+
+/// The additional information of a REJ that no program caused.
+const MISMATCH: &str = "that port's listener is for another address, family, device or QP type";
+
+/// What a REQ and a SIDR_REQ have in common.
+struct Request<'a> {
+    adapter: usize,
+    comm: CommId,
+    service_id: u64,
+    qp_type: QpType,
+    /// The requester's and ours, for ids that are addressed by GID.
+    gids: [Gid; 2],
+    private_data: &'a [u8],
+}
+
+impl Registry {
+    pub fn on_cm_event(&mut self, adapter: usize, comm: CommId, event: CmEvent) {
+        // As on Linux, a request that ends before it is accepted has no event: the accept fails.
+        let has_offered = |handle: &IdHandle| self.cm.ids[handle].qpn.is_some();
+        let handle = self.cm.connections.get(&(adapter, comm)).copied().filter(has_offered);
+        let notice = match (event, handle) {
+            (CmEvent::Request(req, options), _) => {
+                return self.on_req(adapter, comm, &req, options);
+            }
+            (CmEvent::Lookup(request), _) => return self.on_lookup(adapter, comm, &request),
+            (_, None) => return,
+            (CmEvent::Reply(rep, options), Some(handle)) => self.on_rep(handle, &rep, options),
+            (CmEvent::LookupReply(reply), Some(handle)) => self.on_lookup_reply(handle, &reply),
+            (CmEvent::Established, Some(handle)) => Notice::new(handle, NoticeKind::Established),
+            (CmEvent::Disconnected, Some(handle)) => Notice::new(handle, NoticeKind::Disconnected),
+            (CmEvent::TimewaitExit, Some(handle)) => Notice::new(handle, NoticeKind::TimewaitExit),
+            (CmEvent::Rejected(rej), Some(handle)) => {
+                let offer = Offer { private_data: rej.private_data.0.to_vec(), ..Offer::default() };
+                let why = match rej.info.0.starts_with(MISMATCH.as_bytes()) {
+                    true => MISMATCH.into(),
+                    false => self.describe_rejection(handle, rej.reason),
+                };
+                let failed = self.failure(handle, NoticeKind::Rejected, rej.reason.into(), &why);
+                Notice { detail: Detail::Offer(offer), ..failed }
+            }
+            (CmEvent::TimedOut, Some(handle)) => {
+                let why = "the program there never answered: does it read its event channel?";
+                self.failure(handle, NoticeKind::Unreachable, -libc::ETIMEDOUT, why)
+            }
+        };
+        self.cm.notify(notice);
+    }
+
+    fn failure(&self, handle: IdHandle, kind: NoticeKind, status: i32, why: &str) -> Notice {
+        let id = &self.cm.ids[&handle];
+        let direction = if id.destination.is_some() { "to" } else { "from" };
+        let peer = id.remote.map(|remote| remote.to_string()).unwrap_or_default();
+        let cause = format!("connection {direction} {peer} failed: {why}");
+        Notice { status, cause, ..Notice::new(handle, kind) }
+    }
+
+    fn describe_rejection(&self, handle: IdHandle, reason: u16) -> String {
+        let id = &self.cm.ids[&handle];
+        match reason {
+            reason::INVALID_SERVICE_ID => {
+                let node =
+                    id.destination.map_or("", |(_, target)| &self.subnet.adapters[target].node);
+                let (qp_type, space) = (id.qp_type, id.space);
+                format!("nothing on node {node} listens there for {qp_type} in port space {space}")
+            }
+            reason::CONSUMER => "the peer rejected it, destroyed its id or has ended".into(),
+            reason::TIMEOUT => {
+                "the peer destroyed its id, or ended, before it had an answer".into()
+            }
+            reason::STALE_CONNECTION => {
+                "one of the two QP numbers is still in another connection".into()
+            }
+            reason::VENDOR_OPTION => "the peer does not support the ECE options".into(),
+            _ => format!("rejected with reason {reason}"),
+        }
+    }
+
+    /// Makes the id for a request that a listener wants. Gives its event and the private data that
+    /// is the program's.
+    fn admit(&mut self, request: &Request) -> Option<(Notice, Vec<u8>)> {
+        let Request { adapter, comm, qp_type, private_data, .. } = *request;
+        let (space, port) = PortSpace::of_service(request.service_id)?;
+        let by_ip = IpHeader::parse(private_data).and_then(|header| header.ends());
+        let by_ip = by_ip.map(|(remote, host)| (remote, host, IpHeader::LENGTH));
+        let [theirs, ours] = request.gids.map(Host::Gid);
+        let by_gid = (Endpoint { host: theirs, port: 0 }, ours, 0);
+        let node = &self.subnet.adapters[adapter].node;
+        let (listener, local, remote, header) =
+            by_ip.into_iter().chain([by_gid]).find_map(|(remote, host, header)| {
+                let local = Endpoint { host, port };
+                Some((self.listener(node, space, local)?, local, remote, header))
+            })?;
+        let parent = &self.cm.ids[&listener];
+        let reachable = parent.adapter.is_none_or(|bound| bound == adapter)
+            && self.members[&parent.member].adapters.contains(&adapter);
+        if !reachable || parent.qp_type != qp_type || self.cm.ids.len() >= limits::CM_IDS as usize {
+            return None;
+        }
+
+        let id = Id {
+            phase: Phase::Connected(comm),
+            adapter: Some(adapter),
+            local: Some(local),
+            remote: Some(remote),
+            type_of_service: parent.type_of_service,
+            ..Id::new(parent.member, NewId { channel: parent.channel, space, qp_type })
+        };
+        let cm = &mut self.cm;
+        let mut handles = (1..).map(|step| IdHandle(cm.last_request.wrapping_add(step).into()));
+        let handle = handles.find(|handle| !cm.ids.contains_key(handle))?;
+        cm.last_request = handle.0 as u32;
+        cm.ids.insert(handle, id);
+        cm.connections.insert((adapter, comm), handle);
+        let notice = Notice::new(handle, NoticeKind::ConnectRequest);
+        Some((Notice { listener: Some(listener), ..notice }, private_data[header..].to_vec()))
+    }
+
+    /// As on Linux, reason 8 is only for a port that has no listener at all.
+    fn refusal(&self, request: &Request) -> Rej {
+        let bindings = self.cm.bindings.get(&self.subnet.adapters[request.adapter].node);
+        let service = bindings.zip(PortSpace::of_service(request.service_id));
+        if !service.is_some_and(|(bindings, (space, port))| bindings.is_served(space, port)) {
+            return Rej { reason: reason::INVALID_SERVICE_ID, ..Rej::default() };
+        }
+        let (info, info_length) = (Padded::new(MISMATCH.as_bytes()), MISMATCH.len() as u8);
+        Rej {
+            reason: reason::CONSUMER,
+            info: info.unwrap_or_default(),
+            info_length,
+            ..Rej::default()
+        }
+    }
+
+    fn on_req(&mut self, adapter: usize, comm: CommId, req: &Req, vendor_options: u32) {
+        let (port, path) = (self.subnet.port(adapter), req.primary.reversed());
+        let request = Request {
+            adapter,
+            comm,
+            service_id: req.service_id,
+            qp_type: if req.transport == transport::UC { QpType::Uc } else { QpType::Rc },
+            gids: [path.remote_gid, path.local_gid],
+            private_data: &req.private_data.0,
+        };
+        let admitted = match port.gid_index(path.local_gid) {
+            Some(_) => self.admit(&request).ok_or_else(|| self.refusal(&request)),
+            None => Err(Rej { reason: reason::INVALID_GID, ..Rej::default() }),
+        };
+        let (notice, private_data) = match admitted {
+            Ok(admitted) => admitted,
+            Err(rej) => {
+                let (now, manager) = (self.managers.now(), self.manager(adapter));
+                let _ = manager.reject(now, comm, rej);
+                return manager.destroy(now, comm);
+            }
+        };
+        let id = self.cm.id(notice.id);
+        (id.path, id.mtu) = (path, Mtu::from_code(req.mtu.into()));
+        id.terms = Some(Terms::requested(req, id.own_attributes(&port)));
+        let offer = Offer {
+            qpn: req.qpn,
+            responder_resources: req.initiator_depth,
+            initiator_depth: req.responder_resources,
+            flow_control: req.flow_control,
+            retry_count: req.retry_count,
+            rnr_retry: req.rnr_retry,
+            srq: req.srq,
+            vendor_id: req.vendor_id,
+            vendor_options,
+            private_data,
+        };
+        let route = Some(self.route_of(notice.id));
+        self.cm.notify(Notice { route, detail: Detail::Offer(offer), ..notice });
+    }
+
+    fn on_lookup(&mut self, adapter: usize, comm: CommId, lookup: &SidrReq) {
+        let port = self.subnet.port(adapter);
+        let own = path_between(&port, &port, 0).local_gid;
+        let request = Request {
+            adapter,
+            comm,
+            service_id: lookup.service_id,
+            qp_type: QpType::Ud,
+            // A lookup does not say which GID it comes from.
+            gids: [Gid::default(), own],
+            private_data: &lookup.private_data.0,
+        };
+        let Some((notice, private_data)) = self.admit(&request) else {
+            let (now, manager) = (self.managers.now(), self.manager(adapter));
+            let reply = SidrRep { status: sidr_status::UNSUPPORTED, ..SidrRep::default() };
+            let _ = manager.answer_lookup(now, comm, reply);
+            return manager.destroy(now, comm);
+        };
+        self.cm.id(notice.id).path.local_gid = own;
+        let detail = Detail::Offer(Offer { private_data, ..Offer::default() });
+        self.cm.notify(Notice { route: Some(self.route_of(notice.id)), detail, ..notice });
+    }
+
+    fn on_rep(&mut self, handle: IdHandle, rep: &Rep, vendor_options: u32) -> Notice {
+        let id = self.cm.id(handle);
+        id.terms = id.terms.map(|terms| terms.replied(rep));
+        let offer = Offer {
+            qpn: rep.qpn,
+            responder_resources: rep.initiator_depth,
+            initiator_depth: rep.responder_resources,
+            flow_control: rep.flow_control,
+            retry_count: 0,
+            rnr_retry: rep.rnr_retry,
+            srq: rep.srq,
+            vendor_id: rep.vendor_id(),
+            vendor_options,
+            private_data: rep.private_data.0.to_vec(),
+        };
+        let notice = self.notice_with_route(handle, NoticeKind::ConnectResponse);
+        Notice { detail: Detail::Offer(offer), ..notice }
+    }
+
+    fn on_lookup_reply(&self, handle: IdHandle, reply: &SidrRep) -> Notice {
+        let id = &self.cm.ids[&handle];
+        let address =
+            id.adapter.map(|adapter| address_vector(&self.subnet.port(adapter), &id.path));
+        let detail = Detail::Service {
+            address: address.unwrap_or_default(),
+            qpn: reply.qpn,
+            qkey: reply.qkey,
+            private_data: reply.private_data.0.to_vec(),
+        };
+        let unreachable = |like| {
+            let why = self.describe_rejection(handle, like);
+            self.failure(handle, NoticeKind::Unreachable, reply.status.into(), &why)
+        };
+        let notice = match reply.status {
+            sidr_status::SUCCESS => self.notice_with_route(handle, NoticeKind::Established),
+            sidr_status::UNSUPPORTED => unreachable(reason::INVALID_SERVICE_ID),
+            _ => unreachable(reason::CONSUMER),
+        };
+        Notice { detail, ..notice }
+    }
+}

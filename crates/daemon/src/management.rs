@@ -1,0 +1,116 @@
+//! Each adapter's QP0 and QP1, and the switch that carries MADs between them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use softib_management::mad::{Address, Counters, Datagram, PortAddress};
+use softib_management::{Event, Manager, Time};
+use softib_transport::{Link, Port};
+use softib_wire::mad::GSI_QPN;
+
+use crate::registry::Registry;
+use crate::timers::Timer;
+
+pub struct Managers {
+    /// By adapter, from its first use.
+    managers: BTreeMap<usize, Manager>,
+    /// Those that may have something to send or to report.
+    busy: BTreeSet<usize>,
+    origin: Instant,
+}
+
+impl Default for Managers {
+    fn default() -> Self {
+        Self { managers: BTreeMap::new(), busy: BTreeSet::new(), origin: Instant::now() }
+    }
+}
+
+impl Managers {
+    pub fn now(&self) -> Time {
+        self.origin.elapsed()
+    }
+
+    pub fn get(&self, adapter: usize) -> Option<&Manager> {
+        self.managers.get(&adapter)
+    }
+
+    pub fn counters(&self, adapter: usize) -> Counters {
+        self.get(adapter).map(|manager| manager.mads.counters).unwrap_or_default()
+    }
+
+    pub fn ids(&self) -> usize {
+        self.managers.values().map(Manager::ids).sum()
+    }
+}
+
+/// How a MAD names a port.
+pub fn address_of(port: &Port) -> PortAddress {
+    match (port.link, port.ip_gid) {
+        (Link::Roce, Some(gid)) => PortAddress::Gid(gid, port.guid),
+        _ => PortAddress::Lid(port.lid),
+    }
+}
+
+impl Registry {
+    pub fn manager(&mut self, adapter: usize) -> &mut Manager {
+        let guid = self.subnet.port(adapter).guid;
+        self.managers.busy.insert(adapter);
+        self.managers.managers.entry(adapter).or_insert_with(|| Manager::new(guid, random()))
+    }
+
+    /// Hands a datagram from QP `source_qpn` of one adapter to QP0 or QP1 of another.
+    pub fn deliver_mad(
+        &mut self,
+        (source, source_qpn): (usize, u32),
+        to: (usize, u32),
+        mad: &[u8],
+    ) {
+        let from = Address { port: address_of(&self.subnet.port(source)), qpn: source_qpn };
+        let now = self.managers.now();
+        self.manager(to.0).mads.handle_datagram(now, to.1, from, mad);
+    }
+
+    /// Carries MADs and events until all ports are quiet.
+    pub fn run_managers(&mut self) {
+        while let Some(adapter) = self.managers.busy.pop_first() {
+            let now = self.managers.now();
+            let Some(manager) = self.managers.managers.get_mut(&adapter) else { continue };
+            match manager.poll_event(now) {
+                Some(Event::Cm(id, event)) => self.on_cm_event(adapter, id, event),
+                // The communication manager is the only agent.
+                Some(Event::Mad(_)) => {}
+                None => match manager.mads.poll_transmit(now) {
+                    Some(datagram) => self.switch(adapter, &datagram),
+                    None => {
+                        if let Some(deadline) = manager.next_deadline() {
+                            self.timers.set(Timer::Manager(adapter), deadline.saturating_sub(now));
+                        }
+                        continue;
+                    }
+                },
+            }
+            self.managers.busy.insert(adapter);
+        }
+    }
+
+    /// A MAD for no port, or for a program's own QP, is lost.
+    fn switch(&mut self, source: usize, datagram: &Datagram) {
+        let Datagram { qpn, peer, mad } = datagram;
+        let target = self.subnet.find(|port| address_of(port) == peer.port);
+        if let Some(target) = target.filter(|_| peer.qpn <= GSI_QPN) {
+            self.deliver_mad((source, *qpn), (target, peer.qpn), mad);
+        }
+    }
+
+    pub fn manager_timeout(&mut self, adapter: usize) {
+        let now = self.managers.now();
+        if self.managers.get(adapter).is_some() {
+            self.manager(adapter).handle_timeout(now);
+        }
+    }
+}
+
+pub fn random() -> u32 {
+    use std::hash::{BuildHasher, RandomState};
+    RandomState::new().hash_one(()) as u32
+}

@@ -1,0 +1,156 @@
+//! Binding, listening and resolving, and the route that the program sees.
+
+use std::ffi::c_int;
+
+use libc::sockaddr;
+use softib_abi::*;
+use softib_adapter::control::{Failure, IdRequest, IdRoute, Reply};
+use softib_transport::Port;
+use softib_wire::DEFAULT_PKEY;
+
+use super::id::Id;
+use super::sockaddr::Address;
+use super::{devices, zero_on_success};
+
+/// What fits a call, and far more than a machine has.
+const MOST_INTERFACES: usize = 2048;
+/// A path record's selector for "this very value".
+const EXACTLY: u8 = 2;
+
+impl Id {
+    pub fn show_route(&self, route: &IdRoute) -> Result<(), Failure> {
+        let IdRoute { adapter, local, remote, path, mtu } = *route;
+        let unbound = adapter.filter(|_| self.public().verbs.is_null());
+        let device = unbound.map(|adapter| devices::open(self.attachment, adapter)).transpose()?;
+        let [sgid, dgid] = [path.local_gid, path.remote_gid].map(|gid| ibv_gid { raw: gid.0 });
+        let pkey = DEFAULT_PKEY.to_be();
+        self.update(|id| {
+            if let Some(device) = device {
+                (id.verbs, id.port_num) = (device.context, Port::NUMBER);
+                if id.pd.is_null() {
+                    id.pd = device.pd;
+                }
+            }
+            let ends = &mut id.route.addr;
+            let scope = Address(ends.src_storage).scope().max(Address(ends.dst_storage).scope());
+            for (storage, end) in [(&mut ends.src_storage, local), (&mut ends.dst_storage, remote)]
+            {
+                *storage = end.map_or(*storage, |end| Address::new(end, self.space, scope).0);
+            }
+            if adapter.is_some() {
+                ends.addr.ibaddr = rdma_ib_addr { sgid, dgid, pkey };
+            }
+            let Some(mtu) = mtu else { return };
+            let record = ibv_sa_path_rec {
+                dgid,
+                sgid,
+                dlid: path.remote_lid.to_be(),
+                slid: path.local_lid.to_be(),
+                flow_label: path.flow_label.to_be(),
+                hop_limit: path.hop_limit,
+                traffic_class: path.traffic_class,
+                reversible: 1,
+                numb_path: 1,
+                pkey,
+                sl: path.sl,
+                mtu_selector: EXACTLY,
+                mtu: mtu as u8,
+                rate_selector: EXACTLY,
+                rate: path.rate,
+                packet_life_time_selector: EXACTLY,
+                // The ACK timeout is twice the lifetime, and both are logarithms.
+                packet_life_time: path.ack_timeout.saturating_sub(1),
+                ..ibv_sa_path_rec::default()
+            };
+            // SAFETY: as for the id itself, the program does not use it during this event.
+            unsafe { self.path.get().write(record) };
+            (id.route.path_rec, id.route.num_paths) = (self.path.get(), 1);
+        });
+        Ok(())
+    }
+
+    fn call_for_route(&self, request: IdRequest) -> Result<IdRoute, Failure> {
+        match self.call(request)? {
+            Reply::Route(route) => Ok(route),
+            reply => Err(Failure::unexpected(&reply)),
+        }
+    }
+
+    pub fn bind(&self, address: Address) -> Result<(), Failure> {
+        let route = self.call_for_route(IdRequest::Bind(address.place(self.space)?))?;
+        self.update(|id| id.route.addr.src_storage = address.0);
+        self.show_route(&route)
+    }
+
+    pub fn resolve_address(
+        &self,
+        source: Option<Address>,
+        destination: Address,
+    ) -> Result<(), Failure> {
+        let request = IdRequest::ResolveAddress {
+            source: source.map(|source| source.place(self.space)).transpose()?,
+            destination: destination.place(self.space)?,
+        };
+        // Before the call, because another thread may have the event before it returns.
+        let before = self.public().route.addr.dst_storage;
+        self.update(|id| id.route.addr.dst_storage = destination.0);
+        self.call(request).inspect_err(|_| self.update(|id| id.route.addr.dst_storage = before))?;
+        self.complete()
+    }
+
+    pub fn resolve_route(&self) -> Result<(), Failure> {
+        self.call(IdRequest::ResolveRoute(None))?;
+        self.complete()
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_bind_addr(id: *mut rdma_cm_id, address: *const sockaddr) -> c_int {
+    // SAFETY: the caller passes an address.
+    zero_on_success(|| Id::live(id)?.bind(unsafe { Address::read(address) }?))
+}
+
+/// Requests beyond the backlog wait their turn. Linux drops them, to be sent again 4 s later.
+#[unsafe(no_mangle)]
+pub extern "C" fn rdma_listen(id: *mut rdma_cm_id, _backlog: c_int) -> c_int {
+    zero_on_success(|| {
+        let id = Id::live(id)?;
+        let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+        let interfaces =
+            interfaces.iter().map(if_addrs::Interface::ip).take(MOST_INTERFACES).collect();
+        id.show_route(&id.call_for_route(IdRequest::Listen { interfaces })?)
+    })
+}
+
+/// The daemon knows every address, so the timeout never matters.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_resolve_addr(
+    id: *mut rdma_cm_id,
+    source: *const sockaddr,
+    destination: *const sockaddr,
+    _timeout_ms: c_int,
+) -> c_int {
+    zero_on_success(|| {
+        // SAFETY: the caller passes addresses.
+        let (source, destination) =
+            unsafe { (Address::read_optional(source)?, Address::read(destination)?) };
+        Id::live(id)?.resolve_address(source, destination)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn rdma_resolve_route(id: *mut rdma_cm_id, _timeout_ms: c_int) -> c_int {
+    zero_on_success(|| Id::live(id)?.resolve_route())
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_get_src_port(id: *mut rdma_cm_id) -> u16 {
+    // SAFETY: the caller passes an id.
+    Address(unsafe { (*id).route.addr.src_storage }).endpoint().port.to_be()
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_get_dst_port(id: *mut rdma_cm_id) -> u16 {
+    // SAFETY: the caller passes an id.
+    Address(unsafe { (*id).route.addr.dst_storage }).endpoint().port.to_be()
+}

@@ -1,0 +1,273 @@
+//! Turning names into RDMA addresses.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr;
+
+use softib_abi::*;
+use softib_adapter::control::{Failure, IdRequest, NoticeKind};
+use softib_wire::{Endpoint, Host, PortSpace};
+
+use super::id::Id;
+use super::sockaddr::Address;
+use super::zero_on_success;
+use crate::errno;
+use crate::verbs::{argument, require, unsupported};
+
+/// Of newer headers: ask the subnet administrator.
+const RAI_SA: u32 = 1 << 4;
+
+/// An `rdma_addrinfo` that owns its parts.
+#[derive(Clone, Default)]
+pub struct Info {
+    pub flags: u32,
+    family: c_int,
+    pub qp_type: u32,
+    pub space: u32,
+    pub source: Option<Address>,
+    pub destination: Option<Address>,
+    pub route: Vec<u8>,
+    pub connect_data: Vec<u8>,
+}
+
+impl Info {
+    /// # Safety
+    /// Each pointer in `info` has the length given beside it.
+    pub unsafe fn read(info: &rdma_addrinfo) -> Result<Self, Failure> {
+        // SAFETY: the caller's promise.
+        let address = |pointer, length| unsafe {
+            Address::read_optional(if length == 0 { ptr::null() } else { pointer })
+        };
+        let bytes = |pointer: *mut c_void, length| match pointer.is_null() {
+            true => Vec::new(),
+            // SAFETY: the caller's promise.
+            false => unsafe { std::slice::from_raw_parts(pointer.cast(), length) }.to_vec(),
+        };
+        Ok(Self {
+            flags: info.ai_flags,
+            family: info.ai_family,
+            qp_type: info.ai_qp_type,
+            space: info.ai_port_space,
+            source: address(info.ai_src_addr, info.ai_src_len)?,
+            destination: address(info.ai_dst_addr, info.ai_dst_len)?,
+            route: bytes(info.ai_route, info.ai_route_len),
+            connect_data: bytes(info.ai_connect, info.ai_connect_len),
+        })
+    }
+
+    /// # Safety
+    /// `hints` is null, or as for [`Self::read`].
+    unsafe fn hinted(hints: *const rdma_addrinfo) -> Result<Self, Failure> {
+        // SAFETY: the caller's promise.
+        let hints = unsafe { hints.as_ref().map(|hints| Self::read(hints)) }.transpose()?;
+        // Routes and connection data come only from an address service, of which there is none.
+        Ok(Self { route: Vec::new(), connect_data: Vec::new(), ..hints.unwrap_or_default() })
+    }
+
+    /// Completes the hints. An error is `getaddrinfo`'s.
+    ///
+    /// # Safety
+    /// Both are null or C strings.
+    unsafe fn resolve(
+        mut self,
+        node: *const c_char,
+        service: *const c_char,
+    ) -> Result<Self, c_int> {
+        let datagram = match (self.qp_type, self.space) {
+            (IBV_QPT_UD, RDMA_PS_TCP) => return Err(libc::EAI_SOCKTYPE),
+            (0 | IBV_QPT_UD, RDMA_PS_UDP | RDMA_PS_IPOIB) | (IBV_QPT_UD, _) => true,
+            (_, RDMA_PS_UDP | RDMA_PS_IPOIB) => return Err(libc::EAI_SOCKTYPE),
+            _ => false,
+        };
+        if self.qp_type == 0 {
+            self.qp_type = if datagram { IBV_QPT_UD } else { IBV_QPT_RC };
+        }
+        if self.space == 0 {
+            self.space = if datagram { RDMA_PS_UDP } else { RDMA_PS_TCP };
+        }
+        if node.is_null() && service.is_null() {
+            return Ok(self);
+        }
+
+        let passive = self.flags & RAI_PASSIVE != 0;
+        // A GID is written as an IPv6 address.
+        let by_gid = self.family == AF_IB && self.flags & RAI_FAMILY != 0;
+        let numeric = by_gid || self.flags & RAI_NUMERICHOST != 0;
+        // SAFETY: zeroes are hints that ask for nothing.
+        let mut hints: libc::addrinfo = unsafe { std::mem::zeroed() };
+        hints.ai_flags = (c_int::from(passive) * libc::AI_PASSIVE)
+            | (c_int::from(numeric) * libc::AI_NUMERICHOST);
+        hints.ai_socktype = if datagram { libc::SOCK_DGRAM } else { libc::SOCK_STREAM };
+        hints.ai_family = match self.family {
+            AF_IB if by_gid => libc::AF_INET6,
+            AF_IB => libc::AF_UNSPEC,
+            family => family,
+        };
+        // SAFETY: the caller's promise.
+        let mut address = unsafe { look_up(node, service, &hints) }?;
+        if by_gid {
+            let Endpoint { host, port } = address.endpoint();
+            let space = PortSpace::from_code(self.space.into()).ok_or(libc::EAI_SERVICE)?;
+            address = Address::new(Endpoint { host: Host::Gid(host.to_gid()), port }, space, 0);
+        }
+        self.family = address.0.ss_family.into();
+        *if passive { &mut self.source } else { &mut self.destination } = Some(address);
+        Ok(self)
+    }
+
+    /// Programs replace its parts and splice such lists, so all of it is on the C heap.
+    fn to_c(&self) -> Result<*mut rdma_addrinfo, Failure> {
+        let address = |address: Option<Address>| {
+            address.map_or((ptr::null_mut(), 0), |address| {
+                (c_copy(&address.0, address.length()).cast(), address.length() as libc::socklen_t)
+            })
+        };
+        let ((ai_src_addr, ai_src_len), (ai_dst_addr, ai_dst_len)) =
+            (address(self.source), address(self.destination));
+        let info = rdma_addrinfo {
+            ai_flags: self.flags & RAI_PASSIVE,
+            ai_family: self.family,
+            ai_qp_type: self.qp_type,
+            ai_port_space: self.space,
+            ai_src_len,
+            ai_dst_len,
+            ai_src_addr,
+            ai_dst_addr,
+            ..rdma_addrinfo::default()
+        };
+        let lost = [(ai_src_addr, ai_src_len), (ai_dst_addr, ai_dst_len)]
+            .iter()
+            .any(|(pointer, length)| pointer.is_null() && *length > 0);
+        let copy = if lost { ptr::null_mut() } else { c_copy(&info, size_of_val(&info)) };
+        if copy.is_null() {
+            // SAFETY: nothing else has them.
+            unsafe { c_free(&[ai_src_addr.cast(), ai_dst_addr.cast()]) };
+            return Err(rustix::io::Errno::NOMEM.into());
+        }
+        Ok(copy)
+    }
+}
+
+/// Programs use only the first answer, so IPv4 wins: `localhost` then reaches a server on 0.0.0.0.
+///
+/// # Safety
+/// `node` and `service` are null or C strings.
+unsafe fn look_up(
+    node: *const c_char,
+    service: *const c_char,
+    hints: &libc::addrinfo,
+) -> Result<Address, c_int> {
+    let mut list = ptr::null_mut();
+    // SAFETY: the caller's promise; the list is libc's until it is freed.
+    unsafe {
+        match libc::getaddrinfo(node, service, hints, &mut list) {
+            0 => {}
+            error => return Err(error),
+        }
+        let answers = std::iter::successors(list.as_ref(), |answer| answer.ai_next.as_ref());
+        let best = answers.min_by_key(|answer| answer.ai_family != libc::AF_INET);
+        let address = best.and_then(|answer| Address::read(answer.ai_addr).ok());
+        libc::freeaddrinfo(list);
+        address.ok_or(libc::EAI_FAMILY)
+    }
+}
+
+/// The first `length` bytes of `value`, or null.
+fn c_copy<T>(value: &T, length: usize) -> *mut T {
+    // SAFETY: the copy is no longer than the value, and the block has room for all of that.
+    unsafe {
+        let block = libc::calloc(1, size_of::<T>());
+        if !block.is_null() {
+            block.copy_from(ptr::from_ref(value).cast(), length.min(size_of::<T>()));
+        }
+        block.cast()
+    }
+}
+
+/// By name, because a direct call would reach our own hook and miss a `free` in the executable.
+///
+/// # Safety
+/// Each is null or from the C heap, and is not used afterwards.
+unsafe fn c_free(blocks: &[*mut c_void]) {
+    const FREE: &CStr = c"free";
+    // SAFETY: `free` has this type, and the rest is the caller's promise.
+    unsafe {
+        let free: Option<unsafe extern "C" fn(*mut c_void)> =
+            std::mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, FREE.as_ptr()));
+        free.inspect(|free| blocks.iter().for_each(|block| free(*block)));
+    }
+}
+
+/// Returns 0, an `EAI_` code, or -1 with `errno` set.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_getaddrinfo(
+    node: *const c_char,
+    service: *const c_char,
+    hints: *const rdma_addrinfo,
+    out: *mut *mut rdma_addrinfo,
+) -> c_int {
+    crate::verbs::minus_one_on_failure(|| {
+        require(!(node.is_null() && service.is_null() && hints.is_null()), "nothing is asked")?;
+        // SAFETY: the caller passes valid arguments, of which the first three may be null.
+        let (out, resolved) =
+            unsafe { (argument(out)?, Info::hinted(hints)?.resolve(node, service)) };
+        resolved.map_or_else(Ok, |info| info.to_c().map(|info| *out = info).map(|()| 0))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_freeaddrinfo(mut list: *mut rdma_addrinfo) {
+    // SAFETY: the list and its parts are on the C heap, and this is their last use.
+    errno::preserved(|| unsafe {
+        while let Some(info) = list.as_ref().copied() {
+            c_free(&[
+                info.ai_src_addr.cast(),
+                info.ai_dst_addr.cast(),
+                info.ai_route,
+                info.ai_connect,
+            ]);
+            c_free(&[info.ai_src_canonname.cast(), info.ai_dst_canonname.cast(), list.cast()]);
+            list = info.ai_next;
+        }
+    });
+}
+
+/// The name is looked up during the call; the result comes as an event.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_resolve_addrinfo(
+    id: *mut rdma_cm_id,
+    node: *const c_char,
+    service: *const c_char,
+    hints: *const rdma_addrinfo,
+) -> c_int {
+    zero_on_success(|| {
+        require(!(node.is_null() && service.is_null() && hints.is_null()), "nothing is asked")?;
+        // SAFETY: the caller passes valid hints, or none.
+        let (id, hints) = (Id::live(id)?, unsafe { Info::hinted(hints) }?);
+        if hints.flags & RAI_SA != 0 {
+            return Err(unsupported("asking the subnet administrator"));
+        }
+        // SAFETY: the caller passes C strings, or null.
+        let resolved = unsafe { hints.resolve(node, service) };
+        let (kind, status) = match resolved {
+            Ok(_) => (NoticeKind::AddressInfoResolved, 0),
+            Err(_) => (NoticeKind::AddressInfoError, -libc::ENODATA),
+        };
+        id.private().resolved = resolved.ok();
+        id.call(IdRequest::Post { kind, status, argument: 0 })?;
+        id.complete()
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_query_addrinfo(
+    id: *mut rdma_cm_id,
+    out: *mut *mut rdma_addrinfo,
+) -> c_int {
+    zero_on_success(|| {
+        // SAFETY: the caller passes room for the result.
+        let (id, out) = (Id::live(id)?, unsafe { argument(out) }?);
+        let resolved = id.private().resolved.clone();
+        *out = resolved.ok_or(rustix::io::Errno::NOENT)?.to_c()?;
+        Ok(())
+    })
+}

@@ -1,0 +1,99 @@
+//! Event channels.
+
+use std::ffi::c_int;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+
+use softib_abi::rdma_event_channel;
+use softib_adapter::control::{Call, Failure, IdHandle, Notice, NoticeKind};
+
+use super::{last_failure, lock};
+use crate::errno;
+use crate::verbs::attachment::Attachment;
+use crate::verbs::null_on_failure;
+
+#[repr(C)]
+pub struct Channel {
+    public: rdma_event_channel,
+    pub attachment: &'static Attachment,
+    pub handle: u32,
+    _events: OwnedFd,
+    /// Once the daemon is gone: the ids that have yet to hear of it.
+    unaware: Mutex<Option<Vec<IdHandle>>>,
+}
+
+impl Channel {
+    #[expect(clippy::arc_with_non_send_sync, reason = "C shares it between threads")]
+    pub fn create() -> Result<Arc<Self>, Failure> {
+        let attachment = Attachment::get()?;
+        let (handle, events) =
+            attachment.session.create_with_descriptor(&Call::CreateEventChannel, |channel| {
+                Call::DestroyEventChannel { channel }
+            })?;
+        let public = rdma_event_channel { fd: events.as_raw_fd() };
+        let channel = Arc::new(Self {
+            public,
+            attachment,
+            handle,
+            _events: events,
+            unaware: Mutex::default(),
+        });
+        lock(&attachment.cm.tables).channels.insert(channel.pointer().addr(), channel.clone());
+        Ok(channel)
+    }
+
+    pub fn live(pointer: *mut rdma_event_channel) -> Result<Arc<Self>, Failure> {
+        let find = |attachment: &Attachment| {
+            lock(&attachment.cm.tables).channels.get(&pointer.addr()).cloned()
+        };
+        let unknown = || Failure::invalid("the event channel does not exist in this process");
+        Attachment::current().and_then(find).ok_or_else(unknown)
+    }
+
+    pub fn pointer(&self) -> *mut rdma_event_channel {
+        std::ptr::from_ref(self).cast_mut().cast()
+    }
+
+    /// The daemon destroys the ids that are left on it.
+    pub fn destroy(&self) {
+        lock(&self.attachment.cm.tables).channels.remove(&self.pointer().addr());
+        let _ =
+            self.attachment.session.destroy(&Call::DestroyEventChannel { channel: self.handle });
+    }
+
+    /// Blocks unless the program has made the descriptor non-blocking.
+    pub fn read(pointer: *mut rdma_event_channel) -> Result<Notice, Failure> {
+        // The read is a cancellation point, so nothing that needs dropping is held across it.
+        let events: c_int = Self::live(pointer)?.public.fd;
+        let mut record = [0; Notice::LENGTH];
+        // SAFETY: the buffer has the size given.
+        match unsafe { libc::read(events, record.as_mut_ptr().cast(), record.len()) } {
+            ..0 => Err(last_failure()),
+            0 => Self::live(pointer)?.next_removal(),
+            _ => Notice::decode(&record).ok_or_else(|| rustix::io::Errno::PROTO.into()),
+        }
+    }
+
+    fn next_removal(&self) -> Result<Notice, Failure> {
+        let ids_with_a_device = || {
+            let ids: Vec<_> = lock(&self.attachment.cm.tables).ids.values().cloned().collect();
+            let public = ids.iter().map(|id| (id.handle, id.public()));
+            let ours = public.filter(|(_, id)| id.channel == self.pointer() && !id.verbs.is_null());
+            ours.map(|(handle, _)| handle).collect()
+        };
+        let gone = "the fabric's daemon is gone, and with it the device";
+        let id = lock(&self.unaware).get_or_insert_with(ids_with_a_device).pop();
+        let id = id.ok_or_else(|| Failure::new(libc::ENODEV, gone))?;
+        Ok(Notice { cause: gone.into(), ..Notice::new(id, NoticeKind::DeviceRemoval) })
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel {
+    null_on_failure(|| Ok(Channel::create()?.pointer()))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
+    errno::preserved(|| Channel::live(channel).iter().for_each(|channel| channel.destroy()));
+}

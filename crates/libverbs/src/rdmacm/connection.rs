@@ -1,0 +1,172 @@
+//! Connecting, accepting, rejecting and disconnecting.
+
+use std::ffi::{c_int, c_void};
+
+use softib_abi::*;
+use softib_adapter::control::{Failure, IdRequest, Offer, Reply};
+use softib_transport::{QpState, QpType, limits};
+use softib_wire::cm::reason;
+
+use super::id::Id;
+use super::{explain, zero_on_success};
+use crate::verbs::qp_attributes::attributes_to_c;
+use crate::verbs::{argument, require};
+
+/// What a program gets that gives no parameters. For RNR it means "for ever".
+const DEFAULT_RETRIES: u8 = 7;
+
+/// # Safety
+/// `data` is null or has `length` bytes.
+unsafe fn private_data(data: *const c_void, length: u8) -> Vec<u8> {
+    // SAFETY: the caller's promise.
+    let bytes = (!data.is_null())
+        .then(|| unsafe { std::slice::from_raw_parts(data.cast(), length.into()) });
+    bytes.unwrap_or_default().to_vec()
+}
+
+impl Id {
+    /// `most` is what "as many as possible" means, for responder resources and initiator depth.
+    ///
+    /// # Safety
+    /// `given` is null or valid, and so is its private data.
+    unsafe fn offer(&self, given: *const rdma_conn_param, most: [u8; 2]) -> Result<Offer, Failure> {
+        // SAFETY: the caller's promise.
+        let (given, qp) = (unsafe { given.as_ref() }, self.qp().map(|qp| qp.public().qp_base));
+        require(!self.public().verbs.is_null(), "the id has no device")?;
+        require(
+            given.is_some() || qp.is_some() || self.qp_type != QpType::Rc,
+            "the id has no QP, and no parameters name one",
+        )?;
+        let param = given.copied().unwrap_or(rdma_conn_param {
+            responder_resources: RDMA_MAX_RESP_RES,
+            initiator_depth: RDMA_MAX_INIT_DEPTH,
+            retry_count: DEFAULT_RETRIES,
+            rnr_retry_count: DEFAULT_RETRIES,
+            ..rdma_conn_param::default()
+        });
+        let depth = |wanted, most: u8| match wanted {
+            RDMA_MAX_RESP_RES => Ok(most.min(limits::OUTSTANDING_READS)),
+            _ if wanted <= limits::OUTSTANDING_READS || self.qp_type != QpType::Rc => Ok(wanted),
+            _ => Err(Failure::invalid(format!(
+                "{wanted} outstanding READs exceed {}",
+                limits::OUTSTANDING_READS
+            ))),
+        };
+        let ece = self.private().local_ece;
+        Ok(Offer {
+            qpn: qp.map_or(param.qp_num, |qp| qp.qp_num),
+            responder_resources: depth(param.responder_resources, most[0])?,
+            initiator_depth: depth(param.initiator_depth, most[1])?,
+            flow_control: param.flow_control != 0,
+            retry_count: param.retry_count,
+            rnr_retry: param.rnr_retry_count,
+            srq: qp.map_or(param.srq != 0, |qp| !qp.srq.is_null()),
+            vendor_id: ece.vendor_id,
+            vendor_options: ece.options,
+            // SAFETY: the caller's promise.
+            private_data: unsafe { private_data(param.private_data, param.private_data_len) },
+        })
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_connect(id: *mut rdma_cm_id, param: *const rdma_conn_param) -> c_int {
+    zero_on_success(|| {
+        let id = Id::live(id)?;
+        // SAFETY: the caller passes valid parameters, or none.
+        let sent = unsafe { id.offer(param, [u8::MAX; 2]) }.and_then(|mut offer| {
+            offer.private_data.splice(..0, id.private().connect_data.iter().copied());
+            id.call(IdRequest::Connect(offer))
+        });
+        sent.inspect_err(|cause| explain(id.attachment, &format!("cannot connect: {cause}")))?;
+        id.complete()
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_accept(id: *mut rdma_cm_id, param: *const rdma_conn_param) -> c_int {
+    zero_on_success(|| {
+        let id = Id::live(id)?;
+        let requested = id.private().requested;
+        // SAFETY: the caller passes valid parameters, or none.
+        unsafe { id.offer(param, requested) }
+            .and_then(|offer| id.call_with_qp(|qp| IdRequest::Accept { offer, qp }))
+            .inspect_err(|cause| explain(id.attachment, &format!("cannot accept: {cause}")))?;
+        if id.qp_type == QpType::Ud { Ok(()) } else { id.complete() }
+    })
+}
+
+/// # Safety
+/// `data` is null or has `length` bytes.
+unsafe fn reject(id: *mut rdma_cm_id, reason: u16, data: *const c_void, length: u8) -> c_int {
+    // SAFETY: the caller's promise.
+    let private_data = unsafe { private_data(data, length) };
+    zero_on_success(|| Id::live(id)?.call(IdRequest::Reject { reason, private_data }).map(drop))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_reject(
+    id: *mut rdma_cm_id,
+    data: *const c_void,
+    length: u8,
+) -> c_int {
+    // SAFETY: the caller passes that much private data, or none.
+    unsafe { reject(id, reason::CONSUMER, data, length) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_reject_ece(
+    id: *mut rdma_cm_id,
+    data: *const c_void,
+    length: u8,
+) -> c_int {
+    // SAFETY: the caller passes that much private data, or none.
+    unsafe { reject(id, reason::VENDOR_OPTION, data, length) }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn rdma_establish(id: *mut rdma_cm_id) -> c_int {
+    zero_on_success(|| {
+        let id = Id::live(id)?;
+        require(id.public().qp.is_null(), "an id that has a QP establishes by itself")?;
+        id.call(IdRequest::Establish { qp: None }).map(drop)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn rdma_notify(id: *mut rdma_cm_id, event: u32) -> c_int {
+    zero_on_success(|| {
+        require(event == IBV_EVENT_COMM_EST, "only IBV_EVENT_COMM_EST concerns the CM")?;
+        Id::live(id)?.call(IdRequest::NotifyEstablished).map(drop)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn rdma_disconnect(id: *mut rdma_cm_id) -> c_int {
+    zero_on_success(|| {
+        let id = Id::live(id)?;
+        id.call_with_qp(|qp| IdRequest::Disconnect { qp })?;
+        id.complete()
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_init_qp_attr(
+    id: *mut rdma_cm_id,
+    attributes: *mut ibv_qp_attr,
+    mask: *mut c_int,
+) -> c_int {
+    zero_on_success(|| {
+        // SAFETY: the caller passes room for both.
+        let (attributes, mask) = unsafe { (argument(attributes)?, argument(mask)?) };
+        let state = QpState::from_code(attributes.qp_state).ok_or(rustix::io::Errno::INVAL)?;
+        match Id::live(id)?.call(IdRequest::Transition(state))? {
+            Reply::Transition(change) => {
+                *attributes = attributes_to_c(&change.attributes, false, ibv_qp_cap::default());
+                *mask = change.mask.bits() as c_int;
+                Ok(())
+            }
+            reply => Err(Failure::unexpected(&reply)),
+        }
+    })
+}

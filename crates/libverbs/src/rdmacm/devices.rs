@@ -1,0 +1,58 @@
+//! The open devices that all ids of a process share, each with its default PD.
+
+use std::ffi::c_int;
+use std::ptr;
+
+use softib_abi::{ibv_context, ibv_pd};
+use softib_adapter::control::Failure;
+
+use super::{created, lock};
+use crate::verbs::attachment::Attachment;
+use crate::verbs::device::{Context, ibv_open_device};
+use crate::verbs::memory::{Pd, ibv_alloc_pd};
+use crate::verbs::null_on_failure;
+use crate::verbs::object::Object;
+
+#[derive(Clone, Copy)]
+pub struct Opened {
+    pub context: *mut ibv_context,
+    pub pd: *mut ibv_pd,
+}
+
+/// They stay open for good. What the program has closed all the same is made again.
+pub fn open(attachment: &Attachment, index: u32) -> Result<Opened, Failure> {
+    let device = attachment.devices.get(index as usize).ok_or(rustix::io::Errno::NODEV)?;
+    let mut devices = lock(&attachment.cm.devices);
+    let opened =
+        devices.entry(index).or_insert(Opened { context: ptr::null_mut(), pd: ptr::null_mut() });
+    if Context::live(opened.context).is_err() {
+        // SAFETY: the device is the attachment's.
+        opened.context = created(unsafe { ibv_open_device(device.pointer()) })?;
+    }
+    if Object::<Pd>::live(opened.pd).is_err() {
+        opened.pd = created(ibv_alloc_pd(opened.context))?;
+    }
+    Ok(*opened)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_get_devices(count: *mut c_int) -> *mut *mut ibv_context {
+    let mut found = 0;
+    let list = null_on_failure(|| {
+        let attachment = Attachment::get()?;
+        let contexts =
+            (0..attachment.devices.len() as u32).map(|index| Ok(open(attachment, index)?.context));
+        let contexts: Vec<_> = contexts.collect::<Result<_, Failure>>()?;
+        found = contexts.len();
+        Ok(crate::verbs::list::terminated(contexts))
+    });
+    // SAFETY: `count` is null or valid.
+    unsafe { count.as_mut() }.into_iter().for_each(|count| *count = found as c_int);
+    list
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_free_devices(list: *mut *mut ibv_context) {
+    // SAFETY: it is null or came from `rdma_get_devices`.
+    unsafe { crate::verbs::list::free(list) }
+}

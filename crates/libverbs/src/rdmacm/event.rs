@@ -1,0 +1,261 @@
+//! Reading and acknowledging events, and what the library does about each before the program sees it.
+
+use std::ffi::c_int;
+use std::ptr;
+use std::sync::Arc;
+
+use softib_abi::*;
+use softib_adapter::control::{Detail, Failure, IdRequest, Notice, NoticeKind};
+use softib_transport::QpType;
+use softib_wire::MULTICAST_QPN;
+
+use super::channel::Channel;
+use super::id::{Id, discard};
+use super::{explain, lock, zero_on_success};
+use crate::verbs::address::address_to_c;
+use crate::verbs::attachment::Attachment;
+use crate::verbs::qp::ibv_modify_qp;
+use crate::verbs::{argument, require};
+
+#[repr(C)]
+struct Event {
+    public: rdma_cm_event,
+    /// What `private_data` points to.
+    private_data: Vec<u8>,
+    /// Cannot be destroyed until this is acknowledged. For a request it is the listener.
+    subject: Arc<Id>,
+}
+
+impl Event {
+    /// `None` if the id has been destroyed since.
+    fn of(attachment: &Attachment, notice: &Notice) -> Option<Box<Self>> {
+        let tables = lock(&attachment.cm.tables);
+        let subject = tables.handles.get(&notice.listener.unwrap_or(notice.id))?.clone();
+        subject.unacknowledged.add();
+        let public = rdma_cm_event { id: subject.pointer(), ..rdma_cm_event::default() };
+        Some(Box::new(Self { public, private_data: Vec::new(), subject }))
+    }
+
+    /// `None` for an event that the program does not see.
+    fn process(mut self: Box<Self>, mut notice: Notice) -> Option<Box<Self>> {
+        let id = match notice.listener {
+            Some(_) => self.take_request(&notice)?,
+            None => self.subject.clone(),
+        };
+        if let Some(Err(failure)) = notice.route.map(|route| id.show_route(&route)) {
+            let kind = match notice.kind {
+                NoticeKind::AddressResolved => NoticeKind::AddressError,
+                _ => NoticeKind::ConnectError,
+            };
+            notice = failed(notice, kind, failure);
+        }
+        match notice.kind {
+            NoticeKind::ConnectResponse if id.qp().is_some() => {
+                notice = match id.call_with_qp(|qp| IdRequest::Establish { qp }) {
+                    Ok(()) => Notice { kind: NoticeKind::Established, ..notice },
+                    Err(failure) => {
+                        id.private().failed = true;
+                        let cause = format!("the peer accepted, but cannot be answered: {failure}");
+                        failed(notice, NoticeKind::ConnectError, Failure { cause, ..failure })
+                    }
+                };
+            }
+            NoticeKind::Rejected | NoticeKind::Disconnected if id.private().failed => return None,
+            NoticeKind::Rejected => id.fail_qp(),
+            _ => {}
+        }
+        self.show(&id, notice).then_some(self)
+    }
+
+    fn take_request(&mut self, notice: &Notice) -> Option<Arc<Id>> {
+        let listener = &self.subject;
+        let id = Id::adopt(listener, notice.id).ok()?;
+        let routed = notice.route.map_or(Ok(()), |route| id.show_route(&route));
+        let ready = routed.and_then(|()| match listener.is_synchronous() {
+            true => id.migrate(ptr::null_mut()),
+            false => Ok(()),
+        });
+        if let Err(failure) = ready {
+            explain(id.attachment, &format!("a connection request was rejected: {failure}"));
+            id.destroy();
+            return None;
+        }
+        (self.public.id, self.public.listen_id) = (id.pointer(), listener.pointer());
+        Some(id)
+    }
+
+    /// False for the join of a group that has been left since.
+    fn show(&mut self, id: &Id, notice: Notice) -> bool {
+        let Notice { mut kind, mut status, detail, mut cause, .. } = notice;
+        let param = &mut self.public.param;
+        let mut keep = |bytes: Vec<u8>| {
+            self.private_data = bytes;
+            (self.private_data.as_ptr().cast(), self.private_data.len() as u8)
+        };
+        match detail {
+            Detail::None => {}
+            Detail::Offer(offer) => {
+                if kind != NoticeKind::Rejected {
+                    let mut private = id.private();
+                    private.requested = [offer.responder_resources, offer.initiator_depth];
+                    private.remote_ece.vendor_id = offer.vendor_id;
+                    private.remote_ece.options = offer.vendor_options;
+                }
+                let (private_data, private_data_len) = keep(offer.private_data);
+                // A datagram id reads `ud`, which starts with the same two fields.
+                param.conn = rdma_conn_param {
+                    private_data,
+                    private_data_len,
+                    responder_resources: offer.responder_resources,
+                    initiator_depth: offer.initiator_depth,
+                    flow_control: offer.flow_control.into(),
+                    retry_count: offer.retry_count,
+                    rnr_retry_count: offer.rnr_retry,
+                    srq: offer.srq.into(),
+                    qp_num: offer.qpn,
+                };
+            }
+            Detail::Service { address, qpn, qkey, private_data } => {
+                let ((private_data, private_data_len), ah_attr) =
+                    (keep(private_data), address_to_c(&address));
+                param.ud =
+                    rdma_ud_param { private_data, private_data_len, ah_attr, qp_num: qpn, qkey };
+            }
+            Detail::Group { address, qkey, membership } => {
+                let Some((context, attached)) = id.joined(membership, &address) else {
+                    return false;
+                };
+                if let Err(failure) = attached {
+                    (kind, status, cause) =
+                        (NoticeKind::MulticastError, -failure.errno, failure.cause);
+                }
+                let (ah_attr, qp_num) = (address_to_c(&address), MULTICAST_QPN);
+                param.ud = rdma_ud_param {
+                    private_data: context,
+                    private_data_len: 0,
+                    ah_attr,
+                    qp_num,
+                    qkey,
+                };
+            }
+            // SAFETY: newer headers have this as one more member of the union, which is larger.
+            Detail::Argument(argument) => unsafe {
+                ptr::from_mut(param).cast::<u64>().write_unaligned(argument)
+            },
+        }
+        (self.public.event, self.public.status) = (kind as u32, status);
+        explain(id.attachment, &cause);
+        true
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        self.subject.unacknowledged.subtract(1);
+    }
+}
+
+fn failed(notice: Notice, kind: NoticeKind, failure: Failure) -> Notice {
+    Notice { kind, status: -failure.errno, cause: failure.cause, ..notice }
+}
+
+pub fn next_event(channel: *mut rdma_event_channel) -> Result<*mut rdma_cm_event, Failure> {
+    loop {
+        let notice = Channel::read(channel)?;
+        let attachment = Attachment::current().ok_or(rustix::io::Errno::NODEV)?;
+        match Event::of(attachment, &notice) {
+            Some(event) => {
+                if let Some(event) = event.process(notice) {
+                    return Ok(Box::into_raw(event).cast());
+                }
+            }
+            // Its listener went just as we read it.
+            None if notice.listener.is_some() => discard(attachment, notice.id),
+            None => {}
+        }
+    }
+}
+
+/// What a synchronous call returns for its event.
+pub fn verdict(event: &rdma_cm_event) -> Result<(), Failure> {
+    let errno = match event.event {
+        RDMA_CM_EVENT_REJECTED => libc::ECONNREFUSED,
+        // A lookup's refusal has a status that is no errno.
+        RDMA_CM_EVENT_UNREACHABLE if event.status > 0 => libc::ECONNREFUSED,
+        RDMA_CM_EVENT_DEVICE_REMOVAL => libc::ENODEV,
+        _ => event.status.saturating_abs(),
+    };
+    if errno == 0 { Ok(()) } else { Err(Failure::new(errno, "the event reports a failure")) }
+}
+
+impl Id {
+    /// A synchronous id waits here for the event of its call, which stays in `event`.
+    pub fn complete(&self) -> Result<(), Failure> {
+        if !self.is_synchronous() {
+            return Ok(());
+        }
+        self.acknowledge_own_event();
+        let event = next_event(self.public().channel)?;
+        self.update(|public| public.event = event);
+        // SAFETY: it has just been made.
+        verdict(unsafe { &*event })
+    }
+
+    pub fn acknowledge_own_event(&self) {
+        let mut event = ptr::null_mut();
+        self.update(|public| std::mem::swap(&mut public.event, &mut event));
+        if !event.is_null() {
+            // SAFETY: we put it there. A program that takes it over clears the field.
+            unsafe { rdma_ack_cm_event(event) };
+        }
+    }
+
+    fn fail_qp(&self) {
+        let mut attributes = ibv_qp_attr { qp_state: IBV_QPS_ERR, ..ibv_qp_attr::default() };
+        if self.qp_type != QpType::Ud {
+            // SAFETY: the attributes are valid, and the QP is looked up.
+            crate::errno::preserved(|| unsafe {
+                ibv_modify_qp(self.public().qp, &mut attributes, IBV_QP_STATE as c_int)
+            });
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_get_cm_event(
+    channel: *mut rdma_event_channel,
+    out: *mut *mut rdma_cm_event,
+) -> c_int {
+    zero_on_success(|| {
+        // SAFETY: the caller passes room for the result.
+        let out = unsafe { argument(out) }?;
+        *out = next_event(channel)?;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> c_int {
+    zero_on_success(|| {
+        require(!event.is_null(), "the event is null")?;
+        // SAFETY: it came from `next_event`, and this is its last use.
+        drop(unsafe { Box::from_raw(event.cast::<Event>()) });
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn rdma_write_cm_event(
+    id: *mut rdma_cm_id,
+    event: u32,
+    status: c_int,
+    argument: u64,
+) -> c_int {
+    zero_on_success(|| {
+        let kind =
+            [NoticeKind::User, NoticeKind::Internal].into_iter().find(|kind| *kind as u32 == event);
+        let kind =
+            kind.ok_or_else(|| Failure::invalid("only RDMA_CM_EVENT_USER can be written"))?;
+        Id::live(id)?.call(IdRequest::Post { kind, status, argument }).map(drop)
+    })
+}

@@ -1,0 +1,265 @@
+//! Making, migrating and destroying ids, and calling the daemon about one.
+
+use std::cell::UnsafeCell;
+use std::ffi::{c_int, c_void};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use softib_abi::*;
+use softib_adapter::control::{Call, Failure, IdHandle, IdRequest, NewId, Reply};
+use softib_transport::QpType;
+use softib_wire::PortSpace;
+
+use super::channel::Channel;
+use super::multicast::Membership;
+use super::{lock, zero_on_success};
+use crate::verbs::attachment::Attachment;
+use crate::verbs::events::Unacknowledged;
+use crate::verbs::object::Object;
+use crate::verbs::qp::Qp;
+use crate::verbs::{argument, unsupported};
+
+#[repr(C)]
+pub struct Id {
+    /// The program reads it, and writes to some fields.
+    public: UnsafeCell<rdma_cm_id>,
+    /// What `route.path_rec` points to.
+    pub path: UnsafeCell<ibv_sa_path_rec>,
+    pub attachment: &'static Attachment,
+    pub handle: IdHandle,
+    pub space: PortSpace,
+    pub qp_type: QpType,
+    pub unacknowledged: Unacknowledged,
+    private: Mutex<Private>,
+}
+
+#[derive(Default)]
+pub struct Private {
+    channel: u32,
+    /// The channel of a synchronous id, which is its own.
+    own_channel: Option<Arc<Channel>>,
+    known_to_daemon: bool,
+    /// The program has had CONNECT_ERROR, and gets no further news of the connection.
+    pub failed: bool,
+    /// What the REQ asked of us: responder resources and initiator depth.
+    pub requested: [u8; 2],
+    pub local_ece: ibv_ece,
+    pub remote_ece: ibv_ece,
+    /// From `rdma_create_ep`: for the QPs of a listener's requests.
+    pub template: Option<ibv_qp_init_attr>,
+    /// From `rdma_create_ep`: what goes before the private data.
+    pub connect_data: Vec<u8>,
+    pub memberships: Vec<Membership>,
+    pub last_membership: u32,
+    /// From `rdma_resolve_addrinfo`.
+    pub resolved: Option<super::addrinfo::Info>,
+}
+
+impl Id {
+    /// With no channel it is synchronous.
+    pub fn create(
+        channel: *mut rdma_event_channel,
+        context: *mut c_void,
+        space: u32,
+        qp_type: Option<u32>,
+    ) -> Result<Arc<Self>, Failure> {
+        let space = PortSpace::from_code(space.into())
+            .ok_or_else(|| Failure::invalid("unknown port space"))?;
+        let qp_type = match (space, qp_type) {
+            (PortSpace::Udp | PortSpace::Ipoib, _) => QpType::Ud,
+            (PortSpace::Ib, Some(code)) => {
+                QpType::from_code(code).ok_or_else(|| unsupported("this type of QP"))?
+            }
+            (PortSpace::Tcp | PortSpace::Ib, _) => QpType::Rc,
+        };
+        let synchronous = channel.is_null();
+        let channel = if synchronous { Channel::create()? } else { Channel::live(channel)? };
+        let (attachment, mut tables) = (channel.attachment, lock(&channel.attachment.cm.tables));
+        let handle = loop {
+            tables.last_number = tables.last_number.wrapping_add(1);
+            let handle = IdHandle::of_member(attachment.session.welcome.member, tables.last_number);
+            if !tables.handles.contains_key(&handle) {
+                break handle;
+            }
+        };
+        drop(tables);
+        let id = Self::register(&channel, handle, (space, qp_type), context);
+        id.private().own_channel = synchronous.then_some(channel);
+        Ok(id)
+    }
+
+    /// The id of a request, which the daemon has made.
+    pub fn adopt(listener: &Self, handle: IdHandle) -> Result<Arc<Self>, Failure> {
+        let rdma_cm_id { channel, context, .. } = listener.public();
+        let kind = (listener.space, listener.qp_type);
+        let id = Self::register(&*Channel::live(channel)?, handle, kind, context);
+        id.private().known_to_daemon = true;
+        Ok(id)
+    }
+
+    #[expect(clippy::arc_with_non_send_sync, reason = "C shares it between threads")]
+    fn register(
+        channel: &Channel,
+        handle: IdHandle,
+        (space, qp_type): (PortSpace, QpType),
+        context: *mut c_void,
+    ) -> Arc<Self> {
+        let public = rdma_cm_id {
+            channel: channel.pointer(),
+            context,
+            ps: space as u32,
+            qp_type: qp_type as u32,
+            ..rdma_cm_id::default()
+        };
+        let id = Arc::new(Self {
+            public: UnsafeCell::new(public),
+            path: UnsafeCell::default(),
+            attachment: channel.attachment,
+            handle,
+            space,
+            qp_type,
+            unacknowledged: Unacknowledged::default(),
+            private: Mutex::new(Private { channel: channel.handle, ..Private::default() }),
+        });
+        let mut tables = lock(&channel.attachment.cm.tables);
+        tables.ids.insert(id.pointer().addr(), id.clone());
+        tables.handles.insert(handle, id.clone());
+        id
+    }
+
+    pub fn live(pointer: *mut rdma_cm_id) -> Result<Arc<Self>, Failure> {
+        let find =
+            |attachment: &Attachment| lock(&attachment.cm.tables).ids.get(&pointer.addr()).cloned();
+        let unknown = || Failure::invalid("the id does not exist in this process");
+        Attachment::current().and_then(find).ok_or_else(unknown)
+    }
+
+    pub fn pointer(&self) -> *mut rdma_cm_id {
+        self.public.get()
+    }
+
+    pub fn public(&self) -> rdma_cm_id {
+        // SAFETY: it is plain data, which lives as long as `self`.
+        unsafe { *self.public.get() }
+    }
+
+    pub fn update(&self, change: impl FnOnce(&mut rdma_cm_id)) {
+        // SAFETY: as in librdmacm, the program leaves alone the fields that a call or event sets.
+        change(unsafe { &mut *self.public.get() });
+    }
+
+    pub fn private(&self) -> MutexGuard<'_, Private> {
+        lock(&self.private)
+    }
+
+    pub fn is_synchronous(&self) -> bool {
+        self.private().own_channel.is_some()
+    }
+
+    fn as_call(&self, request: IdRequest) -> Call {
+        let mut private = self.private();
+        private.known_to_daemon = true;
+        let new = NewId { channel: private.channel, space: self.space, qp_type: self.qp_type };
+        Call::Id { id: self.handle, new: Some(new), request }
+    }
+
+    pub fn call(&self, request: IdRequest) -> Result<Reply, Failure> {
+        self.attachment.session.call(&self.as_call(request)).map_err(without_device)
+    }
+
+    /// The id's QP, unless the program has none or has destroyed it behind our back.
+    pub fn qp(&self) -> Option<&Object<Qp>> {
+        Object::<Qp>::live(self.public().qp).ok()
+    }
+
+    /// For a request in which the daemon also modifies the id's QP, if it has one.
+    pub fn call_with_qp(
+        &self,
+        request: impl FnOnce(Option<u32>) -> IdRequest,
+    ) -> Result<(), Failure> {
+        let Some(qp) = self.qp() else { return self.call(request(None)).map(drop) };
+        let call = self.as_call(request(Some(qp.handle)));
+        let show = |state| qp.update(|public| public.qp_base.state = state as u32);
+        qp.queues.clone().modify_by(&call, show).map_err(without_device)
+    }
+
+    /// With no channel it becomes synchronous.
+    pub fn migrate(&self, channel: *mut rdma_event_channel) -> Result<(), Failure> {
+        let synchronous = channel.is_null();
+        if synchronous && self.is_synchronous() {
+            return Err(Failure::invalid("the id is synchronous already"));
+        }
+        let channel = if synchronous { Channel::create()? } else { Channel::live(channel)? };
+        if self.private().known_to_daemon {
+            let moved = self.call(IdRequest::Migrate { channel: channel.handle });
+            if moved.is_err() && synchronous {
+                channel.destroy();
+            }
+            moved?;
+        }
+        self.update(|public| public.channel = channel.pointer());
+        let mut private = self.private();
+        private.channel = channel.handle;
+        let old = std::mem::replace(&mut private.own_channel, synchronous.then_some(channel));
+        drop(private);
+        old.inspect(|old| old.destroy());
+        Ok(())
+    }
+
+    pub fn destroy(&self) {
+        self.leave_all_groups();
+        // From here on a thread that reads one of its events drops it.
+        let mut tables = lock(&self.attachment.cm.tables);
+        tables.handles.remove(&self.handle);
+        tables.ids.remove(&self.pointer().addr());
+        drop(tables);
+        let known = self.private().known_to_daemon;
+        if known {
+            discard(self.attachment, self.handle);
+        }
+        self.acknowledge_own_event();
+        self.unacknowledged.wait();
+        let own_channel = self.private().own_channel.take();
+        own_channel.inspect(|channel| channel.destroy());
+    }
+}
+
+/// Destroys the daemon's side of an id. That is gone already if its channel or the daemon is.
+pub fn discard(attachment: &Attachment, id: IdHandle) {
+    let _ = attachment.session.call(&Call::Id { id, new: None, request: IdRequest::Destroy });
+}
+
+/// What librdmacm says when the device has been removed.
+fn without_device(failure: Failure) -> Failure {
+    if failure.is_fatal() { Failure { errno: libc::ENODEV, ..failure } } else { failure }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_create_id(
+    channel: *mut rdma_event_channel,
+    out: *mut *mut rdma_cm_id,
+    context: *mut c_void,
+    space: u32,
+) -> c_int {
+    zero_on_success(|| {
+        // SAFETY: the caller passes room for the result.
+        let out = unsafe { argument(out) }?;
+        *out = Id::create(channel, context, space, None)?.pointer();
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn rdma_destroy_id(id: *mut rdma_cm_id) -> c_int {
+    zero_on_success(|| Id::live(id).map(|id| id.destroy()))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn rdma_migrate_id(id: *mut rdma_cm_id, channel: *mut rdma_event_channel) -> c_int {
+    zero_on_success(|| {
+        let id = Id::live(id)?;
+        id.acknowledge_own_event();
+        // First, so that the events waited for are those of the old channel alone.
+        id.unacknowledged.wait();
+        id.migrate(channel)
+    })
+}

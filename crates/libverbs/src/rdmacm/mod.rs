@@ -1,0 +1,74 @@
+//! librdmacm's `rdma_*` functions. The daemon has each id's state; here are the C structs, the
+//! QPs and CQs that an id owns, and synchronous operation.
+//!
+//! Exports rely on the caller for what the man pages ask: pointers to arguments are valid. Ids and
+//! channels are looked up, and a call keeps its id alive, because the event that it causes may
+//! make another thread destroy the id before the call has returned.
+
+mod addressing;
+mod addrinfo;
+mod channel;
+mod connection;
+mod devices;
+mod endpoint;
+mod event;
+mod id;
+mod multicast;
+mod options;
+mod queues;
+mod sockaddr;
+
+use std::ffi::c_int;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rustc_hash::FxHashMap;
+use softib_adapter::control::{Failure, IdHandle};
+
+use crate::verbs::attachment::Attachment;
+use crate::verbs::minus_one_on_failure;
+use channel::Channel;
+use id::Id;
+
+/// A process's part of the connection manager.
+#[derive(Default)]
+pub struct Cm {
+    tables: Mutex<Tables>,
+    devices: Mutex<FxHashMap<u32, devices::Opened>>,
+    /// A program that retries in a loop gets each explanation once.
+    last_explanation: Mutex<String>,
+}
+
+#[derive(Default)]
+struct Tables {
+    /// These two go by the address that C has.
+    channels: FxHashMap<usize, Arc<Channel>>,
+    ids: FxHashMap<usize, Arc<Id>>,
+    handles: FxHashMap<IdHandle, Arc<Id>>,
+    last_number: u32,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn explain(attachment: &Attachment, cause: &str) {
+    let mut last = lock(&attachment.cm.last_explanation);
+    if !cause.is_empty() && *last != cause {
+        cause.clone_into(&mut last);
+        attachment.session.explain(cause);
+    }
+}
+
+/// Nearly every function returns 0, or -1 and sets `errno`.
+fn zero_on_success(call: impl FnOnce() -> Result<(), Failure>) -> c_int {
+    minus_one_on_failure(|| call().map(|()| 0))
+}
+
+/// The error of one of our own exports that has set `errno`.
+fn last_failure() -> Failure {
+    std::io::Error::from_raw_os_error(crate::errno::get()).into()
+}
+
+fn created<T>(pointer: *mut T) -> Result<*mut T, Failure> {
+    if pointer.is_null() { Err(last_failure()) } else { Ok(pointer) }
+}

@@ -1,0 +1,119 @@
+//! Joining and leaving multicast groups.
+
+use std::ffi::{c_int, c_void};
+
+use libc::sockaddr;
+use softib_abi::*;
+use softib_adapter::control::{Call, Failure, IdRequest};
+use softib_transport::AddressVector;
+use softib_wire::{Gid, Host};
+
+use super::id::Id;
+use super::sockaddr::Address;
+use super::zero_on_success;
+use crate::verbs::{argument, require, unsupported};
+
+pub struct Membership {
+    number: u32,
+    group: Host,
+    context: *mut c_void,
+    send_only: bool,
+    /// The QP that was attached, and to what.
+    attached: Option<(u32, Gid, u16)>,
+}
+
+impl Id {
+    fn join(&self, address: Address, context: *mut c_void, send_only: bool) -> Result<(), Failure> {
+        let (group, mut private) = (address.endpoint().host, self.private());
+        private.last_membership = private.last_membership.wrapping_add(1);
+        let number = private.last_membership;
+        private.memberships.push(Membership { number, group, context, send_only, attached: None });
+        drop(private);
+        let forget =
+            |_: &Failure| self.private().memberships.retain(|other| other.number != number);
+        self.call(IdRequest::Join { membership: number, group }).inspect_err(forget)?;
+        self.complete()
+    }
+
+    /// Attaches the QP as the program reads the event. Gives the program's context for the group.
+    pub fn joined(
+        &self,
+        number: u32,
+        address: &AddressVector,
+    ) -> Option<(*mut c_void, Result<(), Failure>)> {
+        let mut private = self.private();
+        let membership =
+            private.memberships.iter_mut().find(|membership| membership.number == number)?;
+        let qp = self.qp().filter(|_| !membership.send_only);
+        let attach = |(qpn, gid, lid)| {
+            self.attachment.session.call(&Call::AttachMulticast { qpn, gid, lid })?;
+            membership.attached = Some((qpn, gid, lid));
+            Ok(())
+        };
+        let wanted =
+            qp.zip(address.global).map(|(qp, route)| (qp.handle, route.dgid, address.dlid));
+        let attached = wanted.map_or(Ok(()), attach);
+        Some((membership.context, attached))
+    }
+
+    fn leave(&self, membership: &Membership) -> Result<(), Failure> {
+        if let Some((qpn, gid, lid)) = membership.attached {
+            // The program may have detached it, or another membership of the same group has.
+            let _ = self.attachment.session.call(&Call::DetachMulticast { qpn, gid, lid });
+        }
+        self.call(IdRequest::Leave { membership: membership.number }).map(drop)
+    }
+
+    pub fn leave_all_groups(&self) {
+        let memberships = std::mem::take(&mut self.private().memberships);
+        memberships.iter().for_each(|membership| drop(self.leave(membership)));
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_join_multicast(
+    id: *mut rdma_cm_id,
+    address: *const sockaddr,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller passes an address.
+    zero_on_success(|| Id::live(id)?.join(unsafe { Address::read(address) }?, context, false))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_join_multicast_ex(
+    id: *mut rdma_cm_id,
+    attributes: *mut rdma_cm_join_mc_attr_ex,
+    context: *mut c_void,
+) -> c_int {
+    zero_on_success(|| {
+        // SAFETY: the caller passes valid attributes.
+        let rdma_cm_join_mc_attr_ex { comp_mask, join_flags, addr } =
+            *unsafe { argument(attributes) }?;
+        if comp_mask >= RDMA_CM_JOIN_MC_ATTR_RESERVED {
+            return Err(unsupported("an attribute in the mask"));
+        }
+        let both = RDMA_CM_JOIN_MC_ATTR_ADDRESS | RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS;
+        require(comp_mask == both, "the address and the flags are both needed")?;
+        require(join_flags <= RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER, "unknown flags")?;
+        let send_only = join_flags == RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER;
+        // SAFETY: the caller passes an address.
+        Id::live(id)?.join(unsafe { Address::read(addr) }?, context, send_only)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_leave_multicast(
+    id: *mut rdma_cm_id,
+    address: *const sockaddr,
+) -> c_int {
+    zero_on_success(|| {
+        // SAFETY: the caller passes an address.
+        let (id, group) = (Id::live(id)?, unsafe { Address::read(address) }?.endpoint().host);
+        let mut private = id.private();
+        let index = private.memberships.iter().position(|membership| membership.group == group);
+        let membership = private.memberships.remove(index.ok_or(rustix::io::Errno::ADDRNOTAVAIL)?);
+        drop(private);
+        id.leave(&membership)
+    })
+}

@@ -1,0 +1,204 @@
+//! The QP and the SRQ of an id, and the CQs that it makes for a program that brings none.
+
+use std::ffi::c_int;
+use std::ptr;
+
+use softib_abi::*;
+use softib_adapter::control::{Failure, IdRequest};
+
+use super::id::Id;
+use super::{created, zero_on_success};
+use crate::errno;
+use crate::verbs::cq::{ibv_create_cq, ibv_destroy_cq};
+use crate::verbs::events::{ibv_create_comp_channel, ibv_destroy_comp_channel};
+use crate::verbs::memory::Pd;
+use crate::verbs::object::Object;
+use crate::verbs::qp::{create_qp_ex, ibv_destroy_qp};
+use crate::verbs::srq::{create_srq_ex, ibv_destroy_srq};
+use crate::verbs::{argument, require};
+
+const BASIC_QP_FIELDS: usize = std::mem::offset_of!(ibv_qp_init_attr_ex, comp_mask);
+
+fn or<T>(named: *mut T, own: *mut T) -> *mut T {
+    if named.is_null() { own } else { named }
+}
+
+impl Id {
+    /// The PD that the program named, or else the id's.
+    fn domain(&self, named: *mut ibv_pd) -> Result<*mut ibv_pd, Failure> {
+        let rdma_cm_id { verbs, pd, .. } = self.public();
+        require(!verbs.is_null(), "the id has no device")?;
+        let pd = or(named, pd);
+        require(Object::<Pd>::live(pd)?.context.pointer() == verbs, "the PD is another device's")?;
+        Ok(pd)
+    }
+
+    /// A CQ with a channel of its own, whose context is the id.
+    fn create_cq(&self, depth: u32) -> Result<(*mut ibv_comp_channel, *mut ibv_cq), Failure> {
+        let (verbs, depth) = (self.public().verbs, depth.clamp(1, c_int::MAX as u32) as c_int);
+        let channel = created(ibv_create_comp_channel(verbs))?;
+        let cq = created(ibv_create_cq(verbs, depth, self.pointer().cast(), channel, 0));
+        // SAFETY: nothing else knows the channel.
+        Ok((channel, cq.inspect_err(|_| _ = unsafe { ibv_destroy_comp_channel(channel) })?))
+    }
+
+    fn destroy_cqs(&self) {
+        let id = self.public();
+        for (channel, cq) in [(id.send_cq_channel, id.send_cq), (id.recv_cq_channel, id.recv_cq)] {
+            // SAFETY: each is looked up, so null or a second mention does nothing.
+            unsafe { (ibv_destroy_cq(cq), ibv_destroy_comp_channel(channel)) };
+        }
+        self.update(|id| {
+            (id.send_cq_channel, id.send_cq, id.recv_cq_channel, id.recv_cq) = Default::default();
+        });
+    }
+
+    /// # Safety
+    /// `init` is valid, and has the fields that its mask names.
+    pub unsafe fn create_qp(&self, init: *mut ibv_qp_init_attr_ex) -> Result<(), Failure> {
+        require(self.public().qp.is_null(), "the id has a QP already")?;
+        // SAFETY: the caller's promise. Every form of the struct reaches as far as the PD.
+        let basic = unsafe {
+            argument(init.cast::<ibv_qp_init_attr>())?;
+            let has_pd = (*init).comp_mask & IBV_QP_INIT_ATTR_PD != 0;
+            (*init).pd = self.domain(if has_pd { (*init).pd } else { ptr::null_mut() })?;
+            (*init).comp_mask |= IBV_QP_INIT_ATTR_PD;
+            init.cast::<ibv_qp_init_attr>().read()
+        };
+        let create = || {
+            let ibv_qp_init_attr { send_cq, recv_cq, srq, cap, .. } = basic;
+            let own = self.public();
+            if send_cq.is_null() && own.send_cq.is_null() {
+                let made = self.create_cq(cap.max_send_wr)?;
+                self.update(|id| (id.send_cq_channel, id.send_cq) = made);
+            }
+            if recv_cq.is_null() && own.recv_cq.is_null() {
+                let made = self.create_cq(cap.max_recv_wr)?;
+                self.update(|id| (id.recv_cq_channel, id.recv_cq) = made);
+            }
+            let own = self.public();
+            let (send_cq, recv_cq, srq) =
+                (or(send_cq, own.send_cq), or(recv_cq, own.recv_cq), or(srq, own.srq));
+            // SAFETY: the caller's promise.
+            let (qp, pd) = unsafe {
+                ((*init).send_cq, (*init).recv_cq, (*init).srq) = (send_cq, recv_cq, srq);
+                (created(create_qp_ex(self.public().verbs, init))?, (*init).pd)
+            };
+            self.update(|id| id.qp = qp);
+            self.call_with_qp(|qp| IdRequest::PrepareQp { qp })?;
+            self.update(|id| id.pd = pd);
+            Ok(())
+        };
+        create().inspect_err(|_| self.destroy_qp())
+    }
+
+    pub fn create_basic_qp(
+        &self,
+        pd: *mut ibv_pd,
+        init: &mut ibv_qp_init_attr,
+    ) -> Result<(), Failure> {
+        let mut extended =
+            ibv_qp_init_attr_ex { comp_mask: IBV_QP_INIT_ATTR_PD, pd, ..Default::default() };
+        let extended = &raw mut extended;
+        // SAFETY: the extended attributes start like the basic ones, whose padding they may use.
+        unsafe {
+            extended.cast::<u8>().copy_from(ptr::from_ref(init).cast(), BASIC_QP_FIELDS);
+            self.create_qp(extended)?;
+            *init = extended.cast::<ibv_qp_init_attr>().read();
+        }
+        Ok(())
+    }
+
+    pub fn destroy_qp(&self) {
+        // SAFETY: it is looked up, and the program gives it up by this call.
+        let busy = unsafe { ibv_destroy_qp(self.public().qp) } == libc::EBUSY;
+        if !busy {
+            self.update(|id| id.qp = ptr::null_mut());
+            self.destroy_cqs();
+        }
+    }
+
+    /// # Safety
+    /// `init` is valid, and has the fields that its mask names.
+    unsafe fn create_srq(&self, init: *mut ibv_srq_init_attr_ex) -> Result<(), Failure> {
+        require(self.public().srq.is_null(), "the id has an SRQ already")?;
+        require(!init.is_null(), "an argument is null")?;
+        // SAFETY: the caller's promise. Every form of the struct reaches as far as the PD.
+        let (srq, pd) = unsafe {
+            let has_pd = (*init).comp_mask & IBV_SRQ_INIT_ATTR_PD != 0;
+            (*init).pd = self.domain(if has_pd { (*init).pd } else { ptr::null_mut() })?;
+            (*init).comp_mask |= IBV_SRQ_INIT_ATTR_PD;
+            (created(create_srq_ex(self.public().verbs, init))?, (*init).pd)
+        };
+        self.update(|id| (id.srq, id.pd) = (srq, pd));
+        Ok(())
+    }
+
+    pub fn destroy_srq(&self) {
+        // SAFETY: it is looked up, and the program gives it up by this call.
+        if unsafe { ibv_destroy_srq(self.public().srq) } != libc::EBUSY {
+            self.update(|id| id.srq = ptr::null_mut());
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_create_qp(
+    id: *mut rdma_cm_id,
+    pd: *mut ibv_pd,
+    init: *mut ibv_qp_init_attr,
+) -> c_int {
+    // SAFETY: the caller passes valid attributes.
+    zero_on_success(|| Id::live(id)?.create_basic_qp(pd, unsafe { argument(init) }?))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_create_qp_ex(
+    id: *mut rdma_cm_id,
+    init: *mut ibv_qp_init_attr_ex,
+) -> c_int {
+    // SAFETY: the caller passes valid attributes.
+    zero_on_success(|| unsafe { Id::live(id)?.create_qp(init) })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn rdma_destroy_qp(id: *mut rdma_cm_id) {
+    errno::preserved(|| Id::live(id).iter().for_each(|id| id.destroy_qp()));
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_create_srq(
+    id: *mut rdma_cm_id,
+    pd: *mut ibv_pd,
+    init: *mut ibv_srq_init_attr,
+) -> c_int {
+    zero_on_success(|| {
+        // SAFETY: the caller passes valid attributes.
+        let ibv_srq_init_attr { srq_context, attr } = unsafe { argument(init) }?;
+        let mut extended = ibv_srq_init_attr_ex {
+            srq_context: *srq_context,
+            attr: *attr,
+            comp_mask: IBV_SRQ_INIT_ATTR_PD,
+            pd,
+            ..Default::default()
+        };
+        // SAFETY: the attributes are whole.
+        unsafe { Id::live(id)?.create_srq(&mut extended) }?;
+        *attr = extended.attr;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_create_srq_ex(
+    id: *mut rdma_cm_id,
+    init: *mut ibv_srq_init_attr_ex,
+) -> c_int {
+    // SAFETY: the caller passes valid attributes.
+    zero_on_success(|| unsafe { Id::live(id)?.create_srq(init) })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn rdma_destroy_srq(id: *mut rdma_cm_id) {
+    errno::preserved(|| Id::live(id).iter().for_each(|id| id.destroy_srq()));
+}
