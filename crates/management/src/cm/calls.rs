@@ -1,7 +1,6 @@
 //! What a consumer does to its ids. The manager fills in ids and GUIDs; the rest of each message
 //! is the consumer's.
 
-use softib_wire::Padded;
 use softib_wire::cm::{
     Body, Message, Rej, Rep, Req, SidrRep, SidrReq, reason, sidr_status, subject,
 };
@@ -73,12 +72,9 @@ impl Manager {
             RepSent => (subject::OTHER, State::Timewait),
             _ => (subject::OTHER, State::Idle),
         };
-        let mut rej = Rej { subject, ..rej };
-        if connection.state == ReqSent {
-            // We do not know the peer's id, so it must find it by our GUID.
-            let info = Padded::new(&self.guid.to_be_bytes()).unwrap_or_default();
-            rej = Rej { reason: reason::TIMEOUT, info_length: 8, info, ..rej };
-        }
+        // Before the REP we do not know the peer's id, and only this reason is matched without it.
+        let reason = if connection.state == ReqSent { reason::TIMEOUT } else { rej.reason };
+        let rej = Rej { subject, reason, ..rej };
         self.send_rej(id, &connection, rej);
         self.enter(now, id, connection, next);
         Ok(())

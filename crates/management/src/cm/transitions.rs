@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use softib_wire::cm::{Body, Confirmation, Dreq, Message, Rej};
+use softib_wire::Padded;
+use softib_wire::cm::{Body, Confirmation, Dreq, Message, Rej, reason, subject};
 
 use super::connections::{Alias, Connection};
 use super::{CmEvent, CommId, State};
@@ -62,7 +63,11 @@ impl Manager {
     pub(super) fn send_rej(&mut self, id: CommId, connection: &Connection, rej: Rej) {
         // A requester that has had no REP does not know our id.
         let local_id = if connection.state == State::ReqReceived { 0 } else { id.0 };
-        let rej = Rej { local_id, remote_id: connection.remote_id, ..rej };
+        let mut rej = Rej { local_id, remote_id: connection.remote_id, ..rej };
+        if rej.reason == reason::TIMEOUT {
+            rej.info = Padded::new(&self.guid.to_be_bytes()).unwrap_or_default();
+            rej.info_length = size_of::<u64>() as u8;
+        }
         self.tell(connection.peer, connection.tid, Body::Rej(rej));
     }
 
@@ -91,6 +96,11 @@ impl Manager {
         else {
             return;
         };
+        // The peer may only be slow, and would otherwise go on to a connection that we have dropped.
+        if matches!(connection.state, State::ReqSent | State::RepSent) {
+            let rej = Rej { subject: subject::OTHER, reason: reason::TIMEOUT, ..Rej::default() };
+            self.send_rej(id, &connection, rej);
+        }
         let (state, event) = match connection.state {
             State::DreqSent => (State::Timewait, CmEvent::Disconnected),
             _ => (State::Idle, CmEvent::TimedOut),
