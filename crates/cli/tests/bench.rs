@@ -12,6 +12,18 @@ use support::{Fabric, Port, Process, Signal, wait_until};
 /// The first size is soon over, and the second lasts far longer than any test.
 const ENDLESS: &str = "-s 1,64M -n 5000";
 
+const PHASES: [&str; 9] = [
+    "create ids",
+    "resolve address",
+    "resolve route",
+    "create QPs",
+    "connect",
+    "messages",
+    "disconnect",
+    "destroy",
+    "total",
+];
+
 /// The rows of a JSON report, each checked for consistency.
 fn rows(json: &str) -> Vec<Value> {
     let report: Value = serde_json::from_str(json).unwrap();
@@ -28,6 +40,24 @@ fn rows(json: &str) -> Vec<Value> {
 
 fn column(rows: &[Value], name: &str) -> Vec<Value> {
     rows.iter().map(|row| row[name].clone()).collect()
+}
+
+/// A JSON report of `cm`, checked for consistency and against the test's parameters.
+fn check_storm(json: &str, [connections, messages, size]: [u64; 3]) -> Value {
+    let report: Value = serde_json::from_str(json).unwrap();
+    assert_eq!(report["connections"], connections);
+    assert_eq!(report["verified_bytes"], 2 * connections * messages * size);
+    assert!(rows(json).is_empty());
+    let phases = report["phases"].as_array().unwrap();
+    assert_eq!(column(phases, "name"), PHASES);
+    let seconds: Vec<_> = phases.iter().map(|phase| phase["seconds"].as_f64().unwrap()).collect();
+    let (total, parts) = seconds.split_last().unwrap();
+    assert!((total - parts.iter().sum::<f64>()).abs() < 1e-6, "{report}");
+    for (phase, seconds) in phases.iter().zip(seconds) {
+        let each = phase["seconds_per_connection"].as_f64().unwrap();
+        assert!(each > 0.0 && (each * connections as f64 - seconds).abs() < 1e-6, "{phase}");
+    }
+    report
 }
 
 #[track_caller]
@@ -155,6 +185,75 @@ fn the_second_end_leaves_when_the_first_is_killed() {
 }
 
 #[test]
+fn cm_prints_the_time_of_each_phase() {
+    let fabric = Fabric::polling();
+    let output = fabric.start("bench cm").success();
+    assert!(output.stdout.starts_with("softib0 port 1 (InfiniBand). Connections: 1000.\n"));
+    for label in PHASES.iter().chain(&["Verified 1.91 MiB"]) {
+        assert!(output.stdout.lines().any(|line| line.starts_with(label)), "no {label:?}");
+    }
+    assert_eq!(output.stderr, "");
+    assert!(!has_second_end(&fabric));
+}
+
+#[test]
+fn cm_takes_connections_count_size_and_address() {
+    let fabric = Fabric::polling();
+    for (options, parameters) in [
+        ("-q 1 -n 1 -s 1", [1, 1, 1]),
+        ("--connections 7 -n 300 -s 4097", [7, 300, 4097]),
+        ("-q 3 -s 1M --cm-addr ::1", [3, 10, 1 << 20]),
+    ] {
+        check_storm(&fabric.ok(&format!("bench cm {options} --json")), parameters);
+    }
+}
+
+#[test]
+fn cm_makes_10_000_connections_with_1024_descriptors() {
+    let fabric = Fabric::polling();
+    let plain = fabric.softib("bench cm -q 10000 -n 2 --json");
+    let mut limited = fabric.command("prlimit");
+    limited.arg("--nofile=1024").arg(plain.get_program()).args(plain.get_args());
+    check_storm(&fabric.spawn(&mut limited).success().stdout, [10_000, 2, 100]);
+}
+
+#[test]
+fn cm_reaches_a_server_on_another_node_over_each_link() {
+    for (link, layer) in [("any", "InfiniBand"), ("ib", "InfiniBand"), ("roce", "Ethernet")] {
+        let (fabric, port) = (Fabric::polling(), Port::free());
+        let end = format!("bench --link {link} -p {port}");
+        let server = format!("{end} --node a --addr 10.1.0.1 --listen=127.0.0.1");
+        let client = format!("{end} --node b cm 127.0.0.1 --cm-addr 10.1.0.1 -q 50 --json");
+        let [_, client] = fabric.pair(&port, &server, &client);
+        assert_eq!(check_storm(&client.stdout, [50, 10, 100])["link_layer"], layer);
+    }
+}
+
+#[test]
+fn either_end_of_cm_says_so_when_the_other_dies() {
+    for server_dies in [true, false] {
+        let (fabric, port) = (Fabric::polling(), Port::free());
+        let mut server = fabric.start(&format!("bench --listen=127.0.0.1 -p {port}"));
+        server.wait_until_listening(&port);
+        let client = fabric.start(&format!("bench cm 127.0.0.1 -p {port} -n 1000000000"));
+        wait_until("the server to listen on rdma_cm", || {
+            let status: Value = serde_json::from_str(&fabric.ok("status --json")).unwrap();
+            !status["listeners"][0].is_null()
+        });
+        let (mut victim, survivor) = if server_dies { (server, client) } else { (client, server) };
+        victim.signal(Signal::KILL);
+        assert_fails(survivor, "the peer closed the connection");
+    }
+}
+
+#[test]
+fn cm_names_an_address_that_the_server_lacks() {
+    let fabric = Fabric::new();
+    let bench = fabric.start("bench cm --cm-addr 192.0.2.77");
+    assert_fails(bench, "cannot listen on rdma_cm address 192.0.2.77");
+}
+
+#[test]
 fn a_server_that_is_something_else_or_hangs_up_is_named() {
     let fabric = Fabric::new();
     for (answer, complaint) in
@@ -179,6 +278,11 @@ fn mistakes_are_explained() {
         ("lat -i 9", "cannot query port 9 of softib0"),
         ("lat -x 200", "has no GID at index 200"),
         ("bw -t 2000000000", "sends in a queue; softib0 allows"),
+        ("lat --cm-addr 127.0.0.1", "--cm-addr applies only to cm"),
+        ("cm -t 4", "--tx-depth applies only to bw"),
+        ("cm -d softib0", "the address chooses the device"),
+        ("cm -s 8,16", "cm takes one size"),
+        ("cm -s 1G", "need more than 4 GiB of buffers"),
         (&format!("lat 127.0.0.1 -p {port}"), "is `softib bench --listen` running there?"),
     ] {
         assert_fails(fabric.start(&format!("bench {arguments}")), complaint);

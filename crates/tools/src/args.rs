@@ -2,14 +2,16 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
 
 use crate::plan::{MAX_SIZE, Operation, Plan, Test};
+use crate::storm::Storm;
 use crate::verbs::PortChoice;
 
 const DEFAULT_DEPTH: u32 = 100;
 const DEFAULT_QPS: u32 = 16;
+const DEFAULT_STORM: Storm = Storm { connections: 1000, messages: 10, size: 100 };
 
 /// The arguments of `softib bench`.
 #[derive(clap::Args, Debug)]
@@ -29,11 +31,11 @@ pub struct BenchArgs {
     #[arg(short, long, default_value_t = 18515)]
     pub(crate) port: u16,
 
-    /// Message sizes, such as 8,4K,1M [default: powers of two from 8]
+    /// Message sizes, such as 8,4K,1M [default: powers of two from 8; cm: 100]
     #[arg(short, long, value_name = "BYTES", value_delimiter = ',', value_parser = parse_size)]
     size: Vec<u32>,
 
-    /// Messages for each size [default: fewer as they grow]
+    /// Messages for each size [default: fewer as they grow]; cm: for each connection [default: 10]
     #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     iters: Option<u64>,
 
@@ -45,9 +47,14 @@ pub struct BenchArgs {
     #[arg(short, long, value_enum)]
     op: Option<Operation>,
 
-    /// srq: queue pairs that share the receive queue [default: 16]
-    #[arg(short = 'q', long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    /// srq: queue pairs that share the receive queue [default: 16]; cm: connections [default: 1000]
+    #[arg(short = 'q', long, visible_alias = "connections", value_name = "N")]
+    #[arg(value_parser = value_parser!(u32).range(1..))]
     num_qp: Option<u32>,
+
+    /// cm: the server's rdma_cm address [default: HOST's, or 127.0.0.1]
+    #[arg(long, value_name = "IP", conflicts_with = "listen")]
+    pub(crate) cm_addr: Option<IpAddr>,
 
     #[command(flatten)]
     pub(crate) port_choice: PortChoice,
@@ -69,7 +76,9 @@ enum Choice {
     Bw,
     /// Ping-pong on many queue pairs that share a receive queue
     Srq,
-    /// A short summary of all three
+    /// Many rdma_cm connections at once: the time of each phase
+    Cm,
+    /// A short summary of lat, bw and srq
     All,
 }
 
@@ -79,12 +88,45 @@ impl BenchArgs {
         self.host.is_none() && self.listen.is_none() && !self.second_end
     }
 
-    pub(crate) fn plans(&self) -> Result<Vec<Plan>> {
+    fn refuse_other_tests_options(&self) -> Result<()> {
         let runs = |choice| self.test == choice || self.test == Choice::All;
         ensure!(self.tx_depth.is_none() || runs(Choice::Bw), "--tx-depth applies only to bw");
         ensure!(self.op.is_none() || runs(Choice::Bw), "--op applies only to bw");
-        ensure!(self.num_qp.is_none() || runs(Choice::Srq), "--num-qp applies only to srq");
+        let cm = self.test == Choice::Cm;
+        ensure!(
+            self.num_qp.is_none() || runs(Choice::Srq) || cm,
+            "--num-qp applies only to srq and cm"
+        );
+        ensure!(self.cm_addr.is_none() || cm, "--cm-addr applies only to cm");
+        ensure!(
+            self.port_choice.is_default() || !cm,
+            "-d, -i and -x do not apply to cm, where the address chooses the device"
+        );
+        Ok(())
+    }
 
+    /// The test, if it is `cm`.
+    pub(crate) fn storm(&self) -> Result<Option<Storm>> {
+        if self.test != Choice::Cm {
+            return Ok(None);
+        }
+        self.refuse_other_tests_options()?;
+        let size = match self.size[..] {
+            [] => DEFAULT_STORM.size,
+            [size] => size,
+            _ => bail!("cm takes one size"),
+        };
+        let messages = self.iters.map_or(Ok(DEFAULT_STORM.messages), u32::try_from).ok();
+        let messages = messages.context("cm takes fewer than 2^32 messages for each connection")?;
+        let connections = self.num_qp.unwrap_or(DEFAULT_STORM.connections);
+        let storm = Storm { connections, messages, size };
+        storm.check()?;
+        Ok(Some(storm))
+    }
+
+    /// The tests other than `cm`.
+    pub(crate) fn plans(&self) -> Result<Vec<Plan>> {
+        self.refuse_other_tests_options()?;
         let bw = |operation| Test::Bw { operation, depth: self.tx_depth.unwrap_or(DEFAULT_DEPTH) };
         let srq = Test::Srq { qps: self.num_qp.unwrap_or(DEFAULT_QPS) };
         let sweep = |largest: u32| (3..=largest.ilog2()).map(|power| 1 << power).collect();
@@ -92,6 +134,7 @@ impl BenchArgs {
             Choice::Lat => vec![(Test::Lat, sweep(1 << 20))],
             Choice::Bw => vec![(bw(self.op.unwrap_or(Operation::Write)), sweep(1 << 20))],
             Choice::Srq => vec![(srq, sweep(64 << 10))],
+            Choice::Cm => Vec::new(),
             Choice::All => {
                 let streams = [Operation::Send, Operation::Write, Operation::Read]
                     .into_iter()

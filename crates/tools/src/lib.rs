@@ -1,4 +1,5 @@
-//! `softib bench`: latency, bandwidth and shared-receive-queue tests that verify their bytes.
+//! `softib bench`: latency, bandwidth, shared-receive-queue and connection tests that verify
+//! their bytes.
 //!
 //! They are ordinary clients of `libibverbs.so.1`, so they run on any RDMA device. The client
 //! decides everything and tells the server over TCP; only test messages use the device.
@@ -15,6 +16,7 @@ mod report;
 mod second_end;
 mod server;
 mod session;
+mod storm;
 mod stream;
 #[allow(unsafe_code)]
 mod verbs;
@@ -39,9 +41,16 @@ pub fn run(args: &BenchArgs) -> Result<()> {
         return Channel::accept(address, args.port)?.converse(|to| server::serve(to, &device));
     }
 
+    if let Some(storm) = args.storm()? {
+        return with_server(args, |to| storm::drive(to, storm, args.cm_addr, args.json));
+    }
     let plans = args.plans()?;
     let device = Device::open(&args.port_choice)?;
-    let drive = |to: &mut Channel| client::drive(to, &device, &plans, args.json);
+    with_server(args, |to| client::drive(to, &device, &plans, args.json))
+}
+
+/// Runs a client against the named host, or else against a second end.
+fn with_server(args: &BenchArgs, drive: impl FnOnce(&mut Channel) -> Result<()>) -> Result<()> {
     if let Some(host) = &args.host {
         return Channel::connect(host, args.port)?.converse(drive);
     }

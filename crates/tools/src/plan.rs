@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::verbs::Shape;
 
 pub const MAX_SIZE: u32 = 1 << 31;
-const MAX_MEMORY: u64 = 4 << 30;
+pub const MAX_MEMORY: u64 = 4 << 30;
 const MAX_QPS: u32 = 1 << 16;
 /// The most memory that a stream's warm-up spreads over, unless one message is larger.
 /// It is half of what an unprivileged process may usually pin.

@@ -6,10 +6,13 @@ use crate::channel::{Channel, Message, out_of_turn};
 use crate::plan::Test;
 use crate::session::Session;
 use crate::verbs::{Device, Endpoint};
-use crate::{echo, stream};
+use crate::{echo, storm, stream};
 
 pub fn serve(channel: &mut Channel, device: &Device) -> Result<()> {
     let mut request = channel.receive()?;
+    if let Message::OpenStorm { storm, address } = request {
+        return storm::serve(channel, storm, address);
+    }
     while let Message::Open { test, largest, address } = request {
         let mut endpoint = Endpoint::new(device, test.shape(largest)?)?;
         endpoint.connect(&address)?;

@@ -10,10 +10,15 @@ use crate::channel::Channel;
 use crate::plan::Step;
 use crate::verbs::{Endpoint, Span};
 
-/// Empty polls before giving the core away: far more than a round trip between two cores takes.
+/// Far more empty polls than a round trip between two cores takes.
 const SPINS: u32 = 2000;
-const CHECK_PERIOD: Duration = Duration::from_millis(20);
-const STALL: Duration = Duration::from_secs(60);
+pub const CHECK_PERIOD: Duration = Duration::from_millis(20);
+pub const STALL: Duration = Duration::from_secs(60);
+
+/// How many empty polls to make before giving the core away.
+pub fn spins() -> u32 {
+    if thread::available_parallelism().is_ok_and(|cores| cores.get() == 1) { 1 } else { SPINS }
+}
 
 pub struct Session<'a> {
     pub endpoint: Endpoint<'a>,
@@ -23,8 +28,7 @@ pub struct Session<'a> {
 
 impl<'a> Session<'a> {
     pub fn new(endpoint: Endpoint<'a>, channel: &'a mut Channel) -> Self {
-        let one_core = thread::available_parallelism().is_ok_and(|cores| cores.get() == 1);
-        Self { endpoint, channel, spins: if one_core { 1 } else { SPINS } }
+        Self { endpoint, channel, spins: spins() }
     }
 
     /// Returns one or more successful completions.

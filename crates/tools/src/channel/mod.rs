@@ -4,9 +4,11 @@ mod wire;
 
 use std::io::Write as _;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
-use std::time::Duration;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, sockopt};
 
@@ -19,6 +21,8 @@ pub struct Channel {
     stream: TcpStream,
     /// A message that [`Self::check_peer`] came across.
     early: Option<Message>,
+    /// When the peer last said [`Message::Busy`].
+    pub peer_busy: Option<Instant>,
 }
 
 impl Channel {
@@ -55,15 +59,22 @@ impl Channel {
         wire::read_greeting(&stream)?;
         // From here on, silence may be a long one-sided test.
         stream.set_read_timeout(None)?;
-        Ok(Self { stream, early: None })
+        Ok(Self { stream, early: None, peer_busy: None })
     }
 
     /// Runs this end's part. If that fails, the peer is told why.
     pub fn converse(mut self, part: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        part(&mut self).inspect_err(|error| {
-            // The peer's being gone may be the very failure.
-            let _ = wire::write(&self.stream, &Message::Failed(format!("{error:#}")));
-        })
+        part(&mut self).inspect_err(|error| self.confess(error))
+    }
+
+    /// Tells the peer why this end has failed.
+    pub fn confess(&self, error: &anyhow::Error) {
+        // The peer's being gone may be the very failure.
+        let _ = wire::write(&self.stream, &Message::Failed(format!("{error:#}")));
+    }
+
+    pub fn peer_address(&self) -> Result<IpAddr> {
+        Ok(self.stream.peer_addr().map_err(wire::explain)?.ip().to_canonical())
     }
 
     pub fn send(&mut self, message: &Message) -> Result<()> {
@@ -73,6 +84,14 @@ impl Channel {
 
     pub fn receive(&mut self) -> Result<Message> {
         self.early.take().map_or_else(|| self.read(), Ok)
+    }
+
+    /// The next message, unless the peer is silent for `limit` or only says that it is busy.
+    pub fn receive_within(&mut self, limit: Duration) -> Result<Option<Message>> {
+        if self.early.is_none() && wait_readable(&self.stream, limit)? {
+            self.read_early()?;
+        }
+        Ok(self.early.take())
     }
 
     pub fn expect(&mut self, expected: &Message) -> Result<()> {
@@ -89,14 +108,18 @@ impl Channel {
             match rustix::net::recv(&self.stream, &mut [0u8], flags) {
                 Err(Errno::AGAIN) => return Ok(()),
                 Err(errno) => return Err(wire::explain(errno.into())),
-                Ok(_) => {
-                    let message = self.read()?;
-                    if self.early.replace(message).is_some() {
-                        return Err(out_of_turn());
-                    }
-                }
+                Ok(_) => self.read_early()?,
             }
         }
+    }
+
+    fn read_early(&mut self) -> Result<()> {
+        match self.read()? {
+            Message::Busy => self.peer_busy = Some(Instant::now()),
+            _ if self.early.is_some() => return Err(out_of_turn()),
+            message => self.early = Some(message),
+        }
+        Ok(())
     }
 
     fn read(&self) -> Result<Message> {
@@ -111,6 +134,14 @@ impl Channel {
 
 pub fn out_of_turn() -> anyhow::Error {
     anyhow!("the peer sent a message out of turn")
+}
+
+/// Whether there is input within `limit`. A signal ends the wait early.
+pub fn wait_readable(source: impl AsFd, limit: Duration) -> Result<bool> {
+    match poll(&mut [PollFd::new(&source, PollFlags::IN)], Some(&limit.try_into()?)) {
+        Err(Errno::INTR) => Ok(false),
+        ready => Ok(ready? > 0),
+    }
 }
 
 /// Both ends of a new loopback connection.

@@ -1,16 +1,18 @@
 //! The set-up exchange's bytes: a greeting each way, then messages that each follow their length.
 
 use std::io::{self, ErrorKind, Read, Write};
+use std::net::IpAddr;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::plan::{Step, Test};
+use crate::storm::Storm;
 use crate::verbs::Address;
 
 const MAGIC: &[u8; 12] = b"softib bench";
 /// Changes whenever [`Message`], or the meaning of anything in it, does.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const MAX_LENGTH: u32 = 1 << 20;
 
 pub const CLOSED: &str = "the peer closed the connection";
@@ -31,6 +33,12 @@ pub enum Message {
     Goodbye,
     /// Either end, as its last word.
     Failed(String),
+    /// Client: listen on this rdma_cm address, for the only test of this run.
+    OpenStorm { storm: Storm, address: IpAddr },
+    /// Server: on this rdma_cm port.
+    Listening(u16),
+    /// Either end, at any time in a storm: I am getting on, though you may not see it.
+    Busy,
 }
 
 pub fn write_greeting(mut to: impl Write) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Results: a table that grows row by row, or one JSON object at the end.
 
 mod meter;
+mod phases;
 
 use std::fmt;
 use std::io::{Write, stdout};
@@ -12,6 +13,7 @@ use serde::Serialize;
 use crate::plan::{Operation, Step, Test};
 use crate::verbs::Device;
 pub use meter::Meter;
+pub use phases::Phases;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -52,7 +54,7 @@ struct Latency {
 impl Report {
     pub fn start(device: &Device, json: bool) -> Result<Self> {
         let (name, port) = (device.name.clone(), device.port);
-        let link_layer = if device.is_ethernet() { "Ethernet" } else { "InfiniBand" };
+        let link_layer = link_layer(device.is_ethernet());
         if !json {
             let mut out = stdout();
             writeln!(out, "{name} port {port} ({link_layer}). Times are in microseconds:")?;
@@ -133,6 +135,10 @@ impl fmt::Display for Test {
             Self::Srq { qps } => write!(f, "srq x{qps}"),
         }
     }
+}
+
+fn link_layer(ethernet: bool) -> &'static str {
+    if ethernet { "Ethernet" } else { "InfiniBand" }
 }
 
 fn print_line(label: &str, cells: &[impl fmt::Display]) -> Result<()> {

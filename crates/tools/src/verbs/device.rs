@@ -24,6 +24,12 @@ pub struct PortChoice {
     gid_index: Option<u8>,
 }
 
+impl PortChoice {
+    pub fn is_default(&self) -> bool {
+        self.ib_dev.is_none() && self.ib_port == 1 && self.gid_index.is_none()
+    }
+}
+
 /// An active port, and a protection domain on its device.
 pub struct Device {
     pub name: String,

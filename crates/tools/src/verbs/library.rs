@@ -1,4 +1,4 @@
-//! Loading libibverbs, and owning what it creates.
+//! Loading libibverbs and librdmacm, and owning what they create.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::io;
@@ -8,21 +8,19 @@ use anyhow::{Context, Result};
 use libloading::Library;
 use softib_abi::*;
 
-const SONAME: &str = "libibverbs.so.1";
-
+/// Declares a table of a library's exports, with the signatures of its header.
 macro_rules! functions {
-    ($($name:ident($($parameter:ty),*) $(-> $result:ty)?;)*) => {
-        /// The library's exports, with the signatures of `<infiniband/verbs.h>`.
-        pub struct Verbs {
+    ($table:ident in $soname:literal: $($name:ident($($parameter:ty),*) $(-> $result:ty)?;)*) => {
+        pub struct $table {
             $(pub $name: unsafe extern "C" fn($($parameter),*) $(-> $result)?,)*
         }
 
-        impl Verbs {
+        impl $table {
             /// Loads the library for good: providers keep threads and handlers in it.
             pub fn load() -> Result<Self> {
-                // SAFETY: libibverbs' initialisers ask nothing of the program that loads it.
-                let library = unsafe { Library::new(SONAME) };
-                let library = Box::leak(Box::new(library.context(format!("cannot load {SONAME}"))?));
+                // SAFETY: these libraries' initialisers ask nothing of the program that loads them.
+                let library = unsafe { Library::new($soname) };
+                let library = Box::leak(Box::new(library.context(concat!("cannot load ", $soname))?));
                 Ok(Self {
                     // SAFETY: the field's type is the header's, and the library is never unloaded.
                     $($name: *unsafe { library.get(stringify!($name)) }?,)*
@@ -33,6 +31,7 @@ macro_rules! functions {
 }
 
 functions! {
+    Verbs in "libibverbs.so.1":
     ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
     ibv_free_device_list(*mut *mut ibv_device);
     ibv_get_device_name(*mut ibv_device) -> *const c_char;
@@ -53,6 +52,27 @@ functions! {
     ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, u32) -> c_int;
     ibv_destroy_qp(*mut ibv_qp) -> c_int;
     ibv_wc_status_str(u32) -> *const c_char;
+}
+
+functions! {
+    Rdmacm in "librdmacm.so.1":
+    rdma_create_event_channel() -> *mut rdma_event_channel;
+    rdma_destroy_event_channel(*mut rdma_event_channel);
+    rdma_get_cm_event(*mut rdma_event_channel, *mut *mut rdma_cm_event) -> c_int;
+    rdma_ack_cm_event(*mut rdma_cm_event) -> c_int;
+    rdma_event_str(u32) -> *const c_char;
+    rdma_create_id(*mut rdma_event_channel, *mut *mut rdma_cm_id, *mut c_void, u32) -> c_int;
+    rdma_destroy_id(*mut rdma_cm_id) -> c_int;
+    rdma_bind_addr(*mut rdma_cm_id, *const c_void) -> c_int;
+    rdma_listen(*mut rdma_cm_id, c_int) -> c_int;
+    rdma_get_src_port(*mut rdma_cm_id) -> u16;
+    rdma_resolve_addr(*mut rdma_cm_id, *const c_void, *const c_void, c_int) -> c_int;
+    rdma_resolve_route(*mut rdma_cm_id, c_int) -> c_int;
+    rdma_create_qp(*mut rdma_cm_id, *mut ibv_pd, *mut ibv_qp_init_attr) -> c_int;
+    rdma_destroy_qp(*mut rdma_cm_id);
+    rdma_connect(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
+    rdma_accept(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
+    rdma_disconnect(*mut rdma_cm_id) -> c_int;
 }
 
 /// A verbs object, destroyed on drop. A struct that holds several lists children before parents.

@@ -1,5 +1,7 @@
-//! The part of libibverbs that the tests use, behind owning types. All the crate's `unsafe` is here.
+//! The parts of libibverbs and librdmacm that the tests use, behind owning types.
+//! All the crate's `unsafe` is here.
 
+pub mod cm;
 mod connect;
 mod device;
 mod endpoint;
