@@ -3,5 +3,6 @@
 mod discovery;
 mod perftest;
 mod pingpong;
+mod rdmacm;
 #[path = "../support/mod.rs"]
 mod support;
