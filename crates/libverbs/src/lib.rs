@@ -10,6 +10,7 @@
 #[macro_use]
 mod next;
 
+mod c_heap;
 mod errno;
 mod hooks;
 mod paths;

@@ -113,6 +113,7 @@ pub enum Call {
     Join(Hello),
 
     // The rest is for members.
+    Ping,
     /// Answered with that member's /proc/self/mem.
     MemoryOf(MemberId),
     /// Answered with the descriptor for asynchronous events.

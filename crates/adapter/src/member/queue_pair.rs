@@ -29,6 +29,7 @@ pub struct QueuePair {
     in_reset: AtomicBool,
     destroyed: AtomicBool,
     explained: AtomicBool,
+    disconnected: AtomicBool,
 }
 
 impl QueuePair {
@@ -72,6 +73,7 @@ impl QueuePair {
                 in_reset: AtomicBool::new(true),
                 destroyed: AtomicBool::new(false),
                 explained: AtomicBool::new(false),
+                disconnected: AtomicBool::new(false),
             });
             qp.attach(config.tag);
             Some(qp)
@@ -125,6 +127,7 @@ impl QueuePair {
             self.receives.discard(self.number, !self.has_srq);
             self.retired.store(sender.tail, Relaxed);
             self.explained.store(false, Relaxed);
+            self.disconnected.store(false, Relaxed);
             self.attach(config.tag);
         }
         if config.qp.attributes.dest_qpn != old.qp.attributes.dest_qpn {
@@ -178,6 +181,11 @@ impl QueuePair {
         }
     }
 
+    /// The flushes that end every rdma_cm connection need no explanation.
+    pub fn expect_disconnect(&self) {
+        self.disconnected.store(true, Relaxed);
+    }
+
     /// Prints the cause of the QP's first error completion.
     #[cold]
     pub(super) fn explain(&self, wr_id: u64, status: Status) {
@@ -189,9 +197,8 @@ impl QueuePair {
         let cause = recorded.and_then(|record| fabric::read::<String, 63>(record)?.0);
         let text = match (status, cause) {
             (Status::Flushed, Some(cause)) => format!("flushed after an earlier failure: {cause}"),
-            (Status::Flushed, None) => {
-                "flushed: the program moved the QP to ERR, or disconnected".to_owned()
-            }
+            (Status::Flushed, None) if self.disconnected.load(Relaxed) => return,
+            (Status::Flushed, None) => "flushed: the program moved the QP to ERR".to_owned(),
             (_, Some(cause)) => cause,
             (_, None) => {
                 "local protection error: the receive's key went while its message was arriving"

@@ -156,6 +156,7 @@ impl Registry {
     pub fn answer(&mut self, member: MemberId, call: Call) -> Result<Answer, Failure> {
         let done = |()| Reply::Done;
         let reply = match call {
+            Call::Ping => Reply::Done,
             Call::MemoryOf(peer) => return self.memory_of(peer),
             Call::OpenDevice { adapter } => return self.open_device(member, adapter),
             Call::CreateChannel { context } => return self.create_channel(member, context),

@@ -1,6 +1,6 @@
 //! Turning names into RDMA addresses.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 
 use softib_abi::*;
@@ -10,7 +10,7 @@ use softib_wire::{Endpoint, Host, PortSpace};
 use super::id::Id;
 use super::sockaddr::Address;
 use super::zero_on_success;
-use crate::errno;
+use crate::c_heap;
 use crate::verbs::{argument, require, unsupported};
 
 /// Of newer headers: ask the subnet administrator.
@@ -118,7 +118,7 @@ impl Info {
     fn to_c(&self) -> Result<*mut rdma_addrinfo, Failure> {
         let address = |address: Option<Address>| {
             address.map_or((ptr::null_mut(), 0), |address| {
-                (c_copy(&address.0, address.length()).cast(), address.length() as libc::socklen_t)
+                (c_heap::copy(&[address.0]).cast(), address.length() as libc::socklen_t)
             })
         };
         let ((ai_src_addr, ai_src_len), (ai_dst_addr, ai_dst_len)) =
@@ -137,10 +137,10 @@ impl Info {
         let lost = [(ai_src_addr, ai_src_len), (ai_dst_addr, ai_dst_len)]
             .iter()
             .any(|(pointer, length)| pointer.is_null() && *length > 0);
-        let copy = if lost { ptr::null_mut() } else { c_copy(&info, size_of_val(&info)) };
+        let copy = if lost { ptr::null_mut() } else { c_heap::copy(&[info]) };
         if copy.is_null() {
             // SAFETY: nothing else has them.
-            unsafe { c_free(&[ai_src_addr.cast(), ai_dst_addr.cast()]) };
+            unsafe { c_heap::free(&[ai_src_addr.cast(), ai_dst_addr.cast()]) };
             return Err(rustix::io::Errno::NOMEM.into());
         }
         Ok(copy)
@@ -171,32 +171,6 @@ unsafe fn look_up(
     }
 }
 
-/// The first `length` bytes of `value`, or null.
-fn c_copy<T>(value: &T, length: usize) -> *mut T {
-    // SAFETY: the copy is no longer than the value, and the block has room for all of that.
-    unsafe {
-        let block = libc::calloc(1, size_of::<T>());
-        if !block.is_null() {
-            block.copy_from(ptr::from_ref(value).cast(), length.min(size_of::<T>()));
-        }
-        block.cast()
-    }
-}
-
-/// By name, because a direct call would reach our own hook and miss a `free` in the executable.
-///
-/// # Safety
-/// Each is null or from the C heap, and is not used afterwards.
-unsafe fn c_free(blocks: &[*mut c_void]) {
-    const FREE: &CStr = c"free";
-    // SAFETY: `free` has this type, and the rest is the caller's promise.
-    unsafe {
-        let free: Option<unsafe extern "C" fn(*mut c_void)> =
-            std::mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, FREE.as_ptr()));
-        free.inspect(|free| blocks.iter().for_each(|block| free(*block)));
-    }
-}
-
 /// Returns 0, an `EAI_` code, or -1 with `errno` set.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_getaddrinfo(
@@ -217,18 +191,22 @@ pub unsafe extern "C" fn rdma_getaddrinfo(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_freeaddrinfo(mut list: *mut rdma_addrinfo) {
     // SAFETY: the list and its parts are on the C heap, and this is their last use.
-    errno::preserved(|| unsafe {
+    unsafe {
         while let Some(info) = list.as_ref().copied() {
-            c_free(&[
+            c_heap::free(&[
                 info.ai_src_addr.cast(),
                 info.ai_dst_addr.cast(),
                 info.ai_route,
                 info.ai_connect,
             ]);
-            c_free(&[info.ai_src_canonname.cast(), info.ai_dst_canonname.cast(), list.cast()]);
+            c_heap::free(&[
+                info.ai_src_canonname.cast(),
+                info.ai_dst_canonname.cast(),
+                list.cast(),
+            ]);
             list = info.ai_next;
         }
-    });
+    }
 }
 
 /// The name is looked up during the call; the result comes as an event.

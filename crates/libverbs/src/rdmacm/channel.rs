@@ -1,6 +1,5 @@
 //! Event channels.
 
-use std::ffi::c_int;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
@@ -10,6 +9,7 @@ use softib_adapter::control::{Call, Failure, IdHandle, Notice, NoticeKind};
 use super::{last_failure, lock};
 use crate::errno;
 use crate::verbs::attachment::Attachment;
+use crate::verbs::events::read_record;
 use crate::verbs::null_on_failure;
 
 #[repr(C)]
@@ -64,13 +64,13 @@ impl Channel {
     /// Blocks unless the program has made the descriptor non-blocking.
     pub fn read(pointer: *mut rdma_event_channel) -> Result<Notice, Failure> {
         // The read is a cancellation point, so nothing that needs dropping is held across it.
-        let events: c_int = Self::live(pointer)?.public.fd;
+        let (session, events) =
+            Self::live(pointer).map(|this| (this.attachment.session, this.public.fd))?;
         let mut record = [0; Notice::LENGTH];
-        // SAFETY: the buffer has the size given.
-        match unsafe { libc::read(events, record.as_mut_ptr().cast(), record.len()) } {
-            ..0 => Err(last_failure()),
-            0 => Self::live(pointer)?.next_removal(),
-            _ => Notice::decode(&record).ok_or_else(|| rustix::io::Errno::PROTO.into()),
+        match read_record(session, events, &mut record) {
+            Some(()) => Notice::decode(&record).ok_or_else(|| rustix::io::Errno::PROTO.into()),
+            None if errno::get() == libc::EIO => Self::live(pointer)?.next_removal(),
+            None => Err(last_failure()),
         }
     }
 

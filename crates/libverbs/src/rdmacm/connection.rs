@@ -145,6 +145,7 @@ pub extern "C" fn rdma_notify(id: *mut rdma_cm_id, event: u32) -> c_int {
 pub extern "C" fn rdma_disconnect(id: *mut rdma_cm_id) -> c_int {
     zero_on_success(|| {
         let id = Id::live(id)?;
+        id.qp().inspect(|qp| qp.queues.expect_disconnect());
         id.call_with_qp(|qp| IdRequest::Disconnect { qp })?;
         id.complete()
     })

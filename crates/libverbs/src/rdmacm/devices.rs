@@ -7,6 +7,7 @@ use softib_abi::{ibv_context, ibv_pd};
 use softib_adapter::control::Failure;
 
 use super::{created, lock};
+use crate::c_heap;
 use crate::verbs::attachment::Attachment;
 use crate::verbs::device::{Context, ibv_open_device};
 use crate::verbs::memory::{Pd, ibv_alloc_pd};
@@ -44,7 +45,7 @@ pub unsafe extern "C" fn rdma_get_devices(count: *mut c_int) -> *mut *mut ibv_co
             (0..attachment.devices.len() as u32).map(|index| Ok(open(attachment, index)?.context));
         let contexts: Vec<_> = contexts.collect::<Result<_, Failure>>()?;
         found = contexts.len();
-        Ok(crate::verbs::list::terminated(contexts))
+        Ok(c_heap::terminated(contexts)?)
     });
     // SAFETY: `count` is null or valid.
     unsafe { count.as_mut() }.into_iter().for_each(|count| *count = found as c_int);
@@ -54,5 +55,5 @@ pub unsafe extern "C" fn rdma_get_devices(count: *mut c_int) -> *mut *mut ibv_co
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_free_devices(list: *mut *mut ibv_context) {
     // SAFETY: it is null or came from `rdma_get_devices`.
-    unsafe { crate::verbs::list::free(list) }
+    unsafe { c_heap::free(&[list.cast()]) }
 }

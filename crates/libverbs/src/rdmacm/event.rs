@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use softib_abi::*;
 use softib_adapter::control::{Detail, Failure, IdRequest, Notice, NoticeKind};
-use softib_transport::QpType;
 use softib_wire::MULTICAST_QPN;
 
 use super::channel::Channel;
@@ -212,7 +211,8 @@ impl Id {
 
     fn fail_qp(&self) {
         let mut attributes = ibv_qp_attr { qp_state: IBV_QPS_ERR, ..ibv_qp_attr::default() };
-        if self.qp_type != QpType::Ud {
+        if let Some(qp) = self.qp() {
+            qp.queues.expect_disconnect();
             // SAFETY: the attributes are valid, and the QP is looked up.
             crate::errno::preserved(|| unsafe {
                 ibv_modify_qp(self.public().qp, &mut attributes, IBV_QP_STATE as c_int)

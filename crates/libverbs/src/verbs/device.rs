@@ -14,6 +14,7 @@ use super::attachment::Attachment;
 use super::{
     cq, cq_ex, memory, minus_one_on_failure, null_on_failure, object, post, qp, query, srq,
 };
+use crate::c_heap;
 
 #[repr(C)]
 pub struct Device {
@@ -128,14 +129,14 @@ pub unsafe extern "C" fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv
     null_on_failure(|| {
         let devices = &Attachment::get()?.devices;
         set_count(devices.len());
-        Ok(super::list::terminated(devices.iter().map(Device::pointer).collect()))
+        Ok(c_heap::terminated(devices.iter().map(Device::pointer))?)
     })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_free_device_list(list: *mut *mut ibv_device) {
     // SAFETY: it is null or came from `ibv_get_device_list`.
-    unsafe { super::list::free(list) }
+    unsafe { c_heap::free(&[list.cast()]) }
 }
 
 /// # Safety

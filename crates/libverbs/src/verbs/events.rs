@@ -7,6 +7,7 @@ use std::sync::{Condvar, Mutex, PoisonError};
 
 use softib_abi::*;
 use softib_adapter::control::{Call, decode_async_event};
+use softib_adapter::member::Session;
 use softib_transport::{AsyncEvent, Subject};
 
 use super::cq::Cq;
@@ -54,18 +55,29 @@ impl Unacknowledged {
     }
 }
 
-/// The next token, or `None` with `errno` set; it is EIO once the daemon is gone.
+/// Fills `record` from a FIFO, or gives `None` with `errno` set; it is EIO once the daemon is gone.
 ///
 /// It goes through libc, which makes it a cancellation point, so callers own nothing that would
 /// need dropping.
-fn read_token(events: c_int) -> Option<u64> {
-    let mut token = 0u64;
+pub fn read_record(session: &Session, events: c_int, record: &mut [u8]) -> Option<()> {
     // SAFETY: the buffer has the size given.
-    match unsafe { libc::read(events, (&raw mut token).cast(), size_of::<u64>()) } {
+    match unsafe { libc::read(events, record.as_mut_ptr().cast(), record.len()) } {
         ..0 => None,
-        8 => Some(token),
-        _ => errno::fail(libc::EIO, None),
+        1.. => Some(()),
+        0 if session.call(&Call::Ping).is_err() => errno::fail(libc::EIO, None),
+        0 => {
+            // Another thread has destroyed the channel. On Linux its reader goes on waiting, and
+            // programs rely on that when they exit without stopping their event thread.
+            // SAFETY: it takes no arguments. It sets `errno` to EINTR.
+            unsafe { libc::pause() };
+            None
+        }
     }
+}
+
+fn read_token(session: &Session, events: c_int) -> Option<u64> {
+    let mut token = [0; size_of::<u64>()];
+    read_record(session, events, &mut token).map(|()| u64::from_ne_bytes(token))
 }
 
 #[unsafe(no_mangle)]
@@ -106,7 +118,7 @@ pub unsafe extern "C" fn ibv_get_cq_event(
         return errno::fail(libc::EACCES, -1);
     }
     // A token may name a CQ that has been destroyed since.
-    while let Some(token) = read_token(channel.events.as_raw_fd()) {
+    while let Some(token) = read_token(channel.session(), channel.events.as_raw_fd()) {
         let found = Object::<Cq>::with_subject(
             &channel.context.attachment.objects(),
             token as u32,
@@ -165,7 +177,7 @@ pub unsafe extern "C" fn ibv_get_async_event(
         return errno::fail(libc::EACCES, -1);
     }
     loop {
-        let found = match read_token(context.events.as_raw_fd()) {
+        let found = match read_token(context.attachment.session, context.events.as_raw_fd()) {
             Some(token) => decode_async_event(token),
             None if errno::get() == libc::EIO && !context.reported_fatal.swap(true, Relaxed) => {
                 Some((AsyncEvent::DeviceFatal, 0))

@@ -12,7 +12,6 @@ mod cq_ex;
 pub mod device;
 pub mod events;
 mod held;
-pub mod list;
 pub mod memory;
 pub mod object;
 mod post;

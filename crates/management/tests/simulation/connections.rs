@@ -144,6 +144,8 @@ impl Storm {
             self.observe((port, event));
         }
         let Consumer { seen, tag } = self.consumers[&(port, id)];
+        let sends = |other: &Consumer| other.tag == tag && other.seen == Established;
+        let data_has_arrived = self.consumers.values().any(sends);
         let manager = &mut self.network.ports[port];
         let rep = Rep { qpn, private_data: tagged(tag), ..Rep::default() };
         let rej = Rej { reason: reason::CONSUMER, ..Rej::default() };
@@ -157,8 +159,8 @@ impl Storm {
                 manager.reject(now, id, rej),
                 &[(Connecting, Closed), (Replied, Closed), (Requested, Closed), (Accepted, Ended)],
             ),
-            2 => (manager.notify_established(now, id), &[(Accepted, Accepted)]),
-            3..6 => (
+            2 if data_has_arrived => (manager.notify_established(now, id), &[(Accepted, Accepted)]),
+            2..6 => (
                 manager.disconnect(now, id),
                 &[(Established, Disconnecting), (Disconnected, Ended)],
             ),

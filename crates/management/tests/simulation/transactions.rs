@@ -59,12 +59,13 @@ struct Traffic {
 
 impl Traffic {
     fn send(&mut self, (port, agent): (usize, AgentId), to: Address, method: u8, tid: u64) {
-        let rng = &mut self.rng;
+        // A request that is repeated gets the same response.
+        let (rng, mut fixed) = (&mut self.rng, Rng::with_seed(tid));
         let lengths =
-            [None, None, Some(0), Some(200), Some(rng.u32(..1000)), Some(rng.u32(..15_000))];
+            [None, None, Some(0), Some(200), Some(fixed.u32(..1000)), Some(fixed.u32(..15_000))];
         let outgoing = Outgoing {
             to,
-            message: message(method, tid, rng.choice(lengths).unwrap()),
+            message: message(method, tid, fixed.choice(lengths).unwrap()),
             timeout: Duration::from_millis(rng.choice([0, 1, 200, 5000]).unwrap()),
             retries: rng.u32(..4),
         };
@@ -168,7 +169,7 @@ fn traffic_reaches_every_outcome() {
     let mut rng = Rng::with_seed(0);
     let run = |_| traffic(Faults { damage: 0.05, ..Faults::draw(&mut rng) }, &mut rng);
     let outcomes: BTreeSet<_> = (0..50).flat_map(run).collect();
-    for outcome in ["Sent", "Answered", "TimedOut", "Flushed", "Aborted(120)"] {
+    for outcome in ["Sent", "Answered", "TimedOut", "Flushed", "Aborted(121)"] {
         assert!(outcomes.contains(outcome), "{outcomes:?}");
     }
 }
