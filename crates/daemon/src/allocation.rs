@@ -80,6 +80,18 @@ impl Heap {
         }
     }
 
+    /// Gives back the pages that small blocks shared, which freeing any one of them could not.
+    pub fn trim(&self) {
+        let mut gap_start = self.ranges.initial_range().start;
+        for used in self.ranges.allocated_ranges().chain(std::iter::once(ARENA_BYTES..ARENA_BYTES))
+        {
+            if used.start - gap_start >= rustix::param::page_size() as u64 {
+                let _ = Arena::clear(&self.file, gap_start, used.start - gap_start);
+            }
+            gap_start = used.end;
+        }
+    }
+
     fn rounded(bytes: u64) -> u64 {
         bytes.max(1).next_multiple_of(128)
     }

@@ -11,11 +11,15 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use softib_adapter::control::{self, Call, Failure, Location, Message, Reply};
 use softib_adapter::fabric::MemberId;
+use softib_shm::Patience;
 
 use crate::registry::{Answer, Registry};
 
 /// How long the daemon outlives its last client, so that a script's next command finds it.
 const LINGER: Duration = Duration::from_secs(2);
+
+/// Long enough for a client that slept to wake and call again.
+const SPIN: Duration = Duration::from_micros(60);
 
 const LISTENER: u64 = 0;
 const DOORBELL: u64 = 1;
@@ -88,6 +92,7 @@ impl Server {
 
     pub fn run(&mut self) -> io::Result<()> {
         let mut events = Vec::with_capacity(64);
+        let (mut patience, mut served) = (Patience::default(), false);
         while !self.stopping {
             let leave_at = (self.clients.is_empty() && !self.registry.kept_up)
                 .then(|| self.idle_since + LINGER);
@@ -95,9 +100,14 @@ impl Server {
                 break;
             }
             self.wake_at(self.registry.timers.next().into_iter().chain(leave_at).min())?;
-            rustix::io::retry_on_intr(|| {
-                epoll::wait(&self.epoll, rustix::buffer::spare_capacity(&mut events), None)
-            })?;
+            let mut wait = |timeout: Option<&Timespec>| {
+                epoll::wait(&self.epoll, rustix::buffer::spare_capacity(&mut events), timeout)
+            };
+            // Calls come in runs. Bells and timers do not, and their programs need the cores.
+            let next_call = || wait(Some(&Timespec::default())).ok().filter(|count| *count > 0);
+            if !std::mem::take(&mut served) || patience.spin(SPIN, next_call).is_none() {
+                rustix::io::retry_on_intr(|| wait(None))?;
+            }
             // What a dead process held is free for whoever has seen it die.
             events.sort_by_key(|event: &epoll::Event| {
                 !{ event.flags }.contains(epoll::EventFlags::HUP)
@@ -109,7 +119,10 @@ impl Server {
                     TIMER => self.timer_set_for = None,
                     DRAINED => self.registry.cm.refill_channels(),
                     SIGNALS => self.stopping = true,
-                    token => self.serve(token),
+                    token => {
+                        self.serve(token);
+                        served = true;
+                    }
                 }
             }
             self.registry.run_timers();

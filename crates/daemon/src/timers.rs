@@ -20,6 +20,8 @@ pub enum Timer {
     /// Retry MADs and end timewaits on this adapter.
     Manager(usize),
     Reclaim,
+    /// Give the heap that a burst of objects left back to the system.
+    Trim,
 }
 
 /// Each timer has at most one deadline.
@@ -44,6 +46,10 @@ impl Timers {
         if let Some(deadline) = self.deadlines.remove(&timer) {
             self.queue.remove(&(deadline, timer));
         }
+    }
+
+    pub fn shrink(&mut self) {
+        self.deadlines.shrink_to_fit();
     }
 
     pub fn next(&self) -> Option<Instant> {

@@ -18,6 +18,7 @@ mod lock;
 #[cfg(loom)]
 mod modelled;
 mod notify;
+mod patience;
 mod peer;
 mod prefetch;
 mod published;
@@ -31,6 +32,7 @@ pub use gate::{Gate, Gates};
 pub use lease::{Holder, Lease};
 pub use lock::{SpinGuard, SpinLock, elide_locks_while_single_threaded};
 pub use notify::{Firing, Notifier};
+pub use patience::Patience;
 pub use peer::{CopyError, Direction, Identity, PeerMemory, Transfer};
 pub use prefetch::{prefetch, prefetch_for_write};
 pub use published::Published;

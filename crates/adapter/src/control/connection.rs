@@ -6,7 +6,9 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use softib_shm::Patience;
 use softib_shm::descriptor::GuardedFd;
 
 use super::{Call, FabricStatus, Failure, Location, Message, Reply, greeting, receive, send};
@@ -14,11 +16,14 @@ use super::{Call, FabricStatus, Failure, Location, Message, Reply, greeting, rec
 /// The hidden subcommand that starts a fabric's daemon. It returns once one is listening or
 /// another is about to, and says on stderr what went wrong.
 pub const DAEMON_SUBCOMMAND: &str = "daemon";
+/// Long enough for a daemon that sleeps to wake and answer.
+const SPIN: Duration = Duration::from_micros(100);
 const START_LIMIT: Duration = Duration::from_secs(30);
 
 pub struct Connection {
     socket: GuardedFd,
     scratch: Vec<u8>,
+    patience: Patience,
 }
 
 impl Connection {
@@ -55,7 +60,8 @@ impl Connection {
             SocketFlags::CLOEXEC,
             None,
         )?;
-        let mut connection = Self { socket: GuardedFd::new(socket)?, scratch: Vec::new() };
+        let (scratch, patience) = Default::default();
+        let mut connection = Self { socket: GuardedFd::new(socket)?, scratch, patience };
         let address = Location::socket_address(&home)?;
         rustix::io::retry_on_intr(|| rustix::net::connect(&connection.socket, &address))?;
         let theirs = receive(&connection.socket, &mut connection.scratch)?.body;
@@ -92,8 +98,12 @@ impl Connection {
         call: &Call,
         descriptors: &[BorrowedFd<'_>],
     ) -> Result<(Reply, Vec<OwnedFd>), Failure> {
-        let answer = send(&self.socket, call, descriptors)
-            .and_then(|()| receive(&self.socket, &mut self.scratch));
+        let answer = send(&self.socket, call, descriptors).and_then(|()| {
+            let (mut socket, at_once) =
+                ([PollFd::new(&self.socket, PollFlags::IN)], Timespec::default());
+            self.patience.spin(SPIN, || (poll(&mut socket, Some(&at_once)) != Ok(0)).then_some(()));
+            receive(&self.socket, &mut self.scratch)
+        });
         let Message::<Result<Reply, Failure>> { body, descriptors, .. } =
             answer.map_err(|error| {
                 Failure::new(libc::EIO, format!("the fabric's daemon is gone: {error}"))

@@ -63,7 +63,10 @@ fn check_pings(end: &Output, label: &str) {
     for (number, ping) in pings.iter().enumerate() {
         assert!(ping.starts_with(&format!("{label}: rdma-ping-{number}: ")), "{ping}");
     }
-    assert!(!end.stderr.contains("mismatch") && !end.stderr.contains("softib:"));
+    // With -q rping itself flushes its QP.
+    let complaint =
+        |line: &str| line.starts_with("softib:") && !line.ends_with("moved the QP to ERR");
+    assert!(!end.stderr.contains("mismatch") && !end.stderr.lines().any(complaint));
 }
 
 #[test]

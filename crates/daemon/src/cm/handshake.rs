@@ -62,7 +62,7 @@ impl Registry {
         state: QpState,
     ) -> Result<Modification, Failure> {
         use AttributeMask as M;
-        use State::{Established, RepReceived, RepSent, ReqReceived, ReqSent};
+        use State::{Established, RepReceived, RepSent, ReqReceived};
         let id = &self.cm.ids[&handle];
         let port = self.subnet.port(id.adapter.ok_or_else(|| id.wrong_phase())?);
         let own = |mask| {
@@ -74,7 +74,7 @@ impl Registry {
             (QpType::Ud, _, QpState::Rtr, _) => own(M::empty()),
             (QpType::Ud, _, QpState::Rts, _) => own(M::SQ_PSN),
             (_, None, QpState::Init, _) => own(M::PKEY_INDEX | M::PORT | M::ACCESS_FLAGS),
-            (_, Some(terms), QpState::Init, ReqSent)
+            (_, Some(terms), QpState::Init, _)
             | (_, Some(terms), _, ReqReceived | RepSent | RepReceived | Established) => {
                 let timeout = id.ack_timeout.unwrap_or(terms.0.timeout);
                 Terms(QpAttributes { timeout, ..terms.0 }).transition(id.qp_type, state)

@@ -9,6 +9,7 @@ mod reclaim;
 mod regions;
 mod srqs;
 mod table;
+mod trim;
 mod windows;
 
 use std::io;
@@ -86,6 +87,8 @@ pub struct Registry {
     qp_indices: Indices,
     srq_ids: Indices,
     staged_bytes: u64,
+    /// The most objects that there have been since the last trim.
+    most_objects: usize,
     graveyard: reclaim::Graveyard,
 }
 
@@ -135,6 +138,7 @@ impl Registry {
             // A QP's own receive queue has the QP's index as its id.
             srq_ids: Indices::new("SRQs", 1 << INDEX_BITS..2 << INDEX_BITS),
             staged_bytes: 0,
+            most_objects: 0,
             graveyard: reclaim::Graveyard::default(),
         })
     }
@@ -262,9 +266,11 @@ impl Registry {
                 Timer::Backlog => self.channels.flush_backlogs(),
                 Timer::Manager(adapter) => self.manager_timeout(adapter),
                 Timer::Reclaim => self.reclaim(),
+                Timer::Trim => self.trim(),
             }
         }
         self.run_managers();
+        self.plan_trim();
         if self.channels.has_backlog() {
             self.timers.set(Timer::Backlog, BACKLOG_PERIOD);
         }

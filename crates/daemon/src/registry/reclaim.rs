@@ -63,6 +63,12 @@ pub struct Graveyard {
     responders: FxHashMap<u32, [Part; 3]>,
 }
 
+impl Graveyard {
+    pub fn shrink(&mut self) {
+        self.responders.shrink_to_fit();
+    }
+}
+
 impl Registry {
     pub fn retire(&mut self, retired: Retired) {
         self.graveyard.gathered.push(retired);

@@ -89,6 +89,10 @@ impl<T> Table<T> {
         self.objects.remove(&handle)
     }
 
+    pub fn shrink(&mut self) {
+        self.objects.shrink_to_fit();
+    }
+
     pub fn values(&self) -> impl Iterator<Item = &Object<T>> {
         self.objects.values()
     }

@@ -1,0 +1,165 @@
+//! The connection manager: storms, addresses of nodes, and what only softib has.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::fs;
+use std::io::Write;
+use std::process::Stdio;
+
+use serde_json::{Value, json};
+use support::{Fabric, Process, wait_until};
+
+/// Of the 110 MiB that a storm takes, the daemon keeps the records of 20,000 QP numbers for reuse.
+const SLACK_KIB: u64 = 14 << 10;
+
+fn status(fabric: &Fabric) -> Value {
+    serde_json::from_str(&fabric.ok("status --json")).unwrap()
+}
+
+/// Runs a program up to its first checkpoint.
+fn ready<'a>(fabric: &'a Fabric, options: &str, source: &str, arguments: &str) -> Process<'a> {
+    let program = fabric.compile(&format!("tests/cm/{source}.c"));
+    let mut command = fabric.softib(&format!("run {options} -- {program} {arguments}"));
+    let mut process = fabric.spawn(command.stdin(Stdio::piped()));
+    process.wait_for_output("ready");
+    process
+}
+
+fn resume(process: &mut Process) {
+    writeln!(process.stdin()).unwrap();
+}
+
+/// What must be the same after a storm, and the daemon's resident memory.
+fn holdings(fabric: &Fabric) -> (Value, u64) {
+    let status = status(fabric);
+    let daemon = format!("/proc/{}", status["daemon_pid"]);
+    // That of our own call may or may not be closed yet.
+    let is_socket = |link: &std::path::Path| link.to_string_lossy().starts_with("socket:");
+    let links =
+        fs::read_dir(format!("{daemon}/fd")).unwrap().flat_map(|fd| fs::read_link(fd?.path()));
+    let descriptors = links.filter(|link| !is_socket(link)).count();
+    let memory = fs::read_to_string(format!("{daemon}/status")).unwrap();
+    let kib = |kind| {
+        let value = memory.lines().find_map(|line| line.strip_prefix(kind)?.strip_suffix("kB"));
+        value.unwrap().trim().parse::<u64>().unwrap()
+    };
+    let fields = ["reserved_bytes", "cm_ids", "communication_ids", "listeners", "processes", "qps"];
+    (json!([descriptors, fields.map(|field| &status[field])]), kib("RssAnon:") + kib("RssShmem:"))
+}
+
+fn storm(arguments: &str) {
+    let fabric = Fabric::polling();
+    let mut survivor = ready(&fabric, "--quiet", "storm", arguments);
+    let (before, kib) = holdings(&fabric);
+    resume(&mut survivor);
+    survivor.wait_for_output("done");
+    wait_until("the daemon to be as it was", || {
+        let (now, now_kib) = holdings(&fabric);
+        now == before && now_kib <= kib + SLACK_KIB
+    });
+    resume(&mut survivor);
+    survivor.success();
+}
+
+#[test]
+fn ten_thousand_connections_leave_nothing_behind() {
+    storm("client whole");
+}
+
+#[test]
+fn nor_do_they_when_the_server_is_killed_midway() {
+    storm("client killed");
+}
+
+#[test]
+fn nor_do_they_when_the_client_is_killed_midway() {
+    storm("server killed");
+}
+
+#[test]
+fn status_lists_listeners_and_connections_and_down_removes_their_device() {
+    let fabric = Fabric::new();
+    let mut process = ready(&fabric, "--addr 10.1.0.1", "cases", "stays_connected");
+    let (status, pid) = (status(&fabric), process.pid());
+    let end = |port: &Value| json!({"pid": pid, "node": "10.1.0.1", "port_space": "tcp", "address": "127.0.0.1", "port": port});
+    let (port, connections) = (json!(7000), status["connections"].as_array().unwrap());
+    assert_eq!(status["listeners"], json!([end(&port)]));
+    let [passive, active] = &connections[..] else { panic!("{connections:?}") };
+    assert_eq!((&passive["local"], &active["local"]), (&end(&port), &end(&passive["peer_port"])));
+    assert_eq!((&active["active"], &active["peer_port"]), (&json!(true), &port));
+    assert_eq!(
+        (&active["state"], &active["qpn"]),
+        (&json!("ESTABLISHED"), &status["qps"][0]["qpn"])
+    );
+    let adapter = &status["adapters"][0];
+    assert_eq!(
+        (&adapter["addr"], &adapter["gids"][1]),
+        (&json!("10.1.0.1"), &json!("::ffff:10.1.0.1"))
+    );
+    assert_eq!(adapter["mads"]["sent"], 3);
+
+    let text = fabric.ok("status");
+    let words = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    assert!(words.contains(&format!("LISTENS ON {pid} 10.1.0.1 tcp 127.0.0.1:7000")), "{text}");
+    assert!(words.contains("127.0.0.1:7000 active ESTABLISHED 0x41"), "{text}");
+
+    fabric.ok("down");
+    resume(&mut process);
+    assert!(process.success().stderr.contains("softib: the fabric's daemon is gone"));
+}
+
+#[test]
+fn malformed_mads_are_counted_and_connections_still_work() {
+    let fabric = Fabric::new();
+    let _process = ready(&fabric, "", "cases", "sends_bad_mads");
+    let mads = &status(&fabric)["adapters"][0]["mads"];
+    assert_eq!(["received", "malformed", "unmatched"].map(|count| &mads[count]), [5 + 3, 4, 1]);
+}
+
+#[test]
+fn an_address_belongs_to_one_node() {
+    let fabric = Fabric::new();
+    let _holder = ready(&fabric, "--node a --addr 10.1.0.1", "cases", "stays_connected");
+    for (options, code, cause) in [
+        ("--node b --addr 10.1.0.1", 1, "--addr 10.1.0.1 is in use by node a"),
+        ("--node a --addr 10.1.0.2", 1, "node a is in use with --addr 10.1.0.1"),
+        ("--addr 10.1.0.0/24", 2, "is not an IP address"),
+        ("--addr 0.0.0.0", 2, "cannot be one node's address"),
+        ("--addr ff02::1", 2, "cannot be one node's address"),
+    ] {
+        let output = fabric.start(&format!("run {options} -- true")).finish();
+        assert!(output.status.code() == Some(code) && output.stderr.contains(cause), "{output:?}");
+    }
+    assert!(fabric.ok("run --node a -- ibv_devinfo -v").contains("::ffff:10.1.0.1"));
+    assert!(fabric.ok("run --addr fd00::7 --link any -- ibv_devinfo -v").contains("fd00::7"));
+}
+
+#[test]
+fn nodes_without_an_address_share_the_loopback_and_others_have_their_own() {
+    let fabric = Fabric::new();
+    let _server = fabric.start("run --node a --device mlx5_0 -- rping -s -P");
+    wait_until("the listener", || status(&fabric)["listeners"][0].is_object());
+    fabric.ok("run --node b -- rping -c -C 1 -a 127.0.0.1");
+    fabric.ok("run --node a -- rping -c -C 1 -a 127.0.0.1");
+    for (line, cause) in [
+        ("--addr 10.1.0.2 -- rping -c -a 127.0.0.1", "nothing on node 10.1.0.2 listens there"),
+        ("--node b -- rping -c -a 192.0.2.77", "cannot resolve 192.0.2.77"),
+    ] {
+        let output = fabric.start(&format!("run {line}")).finish();
+        assert!(!output.status.success() && output.stderr.contains(cause), "{output:?}");
+    }
+}
+
+macro_rules! cases {
+    ($($name:ident),+) => {$(
+        #[test]
+        fn $name() {
+            let fabric = Fabric::new();
+            let program = fabric.compile("tests/cm/cases.c");
+            fabric.ok(&format!("run -- {program} {}", stringify!($name)));
+        }
+    )+};
+}
+
+cases!(by_gid, chosen_path, unreliable_connection, newer_functions, readers_outlast_their_channels);

@@ -1,0 +1,44 @@
+//! Memory is given back after a burst of objects.
+
+use std::time::Duration;
+
+use super::Registry;
+use crate::timers::Timer;
+
+/// Fewer objects are not worth it.
+const BURST: usize = 256;
+/// Longer than a timewait, so that one trim covers a whole teardown.
+const DELAY: Duration = Duration::from_secs(1);
+
+impl Registry {
+    fn objects(&self) -> usize {
+        let verbs = [self.qps.count(), self.cqs.count(), self.regions.count(), self.pds.count()];
+        verbs.iter().sum::<usize>() + self.rdma_cm_ids() + self.managers.ids()
+    }
+
+    pub(super) fn plan_trim(&mut self) {
+        let objects = self.objects();
+        self.most_objects = self.most_objects.max(objects);
+        if self.most_objects > BURST + 4 * objects {
+            self.timers.set(Timer::Trim, DELAY);
+        }
+    }
+
+    pub(super) fn trim(&mut self) {
+        self.most_objects = self.objects();
+        self.qps.shrink();
+        self.cqs.shrink();
+        self.regions.shrink();
+        self.pds.shrink();
+        self.qp_numbers.shrink_to_fit();
+        self.receive_waiters.shrink_to_fit();
+        self.timers.shrink();
+        self.graveyard.shrink();
+        self.heap.trim();
+        #[cfg(target_env = "gnu")]
+        // SAFETY: it only releases free memory.
+        unsafe {
+            libc::malloc_trim(0)
+        };
+    }
+}
