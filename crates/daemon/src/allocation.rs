@@ -6,10 +6,13 @@ use std::os::fd::OwnedFd;
 
 use range_alloc::RangeAllocator;
 use softib_adapter::control::Failure;
+use softib_shm::atomic::AtomicU64;
+use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::{ARENA_BYTES, Arena};
 
 /// A freed number rests behind this many others, so that a stale one rarely names a new object.
 const RESTING: usize = 1024;
+const SMALL: u64 = 4096;
 
 /// Indices into a table, each with a count of its uses.
 pub struct Indices {
@@ -53,13 +56,14 @@ fn held_up(what: &str) -> Failure {
 /// The arena behind the tables. What it hands out is zeroed, and starts a cache line.
 pub struct Heap {
     pub file: OwnedFd,
+    arena: &'static Arena,
     ranges: RangeAllocator<u64>,
     pub reserved: u64,
 }
 
 impl Heap {
-    pub fn new(file: OwnedFd, start: u64) -> Self {
-        Self { file, ranges: RangeAllocator::new(start..ARENA_BYTES), reserved: 0 }
+    pub fn new(file: OwnedFd, arena: &'static Arena, start: u64) -> Self {
+        Self { file, arena, ranges: RangeAllocator::new(start..ARENA_BYTES), reserved: 0 }
     }
 
     pub fn allocate(&mut self, bytes: u64) -> Result<u64, Failure> {
@@ -73,8 +77,13 @@ impl Heap {
 
     pub fn free(&mut self, offset: u64, bytes: u64) {
         let bytes = Self::rounded(bytes);
+        // A hole frees only whole pages, and costs a system call.
+        let small =
+            (bytes < SMALL).then(|| self.arena.slice::<AtomicU64>(offset, bytes as usize / 8));
+        let zeroed =
+            small.flatten().map(|words| words.iter().for_each(|word| word.store(0, Relaxed)));
         // Memory that cannot be zeroed is better lost than reused.
-        if Arena::clear(&self.file, offset, bytes).is_ok() {
+        if zeroed.is_some() || Arena::clear(&self.file, offset, bytes).is_ok() {
             self.ranges.free_range(offset..offset + bytes);
             self.reserved -= bytes;
         }

@@ -1,7 +1,7 @@
 //! Each adapter's QP0 and QP1, and the switch that carries MADs between them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use softib_management::mad::{Address, Counters, Datagram, PortAddress};
 use softib_management::{Event, Manager, Time};
@@ -10,6 +10,8 @@ use softib_wire::mad::GSI_QPN;
 
 use crate::registry::Registry;
 use crate::timers::Timer;
+
+const TICK_MILLISECONDS: u128 = 16;
 
 pub struct Managers {
     /// By adapter, from its first use.
@@ -83,7 +85,13 @@ impl Registry {
                     Some(datagram) => self.switch(adapter, &datagram),
                     None => {
                         if let Some(deadline) = manager.next_deadline() {
-                            self.timers.set(Timer::Manager(adapter), deadline.saturating_sub(now));
+                            // Rounded up, so that a storm's timewaits end in batches.
+                            let ticks = deadline.as_millis().div_ceil(TICK_MILLISECONDS)
+                                * TICK_MILLISECONDS;
+                            self.timers.set_at(
+                                Timer::Manager(adapter),
+                                self.managers.origin + Duration::from_millis(ticks as u64 + 1),
+                            );
                         }
                         continue;
                     }

@@ -18,8 +18,8 @@ use crate::registry::{Answer, Registry};
 /// How long the daemon outlives its last client, so that a script's next command finds it.
 const LINGER: Duration = Duration::from_secs(2);
 
-/// Long enough for a client that slept to wake and call again.
-const SPIN: Duration = Duration::from_micros(60);
+/// Polls, of about 0.3 us: enough for a client that slept to wake and call again.
+const SPIN: u32 = 250;
 
 const LISTENER: u64 = 0;
 const DOORBELL: u64 = 1;

@@ -34,7 +34,10 @@ pub struct Timers {
 impl Timers {
     /// Keeps an earlier deadline.
     pub fn set(&mut self, timer: Timer, delay: Duration) {
-        let deadline = Instant::now() + delay;
+        self.set_at(timer, Instant::now() + delay);
+    }
+
+    pub fn set_at(&mut self, timer: Timer, deadline: Instant) {
         if self.deadlines.get(&timer).is_none_or(|earlier| *earlier > deadline) {
             self.cancel(timer);
             self.deadlines.insert(timer, deadline);

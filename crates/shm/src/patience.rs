@@ -1,7 +1,5 @@
 //! Spinning before a sleep, but only while that pays.
 
-use std::time::{Duration, Instant};
-
 /// After a spin in vain, this many waits at most go straight to sleep.
 const LONGEST_REST: u32 = 255;
 
@@ -15,11 +13,8 @@ pub struct Patience {
 
 impl Patience {
     /// Repeats `attempt` until it gives something. `None` means that the caller should sleep.
-    pub fn spin<T>(
-        &mut self,
-        limit: Duration,
-        mut attempt: impl FnMut() -> Option<T>,
-    ) -> Option<T> {
+    /// The limit is a count, so that it grows with the cost of a wake-up on a slow machine.
+    pub fn spin<T>(&mut self, attempts: u32, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
         if self.skips_left > 0 {
             self.skips_left -= 1;
             return None;
@@ -28,8 +23,7 @@ impl Patience {
         if let Some(found) = attempt() {
             return Some(found);
         }
-        let start = Instant::now();
-        while start.elapsed() < limit {
+        for _ in 1..attempts {
             std::hint::spin_loop();
             if let Some(found) = attempt() {
                 self.rest /= 4;

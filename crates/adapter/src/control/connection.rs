@@ -16,8 +16,8 @@ use super::{Call, FabricStatus, Failure, Location, Message, Reply, greeting, rec
 /// The hidden subcommand that starts a fabric's daemon. It returns once one is listening or
 /// another is about to, and says on stderr what went wrong.
 pub const DAEMON_SUBCOMMAND: &str = "daemon";
-/// Long enough for a daemon that sleeps to wake and answer.
-const SPIN: Duration = Duration::from_micros(100);
+/// Polls, of about 0.3 us: enough for a daemon that sleeps to wake and answer.
+const SPIN: u32 = 300;
 const START_LIMIT: Duration = Duration::from_secs(30);
 
 pub struct Connection {

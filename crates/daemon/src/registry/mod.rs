@@ -104,7 +104,7 @@ impl Registry {
             fabric,
             home: home.to_owned(),
             doorbell: rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
-            heap: Heap::new(file, fabric.heap_start),
+            heap: Heap::new(file, &fabric.arena, fabric.heap_start),
             timers: Timers::default(),
             channels: Channels::new(home),
             subnet: Subnet::default(),
