@@ -1,0 +1,138 @@
+/* Making connections, and their addresses in each family. */
+#include "sockets.h"
+
+static void start_connecting(int fd, const struct address *address)
+{
+	set_nonblocking(fd);
+	EXPECT_FAILS(connect(fd, &address->any, address->length), EINPROGRESS);
+	await_event(fd, POLLOUT);
+}
+
+CASE(connect, nonblocking)
+{
+	struct address address;
+	int listener = listen_on("127.0.0.1", &address), client = tcp_socket(AF_INET);
+	start_connecting(client, &address);
+	EXPECT_EQ(get_option(client, SOL_SOCKET, SO_ERROR), 0);
+	/* Linux reports the success to one more call. */
+	CHECKED(connect(client, &address.any, address.length));
+	EXPECT_FAILS(connect(client, &address.any, address.length), EISCONN);
+	int server = CHECKED(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
+	EXPECT_EQ(fcntl(server, F_GETFD), FD_CLOEXEC);
+	for (int round = 0; round < 2 * ROUNDS; round++) {
+		int from = round % 2 ? server : client, to = round % 2 ? client : server;
+		EXPECT_FAILS(read(to, &(char){ 0 }, 1), EAGAIN);
+		send_x(from);
+		await_event(to, POLLIN);
+		EXPECT_TEXT(to, "x");
+	}
+}
+
+static int write_before_accept(int *listener)
+{
+	struct address address;
+	*listener = listen_on("127.0.0.1", &address);
+	int client = connect_to(&address);
+	for (size_t round = 0; round < ROUNDS; round++)
+		send_stream(client, round * 100, 100);
+	return client;
+}
+
+CASE(connect, write_before_accept)
+{
+	int listener, client = write_before_accept(&listener);
+	int server = CHECKED(accept(listener, NULL, NULL));
+	EXPECT_STREAM(server, 0, ROUNDS * 100);
+	ping_pong((struct pair){ client, server }, ROUNDS);
+}
+
+CASE(connect, close_before_accept)
+{
+	int listener;
+	close(write_before_accept(&listener));
+	int server = CHECKED(accept(listener, NULL, NULL));
+	EXPECT_STREAM(server, 0, ROUNDS * 100);
+	EXPECT_EOF(server);
+}
+
+CASE(connect, never_accepted)
+{
+	int listener, client = write_before_accept(&listener);
+	close(listener);
+	EXPECT_FAILS(read(client, &(char){ 0 }, 1), ECONNRESET);
+}
+
+/* The port is bound, so it is nobody else's, but not listening. */
+CASE(connect, refused)
+{
+	struct address address;
+	bind_to("127.0.0.1", &address);
+	int fd = tcp_socket(AF_INET);
+	EXPECT_FAILS(connect(fd, &address.any, address.length), ECONNREFUSED);
+	EXPECT_FAILS(read(fd, &(char){ 0 }, 1), ENOTCONN);
+	fd = tcp_socket(AF_INET);
+	start_connecting(fd, &address);
+	EXPECT_EQ(state_of(fd), READABLE | WRITABLE | POLLRDHUP | POLLHUP | POLLERR);
+	EXPECT_EQ(get_option(fd, SOL_SOCKET, SO_ERROR), ECONNREFUSED);
+}
+
+#define NAME(call, fd)                                                       \
+	({                                                                   \
+		struct address name = { .v6 = { 0 }, .length = sizeof(name.v6) }; \
+		CHECKED(call(fd, &name.any, &name.length));                  \
+		name;                                                        \
+	})
+
+static bool same(struct address one, struct address other)
+{
+	return one.length == other.length && memcmp(&one, &other, one.length) == 0;
+}
+
+/* A mapped address gives mixed families without listening beyond loopback. */
+static const struct family {
+	const char *name, *server, *client;
+} families[] = {
+	{ "ipv4", "127.0.0.1", "127.0.0.1" },
+	{ "ipv6", "::1", "::1" },
+	{ "ipv4_to_dual", "::ffff:127.0.0.1", "127.0.0.1" },
+	{ "dual_to_ipv4", "127.0.0.1", "::ffff:127.0.0.1" },
+};
+
+static struct pair pair_in(const struct family *family, in_port_t *port)
+{
+	struct address address;
+	int listener = listen_on(family->server, &address);
+	address = address_of(family->client, *port = address.v4.sin_port);
+	int client = connect_to(&address);
+	return warmed((struct pair){ client, CHECKED(accept(listener, NULL, NULL)) });
+}
+
+CASES(family, names, families)
+{
+	in_port_t port;
+	struct pair p = pair_in(row, &port);
+	ping_pong(p, ROUNDS);
+	struct address client = NAME(getsockname, p.client);
+	EXPECT(same(client, address_of(row->client, client.v4.sin_port)));
+	EXPECT(same(NAME(getpeername, p.server), address_of(row->server, client.v4.sin_port)));
+	EXPECT(same(NAME(getsockname, p.server), address_of(row->server, port)));
+	EXPECT(same(NAME(getpeername, p.client), address_of(row->client, port)));
+	EXPECT_EQ(get_option(p.client, SOL_SOCKET, SO_DOMAIN), client.any.sa_family);
+	EXPECT_EQ(get_option(p.client, SOL_SOCKET, SO_PROTOCOL), IPPROTO_TCP);
+}
+
+static void echo_and_close(int fd)
+{
+	echo(fd, fd);
+	close(fd);
+}
+
+CASES(family, traffic, families)
+{
+	struct pair p = pair_in(row, &(in_port_t){ 0 });
+	start_thread(echo_and_close, p.server);
+	for (int round = 0; round < 10; round++)
+		EXPECT_ECHO(p.client);
+	CHECKED(shutdown(p.client, SHUT_WR));
+	EXPECT_EOF(p.client);
+}
