@@ -1,0 +1,215 @@
+"""The namespaces that a test runs in, and the ways to run programs there."""
+
+import os
+import pwd
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+NOBODY = pwd.getpwnam("nobody")
+ROOT = pwd.getpwuid(0)
+PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
+PYTHON = "/usr/bin/python3"
+TIMEOUT = 40
+
+
+class Failure(Exception):
+    """A test has failed."""
+
+
+def expect(condition: object, complaint: str) -> None:
+    if not condition:
+        raise Failure(complaint)
+
+
+def tail(text: str) -> str:
+    return "\n".join(text.splitlines()[-40:])
+
+
+def loopback_bytes() -> int:
+    rows = (line.split(":") for line in Path("/proc/net/dev").read_text().splitlines())
+    return next(int(row[1].split()[0]) for row in rows if row[0].strip() == "lo")
+
+
+def listening(port: int) -> bool:
+    # Connecting to find out would use up a server's only accept.
+    tables = (Path("/proc/net", name) for name in ("tcp", "tcp6"))
+    rows = (line.split() for t in tables if t.exists() for line in t.read_text().splitlines())
+    return any(row[1].endswith(f":{port:04X}") and row[3] == "0A" for row in rows)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    passed: bool
+    output: str
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """A directory that every user can enter, with a name that also suits a fabric."""
+    # Not $TMPDIR, which may be closed to nobody, or too long for a socket's path.
+    directory = Path(tempfile.mkdtemp(prefix="softib-app-", dir="/tmp"))
+    try:
+        directory.chmod(0o755)
+        yield directory
+    finally:
+        shutil.rmtree(directory)
+        for user in (ROOT, NOBODY):
+            home = f"/tmp/softib-{user.pw_uid}.{fabric_name(directory)}"
+            shutil.rmtree(home, ignore_errors=True)
+
+
+def fabric_name(directory: Path) -> str:
+    return directory.name.removeprefix("softib-").replace("_", "-")
+
+
+def isolate(softib: Path | None, directory: Path, job: Sequence[str], seconds: float) -> Outcome:
+    """Runs `inside.py JOB` in namespaces of its own, where nothing outlives it."""
+    namespaces = ["unshare", "--net", "--ipc", "--pid", "--mount-proc", "--kill-child"]
+    # The shell stays as process 1, and reaps the orphans.
+    init = ["sh", "-c", 'ip link set lo up && "$@"; exit $?', "init"]
+    inside = [sys.executable, "-Bu", str(HERE / "inside.py"), str(softib or ""), str(directory)]
+    with subprocess.Popen(
+        [*namespaces, *init, *inside, *job],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env={"PATH": PATH, "LANG": "C.UTF-8"},
+        umask=0o022,
+        text=True,
+    ) as process:
+        try:
+            # The pipe closes only when the namespace's first processes have gone.
+            output = process.communicate(timeout=seconds)[0]
+        except subprocess.TimeoutExpired:
+            process.kill()
+            output = f"{process.communicate()[0]}still running after {seconds} s\n"
+        finally:
+            process.kill()
+    return Outcome(process.returncode == 0, output)
+
+
+class Sandbox:
+    """A test's view from inside its namespaces. With no `softib`, programs run natively."""
+
+    def __init__(self, softib: Path | None, directory: Path) -> None:
+        self.softib = softib
+        self.directory = directory
+        self.home = self._make(NOBODY.pw_name, NOBODY)
+        self._make(ROOT.pw_name, ROOT)
+        self.fabric = str(self._make("fabric", NOBODY))
+        self.options: list[str] = []
+        self._counted = loopback_bytes()
+
+    def _make(self, name: str, user: pwd.struct_passwd) -> Path:
+        path = self.directory / name
+        path.mkdir(mode=0o700)
+        os.chown(path, user.pw_uid, user.pw_gid)
+        return path
+
+    def write(self, name: str, content: bytes) -> Path:
+        """A file that every user can read."""
+        path = self.directory / name
+        path.write_bytes(content)
+        return path
+
+    def copy(self, name: str) -> str:
+        """A copy of one of the tests' own files, since nobody may be unable to reach those."""
+        return str(self.write(name, (HERE / name).read_bytes()))
+
+    def sdp(self, *command: str) -> list[str]:
+        expect(shutil.which(command[0]), f"{command[0]} is not installed; see scripts/test")
+        if not self.softib:
+            return list(command)
+        return [str(self.softib), "sdp", "--fabric", self.fabric, *self.options, "--", *command]
+
+    @contextmanager
+    def _started(
+        self, command: list[str], user: pwd.struct_passwd
+    ) -> Iterator[tuple["subprocess.Popen[bytes]", Path]]:
+        """The process and its output, which a failure quotes."""
+        home = self.directory / user.pw_name
+        places = {"HOME": str(home), "TMPDIR": str(home), "XDG_CACHE_HOME": f"{home}/cache"}
+        # A file, since a daemon that the program starts could hold a pipe open.
+        with tempfile.NamedTemporaryFile("ab", dir=self.directory) as file:
+            log = Path(file.name)
+            process = subprocess.Popen(
+                command,
+                stdout=file,
+                stderr=file,
+                cwd=home,
+                env={"PATH": PATH, "LANG": "C.UTF-8", **places},
+                user=user.pw_uid,
+                group=user.pw_gid,
+                extra_groups=[],
+                start_new_session=True,
+            )
+            try:
+                yield process, log
+            except (Failure, subprocess.TimeoutExpired) as error:
+                output = tail(log.read_text(errors="replace"))
+                raise Failure(f"{error}\n$ {shlex.join(command)}\n{output}") from error
+            finally:
+                process.kill()
+                process.wait()
+
+    def run(
+        self, command: list[str], user: pwd.struct_passwd = NOBODY, seconds: float = TIMEOUT
+    ) -> str:
+        """The output of a command that must succeed."""
+        with self._started(command, user) as (process, log):
+            expect(process.wait(seconds) == 0, f"exit status {process.returncode}")
+            return log.read_text(errors="replace")
+
+    def client(self, *command: str) -> str:
+        return self.run(self.sdp(*command))
+
+    @contextmanager
+    def server(
+        self, port: int, *command: str, user: pwd.struct_passwd = NOBODY, once: bool = False
+    ) -> Iterator[int]:
+        """The pid of a listening server. It must last until SIGTERM, or with `once` exit with 0."""
+        with self._started(self.sdp(*command), user) as (process, _):
+            deadline = time.monotonic() + TIMEOUT
+            while not listening(port):
+                expect(process.poll() is None, f"the server's exit status is {process.returncode}")
+                expect(time.monotonic() < deadline, "the server never listened")
+                time.sleep(0.01)
+            yield process.pid
+            if not once:
+                expect(process.poll() is None, f"the server's exit status is {process.returncode}")
+                process.terminate()
+            status = process.wait(TIMEOUT)
+            expect(status == 0 or (status == -15 and not once), f"the server ended with {status}")
+
+    def take_count(self) -> int:
+        """The bytes that lo has carried since the last call."""
+        before, self._counted = self._counted, loopback_bytes()
+        return self._counted - before
+
+    def prove(self, what: str, payload: int) -> None:
+        """Checks which way the traffic since the last count went, given a lower bound on it.
+
+        A connection starts on TCP, for up to 64 exchanges or 1 MiB, so lo is never quite idle.
+        """
+        carried = self.take_count()
+        figures = f"{what}: lo carried {carried:,} bytes for a payload of {payload:,}"
+        expect(payload > 0, f"{what}: no payload")
+        if self.softib:
+            expect(carried < payload / 4, f"{figures}, so it took TCP")
+        else:
+            expect(carried >= payload, f"{figures}, so the counters prove nothing")
+        print(figures)
+
+    def control(self, subcommand: str, user: pwd.struct_passwd = NOBODY) -> None:
+        """Runs `softib up` or `softib down`."""
+        if self.softib:
+            self.run([str(self.softib), subcommand, "--fabric", self.fabric], user)
