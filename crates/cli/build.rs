@@ -15,6 +15,8 @@ use std::{env, fs};
 /// node for each N, and that symbol without a version, satisfy them all.
 const PRIVATE_VERSIONS: RangeInclusive<u32> = 17..=128;
 
+const SDP: &str = "libsdp.so.1";
+
 /// Rust's own symbols. `local: *` would also hide the exports that have no version.
 const HIDDEN: &str = "_ZN*; _R*; __rust*; rust_*; anon.*; DW.ref.*;";
 
@@ -56,9 +58,10 @@ fn build_libraries(out: &Path) -> String {
     let table = fs::read_to_string(table).expect("exports.txt is readable");
     let libraries = parse_exports(&table);
 
-    let archive = build_archive(workspace, &out.join("target"));
-    watch_sources(&archive.with_extension("d"));
-    link_real(&libraries, &archive, out);
+    let [verbs, sdp] = build_archives(workspace, &out.join("target"));
+    [&verbs, &sdp].into_iter().for_each(|archive| watch_sources(&archive.with_extension("d")));
+    link_real(&libraries, &verbs, out);
+    link_sdp(&sdp, &workspace.join("crates/libsdp/variadic.c"), out);
     for facade in &libraries[1..] {
         link_facade(facade, &libraries[0], out);
     }
@@ -84,18 +87,20 @@ fn parse_exports(table: &str) -> Vec<Library<'_>> {
 }
 
 /// The target directory has to be a separate one, as the outer Cargo holds the lock on its own.
-fn build_archive(workspace: &Path, target_dir: &Path) -> PathBuf {
+fn build_archives(workspace: &Path, target_dir: &Path) -> [PathBuf; 2] {
     let target = variable("TARGET");
     // Cancelling a thread unwinds through our frames, even though panics do not.
     let flags = variable("CARGO_ENCODED_RUSTFLAGS") + "\x1f-Cforce-unwind-tables=yes";
     run(Command::new(variable("CARGO"))
         .current_dir(workspace)
-        .args(["build", "--package=softib-libverbs", "--profile=preload", "--target", &target])
+        .args(["build", "--package=softib-libverbs", "--package=softib-libsdp"])
+        .args(["--profile=preload", "--target", &target])
         .env("CARGO_TARGET_DIR", target_dir)
         .env("CARGO_BUILD_BUILD_DIR", target_dir)
         .env("CARGO_ENCODED_RUSTFLAGS", flags.trim_start_matches('\x1f'))
         .env_remove("RUSTC_WORKSPACE_WRAPPER"));
-    target_dir.join(target).join("preload/libsoftib_libverbs.a")
+    ["verbs", "sdp"]
+        .map(|name| target_dir.join(&target).join(format!("preload/libsoftib_lib{name}.a")))
 }
 
 /// Watches what Cargo's make-style dependency file names, and those packages' manifests.
@@ -128,10 +133,22 @@ fn link_real(libraries: &[Library], archive: &Path, out: &Path) {
         writeln!(script, "IBVERBS_PRIVATE_{number} {{ {hidden} }};").unwrap();
     }
 
-    let mut linker = linker(&libraries[0], &script, out);
+    let mut linker = linker(libraries[0].soname, &script, out);
     // Nothing refers to the exports, so the linker would take nothing from the archive.
     linker
         .args(versions().flat_map(|version| &version.symbols).map(|name| format!("-Wl,-u,{name}")));
+    finish_link(linker, archive);
+}
+
+/// Link-time optimisation has left one object with every hook, so naming one brings them all.
+fn link_sdp(archive: &Path, variadic: &Path, out: &Path) {
+    watch(variadic);
+    let mut linker = linker(SDP, &format!("{{ local: {HIDDEN} }};"), out);
+    linker.args(["-Wl,-u,accept4", "-O2", "-fPIC", "-fno-builtin"]).arg(variadic);
+    finish_link(linker, archive);
+}
+
+fn finish_link(mut linker: Command, archive: &Path) {
     linker.arg(archive);
     linker.args(["-Wl,--as-needed", "-lgcc_s", "-lutil", "-lrt", "-lpthread", "-lm", "-ldl"]);
     linker.arg("-Wl,--gc-sections,-Bsymbolic-functions,-z,defs,-z,nodelete,-z,relro,-z,now");
@@ -146,15 +163,14 @@ fn link_real(libraries: &[Library], archive: &Path, out: &Path) {
 fn link_facade(facade: &Library, real: &Library, out: &Path) {
     let script: String =
         facade.versions.iter().map(|version| format!("{} {{ }};\n", version.name)).collect();
-    run(linker(facade, &script, out).args([
+    run(linker(facade.soname, &script, out).args([
         "-nostdlib",
         "-Wl,--no-as-needed,-rpath,$ORIGIN",
         real.soname,
     ]));
 }
 
-fn linker(library: &Library, version_script: &str, out: &Path) -> Command {
-    let soname = library.soname;
+fn linker(soname: &str, version_script: &str, out: &Path) -> Command {
     fs::write(out.join(format!("{soname}.map")), version_script).expect("OUT_DIR is writable");
     let mut linker = Command::new(env::var("RUSTC_LINKER").unwrap_or_else(|_| "cc".into()));
     linker.current_dir(out).args(["-shared", "-o", soname]);
@@ -167,7 +183,8 @@ fn linker(library: &Library, version_script: &str, out: &Path) -> Command {
 fn embedding(libraries: &[Library], out: &Path) -> String {
     let mut hasher = DefaultHasher::new();
     let mut source = "static EMBEDDED: &[(&str, &[u8])] = &[\n".to_owned();
-    for Library { soname, .. } in libraries {
+    // libsdp sees a `close` first, and passes it on.
+    for soname in [SDP].into_iter().chain(libraries.iter().map(|library| library.soname)) {
         let path = out.join(soname);
         hasher.write(&fs::read(&path).expect("the linker wrote the library"));
         writeln!(source, "    ({soname:?}, include_bytes!({path:?})),").unwrap();

@@ -26,8 +26,10 @@ pub fn executable() -> Result<PathBuf> {
 /// What to add to this process's environment. Installs the libraries.
 pub fn for_program(choices: &Choices) -> Result<Vec<Variable>> {
     let libraries = libraries::install()?;
+    let has_sdp = choices.sdp.is_some()
+        || split(PRELOAD, b": ").iter().any(|path| libraries::is_cached_sdp(path));
     // Ours come first, so that they see a call to `free` before a preloaded allocator does.
-    let preload = libraries.preload_paths().into_iter().chain(foreign_preloads());
+    let preload = libraries.preload_paths(has_sdp).into_iter().chain(foreign_preloads());
     let library_path = [libraries.dir().to_owned()].into_iter().chain(foreign_library_dirs());
     let fabric = match &choices.location {
         Location::Named(name) => name.into(),
@@ -47,6 +49,8 @@ pub fn for_program(choices: &Choices) -> Result<Vec<Variable>> {
         (variables::ADDR, choices.address.map(|address| address.to_string())),
         (variables::DEVICE, choices.devices.as_ref().map(|names| names.join(","))),
         (variables::LINK, choices.link.map(|link| link.to_string())),
+        (variables::MODE, choices.sdp.as_ref().and_then(|sdp| Some(sdp.mode?.to_string()))),
+        (variables::EAGER, choices.sdp.as_ref().filter(|sdp| sdp.eager).map(|_| "1".to_owned())),
         (variables::QUIET, choices.quiet.then(|| "1".to_owned())),
     ];
     settings.extend(optional.into_iter().filter_map(|(name, value)| Some((name, value?.into()))));

@@ -17,7 +17,15 @@ use crate::{environment, signals};
 pub fn on_fabric(mut command: Command, choices: &Choices) -> Result<()> {
     command.envs(environment::for_program(choices)?).env_remove(variables::REQUIRE_TRAFFIC);
     // Inside the program, a refusal would look like a machine without devices.
-    let mut daemon = Connection::open_or_start(&choices.location, &environment::executable()?)?;
+    let mut daemon = match Connection::open_or_start(&choices.location, &environment::executable()?)
+    {
+        Ok(daemon) => daemon,
+        Err(failure) if choices.can_do_without_fabric() => {
+            crate::output::warn(format_args!("connections stay on TCP: {failure}"));
+            return Err(exec(command));
+        }
+        Err(failure) => return Err(failure.into()),
+    };
     daemon.call(&Call::Check(choices.seat()))?;
     if choices.require_traffic { require_traffic(command, daemon) } else { Err(exec(command)) }
 }

@@ -10,12 +10,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use rustix::process::geteuid;
+use softib_adapter::control::{EXECUTABLE_MARK, EXECUTABLE_ROOM};
 
-// `EMBEDDED`, each library's SONAME and bytes with the real one first, and its `CONTENT_HASH`.
+// `EMBEDDED`, each library's SONAME and bytes in the order of loading, and its `CONTENT_HASH`.
 include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
 
 /// Others may read: a program can change its user and then start another.
 const MODE: u32 = 0o755;
+const SDP: &str = "libsdp.so.1";
 
 /// A directory that holds this build's libraries.
 #[derive(Debug)]
@@ -30,8 +32,12 @@ impl Libraries {
     }
 
     /// For `LD_PRELOAD`: absolute paths, free of the loader's separators.
-    pub fn preload_paths(&self) -> Vec<PathBuf> {
-        EMBEDDED.iter().map(|(soname, _)| self.dir.join(soname)).collect()
+    pub fn preload_paths(&self, with_sdp: bool) -> Vec<PathBuf> {
+        let names = EMBEDDED.iter().map(|(soname, _)| *soname);
+        names
+            .filter(|soname| with_sdp || *soname != SDP)
+            .map(|soname| self.dir.join(soname))
+            .collect()
     }
 }
 
@@ -46,6 +52,43 @@ pub fn is_cached(dir: &Path) -> bool {
     let mut names = dir.iter().rev().map(OsStrExt::as_bytes);
     names.next().is_some_and(|hash| hash.len() == 16 && hash.iter().all(u8::is_ascii_hexdigit))
         && names.next().is_some_and(|name| name == b"softib" || name.starts_with(b"softib-cache-"))
+}
+
+pub fn is_cached_sdp(library: &Path) -> bool {
+    library.ends_with(SDP) && library.parent().is_some_and(is_cached)
+}
+
+/// Writes the libraries to a directory of the user's choice, with the path of `executable` in them,
+/// from which they start the daemon. Programs that have the old ones loaded are not disturbed.
+pub fn export(dir: &Path, executable: &Path) -> Result<Vec<PathBuf>> {
+    let path = executable.as_os_str().as_bytes();
+    ensure!(path.len() < EXECUTABLE_ROOM, "the path of softib is too long");
+    fs::create_dir_all(dir)?;
+    let write = |(soname, bytes): &(&str, &[u8])| {
+        let (mut bytes, target) = (bytes.to_vec(), dir.join(soname));
+        let is_place = |window: &[u8]| {
+            window
+                .strip_prefix(EXECUTABLE_MARK)
+                .is_some_and(|room| room.iter().all(|byte| *byte == 0))
+        };
+        if let Some(place) =
+            bytes.windows(EXECUTABLE_MARK.len() + EXECUTABLE_ROOM).position(is_place)
+        {
+            bytes[place + EXECUTABLE_MARK.len()..][..path.len()].copy_from_slice(path);
+        }
+        draft(dir, &bytes)?.persist(&target)?;
+        unless_present(symlink(soname, target.with_extension("")))?;
+        Ok(target.with_extension(""))
+    };
+    EMBEDDED.iter().map(write).collect()
+}
+
+fn draft(dir: &Path, bytes: &[u8]) -> io::Result<tempfile::NamedTempFile> {
+    let mut file = tempfile::NamedTempFile::new_in(dir)?;
+    file.write_all(bytes)?;
+    file.as_file().set_permissions(Permissions::from_mode(MODE))?;
+    file.as_file().sync_all()?;
+    Ok(file)
 }
 
 /// Where a cache directory may go.
@@ -121,10 +164,7 @@ fn extract(dir: &Path, soname: &str, bytes: &[u8]) -> io::Result<()> {
     let path = dir.join(soname);
     let is_whole = || path.metadata().is_ok_and(|file| file.len() == bytes.len() as u64);
     if !is_whole() {
-        let mut file = tempfile::NamedTempFile::new_in(dir)?;
-        file.write_all(bytes)?;
-        file.as_file().set_permissions(Permissions::from_mode(MODE))?;
-        file.as_file().sync_all()?;
+        let file = draft(dir, bytes)?;
         // Replacing a racer's copy is harmless, but profilers could not find its symbols.
         if !is_whole() {
             file.persist(&path)?;
@@ -149,12 +189,12 @@ mod tests {
     use super::*;
 
     fn assert_complete(libraries: &Libraries) {
-        let paths = libraries.preload_paths();
-        assert_eq!(paths.len(), 5);
+        let paths = libraries.preload_paths(true);
+        assert_eq!(paths.len(), 6);
         for (path, (_, bytes)) in paths.iter().zip(EMBEDDED) {
             assert!(fs::read(path).unwrap() == *bytes, "{} differs", path.display());
         }
-        assert!(fs::read(libraries.dir().join("libibverbs.so")).unwrap() == EMBEDDED[0].1);
+        assert!(fs::read(libraries.dir().join("libibverbs.so")).unwrap() == EMBEDDED[1].1);
     }
 
     #[test]
@@ -178,7 +218,7 @@ mod tests {
     fn missing_and_truncated_files_are_restored() {
         let home = tempfile::tempdir().unwrap();
         let place = Place::Home(home.path().into());
-        let paths = place.install().unwrap().preload_paths();
+        let paths = place.install().unwrap().preload_paths(true);
         fs::write(&paths[0], b"").unwrap();
         fs::remove_file(&paths[1]).unwrap();
         assert_complete(&place.install().unwrap());

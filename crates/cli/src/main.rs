@@ -11,9 +11,9 @@ mod signals;
 use std::process::ExitCode;
 
 use clap::Parser;
-use softib_adapter::control::{DAEMON_SUBCOMMAND, Location};
+use softib_adapter::control::{DAEMON_SUBCOMMAND, Location, RELAY_SUBCOMMAND};
 
-use commands::{bench, doctor, down, env, run, status, up};
+use commands::{bench, doctor, down, env, install_libs, observe, relay, run, sdp, status, up};
 
 /// Runs unmodified RDMA programs on a software InfiniBand adapter
 #[derive(Parser)]
@@ -21,12 +21,20 @@ use commands::{bench, doctor, down, env, run, status, up};
 enum Command {
     /// Run a program, and its children, with an RDMA device
     Run(run::Args),
-    /// Print the settings of `run` as shell exports
+    /// The same, and move their TCP connections onto SDP
+    Sdp(sdp::Args),
+    /// Print the settings of `run` or `sdp` as shell exports
     Env(env::Args),
     /// Measure latency and bandwidth
     Bench(bench::Args),
     /// Show what is on a fabric
     Status(status::Args),
+    /// Show counters and histograms
+    Stat(observe::StatArgs),
+    /// Record events, and show them
+    Trace(observe::TraceArgs),
+    /// Write the libraries out, for use with LD_PRELOAD alone
+    InstallLibs(install_libs::Args),
     /// Start a fabric, and keep it running until `down`
     Up(up::Args),
     /// Stop a fabric
@@ -39,6 +47,8 @@ enum Command {
         #[arg(value_parser = Location::parse, allow_hyphen_values = true)]
         location: Location,
     },
+    #[command(name = RELAY_SUBCOMMAND, hide = true)]
+    Relay(relay::Args),
     #[command(name = doctor::probe::SUBCOMMAND, hide = true)]
     Probe { probe: doctor::probe::Probe },
 }
@@ -48,6 +58,11 @@ fn main() -> ExitCode {
         // This forks, so no thread may have been started.
         Command::Daemon { location } => softib_daemon::start(&location).map_err(Into::into),
         Command::Run(args) => run::main(args),
+        Command::Sdp(args) => sdp::main(args),
+        Command::Stat(args) => observe::stat(args),
+        Command::Trace(args) => observe::trace(args),
+        Command::InstallLibs(args) => install_libs::main(args),
+        Command::Relay(args) => relay::main(args),
         Command::Env(args) => env::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Status(args) => status::main(args),

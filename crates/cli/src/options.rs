@@ -5,8 +5,9 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 use softib_adapter::control::{
-    Location, Seat, check_name, parse_address, parse_devices, parse_switch, variables,
+    Location, SdpSettings, Seat, check_name, parse_address, parse_devices, parse_switch, variables,
 };
+use softib_sdp::Mode;
 use softib_transport::Link;
 
 use crate::output::Refusal;
@@ -43,6 +44,36 @@ pub struct LinkOption {
 impl LinkOption {
     pub fn resolve(self) -> Result<Option<Link>> {
         or_variable(self.link, variables::LINK, str::parse)
+    }
+}
+
+#[derive(clap::Args, Default)]
+#[command(next_help_heading = "SDP options")]
+pub struct SdpOptions {
+    /// Where no rule of libsdp.conf applies: TCP first and then SDP (both), SDP or a failed connect
+    /// (sdp), or only TCP (tcp) [default: both] [env: SOFTIB_MODE]
+    #[arg(long, value_name = "both|sdp|tcp")]
+    pub mode: Option<Mode>,
+
+    /// In mode both, start on SDP whenever the listener can [env: SOFTIB_EAGER]
+    #[arg(long)]
+    pub eager: bool,
+}
+
+impl SdpOptions {
+    /// Refuses a wrong variable or libsdp.conf, which the library could only complain of.
+    pub fn resolve(self) -> Result<Self> {
+        let (_, mut complaints) = SdpSettings::from_environment();
+        for (is_given, name) in
+            [(self.mode.is_some(), variables::MODE), (self.eager, variables::EAGER)]
+        {
+            complaints.retain(|complaint| !(is_given && complaint.starts_with(name)));
+        }
+        if complaints.is_empty() {
+            Ok(self)
+        } else {
+            Err(Refusal::Usage(complaints.join("\nsoftib: ")).into())
+        }
     }
 }
 
@@ -90,6 +121,7 @@ impl Options {
             address: or_variable(self.addr, variables::ADDR, parse_address)?,
             devices: or_variable(self.device, variables::DEVICE, parse_devices)?,
             link: self.link.resolve()?,
+            sdp: None,
             quiet: switch(self.quiet, variables::QUIET)?,
             require_traffic: switch(self.require_traffic, variables::REQUIRE_TRAFFIC)?,
         })
@@ -103,11 +135,19 @@ pub struct Choices {
     pub address: Option<IpAddr>,
     pub devices: Option<Devices>,
     pub link: Option<Link>,
+    /// Set if libsdp is loaded.
+    pub sdp: Option<SdpOptions>,
     pub quiet: bool,
     pub require_traffic: bool,
 }
 
 impl Choices {
+    pub fn can_do_without_fabric(&self) -> bool {
+        let mode =
+            |sdp: &SdpOptions| sdp.mode.unwrap_or_else(|| SdpSettings::from_environment().0.mode);
+        !self.require_traffic && self.sdp.as_ref().is_some_and(|sdp| mode(sdp) != Mode::Sdp)
+    }
+
     pub fn seat(&self) -> Seat {
         Seat::new(self.node.clone(), self.address, self.link)
     }

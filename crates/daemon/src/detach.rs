@@ -55,6 +55,17 @@ pub fn start(location: &Location) -> io::Result<()> {
     std::process::exit(outcome.is_err().into())
 }
 
+/// Returns in a child that has only the standard streams, and ends the caller, which has one thread.
+pub fn fork_into_background() -> io::Result<()> {
+    close_inherited()?;
+    // SAFETY: there is one thread, so the child may do anything.
+    match unsafe { libc::fork() } {
+        0 => Ok(rustix::process::setsid().map(drop)?),
+        1.. => std::process::exit(0),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
 impl Home {
     fn claim(location: &Location) -> io::Result<Option<Self>> {
         let create = |path: &Path| match fs::DirBuilder::new().mode(0o700).create(path) {

@@ -14,9 +14,10 @@ mod management;
 mod members;
 mod nodes;
 mod registry;
+mod sdp;
 mod server;
 mod status;
 mod sysfs;
 mod timers;
 
-pub use detach::start;
+pub use detach::{fork_into_background, start};

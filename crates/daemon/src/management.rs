@@ -78,7 +78,11 @@ impl Registry {
             let now = self.managers.now();
             let Some(manager) = self.managers.managers.get_mut(&adapter) else { continue };
             match manager.poll_event(now) {
-                Some(Event::Cm(id, event)) => self.on_cm_event(adapter, id, event),
+                Some(Event::Cm(id, event)) => {
+                    if !self.on_sdp_event(adapter, id, &event) {
+                        self.on_cm_event(adapter, id, event);
+                    }
+                }
                 // The communication manager is the only agent.
                 Some(Event::Mad(_)) => {}
                 None => match manager.mads.poll_transmit(now) {

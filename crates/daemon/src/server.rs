@@ -25,12 +25,15 @@ const LISTENER: u64 = 0;
 const DOORBELL: u64 = 1;
 const TIMER: u64 = 2;
 const DRAINED: u64 = 3;
-const SIGNALS: u64 = 4;
+const SDP_DOORBELL: u64 = 4;
+const SIGNALS: u64 = 5;
 
 struct Client {
     socket: OwnedFd,
     pid: i32,
     member: Option<MemberId>,
+    /// The network namespace whose SDP memory it uses.
+    namespace: Option<u64>,
     runs: Vec<u64>,
 }
 
@@ -69,8 +72,12 @@ impl Server {
         {
             epoll::add(&epoll, source, epoll::EventData::new_u64(token), epoll::EventFlags::IN)?;
         }
-        // Edge-triggered, so that neither has to be read.
-        for (source, token) in [(&registry.doorbell, DOORBELL), (&timer, TIMER)] {
+        // Edge-triggered, so that none has to be read.
+        for (source, token) in [
+            (&registry.doorbell, DOORBELL),
+            (&registry.sdp.doorbell, SDP_DOORBELL),
+            (&timer, TIMER),
+        ] {
             let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
             epoll::add(&epoll, source, epoll::EventData::new_u64(token), flags)?;
         }
@@ -94,8 +101,10 @@ impl Server {
         let mut events = Vec::with_capacity(64);
         let (mut patience, mut served) = (Patience::default(), false);
         while !self.stopping {
-            let leave_at = (self.clients.is_empty() && !self.registry.kept_up)
-                .then(|| self.idle_since + LINGER);
+            let leave_at = (self.clients.is_empty()
+                && !self.registry.kept_up
+                && !self.registry.sdp.has_sockets())
+            .then(|| self.idle_since + LINGER);
             if leave_at.is_some_and(|time| time <= Instant::now()) {
                 break;
             }
@@ -118,6 +127,7 @@ impl Server {
                     DOORBELL => self.registry.answer_bells(),
                     TIMER => self.timer_set_for = None,
                     DRAINED => self.registry.cm.refill_channels(),
+                    SDP_DOORBELL => self.registry.plan_sdp_sweep(),
                     SIGNALS => self.stopping = true,
                     token => {
                         self.serve(token);
@@ -176,7 +186,7 @@ impl Server {
         )?;
         self.clients.insert(
             self.last_token,
-            Client { socket, pid: peer.pid, member: None, runs: Vec::new() },
+            Client { socket, pid: peer.pid, member: None, namespace: None, runs: Vec::new() },
         );
         Ok(())
     }
@@ -199,6 +209,9 @@ impl Server {
         if let Some(member) = client.member {
             self.registry.remove_member(member);
         }
+        if let Some(namespace) = client.namespace {
+            self.registry.count_sdp_client(namespace, client.pid, false);
+        }
         self.registry.runs.retain(|run, _| !client.runs.contains(run));
         self.idle_since = Instant::now();
     }
@@ -210,8 +223,27 @@ impl Server {
     ) -> Result<Answer, Failure> {
         let registry = &mut self.registry;
         Ok(match (message.body, client.member) {
-            (Call::Status, _) => {
-                Answer { reply: Reply::Done, descriptors: vec![registry.write_status()?] }
+            (Call::Status, _) => registry.write_status()?,
+            (Call::QuerySdp(query), _) => {
+                crate::status::in_file(registry.sdp.query(query).as_bytes())?
+            }
+            (Call::WriteSdpFile(file), _) => {
+                registry.write_sdp_file(file).map(|()| Reply::Done)?.into()
+            }
+            (Call::AttachSdp { namespace }, _) if client.namespace.is_none() => {
+                let sender = message.descriptors.pop().ok_or(rustix::io::Errno::MFILE)?;
+                let answer = registry.attach_sdp(namespace, client.pid, sender)?;
+                client.namespace = Some(namespace);
+                answer
+            }
+            (Call::Sdp(call), _) => {
+                let namespace = registry.sdp_namespace(&call)?;
+                // A forked child has the memory already, and only opens a connection of its own.
+                if client.namespace.is_none() {
+                    client.namespace = Some(namespace);
+                    registry.count_sdp_client(namespace, client.pid, true);
+                }
+                registry.answer_sdp(namespace, client.pid, call)?.into()
             }
             (Call::Check(seat), _) => {
                 registry.check_link(seat.link)?;

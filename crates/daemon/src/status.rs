@@ -2,16 +2,27 @@
 
 use std::collections::BTreeMap;
 use std::io::{Seek, Write};
-use std::os::fd::OwnedFd;
 
-use softib_adapter::control::{AdapterStatus, FabricStatus, Failure, ProcessStatus, QpStatus};
+use softib_adapter::control::{
+    AdapterStatus, FabricStatus, Failure, ProcessStatus, QpStatus, Reply,
+};
 use softib_transport::{Port, QpState, QpType};
 
-use crate::registry::Registry;
+use crate::registry::{Answer, Registry};
+
+/// For an answer that can be far longer than a message.
+pub fn in_file(bytes: &[u8]) -> Result<Answer, Failure> {
+    let mut file = std::fs::File::from(rustix::fs::memfd_create(
+        "softib-answer",
+        rustix::fs::MemfdFlags::CLOEXEC,
+    )?);
+    file.write_all(bytes)?;
+    file.rewind()?;
+    Ok(Answer { reply: Reply::Done, descriptors: vec![file.into()] })
+}
 
 impl Registry {
-    /// In a file, because it can be far longer than a message.
-    pub fn write_status(&self) -> Result<OwnedFd, Failure> {
+    pub fn write_status(&self) -> Result<Answer, Failure> {
         let status = FabricStatus {
             daemon_pid: std::process::id() as i32,
             link: self.subnet.link,
@@ -20,18 +31,13 @@ impl Registry {
             adapters: self.adapter_statuses(),
             processes: self.process_statuses(),
             qps: self.qp_statuses(),
+            sdp_sockets: self.sdp.statuses(),
             listeners: self.listener_statuses(),
             connections: self.connection_statuses(),
             cm_ids: self.rdma_cm_ids() as u64,
             communication_ids: self.managers.ids() as u64,
         };
-        let mut file = std::fs::File::from(rustix::fs::memfd_create(
-            "softib-status",
-            rustix::fs::MemfdFlags::CLOEXEC,
-        )?);
-        file.write_all(&postcard::to_allocvec(&status).map_err(std::io::Error::other)?)?;
-        file.rewind()?;
-        Ok(file.into())
+        in_file(&postcard::to_allocvec(&status).map_err(std::io::Error::other)?)
     }
 
     fn adapter_statuses(&self) -> Vec<AdapterStatus> {

@@ -19,6 +19,7 @@ pub enum Timer {
     Backlog,
     /// Retry MADs and end timewaits on this adapter.
     Manager(usize),
+    SdpSweep,
     Reclaim,
     /// Give the heap that a burst of objects left back to the system.
     Trim,

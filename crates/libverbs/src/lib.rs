@@ -8,13 +8,17 @@
 //! The library is built with `panic = "abort"`, so no panic unwinds into C.
 
 #[macro_use]
-mod next;
+extern crate softib_preload;
 
 mod c_heap;
-mod errno;
 mod hooks;
 mod paths;
 mod rdmacm;
 mod stateless;
 mod unsupported;
 mod verbs;
+
+use softib_preload::{Heap, Zone, errno};
+
+#[global_allocator]
+static HEAP: Heap = Heap::new(Zone::new(1));

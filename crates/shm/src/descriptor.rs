@@ -121,6 +121,11 @@ pub fn vacate(number: RawFd) -> rustix::io::Result<Option<RawFd>> {
     Ok(Some(number))
 }
 
+/// For a forked child that keeps them.
+pub fn keep_all() {
+    PROCESS.store(own_pid(), Relaxed);
+}
+
 /// For a forked child, which must not keep its parent's place on the fabric.
 pub fn close_all() {
     for slot in slots().iter().filter(|slot| slot.load(Relaxed) != FREE) {

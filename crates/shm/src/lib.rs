@@ -30,7 +30,7 @@ pub use buffer::Buffer;
 pub use doorbell::Doorbell;
 pub use gate::{Gate, Gates};
 pub use lease::{Holder, Lease};
-pub use lock::{SpinGuard, SpinLock, elide_locks_while_single_threaded};
+pub use lock::{SpinGuard, SpinLock, elide_locks_while_single_threaded, is_single_threaded};
 pub use notify::{Firing, Notifier};
 pub use patience::Patience;
 pub use peer::{CopyError, Direction, Identity, PeerMemory, Transfer};

@@ -18,7 +18,7 @@ pub fn elide_locks_while_single_threaded() {
 }
 
 #[inline(always)]
-fn is_single_threaded() -> bool {
+pub fn is_single_threaded() -> bool {
     // SAFETY: both flags are static. glibc clears its own before it starts a second thread.
     unsafe { AtomicU8::from_ptr(SINGLE_THREADED.load(Relaxed)) }.load(Relaxed) != 0
 }

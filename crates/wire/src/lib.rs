@@ -11,6 +11,7 @@ mod grh;
 pub mod mad;
 mod mtu;
 mod psn;
+pub mod sdp;
 mod service;
 
 pub use gid::Gid;

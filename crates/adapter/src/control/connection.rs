@@ -111,12 +111,17 @@ impl Connection {
         Ok((body?, descriptors))
     }
 
-    pub fn status(&mut self) -> Result<FabricStatus, Failure> {
-        let (reply, mut descriptors) = self.exchange(&Call::Status, &[])?;
+    /// For calls that are answered with a file, because it can be far longer than a message.
+    pub fn fetch(&mut self, call: &Call) -> Result<Vec<u8>, Failure> {
+        let (reply, mut descriptors) = self.exchange(call, &[])?;
         let mut bytes = Vec::new();
         std::fs::File::from(descriptors.pop().ok_or_else(|| Failure::unexpected(&reply))?)
             .read_to_end(&mut bytes)?;
-        postcard::from_bytes(&bytes).map_err(|_| Failure::unexpected(&reply))
+        Ok(bytes)
+    }
+
+    pub fn status(&mut self) -> Result<FabricStatus, Failure> {
+        Ok(postcard::from_bytes(&self.fetch(&Call::Status)?).map_err(io::Error::other)?)
     }
 
     /// Returns when the daemon has closed the connection.

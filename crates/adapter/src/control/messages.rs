@@ -8,7 +8,7 @@ use softib_transport::{
 };
 use softib_wire::Gid;
 
-use super::{IdHandle, IdRequest, IdRoute, NewId, Seat};
+use super::{IdHandle, IdRequest, IdRoute, NewId, SdpCall, SdpFile, SdpQuery, Seat};
 use crate::fabric::{Capacities, MemberId, ReceivePlace};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -111,6 +111,15 @@ pub enum Call {
     },
     /// Comes with the caller's /proc/self/mem; answered with the arena and the doorbell.
     Join(Hello),
+
+    /// Comes with a datagram socket of that network namespace; answered with its SDP memory, the
+    /// doorbell, and the registries of connections and of listeners.
+    AttachSdp {
+        namespace: u64,
+    },
+    Sdp(SdpCall),
+    QuerySdp(SdpQuery),
+    WriteSdpFile(SdpFile),
 
     // The rest is for members.
     Ping,

@@ -4,6 +4,7 @@ mod cm;
 mod connection;
 mod location;
 mod messages;
+mod sdp;
 mod settings;
 mod socket;
 mod status;
@@ -17,10 +18,14 @@ pub use messages::{
     AdapterInfo, Call, CqRequest, Failure, Hello, Move, QpRequest, Registration, Reply, Welcome,
     decode_async_event, encode_async_event,
 };
+pub use sdp::{
+    RELAY_SUBCOMMAND, SdpCall, SdpFile, SdpQuery, SdpRequest, SdpSettings, sdp_report_path,
+};
 pub use settings::{
-    Seat, Settings, check_name, parse_address, parse_devices, parse_switch, variables,
+    EXECUTABLE_MARK, EXECUTABLE_ROOM, Seat, Settings, check_name, parse_address, parse_devices,
+    parse_switch, variables,
 };
 pub use socket::{Message, greeting, receive, send};
 pub use status::{
-    AdapterStatus, ConnectionStatus, FabricStatus, IdStatus, ProcessStatus, QpStatus,
+    AdapterStatus, ConnectionStatus, FabricStatus, IdStatus, ProcessStatus, QpStatus, SocketStatus,
 };

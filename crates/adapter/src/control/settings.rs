@@ -15,12 +15,34 @@ pub mod variables {
     pub const DEVICE: &str = "SOFTIB_DEVICE";
     pub const LINK: &str = "SOFTIB_LINK";
     pub const ADDR: &str = "SOFTIB_ADDR";
+    pub const MODE: &str = "SOFTIB_MODE";
+    pub const EAGER: &str = "SOFTIB_EAGER";
     pub const QUIET: &str = "SOFTIB_QUIET";
     pub const REQUIRE_TRAFFIC: &str = "SOFTIB_REQUIRE_TRAFFIC";
     /// The `softib` binary, from which the library starts the daemon.
     pub const EXECUTABLE: &str = "SOFTIB_EXECUTABLE";
     /// The `--require-traffic` runs that this process is part of, with commas between.
     pub const RUNS: &str = "SOFTIB_RUNS";
+}
+
+/// `softib install-libs` finds this in a library, and writes its own path into the zeroes after it.
+pub const EXECUTABLE_MARK: &[u8; 24] = b"softib was installed at ";
+pub const EXECUTABLE_ROOM: usize = 4096;
+
+#[repr(C)]
+struct Installer([u8; 24], [u8; EXECUTABLE_ROOM]);
+
+static INSTALLER: Installer = Installer(*EXECUTABLE_MARK, [0; EXECUTABLE_ROOM]);
+
+fn installer() -> PathBuf {
+    // SAFETY: it is a valid static. The compiler must not assume that it still holds zeroes.
+    let Installer(_, path) = unsafe { std::ptr::read_volatile(std::hint::black_box(&INSTALLER)) };
+    let path = std::ffi::CStr::from_bytes_until_nul(&path).unwrap_or_default().to_bytes();
+    if path.is_empty() {
+        "softib".into()
+    } else {
+        <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(path).into()
+    }
 }
 
 const DEVICES_PER_NODE: usize = 32;
@@ -87,8 +109,7 @@ impl Settings {
             ),
             devices: parse(variables::DEVICE, Self::DEFAULT_DEVICE, parse_devices)?,
             quiet: parse(variables::QUIET, "0", parse_switch)?,
-            executable: env::var_os(variables::EXECUTABLE)
-                .map_or_else(|| "softib".into(), PathBuf::from),
+            executable: env::var_os(variables::EXECUTABLE).map_or_else(installer, PathBuf::from),
             runs: parse(variables::RUNS, "", runs)?,
         })
     }

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 /// Raise it with any change to the messages or to the layout of shared memory.
 const PROTOCOL: u32 = 2;
 const LONGEST_MESSAGE: usize = 64 << 10;
-const DESCRIPTOR_SPACE: usize = rustix::cmsg_space!(ScmRights(2));
+const DESCRIPTOR_SPACE: usize = rustix::cmsg_space!(ScmRights(4));
 
 /// The daemon's first message, a string in every release, so that releases can refuse each other.
 pub fn greeting() -> String {

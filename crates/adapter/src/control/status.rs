@@ -16,6 +16,7 @@ pub struct FabricStatus {
     pub adapters: Vec<AdapterStatus>,
     pub processes: Vec<ProcessStatus>,
     pub qps: Vec<QpStatus>,
+    pub sdp_sockets: Vec<SocketStatus>,
     pub listeners: Vec<IdStatus>,
     pub connections: Vec<ConnectionStatus>,
     /// The rdma_cm ids of programs.
@@ -87,4 +88,19 @@ pub struct ConnectionStatus {
     pub active: bool,
     pub state: String,
     pub qpn: Option<u32>,
+}
+
+/// A TCP socket of a program under libsdp.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SocketStatus {
+    pub pid: u32,
+    pub local: std::net::SocketAddr,
+    pub peer: Option<std::net::SocketAddr>,
+    /// `sdp`, `tcp` or `listen`.
+    pub transport: String,
+    /// Why it is on TCP.
+    pub reason: Option<String>,
+    /// Over SDP.
+    pub sent_bytes: u64,
+    pub received_bytes: u64,
 }

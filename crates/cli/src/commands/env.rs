@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use softib_adapter::control::{Call, Connection};
 
 use crate::environment::{self, Variable};
-use crate::options::{Options, default_fabric};
+use crate::options::{Options, SdpOptions, default_fabric};
 use crate::output::{self, Refusal};
 
 #[derive(clap::Args)]
@@ -16,12 +16,23 @@ pub struct Args {
     #[arg(long)]
     plain: bool,
 
+    /// The settings of `sdp`
+    #[arg(long)]
+    sdp: bool,
+
+    #[command(flatten)]
+    sdp_options: SdpOptions,
+
     #[command(flatten)]
     options: Options,
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let choices = args.options.resolve(default_fabric)?;
+    let mut choices = args.options.resolve(default_fabric)?;
+    if !args.sdp && (args.sdp_options.mode.is_some() || args.sdp_options.eager) {
+        return Err(Refusal::Usage("--mode and --eager need --sdp".into()).into());
+    }
+    choices.sdp = args.sdp.then(|| args.sdp_options.resolve()).transpose()?;
     if choices.require_traffic {
         let cause = "--require-traffic (SOFTIB_REQUIRE_TRAFFIC) needs a parent process to give \
                      the verdict: use `softib run`";

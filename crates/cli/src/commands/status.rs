@@ -4,6 +4,7 @@ use anyhow::Result;
 use serde::Serialize;
 use softib_adapter::control::{
     AdapterStatus, Connection, ConnectionStatus, FabricStatus, IdStatus, ProcessStatus, QpStatus,
+    SocketStatus,
 };
 
 use crate::options::FabricOption;
@@ -58,6 +59,7 @@ fn describe(fabric: &str, mut status: FabricStatus) -> String {
         table("QPs", QP_HEADING, status.qps.iter().map(qp_row)),
         table("listeners", LISTENER_HEADING, status.listeners.iter().map(id_row)),
         table("connections", CONNECTION_HEADING, status.connections.iter().map(connection_row)),
+        table("sockets", SOCKET_HEADING, status.sdp_sockets.iter().map(socket_row)),
         table("errors", "QP\tERROR", errors),
     ]
     .concat()
@@ -131,6 +133,15 @@ fn connection_row(connection: &ConnectionStatus) -> String {
     format!("{}\t{peer}\t{side}\t{state}\t{qp}", id_row(local))
 }
 
+const SOCKET_HEADING: &str = "PID\tLOCAL\tPEER\tOVER\tSDP BYTES OUT\tIN\tWHY TCP";
+
+fn socket_row(socket: &SocketStatus) -> String {
+    let SocketStatus { pid, local, peer, transport, reason, sent_bytes, received_bytes } = socket;
+    let (peer, reason) =
+        (peer.map_or("-".into(), |peer| peer.to_string()), reason.as_deref().unwrap_or("-"));
+    format!("{pid}\t{local}\t{peer}\t{transport}\t{sent_bytes}\t{received_bytes}\t{reason}")
+}
+
 fn error_row(qp: &QpStatus) -> Option<String> {
     Some(format!("{:#x}\t{}", qp.qpn, escape(qp.error.as_ref()?)))
 }
@@ -166,6 +177,7 @@ mod tests {
             adapters: Vec::new(),
             processes: Vec::new(),
             qps: (1..=0xff).map(qp).collect(),
+            sdp_sockets: Vec::new(),
             listeners: Vec::new(),
             connections: Vec::new(),
             cm_ids: 0,

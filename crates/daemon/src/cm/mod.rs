@@ -26,6 +26,7 @@ use crate::channels::open_fifo;
 use crate::registry::{Answer, Registry};
 use events::EventChannel;
 use id::Id;
+pub use id::path_between;
 
 pub struct Cm {
     ids: BTreeMap<IdHandle, Id>,

@@ -155,7 +155,7 @@ impl Registry {
         self.fabric.cq(handle).status.handle.store(0, Relaxed);
         if let Some(channel) = cq.config.channel {
             self.completion_channels[channel].users -= 1;
-            self.channels.withdraw(channel, |token| token == handle.into());
+            self.channels.withdraw(channel, |token| token == u64::from(handle));
         }
         if cq.config.failed {
             self.withdraw_events(cq.owner.context, Subject::Cq, handle);

@@ -158,6 +158,7 @@ impl Registry {
         let live = live.fold(0, |sum: u64, qp| {
             sum.saturating_add(self.fabric.qp(qp.config.qp.number).messages())
         });
+        let live = live.saturating_add(self.sdp_traffic_of(run));
         self.runs.entry(run).or_default().saturating_add(live)
     }
 }

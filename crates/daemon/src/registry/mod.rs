@@ -34,6 +34,7 @@ use crate::cm::Cm;
 use crate::management::Managers;
 use crate::members::Member;
 use crate::nodes::Subnet;
+use crate::sdp::Sdp;
 use crate::timers::{Timer, Timers};
 use table::Table;
 
@@ -60,6 +61,7 @@ pub struct Registry {
     pub subnet: Subnet,
     pub managers: Managers,
     pub cm: Cm,
+    pub sdp: Sdp,
     pub kept_up: bool,
     pub members: FxHashMap<MemberId, Member>,
     /// For each `--require-traffic` run, the requests of its QPs that are gone.
@@ -110,6 +112,7 @@ impl Registry {
             subnet: Subnet::default(),
             managers: Managers::default(),
             cm: Cm::new()?,
+            sdp: Sdp::new()?,
             kept_up: false,
             members: FxHashMap::default(),
             runs: FxHashMap::default(),
@@ -234,6 +237,10 @@ impl Registry {
             | Call::Down
             | Call::Check(_)
             | Call::Traffic { .. }
+            | Call::AttachSdp { .. }
+            | Call::Sdp(_)
+            | Call::QuerySdp(_)
+            | Call::WriteSdpFile(_)
             | Call::Join(_) => {
                 return Err(Failure::new(libc::EPROTO, "this process has joined already"));
             }
@@ -266,6 +273,7 @@ impl Registry {
                 Timer::Backlog => self.channels.flush_backlogs(),
                 Timer::Manager(adapter) => self.manager_timeout(adapter),
                 Timer::Reclaim => self.reclaim(),
+                Timer::SdpSweep => self.sweep_sdp(),
                 Timer::Trim => self.trim(),
             }
         }

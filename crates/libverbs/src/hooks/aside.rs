@@ -6,7 +6,9 @@ use std::os::fd::AsRawFd;
 
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 
-use super::pages::{self, Pages, Zone};
+use softib_preload::Zone;
+
+use super::pages::{self, Pages};
 use crate::errno;
 
 /// A mapping of ours that stands for the pages `from`.

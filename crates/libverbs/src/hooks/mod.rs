@@ -8,7 +8,6 @@
 //! Not seen: system calls made without libc's wrappers, and libc's calls to itself outside `free`,
 //! `realloc` and `malloc_trim`.
 
-mod allocator;
 mod aside;
 mod coverage;
 mod descriptors;

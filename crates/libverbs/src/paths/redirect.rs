@@ -52,6 +52,12 @@ impl Redirection<'_> {
         }
         // SAFETY: the caller's promise.
         let path = unsafe { CStr::from_ptr(path) };
+        if path.to_bytes().starts_with(b"/proc/net/sdp") {
+            return Some(Self {
+                root: errno::preserved(|| crate::verbs::sdp_report_root(path))?,
+                path,
+            });
+        }
         if !is_ours(path.to_bytes()) {
             return None;
         }

@@ -25,7 +25,7 @@ use std::ffi::c_int;
 
 use softib_adapter::control::Failure;
 
-pub use attachment::{attached_session, sysfs_root};
+pub use attachment::{attached_session, sdp_report_root, sysfs_root};
 
 use crate::errno;
 

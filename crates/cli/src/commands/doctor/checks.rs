@@ -65,7 +65,7 @@ fn memory_access() -> Finding {
 fn library_cache() -> Finding {
     let attempt = || -> Result<String> {
         let libraries = libraries::install()?;
-        for path in libraries.preload_paths() {
+        for path in libraries.preload_paths(true) {
             let (file, rights) = (File::open(&path)?, ProtFlags::READ | ProtFlags::EXEC);
             // SAFETY: a new mapping, which is removed without being used.
             unsafe {
@@ -170,6 +170,7 @@ fn self_test(private: &Location) -> Finding {
         address: None,
         devices: None,
         link: None,
+        sdp: None,
         quiet: false,
         require_traffic: false,
     };

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use rustix::mm::{MapFlags, ProtFlags};
 
-use super::pages::Zone;
+use crate::Zone;
 
 const SMALLEST: usize = 16;
 /// Larger blocks have a mapping each. Smaller ones are kept for reuse.
@@ -26,16 +26,20 @@ const PAGE: usize = 4096;
 const ADDRESS_BITS: u32 = 48;
 const BLOCK_BITS: u32 = ADDRESS_BITS - SMALLEST.ilog2();
 
-#[global_allocator]
-static HEAP: Heap = Heap([const { FreeList(AtomicU64::new(0)) }; CLASSES]);
-
 /// A list for each power of two.
-struct Heap([FreeList; CLASSES]);
+pub struct Heap {
+    lists: [FreeList; CLASSES],
+    zone: Zone,
+}
 
 impl Heap {
+    pub const fn new(zone: Zone) -> Self {
+        Self { lists: [const { FreeList(AtomicU64::new(0)) }; CLASSES], zone }
+    }
+
     fn class(&self, layout: Layout) -> Option<(&FreeList, usize)> {
         let size = layout.size().max(layout.align()).max(SMALLEST).next_power_of_two();
-        Some((self.0.get((size / SMALLEST).ilog2() as usize)?, size))
+        Some((self.lists.get((size / SMALLEST).ilog2() as usize)?, size))
     }
 }
 
@@ -45,8 +49,8 @@ unsafe impl GlobalAlloc for Heap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         match self.class(layout) {
             _ if layout.align() > PAGE => ptr::null_mut(),
-            Some((list, size)) => list.pop().unwrap_or_else(|| list.refill(size)),
-            None => map(layout.size()),
+            Some((list, size)) => list.pop().unwrap_or_else(|| list.refill(size, &self.zone)),
+            None => map(layout.size(), &self.zone),
         }
     }
 
@@ -71,9 +75,8 @@ unsafe impl GlobalAlloc for Heap {
     }
 }
 
-fn map(length: usize) -> *mut u8 {
-    static ZONE: Zone = Zone::new(1);
-    let hint = ptr::without_provenance_mut(ZONE.hint(length.next_multiple_of(REFILL)));
+fn map(length: usize, zone: &Zone) -> *mut u8 {
+    let hint = ptr::without_provenance_mut(zone.hint(length.next_multiple_of(REFILL)));
     let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: without MAP_FIXED the kernel chooses an unused place.
     unsafe { rustix::mm::mmap_anonymous(hint, length, access, MapFlags::PRIVATE) }
@@ -116,9 +119,9 @@ impl FreeList {
 
     /// Maps more blocks and returns one.
     #[cold]
-    fn refill(&self, size: usize) -> *mut u8 {
+    fn refill(&self, size: usize, zone: &Zone) -> *mut u8 {
         let length = size.max(REFILL);
-        let start = map(length);
+        let start = map(length, zone);
         if !start.is_null() {
             for offset in (size..length).step_by(size).rev() {
                 // SAFETY: the block lies in the new mapping.

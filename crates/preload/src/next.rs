@@ -17,6 +17,7 @@ use crate::errno;
 ///
 /// Before glibc 2.36 `RTLD_NEXT` finds a function's *oldest* version. Where that behaves
 /// differently, name the version to prefer: `next!(glob @ c"GLIBC_2.27" as ...)`.
+#[macro_export]
 macro_rules! next {
     ($name:ident $(@ $version:literal)? as $type:ty) => {{
         static NEXT: $crate::next::Next =

@@ -1,0 +1,125 @@
+//! SDP: the daemon pairs sockets through the communication manager, and frees what is closed. It has
+//! no part in a connection's traffic.
+
+mod handshake;
+mod namespace;
+mod report;
+mod status;
+mod sweep;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::event::EventfdFlags;
+use softib_adapter::control::{Failure, Reply, SdpCall, SdpRequest};
+use softib_sdp_link::{EndId, EndState, Totals};
+
+use crate::registry::{Answer, Registry};
+use handshake::Exchange;
+use namespace::Namespace;
+
+pub struct Sdp {
+    /// By the inode of the network namespace, within which addresses and ports name a connection.
+    namespaces: BTreeMap<u64, Namespace>,
+    pub doorbell: OwnedFd,
+    exchange: Option<Exchange>,
+    last_qpn: u32,
+    /// Of the links that are gone, and of all at the last reset.
+    ended: Totals,
+    at_reset: Totals,
+    is_tracing: bool,
+    /// Of the namespaces that are gone.
+    old_events: Vec<softib_sdp_link::Event>,
+}
+
+impl Sdp {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            namespaces: BTreeMap::new(),
+            doorbell: rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            exchange: None,
+            last_qpn: 0,
+            ended: Totals::default(),
+            at_reset: Totals::default(),
+            is_tracing: false,
+            old_events: Vec::new(),
+        })
+    }
+
+    fn namespace(&mut self, key: u64) -> &mut Namespace {
+        self.namespaces.get_mut(&key).expect("the daemon's own keys are live")
+    }
+
+    /// Whether a socket may still need the daemon, although its process has no connection to it.
+    pub fn has_sockets(&self) -> bool {
+        self.namespaces.values().any(|namespace| !namespace.links.is_empty())
+    }
+}
+
+impl Registry {
+    /// `sender` is a socket of the caller's network namespace.
+    pub fn attach_sdp(&mut self, key: u64, pid: i32, sender: OwnedFd) -> Result<Answer, Failure> {
+        if !self.sdp.namespaces.contains_key(&key) {
+            let namespace = Namespace::new(sender, self.sdp.doorbell.try_clone()?)?;
+            namespace.region.tables.trace.switch(self.sdp.is_tracing);
+            self.sdp.namespaces.insert(key, namespace);
+        }
+        let doorbell = self.sdp.doorbell.try_clone()?;
+        let namespace = self.sdp.namespace(key);
+        let descriptors = namespace.descriptors(doorbell)?;
+        namespace.clients.push(pid);
+        Ok(Answer { reply: Reply::Done, descriptors })
+    }
+
+    /// The key of the namespace that a call is about.
+    pub fn sdp_namespace(&self, call: &SdpCall) -> Result<u64, Failure> {
+        let found =
+            self.sdp.namespaces.iter().find(|(_, namespace)| namespace.nonce == call.region);
+        found
+            .map(|(key, _)| *key)
+            .ok_or_else(|| Failure::new(libc::EIO, "the fabric has been restarted"))
+    }
+
+    pub fn count_sdp_client(&mut self, key: u64, pid: i32, joins: bool) {
+        let clients = &mut self.sdp.namespace(key).clients;
+        if joins {
+            clients.push(pid);
+        } else {
+            clients
+                .iter()
+                .position(|client| *client == pid)
+                .map(|index| clients.swap_remove(index));
+            self.plan_sdp_sweep();
+        }
+    }
+
+    pub fn answer_sdp(&mut self, key: u64, pid: i32, call: SdpCall) -> Result<Reply, Failure> {
+        let node = softib_adapter::control::check_name(&call.node).map_err(Failure::invalid)?;
+        let adapter =
+            (node, softib_adapter::control::check_name(&call.device).map_err(Failure::invalid)?);
+        let namespace = self.sdp.namespace(key);
+        match call.request {
+            SdpRequest::Offer { end } => self.offer_sdp(key, end.into(), pid, adapter)?,
+            SdpRequest::Listen { end, dual_stack } => {
+                namespace.listen(end.into(), dual_stack, adapter)?
+            }
+            SdpRequest::FindListener(address) => drop(namespace.listener(address)?),
+            SdpRequest::Connect { end } => self.connect_sdp(key, end.into(), adapter)?,
+            SdpRequest::Find { inode } => {
+                let is_needed = |id: &EndId| {
+                    let end = namespace.region.handle(*id).map(|handle| handle.end);
+                    end.is_some_and(|end| {
+                        end.state() == EndState::Linked && !end.has(softib_sdp_link::flag::NATIVE)
+                    })
+                };
+                let found = namespace
+                    .open_sockets()?
+                    .into_iter()
+                    .find(|(id, its)| *its == inode && is_needed(id));
+                return Ok(found.map_or(Reply::Done, |(id, _)| Reply::Count(id.into())));
+            }
+        }
+        Ok(Reply::Done)
+    }
+}

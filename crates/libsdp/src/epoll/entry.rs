@@ -1,0 +1,98 @@
+//! One socket in one epoll instance.
+
+use std::ffi::{c_int, c_short};
+use std::sync::Arc;
+
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
+use rustix::io::Errno;
+use softib_sdp_link::Interest;
+
+use crate::socket::Socket;
+use crate::{Fd, Result, tcp};
+
+/// The upper half of the data in the kernel's entries that are ours. No pointer looks like it.
+const TAG: u64 = 0x5d9a_e90c << 32;
+pub const WAKER_KEY: Fd = -1;
+pub const ONE_SHOT: u32 = libc::EPOLLONESHOT as u32;
+pub const EDGE: u32 = libc::EPOLLET as u32;
+
+pub fn tagged(key: Fd, events: u32) -> epoll_event {
+    epoll_event { events, u64: TAG | u64::from(key as u32) }
+}
+
+pub fn key_of(event: &epoll_event) -> Option<Fd> {
+    (event.u64 >> 32 << 32 == TAG).then_some(event.u64 as Fd)
+}
+
+pub fn control(epoll: Fd, operation: c_int, fd: Fd, event: epoll_event) -> Result<()> {
+    let arguments =
+        [epoll as usize, operation as usize, fd as usize, (&raw const event) as usize, 0];
+    // SAFETY: the event is valid.
+    unsafe { tcp::system_call(libc::SYS_epoll_ctl, arguments) }.map(drop)
+}
+
+/// Whether or not the kernel has the entry, and even if it is one that cannot be modified.
+pub fn replace(epoll: Fd, fd: Fd, event: epoll_event) -> Result<()> {
+    control(epoll, EPOLL_CTL_MOD, fd, event).or_else(|error| {
+        if error == Errno::INVAL {
+            control(epoll, EPOLL_CTL_DEL, fd, event)?;
+        }
+        control(epoll, EPOLL_CTL_ADD, fd, event)
+    })
+}
+
+pub struct Entry {
+    pub socket: Arc<Socket>,
+    /// What the program gave.
+    pub event: epoll_event,
+    /// Otherwise the kernel has the program's own entry.
+    pub is_emulated: bool,
+    /// The program has deleted it. Keeping it makes deleting and adding again free.
+    pub is_deleted: bool,
+    /// A one-shot entry that has fired.
+    pub is_spent: bool,
+    pub is_queued: bool,
+    pub tcp_stirred: bool,
+    /// What our own entry in the kernel asks for, if there is one.
+    pub from_tcp: Option<c_short>,
+    /// `None` if nothing signals it.
+    pub subscription: Option<Interest>,
+}
+
+impl Entry {
+    pub fn new(socket: Arc<Socket>, event: epoll_event) -> Self {
+        Self {
+            socket,
+            event,
+            is_emulated: false,
+            is_deleted: false,
+            is_spent: false,
+            is_queued: false,
+            tcp_stirred: false,
+            from_tcp: None,
+            subscription: None,
+        }
+    }
+
+    pub fn wanted(&self) -> c_short {
+        self.event.events as c_short
+    }
+
+    /// Our entry is edge-triggered: we look at the socket again for as long as it is ready.
+    pub fn ask_kernel_for(&mut self, epoll: Fd, key: Fd, events: c_short) -> Result<()> {
+        if self.from_tcp != Some(events) {
+            replace(epoll, key, tagged(key, u32::from(events as u16) | EDGE))?;
+            self.from_tcp = Some(events);
+        }
+        Ok(())
+    }
+
+    pub fn give_back_to_kernel(&mut self, epoll: Fd, key: Fd) {
+        let events = if self.is_spent { ONE_SHOT } else { self.event.events };
+        let _ = match self.is_deleted {
+            true => control(epoll, EPOLL_CTL_DEL, key, self.event),
+            false => replace(epoll, key, epoll_event { events, ..self.event }),
+        };
+        (self.is_emulated, self.from_tcp) = (false, None);
+    }
+}

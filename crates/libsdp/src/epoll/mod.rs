@@ -1,0 +1,336 @@
+//! epoll over descriptors of which some are enrolled.
+//!
+//! The kernel's instance stays the program's. Entries for other descriptors, and for fresh sockets,
+//! are in it as they were given. An enrolled socket has a tagged entry there instead, for what TCP
+//! has to say, and so does the instance's waker. Peers set the waker's bits, so a wait costs nothing
+//! for a connection that is idle.
+
+mod entry;
+mod instance;
+
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::{Duration, Instant};
+
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
+use rustix::io::Errno;
+use softib_sdp_link::Waker;
+use softib_shm::SpinLock;
+
+use crate::socket::{Phase, Socket};
+use crate::table::{self, Numbers, Table};
+use crate::{Fd, Result, signals, sleep};
+use entry::{Entry, ONE_SHOT};
+pub use instance::Instance;
+
+pub struct Epoll {
+    pub numbers: Numbers,
+    pub instance: SpinLock<Instance>,
+    /// Threads that are in the kernel's wait, or about to be.
+    pub sleepers: AtomicU32,
+    /// Its descriptor is itself polled, so the kernel must always know whether it is ready.
+    is_exposed: AtomicBool,
+    /// Under the table's lock: the instances that have been added to this one.
+    nested: SpinLock<Vec<std::sync::Weak<Epoll>>>,
+    has_nested: AtomicBool,
+}
+
+/// The kernel's wait, with the program's signal mask.
+pub type KernelWait<'a> = &'a dyn Fn(&mut [epoll_event], Option<Duration>) -> Result<usize>;
+
+pub fn has_one_shot_entry(socket: &Socket) -> bool {
+    socket.watchers.lock().iter().any(|(epoll, key)| {
+        let is_one_shot = |entry: &Entry| entry.event.events & ONE_SHOT != 0;
+        epoll
+            .upgrade()
+            .is_some_and(|epoll| epoll.instance.lock().entries.get(key).is_some_and(is_one_shot))
+    })
+}
+
+impl Epoll {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self {
+            numbers: Numbers::none(),
+            instance: SpinLock::default(),
+            sleepers: AtomicU32::new(0),
+            is_exposed: AtomicBool::new(false),
+            nested: SpinLock::default(),
+            has_nested: AtomicBool::new(false),
+        })
+    }
+
+    /// Changes the instance, and then tells whoever waits for it of what may have become ready.
+    fn change<R>(&self, work: impl FnOnce(&mut Instance, Fd) -> R) -> R {
+        signals::deferring(|| {
+            let (mut instance, fd) = (self.instance.lock(), self.numbers.any());
+            let result = work(&mut instance, fd);
+            std::sync::atomic::fence(SeqCst);
+            if self.sleepers.load(SeqCst) > 0 || self.is_exposed.load(Relaxed) {
+                self.announce(&mut instance);
+            }
+            result
+        })
+    }
+
+    /// Leaves the waker readable if an entry is ready, and armed.
+    #[cold]
+    fn announce(&self, instance: &mut Instance) {
+        instance.waker.as_deref().inspect(|waker| waker.arm());
+        let had_waker = instance.waker.is_some();
+        if instance.has_ready_entry(self.numbers.any()) || !had_waker {
+            instance.waker.as_deref().inspect(|waker| waker.wake_self());
+        }
+    }
+
+    pub fn expose(&self) {
+        self.is_exposed.store(true, Relaxed);
+    }
+
+    /// Brings the descriptor's readability up to date, before something polls it.
+    pub fn reflect(&self) {
+        self.reflect_nested();
+        self.change(
+            |instance, _| {
+                while instance.waker.as_ref().is_some_and(|waker| waker.take_datagram()) {}
+            },
+        );
+    }
+
+    #[inline]
+    fn reflect_nested(&self) {
+        if self.has_nested.load(Relaxed) {
+            let nested = table::with(|_| self.nested.lock().clone());
+            nested.iter().filter_map(|inner| inner.upgrade()).for_each(|inner| inner.reflect());
+        }
+    }
+
+    /// After the kernel has added `inner`, or deleted it.
+    pub fn nest(&self, inner: &Arc<Self>, added: bool) {
+        table::with(|_| {
+            let mut nested = self.nested.lock();
+            nested.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(inner));
+            nested.extend(added.then(|| Arc::downgrade(inner)));
+        });
+        self.has_nested.store(true, Relaxed);
+        inner.expose();
+        inner.reflect();
+    }
+
+    /// The socket has been enrolled, or retired.
+    pub fn follow(&self, key: Fd, socket: &Arc<Socket>) {
+        self.change(|instance, fd| {
+            if instance.entries.get(&key).is_some_and(|entry| Arc::ptr_eq(&entry.socket, socket)) {
+                instance.follow(fd, key);
+            }
+        });
+    }
+
+    pub fn forget(&self, key: Fd, socket: &Arc<Socket>) {
+        let mut instance = self.instance.lock();
+        if instance.entries.get(&key).is_some_and(|entry| Arc::ptr_eq(&entry.socket, socket)) {
+            instance.remove(key);
+        }
+    }
+
+    pub fn close(&self) {
+        let mut instance = self.instance.lock();
+        instance
+            .entries
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|key| instance.remove(key));
+        *instance = Instance::default();
+    }
+
+    pub fn control(
+        self: &Arc<Self>,
+        operation: c_int,
+        key: Fd,
+        socket: &Arc<Socket>,
+        event: epoll_event,
+    ) -> Result<()> {
+        if operation != EPOLL_CTL_DEL
+            && event.events & ONE_SHOT != 0
+            && socket.phase() == Phase::Fresh
+        {
+            table::with(|table| socket.enrol_or_pin(table));
+        }
+        let known = self.change(|instance, fd| {
+            let entry = instance
+                .entries
+                .get_mut(&key)
+                .filter(|entry| Arc::ptr_eq(&entry.socket, socket))?;
+            let allowed = match (entry.is_emulated, operation, entry.is_deleted) {
+                (false, ..) => entry::control(fd, operation, key, event),
+                (true, EPOLL_CTL_ADD, true) | (true, EPOLL_CTL_DEL, false) => Ok(()),
+                (true, EPOLL_CTL_MOD, false)
+                    if (event.events | entry.event.events) & libc::EPOLLEXCLUSIVE as u32 == 0 =>
+                {
+                    Ok(())
+                }
+                (true, EPOLL_CTL_ADD, false) => Err(Errno::EXIST),
+                (true, EPOLL_CTL_MOD | EPOLL_CTL_DEL, true) => Err(Errno::NOENT),
+                _ => Err(Errno::INVAL),
+            };
+            if allowed.is_ok() {
+                (entry.event, entry.is_deleted, entry.is_spent) =
+                    (event, operation == EPOLL_CTL_DEL, false);
+                if operation != EPOLL_CTL_DEL {
+                    instance.follow(fd, key);
+                    instance.enqueue(key);
+                }
+            }
+            Some(allowed)
+        });
+        known.unwrap_or_else(|| table::with(|table| self.add(table, operation, key, socket, event)))
+    }
+
+    /// For an entry that we do not have. The kernel may, from before an `exec`.
+    fn add(
+        self: &Arc<Self>,
+        _: &mut Table,
+        operation: c_int,
+        key: Fd,
+        socket: &Arc<Socket>,
+        event: epoll_event,
+    ) -> Result<()> {
+        let (handle, is_ours) =
+            (socket.enrolled(), !matches!(socket.phase(), Phase::Plain | Phase::Listening));
+        self.change(|instance, fd| {
+            let asked = if handle.is_some() {
+                entry::tagged(key, libc::EPOLLRDHUP as u32 | entry::EDGE)
+            } else {
+                event
+            };
+            entry::control(fd, operation, key, asked)?;
+            if operation == EPOLL_CTL_DEL || !is_ours {
+                return Ok(());
+            }
+            instance.remove(key);
+            let entry = instance.entries.entry(key).or_insert(Entry::new(socket.clone(), event));
+            if let Some(handle) = handle {
+                (entry.is_emulated, entry.from_tcp) = (true, Some(libc::POLLRDHUP));
+                instance.begin_emulating(fd, key, handle);
+            }
+            Ok::<_, Errno>(())
+        })?;
+        let mut watchers = socket.watchers.lock();
+        watchers.retain(|(epoll, other)| {
+            epoll.strong_count() > 0 && (epoll.as_ptr(), *other) != (Arc::as_ptr(self), key)
+        });
+        watchers.push((Arc::downgrade(self), key));
+        Ok(())
+    }
+
+    /// Sorts out the `count` events that the kernel has put in `out`, and adds ours.
+    #[inline]
+    fn harvest(&self, out: &mut [epoll_event], count: usize) -> usize {
+        self.change(|instance, fd| {
+            let (kept, was_woken) = instance.sift(&mut out[..count]);
+            if let Some(waker) = &instance.waker {
+                if was_woken {
+                    waker.take_datagram();
+                }
+                if self.sleepers.load(SeqCst) == 0 && !self.is_exposed.load(Relaxed) {
+                    waker.disarm();
+                }
+            }
+            kept + instance.collect(fd, &mut out[kept..])
+        })
+    }
+
+    pub fn wait(
+        &self,
+        out: &mut [epoll_event],
+        timeout: Option<Duration>,
+        has_mask: bool,
+        kernel: KernelWait,
+    ) -> Result<usize> {
+        signals::forget_handled();
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let (emulates, share) = signals::deferring(|| {
+            let mut instance = self.instance.lock();
+            instance.kernels_turn ^= true;
+            let is_contested = !instance.queue.is_empty()
+                || instance.waker.as_ref().is_some_and(|waker| waker.has_keys());
+            let half = (out.len() + usize::from(instance.kernels_turn)) / 2;
+            (instance.emulated > 0, if is_contested { half } else { out.len() })
+        });
+        self.reflect_nested();
+        if emulates {
+            let asked =
+                if share == 0 { Ok(0) } else { kernel(&mut out[..share], Some(Duration::ZERO)) };
+            let mut count = self.harvest(out, asked.unwrap_or(0));
+            if count == 0 && share == 0 {
+                count = kernel(out, Some(Duration::ZERO)).map(|count| self.harvest(out, count))?;
+            }
+            if count > 0 || timeout == Some(Duration::ZERO) {
+                return if count > 0 { Ok(count) } else { asked.map(|_| 0) };
+            }
+            asked?;
+        }
+        loop {
+            let count = self
+                .await_events(out, deadline, has_mask, kernel)
+                .map(|count| self.harvest(out, count))?;
+            if count > 0 || sleep::time_left(deadline) == Some(Duration::ZERO) {
+                return Ok(count);
+            }
+            self.reflect_nested();
+        }
+    }
+
+    /// Gives how many events the kernel has put in `out`.
+    #[inline]
+    fn await_events(
+        &self,
+        out: &mut [epoll_event],
+        deadline: Option<Instant>,
+        has_mask: bool,
+        kernel: KernelWait,
+    ) -> Result<usize> {
+        let spinner = signals::deferring(|| {
+            let instance = self.instance.lock();
+            instance
+                .waker
+                .clone()
+                .zip(instance.peer_cpu)
+                .filter(|_| instance.emulated > 0 && !has_mask)
+        });
+        if let Some((waker, peer_cpu)) = spinner {
+            let mut asked = Ok(0);
+            let look = |ask_kernel| match ask_kernel {
+                true => {
+                    asked = kernel(out, Some(Duration::ZERO));
+                    asked != Ok(0)
+                }
+                false => waker.has_keys(),
+            };
+            if sleep::spin(peer_cpu, deadline, look) {
+                return asked;
+            }
+            if signals::was_interrupted() {
+                return Err(Errno::INTR);
+            }
+        }
+
+        self.sleepers.fetch_add(1, SeqCst);
+        let longest = signals::deferring(|| {
+            let instance = self.instance.lock();
+            let has_keys =
+                instance.waker.as_deref().inspect(|waker| waker.arm()).is_some_and(Waker::has_keys);
+            match instance.queue.is_empty() {
+                _ if has_keys => Some(Duration::ZERO),
+                true => None,
+                false => Some(if instance.is_deaf { sleep::DEAF_PERIOD } else { Duration::ZERO }),
+            }
+        });
+        let outcome = kernel(out, sleep::time_left(deadline).into_iter().chain(longest).min());
+        self.sleepers.fetch_sub(1, SeqCst);
+        outcome
+    }
+}

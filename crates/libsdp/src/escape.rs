@@ -1,0 +1,168 @@
+//! Giving a socket to code that no hook sees: stdio, another program, another process, io_uring.
+//!
+//! The connection goes back to TCP. If bytes are still unread in shared memory, a relay process
+//! takes over the socket, and the program's descriptors become a connection to that.
+
+use std::io::Write;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::OwnedFd;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+
+use rustix::io::{DupFlags, FdFlags};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use softib_adapter::control::RELAY_SUBCOMMAND;
+use softib_sdp_link::{Handle, Phase as Route, Reason, Session, flag};
+
+use crate::settings::{choices, level, log};
+use crate::socket::{Phase, Socket};
+use crate::table::{self, Entry, Table};
+use crate::{Fd, errno, inflow, outflow, tcp};
+
+/// What to do about unread bytes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Unread {
+    Relay,
+    /// The next holder has this library too, and finds them.
+    Leave,
+}
+
+pub fn escape_descriptor(fd: Fd, reason: Reason) {
+    if let Some(socket) = table::socket(fd) {
+        table::with(|table| escape(table, &socket, reason, Unread::Relay));
+    }
+}
+
+pub fn escape_all(table: &mut Table, reason: Reason) {
+    for entry in table::entries().collect::<Vec<_>>() {
+        if let Entry::Socket(socket) = entry {
+            escape(table, &socket, reason, Unread::Relay);
+        }
+    }
+}
+
+pub fn escape(table: &mut Table, socket: &Arc<Socket>, reason: Reason, unread: Unread) {
+    errno::preserved(|| match (socket.phase(), socket.handle()) {
+        (Phase::Listening, _) if unread == Unread::Leave => {}
+        (Phase::Listening, handle) => drop(handle.inspect(|handle| handle.return_to_tcp(reason))),
+        (Phase::Enrolled, Some(handle)) => {
+            if hand_back(table, socket, handle, reason, unread) {
+                socket.retire(table);
+            }
+        }
+        _ => socket.pin(table, reason),
+    });
+}
+
+/// True if the kernel has all of the connection afterwards.
+fn hand_back(
+    table: &mut Table,
+    socket: &Arc<Socket>,
+    handle: Handle,
+    reason: Reason,
+    unread: Unread,
+) -> bool {
+    let fd = socket.numbers.any();
+    outflow::note_tcp_events(fd, handle, tcp::poll(fd));
+    outflow::return_to_tcp(fd, handle, reason);
+    // A write that the peer began before that ends first.
+    drop(handle.peer().and_then(Handle::lock));
+    let Some(mut guard) = handle.lock().filter(|_| !handle.end.has(flag::NATIVE)) else {
+        return true;
+    };
+    let Some(session) = guard.session.as_mut() else { return true };
+    // The peer sends the FIN for its DisConn only at its next call.
+    let lacks_fin =
+        session.theirs().write_shut.load(Acquire) != 0 && !handle.end.has(flag::TCP_ENDED);
+    if session.stream().unread() > 0 || lacks_fin {
+        if unread == Unread::Leave {
+            return false;
+        }
+        if let Err(error) = start_relay(table, socket, session, lacks_fin) {
+            log(
+                level::ERROR,
+                format_args!(
+                    "descriptor {fd} has unread bytes that stay on SDP: no relay: {error}"
+                ),
+            );
+            return false;
+        }
+    }
+    handle.end.set_flag(flag::NATIVE, true);
+    true
+}
+
+/// Both ends of a new TCP connection on the loopback.
+fn loopback_pair() -> std::io::Result<[OwnedFd; 2]> {
+    let connect = |address: SocketAddr| {
+        let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let open =
+            || rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None);
+        let (listener, near) = (open()?, open()?);
+        rustix::net::bind(&listener, &address)?;
+        rustix::net::listen(&listener, 8)?;
+        let address = rustix::net::getsockname(&listener)?;
+        rustix::io::retry_on_intr(|| rustix::net::connect(&near, &address))?;
+        // Anyone could have connected first.
+        loop {
+            let (far, from) = rustix::net::acceptfrom_with(&listener, SocketFlags::CLOEXEC)?;
+            if from == Some(rustix::net::getsockname(&near)?) {
+                return rustix::io::Result::Ok([near, far]);
+            }
+        }
+    };
+    Ok(connect((Ipv4Addr::LOCALHOST, 0).into())
+        .or_else(|_| connect((Ipv6Addr::LOCALHOST, 0).into()))?)
+}
+
+fn start_relay(
+    table: &mut Table,
+    socket: &Arc<Socket>,
+    session: &mut Session,
+    ends: bool,
+) -> std::io::Result<()> {
+    let (fd, stream) = (socket.numbers.any(), *session.stream());
+    let mut held = std::fs::File::from(rustix::fs::memfd_create(
+        "softib-relay",
+        rustix::fs::MemfdFlags::CLOEXEC,
+    )?);
+    let mut bytes = Vec::new();
+    session.view(stream.read_bytes..stream.arrived_bytes, |from, length| {
+        // SAFETY: the session shows places that have that many bytes.
+        bytes.extend(unsafe { std::slice::from_raw_parts(from, length) })
+    });
+    held.write_all(&bytes)?;
+
+    let [near, far] = loopback_pair()?;
+    let before =
+        if session.peer_phase == Route::Tcp { 0 } else { inflow::tcp_bytes_left(fd, session) };
+    let executable = &choices()
+        .fabric
+        .as_ref()
+        .map_err(|failure| std::io::Error::other(failure.clone()))?
+        .executable;
+    let mut relay = Command::new(executable);
+    relay.args([RELAY_SUBCOMMAND, &before.to_string(), &ends.to_string()]).env_clear();
+    relay.stdin(tcp::borrow(fd).try_clone_to_owned()?).stdout(far).stderr(Stdio::from(held));
+    // It forks at once. The program may reap children itself, so the status tells nothing.
+    let _ = relay.spawn()?.wait();
+    session.consume_to(stream.arrived_bytes);
+
+    rustix::fs::fcntl_setfl(&near, rustix::fs::fcntl_getfl(tcp::borrow(fd))?)?;
+    if stream.is_write_shut() {
+        rustix::net::shutdown(&near, rustix::net::Shutdown::Write)?;
+    }
+    for number in table.numbers_of(&Entry::Socket(socket.clone())) {
+        let closes = rustix::io::fcntl_getfd(tcp::borrow(number))?.contains(FdFlags::CLOEXEC);
+        // SAFETY: the number is open, and is not closed by us.
+        let mut target =
+            std::mem::ManuallyDrop::new(unsafe { std::os::fd::FromRawFd::from_raw_fd(number) });
+        rustix::io::dup3(
+            &near,
+            &mut target,
+            if closes { DupFlags::CLOEXEC } else { DupFlags::empty() },
+        )?;
+    }
+    Ok(())
+}

@@ -1,0 +1,116 @@
+//! Closing and duplicating, and giving a descriptor to stdio.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ops::RangeInclusive;
+
+use softib_preload::descriptors as guarded;
+use softib_sdp_link::{Handle, Reason, flag};
+
+use crate::escape::escape_descriptor;
+use crate::table::{self, Entry};
+use crate::{Fd, errno, signals};
+
+/// Whether that was the socket's last descriptor only the kernel knows. The peer asks it, and the
+/// daemon looks.
+fn after_closing(handle: Handle) {
+    signals::deferring(|| {
+        if !handle.is_live() {
+            return;
+        }
+        handle.end.set_flag(flag::CLOSED_ONCE, true);
+        if let Some(peer) = handle.peer() {
+            peer.end.set_flag(flag::NUDGED, true);
+            peer.end.changes.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
+        }
+        handle.region.alert_daemon();
+    });
+}
+
+/// The table goes first: once a number is closed, another thread may be given it.
+fn closing<R>(numbers: RangeInclusive<Fd>, close: impl FnOnce() -> R) -> R {
+    let mut handles = Vec::new();
+    table::with(|table| {
+        for fd in table::numbers_from(*numbers.start())
+            .take_while(|fd| fd <= numbers.end())
+            .take(numbers.size_hint().0)
+        {
+            handles.extend(table::socket(fd).and_then(|socket| socket.handle()));
+            table.set(fd, None);
+        }
+    });
+    let result = close();
+    errno::preserved(|| handles.into_iter().for_each(after_closing));
+    result
+}
+
+/// Runs a call that returns a copy of `source`, under a new number or in place of `target`.
+pub fn duplicating(source: Fd, target: Option<Fd>, duplicate: impl FnOnce() -> Fd) -> Fd {
+    if !(table::has(source) || target.is_some_and(table::has))
+        || target == Some(source)
+        || signals::is_deferring()
+    {
+        return duplicate();
+    }
+    let (copy, replaced) = table::with(|table| {
+        let (entry, replaced) = (table::get(source), target.and_then(table::socket));
+        let copy = duplicate();
+        errno::preserved(|| table.set(copy, entry));
+        (copy, replaced.and_then(|socket| socket.handle()))
+    });
+    errno::preserved(|| {
+        replaced.filter(|_| copy >= 0).map(after_closing);
+        if (0..=libc::STDERR_FILENO).contains(&copy)
+            && matches!(table::get(copy), Some(Entry::Socket(_)))
+        {
+            escape_descriptor(copy, Reason::Stdio);
+        }
+    });
+    copy
+}
+
+hooks!(
+    #[also(__close)]
+    fn close(_next: Next, fd: Fd) -> c_int {
+        match table::has(fd) {
+            true => closing(fd..=fd, || guarded::close(fd)),
+            false => guarded::close(fd),
+        }
+    }
+
+    fn close_range(_next: Next, first: c_uint, last: c_uint, flags: c_int) -> c_int {
+        let close = || guarded::close_range(first, last, flags);
+        let [from, to] = [first, last].map(|number| number.min(Fd::MAX as c_uint) as Fd);
+        if flags as c_uint & !libc::CLOSE_RANGE_UNSHARE == 0 && first <= last {
+            closing(from..=to, close)
+        } else {
+            close()
+        }
+    }
+
+    fn dup(next: Next, fd: Fd) -> Fd {
+        duplicating(fd, None, next)
+    }
+
+    #[also(__dup2)]
+    fn dup2(_next: Next, source: Fd, target: Fd) -> Fd {
+        duplicating(source, Some(target), || guarded::dup2(source, target))
+    }
+
+    fn dup3(_next: Next, source: Fd, target: Fd, flags: c_int) -> Fd {
+        duplicating(source, Some(target), || guarded::dup3(source, target, flags))
+    }
+
+    fn fdopen(next: Next, fd: Fd, mode: *const c_char) -> *mut c_void {
+        escape_descriptor(fd, Reason::Stdio);
+        // `fclose` closes it where no hook sees it.
+        if table::has(fd) { closing(fd..=fd, next) } else { next() }
+    }
+);
+
+/// # Safety
+/// As for libc's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn closefrom(first: Fd) {
+    // SAFETY: the caller's promise.
+    closing(first.max(0)..=Fd::MAX, || unsafe { guarded::closefrom(first) });
+}

@@ -1,0 +1,43 @@
+//! libsdp: moves a program's TCP connections onto SDP.
+//!
+//! The program's descriptor stays a real, connected TCP socket, so addresses, options and closing
+//! on death come from the kernel. Only the bytes go another way. Where in doubt, do as Linux's TCP.
+//!
+//! Locks are taken in this order, and always with signals deferred: the table's, an epoll
+//! instance's, an end's. The library is built with `panic = "abort"`.
+
+#[macro_use]
+extern crate softib_preload;
+
+mod attachment;
+mod buffers;
+mod connecting;
+mod epoll;
+mod escape;
+mod hooks;
+mod inflow;
+mod lifecycle;
+mod outflow;
+mod polling;
+mod readiness;
+mod settings;
+mod signals;
+mod sleep;
+mod socket;
+mod table;
+mod tcp;
+mod transfer;
+
+use softib_preload::{Heap, Zone, errno};
+
+#[global_allocator]
+static HEAP: Heap = Heap::new(Zone::new(2));
+
+/// A descriptor's number.
+type Fd = libc::c_int;
+type Result<T> = rustix::io::Result<T>;
+
+/// The error of a libc call that has just failed.
+fn last_error() -> rustix::io::Errno {
+    rustix::io::Errno::from_raw_os_error(errno::get())
+}

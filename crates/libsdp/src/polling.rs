@@ -1,0 +1,196 @@
+//! `poll` and `select` over descriptors of which some are enrolled.
+
+use std::ffi::{c_int, c_ulong};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use libc::{POLLERR, POLLHUP, POLLNVAL, POLLPRI, fd_set, pollfd, sigset_t};
+use rustix::io::Errno;
+
+use crate::epoll::Epoll;
+use crate::readiness::{self, READABLE, WRITABLE};
+use crate::sleep::{self, Awaited};
+use crate::socket::{Phase, Socket};
+use crate::table::{self, Entry};
+use crate::{Fd, Result, signals};
+
+/// What a call has of ours.
+#[derive(Default)]
+pub struct Ours {
+    /// Each with its place among the descriptors, and whether the kernel has reported it.
+    sockets: Vec<(usize, Arc<Socket>, bool)>,
+    epolls: Vec<Arc<Epoll>>,
+}
+
+impl Ours {
+    /// `None` if the kernel can answer alone.
+    pub fn among(fds: impl Iterator<Item = Fd>, may_wait: bool) -> Option<Self> {
+        let mut ours = Self::default();
+        for (index, entry) in
+            fds.enumerate().filter_map(|(index, fd)| Some((index, table::get(fd)?)))
+        {
+            match entry {
+                Entry::Socket(socket) => {
+                    // Another thread could move it while we sleep in the kernel.
+                    if may_wait
+                        && socket.phase() == Phase::Fresh
+                        && !softib_shm::is_single_threaded()
+                    {
+                        table::with(|table| socket.enrol_or_pin(table));
+                    }
+                    ours.sockets.extend(socket.enrolled().map(|_| (index, socket, false)));
+                }
+                Entry::Epoll(epoll) => {
+                    epoll.expose();
+                    ours.epolls.push(epoll);
+                }
+            }
+        }
+        (!ours.sockets.is_empty() || !ours.epolls.is_empty()).then_some(ours)
+    }
+
+    pub fn poll(
+        mut self,
+        fds: &mut [pollfd],
+        timeout: Option<Duration>,
+        mask: Option<&sigset_t>,
+    ) -> Result<usize> {
+        signals::forget_handled();
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let mut kernel: Vec<_> =
+            fds.iter().copied().chain([pollfd { fd: -1, events: 0, revents: 0 }]).collect();
+        let (mut ends, mut has_asked_kernel) = (Vec::with_capacity(self.sockets.len()), false);
+        kernel.iter_mut().for_each(|polled| polled.revents = 0);
+        loop {
+            self.epolls.iter().for_each(|epoll| epoll.reflect());
+            fds.iter_mut().zip(&kernel).for_each(|(fd, polled)| fd.revents = polled.revents);
+            ends.clear();
+            let mut has_foreign = self.sockets.len() < fds.len();
+            for (index, socket, stirred) in &mut self.sockets {
+                let (fd, polled) = (&mut fds[*index], &mut kernel[*index]);
+                let Some(handle) = socket.enrolled().filter(|_| socket.numbers.any() >= 0) else {
+                    (polled.events, has_foreign) = (fd.events, true);
+                    fd.revents =
+                        crate::tcp::poll(fd.fd) & (fd.events | POLLERR | POLLHUP | POLLNVAL);
+                    continue;
+                };
+                let ready = signals::deferring(|| {
+                    readiness::of(fd.fd, handle, fd.events, std::mem::take(stirred))
+                });
+                (fd.revents, polled.events) = (ready.events, ready.from_tcp);
+                has_foreign |= ready.from_tcp & !libc::POLLRDHUP != 0;
+                ends.push(Awaited {
+                    handle,
+                    watch: ready.watch,
+                    interest: readiness::interest_of(fd.events),
+                });
+            }
+            let count = fds.iter().filter(|fd| fd.revents != 0).count();
+            let is_over = count > 0 || sleep::time_left(deadline) == Some(Duration::ZERO);
+            if is_over && has_asked_kernel {
+                return Ok(count);
+            }
+            kernel.iter_mut().for_each(|polled| polled.revents = 0);
+            if !has_asked_kernel {
+                match sleep::kernel_poll(
+                    &mut kernel[..fds.len()],
+                    Some(Duration::ZERO),
+                    mask.filter(|_| count == 0),
+                ) {
+                    Ok(0) if is_over => return Ok(count),
+                    Ok(0) => sleep::wait(&ends, &mut kernel, has_foreign, deadline, mask)?,
+                    Err(Errno::INTR) if count > 0 => return Ok(count),
+                    outcome => drop(outcome?),
+                }
+            } else {
+                sleep::wait(&ends, &mut kernel, has_foreign, deadline, mask)?;
+            }
+            has_asked_kernel = true;
+            self.sockets
+                .iter_mut()
+                .for_each(|(index, _, stirred)| *stirred = kernel[*index].revents != 0);
+        }
+    }
+}
+
+/// `select`'s three sets, which may be longer or shorter than `fd_set`.
+pub struct Sets {
+    sets: [*mut c_ulong; 3],
+    count: c_int,
+}
+
+const BITS: c_int = c_ulong::BITS as c_int;
+/// For each set: what is asked, and what counts as ready.
+const EVENTS: [(i16, i16); 3] =
+    [(READABLE, READABLE | POLLHUP | POLLERR), (WRITABLE, WRITABLE | POLLERR), (POLLPRI, POLLPRI)];
+
+impl Sets {
+    /// # Safety
+    /// Each set is null or has `count` bits, for as long as this is used.
+    pub unsafe fn new(count: c_int, sets: [*mut fd_set; 3]) -> Self {
+        Self { sets: sets.map(<*mut fd_set>::cast), count }
+    }
+
+    fn has(&self, set: usize, fd: Fd) -> bool {
+        // SAFETY: the promise of `new`; callers stay below the count.
+        !self.sets[set].is_null()
+            && unsafe { *self.sets[set].add((fd / BITS) as usize) } >> (fd % BITS) & 1 != 0
+    }
+
+    pub fn has_any_of_ours(&self) -> bool {
+        table::numbers_from(0)
+            .take_while(|fd| *fd < self.count)
+            .any(|fd| (0..3).any(|set| self.has(set, fd)))
+    }
+
+    /// Some programs give a count far beyond their sets, which the kernel cuts to the descriptors it has.
+    pub fn polled(&mut self) -> Vec<pollfd> {
+        let highest = table::numbers_from(0).last().unwrap_or(0);
+        if self.count > (highest + 1).max(libc::FD_SETSIZE as c_int) {
+            self.count = self.count.min(descriptor_table_size().max(highest + 1));
+        }
+        let events =
+            |fd| (0..3).filter(|set| self.has(*set, fd)).fold(0, |all, set| all | EVENTS[set].0);
+        (0..self.count)
+            .map(|fd| pollfd { fd, events: events(fd), revents: 0 })
+            .filter(|polled| polled.events != 0)
+            .collect()
+    }
+
+    /// How many bits the answer has. `poll` also returns for hang-ups that `select` does not report.
+    pub fn count_ready(fds: &[pollfd]) -> Result<usize> {
+        if fds.iter().any(|fd| fd.revents & POLLNVAL != 0) {
+            return Err(Errno::BADF);
+        }
+        Ok(fds.iter().map(|fd| (0..3).filter(|set| Self::is_ready(*set, fd)).count()).sum())
+    }
+
+    fn is_ready(set: usize, fd: &pollfd) -> bool {
+        fd.events & EVENTS[set].0 != 0 && fd.revents & EVENTS[set].1 != 0
+    }
+
+    pub fn answer(&self, fds: &[pollfd]) {
+        for (set, words) in self.sets.into_iter().enumerate().filter(|(_, words)| !words.is_null())
+        {
+            // SAFETY: the promise of `new`.
+            let words = unsafe {
+                std::slice::from_raw_parts_mut(
+                    words,
+                    (self.count as u32).div_ceil(BITS as u32) as usize,
+                )
+            };
+            words.fill(0);
+            fds.iter()
+                .filter(|fd| Self::is_ready(set, fd))
+                .for_each(|fd| words[(fd.fd / BITS) as usize] |= 1 << (fd.fd % BITS));
+        }
+    }
+}
+
+fn descriptor_table_size() -> c_int {
+    let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix("FDSize:")?.trim().parse().ok())
+        .unwrap_or(c_int::MAX)
+}

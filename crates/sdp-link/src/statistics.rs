@@ -1,0 +1,128 @@
+//! The counters of OFED's `/proc/net/sdpstats`. Each side has its own, under its lock.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use softib_shm::shared_struct;
+use softib_wire::sdp::mid;
+
+use crate::end::coded;
+use crate::link::Side;
+
+coded! {
+    /// The texts are the names in `softib stat --json`.
+    Counter {
+        SendCalls: "sendmsg_calls",
+        BcopySegments: "bcopy_segments",
+        BzcopySegments: "bzcopy_segments",
+        PostSendCredits: "post_send_credits",
+        BcopyBytes: "memcpy_count",
+        Disconn: "post_send_disconn",
+        ChRcvBuf: "post_send_chrcvbuf",
+        ChRcvBufAck: "post_send_chrcvbuf_ack",
+        Abort: "post_send_abort",
+        Data: "post_send_data",
+        PostRecv: "post_recv",
+        SendWaits: "send_wait_for_mem",
+        NoCredits: "send_miss_no_credits",
+        ReceiveMisses: "rx_poll_miss",
+        ReceiveCalls: "recvmsg_calls",
+        TxBytes: "tx_bytes",
+        RxBytes: "rx_bytes",
+    }
+}
+
+coded! {
+    Histogram {
+        SegmentLength: "sendmsg_seglen",
+        SendSize: "send_size",
+        CreditsBeforeUpdate: "credits_before_update",
+    }
+}
+
+const LOG_BUCKETS: usize = 25;
+const CREDIT_BUCKETS: usize = 64;
+const COUNTERS: usize = Counter::ALL.len();
+const WORDS: usize = COUNTERS + 2 * LOG_BUCKETS + CREDIT_BUCKETS;
+
+impl Counter {
+    #[inline]
+    pub(crate) fn for_message(mid: u8) -> Self {
+        match mid {
+            mid::DISCONN => Self::Disconn,
+            mid::CH_RCV_BUF => Self::ChRcvBuf,
+            mid::CH_RCV_BUF_ACK => Self::ChRcvBufAck,
+            mid::ABORT_CONN => Self::Abort,
+            _ => Self::Data,
+        }
+    }
+}
+
+impl Histogram {
+    /// Otherwise bucket N counts the values from 2 to the N.
+    pub fn is_linear(self) -> bool {
+        self == Self::CreditsBeforeUpdate
+    }
+
+    #[inline]
+    fn words(self) -> std::ops::Range<usize> {
+        let start = COUNTERS + self as usize * LOG_BUCKETS;
+        start..start + if self.is_linear() { CREDIT_BUCKETS } else { LOG_BUCKETS }
+    }
+}
+
+shared_struct! {
+    pub struct Statistics {
+        words: [AtomicU64; WORDS],
+    }
+}
+
+impl Statistics {
+    #[inline]
+    fn increase(&self, index: usize, amount: u64) {
+        self.words[index].store(self.words[index].load(Relaxed).wrapping_add(amount), Relaxed);
+    }
+
+    #[inline]
+    pub fn add(&self, counter: Counter, amount: u64) {
+        self.increase(counter as usize, amount);
+    }
+
+    /// The last bucket takes all that is larger.
+    #[inline]
+    pub fn record(&self, histogram: Histogram, value: u64) {
+        let bucket =
+            if histogram.is_linear() { value as usize } else { value.max(1).ilog2() as usize };
+        self.increase(histogram.words().start + bucket.min(histogram.words().len() - 1), 1);
+    }
+}
+
+/// A sum over sides.
+#[derive(Clone, Copy)]
+pub struct Totals([u64; WORDS]);
+
+impl Default for Totals {
+    fn default() -> Self {
+        Self([0; WORDS])
+    }
+}
+
+impl Totals {
+    pub fn include(&mut self, side: &Side) {
+        let words = self.0.iter_mut().zip(&side.statistics.words);
+        words.for_each(|(total, word)| *total = total.wrapping_add(word.load(Relaxed)));
+    }
+
+    #[must_use]
+    pub fn since(&self, earlier: &Self) -> Self {
+        Self(std::array::from_fn(|index| self.0[index].saturating_sub(earlier.0[index])))
+    }
+
+    pub fn counter(&self, counter: Counter) -> u64 {
+        self.0[counter as usize]
+    }
+
+    pub fn buckets(&self, histogram: Histogram) -> &[u64] {
+        &self.0[histogram.words()]
+    }
+}

@@ -1,0 +1,283 @@
+//! Credits, buffer sizes and closing.
+//!
+//! A payload leaves its receive buffer on arrival, for a queue of unread bytes. The buffer is
+//! posted again while that queue has room for all that is posted, so small messages use up credits
+//! only until they have arrived.
+
+use softib_wire::sdp::{Bsdh, Buffers, mid};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub const BUFFERS: u32 = 64;
+/// The last two credits never carry a payload, so that both sides can always grant and close.
+const RESERVE: u32 = 2;
+const FIRST_PAYLOAD: u32 = 4 << 10;
+pub const LARGEST_PAYLOAD: u32 = 64 << 10;
+/// The most bytes that can be unread.
+pub const WINDOW: u32 = (BUFFERS - RESERVE) * LARGEST_PAYLOAD;
+pub const INITIAL_BUFFERS: Buffers =
+    Buffers { count: BUFFERS as u16, size: FIRST_PAYLOAD + HEADER };
+/// A writer that had to wait goes on when it has this many, so that it is not woken for each.
+const WRITABLE_CREDITS: u32 = BUFFERS / 4;
+const HEADER: u32 = Bsdh::LENGTH as u32;
+const SIZE_EXTENSION: u32 = 4;
+
+pub(crate) mod flag {
+    pub const WRITE_SHUT: u32 = 1;
+    pub const SENT_DISCONN: u32 = 1 << 1;
+    pub const GOT_DISCONN: u32 = 1 << 2;
+    pub const ASKED_SIZE: u32 = 1 << 3;
+    pub const OWES_SIZE_ACK: u32 = 1 << 4;
+    pub const ABORTING: u32 = 1 << 5;
+    pub const ABORTED: u32 = 1 << 6;
+    /// `urgent_mark` is at or ahead of the reader.
+    pub const MARKED: u32 = 1 << 7;
+    pub const URGENT_UNREAD: u32 = 1 << 8;
+}
+
+/// A message, without its payload.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Message {
+    pub header: Bsdh,
+    /// The extension of ChRcvBuf and its acknowledgement.
+    pub size: u32,
+}
+
+impl Message {
+    #[inline]
+    pub fn payload(&self) -> u32 {
+        if self.header.mid == mid::DATA { self.header.length.saturating_sub(HEADER) } else { 0 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Violation {
+    #[error("a message is out of sequence")]
+    Sequence,
+    #[error("a message had no credit, or no room")]
+    Overrun,
+    #[error("a payload follows DisConn")]
+    AfterDisconn,
+    #[error("the peer aborted")]
+    Aborted,
+}
+
+/// Plain integers, so that it can live in memory that processes share.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Stream {
+    /// Positions in the two byte streams.
+    pub sent_bytes: u64,
+    pub arrived_bytes: u64,
+    pub read_bytes: u64,
+    pub(crate) urgent_mark: u64,
+    /// The mseq of the newest message in each direction.
+    pub sent: u32,
+    pub received: u32,
+    credits: u32,
+    /// What the peer has, once all that we sent has reached it.
+    granted: u32,
+    /// Payloads.
+    send_size: u32,
+    receive_size: u32,
+    wanted_size: u32,
+    pub(crate) flags: u32,
+}
+
+impl Stream {
+    /// `peer` is from its Hello or HelloAck. Ours said [`INITIAL_BUFFERS`].
+    pub fn new(peer: Buffers) -> Self {
+        Self {
+            credits: u32::from(peer.count).min(BUFFERS),
+            granted: BUFFERS,
+            send_size: peer.size.saturating_sub(HEADER).clamp(1, LARGEST_PAYLOAD),
+            receive_size: FIRST_PAYLOAD,
+            ..Self::default()
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has(&self, flags: u32) -> bool {
+        self.flags & flags != 0
+    }
+
+    pub fn credits(&self) -> u32 {
+        self.credits
+    }
+
+    #[inline]
+    pub fn unread(&self) -> u64 {
+        self.arrived_bytes.saturating_sub(self.read_bytes)
+    }
+
+    #[inline]
+    fn room(&self) -> u32 {
+        let budget = (BUFFERS - RESERVE) * self.receive_size.min(LARGEST_PAYLOAD);
+        u64::from(budget).saturating_sub(self.unread()) as u32
+    }
+
+    #[inline]
+    fn posted(&self) -> u32 {
+        RESERVE + self.room() / self.receive_size.max(1)
+    }
+
+    #[inline]
+    fn message(&self, mid: u8, following: u32) -> Message {
+        let header = Bsdh {
+            mid,
+            flags: 0,
+            bufs: self.posted() as u16,
+            length: HEADER + following,
+            mseq: self.sent.wrapping_add(1),
+            mseq_ack: self.received,
+        };
+        Message { header, size: 0 }
+    }
+
+    /// How many bytes could be sent now, in writes of any size above one buffer.
+    pub fn send_room(&self) -> usize {
+        self.credits.saturating_sub(RESERVE) as usize * self.send_size as usize
+    }
+
+    #[inline]
+    pub fn is_writable(&self) -> bool {
+        self.credits >= WRITABLE_CREDITS
+    }
+
+    /// The message for the front of `pending` bytes, if there is a credit for it.
+    #[inline]
+    pub fn next_data(&self, pending: usize, ends_urgent: bool) -> Option<Message> {
+        let length = pending.min(self.send_size.min(LARGEST_PAYLOAD) as usize);
+        let open = !self.has(flag::WRITE_SHUT | flag::ABORTING | flag::ABORTED);
+        (open && self.credits > RESERVE && length > 0).then(|| {
+            let mut message = self.message(mid::DATA, length as u32);
+            if ends_urgent && length == pending {
+                message.header.flags = Bsdh::OOB_PRESENT | Bsdh::OOB_PENDING;
+            }
+            message
+        })
+    }
+
+    /// Whether larger buffers would help a write of `pending` bytes, and have not been asked for.
+    #[inline]
+    pub fn is_cramped(&self, pending: usize) -> bool {
+        self.wanted_size == 0 && (pending > self.send_size as usize || !self.is_writable())
+    }
+
+    /// Asks the peer for buffers that hold about `window` bytes in all. It can be done once.
+    pub fn ask_for_window(&mut self, window: u32) {
+        self.wanted_size = (window / (BUFFERS - RESERVE)).clamp(1, LARGEST_PAYLOAD);
+    }
+
+    /// DisConn follows the data that has been sent.
+    pub fn shut_down(&mut self) {
+        self.flags |= flag::WRITE_SHUT;
+    }
+
+    pub fn abort(&mut self) {
+        self.flags |= flag::ABORTING;
+    }
+
+    pub fn is_write_shut(&self) -> bool {
+        self.has(flag::WRITE_SHUT)
+    }
+
+    /// No byte will arrive any more.
+    pub fn has_ended(&self) -> bool {
+        self.has(flag::GOT_DISCONN)
+    }
+
+    #[inline]
+    fn owed(&self) -> Option<Message> {
+        let sized =
+            |mid, size: u32| Message { size: size + HEADER, ..self.message(mid, SIZE_EXTENSION) };
+        if self.has(flag::ABORTING) {
+            Some(self.message(mid::ABORT_CONN, 0))
+        } else if self.has(flag::OWES_SIZE_ACK) {
+            Some(sized(mid::CH_RCV_BUF_ACK, self.receive_size))
+        } else if self.has(flag::WRITE_SHUT) {
+            (!self.has(flag::SENT_DISCONN)).then(|| self.message(mid::DISCONN, 0))
+        } else {
+            let asks = self.wanted_size > self.send_size && !self.has(flag::ASKED_SIZE);
+            asks.then(|| sized(mid::CH_RCV_BUF, self.wanted_size))
+        }
+    }
+
+    /// Whether a message waits for credits.
+    #[inline]
+    pub fn owes(&self) -> bool {
+        !self.has(flag::ABORTED) && self.owed().is_some()
+    }
+
+    /// The next message that has no payload.
+    #[inline]
+    pub fn next_control(&self) -> Option<Message> {
+        if self.has(flag::ABORTED) || self.credits == 0 {
+            return None;
+        }
+        let owed = self.owed().filter(|_| self.credits >= RESERVE);
+        owed.or_else(|| self.needs_update().then(|| self.message(mid::DATA, 0)))
+    }
+
+    /// An update costs a credit too. It must therefore give back two or more, or OFED's fault
+    /// returns: two sides with closed windows answer each other's updates for ever.
+    #[inline]
+    fn needs_update(&self) -> bool {
+        // The common case, without a division.
+        if self.granted * 3 / 2 >= BUFFERS {
+            return false;
+        }
+        let posted = self.posted();
+        posted >= self.granted + 2 && posted > self.granted * 3 / 2
+    }
+
+    /// For a message from [`Self::next_data`] or [`Self::next_control`] that has been posted.
+    #[inline]
+    pub fn note_sent(&mut self, message: &Message) {
+        self.sent = message.header.mseq;
+        self.credits = self.credits.saturating_sub(1);
+        self.granted = message.header.bufs.into();
+        self.sent_bytes = self.sent_bytes.wrapping_add(message.payload().into());
+        match message.header.mid {
+            mid::DISCONN => self.flags |= flag::SENT_DISCONN,
+            mid::ABORT_CONN => self.flags |= flag::ABORTED,
+            mid::CH_RCV_BUF => self.flags |= flag::ASKED_SIZE,
+            mid::CH_RCV_BUF_ACK => self.flags &= !flag::OWES_SIZE_ACK,
+            _ => {}
+        }
+    }
+
+    /// Takes the next message. Its payload now counts as unread. An error changes nothing.
+    #[inline]
+    pub fn handle(&mut self, message: &Message, urgent_inline: bool) -> Result<(), Violation> {
+        let (header, payload) = (message.header, message.payload());
+        let in_flight = self.sent.wrapping_sub(header.mseq_ack);
+        if header.mseq != self.received.wrapping_add(1) || in_flight > BUFFERS {
+            return Err(Violation::Sequence);
+        }
+        if self.granted == 0 || payload > self.receive_size.min(self.room()) {
+            return Err(Violation::Overrun);
+        }
+        if payload > 0 && self.has_ended() {
+            return Err(Violation::AfterDisconn);
+        }
+        let size = message.size.saturating_sub(HEADER).min(LARGEST_PAYLOAD);
+        match header.mid {
+            mid::ABORT_CONN => return Err(Violation::Aborted),
+            mid::DISCONN => self.flags |= flag::GOT_DISCONN,
+            mid::CH_RCV_BUF => {
+                self.receive_size = self.receive_size.max(size);
+                self.flags |= flag::OWES_SIZE_ACK;
+            }
+            mid::CH_RCV_BUF_ACK => self.send_size = self.send_size.max(size),
+            _ => {}
+        }
+        self.received = header.mseq;
+        self.granted -= 1;
+        self.credits = u32::from(header.bufs).min(BUFFERS).saturating_sub(in_flight);
+        self.arrived_bytes = self.arrived_bytes.wrapping_add(payload.into());
+        if header.flags & Bsdh::OOB_PRESENT != 0 && payload > 0 {
+            self.mark_urgent(urgent_inline);
+        }
+        Ok(())
+    }
+}
