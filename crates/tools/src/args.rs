@@ -6,12 +6,16 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
 
 use crate::plan::{MAX_SIZE, Operation, Plan, Test};
+use crate::sockets::{Role, SocketTest, Transport};
 use crate::storm::Storm;
 use crate::verbs::PortChoice;
 
 const DEFAULT_DEPTH: u32 = 100;
 const DEFAULT_QPS: u32 = 16;
 const DEFAULT_STORM: Storm = Storm { connections: 1000, messages: 10, size: 100 };
+const DEFAULT_WRITE_SIZE: u32 = 128_000;
+const DEFAULT_STREAM_BYTES: u64 = 2_000_000_000;
+const DEFAULT_EXCHANGES: u64 = 100_000;
 
 /// The arguments of `softib bench`.
 #[derive(clap::Args, Debug)]
@@ -31,11 +35,12 @@ pub struct BenchArgs {
     #[arg(short, long, default_value_t = 18515)]
     pub(crate) port: u16,
 
-    /// Message sizes, such as 8,4K,1M [default: powers of two from 8; cm: 100]
+    /// Message sizes, such as 8,4K,1M [default: powers of two from 8; cm: 100; stream: 128000]
     #[arg(short, long, value_name = "BYTES", value_delimiter = ',', value_parser = parse_size)]
     size: Vec<u32>,
 
-    /// Messages for each size [default: fewer as they grow]; cm: for each connection [default: 10]
+    /// Messages for each size [default: fewer as they grow]; cm: for each connection [default: 10];
+    /// stream: writes [default: 2 GB in all]; integrity: random exchanges [default: 100000]
     #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     iters: Option<u64>,
 
@@ -56,6 +61,14 @@ pub struct BenchArgs {
     #[arg(long, value_name = "IP", conflicts_with = "listen")]
     pub(crate) cm_addr: Option<IpAddr>,
 
+    /// stream, integrity: run only this transport [default: both]
+    #[arg(long, value_enum)]
+    pub(crate) transport: Option<Transport>,
+
+    /// integrity: the seed of the payloads, lengths and splits [default: 1]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+
     #[command(flatten)]
     pub(crate) port_choice: PortChoice,
 
@@ -66,6 +79,14 @@ pub struct BenchArgs {
     /// Serve the connection on standard input.
     #[arg(long, hide = true)]
     pub(crate) second_end: bool,
+
+    /// Be this end of a socket test.
+    #[arg(long, hide = true, value_enum)]
+    pub(crate) socket_end: Option<Role>,
+
+    /// The port that the client of a socket test connects to.
+    #[arg(long, hide = true, default_value_t = 0)]
+    pub(crate) socket_port: u16,
 }
 
 #[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq)]
@@ -78,6 +99,10 @@ enum Choice {
     Srq,
     /// Many rdma_cm connections at once: the time of each phase
     Cm,
+    /// Socket throughput in one direction, over TCP and SDP
+    Stream,
+    /// Socket ping-pong that checks every byte, over TCP and SDP
+    Integrity,
     /// A short summary of lat, bw and srq
     All,
 }
@@ -86,6 +111,11 @@ impl BenchArgs {
     /// Whether this run starts its own server, and so needs nothing outside its process tree.
     pub fn starts_both_ends(&self) -> bool {
         self.host.is_none() && self.listen.is_none() && !self.second_end
+    }
+
+    /// Whether the test is a TCP program, which needs libsdp.so preloaded and no RDMA device.
+    pub fn uses_sockets(&self) -> bool {
+        matches!(self.test, Choice::Stream | Choice::Integrity)
     }
 
     fn refuse_other_tests_options(&self) -> Result<()> {
@@ -102,7 +132,37 @@ impl BenchArgs {
             self.port_choice.is_default() || !cm,
             "-d, -i and -x do not apply to cm, where the address chooses the device"
         );
+        ensure!(
+            self.transport.is_none() || self.uses_sockets(),
+            "--transport applies only to stream and integrity"
+        );
+        let integrity = self.test == Choice::Integrity;
+        ensure!(self.seed.is_none() || integrity, "--seed applies only to integrity");
         Ok(())
+    }
+
+    /// The test, if it is `stream` or `integrity`.
+    pub(crate) fn socket_test(&self) -> Result<Option<SocketTest>> {
+        if !self.uses_sockets() {
+            return Ok(None);
+        }
+        self.refuse_other_tests_options()?;
+        ensure!(
+            self.starts_both_ends(),
+            "stream and integrity start both ends here, and take neither HOST nor --listen"
+        );
+        ensure!(self.port_choice.is_default(), "-d, -i and -x do not apply to stream or integrity");
+        if self.test == Choice::Integrity {
+            ensure!(self.size.is_empty(), "--size does not apply to integrity");
+            let (seed, random_exchanges) =
+                (self.seed.unwrap_or(1), self.iters.unwrap_or(DEFAULT_EXCHANGES));
+            return Ok(Some(SocketTest::Integrity { seed, random_exchanges }));
+        }
+        ensure!(self.size.len() <= 1, "stream takes one size");
+        let size = self.size.first().copied().unwrap_or(DEFAULT_WRITE_SIZE);
+        let writes = self.iters.unwrap_or(DEFAULT_STREAM_BYTES.div_ceil(size.into()));
+        ensure!(writes.checked_mul(size.into()).is_some(), "stream takes fewer than 2^64 bytes");
+        Ok(Some(SocketTest::Stream { size, writes }))
     }
 
     /// The test, if it is `cm`.
@@ -134,7 +194,7 @@ impl BenchArgs {
             Choice::Lat => vec![(Test::Lat, sweep(1 << 20))],
             Choice::Bw => vec![(bw(self.op.unwrap_or(Operation::Write)), sweep(1 << 20))],
             Choice::Srq => vec![(srq, sweep(64 << 10))],
-            Choice::Cm => Vec::new(),
+            Choice::Cm | Choice::Stream | Choice::Integrity => Vec::new(),
             Choice::All => {
                 let streams = [Operation::Send, Operation::Write, Operation::Read]
                     .into_iter()
@@ -199,6 +259,17 @@ mod tests {
         assert!(parse("bench bw -s 8").starts_both_ends());
         for line in ["bench bw localhost", "bench --listen bw", "bench --second-end lat"] {
             assert!(!parse(line).starts_both_ends(), "{line}");
+        }
+    }
+
+    #[test]
+    fn socket_tests_have_defaults_and_take_no_host() {
+        let test = |line| parse(line).socket_test();
+        let stream = SocketTest::Stream { size: 128_000, writes: 15_625 };
+        assert_eq!(test("bench stream").unwrap(), Some(stream));
+        assert_eq!(test("bench bw").unwrap(), None);
+        for line in ["bench stream localhost", "bench stream --seed 2", "bench integrity -s 8"] {
+            assert!(test(line).is_err(), "{line}");
         }
     }
 

@@ -3,6 +3,7 @@
 //!
 //! They are ordinary clients of `libibverbs.so.1`, so they run on any RDMA device. The client
 //! decides everything and tells the server over TCP; only test messages use the device.
+//! The tests in `sockets` are TCP programs instead, and need no device.
 
 #![deny(unsafe_code)]
 
@@ -16,6 +17,7 @@ mod report;
 mod second_end;
 mod server;
 mod session;
+mod sockets;
 mod storm;
 mod stream;
 #[allow(unsafe_code)]
@@ -30,9 +32,15 @@ use verbs::Device;
 
 /// Runs what the arguments ask for: a server, a client, or both.
 ///
-/// To run both it starts the current executable again, with the same arguments and one more.
+/// To run both it starts the current executable again, with the same arguments and hidden flags.
 /// These must include the word `bench` and lead back here.
 pub fn run(args: &BenchArgs) -> Result<()> {
+    if let Some(test) = args.socket_test()? {
+        return match args.socket_end {
+            Some(role) => sockets::play(test, role, args.socket_port),
+            None => sockets::compare(test, args.transport, args.json),
+        };
+    }
     if args.second_end {
         return second_end::serve(&args.port_choice);
     }

@@ -3,6 +3,7 @@
 //! It gets its end of the connection as standard input. It needs no port of its own, and leaves
 //! when the connection ends, however the first end died.
 
+use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::{Child, Command};
 use std::{env, io};
@@ -18,9 +19,7 @@ pub struct SecondEnd(Child);
 impl SecondEnd {
     pub fn start() -> Result<(Self, Channel)> {
         // The same arguments choose the same fabric and device.
-        let mut arguments: Vec<_> = env::args_os().skip(1).collect();
-        let bench = arguments.iter().position(|word| word == "bench").context("no `bench` word")?;
-        arguments.insert(bench + 1, "--second-end".into());
+        let arguments = arguments_with(&["--second-end".to_owned()])?;
 
         let [near, far] = channel::loopback()?;
         let child =
@@ -41,6 +40,14 @@ impl Drop for SecondEnd {
         let _ = self.0.kill();
         let _ = self.0.wait();
     }
+}
+
+/// This process's arguments, with `flags` after the word `bench`.
+pub fn arguments_with(flags: &[String]) -> Result<Vec<OsString>> {
+    let mut arguments: Vec<_> = env::args_os().skip(1).collect();
+    let bench = arguments.iter().position(|word| word == "bench").context("no `bench` word")?;
+    arguments.splice(bench + 1..bench + 1, flags.iter().map(OsString::from));
+    Ok(arguments)
 }
 
 /// The second end's own part.

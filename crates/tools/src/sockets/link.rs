@@ -1,0 +1,151 @@
+//! A test's connection: it counts what passes, and gives up on a silent peer.
+
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// What one end measured.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Tally {
+    pub exchanges: u64,
+    /// Read and written in the timed part.
+    pub bytes: u64,
+    pub calls: u64,
+    pub seconds: f64,
+    pub cpu_seconds: f64,
+    /// Read since the connection began.
+    pub received_bytes: u64,
+    /// What kernel TCP received in that time.
+    pub kernel_tcp_bytes: u64,
+}
+
+pub struct Link {
+    pub socket: TcpStream,
+    tally: Tally,
+    started: (Instant, f64),
+    /// Called once in each second in which bytes move.
+    on_progress: fn(),
+    second: i64,
+}
+
+impl Link {
+    pub fn new(socket: TcpStream, on_progress: fn()) -> Result<Self> {
+        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_write_timeout(Some(PATIENCE))?;
+        Ok(Self { socket, tally: Tally::default(), started: now(), on_progress, second: 0 })
+    }
+
+    #[cfg(test)]
+    pub fn pair() -> [Self; 2] {
+        crate::channel::loopback().unwrap().map(|socket| Self::new(socket, || ()).unwrap())
+    }
+
+    /// Begins the timed part.
+    pub fn start(&mut self) {
+        self.tally = Tally { received_bytes: self.tally.received_bytes, ..Tally::default() };
+        self.started = now();
+    }
+
+    /// Ends the timed part.
+    pub fn stop(&self) -> Result<Tally> {
+        Ok(Tally {
+            seconds: self.started.0.elapsed().as_secs_f64(),
+            cpu_seconds: now().1 - self.started.1,
+            kernel_tcp_bytes: kernel_tcp_bytes(&self.socket).context("cannot read TCP_INFO")?,
+            ..self.tally
+        })
+    }
+
+    /// One read, which returns 0 at the end of the stream.
+    pub fn read(&mut self, buffer: &mut [u8]) -> Result<usize> {
+        let count = self.call(|mut socket| socket.read(buffer))?;
+        self.tally.received_bytes += count as u64;
+        Ok(count)
+    }
+
+    /// One read, of a stream that must go on.
+    pub fn read_more(&mut self, buffer: &mut [u8]) -> Result<usize> {
+        let count = self.read(buffer)?;
+        ensure!(count > 0, "the peer closed the connection");
+        Ok(count)
+    }
+
+    pub fn write_all(&mut self, mut bytes: &[u8]) -> Result<()> {
+        while !bytes.is_empty() {
+            let count = self.call(|mut socket| socket.write(bytes))?;
+            ensure!(count > 0, "write took no bytes");
+            bytes = &bytes[count..];
+        }
+        Ok(())
+    }
+
+    pub fn write_all_vectored(&mut self, mut parts: &mut [IoSlice<'_>]) -> Result<()> {
+        while !parts.is_empty() {
+            let count = self.call(|mut socket| socket.write_vectored(parts))?;
+            ensure!(count > 0, "writev took no bytes");
+            IoSlice::advance_slices(&mut parts, count);
+        }
+        Ok(())
+    }
+
+    pub fn close_output(&self) -> Result<()> {
+        self.socket.shutdown(Shutdown::Write).context("cannot shut the connection down")
+    }
+
+    pub fn expect_end(&mut self) -> Result<()> {
+        let count = self.read(&mut [0]).context("waiting for the end of the stream")?;
+        ensure!(count == 0, "bytes arrived after the last one that was sent");
+        Ok(())
+    }
+
+    fn call(&mut self, mut call: impl FnMut(&TcpStream) -> io::Result<usize>) -> Result<usize> {
+        let count = loop {
+            match call(&self.socket) {
+                Ok(count) => break count,
+                Err(error) => match error.kind() {
+                    ErrorKind::Interrupted => {}
+                    ErrorKind::WouldBlock => bail!("no progress for {} s", PATIENCE.as_secs()),
+                    _ => return Err(error).context("the connection broke"),
+                },
+            }
+        };
+        self.tally.calls += u64::from(count > 0);
+        self.tally.bytes += count as u64;
+        let second = clock_gettime(ClockId::MonotonicCoarse).tv_sec;
+        if second != self.second {
+            self.second = second;
+            (self.on_progress)();
+        }
+        Ok(count)
+    }
+}
+
+/// The time, and this process's CPU seconds.
+fn now() -> (Instant, f64) {
+    let cpu = clock_gettime(ClockId::ProcessCPUTime);
+    (Instant::now(), cpu.tv_sec as f64 + cpu.tv_nsec as f64 / 1e9)
+}
+
+/// `tcpi_bytes_received`, from the kernel itself: a preloaded `getsockopt` could say anything.
+#[allow(unsafe_code)] // Neither std nor rustix reads TCP_INFO.
+fn kernel_tcp_bytes(socket: &TcpStream) -> Result<u64> {
+    // `struct tcp_info` as far as that field, which is at offset 128.
+    let mut info = [0u64; 17];
+    let mut length = size_of_val(&info) as libc::socklen_t;
+    let [fd, level, name] =
+        [socket.as_raw_fd(), libc::SOL_TCP, libc::TCP_INFO].map(libc::c_long::from);
+    // SAFETY: both pointers are to live locals, and the kernel writes at most `length` bytes.
+    let status = unsafe {
+        libc::syscall(libc::SYS_getsockopt, fd, level, name, &raw mut info, &raw mut length)
+    };
+    ensure!(status == 0, io::Error::last_os_error());
+    ensure!(length as usize == size_of_val(&info), "this kernel does not count received bytes");
+    Ok(info[16])
+}
