@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
 
 use crate::plan::{MAX_SIZE, Operation, Plan, Test};
-use crate::sockets::{Role, SocketTest, Transport};
+use crate::sockets::{Role, SocketTest, Transports};
 use crate::storm::Storm;
 use crate::verbs::PortChoice;
 
@@ -15,7 +15,7 @@ const DEFAULT_QPS: u32 = 16;
 const DEFAULT_STORM: Storm = Storm { connections: 1000, messages: 10, size: 100 };
 const DEFAULT_WRITE_SIZE: u32 = 128_000;
 const DEFAULT_STREAM_BYTES: u64 = 2_000_000_000;
-const DEFAULT_EXCHANGES: u64 = 100_000;
+const DEFAULT_EXCHANGES: u64 = 20_000;
 
 /// The arguments of `softib bench`.
 #[derive(clap::Args, Debug)]
@@ -40,7 +40,7 @@ pub struct BenchArgs {
     size: Vec<u32>,
 
     /// Messages for each size [default: fewer as they grow]; cm: for each connection [default: 10];
-    /// stream: writes [default: 2 GB in all]; integrity: random exchanges [default: 100000]
+    /// stream: writes [default: 2 GB in all]; integrity: random exchanges [default: 20000]
     #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     iters: Option<u64>,
 
@@ -61,9 +61,9 @@ pub struct BenchArgs {
     #[arg(long, value_name = "IP", conflicts_with = "listen")]
     pub(crate) cm_addr: Option<IpAddr>,
 
-    /// stream, integrity: run only this transport [default: both]
+    /// stream, integrity: what to run over [default: both]
     #[arg(long, value_enum)]
-    pub(crate) transport: Option<Transport>,
+    pub(crate) transport: Option<Transports>,
 
     /// integrity: the seed of the payloads, lengths and splits [default: 1]
     #[arg(long, value_name = "N")]

@@ -38,7 +38,7 @@ pub fn run(args: &BenchArgs) -> Result<()> {
     if let Some(test) = args.socket_test()? {
         return match args.socket_end {
             Some(role) => sockets::play(test, role, args.socket_port),
-            None => sockets::compare(test, args.transport, args.json),
+            None => sockets::compare(test, args.transport.unwrap_or_default(), args.json),
         };
     }
     if args.second_end {

@@ -105,7 +105,7 @@ mod tests {
     fn integrity_passes_over_tcp() {
         let test = SocketTest::Integrity { seed: 1, random_exchanges: 2000 };
         let [client, server] = both(test, test).map(Result::unwrap);
-        assert_eq!(client.exchanges, 6 + 11 * 41 + 2 * 5 + 2000);
+        assert_eq!(client.exchanges, 6 + 1031 + 2000);
         assert_eq!((client.exchanges, client.bytes), (server.exchanges, server.bytes));
     }
 

@@ -12,8 +12,8 @@ use super::records::{self, Exchange, LONGEST, Records};
 /// Room after a record, so that a read can ask for more than will come.
 const SLACK: usize = 64;
 
-/// After this many pieces the rest of a record goes whole.
-const MOST_PIECES: usize = 64;
+/// After this many pieces the rest of a record goes whole. It is twice SDP's credits.
+const MOST_PIECES: usize = 128;
 
 pub fn run(link: &mut Link, role: Role, seed: u64, random_count: u64) -> Result<Tally> {
     link.socket.set_nodelay(true)?;
@@ -54,11 +54,12 @@ struct Splits {
 
 impl Splits {
     fn new(mut random: Random, length: usize, enabled: bool) -> Self {
-        let (largest, pieces_left) = match random.below(16) {
+        // Tiny pieces are rare, as their calls would take most of the time.
+        let (largest, pieces_left) = match random.below(256) {
             _ if !enabled => (length, 0),
             0 => (1, MOST_PIECES),
-            1..4 => (random.magnitude(length), MOST_PIECES / 4),
-            4..11 => (length, MOST_PIECES),
+            1..9 => (random.magnitude(length), MOST_PIECES / 8),
+            9..96 => (length, MOST_PIECES),
             _ => (length, 0),
         };
         Self { random, enabled, largest, pieces_left }
@@ -99,7 +100,8 @@ fn receive(link: &mut Link, record: &[u8], mut splits: Splits, buffer: &mut [u8]
             Err(error) => {
                 // A byte lost from the middle shows here, better than as the stall that it causes.
                 check(&buffer[..have], record)?;
-                return Err(error.context(format!("byte {have} never arrived")));
+                let lost = format!("byte {have} never arrived (expected {:#04x})", record[have]);
+                return Err(error.context(lost));
             }
         }
     }
@@ -108,21 +110,38 @@ fn receive(link: &mut Link, record: &[u8], mut splits: Splits, buffer: &mut [u8]
 
 #[cfg(test)]
 mod tests {
+    use std::thread;
+
     use super::*;
 
-    fn complaint(sent: &[u8]) -> String {
+    fn complaint(sent: &[u8], record: &[u8]) -> String {
         let [mut near, mut far] = Link::pair();
-        near.write_all(sent).unwrap();
-        drop(near);
-        let splits = Splits::new(Random(1), 6, false);
-        format!("{:#}", receive(&mut far, b"record", splits, &mut [0; 100]).unwrap_err())
+        let splits = Splits::new(Random(1), record.len(), false);
+        let mut buffer = vec![0; record.len() + SLACK];
+        thread::scope(|scope| {
+            scope.spawn(move || near.write_all(sent).unwrap());
+            format!("{:#}", receive(&mut far, record, splits, &mut buffer).unwrap_err())
+        })
     }
 
     #[test]
     fn lost_wrong_and_extra_bytes_are_named() {
-        assert_eq!(complaint(b"recor"), "byte 5 never arrived: the peer closed the connection");
+        let complaint = |sent: &[u8]| complaint(sent, b"record");
         assert_eq!(complaint(b"reord"), "byte 2 is wrong (expected 0x63, found 0x6f)");
         assert_eq!(complaint(b"recore"), "byte 5 is wrong (expected 0x64, found 0x65)");
         assert_eq!(complaint(b"records"), "7 bytes arrived instead of 6");
+    }
+
+    #[test]
+    fn the_loss_of_a_historical_records_last_byte_is_named() {
+        let mut records = Records::new(1);
+        for length in records::HISTORICAL {
+            let (record, last) = (records.next(length), length - 1);
+            let lost = format!("byte {last} never arrived (expected 0x44)");
+            assert_eq!(
+                complaint(&record[..last], record),
+                lost + ": the peer closed the connection"
+            );
+        }
     }
 }

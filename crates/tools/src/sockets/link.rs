@@ -11,6 +11,9 @@ use serde::{Deserialize, Serialize};
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
+/// The most that SDP carries inside a message (BCopy). Longer writes take BZCopy.
+pub const BCOPY_LIMIT: usize = 40;
+
 /// What one end measured.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Tally {
@@ -18,6 +21,9 @@ pub struct Tally {
     /// Read and written in the timed part.
     pub bytes: u64,
     pub calls: u64,
+    /// Writes that took at most `BCOPY_LIMIT` bytes, and those that took more.
+    pub bcopy_writes: u64,
+    pub bzcopy_writes: u64,
     pub seconds: f64,
     pub cpu_seconds: f64,
     /// Read since the connection began.
@@ -81,6 +87,7 @@ impl Link {
         while !bytes.is_empty() {
             let count = self.call(|mut socket| socket.write(bytes))?;
             ensure!(count > 0, "write took no bytes");
+            self.count_write(count);
             bytes = &bytes[count..];
         }
         Ok(())
@@ -90,6 +97,7 @@ impl Link {
         while !parts.is_empty() {
             let count = self.call(|mut socket| socket.write_vectored(parts))?;
             ensure!(count > 0, "writev took no bytes");
+            self.count_write(count);
             IoSlice::advance_slices(&mut parts, count);
         }
         Ok(())
@@ -103,6 +111,13 @@ impl Link {
         let count = self.read(&mut [0]).context("waiting for the end of the stream")?;
         ensure!(count == 0, "bytes arrived after the last one that was sent");
         Ok(())
+    }
+
+    fn count_write(&mut self, count: usize) {
+        match count {
+            ..=BCOPY_LIMIT => self.tally.bcopy_writes += 1,
+            _ => self.tally.bzcopy_writes += 1,
+        }
     }
 
     fn call(&mut self, mut call: impl FnMut(&TcpStream) -> io::Result<usize>) -> Result<usize> {
@@ -148,4 +163,19 @@ fn kernel_tcp_bytes(socket: &TcpStream) -> Result<u64> {
     ensure!(status == 0, io::Error::last_os_error());
     ensure!(length as usize == size_of_val(&info), "this kernel does not count received bytes");
     Ok(info[16])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn writes_are_counted_by_their_whole_length() {
+        let [mut near, _far] = Link::pair();
+        for length in [1, 40, 41] {
+            near.write_all(&vec![0; length]).unwrap();
+        }
+        near.write_all_vectored(&mut [IoSlice::new(&[0; 30]); 2]).unwrap();
+        assert_eq!((near.tally.bcopy_writes, near.tally.bzcopy_writes), (2, 2));
+    }
 }

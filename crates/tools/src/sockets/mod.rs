@@ -24,8 +24,17 @@ pub enum SocketTest {
     Integrity { seed: u64, random_exchanges: u64 },
 }
 
-#[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq)]
-pub enum Transport {
+/// The values of `--transport`.
+#[derive(clap::ValueEnum, Clone, Copy, Debug, Default)]
+pub enum Transports {
+    Tcp,
+    Sdp,
+    #[default]
+    Both,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Transport {
     Tcp,
     Sdp,
 }
@@ -46,14 +55,21 @@ impl fmt::Display for Transport {
     }
 }
 
-/// Runs the test on one transport or on both, and prints the results.
-pub fn compare(test: SocketTest, only: Option<Transport>, json: bool) -> Result<()> {
+/// Runs the test on one transport or on both, and prints the runs that passed.
+pub fn compare(test: SocketTest, transports: Transports, json: bool) -> Result<()> {
+    let transports: &[_] = match transports {
+        Transports::Tcp => &[Transport::Tcp],
+        Transports::Sdp => &[Transport::Sdp],
+        Transports::Both => &[Transport::Tcp, Transport::Sdp],
+    };
     let mut runs = Vec::new();
-    for transport in only.map_or(vec![Transport::Tcp, Transport::Sdp], |only| vec![only]) {
-        let [client, server] =
-            pair::run(transport).with_context(|| format!("the {transport} run failed"))?;
-        runs.push(Run { transport, client, server });
+    let outcome = transports.iter().try_for_each(|&transport| {
+        let run = pair::run(transport).and_then(|tallies| Run::new(transport, tallies));
+        runs.push(run.with_context(|| format!("the {transport} run failed"))?);
+        Ok(())
+    });
+    if !runs.is_empty() {
+        report::print(test, &runs, json)?;
     }
-    report::print(test, &runs, json)?;
-    runs.iter().try_for_each(Run::check_transport)
+    outcome
 }

@@ -8,13 +8,29 @@ use serde_json::{Value, json};
 use super::link::Tally;
 use super::{SocketTest, Transport};
 
+/// What kernel TCP may count on an SDP connection. Each FIN is one byte.
+const MOST_KERNEL_BYTES: u64 = 1024;
+
 pub struct Run {
-    pub transport: Transport,
-    pub client: Tally,
-    pub server: Tally,
+    transport: Transport,
+    client: Tally,
+    server: Tally,
 }
 
 impl Run {
+    /// Refuses an SDP run that the kernel carried, so that TCP's figures never pass for SDP's.
+    pub fn new(transport: Transport, [client, server]: [Tally; 2]) -> Result<Self> {
+        let run = Self { transport, client, server };
+        ensure!(
+            transport == Transport::Tcp || run.kernel_tcp_bytes() <= MOST_KERNEL_BYTES,
+            "it was not on SDP: kernel TCP received {} bytes, for a payload of {}. \
+             Is libsdp.so preloaded? `--transport tcp` runs without it",
+            run.kernel_tcp_bytes(),
+            run.payload_bytes()
+        );
+        Ok(run)
+    }
+
     fn payload_bytes(&self) -> u64 {
         self.client.received_bytes + self.server.received_bytes
     }
@@ -23,17 +39,12 @@ impl Run {
         self.client.kernel_tcp_bytes + self.server.kernel_tcp_bytes
     }
 
-    /// SDP may use the TCP connection a little, to set itself up.
-    fn over_kernel_tcp(&self) -> bool {
-        self.kernel_tcp_bytes() > self.payload_bytes() / 10
+    fn bcopy_writes(&self) -> u64 {
+        self.client.bcopy_writes + self.server.bcopy_writes
     }
 
-    pub fn check_transport(&self) -> Result<()> {
-        ensure!(
-            self.transport == Transport::Tcp || !self.over_kernel_tcp(),
-            "the SDP run's payload went over kernel TCP, so it says nothing about SDP"
-        );
-        Ok(())
+    fn bzcopy_writes(&self) -> u64 {
+        self.client.bzcopy_writes + self.server.bzcopy_writes
     }
 
     fn json(&self, test: SocketTest) -> Value {
@@ -52,13 +63,19 @@ impl Run {
             }
             SocketTest::Integrity { .. } => {
                 let Tally { exchanges, bytes, seconds, .. } = self.client;
-                // The first error ends a run before it gets here.
-                json!({ "exchanges": exchanges, "bytes": bytes, "seconds": seconds, "errors": 0 })
+                json!({
+                    "exchanges": exchanges,
+                    "bytes": bytes,
+                    "seconds": seconds,
+                    "bcopy_writes": self.bcopy_writes(),
+                    "bzcopy_writes": self.bzcopy_writes(),
+                    // The first error ends a run before it gets here.
+                    "errors": 0,
+                })
             }
         };
         run["payload_bytes"] = self.payload_bytes().into();
         run["kernel_tcp_bytes"] = self.kernel_tcp_bytes().into();
-        run["over_kernel_tcp"] = self.over_kernel_tcp().into();
         run
     }
 
@@ -78,9 +95,11 @@ impl Run {
             add("exchanges", self.client.exchanges.to_string());
             add("bytes", self.client.bytes.to_string());
             add("seconds", format!("{:.3}", self.client.seconds));
+            add("BCopy-size writes", self.bcopy_writes().to_string());
+            add("larger writes", self.bzcopy_writes().to_string());
             add("errors", 0.to_string());
         }
-        add("over kernel TCP", if self.over_kernel_tcp() { "yes" } else { "no" }.to_owned());
+        add("kernel TCP bytes", self.kernel_tcp_bytes().to_string());
         cells
     }
 }
@@ -107,11 +126,11 @@ fn table(test: SocketTest, runs: &[Run]) -> String {
             format!("The fixed exchanges and {random_exchanges} random ones, with seed {seed}.")
         }
     };
-    text += &format!("\n\n{:16}", "");
+    text += &format!("\n\n{:17}", "");
     text.extend(runs.iter().map(|run| format!(" {:>14}", run.transport)));
     let columns: Vec<_> = runs.iter().map(|run| run.column(test)).collect();
     for (row, (label, _)) in columns[0].iter().enumerate() {
-        text += &format!("\n{label:<16}");
+        text += &format!("\n{label:<17}");
         text.extend(columns.iter().map(|column| format!(" {:>14}", column[row].1)));
     }
     text
@@ -125,9 +144,9 @@ mod tests {
     fn only_an_sdp_run_over_kernel_tcp_fails() {
         let passes = |transport, kernel_tcp_bytes| {
             let server = Tally { received_bytes: 1 << 20, kernel_tcp_bytes, ..Tally::default() };
-            Run { transport, client: Tally::default(), server }.check_transport().is_ok()
+            Run::new(transport, [Tally::default(), server]).is_ok()
         };
         assert!(passes(Transport::Tcp, 1 << 20) && passes(Transport::Sdp, 100));
-        assert!(!passes(Transport::Sdp, 1 << 19));
+        assert!(!passes(Transport::Sdp, 4096));
     }
 }
