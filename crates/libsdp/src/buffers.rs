@@ -86,8 +86,10 @@ impl<'a> Buffers<'a> {
         });
     }
 
-    pub fn send_over_tcp(&mut self, fd: Fd, flags: c_int) -> Result<usize> {
-        self.over_tcp(libc::SYS_sendmsg, fd, usize::MAX, flags | libc::MSG_NOSIGNAL)
+    pub fn send_over_tcp(&mut self, fd: Fd, most: usize, flags: c_int) -> Result<usize> {
+        // It is the call's last byte that is urgent.
+        let most = if flags & libc::MSG_OOB != 0 { usize::MAX } else { most };
+        self.over_tcp(libc::SYS_sendmsg, fd, most, flags | libc::MSG_NOSIGNAL)
     }
 
     pub fn receive_over_tcp(&mut self, fd: Fd, most: usize, flags: c_int) -> Result<usize> {

@@ -46,10 +46,9 @@ pub fn connect(
                 let level =
                     if failure.errno == libc::ECONNREFUSED { level::WARNING } else { level::ERROR };
                 log(level, format_args!("cannot connect to {peer} in mode sdp: {failure}"));
-                return Err(if failure.errno == libc::ECONNREFUSED {
-                    Errno::CONNREFUSED
-                } else {
-                    Errno::NETUNREACH
+                return Err(match failure.errno {
+                    libc::ECONNREFUSED => tcp::refuse(fd, asked),
+                    _ => Errno::NETUNREACH,
                 });
             }
             Err(_) => {}

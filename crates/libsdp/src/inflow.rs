@@ -9,7 +9,7 @@ use softib_sdp_link::{Counter, Guard, Handle, Phase, Session, flag};
 
 use crate::buffers::Buffers;
 use crate::outflow::{Stop, sdp_route, take_reset};
-use crate::{Fd, tcp};
+use crate::{Fd, signals, tcp};
 
 pub enum Received {
     Bytes(usize),
@@ -56,6 +56,13 @@ pub fn finish_return(fd: Fd, guard: &mut Guard) {
         && !handle.end.has(flag::RESET_PENDING)
     {
         handle.end.set_flag(flag::NATIVE, true);
+    }
+}
+
+/// For a call that only the kernel would get right.
+pub fn finish_return_if_reverted(fd: Fd, handle: Handle) {
+    if handle.link().is_some_and(|(link, _)| link.is_reverted()) {
+        signals::deferring(|| handle.lock().map(|mut guard| finish_return(fd, &mut guard)));
     }
 }
 

@@ -171,6 +171,7 @@ pub fn send_some(
     guard: &mut Guard,
     buffers: &mut Buffers,
     flags: c_int,
+    tcp_allowance: usize,
     is_first: bool,
 ) -> std::result::Result<usize, Stop> {
     let (handle, urgent) = (guard.handle, flags & libc::MSG_OOB != 0);
@@ -188,7 +189,7 @@ pub fn send_some(
             return Err(Stop::Failed(Errno::CONNRESET));
         }
         return buffers
-            .send_over_tcp(fd, flags)
+            .send_over_tcp(fd, tcp_allowance, flags)
             .map_err(|error| Stop::of_tcp(error, libc::POLLOUT));
     };
     if session.stream().is_write_shut() {

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
+use std::os::fd::AsRawFd;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
@@ -11,7 +12,6 @@ use libc::{pollfd, sigset_t};
 use rustix::io::Errno;
 use softib_sdp_link::{Handle, Interest, Region, Waker, Watch};
 use softib_shm::SpinLock;
-use std::os::fd::AsRawFd;
 
 use crate::{Result, last_error, signals, table};
 

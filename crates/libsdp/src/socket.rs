@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
+use rustix::time::Timespec;
 use softib_adapter::control::SdpRequest;
 use softib_sdp_link::{EndState, Handle, Reason, flag};
 use softib_shm::{SpinLock, is_single_threaded};
@@ -18,7 +19,7 @@ use crate::attachment::Attachment;
 use crate::epoll::Epoll;
 use crate::settings::{level, log};
 use crate::table::{self, Entry, Numbers, Table};
-use crate::{Fd, tcp};
+use crate::{Fd, inflow, tcp};
 
 /// Either makes an end offer SDP. The move costs about as much as ten calls on TCP.
 const OFFER_AFTER_CALLS: u32 = 16;
@@ -26,6 +27,10 @@ const OFFER_AFTER_BYTES: u64 = 128 << 10;
 /// An offer is withdrawn after both, since an enrolled connection on TCP is a little slower.
 const OFFER_CALLS: u32 = 1024;
 const OFFER_TIME: Duration = Duration::from_secs(2);
+/// A writer could put megabytes into TCP before its peer has read enough to offer too. So it waits
+/// for that, once, after this much and for at most this long.
+const PAUSE_AFTER_BYTES: u64 = 512 << 10;
+const PAUSE_TIME: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -54,6 +59,7 @@ pub struct Socket {
     calls: AtomicU32,
     bytes: AtomicU64,
     offered_at: OnceLock<Instant>,
+    has_paused: AtomicBool,
     /// 0 until a multi-threaded program needs it, and then 1 or 2.
     pub nonblocking: AtomicU8,
     /// Under the table's lock: the epoll instances that have an entry for it, and their keys.
@@ -86,6 +92,7 @@ impl Socket {
             calls: AtomicU32::new(0),
             bytes: AtomicU64::new(0),
             offered_at: OnceLock::new(),
+            has_paused: AtomicBool::new(false),
             nonblocking: AtomicU8::new(0),
             watchers: SpinLock::default(),
         })
@@ -167,12 +174,33 @@ impl Socket {
             Some((handle, EndState::Offered)) if self.has_offered_in_vain() => {
                 handle.return_to_tcp(Reason::PeerSilent);
             }
+            Some((handle, _)) if tcp::USES_KERNEL_OPTIONS.load(Relaxed) => {
+                inflow::finish_return_if_reverted(fd, handle);
+            }
             Some((handle, _)) => return Access::Emulated(handle),
             None => {}
         }
         self.enrolled().map(Access::Emulated).unwrap_or_else(|| {
             table::with(|table| self.retire(table));
             Access::Native(None)
+        })
+    }
+
+    /// For a write that has moved `so_far` bytes: how many more TCP may have for now.
+    #[inline]
+    pub fn tcp_allowance(&self, handle: Handle, so_far: usize) -> usize {
+        let awaits_peer = || handle.end.state() == EndState::Offered;
+        if !awaits_peer() || self.has_paused.load(Relaxed) {
+            return usize::MAX;
+        }
+        let left = PAUSE_AFTER_BYTES.checked_sub(self.bytes.load(Relaxed) + so_far as u64 + 1);
+        left.map(|left| left as usize + 1).unwrap_or_else(|| {
+            self.has_paused.store(true, Relaxed);
+            let start = Instant::now();
+            while awaits_peer() && start.elapsed() < PAUSE_TIME {
+                let _ = rustix::thread::nanosleep(&Timespec { tv_sec: 0, tv_nsec: 20_000 });
+            }
+            usize::MAX
         })
     }
 
@@ -210,6 +238,10 @@ impl Socket {
         };
         if !matches!(from, Phase::Fresh | Phase::Unconnected) || !idle() {
             return !matches!(from, Phase::Fresh | Phase::Unconnected);
+        }
+        if tcp::USES_KERNEL_OPTIONS.load(Relaxed) && tcp::needs_kernel(self.numbers.any()) {
+            self.pin(table, Reason::Option);
+            return true;
         }
         match Attachment::usable()
             .and_then(|fabric| fabric.new_end(self.numbers.any(), EndState::Enrolled))

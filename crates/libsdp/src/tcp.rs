@@ -1,13 +1,16 @@
 //! The kernel's side of a connection, through raw system calls: no hook, and no cancellation.
 
 use std::ffi::{c_int, c_short};
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
 use rustix::net::sockopt::{self, Timeout};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use softib_sdp_link::{End, flag};
-use std::sync::atomic::Ordering::Relaxed;
 
 use crate::{Fd, Result, errno, last_error};
 
@@ -28,8 +31,8 @@ pub fn borrow(fd: Fd) -> BorrowedFd<'static> {
 /// # Safety
 /// As for that system call.
 pub unsafe fn system_call(number: libc::c_long, [a, b, c, d, e]: [usize; 5]) -> Result<usize> {
-    let next = next!(syscall as unsafe extern "C" fn(libc::c_long, ...) -> isize)
-        .ok_or(rustix::io::Errno::NOSYS)?;
+    let next =
+        next!(syscall as unsafe extern "C" fn(libc::c_long, ...) -> isize).ok_or(Errno::NOSYS)?;
     errno::preserved(|| {
         // SAFETY: the caller's promise.
         usize::try_from(unsafe { next(number, a, b, c, d, e) }).map_err(|_| last_error())
@@ -68,6 +71,9 @@ pub const KERNEL_OPTIONS: [(c_int, c_int, c_int); 10] = [
     (libc::SOL_TCP, libc::TCP_REPAIR, 0),
     (libc::SOL_TCP, libc::TCP_FASTOPEN_CONNECT, 0),
 ];
+
+/// Set once this process has touched one of those. Until then a hurried caller need not ask.
+pub static USES_KERNEL_OPTIONS: AtomicBool = AtomicBool::new(false);
 
 pub fn needs_kernel(fd: Fd) -> bool {
     let differs = |&(level, name, plain)| {
@@ -172,4 +178,22 @@ pub fn peer_address(fd: Fd) -> Option<SocketAddr> {
 /// Sends a reset, and leaves ECONNRESET for the program.
 pub fn abort(fd: Fd) {
     let _ = rustix::net::connect_unspec(borrow(fd));
+}
+
+/// Makes a `connect` fail as for a closed port, which a non-blocking socket learns of by polling.
+pub fn refuse(fd: Fd, asked: SocketAddr) -> Errno {
+    let (family, host): (_, IpAddr) = match asked {
+        SocketAddr::V4(_) => (AddressFamily::INET, Ipv4Addr::LOCALHOST.into()),
+        SocketAddr::V6(_) => (AddressFamily::INET6, Ipv6Addr::LOCALHOST.into()),
+    };
+    let connect_to_closed_port = || {
+        let closed =
+            rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        rustix::net::bind(&closed, &SocketAddr::new(host, 0))?;
+        rustix::net::connect(borrow(fd), &rustix::net::getsockname(&closed)?)
+    };
+    match connect_to_closed_port() {
+        Err(Errno::INPROGRESS) => Errno::INPROGRESS,
+        _ => Errno::CONNREFUSED,
+    }
 }

@@ -109,8 +109,10 @@ impl<'a> Call<'a> {
             let is_whole = buffers.remaining == total;
             let first =
                 std::mem::take(&mut is_first) || (is_whole && handle.end.has(flag::TCP_ENDED));
-            let (sent, watch) =
-                self.attempt(|guard| outflow::send_some(fd, guard, &mut buffers, flags, first))?;
+            let allowance = self.socket.tcp_allowance(handle, total - buffers.remaining);
+            let (sent, watch) = self.attempt(|guard| {
+                outflow::send_some(fd, guard, &mut buffers, flags, allowance, first)
+            })?;
             match sent {
                 Ok(_) if buffers.remaining == 0 => break Ok(()),
                 Ok(_) => has_assisted = false,
@@ -180,6 +182,8 @@ impl<'a> Call<'a> {
                     self.wait_for_more(watch)
                 }
                 (Ok(Received::Bytes(_)), _) if wants_all && buffers.remaining > 0 => continue,
+                // The FIN may stand for a reset, if the peer has left bytes unread.
+                (Ok(Received::Last(0)), _) if count == 0 && self.has_just_ended() => continue,
                 (Ok(_), _) => break Ok(()),
                 (Err(Stop::Failed(error)), _) => break Err(error),
                 (Err(Stop::Blocked(_)), true)
@@ -196,6 +200,11 @@ impl<'a> Call<'a> {
             }
         };
         if count > 0 { Ok((count, 0)) } else { outcome.map(|()| (0, 0)) }
+    }
+
+    #[cold]
+    fn has_just_ended(&self) -> bool {
+        signals::deferring(|| note_tcp_events(self.fd, self.handle, tcp::poll(self.fd)))
     }
 
     /// For a peek that wants more than is there. TCP cannot say when more than some has come.

@@ -39,6 +39,8 @@ pub struct Session<'a> {
     state: State,
     /// The peer's, from before this session took its messages.
     pub peer_phase: Phase,
+    /// The newest message that the lock's holder had before it decided anything.
+    seen: u32,
 }
 
 /// Tells, without the lock, whether anything has happened to an end since a session.
@@ -82,6 +84,7 @@ impl<'a> Handle<'a> {
         if let Some(((link, index), peer)) = self.link().zip(self.peer()) {
             let (state, peer_phase) = (link.side(index).load(), link.side(1 - index).phase());
             let session = guard.session.insert(Session {
+                seen: 0,
                 handle: self,
                 peer,
                 link,
@@ -96,6 +99,7 @@ impl<'a> Handle<'a> {
                 session.recover();
             }
             session.take_arrivals();
+            session.seen = session.state.stream.received;
         }
         Some(guard)
     }
@@ -123,7 +127,7 @@ impl Guard<'_> {
     #[inline]
     pub fn finish_watch(&self, watch: Watch) -> Watch {
         let next_message = self.session.as_ref().map(|session| {
-            let mseq = session.state.stream.received.wrapping_add(1);
+            let mseq = session.seen.wrapping_add(1);
             (session.link.stamp(1 - session.index, mseq), mseq)
         });
         Watch { next_message, ..watch }

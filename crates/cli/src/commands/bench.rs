@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::Result;
 use softib_tools::BenchArgs;
 
-use crate::options::{Options, default_fabric, private_fabric};
+use crate::options::{Options, SdpOptions, default_fabric, private_fabric};
 use crate::{environment, launch};
 
 #[derive(clap::Args)]
@@ -39,5 +39,7 @@ pub fn main(args: Args) -> Result<()> {
         return Err(launch::exec(again));
     }
     let unnamed = if args.bench.starts_both_ends() { private_fabric } else { default_fabric };
-    launch::on_fabric(again, &args.options.resolve(unnamed)?)
+    let mut choices = args.options.resolve(unnamed)?;
+    choices.sdp = args.bench.uses_sockets().then(SdpOptions::default);
+    launch::on_fabric(again, &choices)
 }

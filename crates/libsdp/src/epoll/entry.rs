@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use rustix::io::Errno;
-use softib_sdp_link::Interest;
+use softib_sdp_link::{Interest, Watch};
 
 use crate::socket::Socket;
 use crate::{Fd, Result, tcp};
@@ -57,6 +57,9 @@ pub struct Entry {
     pub from_tcp: Option<c_short>,
     /// `None` if nothing signals it.
     pub subscription: Option<Interest>,
+    /// What was last found, and last reported as an edge.
+    pub watch: Option<Watch>,
+    pub last_edge: Option<(Watch, c_short)>,
 }
 
 impl Entry {
@@ -71,6 +74,8 @@ impl Entry {
             tcp_stirred: false,
             from_tcp: None,
             subscription: None,
+            watch: None,
+            last_edge: None,
         }
     }
 
@@ -88,10 +93,11 @@ impl Entry {
     }
 
     pub fn give_back_to_kernel(&mut self, epoll: Fd, key: Fd) {
-        let events = if self.is_spent { ONE_SHOT } else { self.event.events };
+        // No call disables an entry, so a spent one keeps our tag until the program modifies it.
+        let event = if self.is_spent { tagged(key, ONE_SHOT) } else { self.event };
         let _ = match self.is_deleted {
             true => control(epoll, EPOLL_CTL_DEL, key, self.event),
-            false => replace(epoll, key, epoll_event { events, ..self.event }),
+            false => replace(epoll, key, event),
         };
         (self.is_emulated, self.from_tcp) = (false, None);
     }

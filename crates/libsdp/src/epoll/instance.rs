@@ -1,12 +1,13 @@
 //! The entries of one epoll instance, and the queue of those that may be ready.
 
 use std::collections::VecDeque;
+use std::ffi::c_short;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use libc::epoll_event;
 use rustc_hash::FxHashMap;
-use softib_sdp_link::{Handle, Interest, KEYS, Waker};
+use softib_sdp_link::{Handle, Interest, KEYS, Waker, Watch, flag};
 
 use super::entry::{self, EDGE, Entry, ONE_SHOT, WAKER_KEY};
 use crate::{Fd, readiness, sleep};
@@ -25,6 +26,8 @@ pub struct Instance {
     pub peer_cpu: Option<u32>,
     /// With room for one event, the kernel and the queue take turns.
     pub kernels_turn: bool,
+    /// An entry has gone back to the kernel since that was last asked.
+    pub has_given_back: bool,
 }
 
 impl Instance {
@@ -50,6 +53,7 @@ impl Instance {
                 entry.give_back_to_kernel(epoll, key);
                 Self::unsubscribe(self.waker.as_deref(), key, entry);
                 self.emulated -= 1;
+                self.has_given_back = true;
             }
             _ => {}
         }
@@ -149,6 +153,10 @@ impl Instance {
         }
         let (fd, stirred) = (entry.socket.numbers.any(), std::mem::take(&mut entry.tcp_stirred));
         let ready = readiness::of(fd, handle, entry.wanted(), stirred);
+        if entry.socket.enrolled().is_none() {
+            self.follow(epoll, key);
+            return 0;
+        }
         let _ = entry.ask_kernel_for(
             epoll,
             key,
@@ -162,6 +170,13 @@ impl Instance {
             self.is_deaf = true;
             self.enqueue(key);
         }
+        // Our own bookkeeping stirs an entry too, and nothing arrives on TCP after its end.
+        let is_over = handle.end.has(flag::TCP_ENDED) && ready.events & libc::POLLOUT == 0;
+        let is_stale = |(watch, events): (Watch, _)| events == ready.events && !watch.has_fired();
+        if (!stirred || is_over) && entry.last_edge.is_some_and(is_stale) {
+            return 0;
+        }
+        (entry.watch, entry.last_edge) = (Some(ready.watch), None);
         u32::from(ready.events as u16)
     }
 
@@ -180,6 +195,9 @@ impl Instance {
             let Some(entry) = self.entries.get_mut(&key).filter(|_| events != 0) else { continue };
             let (mode, event) = (entry.event.events, epoll_event { events, ..entry.event });
             entry.is_spent = consume && mode & ONE_SHOT != 0;
+            if consume && mode & EDGE != 0 {
+                entry.last_edge = entry.watch.zip(Some(events as c_short));
+            }
             if !consume || mode & (EDGE | ONE_SHOT) == 0 {
                 self.enqueue(key);
             }

@@ -179,6 +179,7 @@ impl Epoll {
             if allowed.is_ok() {
                 (entry.event, entry.is_deleted, entry.is_spent) =
                     (event, operation == EPOLL_CTL_DEL, false);
+                entry.last_edge = None;
                 if operation != EPOLL_CTL_DEL {
                     instance.follow(fd, key);
                     instance.enqueue(key);
@@ -265,7 +266,8 @@ impl Epoll {
             let asked =
                 if share == 0 { Ok(0) } else { kernel(&mut out[..share], Some(Duration::ZERO)) };
             let mut count = self.harvest(out, asked.unwrap_or(0));
-            if count == 0 && share == 0 {
+            let has_given_back = || std::mem::take(&mut self.instance.lock().has_given_back);
+            if count == 0 && (signals::deferring(has_given_back) || share == 0) {
                 count = kernel(out, Some(Duration::ZERO)).map(|count| self.harvest(out, count))?;
             }
             if count > 0 || timeout == Some(Duration::ZERO) {

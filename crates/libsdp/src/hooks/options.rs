@@ -17,6 +17,7 @@ const F_SETOWN_EX: c_int = 15;
 
 /// After a call that may have changed a setting. Gives its result.
 fn changed(fd: Fd, result: c_int, may_need_kernel: bool) -> c_int {
+    tcp::USES_KERNEL_OPTIONS.fetch_or(may_need_kernel, Relaxed);
     if let Some(socket) = table::socket(fd).filter(|_| result >= 0) {
         socket.nonblocking.store(0, Relaxed);
         let handle =
