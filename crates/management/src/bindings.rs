@@ -25,18 +25,44 @@ pub enum BindError<Owner> {
     SameAddress(Owner),
     /// One of the two is a wildcard.
     Overlap(Owner),
-    NoPortLeft,
 }
 
 pub struct Bindings<Owner> {
     ports: BTreeMap<(PortSpace, u16), Vec<Binding<Owner>>>,
+}
+
+/// Chooses the ports for port 0.
+#[derive(Default)]
+pub struct Ephemeral {
     /// The search for a free port goes on from here, so that none is reused soon.
-    last_ephemeral: u16,
+    last: u16,
+}
+
+impl Ephemeral {
+    pub fn choose(&mut self, is_free: impl Fn(u16) -> bool) -> Option<u16> {
+        let last = self.last;
+        let from_last = |range: RangeInclusive<u16>| {
+            let turn = if range.contains(&last) { last } else { *range.start() };
+            (turn..=*range.end()).skip(1).chain(*range.start()..=turn)
+        };
+        // Once the usual range is full, looking through it each time would take too long.
+        let current = EPHEMERAL.iter().position(|range| range.contains(&last)).unwrap_or(0);
+        let ranges = EPHEMERAL.into_iter().cycle().skip(current).take(EPHEMERAL.len());
+        self.last = ranges.flat_map(from_last).find(|port| is_free(*port))?;
+        Some(self.last)
+    }
+
+    /// For when the usual range may have room again.
+    pub fn return_to_usual_range(&mut self) {
+        if !EPHEMERAL[0].contains(&self.last) {
+            self.last = 0;
+        }
+    }
 }
 
 impl<Owner> Default for Bindings<Owner> {
     fn default() -> Self {
-        Self { ports: BTreeMap::new(), last_ephemeral: 0 }
+        Self { ports: BTreeMap::new() }
     }
 }
 
@@ -65,36 +91,24 @@ impl<Owner: Copy + PartialEq> Binding<Owner> {
 }
 
 impl<Owner: Copy + PartialEq> Bindings<Owner> {
-    /// Port 0 takes a free one. An owner that has the port already has its binding replaced.
+    /// An owner that has the port already has its binding replaced.
     pub fn bind(
         &mut self,
         space: PortSpace,
         port: u16,
         binding: Binding<Owner>,
-    ) -> Result<u16, BindError<Owner>> {
-        let port = if port == 0 { self.free_port(space)? } else { port };
+    ) -> Result<(), BindError<Owner>> {
         let sharers = self.ports.entry((space, port)).or_default();
         if let Some(conflict) = sharers.iter().find_map(|other| binding.conflict(other)) {
             return Err(conflict);
         }
         sharers.retain(|other| other.owner != binding.owner);
         sharers.push(binding);
-        Ok(port)
+        Ok(())
     }
 
-    fn free_port(&mut self, space: PortSpace) -> Result<u16, BindError<Owner>> {
-        let last = self.last_ephemeral;
-        let from_last = |range: RangeInclusive<u16>| {
-            let turn = if range.contains(&last) { last } else { *range.start() };
-            (turn..=*range.end()).skip(1).chain(*range.start()..=turn)
-        };
-        // Once the usual range is full, looking through it each time would take too long.
-        let current = EPHEMERAL.iter().position(|range| range.contains(&last)).unwrap_or(0);
-        let ranges = EPHEMERAL.into_iter().cycle().skip(current).take(EPHEMERAL.len());
-        let free =
-            ranges.flat_map(from_last).find(|port| !self.ports.contains_key(&(space, *port)));
-        self.last_ephemeral = free.ok_or(BindError::NoPortLeft)?;
-        Ok(self.last_ephemeral)
+    pub fn is_bound(&self, space: PortSpace, port: u16) -> bool {
+        self.ports.contains_key(&(space, port))
     }
 
     pub fn release(&mut self, space: PortSpace, port: u16, owner: Owner) {
@@ -128,17 +142,16 @@ mod tests {
 
     #[test]
     fn every_unprivileged_port_is_given_out_once() {
-        let host = Host::Ip([127, 0, 0, 1].into());
-        let binding =
-            |owner| Binding { owner, host, reusable: false, family_only: true, listening: false };
-        let mut bindings = Bindings::default();
-        let mut ports: Vec<_> = (0..)
-            .map_while(|owner| bindings.bind(PortSpace::Tcp, 0, binding(owner)).ok())
-            .collect();
+        let (mut ephemeral, mut taken) = (Ephemeral::default(), vec![false; 1 << 16]);
+        let mut ports = Vec::new();
+        while let Some(port) = ephemeral.choose(|port| !taken[usize::from(port)]) {
+            taken[usize::from(port)] = true;
+            ports.push(port);
+        }
         assert!(ports[..28_232].iter().all(|port| EPHEMERAL[0].contains(port)));
-        assert!(bindings.bind(PortSpace::Udp, 0, binding(0)).is_ok());
-        bindings.release(PortSpace::Tcp, ports[7], 7);
-        assert_eq!(bindings.bind(PortSpace::Tcp, 0, binding(7)), Ok(ports[7]));
+        assert_eq!(ephemeral.choose(|port| port == 2000), Some(2000));
+        ephemeral.return_to_usual_range();
+        assert_eq!(ephemeral.choose(|_| true), Some(ports[0]));
         ports.sort_unstable();
         assert!(ports.into_iter().eq(1024..=u16::MAX));
     }

@@ -17,7 +17,7 @@ mod deadlines;
 pub mod mad;
 mod manager;
 
-pub use bindings::{BindError, Binding, Bindings};
+pub use bindings::{BindError, Binding, Bindings, Ephemeral};
 pub use manager::{Event, Manager};
 
 /// The time since an origin of the caller's choice.

@@ -242,6 +242,12 @@ static void readers_outlast_their_channels(void)
         OK(pthread_cancel(threads[which]) || pthread_join(threads[which], NULL));
 }
 
+static void listens_on_any_port(void)
+{
+    listening_at(loopback(0), RDMA_PS_TCP);
+    checkpoint("ready");
+}
+
 int main(int argc, char **argv)
 {
 #define CASE(name) { #name, name }
@@ -250,7 +256,8 @@ int main(int argc, char **argv)
         void (*run)(void);
     } cases[] = { CASE(stays_connected),       CASE(by_gid),          CASE(chosen_path),
                   CASE(unreliable_connection), CASE(newer_functions), CASE(sends_bad_mads),
-                  CASE(readers_outlast_their_channels) };
+                  CASE(readers_outlast_their_channels),
+                  CASE(listens_on_any_port) };
     channel = rdma_create_event_channel();
     for (size_t i = 0; argc == 2 && i < sizeof(cases) / sizeof(*cases); i++)
         if (strcmp(argv[1], cases[i].name) == 0)

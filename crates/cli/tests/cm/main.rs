@@ -151,6 +151,18 @@ fn nodes_without_an_address_share_the_loopback_and_others_have_their_own() {
     }
 }
 
+#[test]
+fn port_zero_differs_between_nodes_that_share_an_address() {
+    let fabric = Fabric::new();
+    let _first = fabric.start("run --node a -- rping -s -p 32769");
+    wait_until("the listener", || status(&fabric)["listeners"][0].is_object());
+    let _others =
+        ["--node b", "--node c"].map(|node| ready(&fabric, node, "cases", "listens_on_any_port"));
+    let status = status(&fabric);
+    let [a, b, c] = [0, 1, 2].map(|index| status["listeners"][index]["port"].as_u64().unwrap());
+    assert!(a != b && b != c && a != c, "{status}");
+}
+
 macro_rules! cases {
     ($($name:ident),+) => {$(
         #[test]

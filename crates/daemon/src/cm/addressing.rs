@@ -80,13 +80,25 @@ impl Registry {
         let family_only = id.family_only.unwrap_or(!matches!(host, Host::Ip(IpAddr::V6(_))));
         let binding = Binding { owner, host, reusable: id.reusable, family_only, listening };
         let (space, node) = (id.space, self.node_of(id).to_owned());
+        let port = if port == 0 { self.free_port(&node, space)? } else { port };
         let taken = self.cm.bindings.entry(node).or_default().bind(space, port, binding);
         // The errnos are Linux's.
-        taken.map_err(|error| match error {
+        taken.map(|()| port).map_err(|error| match error {
             BindError::SameAddress(_) => Failure::new(libc::EADDRINUSE, format!("{at} is in use")),
             BindError::Overlap(_) => Failure::new(libc::EADDRNOTAVAIL, format!("{at} is in use")),
-            BindError::NoPortLeft => Failure::new(libc::EADDRNOTAVAIL, "every port is in use"),
         })
+    }
+
+    /// Among the nodes that share the machine's addresses, only the port tells listeners apart.
+    fn free_port(&mut self, own: &str, space: PortSpace) -> Result<u16, Failure> {
+        let shares = |node: &str| self.subnet.address_of(node).is_none();
+        let is_rival = |node: &str| node == own || (shares(own) && shares(node));
+        let is_free = |port| {
+            let mut nodes = self.cm.bindings.iter();
+            !nodes.any(|(node, bindings)| bindings.is_bound(space, port) && is_rival(node))
+        };
+        let port = self.cm.ephemeral.choose(is_free);
+        port.ok_or_else(|| Failure::new(libc::EADDRNOTAVAIL, "every port is in use"))
     }
 
     fn rebind(&mut self, handle: IdHandle, listening: bool) -> Result<(), Failure> {
@@ -104,6 +116,7 @@ impl Registry {
             bindings.release(id.space, local.port, handle);
             if bindings.is_empty() {
                 self.cm.bindings.remove(node);
+                self.cm.ephemeral.return_to_usual_range();
             }
         }
     }

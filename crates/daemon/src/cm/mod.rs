@@ -17,8 +17,8 @@ use softib_adapter::control::{
     Detail, Failure, IdHandle, IdRequest, Location, NewId, Notice, NoticeKind, Reply,
 };
 use softib_adapter::fabric::MemberId;
-use softib_management::Bindings;
 use softib_management::cm::CommId;
+use softib_management::{Bindings, Ephemeral};
 use softib_transport::limits;
 
 use crate::allocation::check_limit;
@@ -34,6 +34,7 @@ pub struct Cm {
     connections: BTreeMap<(usize, CommId), IdHandle>,
     /// By node.
     bindings: BTreeMap<String, Bindings<IdHandle>>,
+    ephemeral: Ephemeral,
     channels: BTreeMap<u32, EventChannel>,
     /// An epoll descriptor that is readable when a channel's full FIFO has room again.
     pub drained: OwnedFd,
@@ -48,6 +49,7 @@ impl Cm {
             ids: BTreeMap::new(),
             connections: BTreeMap::new(),
             bindings: BTreeMap::new(),
+            ephemeral: Ephemeral::default(),
             channels: BTreeMap::new(),
             drained: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             groups: multicast::Groups::default(),
