@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <infiniband/ib.h>
 #include <pthread.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 
 static struct rdma_event_channel *channel;
@@ -248,6 +249,24 @@ static void listens_on_any_port(void)
     checkpoint("ready");
 }
 
+static int bind_errno(const char *host)
+{
+    struct rdma_addrinfo *info;
+    OK(rdma_getaddrinfo(host, "0", &(struct rdma_addrinfo){ .ai_flags = RAI_PASSIVE }, &info));
+    return rdma_bind_addr(new_id(RDMA_PS_TCP), info->ai_src_addr) ? errno : 0;
+}
+
+/* The test has made the network namespace. */
+static void tells_own_addresses(void)
+{
+    assert(!bind_errno("10.9.0.1") && !bind_errno("10.9.0.2") && !bind_errno("fd09::1"));
+    const char *foreign[] = { "10.9.0.3", "10.9.0.255", "255.255.255.255", "192.0.2.77", "fd09::2" };
+    for (size_t i = 0; i < sizeof(foreign) / sizeof(*foreign); i++)
+        assert(bind_errno(foreign[i]) == EADDRNOTAVAIL);
+    OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 0, 0 }));
+    assert(bind_errno("10.9.0.1") == EMFILE);
+}
+
 int main(int argc, char **argv)
 {
 #define CASE(name) { #name, name }
@@ -257,7 +276,8 @@ int main(int argc, char **argv)
     } cases[] = { CASE(stays_connected),       CASE(by_gid),          CASE(chosen_path),
                   CASE(unreliable_connection), CASE(newer_functions), CASE(sends_bad_mads),
                   CASE(readers_outlast_their_channels),
-                  CASE(listens_on_any_port) };
+                  CASE(listens_on_any_port),
+                  CASE(tells_own_addresses) };
     channel = rdma_create_event_channel();
     for (size_t i = 0; argc == 2 && i < sizeof(cases) / sizeof(*cases); i++)
         if (strcmp(argv[1], cases[i].name) == 0)

@@ -163,6 +163,26 @@ fn port_zero_differs_between_nodes_that_share_an_address() {
     assert!(a != b && b != c && a != c, "{status}");
 }
 
+#[test]
+fn an_address_that_a_socket_can_bind_is_not_thereby_local() {
+    let fabric = Fabric::new();
+    let program = fabric.compile("tests/cm/cases.c");
+    let script = format!(
+        "ip link set lo up
+         ip link add near type veth peer name far
+         ip address add 10.9.0.1/24 broadcast + dev near
+         ip address add 10.9.0.2/24 dev near
+         ip address add fd09::1/64 dev near nodad
+         ip link set near up
+         ip link set far up
+         for version in 4 6; do echo 1 > /proc/sys/net/ipv$version/ip_nonlocal_bind; done
+         exec $0 run --fabric private -- {program} tells_own_addresses"
+    );
+    let mut command = fabric.command("unshare");
+    command.args(["--map-root-user", "--net", "sh", "-ec", &script]).arg(fabric.binary());
+    fabric.spawn(&mut command).success();
+}
+
 macro_rules! cases {
     ($($name:ident),+) => {$(
         #[test]

@@ -3,7 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 
 use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage};
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use softib_abi::{AF_IB, ibv_gid, sockaddr_ib};
 use softib_adapter::control::{Failure, Place};
 use softib_wire::{DEFAULT_PKEY, Endpoint, Host, PortSpace};
@@ -124,7 +125,9 @@ impl Address {
         let endpoint = self.endpoint();
         let is_local = match endpoint.host.canonical() {
             host @ Host::Ip(address) => {
-                host.is_loopback() || (!host.is_multicast() && can_bind(address, self.scope()))
+                host.is_loopback()
+                    || host.is_wildcard()
+                    || (!host.is_multicast() && is_own(address, self.scope())?)
             }
             Host::Gid(_) => {
                 let named = u64::from_be(self.view::<sockaddr_ib>().sib_sid) >> 16;
@@ -139,13 +142,32 @@ impl Address {
 }
 
 /// Asks the kernel whether this network namespace has the address. No packet is sent.
-fn can_bind(address: IpAddr, scope: u32) -> bool {
-    let (family, address) = match address {
-        IpAddr::V4(_) => (AddressFamily::INET, SocketAddr::new(address, 0)),
-        IpAddr::V6(address) => {
-            (AddressFamily::INET6, SocketAddrV6::new(address, 0, 0, scope).into())
-        }
+fn is_own(address: IpAddr, scope: u32) -> Result<bool, Failure> {
+    const DISCARD_PORT: u16 = 9;
+    let at = |port| match address {
+        IpAddr::V4(_) => SocketAddr::new(address, port),
+        IpAddr::V6(address) => SocketAddrV6::new(address, port, 0, scope).into(),
     };
-    let socket = rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
-    socket.and_then(|socket| rustix::net::bind(socket, &address)).is_ok()
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let open = || net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+    // A bind also succeeds for a broadcast address, and under `ip_nonlocal_bind` for any.
+    let probe = || {
+        let socket = open()?;
+        net::bind(&socket, &at(0))?;
+        if address.is_ipv4() {
+            // There is no route from a source that is not ours.
+            return net::connect(&socket, &at(DISCARD_PORT)).map(|()| true);
+        }
+        // IPv6 routes from any source, but chooses the destination itself if that is ours.
+        drop(socket);
+        let socket = open()?;
+        net::connect(&socket, &at(DISCARD_PORT))?;
+        Ok(SocketAddr::try_from(net::getsockname(&socket)?)?.ip() == address)
+    };
+    match probe() {
+        Err(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS)) => {
+            Err(errno.into())
+        }
+        outcome => Ok(outcome.unwrap_or(false)),
+    }
 }
