@@ -182,6 +182,22 @@ CASE(cm_channel, destroy_waits_for_the_acknowledgement)
 	EXPECT_OK(waiter_errno(destroyer));
 }
 
+CASE(cm_channel, holder_of_an_event_frees_the_qp_of_an_id_being_destroyed)
+{
+	struct rdma_event_channel *channel = open_channel();
+	struct rdma_cm_id *id = raise_event(channel);
+	struct rdma_cm_event *event = TAKE_EVENT(channel);
+	struct ibv_pd *pd = CREATED(ibv_alloc_pd(id->verbs));
+	struct ibv_qp_init_attr init = small_qp(IBV_QPT_RC);
+
+	EXPECT_CM_OK(rdma_create_qp(id, pd, &init));
+	struct waiter *destroyer = start_waiter(destroy_id, id);
+	rdma_destroy_qp(id);
+	EXPECT_OK(ibv_dealloc_pd(pd));
+	EXPECT_CM_OK(rdma_ack_cm_event(event));
+	EXPECT_OK(waiter_errno(destroyer));
+}
+
 CASE(cm_channel, request_holds_the_listener_and_not_the_new_id)
 {
 	struct side *side = ready_sides(PLAN());

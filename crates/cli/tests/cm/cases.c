@@ -267,6 +267,25 @@ static void tells_own_addresses(void)
     assert(bind_errno("10.9.0.1") == EMFILE);
 }
 
+static void *destroy_id(void *id)
+{
+    OK(rdma_destroy_id(id));
+    return NULL;
+}
+
+static void late_call_does_not_revive_an_id(void)
+{
+    struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
+    struct rdma_cm_event *event;
+    pthread_t destroyer;
+    OK(rdma_resolve_addr(id, NULL, loopback(7000), 1000) || rdma_get_cm_event(channel, &event));
+    OK(pthread_create(&destroyer, NULL, destroy_id, id));
+    while (rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, "", 1) == 0)
+        usleep(1000);
+    assert(errno == ENOENT);
+    OK(rdma_ack_cm_event(event) || pthread_join(destroyer, NULL));
+}
+
 int main(int argc, char **argv)
 {
 #define CASE(name) { #name, name }
@@ -277,7 +296,8 @@ int main(int argc, char **argv)
                   CASE(unreliable_connection), CASE(newer_functions), CASE(sends_bad_mads),
                   CASE(readers_outlast_their_channels),
                   CASE(listens_on_any_port),
-                  CASE(tells_own_addresses) };
+                  CASE(tells_own_addresses),
+                  CASE(late_call_does_not_revive_an_id) };
     channel = rdma_create_event_channel();
     for (size_t i = 0; argc == 2 && i < sizeof(cases) / sizeof(*cases); i++)
         if (strcmp(argv[1], cases[i].name) == 0)

@@ -194,4 +194,11 @@ macro_rules! cases {
     )+};
 }
 
-cases!(by_gid, chosen_path, unreliable_connection, newer_functions, readers_outlast_their_channels);
+cases!(
+    by_gid,
+    chosen_path,
+    unreliable_connection,
+    newer_functions,
+    readers_outlast_their_channels,
+    late_call_does_not_revive_an_id
+);

@@ -38,6 +38,8 @@ pub struct Private {
     /// The channel of a synchronous id, which is its own.
     own_channel: Option<Arc<Channel>>,
     known_to_daemon: bool,
+    /// No call may make the daemon's side any more, or a late one would bring it back.
+    settled: bool,
     /// The program has had CONNECT_ERROR, and gets no further news of the connection.
     pub failed: bool,
     /// What the REQ asked of us: responder resources and initiator depth.
@@ -159,11 +161,13 @@ impl Id {
         let mut private = self.private();
         private.known_to_daemon = true;
         let new = NewId { channel: private.channel, space: self.space, qp_type: self.qp_type };
-        Call::Id { id: self.handle, new: Some(new), request }
+        Call::Id { id: self.handle, new: (!private.settled).then_some(new), request }
     }
 
     pub fn call(&self, request: IdRequest) -> Result<Reply, Failure> {
-        self.attachment.session.call(&self.as_call(request)).map_err(without_device)
+        let reply = self.attachment.session.call(&self.as_call(request)).map_err(without_device)?;
+        self.private().settled = true;
+        Ok(reply)
     }
 
     /// The id's QP, unless the program has none or has destroyed it behind our back.
@@ -208,16 +212,16 @@ impl Id {
     pub fn destroy(&self) {
         self.leave_all_groups();
         // From here on a thread that reads one of its events drops it.
-        let mut tables = lock(&self.attachment.cm.tables);
-        tables.handles.remove(&self.handle);
-        tables.ids.remove(&self.pointer().addr());
-        drop(tables);
+        lock(&self.attachment.cm.tables).handles.remove(&self.handle);
+        self.private().settled = true;
         let known = self.private().known_to_daemon;
         if known {
             discard(self.attachment, self.handle);
         }
         self.acknowledge_own_event();
         self.unacknowledged.wait();
+        // Until now a thread that held an event could still free the id's QP.
+        lock(&self.attachment.cm.tables).ids.remove(&self.pointer().addr());
         let own_channel = self.private().own_channel.take();
         own_channel.inspect(|channel| channel.destroy());
     }
