@@ -286,6 +286,20 @@ static void late_call_does_not_revive_an_id(void)
     OK(rdma_ack_cm_event(event) || pthread_join(destroyer, NULL));
 }
 
+static void ids_go_with_the_channel_they_are_on(void)
+{
+    struct rdma_event_channel *old = channel;
+    struct rdma_cm_id *moved = listening_at(loopback(7000), RDMA_PS_TCP);
+    listening_at(loopback(7001), RDMA_PS_TCP);
+    OK(rdma_migrate_id(moved, channel = rdma_create_event_channel()));
+    rdma_destroy_event_channel(old);
+    listening_at(loopback(7001), RDMA_PS_TCP);
+    assert(rdma_bind_addr(new_id(RDMA_PS_TCP), loopback(7000)) == -1 && errno == EADDRINUSE);
+    rdma_destroy_event_channel(channel);
+    channel = rdma_create_event_channel();
+    listening_at(loopback(7000), RDMA_PS_TCP);
+}
+
 int main(int argc, char **argv)
 {
 #define CASE(name) { #name, name }
@@ -297,7 +311,8 @@ int main(int argc, char **argv)
                   CASE(readers_outlast_their_channels),
                   CASE(listens_on_any_port),
                   CASE(tells_own_addresses),
-                  CASE(late_call_does_not_revive_an_id) };
+                  CASE(late_call_does_not_revive_an_id),
+                  CASE(ids_go_with_the_channel_they_are_on) };
     channel = rdma_create_event_channel();
     for (size_t i = 0; argc == 2 && i < sizeof(cases) / sizeof(*cases); i++)
         if (strcmp(argv[1], cases[i].name) == 0)

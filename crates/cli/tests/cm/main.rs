@@ -200,5 +200,6 @@ cases!(
     unreliable_connection,
     newer_functions,
     readers_outlast_their_channels,
-    late_call_does_not_revive_an_id
+    late_call_does_not_revive_an_id,
+    ids_go_with_the_channel_they_are_on
 );

@@ -16,6 +16,8 @@ const STALE_LIMIT: usize = 256;
 
 pub struct EventChannel {
     pub member: MemberId,
+    /// Each synchronous id has a channel, whose end must not cost a search of all ids.
+    pub ids: BTreeSet<IdHandle>,
     fifo: OwnedFd,
     /// What went into the FIFO, by serial number. The oldest may have been read.
     written: VecDeque<(u64, Notice)>,
@@ -33,8 +35,8 @@ fn concerned(notice: &Notice) -> impl Iterator<Item = IdHandle> + use<> {
 impl EventChannel {
     pub fn new(member: MemberId, fifo: OwnedFd) -> Self {
         let _ = rustix::pipe::fcntl_setpipe_size(&fifo, FIFO_BYTES);
-        let (written, waiting, index) = Default::default();
-        Self { member, fifo, written, waiting, index, last_serial: 0 }
+        let (ids, written, waiting, index) = Default::default();
+        Self { member, ids, fifo, written, waiting, index, last_serial: 0 }
     }
 
     pub fn push(&mut self, notice: Notice) {

@@ -119,7 +119,7 @@ impl Registry {
         let mut handles = (1..).map(|step| IdHandle(cm.last_request.wrapping_add(step).into()));
         let handle = handles.find(|handle| !cm.ids.contains_key(handle))?;
         cm.last_request = handle.0 as u32;
-        cm.ids.insert(handle, id);
+        cm.insert(handle, id);
         cm.connections.insert((adapter, comm), handle);
         let notice = Notice::new(handle, NoticeKind::ConnectRequest);
         Some((Notice { listener: Some(listener), ..notice }, private_data[header..].to_vec()))

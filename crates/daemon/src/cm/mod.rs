@@ -63,6 +63,17 @@ impl Cm {
         self.ids.get_mut(&handle).expect("the daemon's own handles are live")
     }
 
+    fn insert(&mut self, handle: IdHandle, id: Id) {
+        self.channels.entry(id.channel).and_modify(|channel| _ = channel.ids.insert(handle));
+        self.ids.insert(handle, id);
+    }
+
+    fn remove(&mut self, handle: IdHandle) -> Option<Id> {
+        let id = self.ids.remove(&handle)?;
+        self.channels.entry(id.channel).and_modify(|channel| _ = channel.ids.remove(&handle));
+        Some(id)
+    }
+
     fn check_channel(&self, member: MemberId, channel: u32) -> Result<(), Failure> {
         match self.channels.get(&channel) {
             Some(channel) if channel.member == member => Ok(()),
@@ -94,11 +105,12 @@ impl Cm {
     /// Unread events move too, and with a listener's the ids of its requests.
     fn migrate(&mut self, handle: IdHandle, channel: u32) {
         let unread = self.withdraw(handle, |_| true);
-        self.id(handle).channel = channel;
-        for notice in unread {
-            self.ids.entry(notice.id).and_modify(|id| id.channel = channel);
-            self.notify(notice);
+        for moved in unread.iter().map(|notice| notice.id).chain([handle]) {
+            if let Some(id) = self.remove(moved) {
+                self.insert(moved, Id { channel, ..id });
+            }
         }
+        unread.into_iter().for_each(|notice| self.notify(notice));
     }
 }
 
@@ -121,26 +133,29 @@ impl Registry {
     /// Its ids go with it.
     pub fn destroy_event_channel(&mut self, member: MemberId, channel: u32) -> Result<(), Failure> {
         self.cm.check_channel(member, channel)?;
-        self.cm.channels.remove(&channel);
-        self.destroy_ids(|id| id.channel == channel);
+        let channel = self.cm.channels.remove(&channel);
+        self.destroy_ids_of(channel);
         Ok(())
     }
 
     pub fn remove_ids_of(&mut self, member: MemberId) {
-        self.cm.channels.retain(|_, channel| channel.member != member);
-        self.destroy_ids(|id| id.member == member);
+        let channels = &mut self.cm.channels;
+        let own = channels.iter().filter(|(_, channel)| channel.member == member);
+        let numbers: Vec<_> = own.map(|(number, _)| *number).collect();
+        let own: Vec<_> = numbers.iter().filter_map(|number| channels.remove(number)).collect();
+        self.destroy_ids_of(own);
     }
 
-    fn destroy_ids(&mut self, doomed: impl Fn(&Id) -> bool) {
-        let handles = self.cm.ids.iter().filter(|(_, id)| doomed(id)).map(|(handle, _)| *handle);
-        handles.collect::<Vec<_>>().into_iter().for_each(|handle| self.destroy_id(handle));
+    fn destroy_ids_of(&mut self, channels: impl IntoIterator<Item = EventChannel>) {
+        let handles = channels.into_iter().flat_map(|channel| channel.ids);
+        handles.for_each(|handle| self.destroy_id(handle));
         self.run_managers();
     }
 
     fn destroy_id(&mut self, handle: IdHandle) {
         let unread = self.cm.withdraw(handle, |_| true);
         self.unbind(handle);
-        let Some(id) = self.cm.ids.remove(&handle) else { return };
+        let Some(id) = self.cm.remove(handle) else { return };
         id.memberships.iter().for_each(|(_, group)| self.cm.groups.leave(*group));
         if let Some((adapter, comm)) = id.connection() {
             self.cm.connections.remove(&(adapter, comm));
@@ -164,7 +179,7 @@ impl Registry {
         {
             self.cm.check_channel(member, new.channel)?;
             check_limit("rdma_cm ids", self.cm.ids.len(), limits::CM_IDS)?;
-            self.cm.ids.insert(handle, Id::new(member, new));
+            self.cm.insert(handle, Id::new(member, new));
         }
         if self.cm.ids.get(&handle).is_none_or(|id| id.member != member) {
             return Err(Failure::new(libc::ENOENT, "the id does not exist"));
