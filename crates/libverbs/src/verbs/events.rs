@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Condvar, Mutex, PoisonError};
 
@@ -35,6 +36,8 @@ impl State for Channel {
 pub struct Unacknowledged {
     count: Mutex<u64>,
     fell: Condvar,
+    /// Changes under the lock. A notification is a system call even if nobody waits.
+    waiters: AtomicU32,
 }
 
 impl Unacknowledged {
@@ -45,13 +48,17 @@ impl Unacknowledged {
     pub fn subtract(&self, events: u32) {
         let mut count = self.count.lock().unwrap_or_else(PoisonError::into_inner);
         *count = count.saturating_sub(events.into());
-        self.fell.notify_all();
+        if self.waiters.load(Relaxed) > 0 {
+            self.fell.notify_all();
+        }
     }
 
     /// Destruction waits, so that no thread is left with a pointer to a freed object.
     pub fn wait(&self) {
         let count = self.count.lock().unwrap_or_else(PoisonError::into_inner);
-        drop(self.fell.wait_while(count, |count| *count > 0));
+        self.waiters.fetch_add(1, Relaxed);
+        let _locked = self.fell.wait_while(count, |count| *count > 0);
+        self.waiters.fetch_sub(1, Relaxed);
     }
 }
 
