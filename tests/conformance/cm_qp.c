@@ -188,6 +188,17 @@ CASE(cm_qp, pd_of_another_context_is_refused)
 	EXPECT_CM_ERRNO(rdma_create_qp(id, pd, &init), EINVAL);
 }
 
+CASE(cm_qp, one_that_cannot_be_initialised_is_not_left_behind)
+{
+	struct rdma_cm_id *id = id_on_the_device();
+	struct ibv_pd *pd = CREATED(ibv_alloc_pd(id->verbs));
+	struct ibv_qp_init_attr init = small_qp(IBV_QPT_UD);
+
+	EXPECT_CM_ERRNO(rdma_create_qp(id, pd, &init), EINVAL);
+	EXPECT(!id->qp);
+	EXPECT_OK(ibv_dealloc_pd(pd));
+}
+
 CASE(cm_qp, uses_the_ids_srq)
 {
 	struct side *side = listening_sides(PLAN());

@@ -7,6 +7,7 @@ use softib_transport::{AddressVector, QpState, QpType};
 use softib_wire::cm::Path;
 use softib_wire::{Endpoint, Host, Mtu, PortSpace};
 
+use super::QpRequest;
 use crate::fabric::MemberId;
 
 /// A program numbers its own ids, so that making one needs no call. Those of requests are the
@@ -81,9 +82,8 @@ pub enum IdRequest {
     ResolveRoute(Option<(Path, Mtu)>),
     /// Answered with what takes a QP to that state.
     Transition(QpState),
-    PrepareQp {
-        qp: Option<u32>,
-    },
+    /// Answered with the number of a QP that is ready for receives, and if UD for sends too.
+    CreateQp(QpRequest),
     Connect(Offer),
     Accept {
         offer: Offer,

@@ -33,13 +33,14 @@ pub struct QueuePair {
 }
 
 impl QueuePair {
-    pub fn create(
+    /// For a QP that the daemon has just made. Gives its state too.
+    pub fn open(
         session: &'static Session,
+        number: u32,
         request: QpRequest,
         [send_cq, receive_cq]: [Arc<CompletionQueue>; 2],
         srq: Option<Arc<ReceiveQueue>>,
-    ) -> Result<Arc<Self>, Failure> {
-        let number = session.create(&Call::CreateQp(request))?;
+    ) -> Result<(Arc<Self>, QpState), Failure> {
         let open = || {
             let own = Own::read(session.fabric, number)?;
             let (config, has_srq) = (own.config, srq.is_some());
@@ -70,13 +71,13 @@ impl QueuePair {
                 receives: srq
                     .or_else(|| ReceiveQueue::open(session, config.receives, request.pd).ok())?,
                 has_srq,
-                in_reset: AtomicBool::new(true),
+                in_reset: AtomicBool::new(config.qp.state() == QpState::Reset),
                 destroyed: AtomicBool::new(false),
                 explained: AtomicBool::new(false),
                 disconnected: AtomicBool::new(false),
             });
             qp.attach(config.tag);
-            Some(qp)
+            Some((qp, config.qp.state()))
         };
         open().ok_or_else(|| {
             let _ = session.call(&Call::DestroyQp { qpn: number });

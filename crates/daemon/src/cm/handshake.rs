@@ -1,6 +1,6 @@
 //! The calls that make and end connections, and that take an id's QP through its states.
 
-use softib_adapter::control::{Failure, IdHandle, Offer};
+use softib_adapter::control::{Failure, IdHandle, Offer, QpRequest};
 use softib_management::cm::{CommId, RESPONSE_TIMEOUT, RETRIES, State, Terms, WrongState};
 use softib_management::mad::Address;
 use softib_transport::{AttributeMask, Modification, QpAttributes, QpState, QpType};
@@ -103,11 +103,16 @@ impl Registry {
         qp.map_or(Ok(()), |qpn| self.modify_qp(self.cm.ids[&handle].member, qpn, &change))
     }
 
-    /// Makes a new QP ready for receives, and a datagram QP for sends too.
-    pub(super) fn prepare_qp(&mut self, handle: IdHandle, qp: Option<u32>) -> Result<(), Failure> {
+    pub(super) fn create_qp_for(
+        &mut self,
+        handle: IdHandle,
+        request: QpRequest,
+    ) -> Result<u32, Failure> {
+        let qpn = self.create_qp(self.cm.ids[&handle].member, request)?;
         let states = [QpState::Init, QpState::Rtr, QpState::Rts];
         let count = if self.cm.id(handle).qp_type == QpType::Ud { 3 } else { 1 };
-        self.move_qp(handle, qp, &states[..count])
+        self.move_qp(handle, Some(qpn), &states[..count]).inspect_err(|_| self.destroy_qp(qpn))?;
+        Ok(qpn)
     }
 
     pub(super) fn connect(&mut self, handle: IdHandle, offer: &Offer) -> Result<(), Failure> {

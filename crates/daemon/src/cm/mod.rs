@@ -212,7 +212,9 @@ impl Registry {
                 self.resolve_address(handle, source, destination)?;
             }
             IdRequest::ResolveRoute(chosen) => self.resolve_route(handle, chosen)?,
-            IdRequest::PrepareQp { qp } => self.prepare_qp(handle, qp)?,
+            IdRequest::CreateQp(request) => {
+                return self.create_qp_for(handle, request).map(Reply::Handle);
+            }
             IdRequest::Connect(offer) => self.connect(handle, &offer)?,
             IdRequest::Accept { offer, qp } => self.accept(handle, &offer, qp)?,
             IdRequest::Establish { qp } => self.send_ready_to_use(handle, qp)?,

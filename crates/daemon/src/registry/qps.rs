@@ -53,11 +53,7 @@ impl Registry {
         fabric::publish(&self.fabric.qp(qpn).config, self.qps.get(qpn).map(|qp| &qp.config));
     }
 
-    pub(super) fn create_qp(
-        &mut self,
-        member: MemberId,
-        request: QpRequest,
-    ) -> Result<u32, Failure> {
+    pub fn create_qp(&mut self, member: MemberId, request: QpRequest) -> Result<u32, Failure> {
         let QpRequest { pd, qp_type, send_cq, receive_cq, srq, capacities: sizes } = request;
         let owner = self.pds.owned(member, pd)?.owner;
         self.cqs.beside(owner, send_cq)?;
@@ -248,7 +244,7 @@ impl Registry {
         Ok(Reply::Attributes { attributes, draining: qp.drain.is_some() })
     }
 
-    pub(super) fn destroy_qp(&mut self, qpn: u32) {
+    pub fn destroy_qp(&mut self, qpn: u32) {
         self.reset_qp(qpn);
         let Some(qp) = self.qps.remove(qpn) else { return };
         self.publish_qp(qpn);

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr;
 
 use softib_abi::*;
-use softib_adapter::control::{Failure, IdRequest};
+use softib_adapter::control::{Failure, IdRequest, Reply};
 
 use super::id::Id;
 use super::{created, zero_on_success};
@@ -13,7 +13,7 @@ use crate::verbs::cq::{ibv_create_cq, ibv_destroy_cq};
 use crate::verbs::events::{ibv_create_comp_channel, ibv_destroy_comp_channel};
 use crate::verbs::memory::Pd;
 use crate::verbs::object::Object;
-use crate::verbs::qp::{create_qp_ex, ibv_destroy_qp};
+use crate::verbs::qp::{create_extended, ibv_destroy_qp};
 use crate::verbs::srq::{create_srq_ex, ibv_destroy_srq};
 use crate::verbs::{argument, require};
 
@@ -79,14 +79,16 @@ impl Id {
             let own = self.public();
             let (send_cq, recv_cq, srq) =
                 (or(send_cq, own.send_cq), or(recv_cq, own.recv_cq), or(srq, own.srq));
+            let make = |_: &_, request| match self.call(IdRequest::CreateQp(request))? {
+                Reply::Handle(number) => Ok(number),
+                reply => Err(Failure::unexpected(&reply)),
+            };
             // SAFETY: the caller's promise.
             let (qp, pd) = unsafe {
                 ((*init).send_cq, (*init).recv_cq, (*init).srq) = (send_cq, recv_cq, srq);
-                (created(create_qp_ex(self.public().verbs, init))?, (*init).pd)
+                (create_extended(init, &make)?, (*init).pd)
             };
-            self.update(|id| id.qp = qp);
-            self.call_with_qp(|qp| IdRequest::PrepareQp { qp })?;
-            self.update(|id| id.pd = pd);
+            self.update(|id| (id.qp, id.pd) = (qp, pd));
             Ok(())
         };
         create().inspect_err(|_| self.destroy_qp())

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use softib_abi::*;
 use softib_adapter::control::{Call, Failure, QpRequest, Reply};
-use softib_adapter::member::QueuePair;
+use softib_adapter::member::{QueuePair, Session};
 use softib_transport::{AttributeMask, Opcode, QpType, SendFlags, Subject};
 
 use super::address::gid_from_c;
@@ -40,10 +40,18 @@ impl State for Qp {
     }
 }
 
+/// Has the daemon make a QP, and gives its number.
+pub type Maker<'a> = &'a dyn Fn(&Session, QpRequest) -> Result<u32, Failure>;
+
+fn in_reset(session: &Session, request: QpRequest) -> Result<u32, Failure> {
+    session.create(&Call::CreateQp(request))
+}
+
 fn create(
     pointer: *mut ibv_pd,
     init: &mut ibv_qp_init_attr,
     send_ops: Option<u64>,
+    make: Maker,
 ) -> Result<*mut ibv_qp, Failure> {
     let qp_type = match init.qp_type {
         IBV_QPT_RAW_PACKET | IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV | IBV_QPT_DRIVER => {
@@ -74,9 +82,9 @@ fn create(
         capacities: capacities_from_c(&init.cap),
     };
     let cqs = [send_cq, receive_cq].map(|cq| cq.queue.clone());
-    let queues = QueuePair::create(pd.session(), request, cqs, srq.map(|srq| srq.queue.clone()))?;
+    let (number, srq) = (make(pd.session(), request)?, srq.map(|srq| srq.queue.clone()));
+    let (queues, state) = QueuePair::open(pd.session(), number, request, cqs, srq)?;
     init.cap = capacities_to_c(&queues.capacities);
-    let number = queues.number;
     let base = ibv_qp {
         context: pd.context.pointer(),
         qp_context: init.qp_context,
@@ -86,7 +94,7 @@ fn create(
         srq: init.srq,
         handle: number,
         qp_num: number,
-        state: IBV_QPS_RESET,
+        state: state as u32,
         qp_type: init.qp_type,
         ..ibv_qp::default()
     };
@@ -106,34 +114,42 @@ pub unsafe extern "C" fn ibv_create_qp(
     init: *mut ibv_qp_init_attr,
 ) -> *mut ibv_qp {
     // SAFETY: the caller passes valid attributes.
-    null_on_failure(|| create(pd, unsafe { argument(init) }?, None))
+    null_on_failure(|| create(pd, unsafe { argument(init) }?, None, &in_reset))
 }
 
 pub unsafe extern "C" fn create_qp_ex(
     _context: *mut ibv_context,
     init: *mut ibv_qp_init_attr_ex,
 ) -> *mut ibv_qp {
-    null_on_failure(|| {
-        // SAFETY: the extended attributes start like the basic ones. A caller built with older
-        // headers has only the fields in its mask, so each is read only if it is there.
-        unsafe {
-            let basic = argument(init.cast::<ibv_qp_init_attr>())?;
-            let mask = (*init).comp_mask;
-            let has = |field| mask & field != 0;
-            let known = IBV_QP_INIT_ATTR_PD
-                | IBV_QP_INIT_ATTR_CREATE_FLAGS
-                | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-            if has(!known) || (has(IBV_QP_INIT_ATTR_CREATE_FLAGS) && (*init).create_flags != 0) {
-                return Err(unsupported("this kind of QP"));
-            }
-            require(has(IBV_QP_INIT_ATTR_PD), "comp_mask lacks the PD")?;
-            create(
-                (*init).pd,
-                basic,
-                has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then(|| (*init).send_ops_flags),
-            )
+    // SAFETY: the caller passes valid attributes.
+    null_on_failure(|| unsafe { create_extended(init, &in_reset) })
+}
+
+/// # Safety
+/// `init` is null, or valid and has the fields that its mask names.
+pub unsafe fn create_extended(
+    init: *mut ibv_qp_init_attr_ex,
+    make: Maker,
+) -> Result<*mut ibv_qp, Failure> {
+    // SAFETY: the extended attributes start like the basic ones. A caller built with older
+    // headers has only the fields in its mask, so each is read only if it is there.
+    unsafe {
+        let basic = argument(init.cast::<ibv_qp_init_attr>())?;
+        let mask = (*init).comp_mask;
+        let has = |field| mask & field != 0;
+        let known =
+            IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        if has(!known) || (has(IBV_QP_INIT_ATTR_CREATE_FLAGS) && (*init).create_flags != 0) {
+            return Err(unsupported("this kind of QP"));
         }
-    })
+        require(has(IBV_QP_INIT_ATTR_PD), "comp_mask lacks the PD")?;
+        create(
+            (*init).pd,
+            basic,
+            has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then(|| (*init).send_ops_flags),
+            make,
+        )
+    }
 }
 
 #[unsafe(no_mangle)]
