@@ -119,6 +119,7 @@ impl Registry {
         if self.managers.get(adapter).is_some() {
             self.manager(adapter).handle_timeout(now);
         }
+        self.expire_early_requests();
     }
 }
 

@@ -300,6 +300,37 @@ static void ids_go_with_the_channel_they_are_on(void)
     listening_at(loopback(7000), RDMA_PS_TCP);
 }
 
+static struct rdma_cm_id *connecting_to(int port)
+{
+    OK(rdma_resolve_route(resolved(loopback(port), RDMA_PS_TCP), 1000));
+    struct rdma_cm_id *id = expect(RDMA_CM_EVENT_ROUTE_RESOLVED);
+    create_qp(id);
+    OK(rdma_connect(id, NULL));
+    return id;
+}
+
+/* The server is late as qperf's is, then as perftest's is, and then it does not come. */
+static void request_waits_for_a_likely_listener(void)
+{
+    struct rdma_cm_id *listener = new_id(RDMA_PS_TCP);
+    OK(rdma_bind_addr(listener, loopback(7000)));
+    connecting_to(7000);
+    OK(rdma_listen(listener, 1));
+    expect(RDMA_CM_EVENT_CONNECT_REQUEST);
+    OK(rdma_destroy_id(listener));
+
+    OK(rdma_destroy_id(connecting_to(7000)));
+    uint32_t qpn = connecting_to(7000)->qp->qp_num;
+    listener = listening_at(loopback(7000), RDMA_PS_TCP);
+    expect(RDMA_CM_EVENT_CONNECT_REQUEST);
+    assert(last.param.conn.qp_num == qpn);
+    OK(rdma_destroy_id(listener));
+
+    struct rdma_cm_id *late = connecting_to(7000), *hopeless = connecting_to(7001);
+    assert(expect(RDMA_CM_EVENT_REJECTED) == hopeless);
+    assert(expect(RDMA_CM_EVENT_REJECTED) == late && last.status == 8);
+}
+
 int main(int argc, char **argv)
 {
 #define CASE(name) { #name, name }
@@ -312,7 +343,8 @@ int main(int argc, char **argv)
                   CASE(listens_on_any_port),
                   CASE(tells_own_addresses),
                   CASE(late_call_does_not_revive_an_id),
-                  CASE(ids_go_with_the_channel_they_are_on) };
+                  CASE(ids_go_with_the_channel_they_are_on),
+                  CASE(request_waits_for_a_likely_listener) };
     channel = rdma_create_event_channel();
     for (size_t i = 0; argc == 2 && i < sizeof(cases) / sizeof(*cases); i++)
         if (strcmp(argv[1], cases[i].name) == 0)

@@ -201,5 +201,6 @@ cases!(
     newer_functions,
     readers_outlast_their_channels,
     late_call_does_not_revive_an_id,
-    ids_go_with_the_channel_they_are_on
+    ids_go_with_the_channel_they_are_on,
+    request_waits_for_a_likely_listener
 );

@@ -138,6 +138,7 @@ impl Registry {
         self.rebind(handle, true)?;
         let id = self.cm.id(handle);
         (id.phase, id.interfaces) = (Phase::Listening, interfaces);
+        self.retry_early_requests();
         Ok(())
     }
 
@@ -173,7 +174,13 @@ impl Registry {
         let mut listeners = [own_node].into_iter().chain(sharers).filter_map(listening);
         let listener =
             listeners.find(|listener| is_local || listener.interfaces.contains(&address));
-        listener.map(adapter_of).or(is_local.then_some(own))
+        let expects = |node: &str| self.expects_listener(node, id.space, endpoint.port);
+        let likeliest = || {
+            let mut nodes = self.subnet.adapters.iter().map(|adapter| adapter.node.as_str());
+            let other = nodes.position(|node| shares(&node) && expects(node));
+            other.filter(|_| !expects(own_node)).unwrap_or(own)
+        };
+        listener.map(adapter_of).or_else(|| is_local.then(likeliest))
     }
 
     /// The address that a request for `destination` comes from, if the program named none.

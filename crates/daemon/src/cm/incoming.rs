@@ -29,10 +29,9 @@ impl Registry {
         let has_offered = |handle: &IdHandle| self.cm.ids[handle].qpn.is_some();
         let handle = self.cm.connections.get(&(adapter, comm)).copied().filter(has_offered);
         let notice = match (event, handle) {
-            (CmEvent::Request(req, options), _) => {
-                return self.on_req(adapter, comm, &req, options);
+            (request @ (CmEvent::Request(..) | CmEvent::Lookup(_)), _) => {
+                return self.on_request(adapter, comm, request);
             }
-            (CmEvent::Lookup(request), _) => return self.on_lookup(adapter, comm, &request),
             (_, None) => return,
             (CmEvent::Reply(rep, options), Some(handle)) => self.on_rep(handle, &rep, options),
             (CmEvent::LookupReply(reply), Some(handle)) => self.on_lookup_reply(handle, &reply),
@@ -141,7 +140,7 @@ impl Registry {
         }
     }
 
-    fn on_req(&mut self, adapter: usize, comm: CommId, req: &Req, vendor_options: u32) {
+    pub(super) fn on_req(&mut self, adapter: usize, comm: CommId, req: &Req, vendor_options: u32) {
         let (port, path) = (self.subnet.port(adapter), req.primary.reversed());
         let request = Request {
             adapter,
@@ -182,7 +181,7 @@ impl Registry {
         self.cm.notify(Notice { route, detail: Detail::Offer(offer), ..notice });
     }
 
-    fn on_lookup(&mut self, adapter: usize, comm: CommId, lookup: &SidrReq) {
+    pub(super) fn on_lookup(&mut self, adapter: usize, comm: CommId, lookup: &SidrReq) {
         let port = self.subnet.port(adapter);
         let own = path_between(&port, &port, 0).local_gid;
         let request = Request {

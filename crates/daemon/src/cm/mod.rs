@@ -1,6 +1,7 @@
 //! rdma_cm: what Linux has between librdmacm and the communication manager.
 
 mod addressing;
+mod early;
 mod events;
 mod handshake;
 mod id;
@@ -39,6 +40,7 @@ pub struct Cm {
     /// An epoll descriptor that is readable when a channel's full FIFO has room again.
     pub drained: OwnedFd,
     groups: multicast::Groups,
+    early: early::Early,
     last_channel: u32,
     last_request: u32,
 }
@@ -53,6 +55,7 @@ impl Cm {
             channels: BTreeMap::new(),
             drained: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             groups: multicast::Groups::default(),
+            early: early::Early::default(),
             last_channel: 0,
             last_request: 0,
         })
@@ -144,6 +147,8 @@ impl Registry {
         let numbers: Vec<_> = own.map(|(number, _)| *number).collect();
         let own: Vec<_> = numbers.iter().filter_map(|number| channels.remove(number)).collect();
         self.destroy_ids_of(own);
+        self.forget_vacated(member);
+        self.run_managers();
     }
 
     fn destroy_ids_of(&mut self, channels: impl IntoIterator<Item = EventChannel>) {
@@ -156,6 +161,7 @@ impl Registry {
         let unread = self.cm.withdraw(handle, |_| true);
         self.unbind(handle);
         let Some(id) = self.cm.remove(handle) else { return };
+        self.note_vacated(&id);
         id.memberships.iter().for_each(|(_, group)| self.cm.groups.leave(*group));
         if let Some((adapter, comm)) = id.connection() {
             self.cm.connections.remove(&(adapter, comm));
