@@ -24,6 +24,7 @@ mod settings;
 mod signals;
 mod sleep;
 mod socket;
+mod spin;
 mod table;
 mod tcp;
 mod transfer;

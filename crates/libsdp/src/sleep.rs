@@ -1,10 +1,8 @@
 //! Waiting: a short spin while that pays, and then a sleep that the event itself ends.
 
-use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::os::fd::AsRawFd;
 use std::ptr;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -13,89 +11,19 @@ use rustix::io::Errno;
 use softib_sdp_link::{Handle, Interest, Region, Waker, Watch};
 use softib_shm::SpinLock;
 
+use crate::spin::{is_crowded, note_cpu, peer_cpu, spin};
 use crate::{Result, last_error, signals, table};
 
-const LONGEST_SPIN: Duration = Duration::from_micros(60);
-/// After this, others that want the core get it between looks.
-const YIELD_AFTER: Duration = Duration::from_micros(5);
-/// A spin that ends later than this gave its core to a program that keeps it.
-const STARVED_AFTER: Duration = Duration::from_micros(700);
-const LOOKS_PER_ROUND: u32 = 48;
-const LONGEST_REST: u32 = 255;
 /// For a waiter that nobody can wake: it has no descriptor left, or shares its socket with too many.
 pub const DEAF_PERIOD: Duration = Duration::from_millis(1);
 
-/// How many waits go straight to sleep: now, and after the next spin in vain.
-#[derive(Clone, Copy)]
-struct Rest {
-    left: u32,
-    next: u32,
-}
-
-thread_local! {
-    static REST: Cell<Rest> = const { Cell::new(Rest { left: 0, next: 0 }) };
-}
+/// On a crowded core a sleep begins on a futex, which costs a third of a datagram and a `ppoll`. It
+/// cannot hear TCP, so the death of the peer is noticed up to this much later.
+const NAP: Duration = Duration::from_millis(10);
 
 /// Each thread's waker, by thread. A forked child has none of them.
 pub static WAKERS: SpinLock<Vec<(libc::pthread_t, Arc<Waker<'static>>)>> =
     SpinLock::new(Vec::new());
-
-#[inline]
-pub fn own_cpu() -> u32 {
-    // SAFETY: it has no preconditions.
-    unsafe { libc::sched_getcpu() as u32 }
-}
-
-#[inline]
-pub fn note_cpu(handle: Handle) {
-    let cpu = own_cpu();
-    if handle.end.cpu.load(Relaxed) != cpu {
-        handle.end.cpu.store(cpu, Relaxed);
-    }
-}
-
-pub fn peer_cpu(handle: Handle) -> Option<u32> {
-    handle.peer().map(|peer| peer.end.cpu.load(Relaxed))
-}
-
-/// Spins until `look` says yes, which is then returned. It is told when to ask the kernel too.
-/// A peer that last ran on our own core cannot be running, so it gets the core at once.
-#[inline]
-pub fn spin(peer_cpu: u32, deadline: Option<Instant>, mut look: impl FnMut(bool) -> bool) -> bool {
-    let rest = REST.get();
-    if rest.left > 0 {
-        REST.set(Rest { left: rest.left - 1, ..rest });
-        return false;
-    }
-    let (start, shares_core) = (Instant::now(), peer_cpu == own_cpu());
-    let mut spent = Duration::ZERO;
-    let found = loop {
-        if shares_core || spent > YIELD_AFTER {
-            rustix::thread::sched_yield();
-            spent = start.elapsed();
-        }
-        let mut looks = 0..if shares_core { 1 } else { LOOKS_PER_ROUND };
-        if looks.by_ref().inspect(|_| std::hint::spin_loop()).any(|_| look(false)) || look(true) {
-            break true;
-        }
-        spent = start.elapsed();
-        if signals::was_interrupted() || deadline.is_some_and(|deadline| start + spent >= deadline)
-        {
-            return false;
-        }
-        if spent > LONGEST_SPIN {
-            break false;
-        }
-    };
-    REST.set(match found {
-        _ if spent > STARVED_AFTER && rest.next > 0 => {
-            Rest { left: spent.as_micros().min(4000) as u32, next: 1 }
-        }
-        true if spent <= STARVED_AFTER => Rest { left: 0, next: rest.next / 4 },
-        _ => Rest { left: rest.next, next: (rest.next * 2 + 1).min(LONGEST_REST) },
-    });
-    found
-}
 
 extern "C" fn drop_thread_waker(_: *mut c_void) {
     // SAFETY: it has no preconditions.
@@ -200,6 +128,19 @@ pub fn wait(
         ends.iter().filter(|end| !waker.subscribe(end.handle.end, 0, end.interest)).count() == 0
     };
     let hears = ends.is_empty() || waker.as_deref().is_some_and(subscribe);
+    let may_nap = hears && !has_foreign && mask.is_none() && !ends.is_empty() && is_crowded();
+    if let Some(waker) = waker.as_deref().filter(|_| may_nap) {
+        let longest = time_left(deadline).map_or(NAP, |left| left.min(NAP));
+        let outcome = waker.nap(longest, || has_fired() || signals::was_interrupted());
+        if outcome != Err(Errno::TIMEDOUT) {
+            ends.iter().for_each(|end| waker.unsubscribe(end.handle.end, 0));
+            return if signals::was_interrupted() && !has_fired() {
+                Err(Errno::INTR)
+            } else {
+                Ok(())
+            };
+        }
+    }
     waker.as_deref().inspect(|waker| waker.arm());
     let socket = waker.as_ref().map_or(-1, |waker| waker.socket.as_raw_fd());
     fds[spare] = pollfd { fd: socket, events: libc::POLLIN, revents: 0 };

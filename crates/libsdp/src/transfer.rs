@@ -13,7 +13,7 @@ use crate::inflow::{self, Received};
 use crate::outflow::{self, Stop, note_tcp_events, probe_if_due};
 use crate::sleep::{self, Awaited};
 use crate::socket::Socket;
-use crate::{Fd, Result, readiness, signals, tcp};
+use crate::{Fd, Result, readiness, signals, spin, tcp};
 
 /// One call on one socket.
 pub struct Call<'a> {
@@ -79,7 +79,7 @@ impl<'a> Call<'a> {
         let events = from_tcp | if has_ended { 0 } else { libc::POLLRDHUP };
         let mut fds = [pollfd { fd, events, revents: 0 }; 2];
         let interest = Interest::of(direction == Direction::Receive, direction == Direction::Send);
-        let on_tcp = from_tcp & !libc::POLLRDHUP != 0;
+        let on_tcp = from_tcp & !libc::POLLRDHUP != 0 || !watch.is_linked();
         match sleep::wait(&[Awaited { handle, watch, interest }], &mut fds, on_tcp, deadline, None)
         {
             Err(Errno::INTR)
@@ -103,7 +103,7 @@ impl<'a> Call<'a> {
     pub fn send(&mut self, mut buffers: Buffers) -> Result<usize> {
         let (fd, handle, flags, total) = (self.fd, self.handle, self.flags, buffers.remaining);
         signals::deferring(|| probe_if_due(fd, handle));
-        sleep::note_cpu(handle);
+        spin::note_cpu(handle);
         let (mut is_first, mut has_assisted) = (true, false);
         let outcome = loop {
             let is_whole = buffers.remaining == total;

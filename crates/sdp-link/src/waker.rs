@@ -8,9 +8,11 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::thread::futex;
 use softib_shm::descriptor::GuardedFd;
 use softib_shm::shared_struct;
 
@@ -56,6 +58,8 @@ shared_struct! {
     }
 }
 
+/// The ticket of an owner that waits on it as a futex. The others are odd.
+const NAPPING: u32 = 2;
 const KEY_SHIFT: u32 = 4;
 const WAKER_SHIFT: u32 = 16;
 
@@ -109,7 +113,12 @@ impl Region {
             }
         }
         let ticket = record.ticket.load(SeqCst);
-        if ticket != 0 {
+        if ticket == NAPPING {
+            // Dying in between only makes the nap last its full time.
+            if record.ticket.compare_exchange(ticket, 0, AcqRel, Relaxed).is_ok() {
+                let _ = futex::wake(&record.ticket, futex::Flags::empty(), 1);
+            }
+        } else if ticket != 0 {
             // In this order, so that dying in between leaves the job to the next.
             let _ = self.knock(index);
             let _ = record.ticket.compare_exchange(ticket, 0, AcqRel, Relaxed);
@@ -194,6 +203,23 @@ impl<'a> Waker<'a> {
     pub fn arm(&self) {
         self.record.ticket.store(self.last_ticket.fetch_add(2, Relaxed) | 1, SeqCst);
         std::sync::atomic::fence(SeqCst);
+    }
+
+    /// Sleeps until the next signal, unless it `is_too_late` for that. ETIMEDOUT after `longest`.
+    pub fn nap(
+        &self,
+        longest: Duration,
+        is_too_late: impl FnOnce() -> bool,
+    ) -> rustix::io::Result<()> {
+        let (ticket, longest) = (&self.record.ticket, longest.try_into().ok());
+        ticket.store(NAPPING, SeqCst);
+        std::sync::atomic::fence(SeqCst);
+        let outcome = match is_too_late() {
+            true => Ok(()),
+            false => futex::wait(ticket, futex::Flags::empty(), NAPPING, longest.as_ref()),
+        };
+        self.disarm();
+        outcome
     }
 
     pub fn disarm(&self) {

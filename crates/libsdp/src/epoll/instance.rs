@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use softib_sdp_link::{Handle, Interest, KEYS, Waker, Watch, flag};
 
 use super::entry::{self, EDGE, Entry, ONE_SHOT, WAKER_KEY};
-use crate::{Fd, readiness, sleep};
+use crate::{Fd, readiness, spin};
 
 #[derive(Default)]
 pub struct Instance {
@@ -163,21 +163,19 @@ impl Instance {
             ready.from_tcp | entry.from_tcp.unwrap_or(0) & libc::POLLRDHUP,
         );
         if ready.watch.is_linked() {
-            self.peer_cpu = sleep::peer_cpu(handle);
-            sleep::note_cpu(handle);
-        }
-        if entry.subscription.is_none() {
-            self.is_deaf = true;
-            self.enqueue(key);
+            self.peer_cpu = spin::peer_cpu(handle);
+            spin::note_cpu(handle);
         }
         // Our own bookkeeping stirs an entry too, and nothing arrives on TCP after its end.
         let is_over = handle.end.has(flag::TCP_ENDED) && ready.events & libc::POLLOUT == 0;
         let is_stale = |(watch, events): (Watch, _)| events == ready.events && !watch.has_fired();
-        if (!stirred || is_over) && entry.last_edge.is_some_and(is_stale) {
-            return 0;
+        let is_repeat = (!stirred || is_over) && entry.last_edge.is_some_and(is_stale);
+        (entry.watch, entry.last_edge) = (Some(ready.watch), entry.last_edge.filter(|_| is_repeat));
+        if entry.subscription.is_none() {
+            self.is_deaf = true;
+            self.enqueue(key);
         }
-        (entry.watch, entry.last_edge) = (Some(ready.watch), None);
-        u32::from(ready.events as u16)
+        if is_repeat { 0 } else { u32::from(ready.events as u16) }
     }
 
     /// Looks at each queued entry once. `report` says whether to go on, and `consume` whether a

@@ -21,7 +21,7 @@ use softib_shm::SpinLock;
 
 use crate::socket::{Phase, Socket};
 use crate::table::{self, Numbers, Table};
-use crate::{Fd, Result, signals, sleep};
+use crate::{Fd, Result, signals, sleep, spin};
 use entry::{Entry, ONE_SHOT};
 pub use instance::Instance;
 
@@ -312,7 +312,7 @@ impl Epoll {
                 }
                 false => waker.has_keys(),
             };
-            if sleep::spin(peer_cpu, deadline, look) {
+            if spin::spin(peer_cpu, deadline, look) {
                 return asked;
             }
             if signals::was_interrupted() {

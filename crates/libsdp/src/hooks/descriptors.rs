@@ -20,7 +20,7 @@ fn after_closing(handle: Handle) {
         handle.end.set_flag(flag::CLOSED_ONCE, true);
         if let Some(peer) = handle.peer() {
             peer.end.set_flag(flag::NUDGED, true);
-            peer.end.changes.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
+            peer.stir();
         }
         handle.region.alert_daemon();
     });
