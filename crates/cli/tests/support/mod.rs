@@ -148,10 +148,16 @@ impl Fabric {
     /// Compiles a C file or a directory of them, named relative to the package, against the system's libibverbs.
     /// Returns the program's name for a command line.
     pub fn compile(&self, source: &str) -> String {
+        self.compile_with(source, &["-lrdmacm", "-libverbs"])
+    }
+
+    /// `arguments` go to the compiler, which runs in the package's directory.
+    pub fn compile_with(&self, source: &str, arguments: &[&str]) -> String {
         let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(source);
         let program = format!("./{}", source.file_stem().unwrap().display());
         let mut cc = Command::new("cc");
-        cc.current_dir(self.home()).args(["-Wall", "-Wextra", "-Werror", "-O1", "-g", "-pthread"]);
+        cc.current_dir(env!("CARGO_MANIFEST_DIR"))
+            .args(["-Wall", "-Wextra", "-Werror", "-O1", "-g", "-pthread"]);
         let files = match source.read_dir() {
             Ok(entries) => entries
                 .map(|entry| entry.unwrap().path())
@@ -159,7 +165,7 @@ impl Fabric {
                 .collect(),
             Err(_) => vec![source],
         };
-        tool(cc.args(files).args(["-o", &program, "-lrdmacm", "-libverbs"]));
+        tool(cc.args(files).arg("-o").arg(self.home().join(&program)).args(arguments));
         program
     }
 }

@@ -1,9 +1,8 @@
 //! `softib bench stream` and `softib bench integrity`.
 
-mod support;
-
 use serde_json::Value;
-use support::{Fabric, Output};
+
+use crate::support::{Fabric, Output};
 
 fn report(line: &str) -> Value {
     serde_json::from_str(&Fabric::polling().ok(&format!("bench {line} --json"))).unwrap()
@@ -39,6 +38,26 @@ fn integrity_runs_the_fixed_and_random_exchanges_in_both_modes() {
     assert_eq!(number("exchanges"), 1037 + 500);
     assert_eq!(number("bytes"), number("payload_bytes"));
     assert!(number("bcopy_writes") > 500 && number("bzcopy_writes") > 2000, "{report}");
+}
+
+#[test]
+fn stream_shows_tcp_and_sdp_side_by_side() {
+    let report = report("stream -n 500");
+    assert_eq!(report["sdp"]["receiver"]["bytes"], 500 * 128_000);
+    assert_eq!(report["sdp"]["kernel_tcp_bytes"], 0);
+    assert_eq!(report["tcp"]["receiver"]["bytes"], 500 * 128_000);
+}
+
+#[test]
+fn a_million_exchanges_over_sdp_have_no_byte_wrong() {
+    let fabric = Fabric::polling();
+    fabric.ok("up");
+    let report = crate::json(&fabric, "bench integrity --transport sdp -n 1000000 --json");
+    assert_eq!(report["sdp"]["exchanges"], 1_001_037);
+    assert_eq!(report["sdp"]["kernel_tcp_bytes"], 0);
+    for mode in ["bcopy_segments", "bzcopy_segments"] {
+        assert!(crate::counter(&fabric, mode) > 1_000_000, "{mode}");
+    }
 }
 
 #[test]
