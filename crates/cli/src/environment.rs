@@ -48,7 +48,12 @@ pub fn for_program(choices: &Choices) -> Result<Vec<Variable>> {
         (variables::NODE, choices.node.clone()),
         (variables::ADDR, choices.address.map(|address| address.to_string())),
         (variables::DEVICE, choices.devices.as_ref().map(|names| names.join(","))),
-        (variables::LINK, choices.link.map(|link| link.to_string())),
+        (variables::LINK, choices.wiring.link.map(|link| link.to_string())),
+        (
+            variables::CAPTURE,
+            choices.wiring.capture.as_ref().map(|path| path.display().to_string()),
+        ),
+        (variables::FAULTS, choices.wiring.faults.map(|faults| faults.to_string())),
         (variables::MODE, choices.sdp.as_ref().and_then(|sdp| Some(sdp.mode?.to_string()))),
         (variables::EAGER, choices.sdp.as_ref().filter(|sdp| sdp.eager).map(|_| "1".to_owned())),
         (variables::QUIET, choices.quiet.then(|| "1".to_owned())),

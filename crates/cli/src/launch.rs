@@ -26,7 +26,7 @@ pub fn on_fabric(mut command: Command, choices: &Choices) -> Result<()> {
         }
         Err(failure) => return Err(failure.into()),
     };
-    daemon.call(&Call::Check(choices.seat()))?;
+    daemon.take_seat(&Call::Check(choices.seat()), &[])?;
     if choices.require_traffic { require_traffic(command, daemon) } else { Err(exec(command)) }
 }
 

@@ -2,10 +2,12 @@
 
 use std::env;
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use softib_adapter::control::{
-    Location, SdpSettings, Seat, check_name, parse_address, parse_devices, parse_switch, variables,
+    Faults, Location, SdpSettings, Seat, Wiring, check_name, parse_address, parse_capture,
+    parse_devices, parse_switch, variables,
 };
 use softib_sdp::Mode;
 use softib_transport::Link;
@@ -34,16 +36,29 @@ impl FabricOption {
 }
 
 #[derive(clap::Args)]
-pub struct LinkOption {
+pub struct WiringOptions {
     /// Address ports by LID (ib), by IP-based GID (roce) or by either (any) [default: the fabric's,
     /// or any] [env: SOFTIB_LINK]
     #[arg(long, value_name = "any|ib|roce")]
     link: Option<Link>,
+
+    /// Send all traffic as packets, and write them to a pcap file [env: SOFTIB_CAPTURE]
+    #[arg(long, value_name = "FILE", value_parser = parse_capture)]
+    capture: Option<PathBuf>,
+
+    /// Send all traffic as packets, and harm them, as in
+    /// drop=1%,dup=0.1%,reorder=1%,corrupt=0.1%,delay=200us,seed=7 [env: SOFTIB_FAULTS]
+    #[arg(long, value_name = "SPEC")]
+    faults: Option<Faults>,
 }
 
-impl LinkOption {
-    pub fn resolve(self) -> Result<Option<Link>> {
-        or_variable(self.link, variables::LINK, str::parse)
+impl WiringOptions {
+    pub fn resolve(self) -> Result<Wiring> {
+        Ok(Wiring {
+            link: or_variable(self.link, variables::LINK, str::parse)?,
+            capture: or_variable(self.capture, variables::CAPTURE, parse_capture)?,
+            faults: or_variable(self.faults, variables::FAULTS, str::parse)?,
+        })
     }
 }
 
@@ -88,8 +103,8 @@ pub struct Options {
     #[arg(long, value_name = "NAME", value_parser = check_name)]
     node: Option<String>,
 
-    /// An IP address of the node's own, by which rdma_cm reaches it. No network interface needs to
-    /// have it [default: it shares this machine's] [env: SOFTIB_ADDR]
+    /// An IP address of the node's own, by which rdma_cm reaches it. With --link roce, and if this
+    /// machine has it, other hosts do too [default: it shares this machine's] [env: SOFTIB_ADDR]
     #[arg(long, value_name = "IP", value_parser = parse_address)]
     addr: Option<IpAddr>,
 
@@ -98,7 +113,7 @@ pub struct Options {
     device: Option<Devices>,
 
     #[command(flatten)]
-    link: LinkOption,
+    wiring: WiringOptions,
 
     /// Do not explain error completions on standard error [env: SOFTIB_QUIET]
     #[arg(long)]
@@ -120,7 +135,7 @@ impl Options {
             node: or_variable(self.node, variables::NODE, check_name)?,
             address: or_variable(self.addr, variables::ADDR, parse_address)?,
             devices: or_variable(self.device, variables::DEVICE, parse_devices)?,
-            link: self.link.resolve()?,
+            wiring: self.wiring.resolve()?,
             sdp: None,
             quiet: switch(self.quiet, variables::QUIET)?,
             require_traffic: switch(self.require_traffic, variables::REQUIRE_TRAFFIC)?,
@@ -134,7 +149,7 @@ pub struct Choices {
     pub node: Option<String>,
     pub address: Option<IpAddr>,
     pub devices: Option<Devices>,
-    pub link: Option<Link>,
+    pub wiring: Wiring,
     /// Set if libsdp is loaded.
     pub sdp: Option<SdpOptions>,
     pub quiet: bool,
@@ -149,7 +164,7 @@ impl Choices {
     }
 
     pub fn seat(&self) -> Seat {
-        Seat::new(self.node.clone(), self.address, self.link)
+        Seat::new(self.node.clone(), self.address, self.wiring.clone())
     }
 }
 

@@ -10,6 +10,7 @@ mod cm;
 mod deferred;
 mod detach;
 mod displaced;
+mod link;
 mod management;
 mod members;
 mod nodes;

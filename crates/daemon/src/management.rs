@@ -6,8 +6,12 @@ use std::time::{Duration, Instant};
 use softib_management::mad::{Address, Counters, Datagram, PortAddress};
 use softib_management::{Event, Manager, Time};
 use softib_transport::{Link, Port};
-use softib_wire::mad::GSI_QPN;
+use softib_wire::mad::{GSI_QKEY, GSI_QPN};
+use softib_wire::packet::{Header, Service};
+use softib_wire::{DEFAULT_PKEY, Psn};
 
+use crate::cm::{address_vector, path_between};
+use crate::link::Envelope;
 use crate::registry::Registry;
 use crate::timers::Timer;
 
@@ -19,11 +23,18 @@ pub struct Managers {
     /// Those that may have something to send or to report.
     busy: BTreeSet<usize>,
     origin: Instant,
+    /// Of the last MAD that went as a packet. Nobody checks it.
+    psn: Psn,
 }
 
 impl Default for Managers {
     fn default() -> Self {
-        Self { managers: BTreeMap::new(), busy: BTreeSet::new(), origin: Instant::now() }
+        Self {
+            managers: BTreeMap::new(),
+            busy: BTreeSet::new(),
+            origin: Instant::now(),
+            psn: Psn::default(),
+        }
     }
 }
 
@@ -105,13 +116,41 @@ impl Registry {
         }
     }
 
-    /// A MAD for no port, or for a program's own QP, is lost.
+    /// A MAD for no port is lost, and so is one for a program's own QP unless it goes as a packet.
     fn switch(&mut self, source: usize, datagram: &Datagram) {
-        let Datagram { qpn, peer, mad } = datagram;
-        let target = self.subnet.find(|port| address_of(port) == peer.port);
-        if let Some(target) = target.filter(|_| peer.qpn <= GSI_QPN) {
-            self.deliver_mad((source, *qpn), (target, peer.qpn), mad);
-        }
+        let (Datagram { qpn, peer, mad }, own) = (datagram, self.subnet.port(source));
+        let adapter = self.subnet.find(|port| address_of(port) == peer.port);
+        let target = match (adapter, peer.port) {
+            (Some(adapter), _) if self.link.carries_all() && !self.sdp.is_pairing() => {
+                self.subnet.port(adapter)
+            }
+            (Some(adapter), _) if peer.qpn <= GSI_QPN => {
+                return self.deliver_mad((source, *qpn), (adapter, peer.qpn), mad);
+            }
+            (None, PortAddress::Gid(gid, 0)) if own.is_networked => Port::remote(gid),
+            _ => return,
+        };
+        let destination = address_vector(&own, &path_between(&own, &target, 0));
+        let envelope = Envelope {
+            source: own,
+            source_qpn: *qpn,
+            destination,
+            is_local: adapter.is_some(),
+            adapter,
+        };
+        self.managers.psn = self.managers.psn.advance(1);
+        let header = Header {
+            service: Service::Ud,
+            first: true,
+            last: true,
+            pkey: DEFAULT_PKEY,
+            dest_qpn: peer.qpn,
+            psn: self.managers.psn,
+            qkey: GSI_QKEY,
+            source_qpn: *qpn,
+            ..Header::default()
+        };
+        self.link.send(&envelope, header, mad);
     }
 
     pub fn manager_timeout(&mut self, adapter: usize) {

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use softib_adapter::control::{AdapterInfo, Failure};
 use softib_transport::{Link, Port, limits};
-use softib_wire::{Gid, MULTICAST_LIDS};
+use softib_wire::{Gid, MULTICAST_LIDS, Mtu};
 
 use crate::allocation::check_limit;
 use crate::sysfs::{self, AdapterView};
@@ -23,49 +24,45 @@ pub struct Adapter {
 pub struct Subnet {
     pub link: Link,
     pub adapters: Vec<Adapter>,
-    /// Of the nodes that have one of their own.
-    addresses: BTreeMap<String, IpAddr>,
+    /// Of the nodes that have one of their own, with whether they have UDP port 4791 there.
+    addresses: BTreeMap<String, (IpAddr, bool)>,
     /// The lists of adapters for which a sysfs tree has been written.
     views: Vec<Vec<usize>>,
 }
 
 impl Subnet {
-    /// True if that is a change, which unplugs all adapters.
-    pub fn set_link(&mut self, link: Link) -> bool {
-        let changed = std::mem::replace(&mut self.link, link) != link;
-        if changed {
-            self.adapters.clear();
-            self.views.iter_mut().for_each(Vec::clear);
-        }
-        changed
+    /// Unplugs all adapters.
+    pub fn set_link(&mut self, link: Link) {
+        self.link = link;
+        self.adapters.clear();
+        self.addresses.clear();
+        self.views.iter_mut().for_each(Vec::clear);
     }
 
-    /// The node that had the address loses it. Neither is in use, if this changes anything.
-    pub fn set_address(&mut self, node: &str, address: Option<IpAddr>) {
-        if self.address_of(node) == address {
-            return;
-        }
-        if let Some(holder) = address.and_then(|address| self.node_with(address)).map(str::to_owned)
-        {
+    /// The node that had the address loses it. Neither is in use.
+    pub fn set_address(&mut self, node: &str, address: Option<(IpAddr, bool)>) {
+        let holder = address.and_then(|(address, _)| self.node_with(address));
+        if let Some(holder) = holder.filter(|holder| *holder != node).map(str::to_owned) {
             self.set_address(&holder, None);
         }
         self.addresses.remove(node);
         self.addresses.extend(address.map(|address| (node.to_owned(), address)));
-        let (ip_gid, interface) = self.interface_of(node).unzip();
-        for (index, adapter) in self.adapters.iter_mut().enumerate() {
-            if adapter.node == node {
-                (adapter.info.port.ip_gid, adapter.info.interface) = (ip_gid, interface.clone());
+        for index in 0..self.adapters.len() {
+            let known = &self.adapters[index];
+            let info = (known.node == node).then(|| self.plugged_in(node, known.info.clone()));
+            if let Some(info) = info.filter(|info| *info != known.info) {
+                self.adapters[index].info = info;
                 self.views.iter_mut().filter(|view| view.contains(&index)).for_each(Vec::clear);
             }
         }
     }
 
     pub fn address_of(&self, node: &str) -> Option<IpAddr> {
-        self.addresses.get(node).copied()
+        self.addresses.get(node).map(|(address, _)| *address)
     }
 
     pub fn node_with(&self, address: IpAddr) -> Option<&str> {
-        self.addresses.iter().find(|(_, own)| **own == address).map(|(node, _)| node.as_str())
+        self.addresses.iter().find(|(_, own)| own.0 == address).map(|(node, _)| node.as_str())
     }
 
     pub fn port(&self, adapter: usize) -> Port {
@@ -80,13 +77,25 @@ impl Subnet {
         self.adapters.iter().position(|adapter| adapter.node == node)
     }
 
-    /// The IP-based GID of a node's adapters, and the name and index of its network interface.
-    fn interface_of(&self, node: &str) -> Option<(Gid, (String, u32))> {
-        (self.link != Link::Ib).then(|| {
-            let own = self.address_of(node);
-            let (address, interface) = interface_with(own);
-            (Gid::from_ip(own.unwrap_or(address)), interface)
-        })
+    /// Gives an adapter what it has from its node's network interface.
+    fn plugged_in(&self, node: &str, info: AdapterInfo) -> AdapterInfo {
+        if self.link == Link::Ib {
+            return info;
+        }
+        let (own, is_networked) = self.addresses.get(node).copied().unzip();
+        let ((address, interface), is_networked) =
+            (interface_with(own), is_networked == Some(true));
+        let mtu = is_networked
+            .then(|| mtu_of(&interface.0))
+            .flatten()
+            .map_or(limits::PORT_MTU, Mtu::within);
+        let port = Port {
+            ip_gid: Some(Gid::from_ip(own.unwrap_or(address))),
+            mtu,
+            is_networked,
+            ..info.port
+        };
+        AdapterInfo { port, interface: Some(interface), ..info }
     }
 
     /// The index of a node's adapter, which is plugged in if it is new.
@@ -111,14 +120,16 @@ impl Subnet {
             .cycle()
             .skip((hash >> 40) as usize % lids.len())
             .find(|lid| ports().all(|port| port.lid != *lid));
-        let (ip_gid, interface) = self.interface_of(node).unzip();
         let port = Port {
             link: self.link,
             guid: guid.unwrap_or_default(),
             lid: lid.filter(|_| self.link != Link::Roce).unwrap_or(0),
-            ip_gid,
+            ip_gid: None,
+            mtu: limits::PORT_MTU,
+            is_networked: false,
         };
-        let info = AdapterInfo { name: name.to_owned(), port, interface };
+        let info =
+            self.plugged_in(node, AdapterInfo { name: name.to_owned(), port, interface: None });
         self.adapters.push(Adapter { node: node.to_owned(), info });
         Ok(self.adapters.len() - 1)
     }
@@ -175,9 +186,29 @@ fn interface_with(address: Option<IpAddr>) -> (IpAddr, (String, u32)) {
     let all = if_addrs::get_if_addrs().unwrap_or_default();
     let usable =
         |one: &&if_addrs::Interface| one.ip().is_ipv4() && !one.is_loopback() && one.is_oper_up();
-    let found = all.iter().find(|one| Some(one.ip()) == address).or(all.iter().find(usable));
+    let has_it = |one: &&if_addrs::Interface| {
+        address.is_some_and(|address| {
+            address == one.ip() || (address.is_loopback() && one.is_loopback())
+        })
+    };
+    let found = all.iter().find(has_it).or(all.iter().find(usable));
     let found = found.and_then(|one| Some((one.ip(), (one.name.clone(), one.index?))));
     found.unwrap_or_else(|| (Ipv4Addr::LOCALHOST.into(), ("lo".to_owned(), 1)))
+}
+
+/// Not from /sys, which may be another network namespace's.
+fn mtu_of(interface: &str) -> Option<u32> {
+    let socket = std::os::unix::net::UnixDatagram::unbound().ok()?;
+    // SAFETY: zeroes are a request, the name keeps its last one, and the kernel fills in the MTU.
+    unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        request.ifr_name[..libc::IFNAMSIZ - 1]
+            .iter_mut()
+            .zip(interface.bytes())
+            .for_each(|(to, byte)| *to = byte as _);
+        (libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU, &mut request) == 0)
+            .then_some(request.ifr_ifru.ifru_mtu as u32)
+    }
 }
 
 /// Unlike the standard library's hashes, it is the same in every release.

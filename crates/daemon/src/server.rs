@@ -32,8 +32,8 @@ struct Client {
     socket: OwnedFd,
     pid: i32,
     member: Option<MemberId>,
-    /// The network namespace whose SDP memory it uses.
-    namespace: Option<u64>,
+    /// The network namespace whose SDP memory it uses, and its node.
+    sockets: Option<(u64, String)>,
     runs: Vec<u64>,
 }
 
@@ -64,8 +64,8 @@ impl Server {
     }
 
     pub fn new(home: &Path, listener: OwnedFd, signals: OwnedFd) -> io::Result<Self> {
-        let registry = Registry::new(home)?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let registry = Registry::new(home, epoll.try_clone()?)?;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
         for (source, token) in
             [(&listener, LISTENER), (&signals, SIGNALS), (&registry.cm.drained, DRAINED)]
@@ -128,6 +128,7 @@ impl Server {
                     TIMER => self.timer_set_for = None,
                     DRAINED => self.registry.cm.refill_channels(),
                     SDP_DOORBELL => self.registry.plan_sdp_sweep(),
+                    crate::link::TOKEN => self.registry.receive_packets(),
                     SIGNALS => self.stopping = true,
                     token => {
                         self.serve(token);
@@ -186,7 +187,7 @@ impl Server {
         )?;
         self.clients.insert(
             self.last_token,
-            Client { socket, pid: peer.pid, member: None, namespace: None, runs: Vec::new() },
+            Client { socket, pid: peer.pid, member: None, sockets: None, runs: Vec::new() },
         );
         Ok(())
     }
@@ -209,8 +210,8 @@ impl Server {
         if let Some(member) = client.member {
             self.registry.remove_member(member);
         }
-        if let Some(namespace) = client.namespace {
-            self.registry.count_sdp_client(namespace, client.pid, false);
+        if let Some((namespace, node)) = client.sockets {
+            self.registry.remove_sdp_client(namespace, client.pid, &node);
         }
         self.registry.runs.retain(|run, _| !client.runs.contains(run));
         self.idle_since = Instant::now();
@@ -230,28 +231,26 @@ impl Server {
             (Call::WriteSdpFile(file), _) => {
                 registry.write_sdp_file(file).map(|()| Reply::Done)?.into()
             }
-            (Call::AttachSdp { namespace }, _) if client.namespace.is_none() => {
+            (Call::AttachSdp { namespace, seat }, _) if client.sockets.is_none() => {
                 let sender = message.descriptors.pop().ok_or(rustix::io::Errno::MFILE)?;
-                let answer = registry.attach_sdp(namespace, client.pid, sender)?;
-                client.namespace = Some(namespace);
+                registry.take_seat(&seat, false)?;
+                let answer = registry.attach_sdp(namespace, sender)?;
+                registry.add_sdp_client(namespace, client.pid, &seat.node);
+                client.sockets = Some((namespace, seat.node));
                 answer
             }
             (Call::Sdp(call), _) => {
                 let namespace = registry.sdp_namespace(&call)?;
                 // A forked child has the memory already, and only opens a connection of its own.
-                if client.namespace.is_none() {
-                    client.namespace = Some(namespace);
-                    registry.count_sdp_client(namespace, client.pid, true);
+                if client.sockets.is_none() {
+                    client.sockets = Some((namespace, call.node.clone()));
+                    registry.add_sdp_client(namespace, client.pid, &call.node);
                 }
                 registry.answer_sdp(namespace, client.pid, call)?.into()
             }
-            (Call::Check(seat), _) => {
-                registry.check_link(seat.link)?;
-                registry.check_address(&seat)?;
-                Reply::Done.into()
-            }
-            (Call::Up { link }, _) => {
-                registry.adopt_link(link)?;
+            (Call::Check(seat), _) => registry.take_seat(&seat, true).map(|()| Reply::Done)?.into(),
+            (Call::Up(wiring), _) => {
+                registry.adopt_wiring(&wiring, true)?;
                 registry.kept_up = true;
                 Reply::Done.into()
             }

@@ -27,6 +27,14 @@ impl Registry {
             daemon_pid: std::process::id() as i32,
             link: self.subnet.link,
             kept_up: self.kept_up,
+            capture: self.link.capture.as_ref().map(|capture| capture.path.display().to_string()),
+            capture_error: self
+                .link
+                .capture
+                .as_ref()
+                .and_then(|capture| Some(capture.error.as_ref()?.to_string())),
+            faults: self.link.faults().map(|faults| faults.to_string()),
+            packets: self.link.counters,
             reserved_bytes: self.heap.reserved,
             adapters: self.adapter_statuses(),
             processes: self.process_statuses(),
@@ -52,6 +60,8 @@ impl Registry {
                     .filter_map(|index| Some(port.gid(index)?.to_string()))
                     .collect(),
                 addr: self.subnet.address_of(&adapter.node).map(|address| address.to_string()),
+                networked: port.is_networked,
+                mtu: port.mtu.bytes(),
                 mads: self.managers.counters(index),
             }
         });

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
+use softib_wire::Gid;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Timer {
@@ -19,6 +20,12 @@ pub enum Timer {
     Backlog,
     /// Retry MADs and end timewaits on this adapter.
     Manager(usize),
+    /// Carry the packets that are due.
+    Packets,
+    /// Let the QPs go on that wait for their share of the way to this host.
+    Share(Gid),
+    /// Close the sockets of nodes that have no program left.
+    Sockets,
     SdpSweep,
     Reclaim,
     /// Give the heap that a burst of objects left back to the system.

@@ -93,8 +93,10 @@ impl Attachment {
         let Some(mut control) = connection.map(with_patience).transpose()? else { return Ok(None) };
         let namespace = rustix::fs::stat("/proc/thread-self/ns/net")?.st_ino;
         let sender = datagram_socket()?;
-        let (_, descriptors) =
-            control.0.exchange(&Call::AttachSdp { namespace }, &[sender.as_fd()])?;
+        let (_, descriptors) = control.0.take_seat(
+            &Call::AttachSdp { namespace, seat: settings.seat.clone() },
+            &[sender.as_fd()],
+        )?;
         let [file, doorbell, connections, listeners] =
             <[OwnedFd; 4]>::try_from(descriptors).map_err(|_| rustix::io::Errno::MFILE)?;
         let attachment = Self {

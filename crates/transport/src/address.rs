@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use softib_wire::{DEFAULT_PKEY, Gid};
+use softib_wire::{DEFAULT_PKEY, Gid, Mtu};
 
 use crate::ModifyError;
 
@@ -85,11 +85,20 @@ pub struct Port {
     pub lid: u16,
     /// GID 1, which a plain InfiniBand port lacks.
     pub ip_gid: Option<Gid>,
+    pub mtu: Mtu,
+    /// It has UDP port 4791 at that GID's address, and so reaches other hosts.
+    pub is_networked: bool,
 }
 
 impl Port {
     pub const NUMBER: u8 = 1;
     pub const GID_TABLE_LENGTH: u32 = 8;
+
+    /// All that is known of another host's.
+    pub fn remote(gid: Gid) -> Self {
+        let mtu = crate::limits::PORT_MTU;
+        Self { link: Link::Roce, guid: 0, lid: 0, ip_gid: Some(gid), mtu, is_networked: true }
+    }
 
     /// `None` for an empty entry, and beyond the table.
     pub fn gid(&self, index: u32) -> Option<Gid> {

@@ -30,6 +30,8 @@ pub enum LocalFault {
         "bad response: this QP's path MTU is {own}, but the peer answered the READ with its own, {peer}"
     )]
     ResponseMtu { own: u32, peer: u32 },
+    #[error("bad response: the peer's answer does not fit the request")]
+    Response,
     #[error("general error: the request was overwritten in shared memory")]
     Corrupt,
 }
@@ -70,6 +72,8 @@ pub enum Refusal {
     Mtu { requester: u32, responder: u32 },
     #[error("the WRITE is longer than the {0} bytes that it announced")]
     BeyondAnnouncedLength(u32),
+    #[error("a packet does not fit into its message")]
+    Disorder,
     #[error("{0}")]
     RemoteKey(KeyFault),
     #[error("the key cannot be invalidated: {0}")]
@@ -121,7 +125,9 @@ impl Fault {
             }
             Self::Local(LocalFault::Key(_) | LocalFault::Memory) => Status::LocalProtection,
             Self::Local(LocalFault::Window(_)) => Status::WindowBind,
-            Self::Local(LocalFault::ResponseMtu { .. }) => Status::BadResponse,
+            Self::Local(LocalFault::ResponseMtu { .. } | LocalFault::Response) => {
+                Status::BadResponse
+            }
             Self::Local(LocalFault::Corrupt) => Status::General,
             _ if requester != QpType::Rc => Status::Success,
             Self::Unanswered(_) => Status::RetriesExhausted,

@@ -12,6 +12,7 @@ mod fault;
 mod keys;
 pub mod limits;
 mod modify;
+pub mod packets;
 mod qp;
 mod request;
 mod responder;

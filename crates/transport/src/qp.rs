@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use softib_wire::{Mtu, Psn};
 
-use crate::{Access, AddressVector, KeyUser, Port, limits};
+use crate::{Access, AddressVector, KeyUser, Port};
 
 /// The discriminants are those of the verbs interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -119,7 +119,7 @@ impl QueuePair {
 
     #[inline]
     pub fn mtu(&self) -> Mtu {
-        if self.qp_type == QpType::Ud { limits::PORT_MTU } else { self.attributes.path_mtu }
+        if self.qp_type == QpType::Ud { self.port.mtu } else { self.attributes.path_mtu }
     }
 
     pub fn pkey(&self) -> u16 {

@@ -39,6 +39,10 @@ impl Gid {
         Ipv6Addr::from(self.0).to_ipv4_mapped()
     }
 
+    pub fn to_ip(self) -> IpAddr {
+        Ipv6Addr::from(self.0).to_canonical()
+    }
+
     pub fn is_multicast(self) -> bool {
         self.0[0] == 0xff || self.to_ipv4().is_some_and(|address| address.is_multicast())
     }

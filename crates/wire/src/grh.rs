@@ -28,14 +28,23 @@ impl Grh {
     /// The header of a datagram with `payload` bytes after its DETH, immediate data included.
     pub fn emit(&self, payload: u16, roce: bool) -> [u8; GRH_LENGTH] {
         let udp = if roce { UDP_LENGTH } else { 0 };
-        let following = payload.next_multiple_of(4) + DATAGRAM_OVERHEAD + udp;
+        self.emit_before(payload.next_multiple_of(4) + DATAGRAM_OVERHEAD + udp, roce.then_some(0))
+    }
+
+    pub fn is_ipv4(&self) -> bool {
+        self.source.to_ipv4().and(self.destination.to_ipv4()).is_some()
+    }
+
+    /// The header of `following` bytes. On RoCE it has an `id`, which only IPv4 uses.
+    pub(crate) fn emit_before(&self, following: u16, id: Option<u16>) -> [u8; GRH_LENGTH] {
         let mut bytes = [0; GRH_LENGTH];
-        if let (true, Some(source), Some(destination)) =
-            (roce, self.source.to_ipv4(), self.destination.to_ipv4())
+        if let (Some(id), Some(source), Some(destination)) =
+            (id, self.source.to_ipv4(), self.destination.to_ipv4())
         {
             let header = &mut bytes[GRH_LENGTH - IPV4_LENGTH..];
             header[..2].copy_from_slice(&[0x45, self.traffic_class]);
             header[2..4].copy_from_slice(&(following + IPV4_LENGTH as u16).to_be_bytes());
+            header[4..6].copy_from_slice(&id.to_be_bytes());
             header[6..10].copy_from_slice(&[DONT_FRAGMENT, 0, self.hop_limit, NEXT_HEADER_UDP]);
             header[12..16].copy_from_slice(&source.octets());
             header[16..].copy_from_slice(&destination.octets());
@@ -46,7 +55,7 @@ impl Grh {
         let first = 6 << 28 | u32::from(self.traffic_class) << 20 | self.flow_label & 0xf_ffff;
         bytes[..4].copy_from_slice(&first.to_be_bytes());
         bytes[4..6].copy_from_slice(&following.to_be_bytes());
-        bytes[6] = if roce { NEXT_HEADER_UDP } else { NEXT_HEADER_BTH };
+        bytes[6] = if id.is_some() { NEXT_HEADER_UDP } else { NEXT_HEADER_BTH };
         bytes[7] = self.hop_limit;
         bytes[8..24].copy_from_slice(&self.source.0);
         bytes[24..].copy_from_slice(&self.destination.0);
@@ -78,7 +87,8 @@ impl Grh {
     }
 }
 
-fn internet_checksum(bytes: &[u8]) -> u16 {
+/// Of an even number of bytes, up to 128 KiB.
+pub fn internet_checksum(bytes: &[u8]) -> u16 {
     let words = bytes.as_chunks::<2>().0.iter().map(|pair| u32::from(u16::from_be_bytes(*pair)));
     let sum: u32 = words.sum();
     let folded = (sum & 0xffff) + (sum >> 16);

@@ -8,16 +8,20 @@ mod layout;
 pub mod cm;
 mod gid;
 mod grh;
+pub mod icrc;
 pub mod mad;
 mod mtu;
+mod network;
+pub mod packet;
 mod psn;
 pub mod sdp;
 mod service;
 
 pub use gid::Gid;
-pub use grh::{GRH_LENGTH, Grh};
+pub use grh::{GRH_LENGTH, Grh, internet_checksum};
 pub use layout::Padded;
 pub use mtu::Mtu;
+pub use network::{ICRC_LENGTH, Network, ROCE_PORT};
 pub use psn::Psn;
 pub use service::{Endpoint, Host, IpHeader, PortSpace};
 

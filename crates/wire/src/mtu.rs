@@ -19,6 +19,11 @@ impl Mtu {
         Self::ALL.into_iter().find(|mtu| *mtu as u32 == code)
     }
 
+    /// The largest whose RoCEv2 packets fit an interface, with the room for headers that Linux leaves.
+    pub fn within(interface: u32) -> Self {
+        Self::ALL.into_iter().rfind(|mtu| mtu.bytes() + 96 <= interface).unwrap_or_default()
+    }
+
     #[inline]
     pub const fn bytes(self) -> u32 {
         128 << self as u32

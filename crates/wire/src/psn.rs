@@ -23,6 +23,22 @@ impl Psn {
     pub const fn advance(self, packets: u32) -> Self {
         Self::new(self.0.wrapping_add(packets))
     }
+
+    #[must_use]
+    pub const fn previous(self) -> Self {
+        self.advance(u32::MAX)
+    }
+
+    /// How many packets it takes to get here from `earlier`.
+    #[inline]
+    pub const fn since(self, earlier: Self) -> u32 {
+        Self::new(self.0.wrapping_sub(earlier.0)).0
+    }
+
+    /// Half of all numbers are before any one.
+    pub const fn is_before(self, other: Self) -> bool {
+        self.since(other) >= 1 << 23
+    }
 }
 
 impl fmt::Display for Psn {

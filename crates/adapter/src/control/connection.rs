@@ -18,6 +18,7 @@ use super::{Call, FabricStatus, Failure, Location, Message, Reply, greeting, rec
 pub const DAEMON_SUBCOMMAND: &str = "daemon";
 /// Polls, of about 0.3 us: enough for a daemon that sleeps to wake and answer.
 const SPIN: u32 = 300;
+const PORT_PATIENCE: Duration = Duration::from_secs(1);
 const START_LIMIT: Duration = Duration::from_secs(30);
 
 pub struct Connection {
@@ -91,6 +92,25 @@ impl Connection {
 
     pub fn call(&mut self, call: &Call) -> Result<Reply, Failure> {
         self.exchange(call, &[]).map(|(reply, _)| reply)
+    }
+
+    /// For a call that may need UDP port 4791, which a fabric keeps for a moment after its last program.
+    pub fn take_seat(
+        &mut self,
+        call: &Call,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> Result<(Reply, Vec<OwnedFd>), Failure> {
+        let started = Instant::now();
+        loop {
+            match self.exchange(call, descriptors) {
+                Err(failure)
+                    if failure.errno == libc::EADDRINUSE && started.elapsed() < PORT_PATIENCE =>
+                {
+                    std::thread::sleep(PORT_PATIENCE / 50);
+                }
+                outcome => return outcome,
+            }
+        }
     }
 
     pub fn exchange(

@@ -8,7 +8,7 @@ use softib_transport::{
 };
 use softib_wire::Gid;
 
-use super::{IdHandle, IdRequest, IdRoute, NewId, SdpCall, SdpFile, SdpQuery, Seat};
+use super::{IdHandle, IdRequest, IdRoute, NewId, SdpCall, SdpFile, SdpQuery, Seat, Wiring};
 use crate::fabric::{Capacities, MemberId, ReceivePlace};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -22,7 +22,7 @@ pub struct Hello {
     pub cookie: u64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AdapterInfo {
     pub name: String,
     pub port: Port,
@@ -99,11 +99,9 @@ pub enum Call {
     /// Answered with a descriptor that holds a [`FabricStatus`](super::FabricStatus).
     Status,
     /// Keeps the daemon running until [`Call::Down`].
-    Up {
-        link: Option<Link>,
-    },
+    Up(Wiring),
     Down,
-    /// Whether a program could join there.
+    /// Prepares the fabric for a program that is about to join there, or says why it could not.
     Check(Seat),
     /// How many requests have completed in this run's processes, since the first such call.
     Traffic {
@@ -116,6 +114,7 @@ pub enum Call {
     /// doorbell, and the registries of connections and of listeners.
     AttachSdp {
         namespace: u64,
+        seat: Seat,
     },
     Sdp(SdpCall),
     QuerySdp(SdpQuery),

@@ -2,6 +2,7 @@
 
 mod cm;
 mod connection;
+mod faults;
 mod location;
 mod messages;
 mod sdp;
@@ -13,6 +14,7 @@ pub use cm::{
     Detail, IdHandle, IdOption, IdRequest, IdRoute, NewId, Notice, NoticeKind, Offer, Place,
 };
 pub use connection::{Connection, DAEMON_SUBCOMMAND};
+pub use faults::{Faults, Rate};
 pub use location::Location;
 pub use messages::{
     AdapterInfo, Call, CqRequest, Failure, Hello, Move, QpRequest, Registration, Reply, Welcome,
@@ -22,10 +24,11 @@ pub use sdp::{
     RELAY_SUBCOMMAND, SdpCall, SdpFile, SdpQuery, SdpRequest, SdpSettings, sdp_report_path,
 };
 pub use settings::{
-    EXECUTABLE_MARK, EXECUTABLE_ROOM, Seat, Settings, check_name, parse_address, parse_devices,
-    parse_switch, variables,
+    EXECUTABLE_MARK, EXECUTABLE_ROOM, Seat, Settings, Wiring, check_name, parse_address,
+    parse_capture, parse_devices, parse_switch, variables,
 };
 pub use socket::{Message, greeting, receive, send};
 pub use status::{
-    AdapterStatus, ConnectionStatus, FabricStatus, IdStatus, ProcessStatus, QpStatus, SocketStatus,
+    AdapterStatus, ConnectionStatus, FabricStatus, IdStatus, PacketCounters, ProcessStatus,
+    QpStatus, SocketStatus,
 };

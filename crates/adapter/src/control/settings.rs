@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use softib_transport::Link;
 
-use super::{Failure, Location};
+use super::{Failure, Faults, Location};
 
 pub mod variables {
     pub const FABRIC: &str = "SOFTIB_FABRIC";
@@ -15,6 +15,8 @@ pub mod variables {
     pub const DEVICE: &str = "SOFTIB_DEVICE";
     pub const LINK: &str = "SOFTIB_LINK";
     pub const ADDR: &str = "SOFTIB_ADDR";
+    pub const CAPTURE: &str = "SOFTIB_CAPTURE";
+    pub const FAULTS: &str = "SOFTIB_FAULTS";
     pub const MODE: &str = "SOFTIB_MODE";
     pub const EAGER: &str = "SOFTIB_EAGER";
     pub const QUIET: &str = "SOFTIB_QUIET";
@@ -54,14 +56,22 @@ const LONGEST_NAME: usize = 63;
 pub struct Seat {
     pub node: String,
     pub address: Option<IpAddr>,
+    pub wiring: Wiring,
+}
+
+/// The part of that which holds for the whole fabric.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Wiring {
     pub link: Option<Link>,
+    pub capture: Option<PathBuf>,
+    pub faults: Option<Faults>,
 }
 
 impl Seat {
     /// An address that comes with no node's name is the name too.
-    pub fn new(node: Option<String>, address: Option<IpAddr>, link: Option<Link>) -> Self {
+    pub fn new(node: Option<String>, address: Option<IpAddr>, wiring: Wiring) -> Self {
         let node = node.or(address.map(|address| address.to_string()));
-        Self { node: node.unwrap_or_else(|| Settings::DEFAULT_NODE.into()), address, link }
+        Self { node: node.unwrap_or_else(|| Settings::DEFAULT_NODE.into()), address, wiring }
     }
 }
 
@@ -105,7 +115,11 @@ impl Settings {
             seat: Seat::new(
                 optional(variables::NODE, check_name)?,
                 optional(variables::ADDR, parse_address)?,
-                optional(variables::LINK, str::parse)?,
+                Wiring {
+                    link: optional(variables::LINK, str::parse)?,
+                    capture: optional(variables::CAPTURE, parse_capture)?,
+                    faults: optional(variables::FAULTS, str::parse)?,
+                },
             ),
             devices: parse(variables::DEVICE, Self::DEFAULT_DEVICE, parse_devices)?,
             quiet: parse(variables::QUIET, "0", parse_switch)?,
@@ -154,6 +168,16 @@ pub fn parse_address(text: &str) -> Result<IpAddr, String> {
         true => Err(format!("{address} cannot be one node's address")),
         false => Ok(address),
     }
+}
+
+/// The daemon has another working directory.
+pub fn parse_capture(text: &str) -> Result<PathBuf, String> {
+    let path =
+        std::path::absolute(text).map_err(|error| format!("{text:?} is not a path: {error}"))?;
+    path.to_str()
+        .is_some()
+        .then_some(path)
+        .ok_or_else(|| "its directory's name is not UTF-8".into())
 }
 
 pub fn parse_switch(text: &str) -> Result<bool, String> {

@@ -11,6 +11,11 @@ pub struct FabricStatus {
     pub link: Link,
     /// Started by `softib up`, so it stays until `softib down`.
     pub kept_up: bool,
+    pub capture: Option<String>,
+    /// Why the capture ends early.
+    pub capture_error: Option<String>,
+    pub faults: Option<String>,
+    pub packets: PacketCounters,
     /// What queues have reserved of the shared memory; only touched pages take real memory.
     pub reserved_bytes: u64,
     pub adapters: Vec<AdapterStatus>,
@@ -34,7 +39,37 @@ pub struct AdapterStatus {
     pub gids: Vec<String>,
     /// Its node's own address.
     pub addr: Option<String>,
+    /// It has UDP port 4791 there.
+    pub networked: bool,
+    pub mtu: u32,
     pub mads: Counters,
+}
+
+/// Of the packet link, for the whole fabric.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct PacketCounters {
+    pub sent: u64,
+    pub repeated: u64,
+    /// The kernel would not take them.
+    pub unsent: u64,
+    pub received: u64,
+    /// Or too short to have one.
+    pub bad_icrc: u64,
+    pub malformed: u64,
+    /// For no QP that could take them.
+    pub unmatched: u64,
+    pub wrong_partition: u64,
+    pub wrong_source: u64,
+    /// A Q_Key or an R_Key.
+    pub wrong_key: u64,
+    pub out_of_sequence: u64,
+    pub duplicate: u64,
+    pub not_ready: u64,
+    pub refused: u64,
+    pub injected_drops: u64,
+    pub injected_duplicates: u64,
+    pub injected_reorders: u64,
+    pub injected_corruptions: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

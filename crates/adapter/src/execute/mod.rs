@@ -70,6 +70,8 @@ pub enum Chore {
     Invalidate,
     /// The whole request: it binds, invalidates, multicasts or is a MAD.
     Perform,
+    /// Send it over the packet link.
+    Packets,
     /// Copy where this process cannot.
     Reach,
 }
@@ -230,6 +232,9 @@ impl Executor {
         let mut spans = Spans::new();
         let length = qp.check_buffers(request.opcode, request.flags, list, keys, &mut spans)?;
         keys.forget();
+        if self.own.config.by_packets {
+            return Err(Halt::Needs(Chore::Packets));
+        }
         let route = match &mut self.route {
             Some(route) if route.serves(qp.qp_type, request) => route,
             stale => {

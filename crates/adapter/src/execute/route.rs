@@ -75,6 +75,14 @@ impl Route {
             destination,
         };
         let (config, version) = fabric.qp_config(qpn).ok_or(Halt::Wait(Wait::Change))?;
+        let is_here = config.is_some_and(|config| config.qp.port.answers_to(&destination));
+        if qp.qp_type == QpType::Ud
+            && qp.port.is_networked
+            && !is_here
+            && !destination.is_multicast()
+        {
+            return Err(Halt::Needs(Chore::Packets));
+        }
         let config = config.ok_or(Silence::NoSuchQp)?;
         config.qp.check_path(&origin)?;
         if config.awaits_first_packet {

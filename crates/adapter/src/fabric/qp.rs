@@ -33,6 +33,8 @@ pub struct QpConfig {
     pub has_srq: bool,
     /// In RTR, and the first packet is yet to raise its event.
     pub awaits_first_packet: bool,
+    /// Its requests take the packet link, and so are the daemon's.
+    pub by_packets: bool,
 }
 
 /// Why a QP failed, in words, for its owner to print.
@@ -197,7 +199,7 @@ mod tests {
             ..QpAttributes::default()
         };
         let port =
-            Port { link: Link::Any, guid: u64::MAX, lid: u16::MAX, ip_gid: Some(Gid::default()) };
+            Port { link: Link::Any, guid: u64::MAX, lid: u16::MAX, ..Port::remote(Gid::default()) };
         let large = u32::MAX;
         let config = QpConfig {
             qp: QueuePair {
@@ -222,6 +224,7 @@ mod tests {
             expected_psn: softib_shm::ARENA_BYTES,
             has_srq: true,
             awaits_first_packet: true,
+            by_packets: true,
         };
         let record = Published::<23>::default();
         crate::fabric::publish(&record, Some(&config));

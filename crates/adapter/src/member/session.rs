@@ -58,7 +58,7 @@ impl Session {
         let memory = PeerMemory::open_own().map_err(|error| {
             Failure::new(libc::ENODEV, format!("cannot open /proc/self/mem: {error}"))
         })?;
-        let (reply, descriptors) = control.exchange(&Call::Join(hello), &[memory.as_fd()])?;
+        let (reply, descriptors) = control.take_seat(&Call::Join(hello), &[memory.as_fd()])?;
         let Reply::Welcome(welcome) = reply else { return Err(Failure::unexpected(&reply)) };
         let [arena, doorbell] =
             <[OwnedFd; 2]>::try_from(descriptors).map_err(|_| rustix::io::Errno::MFILE)?;

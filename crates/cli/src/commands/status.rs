@@ -54,6 +54,7 @@ fn describe(fabric: &str, mut status: FabricStatus) -> String {
     [
         format!("Fabric {fabric} runs until {until}.\n"),
         format!("Link {link}, daemon pid {daemon_pid}, {reserved} MiB reserved.\n"),
+        packet_link(&status),
         table("adapters", ADAPTER_HEADING, status.adapters.iter().map(adapter_row)),
         table("processes", PROCESS_HEADING, status.processes.iter().map(process_row)),
         table("QPs", QP_HEADING, status.qps.iter().map(qp_row)),
@@ -63,6 +64,29 @@ fn describe(fabric: &str, mut status: FabricStatus) -> String {
         table("errors", "QP\tERROR", errors),
     ]
     .concat()
+}
+
+/// Nothing if it is not in use.
+fn packet_link(status: &FabricStatus) -> String {
+    let networked = status.adapters.iter().filter(|adapter| adapter.networked);
+    let ports = networked.map(|adapter| {
+        format!(
+            "{} is on UDP port 4791, with MTU {}",
+            adapter.addr.as_deref().unwrap_or(""),
+            adapter.mtu
+        )
+    });
+    let counters = serde_json::json!(status.packets);
+    let counters = counters.as_object().into_iter().flatten().filter(|(_, count)| **count != 0);
+    let counters: Vec<_> =
+        counters.map(|(name, count)| format!("{count} {}", name.replace('_', " "))).collect();
+    let lines = [
+        status.capture.as_ref().map(|path| format!("Capturing to {}", escape(path))),
+        status.capture_error.as_ref().map(|error| format!("The capture has ended early: {error}")),
+        status.faults.as_ref().map(|faults| format!("Faults: {faults}")),
+        (!counters.is_empty()).then(|| format!("Packets: {}", counters.join(", "))),
+    ];
+    ports.chain(lines.into_iter().flatten()).map(|line| line + ".\n").collect()
 }
 
 /// Nothing if there are no rows.
@@ -79,7 +103,7 @@ fn table(what: &str, heading: &str, mut rows: impl Iterator<Item = String>) -> S
 const ADAPTER_HEADING: &str = "NODE\tDEVICE\tGUID\tLID\tADDR\tMADS IN\tMALFORMED\tGIDS";
 
 fn adapter_row(adapter: &AdapterStatus) -> String {
-    let AdapterStatus { node, device, guid, lid, gids, addr, mads } = adapter;
+    let AdapterStatus { node, device, guid, lid, gids, addr, mads, .. } = adapter;
     let (node, device, addr) = (escape(node), escape(device), addr.as_deref().unwrap_or("-"));
     let (received, malformed, gids) = (mads.received, mads.malformed, gids.join(" "));
     format!("{node}\t{device}\t{guid}\t{lid}\t{addr}\t{received}\t{malformed}\t{gids}")

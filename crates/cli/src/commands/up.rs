@@ -3,7 +3,7 @@
 use anyhow::Result;
 use softib_adapter::control::{Call, Connection};
 
-use crate::options::{FabricOption, LinkOption};
+use crate::options::{FabricOption, WiringOptions};
 use crate::{environment, output};
 
 #[derive(clap::Args)]
@@ -12,12 +12,12 @@ pub struct Args {
     fabric: FabricOption,
 
     #[command(flatten)]
-    link: LinkOption,
+    wiring: WiringOptions,
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let (location, link) = (args.fabric.resolve()?, args.link.resolve()?);
+    let (location, wiring) = (args.fabric.resolve()?, args.wiring.resolve()?);
     let mut daemon = Connection::open_or_start(&location, &environment::executable()?)?;
-    daemon.call(&Call::Up { link })?;
+    daemon.call(&Call::Up(wiring))?;
     output::print(format!("Fabric {location} is up, with link {}.\n", daemon.status()?.link))
 }

@@ -67,10 +67,12 @@ fn status_shows_a_failed_qp_and_its_process() {
     let status = fabric.status();
     assert_fields(
         &status,
-        "fabric running daemon_pid link kept_up reserved_bytes adapters processes qps",
+        "fabric running daemon_pid link kept_up reserved_bytes adapters processes qps \
+         listeners connections cm_ids communication_ids sdp_sockets capture capture_error faults \
+         packets",
     );
     let [adapter, process, qp] = ["adapters", "processes", "qps"].map(|list| &status[list][0]);
-    assert_fields(adapter, "node device guid lid gids");
+    assert_fields(adapter, "node device guid lid gids addr networked mtu mads");
     assert_fields(process, "pid program node memory_access pds mrs cqs srqs qps");
     assert_fields(
         qp,

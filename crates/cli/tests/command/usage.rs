@@ -9,10 +9,15 @@ fn help_lists_the_public_subcommands_and_names_the_variables() {
     let help = fabric.script("softib --help");
     let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
     let listed: Vec<_> = listed.map_while(|line| line.split_whitespace().next()).collect();
-    assert_eq!(listed, ["run", "env", "bench", "status", "up", "down", "doctor", "help"]);
+    assert_eq!(
+        listed.join(" "),
+        "run sdp env bench status stat trace install-libs up down doctor help"
+    );
 
     let help = fabric.script("softib run --help");
-    for option in ["FABRIC", "NODE", "DEVICE", "LINK", "QUIET", "REQUIRE_TRAFFIC"] {
+    for option in
+        ["FABRIC", "NODE", "DEVICE", "LINK", "CAPTURE", "FAULTS", "QUIET", "REQUIRE_TRAFFIC"]
+    {
         assert!(help.contains(&format!("SOFTIB_{option}")), "{help}");
     }
     let version = format!("softib {}\n", env!("CARGO_PKG_VERSION"));

@@ -3,15 +3,15 @@
 //! Each node has port spaces of its own. An address from `--addr` leads to its node. The machine's
 //! own addresses are shared by the nodes that have none, and lead to whichever of those listens.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 
 use softib_adapter::control::{Failure, IdHandle, IdOption, Notice, NoticeKind, Place};
 use softib_management::{BindError, Binding};
-use softib_transport::{QpType, limits};
+use softib_transport::{Port, QpType, limits};
 use softib_wire::cm::Path;
-use softib_wire::{Endpoint, Gid, Host, Mtu, PortSpace};
+use softib_wire::{Endpoint, Gid, Host, Mtu, PortSpace, ROCE_PORT};
 
-use super::id::{Id, Phase, path_between};
+use super::id::{Id, Phase, Target, address_vector, path_between};
 use crate::registry::Registry;
 
 impl Registry {
@@ -146,8 +146,36 @@ impl Registry {
         self.cm.bindings.get(node)?.listener(space, at)
     }
 
-    /// The adapter that a request from `id` on adapter `own` has to go to.
-    pub(super) fn locate(&self, id: &Id, own: usize, destination: Place) -> Option<usize> {
+    /// Where a request from `id` on adapter `own` has to go to.
+    pub(super) fn locate(&self, id: &Id, own: usize, destination: Place) -> Option<Target> {
+        let here = self.locate_adapter(id, own, destination);
+        let address = match destination.endpoint.host.canonical() {
+            Host::Ip(address) => address,
+            Host::Gid(gid) => gid.to_ip(),
+        };
+        // Another of this machine's addresses may be another fabric's.
+        let is_served = |adapter: &usize| {
+            self.listener(&self.subnet.adapters[*adapter].node, id.space, destination.endpoint)
+                .is_some()
+        };
+        let is_remote = !here.as_ref().is_some_and(is_served)
+            && self.has_route(&self.subnet.port(own), address);
+        if is_remote { Some(Target::Host(address)) } else { here.map(Target::Adapter) }
+    }
+
+    /// Whether packets from `port` for `address` leave the fabric, and the kernel knows a way there.
+    pub fn has_route(&self, port: &Port, address: IpAddr) -> bool {
+        let target = Port::remote(Gid::from_ip(address));
+        let is_reachable = |source: Gid| {
+            let connect = |socket: UdpSocket| socket.connect((address, ROCE_PORT));
+            source.to_ip().is_loopback() == address.is_loopback()
+                && UdpSocket::bind((source.to_ip(), 0)).and_then(connect).is_ok()
+        };
+        self.is_remote(port, &address_vector(port, &path_between(port, &target, 0)))
+            && port.ip_gid.is_some_and(is_reachable)
+    }
+
+    fn locate_adapter(&self, id: &Id, own: usize, destination: Place) -> Option<usize> {
         let (Place { endpoint, is_local }, own_node) = (destination, self.node_of(id));
         let address = match endpoint.host.canonical() {
             host if host.is_multicast() => return Some(own),
@@ -193,7 +221,7 @@ impl Registry {
         let interface = port.ip_gid.and_then(Gid::to_ipv4).unwrap_or(Ipv4Addr::LOCALHOST);
         let is_a_node = self.subnet.node_with(address).is_some();
         let source = match own_address.filter(|own| own.is_ipv4() == address.is_ipv4()) {
-            Some(own) if is_a_node || !address.is_loopback() => own,
+            Some(own) if is_a_node || !address.is_loopback() || own.is_loopback() => own,
             _ if destination.is_local && !is_a_node => address,
             _ if address.is_ipv4() => interface.into(),
             _ => Ipv6Addr::LOCALHOST.into(),
@@ -228,8 +256,12 @@ impl Registry {
         let id = &self.cm.ids[&handle];
         let adapter = id.adapter.unwrap_or(self.members[&id.member].adapters[0]);
         let Some(target) = self.locate(id, adapter, destination) else {
+            let beyond = match self.subnet.port(adapter).ip_gid.filter(|_| self.subnet.port(adapter).is_networked) {
+                Some(own) => format!("{} has no route to it", own.to_ip()),
+                None => "other hosts are reached only with --link roce and an --addr that this machine has".into(),
+            };
             let cause = format!(
-                "cannot resolve {host}: this machine does not have it, and no node of the fabric has it as its --addr"
+                "cannot resolve {host}: this machine does not have it, no node of the fabric has it as its --addr, and {beyond}"
             );
             let failed = Notice::new(handle, NoticeKind::AddressError);
             self.cm.notify(Notice { status: -libc::EHOSTUNREACH, cause, ..failed });
@@ -245,8 +277,8 @@ impl Registry {
         Ok(())
     }
 
-    pub(super) fn aim(&mut self, handle: IdHandle, own: usize, destination: (Place, usize)) {
-        let (own, target) = (self.subnet.port(own), self.subnet.port(destination.1));
+    pub(super) fn aim(&mut self, handle: IdHandle, own: usize, destination: (Place, Target)) {
+        let (own, target) = (self.subnet.port(own), self.port_of(destination.1));
         let id = self.cm.id(handle);
         id.destination = Some(destination);
         id.path = path_between(&own, &target, id.type_of_service);
@@ -257,10 +289,17 @@ impl Registry {
         handle: IdHandle,
         chosen: Option<(Path, Mtu)>,
     ) -> Result<(), Failure> {
+        let id = &self.cm.ids[&handle];
+        let ports = id
+            .adapter
+            .map(Target::Adapter)
+            .into_iter()
+            .chain(id.destination.map(|(_, target)| target));
+        let mtu = ports.map(|target| self.port_of(target).mtu).min().unwrap_or(limits::PORT_MTU);
         let id = self.cm.id(handle);
         id.require(&[Phase::AddressResolved])?;
         let own = Path { traffic_class: id.type_of_service, ..id.path };
-        let (path, mtu) = chosen.unwrap_or((own, limits::PORT_MTU));
+        let (path, mtu) = chosen.unwrap_or((own, mtu));
         (id.phase, id.path, id.mtu) = (Phase::RouteResolved, path, Some(mtu));
         self.cm.notify(self.notice_with_route(handle, NoticeKind::RouteResolved));
         Ok(())

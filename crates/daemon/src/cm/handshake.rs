@@ -8,7 +8,7 @@ use softib_wire::cm::{Rej, Rep, Req, SidrRep, SidrReq, reason, sidr_status, tran
 use softib_wire::mad::GSI_QPN;
 use softib_wire::{DEFAULT_PKEY, Endpoint, IpHeader, Padded};
 
-use super::id::{Id, Phase};
+use super::id::{Id, Phase, Target};
 use crate::management::address_of;
 use crate::registry::Registry;
 
@@ -123,13 +123,15 @@ impl Registry {
             return Err(id.wrong_phase());
         };
         // A listener that has appeared since may be on another of the adapters that share the address.
-        let target = self.locate(id, adapter, place).unwrap_or(resolved);
+        let moved =
+            || matches!(resolved, Target::Adapter(_)).then(|| self.locate(id, adapter, place))?;
+        let target = moved().unwrap_or(resolved);
         if target != resolved {
             self.aim(handle, adapter, (place, target));
         }
 
         let (id, port) = (&self.cm.ids[&handle], self.subnet.port(adapter));
-        let to = Address { port: address_of(&self.subnet.port(target)), qpn: GSI_QPN };
+        let to = Address { port: address_of(&self.port_of(target)), qpn: GSI_QPN };
         let (service_id, pkey) = (id.space.service_id(place.endpoint.port), DEFAULT_PKEY);
         let header = ip_header(local, place.endpoint);
         let (comm, terms) = if id.qp_type == QpType::Ud {

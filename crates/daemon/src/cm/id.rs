@@ -31,6 +31,12 @@ pub enum Phase {
     Connected(CommId),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    Adapter(usize),
+    Host(IpAddr),
+}
+
 pub struct Id {
     pub member: MemberId,
     pub channel: u32,
@@ -48,8 +54,8 @@ pub struct Id {
     /// What its port is bound to. The id of a request has no port of its own.
     pub bound: Option<Host>,
     pub remote: Option<Endpoint>,
-    /// What an active id resolved, and the adapter that it led to.
-    pub destination: Option<(Place, usize)>,
+    /// What an active id resolved, and where that led.
+    pub destination: Option<(Place, Target)>,
     pub path: Path,
     pub mtu: Option<Mtu>,
     /// The first that its QP expects.
@@ -161,6 +167,13 @@ pub fn address_vector(port: &Port, path: &Path) -> AddressVector {
 }
 
 impl Registry {
+    pub(super) fn port_of(&self, target: Target) -> Port {
+        match target {
+            Target::Adapter(adapter) => self.subnet.port(adapter),
+            Target::Host(address) => Port::remote(Gid::from_ip(address)),
+        }
+    }
+
     pub(super) fn route_of(&self, handle: IdHandle) -> IdRoute {
         let Id { member, adapter, local, remote, mut path, mtu, .. } = self.cm.ids[&handle];
         let known = self.members[&member].adapters.iter().position(|own| Some(*own) == adapter);

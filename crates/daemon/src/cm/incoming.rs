@@ -6,7 +6,7 @@ use softib_transport::{QpType, limits};
 use softib_wire::cm::{Rej, Rep, Req, SidrRep, SidrReq, reason, sidr_status, transport};
 use softib_wire::{Endpoint, Gid, Host, IpHeader, Mtu, Padded, PortSpace};
 
-use super::id::{Id, Phase, address_vector, path_between};
+use super::id::{Id, Phase, Target, address_vector, path_between};
 use crate::registry::Registry;
 
 /// The additional information of a REJ that no program caused.
@@ -48,7 +48,12 @@ impl Registry {
                 Notice { detail: Detail::Offer(offer), ..failed }
             }
             (CmEvent::TimedOut, Some(handle)) => {
-                let why = "the program there never answered: does it read its event channel?";
+                let why = match self.cm.ids[&handle].destination {
+                    Some((_, Target::Host(_))) => {
+                        "that host never answered: is it up, with RoCE on UDP port 4791, and does its firewall allow that?"
+                    }
+                    _ => "the program there never answered: does it read its event channel?",
+                };
                 self.failure(handle, NoticeKind::Unreachable, -libc::ETIMEDOUT, why)
             }
         };
@@ -67,10 +72,14 @@ impl Registry {
         let id = &self.cm.ids[&handle];
         match reason {
             reason::INVALID_SERVICE_ID => {
-                let node =
-                    id.destination.map_or("", |(_, target)| &self.subnet.adapters[target].node);
+                let place = match id.destination {
+                    Some((_, Target::Adapter(target))) => {
+                        format!("node {}", self.subnet.adapters[target].node)
+                    }
+                    _ => "that host".into(),
+                };
                 let (qp_type, space) = (id.qp_type, id.space);
-                format!("nothing on node {node} listens there for {qp_type} in port space {space}")
+                format!("nothing on {place} listens there for {qp_type} in port space {space}")
             }
             reason::CONSUMER => "the peer rejected it, destroyed its id or has ended".into(),
             reason::TIMEOUT => {
@@ -78,6 +87,9 @@ impl Registry {
             }
             reason::STALE_CONNECTION => {
                 "one of the two QP numbers is still in another connection".into()
+            }
+            reason::INVALID_MTU => {
+                "the peer's network interface has a smaller MTU than ours".into()
             }
             reason::VENDOR_OPTION => "the peer does not support the ECE options".into(),
             _ => format!("rejected with reason {reason}"),
@@ -151,6 +163,12 @@ impl Registry {
             private_data: &req.private_data.0,
         };
         let admitted = match port.gid_index(path.local_gid) {
+            Some(_)
+                if req.mtu > port.mtu as u8
+                    && self.is_remote(&port, &address_vector(&port, &path)) =>
+            {
+                Err(Rej { reason: reason::INVALID_MTU, ..Rej::default() })
+            }
             Some(_) => self.admit(&request).ok_or_else(|| self.refusal(&request)),
             None => Err(Rej { reason: reason::INVALID_GID, ..Rej::default() }),
         };

@@ -27,7 +27,7 @@ use crate::channels::open_fifo;
 use crate::registry::{Answer, Registry};
 use events::EventChannel;
 use id::Id;
-pub use id::path_between;
+pub use id::{address_vector, path_between};
 
 pub struct Cm {
     ids: BTreeMap<IdHandle, Id>,

@@ -19,8 +19,8 @@ use crate::timers::Timer;
 const ATTEMPTS: usize = 100;
 
 impl Registry {
-    /// Adds an error completion, or a returned receive, to one of a QP's CQs.
-    pub(super) fn complete(&mut self, qpn: u32, side: Side, mut report: Report) {
+    /// Adds a completion, or a returned receive, to one of a QP's CQs. Errors are `solicited`.
+    pub fn complete(&mut self, qpn: u32, side: Side, mut report: Report, solicited: bool) {
         let config = &self.qps[qpn].config;
         let handle = if side == Side::Send { config.send_cq } else { config.receive_cq };
         let visible = report.kind != Kind::Returned;
@@ -39,7 +39,7 @@ impl Registry {
                 Ok(slot) => {
                     if slot.publish(report.pack(), false) {
                         if visible {
-                            announce(&mut self.agent(qpn), &cq, true);
+                            announce(&mut self.agent(qpn), &cq, solicited);
                         }
                         return;
                     }

@@ -3,6 +3,7 @@
 use softib_adapter::execute::Executor;
 use softib_adapter::fabric::{self, Explanation, Request, Side};
 use softib_shm::atomic::Ordering::{Relaxed, Release};
+use softib_shm::receive_ring::Receive;
 use softib_transport::{AsyncEvent, Fault, QpState, QpType, Reaction, Refusal, Status};
 
 use crate::registry::Registry;
@@ -11,7 +12,7 @@ use crate::timers::Timer;
 /// What fits into an [`Explanation`].
 const LONGEST_CAUSE: usize = 480;
 
-fn heading(status: Status) -> &'static str {
+pub fn heading(status: Status) -> &'static str {
     match status {
         Status::LocalLength => "local length error",
         Status::LocalProtection => "local protection error",
@@ -31,18 +32,27 @@ impl Registry {
         Some(format!("pid {}, {}", member.pid(), member.program.escape_debug()))
     }
 
-    fn mention(&self, qpn: u32, remembered: Option<&String>) -> String {
+    pub fn mention(&self, qpn: u32, remembered: Option<&String>) -> String {
         match self.name_of(qpn).as_ref().or(remembered) {
             Some(name) => format!("peer QP {qpn:#x} ({name})"),
             None => format!("peer QP {qpn:#x}"),
         }
     }
 
-    /// A fault in words, as the requester sees it.
-    pub(super) fn describe(&self, qpn: u32, peer: u32, fault: Fault) -> String {
+    /// QP `peer`, to which QP `qpn` sends.
+    pub fn mention_peer(&self, qpn: u32, peer: u32) -> String {
         let qp = &self.qps[qpn];
-        let (heading, named) =
-            (heading(fault.status(QpType::Rc)), self.mention(peer, qp.peer_name.as_ref()));
+        let is_remote = qp.packets.as_ref().is_some_and(|end| !end.connection.is_local);
+        match qp.config.qp.attributes.address.global.filter(|_| is_remote) {
+            Some(route) => format!("peer QP {peer:#x} on {}", route.dgid.to_ip()),
+            None => self.mention(peer, qp.peer_name.as_ref()),
+        }
+    }
+
+    /// A fault in words, as the requester sees it.
+    pub fn describe(&self, qpn: u32, peer: u32, fault: Fault) -> String {
+        let qp = &self.qps[qpn];
+        let (heading, named) = (heading(fault.status(QpType::Rc)), self.mention_peer(qpn, peer));
         match fault {
             Fault::Local(fault) => fault.to_string(),
             Fault::Unanswered(softib_transport::Silence::NoSuchQp) if qp.peer_name.is_some() => {
@@ -77,10 +87,22 @@ impl Registry {
         self.qps[qpn].explanation = Some((cause, offset));
     }
 
-    /// What a refusal does to the responder, `peer`.
     pub(super) fn refuse(&mut self, qpn: u32, peer: u32, refusal: Refusal) {
+        let receive =
+            |registry: &mut Self| registry.take_back_receive(qpn).map(|(_, receive)| receive);
+        self.react(peer, self.mention(qpn, None), refusal, receive);
+    }
+
+    /// What a refusal does to the responder, `peer`. `take_receive` gives the one that the message took.
+    pub fn react(
+        &mut self,
+        peer: u32,
+        sender: String,
+        refusal: Refusal,
+        take_receive: impl FnOnce(&mut Self) -> Option<Receive>,
+    ) {
         let Some(responder) = self.qps.get(peer) else { return };
-        let (context, sender) = (responder.owner.context, self.mention(qpn, None));
+        let context = responder.owner.context;
         match refusal.reaction(responder.config.qp.qp_type) {
             Reaction::Drop => return,
             Reaction::FailReceive(status) => {
@@ -88,11 +110,9 @@ impl Registry {
                     peer,
                     format!("{}: a message came from {sender}: {refusal}", heading(status)),
                 );
-                let receive = self.take_back_receive(qpn);
+                let receive = take_receive(self);
                 self.set_state(peer, QpState::Err);
-                receive
-                    .into_iter()
-                    .for_each(|(_, receive)| self.fail_receive(peer, receive, status));
+                receive.into_iter().for_each(|receive| self.fail_receive(peer, receive, status));
             }
             Reaction::Raise(event) => {
                 self.explain(peer, format!("a request from {sender} was refused: {refusal}"));
@@ -103,7 +123,7 @@ impl Registry {
         self.flush_after_error(peer);
     }
 
-    pub(super) fn fail_oldest(
+    pub fn fail_oldest(
         &mut self,
         executor: &Executor,
         request: &Request,
@@ -128,12 +148,13 @@ impl Registry {
     fn finish_oldest(&mut self, executor: &Executor, request: &Request, status: Status) {
         let qpn = executor.own().config.qp.number;
         self.give_back_receive(qpn);
-        self.complete(qpn, Side::Send, executor.report(request, status, 0));
+        self.complete(qpn, Side::Send, executor.report(request, status, 0), true);
         self.fabric.qp(qpn).requester.finish_oldest();
     }
 
     /// True if that is a change.
     fn set_state(&mut self, qpn: u32, state: QpState) -> bool {
+        self.stop_sending_packets(qpn);
         let qp = &mut self.qps[qpn];
         (qp.drain, qp.config.awaits_first_packet) = (None, false);
         let old = std::mem::replace(&mut qp.config.qp.attributes.state, state);
@@ -143,7 +164,7 @@ impl Registry {
 
     /// For a QP that has just gone to ERR. Its sends are flushed when its lease can be had.
     fn flush_after_error(&mut self, qpn: u32) {
-        let taken = self.stop_senders(qpn);
+        let taken = self.take_held(qpn).into_iter().chain(self.stop_senders(qpn));
         let qp = &mut self.qps[qpn];
         let (has_srq, context) = (qp.config.has_srq, qp.owner.context);
         for receive in std::mem::take(&mut qp.orphans).into_iter().chain(taken) {

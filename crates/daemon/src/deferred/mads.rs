@@ -1,6 +1,6 @@
 //! Datagrams that a program's own QP sends to a port's QP1.
 
-use softib_adapter::execute::{Agent, Executor, MoveError};
+use softib_adapter::execute::{Agent, Chore, Executor, MoveError};
 use softib_adapter::fabric::{Keys, Request};
 use softib_transport::{Fault, LocalFault, Sge, Spans};
 use softib_wire::mad::{GSI_QKEY, GSI_QPN};
@@ -21,6 +21,9 @@ impl Registry {
             qp.check_buffers(request.opcode, request.flags, list, &mut keys, &mut spans)
         {
             return self.on_fault(executor, request, Fault::Local(fault));
+        }
+        if self.is_remote(&qp.port, &request.datagram_address()) {
+            return self.on_chore(executor, request, Chore::Packets);
         }
         let mut mad = Vec::new();
         for span in &spans {

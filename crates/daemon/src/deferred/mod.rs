@@ -20,6 +20,8 @@ use softib_shm::atomic::fence;
 use softib_transport::{AsyncEvent, Fault, LocalFault, QpState, Retries, Sge, Status};
 use softib_wire::mad::GSI_QPN;
 
+pub use failure::heading;
+
 use crate::registry::Registry;
 use crate::timers::Timer;
 
@@ -75,6 +77,9 @@ enum Next {
 impl Registry {
     /// Moves a QP's send queue on, unless its owner is doing so.
     pub fn visit(&mut self, qpn: u32) {
+        if self.qps.get(qpn).is_some_and(|qp| qp.packets.is_some()) {
+            self.send_answers(qpn);
+        }
         let Some(qp) = self.qps.get_mut(qpn) else { return };
         let record = self.fabric.qp(qpn);
         let requester = &*record.requester;
@@ -125,6 +130,9 @@ impl Registry {
     fn work(&mut self, qpn: u32) -> Next {
         let record = self.fabric.qp(qpn);
         let requester = &*record.requester;
+        if self.send_packets(qpn) {
+            return Next::Hold;
+        }
         self.check_own_records(qpn);
         let own = Own::read(self.fabric, qpn)
             .zip(SendRing::open(&self.fabric.arena, self.qps[qpn].config.sends));
@@ -178,7 +186,7 @@ impl Registry {
     }
 
     /// Restores the copies in shared memory that the daemon itself relies on, if they are damaged.
-    fn check_own_records(&self, qpn: u32) {
+    pub fn check_own_records(&self, qpn: u32) {
         let qp = &self.qps[qpn].config;
         if Own::read(self.fabric, qpn)
             .is_none_or(|own| own.config.qp != qp.qp || own.config.send_cq != qp.send_cq)

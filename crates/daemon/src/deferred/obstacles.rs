@@ -130,12 +130,20 @@ impl Registry {
                 self.qps[qpn].progress.oldest.copies =
                     Some(self.multicast_receivers(&request.datagram_address()))
             }
+            Chore::Packets if qp.qp_type != QpType::Ud => {
+                return if self.send_packets(qpn) { Next::Hold } else { Next::Continue };
+            }
+            Chore::Packets => match self.send_datagram(qpn, request) {
+                Ok(true) => self.pass_over(qpn),
+                Ok(false) => return self.let_owner_try(qpn),
+                Err(fault) => return self.on_fault(executor, request, Fault::Local(fault)),
+            },
             Chore::Reach => return self.let_owner_try(qpn),
         }
         Next::Continue
     }
 
-    fn establish(&mut self, qpn: u32) {
+    pub fn establish(&mut self, qpn: u32) {
         if let Some(qp) = self.qps.get_mut(qpn)
             && std::mem::take(&mut qp.config.awaits_first_packet)
         {

@@ -16,7 +16,7 @@ const RECHECK: Duration = Duration::from_micros(200);
 
 impl Registry {
     /// Has the next post to QP `receiver` bring the daemon back to QP `waiter`.
-    pub(super) fn wake_when_posted(&mut self, receiver: u32, waiter: u32) {
+    pub fn wake_when_posted(&mut self, receiver: u32, waiter: u32) {
         let Some(qp) = self.qps.get(receiver) else { return };
         let waiters = self.receive_waiters.entry(qp.config.receives.id).or_default();
         if !waiters.contains(&waiter) {
@@ -67,6 +67,7 @@ impl Registry {
             qpn,
             Side::Receive,
             Report { tag, token: receive.0, status, ..Report::default() },
+            true,
         );
     }
 
@@ -121,7 +122,7 @@ impl Registry {
                 token: receive.0,
                 ..Report::default()
             };
-            self.complete(receiver, Side::Receive, report);
+            self.complete(receiver, Side::Receive, report, false);
         } else {
             qp.orphans.push(receive);
         }

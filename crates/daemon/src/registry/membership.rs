@@ -1,74 +1,29 @@
 //! Processes joining and leaving.
 
-use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
-use softib_adapter::control::{Failure, Hello, Reply, Seat, Welcome, check_name, parse_devices};
+use softib_adapter::control::{Failure, Hello, Reply, Welcome, parse_devices};
 use softib_adapter::fabric::{self, MEMBER_INDEX_BITS, MemberConfig, MemberId};
 use softib_shm::PeerMemory;
 use softib_shm::descriptor::GuardedFd;
-use softib_transport::{Link, limits};
+use softib_transport::limits;
 
 use super::{Answer, Registry};
 use crate::aliases::Aliases;
 use crate::displaced::Displaced;
-use crate::management::Managers;
 use crate::members::Member;
 
 impl Registry {
-    /// The link that a program gets which asks for `wanted`.
-    pub fn check_link(&self, wanted: Option<Link>) -> Result<Link, Failure> {
-        let link = self.subnet.link;
-        match wanted {
-            _ if self.members.is_empty() && !self.kept_up => Ok(wanted.unwrap_or_default()),
-            Some(wanted) if wanted != link => Err(Failure::invalid(format!(
-                "the fabric is in use with --link {link}, so it cannot have --link {wanted}: use another --fabric"
-            ))),
-            _ => Ok(link),
-        }
-    }
-
-    pub fn adopt_link(&mut self, wanted: Option<Link>) -> Result<(), Failure> {
-        if self.subnet.set_link(self.check_link(wanted)?) {
-            self.managers = Managers::default();
-        }
-        Ok(())
-    }
-
-    /// The address that the node of a program has which asks for `seat`.
-    pub fn check_address(&self, seat: &Seat) -> Result<Option<IpAddr>, Failure> {
-        let in_use = |node: &str| self.members.values().any(|member| member.node == node);
-        let (node, current) = (&seat.node, self.subnet.address_of(&seat.node));
-        let Some(wanted) = seat.address else {
-            return Ok(current.filter(|_| self.kept_up || in_use(node)));
-        };
-        let holder =
-            self.subnet.node_with(wanted).filter(|holder| holder != node && in_use(holder));
-        if let Some(holder) = holder {
-            return Err(Failure::invalid(format!("--addr {wanted} is in use by node {holder}")));
-        }
-        if current != Some(wanted) && in_use(node) {
-            let how =
-                current.map_or("without --addr".into(), |other| format!("with --addr {other}"));
-            return Err(Failure::invalid(format!(
-                "node {node} is in use {how}, so it cannot have --addr {wanted}: use another --node"
-            )));
-        }
-        Ok(Some(wanted))
-    }
-
     pub fn join(
         &mut self,
         hello: Hello,
         pid: i32,
         memory: OwnedFd,
     ) -> Result<(MemberId, Answer), Failure> {
-        let node = check_name(&hello.seat.node).map_err(Failure::invalid)?;
         let devices = parse_devices(&hello.devices.join(",")).map_err(Failure::invalid)?;
-        let address = self.check_address(&hello.seat)?;
-        self.adopt_link(hello.seat.link)?;
-        self.subnet.set_address(&node, address);
+        self.take_seat(&hello.seat, false)?;
+        let node = hello.seat.node;
         let adapters: Vec<_> = devices
             .iter()
             .map(|name| self.subnet.adapter(&node, name))
@@ -124,6 +79,7 @@ impl Registry {
         self.remove_ids_of(id);
         fabric::publish::<MemberConfig, 7>(&self.fabric.member(id).config, None);
         self.members.remove(&id);
+        self.plan_closing_sockets();
         self.member_indices.give_back(id.index(), id.0 >> MEMBER_INDEX_BITS);
     }
 

@@ -7,6 +7,7 @@ mod multicast;
 mod qps;
 mod reclaim;
 mod regions;
+mod seats;
 mod srqs;
 mod table;
 mod trim;
@@ -31,6 +32,7 @@ pub use reclaim::{Part, Retired};
 use crate::allocation::{Heap, Indices};
 use crate::channels::Channels;
 use crate::cm::Cm;
+use crate::link::PacketLink;
 use crate::management::Managers;
 use crate::members::Member;
 use crate::nodes::Subnet;
@@ -60,9 +62,12 @@ pub struct Registry {
     pub channels: Channels,
     pub subnet: Subnet,
     pub managers: Managers,
+    pub link: PacketLink,
     pub cm: Cm,
     pub sdp: Sdp,
     pub kept_up: bool,
+    /// The nodes of programs that use SDP, which are no members.
+    pub socket_users: Vec<String>,
     pub members: FxHashMap<MemberId, Member>,
     /// For each `--require-traffic` run, the requests of its QPs that are gone.
     pub runs: FxHashMap<u64, u64>,
@@ -95,7 +100,8 @@ pub struct Registry {
 }
 
 impl Registry {
-    pub fn new(home: &Path) -> io::Result<Self> {
+    /// `epoll` is the event loop's.
+    pub fn new(home: &Path, epoll: OwnedFd) -> io::Result<Self> {
         let file = Arena::create_file().map_err(|error| {
             io::Error::other(format!(
                 "cannot make its shared memory (is `ulimit -f` below 16 GiB?): {error}"
@@ -111,9 +117,11 @@ impl Registry {
             channels: Channels::new(home),
             subnet: Subnet::default(),
             managers: Managers::default(),
+            link: PacketLink::new(epoll),
             cm: Cm::new()?,
             sdp: Sdp::new()?,
             kept_up: false,
+            socket_users: Vec::new(),
             members: FxHashMap::default(),
             runs: FxHashMap::default(),
             contexts: Table::new("device"),
@@ -233,7 +241,7 @@ impl Registry {
                 self.detach_multicast(member, qpn, gid, lid).map(done)?
             }
             Call::Status
-            | Call::Up { .. }
+            | Call::Up(_)
             | Call::Down
             | Call::Check(_)
             | Call::Traffic { .. }
@@ -272,12 +280,15 @@ impl Registry {
                 Timer::Overrun(cq) => self.fail_qps_of(cq),
                 Timer::Backlog => self.channels.flush_backlogs(),
                 Timer::Manager(adapter) => self.manager_timeout(adapter),
+                Timer::Packets => {}
+                Timer::Share(host) => self.lapse_share(host),
+                Timer::Sockets => self.close_idle_sockets(),
                 Timer::Reclaim => self.reclaim(),
                 Timer::SdpSweep => self.sweep_sdp(),
                 Timer::Trim => self.trim(),
             }
         }
-        self.run_managers();
+        self.carry_packets();
         self.plan_trim();
         if self.channels.has_backlog() {
             self.timers.set(Timer::Backlog, BACKLOG_PERIOD);

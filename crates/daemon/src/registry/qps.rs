@@ -16,6 +16,7 @@ use softib_wire::{Psn, QPN_MASK};
 use super::srqs::check_queue_size;
 use super::{Part, Registry, Retired};
 use crate::deferred::{Drain, Progress};
+use crate::link::ProgramEnd;
 use crate::timers::Timer;
 
 const PSN_BYTES: u64 = size_of::<AtomicU32>() as u64;
@@ -32,6 +33,8 @@ pub struct Qp {
     pub drain: Option<Drain>,
     /// Who had the peer QP when it was connected, for explanations after that has gone.
     pub peer_name: Option<String>,
+    /// From RTR on, if packets may come for it.
+    pub packets: Option<Box<ProgramEnd>>,
 }
 
 impl Qp {
@@ -113,6 +116,7 @@ impl Registry {
             expected_psn: 0,
             has_srq: shared.is_some(),
             awaits_first_packet: false,
+            by_packets: false,
         };
         self.count_users(&config, 1);
         self.fabric.qp(number).reset();
@@ -125,6 +129,7 @@ impl Registry {
             progress: Progress::default(),
             drain: None,
             peer_name: None,
+            packets: None,
         };
         self.qps.insert(number, owner, qp);
         self.qp_numbers.insert(index, number);
@@ -185,6 +190,7 @@ impl Registry {
                     qp.drain = (state == QpState::Sqd)
                         .then(|| Drain { until: record.requester.tail.load(Relaxed), notify });
                 }
+                self.choose_link(qpn, change.mask.contains(AttributeMask::SQ_PSN));
                 self.publish_qp(qpn);
                 if !attributes.access.contains(config.qp.attributes.access) {
                     self.revoke_copies(member);
@@ -197,7 +203,9 @@ impl Registry {
 
     /// Discards all requests without completions, and starts the QP's next incarnation.
     fn reset_qp(&mut self, qpn: u32) {
+        self.stop_sending_packets(qpn);
         let qp = &mut self.qps[qpn];
+        (qp.packets, qp.config.by_packets) = (None, false);
         let could_receive = qp.config.qp.state().receives();
         qp.config.qp.attributes = QpAttributes::default();
         qp.config.awaits_first_packet = false;
@@ -228,7 +236,7 @@ impl Registry {
         self.publish_qp(qpn);
     }
 
-    fn expected_psn(&self, qpn: u32) -> Option<&'static AtomicU32> {
+    pub fn expected_psn(&self, qpn: u32) -> Option<&'static AtomicU32> {
         Some(self.qps[qpn].config.expected_psn)
             .filter(|offset| *offset != 0)
             .and_then(|offset| self.fabric.arena.get(offset))

@@ -51,6 +51,11 @@ impl Sdp {
         self.namespaces.get_mut(&key).expect("the daemon's own keys are live")
     }
 
+    /// Whether a handshake for shared memory is under way, which ends within its call.
+    pub fn is_pairing(&self) -> bool {
+        self.exchange.is_some()
+    }
+
     /// Whether a socket may still need the daemon, although its process has no connection to it.
     pub fn has_sockets(&self) -> bool {
         self.namespaces.values().any(|namespace| !namespace.links.is_empty())
@@ -59,7 +64,7 @@ impl Sdp {
 
 impl Registry {
     /// `sender` is a socket of the caller's network namespace.
-    pub fn attach_sdp(&mut self, key: u64, pid: i32, sender: OwnedFd) -> Result<Answer, Failure> {
+    pub fn attach_sdp(&mut self, key: u64, sender: OwnedFd) -> Result<Answer, Failure> {
         if !self.sdp.namespaces.contains_key(&key) {
             let namespace = Namespace::new(sender, self.sdp.doorbell.try_clone()?)?;
             namespace.region.tables.trace.switch(self.sdp.is_tracing);
@@ -68,7 +73,6 @@ impl Registry {
         let doorbell = self.sdp.doorbell.try_clone()?;
         let namespace = self.sdp.namespace(key);
         let descriptors = namespace.descriptors(doorbell)?;
-        namespace.clients.push(pid);
         Ok(Answer { reply: Reply::Done, descriptors })
     }
 
@@ -81,17 +85,17 @@ impl Registry {
             .ok_or_else(|| Failure::new(libc::EIO, "the fabric has been restarted"))
     }
 
-    pub fn count_sdp_client(&mut self, key: u64, pid: i32, joins: bool) {
-        let clients = &mut self.sdp.namespace(key).clients;
-        if joins {
-            clients.push(pid);
-        } else {
-            clients
-                .iter()
-                .position(|client| *client == pid)
-                .map(|index| clients.swap_remove(index));
-            self.plan_sdp_sweep();
-        }
+    pub fn add_sdp_client(&mut self, key: u64, pid: i32, node: &str) {
+        self.sdp.namespace(key).clients.push(pid);
+        self.socket_users.push(node.to_owned());
+    }
+
+    pub fn remove_sdp_client(&mut self, key: u64, pid: i32, node: &str) {
+        let (clients, nodes) = (&mut self.sdp.namespace(key).clients, &mut self.socket_users);
+        clients.iter().position(|client| *client == pid).map(|index| clients.swap_remove(index));
+        nodes.iter().position(|used| used == node).map(|index| nodes.swap_remove(index));
+        self.plan_sdp_sweep();
+        self.plan_closing_sockets();
     }
 
     pub fn answer_sdp(&mut self, key: u64, pid: i32, call: SdpCall) -> Result<Reply, Failure> {

@@ -130,7 +130,7 @@ pub unsafe extern "C" fn query_port(
         let attributes = ibv_port_attr {
             state: IBV_PORT_ACTIVE,
             max_mtu: limits::PORT_MTU as u32,
-            active_mtu: limits::PORT_MTU as u32,
+            active_mtu: info.port.mtu as u32,
             gid_tbl_len: Port::GID_TABLE_LENGTH as c_int,
             port_cap_flags: info.capability_mask(),
             max_msg_sz: limits::MESSAGE_BYTES,

@@ -169,7 +169,7 @@ fn self_test(private: &Location) -> Finding {
         node: None,
         address: None,
         devices: None,
-        link: None,
+        wiring: Default::default(),
         sdp: None,
         quiet: false,
         require_traffic: false,

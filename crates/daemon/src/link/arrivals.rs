@@ -1,0 +1,285 @@
+//! Checking each packet that arrives, and giving it to its QP. None of it is trusted.
+
+use softib_adapter::control::PacketCounters;
+use softib_management::mad::Address;
+use softib_transport::packets::{Failure, Verdict};
+use softib_transport::{
+    AddressVector, Fault, GlobalRoute, LocalFault, Origin, Port, QpType, QueuePair, Refusal,
+    Silence,
+};
+use softib_wire::mad::{GSI_QKEY, GSI_QPN};
+use softib_wire::packet::{Header, Operation, Service};
+use softib_wire::{DEFAULT_PKEY, Grh, MULTICAST_QPN, Network};
+
+use super::Envelope;
+use super::placement::{Stream, Unreachable};
+use super::socket::Inbox;
+use crate::management::address_of;
+use crate::registry::Registry;
+
+/// After this many bytes a receiver answers, so that its sender's window keeps moving.
+const BYTES_PER_ANSWER: usize = 120 << 10;
+
+fn count(counters: &mut PacketCounters, verdict: Verdict) {
+    *match verdict {
+        Verdict::Accepted => return,
+        Verdict::Duplicate => &mut counters.duplicate,
+        Verdict::Fault(Fault::Unanswered(Silence::Partition { .. })) => {
+            &mut counters.wrong_partition
+        }
+        Verdict::Fault(Fault::Unanswered(
+            Silence::AnswersElsewhere(_) | Silence::ConnectedElsewhere(_),
+        )) => &mut counters.wrong_source,
+        Verdict::Fault(
+            Fault::Unanswered(Silence::Qkey { .. }) | Fault::Refused(Refusal::RemoteKey(_)),
+        ) => &mut counters.wrong_key,
+        Verdict::Fault(Fault::Unanswered(Silence::Psn { .. })) | Verdict::Dropped => {
+            &mut counters.out_of_sequence
+        }
+        Verdict::Fault(Fault::Unanswered(_)) => &mut counters.unmatched,
+        Verdict::Fault(Fault::ReceiverNotReady(_)) => &mut counters.not_ready,
+        Verdict::Fault(Fault::Refused(_) | Fault::Local(_)) => &mut counters.refused,
+    } += 1;
+}
+
+/// A packet from another host does not say which QP sent it, so its address must be the peer's.
+pub fn check_origin(qp: &QueuePair, envelope: &Envelope, header: &Header) -> Result<(), Silence> {
+    let Envelope { source, destination, is_local, .. } = *envelope;
+    let qpn = if is_local { envelope.source_qpn } else { qp.attributes.dest_qpn };
+    qp.check_path(&Origin {
+        qpn,
+        qp_type: header.service.into(),
+        port: source,
+        pkey: header.pkey,
+        destination,
+    })?;
+    match qp.qp_type {
+        _ if is_local => Ok(()),
+        _ if !qp.port.is_networked => Err(Silence::OtherPort(destination)),
+        QpType::Uc if !source.answers_to(&qp.attributes.address) => {
+            Err(Silence::AnswersElsewhere(qp.attributes.address))
+        }
+        _ => Ok(()),
+    }
+}
+
+impl Registry {
+    pub fn receive_packets(&mut self) {
+        let mut inbox = self.link.inbox.take().unwrap_or_else(Inbox::new);
+        for address in self.link.addresses().collect::<Vec<_>>() {
+            self.link.sockets[&address].receive(&mut inbox);
+            let mut unanswered = 0;
+            for datagram in &inbox.datagrams {
+                let route = GlobalRoute { dgid: datagram.ip.destination, ..GlobalRoute::default() };
+                let envelope = Envelope {
+                    source: Port::remote(datagram.ip.source),
+                    source_qpn: 0,
+                    destination: AddressVector { global: Some(route), ..AddressVector::default() },
+                    is_local: false,
+                    adapter: None,
+                };
+                for packet in inbox.packets(datagram) {
+                    let mut network =
+                        Network::Roce { ip: datagram.ip, source_port: datagram.source_port, id: 0 };
+                    let checked = network.check(packet);
+                    if let Some(capture) = &mut self.link.capture {
+                        capture.record(&network, packet);
+                        capture.flush();
+                    }
+                    self.arrive(&envelope, network.grh(), checked);
+                    unanswered += packet.len();
+                }
+                if unanswered >= BYTES_PER_ANSWER {
+                    unanswered = 0;
+                    self.answer_touched();
+                    self.link.send_remote();
+                }
+            }
+        }
+        self.finish_placement();
+        self.link.inbox = Some(inbox);
+    }
+
+    pub(super) fn deliver_local(&mut self) {
+        let frames = std::mem::take(&mut self.link.local);
+        self.link.capture.iter_mut().for_each(|capture| capture.record_all(&frames));
+        for (envelope, range) in &frames.list {
+            let mut network = envelope.network();
+            let checked = network.check(&frames.bytes[range.clone()]);
+            self.arrive(envelope, network.grh(), checked);
+        }
+        self.finish_placement();
+    }
+
+    /// `packet` is `None` if its ICRC is wrong, or it is too short to have one.
+    fn arrive(&mut self, envelope: &Envelope, grh: Option<Grh>, packet: Option<&[u8]>) {
+        let counters = &mut self.link.counters;
+        counters.received += 1;
+        let Some(packet) = packet else { return counters.bad_icrc += 1 };
+        let Some((header, payload)) = Header::parse(packet) else { return counters.malformed += 1 };
+        let (packet, grh) = ((&header, payload), grh.filter(|_| header.service == Service::Ud));
+        let receivers = match (header.service, header.dest_qpn) {
+            (Service::Ud, GSI_QPN) => {
+                let verdict = self.take_mad(envelope, packet).map_or_else(
+                    |silence| Verdict::Fault(Fault::Unanswered(silence)),
+                    |()| Verdict::Accepted,
+                );
+                return count(&mut self.link.counters, verdict);
+            }
+            (Service::Ud, MULTICAST_QPN) if envelope.is_local => {
+                self.multicast_receivers(&envelope.destination)
+            }
+            (_, qpn) => return self.deliver(qpn, (envelope, grh), packet),
+        };
+        receivers.into_iter().for_each(|qpn| self.deliver(qpn, (envelope, grh), packet));
+    }
+
+    fn take_mad(
+        &mut self,
+        envelope: &Envelope,
+        (header, mad): (&Header, &[u8]),
+    ) -> Result<(), Silence> {
+        let is_it = |port: &Port| {
+            port.answers_to(&envelope.destination) && (envelope.is_local || port.is_networked)
+        };
+        let adapter = envelope.adapter.filter(|adapter| *adapter < self.subnet.adapters.len());
+        let adapter = adapter.or_else(|| self.subnet.find(is_it)).ok_or(Silence::NoSuchQp)?;
+        if header.pkey | 0x8000 != DEFAULT_PKEY {
+            return Err(Silence::Partition { sent: header.pkey, expected: DEFAULT_PKEY });
+        }
+        if header.qkey != GSI_QKEY {
+            return Err(Silence::Qkey { sent: header.qkey, expected: GSI_QKEY });
+        }
+        let (from, now) = (
+            Address { port: address_of(&envelope.source), qpn: header.source_qpn },
+            self.managers.now(),
+        );
+        self.manager(adapter).mads.handle_datagram(now, GSI_QPN, from, mad);
+        Ok(())
+    }
+
+    fn deliver(&mut self, qpn: u32, route: (&Envelope, Option<Grh>), packet: (&Header, &[u8])) {
+        let (envelope, header) = (route.0, packet.0);
+        let is_response = header.operation.is_response();
+        if header.first || self.link.placement.stream != Some(Stream { qpn, is_response }) {
+            self.finish_placement();
+        }
+        let verdict = self
+            .deliver_to_program(qpn, route, packet)
+            .unwrap_or_else(|silence| Verdict::Fault(Fault::Unanswered(silence)));
+        count(&mut self.link.counters, verdict);
+        if envelope.is_local && !is_response {
+            self.tell_requester(envelope.source_qpn, qpn, header, verdict);
+        }
+        match verdict {
+            Verdict::Fault(Fault::Refused(refusal)) => {
+                self.send_answers(qpn);
+                let sender = match header.service {
+                    _ if envelope.is_local => self.mention(envelope.source_qpn, None),
+                    Service::Ud => format!(
+                        "QP {:#x} on {}",
+                        header.source_qpn,
+                        envelope.source.ip_gid.unwrap_or_default().to_ip()
+                    ),
+                    _ => self.mention_peer(qpn, self.qps[qpn].config.qp.attributes.dest_qpn),
+                };
+                self.react(qpn, sender, refusal, |registry| registry.take_held(qpn));
+            }
+            // Before a later WRITE changes the bytes.
+            Verdict::Accepted if header.operation == Operation::Read => self.send_answers(qpn),
+            _ => {}
+        }
+    }
+
+    fn deliver_to_program(
+        &mut self,
+        qpn: u32,
+        route: (&Envelope, Option<Grh>),
+        packet: (&Header, &[u8]),
+    ) -> Result<Verdict, Silence> {
+        let config = &self.qps.get(qpn).ok_or(Silence::NoSuchQp)?.config;
+        let (qp, awaits_first_packet) = (config.qp, config.awaits_first_packet);
+        check_origin(&qp, route.0, packet.0)?;
+        // Otherwise its peer is on the direct link, whatever address the packet claims.
+        let mut end = self.qps[qpn]
+            .packets
+            .take()
+            .ok_or(Silence::ConnectedElsewhere(qp.attributes.dest_qpn))?;
+        if awaits_first_packet {
+            self.establish(qpn);
+        }
+        let verdict = match packet.0.operation.is_response() {
+            true if self.take_response(&qp, &mut end, packet) => Verdict::Accepted,
+            true => Verdict::Duplicate,
+            false => self.take_request((&qp, &mut end), route, packet),
+        };
+        self.qps[qpn].packets = Some(end);
+        if qp.qp_type == QpType::Rc {
+            self.touch(qpn);
+        }
+        Ok(verdict)
+    }
+
+    /// Has the QP looked at before the end of this turn.
+    pub fn touch(&mut self, qpn: u32) {
+        if self.link.touched.last() != Some(&qpn) {
+            self.link.touched.push(qpn);
+        }
+    }
+
+    /// The wire carries no cause, but here both ends are known.
+    fn tell_requester(
+        &mut self,
+        requester: u32,
+        responder: u32,
+        header: &Header,
+        verdict: Verdict,
+    ) {
+        let expected = self
+            .qps
+            .get(responder)
+            .and_then(|qp| Some(qp.packets.as_ref()?.connection.responder.expected_psn()));
+        let has_faults = self.link.faults.is_some();
+        let Some(end) = self.qps.get_mut(requester).and_then(|qp| qp.packets.as_mut()) else {
+            return;
+        };
+        match verdict {
+            Verdict::Accepted => end.silence = None,
+            Verdict::Duplicate | Verdict::Fault(Fault::Unanswered(Silence::Psn { .. })) => {
+                let silence = expected
+                    .filter(|_| !has_faults)
+                    .map(|expected| Silence::Psn { sent: header.psn, expected });
+                end.silence =
+                    end.silence.filter(|first| matches!(first, Silence::Psn { .. })).or(silence);
+            }
+            Verdict::Fault(Fault::Unanswered(silence)) => end.silence = Some(silence),
+            Verdict::Fault(Fault::Refused(refusal)) => end.refusal = Some(refusal),
+            _ => {}
+        }
+    }
+
+    /// Writes the bytes of a message that has not ended.
+    fn finish_placement(&mut self) {
+        let (Some(Stream { qpn, is_response }), Err(Unreachable::Unmapped)) =
+            (self.link.placement.stream, self.write_placement())
+        else {
+            return;
+        };
+        let Some(end) = &mut self.qps[qpn].packets else { return };
+        if is_response {
+            return end.connection.requester.fail(Failure::Local(LocalFault::Memory));
+        }
+        let refusal =
+            if end.held.is_some() { Refusal::ReceiveMemory } else { Refusal::TargetMemory };
+        let psn = end.connection.responder.expected_psn().previous();
+        self.refuse_late(qpn, psn, refusal);
+    }
+
+    pub(super) fn answer_touched(&mut self) {
+        self.finish_placement();
+        let mut touched = std::mem::take(&mut self.link.touched);
+        touched.sort_unstable();
+        touched.dedup();
+        touched.into_iter().for_each(|qpn| self.visit(qpn));
+    }
+}

@@ -1,0 +1,70 @@
+//! Packets that are on their way out, with where each goes.
+
+use std::ops::Range;
+
+use softib_transport::{AddressVector, Link, Port};
+use softib_wire::packet::Header;
+use softib_wire::{Grh, Network, ROCE_PORT};
+
+/// A packet's ends. Within the fabric it says more than headers do, for explanations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    pub source: Port,
+    /// Known only for a local packet.
+    pub source_qpn: u32,
+    pub destination: AddressVector,
+    pub is_local: bool,
+    /// Which of the adapters that share an IP address a MAD is for, as a MAC address would say.
+    pub adapter: Option<usize>,
+}
+
+impl Envelope {
+    pub fn network(&self) -> Network {
+        let (source, AddressVector { global, dlid, sl, .. }) = (self.source, self.destination);
+        let grh = global.map(|route| Grh {
+            source: source.gid(route.sgid_index.into()).unwrap_or_default(),
+            destination: route.dgid,
+            traffic_class: route.traffic_class,
+            flow_label: route.flow_label,
+            hop_limit: route.hop_limit,
+        });
+        match grh.filter(|_| source.link == Link::Roce) {
+            Some(ip) => Network::Roce { ip, source_port: ROCE_PORT, id: 0 },
+            None => Network::InfiniBand { source_lid: source.lid, destination_lid: dlid, sl, grh },
+        }
+    }
+}
+
+pub type Frame = (Envelope, Range<usize>);
+
+/// One after another in one buffer, each from its BTH to its ICRC.
+#[derive(Default)]
+pub struct Frames {
+    pub bytes: Vec<u8>,
+    pub list: Vec<Frame>,
+}
+
+impl Frames {
+    pub fn emit(&mut self, envelope: &Envelope, header: Header, payload: &[u8]) {
+        let start = self.bytes.len();
+        header.emit(payload, &mut self.bytes);
+        let icrc = envelope.network().icrc(&self.bytes[start..]);
+        self.bytes.extend_from_slice(&icrc.to_le_bytes());
+        self.list.push((*envelope, start..self.bytes.len()));
+    }
+
+    pub fn push(&mut self, envelope: Envelope, packet: &[u8]) {
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(packet);
+        self.list.push((envelope, start..self.bytes.len()));
+    }
+
+    pub fn pop(&mut self) -> Option<(Envelope, Vec<u8>)> {
+        self.list.pop().map(|(envelope, range)| (envelope, self.bytes.split_off(range.start)))
+    }
+
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.list.clear();
+    }
+}

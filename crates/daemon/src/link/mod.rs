@@ -1,0 +1,182 @@
+//! The packet link: to other hosts over RoCEv2, and within the fabric under a capture or faults.
+//!
+//! The daemon does all of its work. Packets are gathered during a turn of the event loop, and
+//! leave at its end.
+
+mod arrivals;
+mod capture;
+mod connection;
+mod faults;
+mod frames;
+mod placement;
+mod requests;
+mod responses;
+mod socket;
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use rustix::event::epoll;
+use softib_adapter::control::{Failure, Faults, PacketCounters};
+use softib_transport::packets::{Burst, Time};
+use softib_wire::Gid;
+use softib_wire::packet::Header;
+
+pub use capture::Capture;
+pub use connection::Connection;
+pub use frames::Envelope;
+pub use requests::ProgramEnd;
+
+use crate::registry::Registry;
+use crate::timers::Timer;
+use connection::Share;
+use faults::Injector;
+use frames::Frames;
+use placement::Placement;
+use socket::{Inbox, Socket};
+
+/// What the event loop is told when a socket is readable.
+pub const TOKEN: u64 = u64::MAX;
+/// How long local packets may keep the daemon from its other work.
+const TURN: Duration = Duration::from_millis(2);
+/// Packets for other hosts leave early once they are this many bytes, so that the receiver can start.
+const EARLY_BYTES: usize = 60 << 10;
+
+pub struct PacketLink {
+    epoll: OwnedFd,
+    sockets: BTreeMap<IpAddr, Socket>,
+    pub capture: Option<Capture>,
+    faults: Option<Injector>,
+    pub counters: PacketCounters,
+    local: Frames,
+    remote: Frames,
+    /// What is under way to each other host.
+    shares: FxHashMap<Gid, Share>,
+    /// The QPs that have got a packet since they last answered.
+    touched: Vec<u32>,
+    placement: Placement,
+    inbox: Option<Inbox>,
+    origin: Instant,
+}
+
+impl PacketLink {
+    pub fn new(epoll: OwnedFd) -> Self {
+        Self {
+            epoll,
+            sockets: BTreeMap::new(),
+            capture: None,
+            faults: None,
+            counters: PacketCounters::default(),
+            local: Frames::default(),
+            remote: Frames::default(),
+            shares: FxHashMap::default(),
+            touched: Vec::new(),
+            placement: Placement::default(),
+            inbox: None,
+            origin: Instant::now(),
+        }
+    }
+
+    pub fn now(&self) -> Time {
+        self.origin.elapsed()
+    }
+
+    /// Whether traffic within the fabric takes this link too.
+    pub fn carries_all(&self) -> bool {
+        self.capture.is_some() || self.faults.is_some()
+    }
+
+    pub fn faults(&self) -> Option<Faults> {
+        self.faults.as_ref().map(|injector| injector.faults)
+    }
+
+    pub fn set_faults(&mut self, faults: Option<Faults>) {
+        self.faults = faults.map(Injector::new);
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.sockets.keys().copied()
+    }
+
+    /// False if the machine does not have the address, which then serves within the fabric alone.
+    pub fn open(&mut self, address: IpAddr) -> Result<bool, Failure> {
+        if !self.sockets.contains_key(&address) {
+            let Some(socket) = Socket::bind(address)? else { return Ok(false) };
+            epoll::add(
+                &self.epoll,
+                &socket.fd,
+                epoll::EventData::new_u64(TOKEN),
+                epoll::EventFlags::IN,
+            )?;
+            self.sockets.insert(address, socket);
+        }
+        Ok(true)
+    }
+
+    pub fn close(&mut self, address: IpAddr) {
+        self.send_remote();
+        self.sockets.remove(&address);
+    }
+
+    pub fn send(&mut self, envelope: &Envelope, header: Header, payload: &[u8]) {
+        self.counters.sent += 1;
+        let frames = if envelope.is_local { &mut self.local } else { &mut self.remote };
+        frames.emit(envelope, header, payload);
+        if let Some(injector) = &mut self.faults {
+            injector.tamper_with_last(frames, &mut self.counters);
+        }
+    }
+
+    pub fn send_burst(&mut self, envelope: &Envelope, burst: Burst, bytes: &[u8]) {
+        burst.packets().for_each(|(header, part)| self.send(envelope, header, &bytes[part]));
+        if self.remote.bytes.len() >= EARLY_BYTES {
+            self.send_remote();
+        }
+    }
+
+    fn send_remote(&mut self) {
+        if let Some(capture) = &mut self.capture {
+            capture.record_all(&self.remote);
+        }
+        let Frames { bytes, list } = &mut self.remote;
+        for run in list.chunk_by(|(one, _), (other, _)| one.source.ip_gid == other.source.ip_gid) {
+            let socket = run[0].0.source.ip_gid.and_then(|gid| self.sockets.get_mut(&gid.to_ip()));
+            // Segments get IPv4 IDs, which the capture would not have.
+            let unsent = socket.map(|socket| socket.send(run, bytes, self.capture.is_none()));
+            self.counters.unsent += unsent.unwrap_or(run.len()) as u64;
+        }
+        self.remote.clear();
+    }
+}
+
+impl Registry {
+    /// Carries MADs and packets until nothing more is to be done, or the turn is over.
+    pub fn carry_packets(&mut self) {
+        let started = Instant::now();
+        loop {
+            self.run_managers();
+            self.answer_touched();
+            let link = &mut self.link;
+            if let Some(due) = link
+                .faults
+                .as_mut()
+                .and_then(|injector| injector.release(&mut link.local, &mut link.remote))
+            {
+                self.timers.set_at(Timer::Packets, due);
+            }
+            link.send_remote();
+            if link.local.list.is_empty() && link.touched.is_empty() {
+                break;
+            }
+            self.deliver_local();
+            if started.elapsed() > TURN {
+                self.timers.set(Timer::Packets, Duration::ZERO);
+                break;
+            }
+        }
+        self.link.capture.iter_mut().for_each(Capture::flush);
+    }
+}

@@ -1,0 +1,383 @@
+//! A program's send queue on the packet link. The daemon keeps the lease while any is under way.
+
+use std::time::Duration;
+
+use softib_adapter::execute::{Executor, Own};
+use softib_adapter::fabric::{Keys, Report, Request, SendRing, SgeList, Side};
+use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
+use softib_shm::atomic::fence;
+use softib_shm::receive_ring::Receive;
+use softib_transport::packets::{Burst, Failure, Requester, Work};
+use softib_transport::{
+    Access, AddressVector, Fault, KeyTable, LocalFault, Port, QpState, QpType, QueuePair, Refusal,
+    SendFlags, Sge, Silence, Span, Spans, Status,
+};
+use softib_wire::Psn;
+use softib_wire::packet::Header;
+
+use super::placement::{Stream, Unreachable};
+use super::{Connection, Envelope};
+use crate::registry::Registry;
+use crate::timers::Timer;
+
+/// How much an unreliable QP sends before others get a turn. A reliable one has its window.
+const BURSTS_PER_TURN: usize = 64;
+const BYTES_PER_TURN: u32 = 512 << 10;
+/// For a key that the daemon is changing.
+const RETRY_PERIOD: Duration = Duration::from_millis(1);
+
+pub struct ProgramEnd {
+    pub connection: Connection,
+    /// The receive that the message under way has taken.
+    pub held: Option<Receive>,
+    /// What a local peer made of our packets.
+    pub silence: Option<Silence>,
+    pub refusal: Option<Refusal>,
+}
+
+/// Why a request's own bytes cannot be moved.
+enum Hindrance {
+    Passing,
+    Fault(LocalFault),
+}
+
+impl From<Unreachable> for Hindrance {
+    fn from(unreachable: Unreachable) -> Self {
+        match unreachable {
+            Unreachable::Dying => Self::Passing,
+            Unreachable::Unmapped => Self::Fault(LocalFault::Memory),
+        }
+    }
+}
+
+fn work_of(request: &Request, length: u32) -> Work {
+    let ([_, _, compare_or_add, swap], Sge { address, key, .. }) =
+        (request.operands, request.remote(length));
+    let Request { opcode, flags, immediate, .. } = *request;
+    // Programs give immediate data in network order already, but not a key.
+    let immediate = if opcode.has_immediate() { u32::from_be(immediate) } else { immediate };
+    Work { opcode, flags, length, immediate, address, key, compare_or_add, swap }
+}
+
+impl Registry {
+    /// Whether packets from `port` to `address` leave the fabric.
+    pub fn is_remote(&self, port: &Port, address: &AddressVector) -> bool {
+        let is_routable = |route: softib_transport::GlobalRoute| {
+            let source = port.gid(route.sgid_index.into()).filter(|gid| Some(*gid) == port.ip_gid);
+            source
+                .is_some_and(|source| source.to_ipv4().is_some() == route.dgid.to_ipv4().is_some())
+        };
+        let is_here = |other: &Port| other.answers_to(address);
+        port.is_networked
+            && address.global.is_some_and(is_routable)
+            && !address.is_multicast()
+            && self.subnet.find(is_here).is_none()
+    }
+
+    /// For a QP that has just got these attributes.
+    pub fn choose_link(&mut self, qpn: u32, has_new_psn: bool) {
+        let qp = self.qps[qpn].config.qp;
+        if qp.state() == QpState::Rtr {
+            let is_remote = self.is_remote(&qp.port, &qp.attributes.address);
+            let by_packets = is_remote || self.link.carries_all();
+            let may_get_packets = by_packets || (qp.qp_type == QpType::Ud && qp.port.is_networked);
+            let connection = Connection::new(&qp, !is_remote);
+            let end =
+                || Box::new(ProgramEnd { connection, held: None, silence: None, refusal: None });
+            (self.qps[qpn].config.by_packets, self.qps[qpn].packets) =
+                (by_packets, may_get_packets.then(end));
+        } else if let Some(end) = self.qps[qpn].packets.as_mut().filter(|_| has_new_psn) {
+            end.connection.requester = Requester::new(qp.attributes.sq_psn);
+        }
+    }
+
+    /// Forgets what is under way, for a QP that fails or is reset.
+    pub fn stop_sending_packets(&mut self, qpn: u32) {
+        let Some(mut end) = self.qps[qpn].packets.take() else { return };
+        end.connection.requester = Requester::new(end.connection.requester.next_psn());
+        self.conclude_sending(&{ self.qps[qpn].config.qp }, &mut end.connection);
+        self.qps[qpn].packets = Some(end);
+    }
+
+    fn queued_request(&self, qpn: u32, index: usize, list: &mut SgeList) -> Option<Request> {
+        let position = self.fabric.qp(qpn).requester.head.load(Relaxed).wrapping_add(index as u32);
+        SendRing::open(&self.fabric.arena, self.qps[qpn].config.sends)?.read(position, list)
+    }
+
+    /// The memory of a part of a queued request, whose keys may have gone since it was last checked.
+    fn own_spans(
+        &self,
+        qp: &QueuePair,
+        index: usize,
+        (offset, length): (u32, u32),
+    ) -> Result<Spans, Hindrance> {
+        let (mut list, mut spans, mut keys) =
+            (SgeList::new(), Spans::new(), Keys::new(self.fabric));
+        let request = self
+            .queued_request(qp.number, index, &mut list)
+            .ok_or(Hindrance::Fault(LocalFault::Corrupt))?;
+        if request.flags.contains(SendFlags::INLINE) {
+            spans.extend(
+                list.first()
+                    .map(|copy| Span { address: copy.address.wrapping_add(offset.into()), length }),
+            );
+            return Ok(spans);
+        }
+        let need = if request.opcode.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
+        match keys.resolve_list(qp.local_user(), need, &list, (offset, length), &mut spans) {
+            Err(_) if keys.met_change => Err(Hindrance::Passing),
+            Err(fault) => Err(Hindrance::Fault(fault.into())),
+            Ok(()) if spans.iter().map(|span| span.length).sum::<u32>() == length => Ok(spans),
+            Ok(()) => Err(Hindrance::Fault(LocalFault::Corrupt)),
+        }
+    }
+
+    /// Moves a connection's send queue on. False if what is next is the deferred path's: a local
+    /// operation, a bad request, a flush or the end of a drain.
+    pub fn send_packets(&mut self, qpn: u32) -> bool {
+        let (qp, record) = (self.qps[qpn].config.qp, self.fabric.qp(qpn));
+        let sends = matches!(qp.state(), QpState::Rts | QpState::Sqd) && qp.qp_type != QpType::Ud;
+        let Some(mut end) = self.qps[qpn].packets.take_if(|_| sends) else { return false };
+        let connection = &mut end.connection;
+        connection.requester.handle_timeout(&qp, self.link.now());
+        let mut failure = self.complete_finished(qpn, &mut connection.requester);
+        while failure.is_none() {
+            record.requester.watched.store(1, Relaxed);
+            let has_sent_all = self.transmit(&qp, connection);
+            failure = self.complete_finished(qpn, &mut connection.requester);
+            if !has_sent_all {
+                break;
+            }
+            // The owner queues and then sets the flag; we clear it and then look again.
+            record.requester.watched.store(0, SeqCst);
+            fence(SeqCst);
+            if !self.admit_request(&qp, &mut connection.requester) {
+                break;
+            }
+        }
+        record.requester.psn.store(connection.requester.next_psn().value(), Relaxed);
+        self.conclude_sending(&qp, connection);
+        let is_busy = connection.requester.requests() > 0;
+        self.qps[qpn].packets = Some(end);
+        if let Some(failure) = failure {
+            self.fail_request(qpn, failure);
+            return false;
+        }
+        is_busy || (qp.state() == QpState::Rts && self.qps[qpn].queued(record) == 0)
+    }
+
+    /// Gives the requester the next request, if that is one for it.
+    fn admit_request(&self, qp: &QueuePair, requester: &mut Requester) -> bool {
+        let (known, record, index) =
+            (&self.qps[qp.number], self.fabric.qp(qp.number), requester.requests());
+        let limit = match qp.state() {
+            QpState::Sqd => known
+                .drain
+                .map_or(0, |drain| drain.until.wrapping_sub(record.requester.head.load(Relaxed))),
+            _ => u32::MAX,
+        };
+        let mut list = SgeList::new();
+        let is_there = (index as u32) < known.queued(record).min(limit);
+        let request = is_there.then(|| self.queued_request(qp.number, index, &mut list)).flatten();
+        let work = request
+            .filter(|request| {
+                !request.opcode.is_local() && request.opcode.is_allowed_on(qp.qp_type)
+            })
+            .and_then(|request| {
+                let length = qp.check_buffers(
+                    request.opcode,
+                    request.flags,
+                    &list,
+                    &mut Keys::new(self.fabric),
+                    &mut Spans::new(),
+                );
+                Some(work_of(&request, length.ok()?))
+            });
+        work.map(|work| requester.push(qp, work)).is_some()
+    }
+
+    /// False if some packets have to wait. Something will then bring the daemon back.
+    fn transmit(&mut self, qp: &QueuePair, connection: &mut Connection) -> bool {
+        let (envelope, now, mut sent) = (connection.envelope(qp), self.link.now(), 0);
+        for _ in 0..BURSTS_PER_TURN {
+            if connection.requester.has_sent_all()
+                && !self.admit_request(qp, &mut connection.requester)
+            {
+                return true;
+            }
+            let allowance = self.allowance(qp, connection);
+            let Some((index, burst)) = connection.requester.next_burst(qp, allowance) else {
+                return false;
+            };
+            match self.send_own_bytes(qp, index, &envelope, burst) {
+                Ok(()) => connection.requester.note_sent(qp, &burst, now),
+                Err(Hindrance::Fault(fault)) if index == 0 => {
+                    connection.requester.fail(Failure::Local(fault));
+                    return false;
+                }
+                Err(_) => {
+                    self.timers.set(Timer::Sends(qp.number), RETRY_PERIOD);
+                    return false;
+                }
+            }
+            sent += burst.length;
+            if sent >= BYTES_PER_TURN {
+                break;
+            }
+        }
+        self.timers.set(Timer::Sends(qp.number), Duration::ZERO);
+        false
+    }
+
+    fn send_own_bytes(
+        &mut self,
+        qp: &QueuePair,
+        index: usize,
+        envelope: &Envelope,
+        burst: Burst,
+    ) -> Result<(), Hindrance> {
+        let spans = self.own_spans(qp, index, (burst.offset, burst.length))?;
+        Ok(self.send_spans(qp.number, &spans, envelope, burst)?)
+    }
+
+    pub(super) fn send_spans(
+        &mut self,
+        qpn: u32,
+        spans: &[Span],
+        envelope: &Envelope,
+        burst: Burst,
+    ) -> Result<(), Unreachable> {
+        let mut bounce = std::mem::take(&mut self.bounce);
+        let bytes = &mut bounce[..burst.length as usize];
+        let outcome = self
+            .load_spans(qpn, spans, bytes)
+            .map(|()| self.link.send_burst(envelope, burst, bytes));
+        self.bounce = bounce;
+        outcome
+    }
+
+    fn complete_finished(&mut self, qpn: u32, requester: &mut Requester) -> Option<Failure> {
+        let record = &*self.fabric.qp(qpn).requester;
+        loop {
+            let Work { opcode, flags, length, .. } = match requester.poll_completion()? {
+                Ok(work) => work,
+                Err(failure) => return Some(failure),
+            };
+            // Once the completion is polled, the slot can be written again.
+            let token = self.queued_request(qpn, 0, &mut SgeList::new()).unwrap_or_default().wr_id;
+            let (tag, immediate) = (self.qps[qpn].config.tag, record.head.load(Relaxed));
+            record.traffic.count(length);
+            record.finish_oldest();
+            if flags.contains(SendFlags::SIGNALED) {
+                self.complete(
+                    qpn,
+                    Side::Send,
+                    Report { tag, token, opcode, length, immediate, ..Report::default() },
+                    false,
+                );
+            }
+        }
+    }
+
+    fn fail_request(&mut self, qpn: u32, failure: Failure) {
+        let (known, qp) = (&self.qps[qpn], &self.qps[qpn].config.qp);
+        let (end, peer) = (known.packets.as_deref(), qp.attributes.dest_qpn);
+        let fault = match failure {
+            Failure::Local(fault) => Some(Fault::Local(fault)),
+            Failure::NotReady => Some(Fault::ReceiverNotReady(0)),
+            Failure::Unanswered => end.and_then(|end| end.silence).map(Fault::Unanswered),
+            Failure::Refused(_) => end.and_then(|end| end.refusal).map(Fault::Refused),
+        };
+        let cause = fault.map_or_else(
+            || self.describe_unseen(qpn, failure.status()),
+            |fault| self.describe(qpn, peer, fault),
+        );
+        let request = self.queued_request(qpn, 0, &mut SgeList::new()).unwrap_or_default();
+        self.check_own_records(qpn);
+        if let Some(own) = Own::read(self.fabric, qpn) {
+            self.fail_oldest(&Executor::new(self.fabric, own), &request, failure.status(), cause);
+        }
+    }
+
+    /// For a failure whose cause is on another host, or on the way.
+    fn describe_unseen(&self, qpn: u32, status: Status) -> String {
+        let qp = &self.qps[qpn].config.qp;
+        let (own, path) = (qp.port.mtu.bytes(), qp.mtu().bytes());
+        let why = match status {
+            Status::RemoteAccess => "refused: the key, the address or the length is wrong, or the region lacks that access".into(),
+            Status::RemoteInvalidRequest => {
+                "refused: its receive is too short, its qp_access_flags lack that access, or the path MTUs differ".into()
+            }
+            Status::RemoteOperation => "could not use its own buffer".into(),
+            _ if path > own => format!("got nothing: the path MTU is {path}, and this port's active MTU only {own}"),
+            _ => match self.link.faults() {
+                Some(faults) => format!("did not answer, and this fabric has --faults {faults}"),
+                None => "did not answer: it is gone, not in RTR or expects another PSN, or UDP port 4791 there cannot be reached".into(),
+            },
+        };
+        format!(
+            "{}: {} {why}",
+            crate::deferred::heading(status),
+            self.mention_peer(qpn, qp.attributes.dest_qpn)
+        )
+    }
+
+    /// False if it answers nothing.
+    pub(super) fn take_response(
+        &mut self,
+        qp: &QueuePair,
+        end: &mut ProgramEnd,
+        packet: (&Header, &[u8]),
+    ) -> bool {
+        let (stream, now) = (Stream { qpn: qp.number, is_response: true }, self.link.now());
+        end.connection.requester.handle(qp, now, packet, |index, offset, bytes| {
+            let spans = self.own_spans(qp, index, (offset, bytes.len() as u32));
+            match spans
+                .and_then(|spans| Ok(self.place_payload(stream, &spans, bytes, packet.0.last)?))
+            {
+                Ok(()) => Ok(true),
+                Err(Hindrance::Passing) => Ok(false),
+                Err(Hindrance::Fault(fault)) => Err(fault),
+            }
+        })
+    }
+
+    /// Sends the oldest request of a UD QP, or loses it if no way leads there. False if it must wait.
+    pub fn send_datagram(&mut self, qpn: u32, request: &Request) -> Result<bool, LocalFault> {
+        let (qp, destination, mut list) =
+            (self.qps[qpn].config.qp, request.datagram_address(), SgeList::new());
+        let is_local = !self.is_remote(&qp.port, &destination);
+        if is_local && !self.link.carries_all() {
+            return Ok(true);
+        }
+        self.queued_request(qpn, 0, &mut list);
+        let length = Sge::total_length(&list).min(qp.mtu().bytes().into()) as u32;
+        let mut bytes = vec![0; length as usize];
+        match self
+            .own_spans(&qp, 0, (0, length))
+            .and_then(|spans| Ok(self.load_spans(qpn, &spans, &mut bytes)?))
+        {
+            Ok(()) => {}
+            Err(Hindrance::Passing) => return Ok(false),
+            Err(Hindrance::Fault(fault)) => return Err(fault),
+        }
+        let operation =
+            request.opcode.operation().filter(|_| request.opcode.is_allowed_on(QpType::Ud));
+        let ((dest_qpn, qkey), psn) =
+            (request.datagram_target(), self.fabric.qp(qpn).requester.psn.fetch_add(1, Relaxed));
+        let header = Header {
+            solicited: request.flags.contains(SendFlags::SOLICITED),
+            dest_qpn,
+            qkey: qp.outgoing_qkey(qkey),
+            source_qpn: qpn,
+            immediate: work_of(request, length).immediate,
+            ..qp.header(operation.ok_or(LocalFault::Corrupt)?, Psn::new(psn))
+        };
+        self.link.send(
+            &Envelope { source: qp.port, source_qpn: qpn, destination, is_local, adapter: None },
+            header,
+            &bytes,
+        );
+        Ok(true)
+    }
+}

@@ -1,0 +1,117 @@
+//! What programs must agree on: the fabric's link, capture and faults, and each node's address.
+
+use std::fmt::Display;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use softib_adapter::control::{Failure, Seat, Wiring, check_name};
+use softib_transport::Link;
+
+use super::Registry;
+use crate::link::Capture;
+use crate::management::Managers;
+use crate::timers::Timer;
+
+/// How long a node keeps its UDP port after its last program, for the last messages of its connections.
+const PORT_LINGER: Duration = Duration::from_millis(300);
+
+fn agree<T: PartialEq + Display>(
+    option: &str,
+    wanted: Option<T>,
+    current: Option<T>,
+) -> Result<(), Failure> {
+    let Some(wanted) = wanted.filter(|wanted| Some(wanted) != current.as_ref()) else {
+        return Ok(());
+    };
+    let how =
+        current.map_or(format!("without {option}"), |current| format!("with {option} {current}"));
+    Err(Failure::invalid(format!(
+        "the fabric is in use {how}, so it cannot have {option} {wanted}: use another --fabric"
+    )))
+}
+
+impl Registry {
+    fn is_in_use(&self, node: &str) -> bool {
+        self.members
+            .values()
+            .map(|member| &member.node)
+            .chain(&self.socket_users)
+            .any(|used| used == node)
+    }
+
+    /// A launcher starts a capture `afresh`, and the programs under it go on with that.
+    pub fn adopt_wiring(&mut self, wanted: &Wiring, afresh: bool) -> Result<(), Failure> {
+        if self.kept_up || !self.members.is_empty() || !self.socket_users.is_empty() {
+            let shown = |path: &std::path::Path| format!("{path:?}");
+            let capture = self.link.capture.as_ref().map(|capture| shown(&capture.path));
+            agree("--link", wanted.link, Some(self.subnet.link))?;
+            agree("--capture", wanted.capture.as_deref().map(shown), capture)?;
+            return agree("--faults", wanted.faults, self.link.faults());
+        }
+        let link = wanted.link.unwrap_or_default();
+        self.link.capture =
+            wanted.capture.as_deref().map(|path| Capture::open(path, link, afresh)).transpose()?;
+        self.link.set_faults(wanted.faults);
+        if link != self.subnet.link {
+            self.link
+                .addresses()
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|address| self.link.close(address));
+            self.subnet.set_link(link);
+            self.managers = Managers::default();
+        }
+        Ok(())
+    }
+
+    /// The address that the node of a program has which asks for `seat`.
+    fn check_address(&self, seat: &Seat) -> Result<Option<IpAddr>, Failure> {
+        let (node, current) = (&seat.node, self.subnet.address_of(&seat.node));
+        let Some(wanted) = seat.address else {
+            return Ok(current.filter(|_| self.kept_up || self.is_in_use(node)));
+        };
+        let holder =
+            self.subnet.node_with(wanted).filter(|holder| holder != node && self.is_in_use(holder));
+        if let Some(holder) = holder {
+            return Err(Failure::invalid(format!("--addr {wanted} is in use by node {holder}")));
+        }
+        if current != Some(wanted) && self.is_in_use(node) {
+            let how =
+                current.map_or("without --addr".into(), |other| format!("with --addr {other}"));
+            return Err(Failure::invalid(format!(
+                "node {node} is in use {how}, so it cannot have --addr {wanted}: use another --node"
+            )));
+        }
+        Ok(Some(wanted))
+    }
+
+    pub fn take_seat(&mut self, seat: &Seat, afresh: bool) -> Result<(), Failure> {
+        check_name(&seat.node).map_err(Failure::invalid)?;
+        let address = self.check_address(seat)?;
+        self.adopt_wiring(&seat.wiring, afresh)?;
+        if !self.is_in_use(&seat.node) {
+            let on_network = address.filter(|_| self.subnet.link == Link::Roce);
+            let is_networked = on_network.map_or(Ok(false), |address| self.link.open(address))?;
+            self.subnet.set_address(&seat.node, address.map(|address| (address, is_networked)));
+            self.plan_closing_sockets();
+        }
+        Ok(())
+    }
+
+    pub fn plan_closing_sockets(&mut self) {
+        if self.link.addresses().next().is_some() {
+            self.timers.cancel(Timer::Sockets);
+            self.timers.set(Timer::Sockets, PORT_LINGER);
+        }
+    }
+
+    pub fn close_idle_sockets(&mut self) {
+        for address in self.link.addresses().collect::<Vec<_>>() {
+            let node = self.subnet.node_with(address).map(str::to_owned);
+            if !node.as_ref().is_some_and(|node| self.kept_up || self.is_in_use(node)) {
+                self.link.close(address);
+                node.inspect(|node| self.subnet.set_address(node, None));
+            }
+        }
+    }
+}

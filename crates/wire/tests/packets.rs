@@ -1,0 +1,82 @@
+//! Packets and their ICRCs against what two Soft-RoCE hosts sent.
+
+use softib_wire::packet::{Header, Operation};
+use softib_wire::{Gid, Grh, Network, ROCE_PORT, icrc};
+
+const ETHERNET: usize = 14;
+const IP_AND_UDP: usize = 28;
+
+/// The IPv4 packets for port 4791 in a little-endian pcap file.
+fn roce_packets(name: &str) -> Vec<Vec<u8>> {
+    let capture = std::fs::read(format!("tests/captures/{name}.pcap")).unwrap();
+    let (mut rest, mut found) = (&capture[24..], Vec::new());
+    while !rest.is_empty() {
+        let length = u32::from_le_bytes(rest[8..12].try_into().unwrap()) as usize;
+        let frame;
+        (frame, rest) = rest[16..].split_at(length);
+        let ip = &frame[ETHERNET..];
+        if frame[12..ETHERNET] == [8, 0] && ip[9] == 17 && ip[22..24] == ROCE_PORT.to_be_bytes() {
+            found.push(ip[..usize::from(u16::from_be_bytes([ip[2], ip[3]]))].to_vec());
+        }
+    }
+    found
+}
+
+/// As a UDP socket would see it: without the ID.
+fn network_of(ip: &[u8]) -> Network {
+    let gid = |at: usize| Gid::from_ipv4(<[u8; 4]>::try_from(&ip[at..at + 4]).unwrap().into());
+    let (source, destination) = (gid(12), gid(16));
+    let grh = Grh { source, destination, traffic_class: ip[1], flow_label: 0, hop_limit: ip[8] };
+    Network::Roce { ip: grh, source_port: u16::from_be_bytes([ip[20], ip[21]]), id: 0 }
+}
+
+#[test]
+fn every_packet_parses_encodes_to_the_same_bytes_and_has_our_icrc() {
+    use Operation::*;
+    let mut count = 0;
+    for (name, operation) in [
+        ("cm-rping", Send),
+        ("cm-sidr-udaddy", Send),
+        ("rc-cmp-swap", CompareSwap),
+        ("rc-fetch-add", FetchAdd),
+        ("rc-read", ReadResponse),
+        ("rc-send", Acknowledge),
+        ("rc-write", Write),
+        ("uc-send", Send),
+        ("ud-send", Send),
+    ] {
+        let mut operations = Vec::new();
+        for ip in roce_packets(name) {
+            let (blind, bytes) = (network_of(&ip), &ip[IP_AND_UDP..]);
+            let mut network = blind;
+            let (header, payload) = Header::parse(network.check(bytes).unwrap()).unwrap();
+            assert_eq!(network.emit(bytes.len())[..], ip[..IP_AND_UDP], "{name}");
+
+            let mut again = Vec::new();
+            header.emit(payload, &mut again);
+            assert_eq!(network.icrc(&again).to_le_bytes(), *bytes.last_chunk().unwrap(), "{name}");
+            again.extend(blind.icrc(&again).to_le_bytes());
+            icrc::toggle_id(&mut again, u16::from_be_bytes([ip[4], ip[5]]));
+            assert_eq!(again, bytes, "{name}");
+            operations.push(header.operation);
+        }
+        assert!(operations.contains(&operation), "{name}: {operations:?}");
+        count += operations.len();
+    }
+    assert_eq!(count, 117);
+}
+
+#[test]
+fn a_flipped_bit_or_a_missing_byte_is_noticed() {
+    let ip = roce_packets("rc-fetch-add").swap_remove(0);
+    let bytes = &ip[IP_AND_UDP..];
+    // Routers may mark congestion in the BTH's fifth byte.
+    for bit in (0..bytes.len() * 8).filter(|bit| bit / 8 != 4) {
+        let mut damaged = bytes.to_vec();
+        damaged[bit / 8] ^= 1 << (bit % 8);
+        assert_eq!(network_of(&ip).check(&damaged), None, "bit {bit}");
+    }
+    for length in 0..bytes.len() - 4 {
+        assert_eq!(Header::parse(&bytes[..length]), None, "{length} bytes");
+    }
+}
