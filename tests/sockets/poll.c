@@ -1,6 +1,7 @@
 /* select, poll and their variants. */
 #include "sockets.h"
 
+#include <sys/resource.h>
 #include <sys/select.h>
 
 /* Under names of their own, or the compiler would turn them back into the plain calls. */
@@ -212,4 +213,35 @@ CASE(select, bad_arguments)
 	FD_SET(p.client, &out);
 	close(p.client);
 	EXPECT_FAILS(select(FD_SETSIZE, NULL, &out, NULL, NULL), EBADF);
+}
+
+static size_t filled;
+
+static void read_filled(int fd)
+{
+	EXPECT_STREAM(fd, 0, filled);
+}
+
+/* As programs do that have a descriptor for each direction. */
+CASE(poll, socket_listed_twice)
+{
+	struct pair p = connected_pair();
+	filled = fill_window(p.server);
+	struct pollfd fds[] = { { p.server, POLLOUT, 0 }, { p.server, POLLIN, 0 } };
+	int64_t start = now();
+	later(read_filled, p.client);
+	EXPECT_EQ(poll(fds, 2, PATIENCE_MS), 1);
+	EXPECT_EQ(fds[0].revents, POLLOUT);
+	EXPECT_LE(now() - start, PATIENCE / 2);
+}
+
+CASE(poll, as_many_entries_as_the_limit)
+{
+	struct pair p = connected_pair();
+	struct pollfd fds[1000] = { { p.server, POLLIN, 0 } };
+	for (size_t i = 1; i < COUNT(fds); i++)
+		fds[i].fd = -1;
+	CHECKED(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ COUNT(fds), COUNT(fds) }));
+	later(send_x, p.client);
+	EXPECT_EQ(poll(fds, COUNT(fds), PATIENCE_MS), 1);
 }

@@ -95,6 +95,14 @@ pub struct Awaited {
     pub interest: Interest,
 }
 
+impl Awaited {
+    /// One for each interest: `poll` may list a socket twice, and a key has only one subscription.
+    fn key(&self) -> u32 {
+        let one_way = [Interest::of(true, false), Interest::of(false, true)];
+        one_way.iter().position(|interest| *interest == self.interest).unwrap_or(2) as u32
+    }
+}
+
 /// Returns when it is worth looking again, with the kernel's answers in `fds`. The last of those is
 /// spare, for our waker. `has_foreign` says that the kernel alone knows about some of them.
 pub fn wait(
@@ -125,7 +133,8 @@ pub fn wait(
 
     let waker = ends.first().and_then(|end| thread_waker(end.handle.region));
     let subscribe = |waker: &Waker| {
-        ends.iter().filter(|end| !waker.subscribe(end.handle.end, 0, end.interest)).count() == 0
+        ends.iter().filter(|end| !waker.subscribe(end.handle.end, end.key(), end.interest)).count()
+            == 0
     };
     let hears = ends.is_empty() || waker.as_deref().is_some_and(subscribe);
     let may_nap = hears && !has_foreign && mask.is_none() && !ends.is_empty() && is_crowded();
@@ -133,7 +142,7 @@ pub fn wait(
         let longest = time_left(deadline).map_or(NAP, |left| left.min(NAP));
         let outcome = waker.nap(longest, || has_fired() || signals::was_interrupted());
         if outcome != Err(Errno::TIMEDOUT) {
-            ends.iter().for_each(|end| waker.unsubscribe(end.handle.end, 0));
+            ends.iter().for_each(|end| waker.unsubscribe(end.handle.end, end.key()));
             return if signals::was_interrupted() && !has_fired() {
                 Err(Errno::INTR)
             } else {
@@ -143,15 +152,20 @@ pub fn wait(
     }
     waker.as_deref().inspect(|waker| waker.arm());
     let socket = waker.as_ref().map_or(-1, |waker| waker.socket.as_raw_fd());
-    fds[spare] = pollfd { fd: socket, events: libc::POLLIN, revents: 0 };
+    // The kernel takes no more entries than the limit on descriptors, and some programs give that many.
+    let place = fds[..spare].iter().position(|polled| polled.fd < 0).unwrap_or(spare);
+    let fds = &mut fds[..spare.max(place + 1)];
+    fds[place] = pollfd { fd: socket, events: libc::POLLIN, revents: 0 };
     let timeout = time_left(deadline).into_iter().chain((!hears).then_some(DEAF_PERIOD)).min();
     // No reference is held across a cancellation point. Only this thread's exit drops the waker.
     let waker = waker.map(|waker| Arc::downgrade(&waker));
     let outcome = if has_fired() { Ok(0) } else { kernel_poll(fds, timeout, mask) };
+    let was_woken = fds[place].revents != 0;
+    fds[place] = pollfd { fd: -1, events: 0, revents: 0 };
     if let Some(waker) = waker.and_then(|waker| waker.upgrade()) {
         waker.disarm();
-        ends.iter().for_each(|end| waker.unsubscribe(end.handle.end, 0));
-        if fds[spare].revents != 0 {
+        ends.iter().for_each(|end| waker.unsubscribe(end.handle.end, end.key()));
+        if was_woken {
             waker.take_datagram();
         }
     }
