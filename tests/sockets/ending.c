@@ -264,3 +264,33 @@ CASE(death, in_mid_write_leaves_a_true_prefix)
 	for (ssize_t got; (got = CHECKED(read(fd, rest, sizeof(rest)))) > 0; position += got)
 		EXPECT_BYTES(rest, position, got);
 }
+
+/* Under libsdp the three parts go over TCP, SDP and TCP, and wait until all have come. */
+static struct pair with_three_parts_unread(void)
+{
+	struct pair p = connected_pair();
+	for (size_t round = 0; round < ROUNDS; round++) {
+		send_stream(p.client, round * 10, 10);
+		send_x(p.server);
+		EXPECT_TEXT(p.client, "x");
+	}
+	CREATED(fdopen(p.client, "w"));
+	send_stream(p.client, ROUNDS * 10, 10);
+	return p;
+}
+
+CASE(close, reset_behind_a_backlog_keeps_the_order)
+{
+	struct pair p = with_three_parts_unread();
+	close_with_reset(p.client);
+	EXPECT_STREAM(p.server, 0, ROUNDS * 10 + 10);
+}
+
+CASE(urgent, behind_a_backlog_keeps_the_order)
+{
+	struct pair p = with_three_parts_unread();
+	EXPECT_EQ(send(p.client, "!", 1, MSG_OOB), 1);
+	send_text(p.client, "after the mark");
+	EXPECT_STREAM(p.server, 0, ROUNDS * 10 + 10);
+	EXPECT_TEXT(p.server, "after the mark");
+}

@@ -137,18 +137,51 @@ pub fn unread(fd: Fd) -> u64 {
     rustix::io::ioctl_fionread(borrow(fd)).unwrap_or(0)
 }
 
+/// All that has been received and not read, with a FIN as one byte. FIONREAD stops at the urgent
+/// mark. Something must be there, or the peek would take the socket's error.
+#[cold]
+fn queued(fd: Fd) -> Option<u64> {
+    let [before] = option(fd, libc::SOL_TCP, libc::TCP_INQ)?;
+    let ask = |on: u32| {
+        let (level, name) = (libc::SOL_TCP as usize, libc::TCP_INQ as usize);
+        let arguments = [fd as usize, level, name, (&raw const on) as usize, size_of_val(&on)];
+        // SAFETY: the value has the length given.
+        unsafe { system_call(libc::SYS_setsockopt, arguments) }.ok()
+    };
+    ask(1)?;
+    let mut control = [0u64; 32];
+    // SAFETY: zeroes are an empty header, and the kernel fills the control data with whole messages.
+    unsafe {
+        let mut header: libc::msghdr = std::mem::zeroed();
+        (header.msg_control, header.msg_controllen) =
+            (control.as_mut_ptr().cast(), size_of_val(&control));
+        let flags = (libc::MSG_PEEK | libc::MSG_DONTWAIT) as usize;
+        let peeked =
+            system_call(libc::SYS_recvmsg, [fd as usize, (&raw mut header) as usize, flags, 0, 0]);
+        ask(before);
+        peeked.ok()?;
+        let first = libc::CMSG_FIRSTHDR(&header).as_ref();
+        std::iter::successors(first, |message| libc::CMSG_NXTHDR(&header, *message).as_ref())
+            .find(|message| {
+                (message.cmsg_level, message.cmsg_type) == (libc::SOL_TCP, libc::TCP_CM_INQ)
+            })
+            .map(|message| libc::CMSG_DATA(message).cast::<u32>().read_unaligned().into())
+    }
+}
+
 /// How many of the first `total` bytes the program has yet to read. The kernel's counts also cover
 /// reads that no hook saw, and those of a process that died in one.
 pub fn left_of(fd: Fd, total: u64) -> u64 {
     while let Some(before) = info(fd).filter(|_| total > 0) {
-        let waiting = unread(fd);
+        let exact = (before.bytes_received > total).then(|| queued(fd)).flatten();
+        let waiting = exact.unwrap_or_else(|| unread(fd));
         if info(fd).is_some_and(|after| {
             (after.bytes_received, after.state) == (before.bytes_received, before.state)
         }) {
-            // A FIN counts as a byte. It comes last, so then all that is missing is waiting.
+            // A FIN counts as a byte, but not for FIONREAD.
             let open = before.state == ESTABLISHED || FIN_WAIT.contains(&before.state);
-            let received =
-                before.bytes_received - u64::from(!open && before.bytes_received > total);
+            let received = before.bytes_received
+                - u64::from(exact.is_none() && !open && before.bytes_received > total);
             return total.saturating_sub(received.saturating_sub(waiting));
         }
     }
