@@ -262,3 +262,18 @@ CASE(stdio, stdout_is_the_socket)
 	EXPECT_EOF(fd);
 	EXPECT_EXIT(peer->pid, 0);
 }
+
+/* libc closes the descriptor itself, and the number is then another file's. */
+CASE(stdio, fclose_frees_the_number)
+{
+	struct pair p = connected_pair();
+	FILE *file = CREATED(fopen("/dev/null", "w"));
+	int number = fileno(file), ends[2];
+	CHECKED(dup2(p.client, number));
+	CHECKED(fclose(file));
+	CHECKED(pipe(ends));
+	EXPECT_EQ(ends[0], number);
+	set_nonblocking(p.client);
+	send_x(ends[1]);
+	EXPECT_TEXT(ends[0], "x");
+}

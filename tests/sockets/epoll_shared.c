@@ -175,3 +175,17 @@ CASE(epoll, five_hundred_connections)
 		EXPECT_NO_EVENT(epoll);
 	}
 }
+
+/* The socket lives on under another number, and its first one goes to a pipe. */
+CASE(epoll, number_of_a_deleted_entry_is_reused)
+{
+	struct pair p = connected_pair();
+	int epoll = epoll_on(p.server, EPOLLIN), copy = CHECKED(dup(p.server)), ends[2];
+	CHECKED(control(epoll, EPOLL_CTL_DEL, p.server, 0));
+	CHECKED(pipe(ends));
+	CHECKED(dup2(ends[0], p.server));
+	CHECKED(control(epoll, EPOLL_CTL_ADD, p.server, EPOLLIN));
+	CREATED(fdopen(copy, "r"));
+	send_x(ends[1]);
+	EXPECT_EVENT(epoll, p.server, EPOLLIN);
+}

@@ -118,3 +118,20 @@ CASE(fork, records_stay_whole)
 		index < 0 ? read_records(p.server) : write_records(index);
 	}
 }
+
+/* A call holds the socket itself, whatever becomes of its number. */
+CASE(threads, number_reused_under_a_reader)
+{
+	struct pair p = connected_pair();
+	int copy = CHECKED(dup(p.server));
+	struct pair other = connected_pair();
+	pthread_t reader = start_thread(read_x, p.server);
+	sleep_for(QUIET);
+	CHECKED(dup2(other.server, p.server));
+	close(other.client);
+	CHECKED(shutdown(p.client, SHUT_RD));
+	sleep_for(QUIET);
+	send_x(p.client);
+	join(reader);
+	close(copy);
+}

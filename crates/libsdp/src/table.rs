@@ -83,6 +83,12 @@ pub fn has(fd: Fd) -> bool {
     SLOTS.get(fd as usize).is_some_and(|slot| slot.load(Relaxed) != 0)
 }
 
+/// Whether `fd` still stands for that socket.
+pub fn holds(fd: Fd, socket: &Socket) -> bool {
+    let address = ptr::from_ref(socket).addr();
+    SLOTS.get(fd as usize).is_some_and(|slot| slot.load(Relaxed) & !LOCKED == address)
+}
+
 /// Gives what the slot held. The caller unlocks it by storing.
 #[inline]
 fn lock_slot(slot: &AtomicUsize) -> usize {

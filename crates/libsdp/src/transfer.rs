@@ -13,7 +13,7 @@ use crate::inflow::{self, Received};
 use crate::outflow::{self, Stop, note_tcp_events, probe_if_due};
 use crate::sleep::{self, Awaited};
 use crate::socket::Socket;
-use crate::{Fd, Result, readiness, signals, spin, tcp};
+use crate::{Fd, Result, readiness, signals, spin, table, tcp};
 
 /// One call on one socket.
 pub struct Call<'a> {
@@ -87,8 +87,13 @@ impl<'a> Call<'a> {
             outcome => outcome?,
         }
         // Another thread may have closed the descriptor, whose number may be another file's by now.
-        if self.socket.numbers.any() < 0 && !handle.end.has(flag::NATIVE) {
-            return Err(Errno::BADF);
+        match self.socket.numbers.any() {
+            ..0 if !handle.end.has(flag::NATIVE) => return Err(Errno::BADF),
+            other @ 0.. if !table::holds(fd, self.socket) => {
+                self.fd = other;
+                return Ok(());
+            }
+            _ => {}
         }
         signals::deferring(|| {
             if !note_tcp_events(fd, handle, fds[0].revents)
@@ -101,8 +106,8 @@ impl<'a> Call<'a> {
     }
 
     pub fn send(&mut self, mut buffers: Buffers) -> Result<usize> {
-        let (fd, handle, flags, total) = (self.fd, self.handle, self.flags, buffers.remaining);
-        signals::deferring(|| probe_if_due(fd, handle));
+        let (handle, flags, total) = (self.handle, self.flags, buffers.remaining);
+        signals::deferring(|| probe_if_due(self.fd, handle));
         spin::note_cpu(handle);
         let (mut is_first, mut has_assisted) = (true, false);
         let outcome = loop {
@@ -111,7 +116,7 @@ impl<'a> Call<'a> {
                 std::mem::take(&mut is_first) || (is_whole && handle.end.has(flag::TCP_ENDED));
             let allowance = self.socket.tcp_allowance(handle, total - buffers.remaining);
             let (sent, watch) = self.attempt(|guard| {
-                outflow::send_some(fd, guard, &mut buffers, flags, allowance, first)
+                outflow::send_some(self.fd, guard, &mut buffers, flags, allowance, first)
             })?;
             match sent {
                 Ok(_) if buffers.remaining == 0 => break Ok(()),
@@ -153,13 +158,13 @@ impl<'a> Call<'a> {
 
     /// Gives the count, and the flags for `msg_flags`.
     pub fn receive(&mut self, mut buffers: Buffers) -> Result<(usize, c_int)> {
-        let (fd, handle, flags, start) = (self.fd, self.handle, self.flags, buffers);
+        let (handle, flags, start) = (self.handle, self.flags, buffers);
         if flags & MSG_OOB != 0 {
             let (urgent, _) = self.attempt(|guard| {
                 inflow::receive_urgent(guard, &mut buffers, flags & MSG_PEEK != 0)
             })?;
             let count =
-                urgent.map_or_else(|| buffers.receive_over_tcp(fd, usize::MAX, flags), Ok)?;
+                urgent.map_or_else(|| buffers.receive_over_tcp(self.fd, usize::MAX, flags), Ok)?;
             return Ok((
                 count,
                 if start.remaining == 0 { MSG_OOB | libc::MSG_TRUNC } else { MSG_OOB },
@@ -172,7 +177,7 @@ impl<'a> Call<'a> {
                 (buffers, count) = (start, 0);
             }
             let (received, watch) = self.attempt(|guard| {
-                let received = inflow::receive_some(fd, guard, &mut buffers, flags, count > 0);
+                let received = inflow::receive_some(self.fd, guard, &mut buffers, flags, count > 0);
                 (received, guard.session.as_ref().is_some_and(|session| session.peer_owes()))
             })?;
             count = start.remaining - buffers.remaining;

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use softib_sdp_link::{Interest, Watch};
 
 use crate::socket::Socket;
-use crate::{Fd, Result, tcp};
+use crate::{Fd, Result, table, tcp};
 
 /// The upper half of the data in the kernel's entries that are ours. No pointer looks like it.
 const TAG: u64 = 0x5d9a_e90c << 32;
@@ -85,7 +85,7 @@ impl Entry {
 
     /// Our entry is edge-triggered: we look at the socket again for as long as it is ready.
     pub fn ask_kernel_for(&mut self, epoll: Fd, key: Fd, events: c_short) -> Result<()> {
-        if self.from_tcp != Some(events) {
+        if self.from_tcp != Some(events) && table::holds(key, &self.socket) {
             replace(epoll, key, tagged(key, u32::from(events as u16) | EDGE))?;
             self.from_tcp = Some(events);
         }
@@ -96,6 +96,8 @@ impl Entry {
         // No call disables an entry, so a spent one keeps our tag until the program modifies it.
         let event = if self.is_spent { tagged(key, ONE_SHOT) } else { self.event };
         let _ = match self.is_deleted {
+            // The number has been closed, and may be another file's by now.
+            _ if !table::holds(key, &self.socket) => Ok(()),
             true => control(epoll, EPOLL_CTL_DEL, key, self.event),
             false => replace(epoll, key, event),
         };

@@ -2,22 +2,29 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use softib_preload::descriptors as guarded;
-use softib_sdp_link::{Handle, Reason, flag};
+use softib_sdp_link::{Reason, flag};
 
 use crate::escape::escape_descriptor;
+use crate::socket::Socket;
 use crate::table::{self, Entry};
 use crate::{Fd, errno, signals};
 
 /// Whether that was the socket's last descriptor only the kernel knows. The peer asks it, and the
 /// daemon looks.
-fn after_closing(handle: Handle) {
+fn after_closing(socket: Arc<Socket>) {
+    let Some(handle) = socket.handle() else { return };
     signals::deferring(|| {
         if !handle.is_live() {
             return;
         }
         handle.end.set_flag(flag::CLOSED_ONCE, true);
+        if socket.numbers.any() >= 0 {
+            // A thread that sleeps on the closed number goes on with another.
+            handle.stir();
+        }
         if let Some(peer) = handle.peer() {
             peer.end.set_flag(flag::NUDGED, true);
             peer.stir();
@@ -28,19 +35,28 @@ fn after_closing(handle: Handle) {
 
 /// The table goes first: once a number is closed, another thread may be given it.
 fn closing<R>(numbers: RangeInclusive<Fd>, close: impl FnOnce() -> R) -> R {
-    let mut handles = Vec::new();
+    let mut sockets = Vec::new();
     table::with(|table| {
         for fd in table::numbers_from(*numbers.start())
             .take_while(|fd| fd <= numbers.end())
             .take(numbers.size_hint().0)
         {
-            handles.extend(table::socket(fd).and_then(|socket| socket.handle()));
+            sockets.extend(table::socket(fd).filter(|socket| socket.handle().is_some()));
             table.set(fd, None);
         }
     });
     let result = close();
-    errno::preserved(|| handles.into_iter().for_each(after_closing));
+    errno::preserved(|| sockets.into_iter().for_each(after_closing));
     result
+}
+
+/// # Safety
+/// `stream` is null or open.
+unsafe fn closing_stream<R>(stream: *mut libc::FILE, close: impl FnOnce() -> R) -> R {
+    // SAFETY: the caller's promise.
+    let fd =
+        if stream.is_null() { -1 } else { errno::preserved(|| unsafe { libc::fileno(stream) }) };
+    if table::has(fd) { closing(fd..=fd, close) } else { close() }
 }
 
 /// Runs a call that returns a copy of `source`, under a new number or in place of `target`.
@@ -55,7 +71,7 @@ pub fn duplicating(source: Fd, target: Option<Fd>, duplicate: impl FnOnce() -> F
         let (entry, replaced) = (table::get(source), target.and_then(table::socket));
         let copy = duplicate();
         errno::preserved(|| table.set(copy, entry));
-        (copy, replaced.and_then(|socket| socket.handle()))
+        (copy, replaced)
     });
     errno::preserved(|| {
         replaced.filter(|_| copy >= 0).map(after_closing);
@@ -104,6 +120,21 @@ hooks!(
         escape_descriptor(fd, Reason::Stdio);
         // `fclose` closes it where no hook sees it.
         if table::has(fd) { closing(fd..=fd, next) } else { next() }
+    }
+
+    // `dup2` may have put a socket under the stream.
+    fn fclose(next: Next, stream: *mut libc::FILE) -> c_int {
+        closing_stream(stream, next)
+    }
+
+    #[also(freopen64)]
+    fn freopen(
+        next: Next,
+        path: *const c_char,
+        mode: *const c_char,
+        stream: *mut libc::FILE,
+    ) -> *mut c_void {
+        closing_stream(stream, next)
     }
 );
 
