@@ -67,7 +67,8 @@ pub fn connect(
             match mode {
                 _ if fabric.is_none() || !is_near(fd, peer) => socket.retire(table),
                 Mode::Tcp => socket.pin(table, Reason::Rule),
-                _ if forked => socket.pin(table, Reason::Forked),
+                // Another thread may have forked while this one was connecting.
+                _ if socket.forked_unconnected.load(Relaxed) => socket.pin(table, Reason::Forked),
                 // One-shot entries are emulated from the start: only we then know when they are spent.
                 _ if crate::epoll::has_one_shot_entry(socket) => drop(socket.enrol(table)),
                 _ => {}

@@ -8,9 +8,11 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::Duration;
 
 use rustix::io::{DupFlags, FdFlags};
+use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use softib_adapter::control::RELAY_SUBCOMMAND;
 use softib_sdp_link::{Handle, Phase as Route, Reason, Session, flag};
@@ -20,10 +22,15 @@ use crate::socket::{Phase, Socket};
 use crate::table::{self, Entry, Table};
 use crate::{Fd, errno, inflow, outflow, tcp};
 
+/// How long after a fork a parent that hands a socket over may take to close its own copy.
+const HANDOVER_TIME: Duration = Duration::from_millis(100);
+
 /// What to do about unread bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Unread {
     Relay,
+    /// The socket may be here only because it was inherited, while its owner goes on reading it.
+    RelayUnlessKept,
     /// The next holder has this library too, and finds them.
     Leave,
 }
@@ -35,10 +42,8 @@ pub fn escape_descriptor(fd: Fd, reason: Reason) {
 }
 
 pub fn escape_all(table: &mut Table, reason: Reason) {
-    for entry in table::entries().collect::<Vec<_>>() {
-        if let Entry::Socket(socket) = entry {
-            escape(table, &socket, reason, Unread::Relay);
-        }
+    for socket in table::sockets() {
+        escape(table, &socket, reason, Unread::RelayUnlessKept);
     }
 }
 
@@ -55,6 +60,40 @@ pub fn escape(table: &mut Table, socket: &Arc<Socket>, reason: Reason, unread: U
     });
 }
 
+/// Whether the unread bytes are for the process that this one has inherited the socket from.
+fn is_kept(table: &mut Table, socket: &Socket, handle: Handle) -> bool {
+    let Some(since) = socket.idle_since(table) else { return false };
+    let has_keeper = || {
+        let keeper =
+            rustix::process::Pid::from_raw(handle.end.keeper.load(Relaxed) as i32 & i32::MAX);
+        keeper.is_some_and(|keeper| {
+            keeper != rustix::process::getpid()
+                && rustix::process::test_kill_process(keeper) != Err(rustix::io::Errno::SRCH)
+        })
+    };
+    let has_unread = || {
+        handle.lock().is_some_and(|mut guard| {
+            guard.session.as_mut().is_some_and(|session| {
+                session.stream().unread() > 0 || session.stream().has_ended()
+            })
+        })
+    };
+    while has_keeper() && has_unread() {
+        if since.elapsed() > HANDOVER_TIME {
+            log(
+                level::WARNING,
+                format_args!(
+                    "descriptor {} has unread bytes, which are left to the process that it came from",
+                    socket.numbers.any()
+                ),
+            );
+            return true;
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    false
+}
+
 /// True if the kernel has all of the connection afterwards.
 fn hand_back(
     table: &mut Table,
@@ -68,6 +107,9 @@ fn hand_back(
     outflow::return_to_tcp(fd, handle, reason);
     // A write that the peer began before that ends first.
     drop(handle.peer().and_then(Handle::lock));
+    if unread == Unread::RelayUnlessKept && is_kept(table, socket, handle) {
+        return false;
+    }
     let Some(mut guard) = handle.lock().filter(|_| !handle.end.has(flag::NATIVE)) else {
         return true;
     };
@@ -150,6 +192,15 @@ fn start_relay(
     session.consume_to(stream.arrived_bytes);
 
     rustix::fs::fcntl_setfl(&near, rustix::fs::fcntl_getfl(tcp::borrow(fd))?)?;
+    for which in [Timeout::Recv, Timeout::Send] {
+        sockopt::set_socket_timeout(
+            &near,
+            which,
+            sockopt::socket_timeout(tcp::borrow(fd), which)?,
+        )?;
+    }
+    // The real socket still gathers small writes, if it is meant to.
+    sockopt::set_tcp_nodelay(&near, true)?;
     if stream.is_write_shut() {
         rustix::net::shutdown(&near, rustix::net::Shutdown::Write)?;
     }

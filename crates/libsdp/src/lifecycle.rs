@@ -49,14 +49,14 @@ fn find_inherited() -> Option<()> {
     }
     let mut found = FxHashMap::<u64, Arc<Socket>>::default();
     for fd in connected {
-        let (fabric, inode) =
-            (Attachment::get(false)?, rustix::fs::fstat(tcp::borrow(fd)).ok()?.st_ino);
+        let (fabric, inode) = (Attachment::get(false)?, tcp::inode(fd)?);
         let Ok(Reply::Count(id)) = fabric.call(SdpRequest::Find { inode }) else { continue };
         let Some(handle) = fabric.region.handle(id.into()) else { continue };
         let socket = found.entry(inode).or_insert_with(|| Socket::new(Phase::Fresh, false));
         table::with(|table| {
             table.set(fd, Some(Entry::Socket(socket.clone())));
             socket.resume(table, handle, Phase::Enrolled);
+            socket.set_inherited(table, true);
         });
     }
     Some(())
@@ -77,14 +77,12 @@ extern "C" fn before_fork() {
     signals::defer();
     let mut table = table::lock_for_fork();
     errno::preserved(|| {
-        for entry in table::entries().collect::<Vec<_>>() {
-            match entry {
-                Entry::Socket(socket) if socket.phase() == Phase::Fresh => {
-                    socket.enrol_or_pin(&mut table)
-                }
-                Entry::Socket(socket) => socket.forked_unconnected.store(true, Relaxed),
-                Entry::Epoll(_) => {}
+        for socket in table::sockets() {
+            match socket.phase() {
+                Phase::Fresh => socket.enrol_or_pin(&mut table),
+                _ => socket.forked_unconnected.store(true, Relaxed),
             }
+            socket.keep(&mut table);
         }
     });
     let mut held: Vec<Box<dyn Any>> =
@@ -110,7 +108,10 @@ extern "C" fn after_fork_in_child() {
     softib_shm::descriptor::keep_all();
     release_locks();
     drop_wakers();
-    epolls().for_each(|epoll| epoll.sleepers.store(0, Relaxed));
+    epolls().for_each(|epoll| epoll.note_forked());
+    table::with(|table| {
+        table::sockets().iter().for_each(|socket| socket.set_inherited(table, true))
+    });
     signals::resume();
 }
 
@@ -141,12 +142,22 @@ pub unsafe fn before_exec(environment: *const *const c_char) {
         return;
     }
     // SAFETY: the caller's promise.
-    let unread = if unsafe { preloads_us(environment) } { Unread::Leave } else { Unread::Relay };
+    let unread =
+        if unsafe { preloads_us(environment) } { Unread::Leave } else { Unread::RelayUnlessKept };
     let survives =
         |fd: &Fd| rustix::io::fcntl_getfd(tcp::borrow(*fd)).is_ok_and(|flags| flags.is_empty());
     table::with(|table| {
         for fd in table::numbers_from(0).filter(survives) {
-            table::socket(fd).inspect(|socket| escape::escape(table, socket, Reason::Exec, unread));
+            let Some(socket) = table::socket(fd) else { continue };
+            escape::escape(
+                table,
+                &socket,
+                Reason::Exec,
+                if fd == libc::STDIN_FILENO { Unread::Relay } else { unread },
+            );
+            if unread == Unread::Leave {
+                socket.keep(table);
+            }
         }
     });
 }
@@ -157,11 +168,7 @@ pub fn leave_fabric(keeps: impl FnOnce(&Attachment) -> bool) {
     match Attachment::current() {
         Some(fabric) if !keeps(fabric) => table::with(|table| {
             escape::escape_all(table, Reason::Credentials);
-            for entry in table::entries().collect::<Vec<_>>() {
-                if let Entry::Socket(socket) = entry {
-                    socket.retire(table);
-                }
-            }
+            table::sockets().iter().for_each(|socket| socket.retire(table));
             drop_wakers();
             fabric.leave();
         }),

@@ -60,6 +60,10 @@ pub struct Socket {
     bytes: AtomicU64,
     offered_at: OnceLock<Instant>,
     has_paused: AtomicBool,
+    /// Set if it was retired with epoll entries still to be given back.
+    inode: OnceLock<u64>,
+    /// When it came from another process, and `calls` then. `None` once it is put to some purpose.
+    inherited: SpinLock<Option<(Instant, u32)>>,
     /// 0 until a multi-threaded program needs it, and then 1 or 2.
     pub nonblocking: AtomicU8,
     /// Under the table's lock: the epoll instances that have an entry for it, and their keys.
@@ -93,6 +97,8 @@ impl Socket {
             bytes: AtomicU64::new(0),
             offered_at: OnceLock::new(),
             has_paused: AtomicBool::new(false),
+            inode: OnceLock::new(),
+            inherited: SpinLock::new(None),
             nonblocking: AtomicU8::new(0),
             watchers: SpinLock::default(),
         })
@@ -297,10 +303,37 @@ impl Socket {
             );
             handle.region.alert_daemon();
         }
+        if self.handle().is_some() && !self.watchers.lock().is_empty() {
+            tcp::inode(self.numbers.any()).inspect(|inode| _ = self.inode.set(*inode));
+        }
         self.set_phase(table, Phase::Plain);
         self.each_watcher(|epoll, key| epoll.follow(key, self));
         let numbers: Vec<_> = table.numbers_of(&Entry::Socket(self.clone())).collect();
         numbers.into_iter().for_each(|fd| table.set(fd, None));
+    }
+
+    pub fn retired_as(&self, fd: Fd) -> bool {
+        self.numbers.any() < 0
+            && self.inode.get().is_some_and(|inode| tcp::inode(fd) == Some(*inode))
+    }
+
+    pub fn set_inherited(&self, _: &mut Table, inherited: bool) {
+        *self.inherited.lock() = inherited.then(|| (Instant::now(), self.calls.load(Relaxed)));
+    }
+
+    /// Since when this process has had it, if it has inherited it and done nothing with it.
+    pub fn idle_since(&self, _: &mut Table) -> Option<Instant> {
+        let (since, calls) = (*self.inherited.lock())?;
+        (calls == self.calls.load(Relaxed)).then_some(since)
+    }
+
+    /// Before another process inherits it.
+    pub fn keep(&self, table: &mut Table) {
+        if let Some(keeper) = self.enrolled().map(|handle| &handle.end.keeper)
+            && (self.idle_since(table).is_none() || keeper.load(Relaxed) == 0)
+        {
+            keeper.store(std::process::id(), Relaxed);
+        }
     }
 
     fn each_watcher(&self, mut each: impl FnMut(&Epoll, Fd)) {

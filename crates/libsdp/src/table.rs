@@ -133,6 +133,12 @@ pub fn entries() -> impl Iterator<Item = Entry> {
     numbers_from(0).filter_map(|fd| get(fd).filter(|entry| entry.numbers().any() == fd))
 }
 
+pub fn sockets() -> Vec<Arc<Socket>> {
+    entries()
+        .filter_map(|entry| if let Entry::Socket(socket) = entry { Some(socket) } else { None })
+        .collect()
+}
+
 pub fn with<R>(work: impl FnOnce(&mut Table) -> R) -> R {
     signals::deferring(|| work(&mut STRUCTURE.lock()))
 }

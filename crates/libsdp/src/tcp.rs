@@ -54,6 +54,10 @@ fn option<const N: usize>(fd: Fd, level: c_int, name: c_int) -> Option<[u32; N]>
     (length as usize == size_of_val(&value)).then_some(value)
 }
 
+pub fn inode(fd: Fd) -> Option<u64> {
+    rustix::fs::fstat(borrow(fd)).ok().map(|status| status.st_ino)
+}
+
 pub fn is_tcp(fd: Fd) -> bool {
     option(fd, libc::SOL_SOCKET, libc::SO_PROTOCOL) == Some([libc::IPPROTO_TCP as u32])
 }

@@ -122,6 +122,8 @@ shared_struct! {
         pub pid: AtomicU32,
         /// The process that offered it, as the daemon knows that.
         pub offerer: AtomicU32,
+        /// The process from which others have inherited it, until that closes it.
+        pub keeper: AtomicU32,
         /// Who gets SIGURG, as F_GETOWN gives it.
         pub owner: AtomicU32,
         /// The `--require-traffic` run that it counts for.
@@ -139,9 +141,15 @@ shared_struct! {
 
 impl End {
     pub(crate) fn reset(&self) {
-        for field in
-            [&self.reason, &self.link, &self.flags, &self.starved, &self.asked, &self.owner]
-        {
+        for field in [
+            &self.reason,
+            &self.link,
+            &self.flags,
+            &self.starved,
+            &self.asked,
+            &self.owner,
+            &self.keeper,
+        ] {
             field.store(0, Relaxed);
         }
         self.addresses.iter().chain(&self.timeouts).for_each(|word| word.store(0, Relaxed));

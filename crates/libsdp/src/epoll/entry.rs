@@ -79,13 +79,18 @@ impl Entry {
         }
     }
 
+    /// The table does not know the numbers of a socket that has been retired.
+    fn has_number(&self, key: Fd) -> bool {
+        table::holds(key, &self.socket) || self.socket.retired_as(key)
+    }
+
     pub fn wanted(&self) -> c_short {
         self.event.events as c_short
     }
 
     /// Our entry is edge-triggered: we look at the socket again for as long as it is ready.
     pub fn ask_kernel_for(&mut self, epoll: Fd, key: Fd, events: c_short) -> Result<()> {
-        if self.from_tcp != Some(events) && table::holds(key, &self.socket) {
+        if self.from_tcp != Some(events) && self.has_number(key) {
             replace(epoll, key, tagged(key, u32::from(events as u16) | EDGE))?;
             self.from_tcp = Some(events);
         }
@@ -97,7 +102,7 @@ impl Entry {
         let event = if self.is_spent { tagged(key, ONE_SHOT) } else { self.event };
         let _ = match self.is_deleted {
             // The number has been closed, and may be another file's by now.
-            _ if !table::holds(key, &self.socket) => Ok(()),
+            _ if !self.has_number(key) => Ok(()),
             true => control(epoll, EPOLL_CTL_DEL, key, self.event),
             false => replace(epoll, key, event),
         };

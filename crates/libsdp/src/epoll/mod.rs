@@ -32,10 +32,15 @@ pub struct Epoll {
     pub sleepers: AtomicU32,
     /// Its descriptor is itself polled, so the kernel must always know whether it is ready.
     is_exposed: AtomicBool,
+    /// It came with a fork and has not been used since, so the kernel's entries are the parent's.
+    is_borrowed: AtomicBool,
     /// Under the table's lock: the instances that have been added to this one.
     nested: SpinLock<Vec<std::sync::Weak<Epoll>>>,
     has_nested: AtomicBool,
 }
+
+/// Set once a borrowed instance has an entry to give back to the kernel at its first use.
+pub static OWES_KERNEL: AtomicBool = AtomicBool::new(false);
 
 /// The kernel's wait, with the program's signal mask.
 pub type KernelWait<'a> = &'a dyn Fn(&mut [epoll_event], Option<Duration>) -> Result<usize>;
@@ -56,9 +61,30 @@ impl Epoll {
             instance: SpinLock::default(),
             sleepers: AtomicU32::new(0),
             is_exposed: AtomicBool::new(false),
+            is_borrowed: AtomicBool::new(false),
             nested: SpinLock::default(),
             has_nested: AtomicBool::new(false),
         })
+    }
+
+    pub fn note_forked(&self) {
+        self.sleepers.store(0, Relaxed);
+        self.is_borrowed.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub fn note_used(&self) {
+        if self.is_borrowed.load(Relaxed) {
+            self.change(|instance, fd| {
+                self.is_borrowed.store(false, Relaxed);
+                let is_retired = |entry: &Entry| entry.socket.phase() == Phase::Plain;
+                let retired = instance.entries.iter().filter(|(_, entry)| is_retired(entry));
+                for key in retired.map(|(key, _)| *key).collect::<Vec<_>>() {
+                    instance.follow(fd, key);
+                    instance.remove(key);
+                }
+            });
+        }
     }
 
     /// Changes the instance, and then tells whoever waits for it of what may have become ready.
@@ -90,6 +116,7 @@ impl Epoll {
 
     /// Brings the descriptor's readability up to date, before something polls it.
     pub fn reflect(&self) {
+        self.note_used();
         self.reflect_nested();
         self.change(
             |instance, _| {
@@ -120,6 +147,9 @@ impl Epoll {
 
     /// The socket has been enrolled, or retired.
     pub fn follow(&self, key: Fd, socket: &Arc<Socket>) {
+        if self.is_borrowed.load(Relaxed) && socket.phase() == Phase::Plain {
+            return OWES_KERNEL.store(true, Relaxed);
+        }
         self.change(|instance, fd| {
             if instance.entries.get(&key).is_some_and(|entry| Arc::ptr_eq(&entry.socket, socket)) {
                 instance.follow(fd, key);
@@ -129,7 +159,10 @@ impl Epoll {
 
     pub fn forget(&self, key: Fd, socket: &Arc<Socket>) {
         let mut instance = self.instance.lock();
-        if instance.entries.get(&key).is_some_and(|entry| Arc::ptr_eq(&entry.socket, socket)) {
+        let is_owed = self.is_borrowed.load(Relaxed) && socket.phase() == Phase::Plain;
+        if !is_owed
+            && instance.entries.get(&key).is_some_and(|entry| Arc::ptr_eq(&entry.socket, socket))
+        {
             instance.remove(key);
         }
     }
@@ -153,6 +186,7 @@ impl Epoll {
         socket: &Arc<Socket>,
         event: epoll_event,
     ) -> Result<()> {
+        self.note_used();
         if operation != EPOLL_CTL_DEL
             && event.events & ONE_SHOT != 0
             && socket.phase() == Phase::Fresh
@@ -252,6 +286,7 @@ impl Epoll {
         kernel: KernelWait,
     ) -> Result<usize> {
         signals::forget_handled();
+        self.note_used();
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let (emulates, share) = signals::deferring(|| {
             let mut instance = self.instance.lock();

@@ -3,13 +3,14 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use softib_preload::descriptors as guarded;
 use softib_sdp_link::{Reason, flag};
 
-use crate::escape::escape_descriptor;
+use crate::escape::{Unread, escape, escape_descriptor};
 use crate::socket::Socket;
-use crate::table::{self, Entry};
+use crate::table;
 use crate::{Fd, errno, signals};
 
 /// Whether that was the socket's last descriptor only the kernel knows. The peer asks it, and the
@@ -24,6 +25,8 @@ fn after_closing(socket: Arc<Socket>) {
         if socket.numbers.any() >= 0 {
             // A thread that sleeps on the closed number goes on with another.
             handle.stir();
+        } else if handle.end.keeper.load(Relaxed) != 0 {
+            let _ = handle.end.keeper.compare_exchange(std::process::id(), 0, Relaxed, Relaxed);
         }
         if let Some(peer) = handle.peer() {
             peer.end.set_flag(flag::NUDGED, true);
@@ -54,8 +57,8 @@ fn closing<R>(numbers: RangeInclusive<Fd>, close: impl FnOnce() -> R) -> R {
 /// `stream` is null or open.
 unsafe fn closing_stream<R>(stream: *mut libc::FILE, close: impl FnOnce() -> R) -> R {
     // SAFETY: the caller's promise.
-    let fd =
-        if stream.is_null() { -1 } else { errno::preserved(|| unsafe { libc::fileno(stream) }) };
+    let number = || unsafe { libc::fileno(stream) };
+    let fd = if stream.is_null() { -1 } else { errno::preserved(number) };
     if table::has(fd) { closing(fd..=fd, close) } else { close() }
 }
 
@@ -74,12 +77,17 @@ pub fn duplicating(source: Fd, target: Option<Fd>, duplicate: impl FnOnce() -> F
         (copy, replaced)
     });
     errno::preserved(|| {
-        replaced.filter(|_| copy >= 0).map(after_closing);
-        if (0..=libc::STDERR_FILENO).contains(&copy)
-            && matches!(table::get(copy), Some(Entry::Socket(_)))
-        {
-            escape_descriptor(copy, Reason::Stdio);
-        }
+        replaced.filter(|_| copy >= 0).into_iter().for_each(after_closing);
+        let Some(socket) = table::socket(copy) else { return };
+        table::with(|table| {
+            socket.set_inherited(table, false);
+            match copy {
+                libc::STDIN_FILENO => escape(table, &socket, Reason::Stdio, Unread::Relay),
+                // stdio only writes to these.
+                ..=libc::STDERR_FILENO => escape(table, &socket, Reason::Stdio, Unread::Leave),
+                _ => {}
+            }
+        });
     });
     copy
 }

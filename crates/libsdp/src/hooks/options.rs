@@ -48,6 +48,12 @@ fn set_nonblocking(fd: Fd, result: c_int, on: bool) -> c_int {
     result
 }
 
+/// After a call that shows that the socket is meant for the next program.
+fn handed_on(fd: Fd, result: c_int) -> c_int {
+    table::socket(fd).inspect(|socket| table::with(|table| socket.set_inherited(table, false)));
+    result
+}
+
 hooks!(
     // The third argument arrives where a named one would, on every Linux ABI that we support.
     #[also(fcntl64, __fcntl)]
@@ -55,6 +61,7 @@ hooks!(
         match command {
             _ if !table::has(fd) => next(),
             libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicating(fd, None, next),
+            libc::F_SETFD if argument as c_int & libc::FD_CLOEXEC == 0 => handed_on(fd, next()),
             libc::F_SETFL if argument as c_int & libc::O_ASYNC == 0 => {
                 set_nonblocking(fd, next(), argument as c_int & libc::O_NONBLOCK != 0)
             }
@@ -70,6 +77,7 @@ hooks!(
         }
         let answer = match request as u32 as c_ulong {
             libc::FIONBIO => return set_nonblocking(fd, result, argument.read_unaligned() != 0),
+            libc::FIONCLEX => return handed_on(fd, result),
             libc::FIOASYNC | FIOSETOWN | SIOCSPGRP => return changed(fd, result, true),
             libc::FIONREAD => ask(fd, |guard| Some(inflow::available(fd, guard) as c_int)),
             SIOCATMARK => ask(fd, |guard| inflow::is_at_mark(fd, guard).map(c_int::from)),

@@ -2,13 +2,14 @@
 
 use std::ffi::c_int;
 use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use libc::{epoll_event, fd_set, nfds_t, pollfd, sigset_t, timespec, timeval};
 use rustix::io::Errno;
 
 use super::{from_c, to_c};
-use crate::epoll::Epoll;
+use crate::epoll::{Epoll, OWES_KERNEL};
 use crate::polling::{Ours, Sets};
 use crate::table::{self, Entry};
 use crate::{Fd, Result, errno, signals, sleep};
@@ -239,6 +240,9 @@ hooks!(
         target: Fd,
         event: *mut epoll_event,
     ) -> c_int {
+        if OWES_KERNEL.load(Relaxed) {
+            table::epoll(fd).inspect(|epoll| epoll.note_used());
+        }
         let Some(entry) = table::get(target) else { return next() };
         let given = match operation {
             libc::EPOLL_CTL_DEL => Some(epoll_event { events: 0, u64: 0 }),
