@@ -245,3 +245,24 @@ CASE(poll, as_many_entries_as_the_limit)
 	later(send_x, p.client);
 	EXPECT_EQ(poll(fds, COUNT(fds), PATIENCE_MS), 1);
 }
+
+/* Programs stop reading at a hang-up with nothing to read. */
+CASE(poll, hang_up_comes_after_the_bytes)
+{
+	struct address address;
+	int listener = listen_on("127.0.0.1", &address);
+	set_option(listener, SOL_SOCKET, SO_RCVBUF, 4096);
+	struct pair p = { .client = connect_to(&address) };
+	p.server = CHECKED(accept(listener, NULL, NULL));
+	set_option(p.client, SOL_SOCKET, SO_SNDBUF, MIB);
+	send_stream(p.client, 0, 100000);
+	for (int round = 0; round < ROUNDS; round++) {
+		send_x(p.server);
+		EXPECT_TEXT(p.client, "x");
+	}
+	CHECKED(shutdown(p.client, SHUT_WR));
+	if (state_of(p.server) & POLLRDHUP)
+		EXPECT_EQ(unread(p.server), 100000);
+	EXPECT_STREAM(p.server, 0, 100000);
+	await_event(p.server, POLLRDHUP);
+}

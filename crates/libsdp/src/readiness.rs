@@ -60,7 +60,7 @@ pub fn of(fd: Fd, handle: Handle, wanted: c_short, tcp_stirred: bool) -> Readine
 }
 
 /// The events, what to ask of TCP, and whether the peer has yet to act on our messages. `None` if
-/// the TCP connection turns out to have ended.
+/// the TCP connection turns out to have ended, or the peer has just moved.
 #[inline]
 fn examine(fd: Fd, guard: &mut Guard, wanted: c_short) -> Option<(c_short, c_short, bool)> {
     let handle = guard.handle;
@@ -80,8 +80,17 @@ fn examine(fd: Fd, guard: &mut Guard, wanted: c_short) -> Option<(c_short, c_sho
     }
 
     let reads = wanted & (READABLE | POLLPRI);
-    if session.peer_phase == Phase::Tcp || (reads != 0 && tcp_bytes_left(fd, session) > 0) {
+    let mut is_on_its_way = false;
+    if session.peer_phase == Phase::Tcp {
+        // Its first messages may have been taken already, and would then wake nobody.
+        if session.theirs().phase() != Phase::Tcp {
+            return None;
+        }
         from_tcp |= reads;
+    } else if let left @ 1.. = if reads == 0 { 0 } else { tcp_bytes_left(fd, session) } {
+        from_tcp |= reads;
+        // Like a FIN, DisConn must not overtake the bytes before it.
+        is_on_its_way = session.stream().has_ended() && tcp::unread(fd) < left;
     } else {
         let (tail_is_open, stream) = (is_tail_open(handle, session), *session.stream());
         if !stream.readable(inline).is_empty() || stream.has_ended() {
@@ -91,7 +100,7 @@ fn examine(fd: Fd, guard: &mut Guard, wanted: c_short) -> Option<(c_short, c_sho
     }
     let stream = *session.stream();
     events |= if stream.urgent().is_some() { POLLPRI } else { 0 };
-    if stream.has_ended() {
+    if stream.has_ended() && !is_on_its_way {
         events |= if stream.is_write_shut() { POLLRDHUP | POLLHUP } else { POLLRDHUP };
     }
 
