@@ -294,3 +294,27 @@ CASE(urgent, behind_a_backlog_keeps_the_order)
 	EXPECT_STREAM(p.server, 0, ROUNDS * 10 + 10);
 	EXPECT_TEXT(p.server, "after the mark");
 }
+
+/* Tiny writes make the writer act for the reader, and it may be stopped while it does. */
+CASE(death, stopped_writer_blocks_nobody)
+{
+	static char bytes[MIB];
+	size_t position = 0;
+	int fd;
+	struct peer *peer = fork_connected(&fd);
+	for (; peer->is_parent; position += 20)
+		send_stream(fd, position, 20);
+	for (int round = 0; round < 60; round++) {
+		sleep_for(100 + round);
+		stop_child(peer);
+		state_of(fd);
+		ssize_t got = recv(fd, bytes, sizeof(bytes), MSG_DONTWAIT);
+		if (got < 0)
+			EXPECT_FAILS(got, EAGAIN), got = 0;
+		EXPECT_BYTES(bytes, position, got);
+		resume_child(peer);
+		EXPECT_STREAM(fd, position + got, 20);
+		position += got + 20;
+	}
+	kill_child(peer);
+}

@@ -39,7 +39,10 @@ pub fn of(fd: Fd, handle: Handle, wanted: c_short, tcp_stirred: bool) -> Readine
     let mut may_assist = true;
     loop {
         let watch = handle.begin_watch();
-        let Some(mut guard) = handle.lock() else {
+        let Ok(guard) = handle.lock_unless_stalled() else {
+            return Readiness { events: 0, from_tcp: POLLRDHUP, watch };
+        };
+        let Some(mut guard) = guard else {
             return Readiness {
                 events: tcp::poll(fd) & (wanted | UNASKED),
                 from_tcp: wanted,

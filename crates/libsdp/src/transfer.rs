@@ -54,6 +54,22 @@ impl<'a> Call<'a> {
         })
     }
 
+    /// The same for a step that can wait, and does so if the lock's holder is stopped.
+    #[inline]
+    fn step<R>(
+        &self,
+        work: impl FnOnce(&mut Guard) -> std::result::Result<R, Stop>,
+    ) -> Result<(std::result::Result<R, Stop>, Watch)> {
+        signals::deferring(|| {
+            let watch = self.handle.begin_watch();
+            let Ok(guard) = self.handle.lock_unless_stalled() else {
+                return Ok((Err(Stop::Blocked(libc::POLLRDHUP)), watch));
+            };
+            let mut guard = guard.ok_or(Errno::BADF)?;
+            Ok((work(&mut guard), guard.finish_watch(watch)))
+        })
+    }
+
     /// Returns when it is worth trying again. `restarts` is false once some bytes have moved.
     fn wait(
         &mut self,
@@ -115,7 +131,7 @@ impl<'a> Call<'a> {
             let first =
                 std::mem::take(&mut is_first) || (is_whole && handle.end.has(flag::TCP_ENDED));
             let allowance = self.socket.tcp_allowance(handle, total - buffers.remaining);
-            let (sent, watch) = self.attempt(|guard| {
+            let (sent, watch) = self.step(|guard| {
                 outflow::send_some(self.fd, guard, &mut buffers, flags, allowance, first)
             })?;
             match sent {
@@ -176,12 +192,14 @@ impl<'a> Call<'a> {
             if peeks {
                 (buffers, count) = (start, 0);
             }
-            let (received, watch) = self.attempt(|guard| {
+            let mut peer_owes = false;
+            let (received, watch) = self.step(|guard| {
                 let received = inflow::receive_some(self.fd, guard, &mut buffers, flags, count > 0);
-                (received, guard.session.as_ref().is_some_and(|session| session.peer_owes()))
+                peer_owes = guard.session.as_ref().is_some_and(|session| session.peer_owes());
+                received
             })?;
             count = start.remaining - buffers.remaining;
-            let waited = match received {
+            let waited = match (received, peer_owes) {
                 (Ok(Received::Again), _) => continue,
                 (Ok(Received::Bytes(_)), _) if wants_all && buffers.remaining > 0 && peeks => {
                     self.wait_for_more(watch)

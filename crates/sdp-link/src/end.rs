@@ -98,6 +98,8 @@ pub mod flag {
     pub const NATIVE: u32 = 1 << 7;
     /// A descriptor of its own has been closed since it offered.
     pub const CLOSED_ONCE: u32 = 1 << 9;
+    /// Its lock's holder seems to be stopped. Whoever has the lock next wakes those who gave up.
+    pub const STALLED: u32 = 1 << 10;
     /// A listener whose rule is `sdp`.
     pub const WANTS_SDP: u32 = 1 << 8;
 }

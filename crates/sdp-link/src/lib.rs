@@ -22,7 +22,7 @@ mod waker;
 pub use end::{End, EndId, EndState, Handle, Reason, flag};
 pub use link::{Link, Phase, Side};
 pub use region::{ENDS, LINKS, Region};
-pub use session::{Guard, Session, Watch};
+pub use session::{Guard, Session, Stalled, Watch};
 pub use statistics::{Counter, Histogram, Totals};
 pub use trace::{Event, EventKind};
 pub use waker::{Interest, KEYS, Waker, datagram_socket};

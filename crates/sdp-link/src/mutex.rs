@@ -2,6 +2,7 @@
 
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
+use std::time::{Duration, SystemTime};
 
 #[repr(C, align(64))]
 pub struct RobustMutex(UnsafeCell<libc::pthread_mutex_t>);
@@ -34,7 +35,7 @@ impl RobustMutex {
     }
 
     #[inline]
-    pub fn lock(&self) -> Option<Taken> {
+    fn spin(&self) -> Option<Taken> {
         // Holders copy for microseconds, which is less than a sleep costs.
         for _ in 0..200 {
             if let Some(taken) = self.try_lock() {
@@ -42,8 +43,23 @@ impl RobustMutex {
             }
             (0..8).for_each(|_| std::hint::spin_loop());
         }
+        None
+    }
+
+    #[inline]
+    pub fn lock(&self) -> Option<Taken> {
         // SAFETY: it is a mutex, or zeroes, which are one too.
-        self.verdict(unsafe { libc::pthread_mutex_lock(self.0.get()) })
+        self.spin().or_else(|| self.verdict(unsafe { libc::pthread_mutex_lock(self.0.get()) }))
+    }
+
+    /// `None` if its holder keeps it for longer than `patience`.
+    #[cold]
+    pub fn lock_within(&self, patience: Duration) -> Option<Taken> {
+        let end = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + patience;
+        let end = libc::timespec { tv_sec: end.as_secs() as _, tv_nsec: end.subsec_nanos().into() };
+        // SAFETY: as above.
+        self.spin()
+            .or_else(|| self.verdict(unsafe { libc::pthread_mutex_timedlock(self.0.get(), &end) }))
     }
 
     #[inline]

@@ -7,6 +7,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use std::time::Duration;
 
 use softib_sdp::{Message, Stream};
 use softib_shm::atomic::fence_after_update;
@@ -23,6 +24,12 @@ use crate::waker::Interest;
 const PAGE: u64 = 4096;
 /// What a ring may touch without the daemon trimming it once it is idle.
 const KEPT_BYTES: u64 = 16 << 10;
+
+/// A lock that is held for longer is taken to be a stopped process's.
+const PATIENCE: Duration = Duration::from_millis(100);
+
+/// The lock's holder does not let go. The end is stirred once it has.
+pub struct Stalled;
 
 /// An end's lock.
 pub struct Guard<'a> {
@@ -69,6 +76,23 @@ impl<'a> Handle<'a> {
     #[inline]
     pub fn lock(self) -> Option<Guard<'a>> {
         self.enter(self.end.lock.lock()?)
+    }
+
+    /// For a caller that must not hang with a peer that was stopped while it acted for this end.
+    #[inline]
+    pub fn lock_unless_stalled(self) -> Result<Option<Guard<'a>>, Stalled> {
+        let taken = self.end.lock.try_lock().or_else(|| self.wait_for_lock());
+        Ok(self.enter(taken.ok_or(Stalled)?))
+    }
+
+    #[cold]
+    fn wait_for_lock(self) -> Option<Taken> {
+        let (end, lock) = (self.end, &self.end.lock);
+        (!end.has(flag::STALLED)).then(|| lock.lock_within(PATIENCE)).flatten().or_else(|| {
+            end.set_flag(flag::STALLED, true);
+            end.asked.store(1, SeqCst);
+            lock.try_lock()
+        })
     }
 
     pub fn try_lock(self) -> Option<Guard<'a>> {
@@ -138,14 +162,22 @@ impl Drop for Guard<'_> {
     #[inline]
     fn drop(&mut self) {
         let end = self.handle.end;
-        let Some(session) = &mut self.session else { return end.lock.unlock() };
-        if end.asked.load(Relaxed) != 0 {
+        let was_asked = end.asked.load(Relaxed) != 0;
+        if was_asked {
             end.asked.store(0, SeqCst);
             fence(SeqCst);
-            session.take_arrivals();
         }
-        session.finish();
+        if let Some(session) = &mut self.session {
+            if was_asked {
+                session.take_arrivals();
+            }
+            session.finish();
+        }
         end.lock.unlock();
+        if was_asked && end.has(flag::STALLED) {
+            end.set_flag(flag::STALLED, false);
+            self.handle.stir();
+        }
         fence_after_update();
         if end.asked.load(SeqCst) != 0 {
             drop(self.handle.try_lock());
