@@ -1,6 +1,8 @@
 /* Several threads on one socket. */
 #include "sockets.h"
 
+#include <sys/resource.h>
+
 static void read_x(int fd)
 {
 	EXPECT_TEXT(fd, "x");
@@ -134,4 +136,30 @@ CASE(threads, number_reused_under_a_reader)
 	send_x(p.client);
 	join(reader);
 	close(copy);
+}
+
+static void echo_until_eof(int fd)
+{
+	echo(fd, fd);
+}
+
+CASE(threads, one_for_each_connection_near_the_limit)
+{
+	enum { LIMIT = 256, CONNECTIONS = 110 };
+	struct rlimit limit;
+	CHECKED(getrlimit(RLIMIT_NOFILE, &limit));
+	limit.rlim_cur = LIMIT;
+	CHECKED(setrlimit(RLIMIT_NOFILE, &limit));
+	struct address address;
+	int listener = listen_on("127.0.0.1", &address);
+	for (int count = 0; count < CONNECTIONS; count++) {
+		int client = connect_to(&address);
+		start_thread(echo_until_eof, CHECKED(accept(listener, NULL, NULL)));
+		for (int round = 0; round < ROUNDS; round++) {
+			send_x(client);
+			EXPECT_TEXT(client, "x");
+		}
+	}
+	CHECKED(getrlimit(RLIMIT_NOFILE, &limit));
+	EXPECT_EQ(limit.rlim_cur, LIMIT);
 }

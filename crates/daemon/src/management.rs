@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use softib_management::cm::CommId;
 use softib_management::mad::{Address, Counters, Datagram, PortAddress};
 use softib_management::{Event, Manager, Time};
 use softib_transport::{Link, Port};
 use softib_wire::mad::{GSI_QKEY, GSI_QPN};
 use softib_wire::packet::{Header, Service};
-use softib_wire::{DEFAULT_PKEY, Psn};
+use softib_wire::{DEFAULT_PKEY, Gid, Psn};
 
 use crate::cm::{address_vector, path_between};
 use crate::link::Envelope;
@@ -71,6 +72,14 @@ impl Registry {
         self.managers.managers.entry(adapter).or_insert_with(|| Manager::new(guid, random()))
     }
 
+    /// The address of the other host that a connection is with, whatever its REQ says.
+    pub fn remote_peer(&self, adapter: usize, comm: CommId) -> Option<Gid> {
+        match self.managers.get(adapter)?.peer(comm)?.port {
+            PortAddress::Gid(gid, 0) => Some(gid),
+            _ => None,
+        }
+    }
+
     /// Hands a datagram from QP `source_qpn` of one adapter to QP0 or QP1 of another.
     pub fn deliver_mad(
         &mut self,
@@ -90,7 +99,9 @@ impl Registry {
             let Some(manager) = self.managers.managers.get_mut(&adapter) else { continue };
             match manager.poll_event(now) {
                 Some(Event::Cm(id, event)) => {
-                    if !self.on_sdp_event(adapter, id, &event) {
+                    if !self.on_sdp_event(adapter, id, &event)
+                        && !self.on_bridge_event((adapter, id), &event)
+                    {
                         self.on_cm_event(adapter, id, event);
                     }
                 }
@@ -121,9 +132,7 @@ impl Registry {
         let (Datagram { qpn, peer, mad }, own) = (datagram, self.subnet.port(source));
         let adapter = self.subnet.find(|port| address_of(port) == peer.port);
         let target = match (adapter, peer.port) {
-            (Some(adapter), _) if self.link.carries_all() && !self.sdp.is_pairing() => {
-                self.subnet.port(adapter)
-            }
+            (Some(adapter), _) if self.link.carries_all() => self.subnet.port(adapter),
             (Some(adapter), _) if peer.qpn <= GSI_QPN => {
                 return self.deliver_mad((source, *qpn), (adapter, peer.qpn), mad);
             }

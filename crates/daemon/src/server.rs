@@ -127,7 +127,7 @@ impl Server {
                     DOORBELL => self.registry.answer_bells(),
                     TIMER => self.timer_set_for = None,
                     DRAINED => self.registry.cm.refill_channels(),
-                    SDP_DOORBELL => self.registry.plan_sdp_sweep(),
+                    SDP_DOORBELL => self.registry.answer_sdp_bells(),
                     crate::link::TOKEN => self.registry.receive_packets(),
                     SIGNALS => self.stopping = true,
                     token => {

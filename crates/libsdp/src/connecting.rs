@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use rustix::io::Errno;
-use softib_adapter::control::{Failure, SdpRequest};
+use softib_adapter::control::{Failure, Reply, SdpRequest, Settings};
 use softib_sdp::{Mode, Role};
 use softib_sdp_link::{EndState, Handle, Reason, flag};
 
@@ -13,7 +13,7 @@ use crate::attachment::Attachment;
 use crate::settings::{choices, level, log, mode_for};
 use crate::socket::{Phase, Socket};
 use crate::table::{self, Entry};
-use crate::{Fd, Result, outflow, tcp};
+use crate::{Fd, Result, greeting, outflow, tcp};
 
 /// Only a peer in our own network namespace can share memory with us.
 fn is_near(fd: Fd, peer: SocketAddr) -> bool {
@@ -39,7 +39,10 @@ pub fn connect(
     if mode == Mode::Sdp || (mode == Mode::Both && !forked && fabric.is_some_and(at_once)) {
         let linked =
             fabric.ok_or_else(|| Failure::new(libc::ENETUNREACH, "the fabric is not available"));
-        match linked.and_then(|fabric| link_in_advance(fabric, fd, socket, asked)) {
+        match linked.and_then(|fabric| link_in_advance(fabric, fd, socket, (asked, mode))) {
+            Ok(()) if socket.enrolled().is_some_and(|handle| handle.end.has(flag::CONNECTING)) => {
+                return Err(Errno::INPROGRESS);
+            }
             Ok(()) => log(level::SUMMARY, format_args!("connects to {peer} over SDP")),
             Err(failure) if mode == Mode::Sdp => {
                 // Nobody listening is what TCP would say too, and programs wait for servers so.
@@ -85,7 +88,7 @@ fn link_in_advance(
     fabric: &'static Attachment,
     fd: Fd,
     socket: &Arc<Socket>,
-    asked: SocketAddr,
+    (asked, mode): (SocketAddr, Mode),
 ) -> std::result::Result<(), Failure> {
     let unreachable = |cause: &str| Failure::new(libc::ENETUNREACH, cause);
     let mut peer = tcp::canonical(asked);
@@ -99,12 +102,13 @@ fn link_in_advance(
     if tcp::needs_kernel(fd) {
         return Err(unreachable(Reason::Option.text()));
     }
-    fabric.call(SdpRequest::FindListener(peer))?;
-    // The source that Linux would choose for a local destination. Binding to it proves that it is one.
-    let source = if peer.is_ipv4() && peer.ip().is_loopback() {
-        Ipv4Addr::LOCALHOST.into()
-    } else {
-        peer.ip()
+    // For a local destination, the source that Linux would choose. Binding to it proves that it is one.
+    let source = match fabric
+        .call(SdpRequest::FindListener { address: peer, anywhere: mode == Mode::Sdp })?
+    {
+        Reply::Source(own) => own,
+        _ if peer.is_ipv4() && peer.ip().is_loopback() => Ipv4Addr::LOCALHOST.into(),
+        _ => peer.ip(),
     };
     let mut bound = asked;
     bound.set_port(0);
@@ -141,15 +145,29 @@ fn link_in_advance(
         .new_end(fd, EndState::Offered)
         .ok_or_else(|| unreachable(Reason::Unavailable.text()))?;
     handle.end.set_addresses([local, peer]);
-    let linked = fabric.call(SdpRequest::Connect { end: handle.id.into() });
+    handle
+        .end
+        .set_flag(flag::CONNECTING | if mode == Mode::Sdp { flag::WANTS_SDP } else { 0 }, true);
+    let linked = fabric.call(SdpRequest::Connect { end: handle.id.into() }).and_then(|_| {
+        if handle.end.state() == EndState::Offered && tcp::is_nonblocking(fd) {
+            return Ok(());
+        }
+        greeting::await_answer(handle);
+        handle.end.set_flag(flag::CONNECTING, false);
+        match (handle.end.state(), handle.end.reason()) {
+            (EndState::Linked, _) => Ok(()),
+            (_, reason @ Reason::Refused) => Err(Failure::new(libc::ECONNREFUSED, reason.text())),
+            (_, reason) => Err(unreachable(reason.text())),
+        }
+    });
     table::with(|table| match linked {
-        Ok(_) => socket.adopt(table, handle, Phase::Enrolled),
+        Ok(()) => socket.adopt(table, handle, Phase::Enrolled),
         Err(_) => {
             handle.return_to_tcp(Reason::Unavailable);
             socket.retire(table);
         }
     });
-    linked.map(drop)
+    linked
 }
 
 /// After the kernel's `listen` has succeeded.
@@ -174,29 +192,42 @@ pub fn listen(fd: Fd, socket: &Arc<Socket>) {
 
 /// The end that the daemon made for this connection before it was accepted.
 fn claim(fabric: &'static Attachment, fd: Fd, peer: SocketAddr) -> Option<Handle<'static>> {
-    let tables = fabric.region.tables;
-    let claim = (tables.header.has_claims.load(Acquire) != 0)
-        .then(|| &tables.claims[usize::from(peer.port())])?;
-    let number = claim.load(Acquire);
-    let handle = fabric.region.current(number.checked_sub(1)?)?;
-    let is_ours = handle.end.addresses() == [tcp::local_address(fd)?, peer]
-        && handle.end.state() == EndState::Unclaimed;
+    let has_claims = fabric.region.tables.header.has_claims.load(Acquire) != 0;
+    let is_ours = |handle: &Handle| {
+        let [its_local, its_peer] = handle.end.addresses();
+        its_peer == peer
+            && handle.end.state() == EndState::Unclaimed
+            && tcp::local_address(fd) == Some(its_local)
+    };
+    let mut claims = has_claims.then(|| fabric.region.unclaimed(peer.port()))?;
+    let (claim, handle) =
+        claims.find_map(|(claim, handle)| Some((claim, handle.filter(is_ours)?)))?;
     // Registered first, or the daemon could take it for closed.
-    is_ours.then(|| fabric.register(fd, handle, false))??;
-    let _ = claim.compare_exchange(number, 0, AcqRel, Relaxed);
+    fabric.register(fd, handle, false)?;
+    let _ = claim.compare_exchange(handle.id.index + 1, 0, AcqRel, Relaxed);
     handle.end.change_state(EndState::Unclaimed, EndState::Linked).then_some(handle)
 }
 
 /// `fd` has come from `listener`.
 pub fn accepted(listener: Fd, fd: Fd, peer: SocketAddr) {
     let peer = tcp::canonical(peer);
-    if !(table::has(listener) || tcp::is_tcp(fd)) || !is_near(fd, peer) {
+    // Another host's connection has a claim only on a node with an address.
+    let has_address = || {
+        choices().fabric.as_ref().is_ok_and(|settings| {
+            settings.seat.address.is_some() || settings.seat.node != Settings::DEFAULT_NODE
+        })
+    };
+    let is_near = is_near(fd, peer);
+    if !(table::has(listener) || tcp::is_tcp(fd)) || !(is_near || has_address()) {
         return;
     }
     let mode = mode_for(Role::Server, || tcp::local_address(fd));
     // A claim holds even if the daemon has died since.
     let Some(fabric) = Attachment::get(true).or(Attachment::current()) else { return };
     let (socket, claimed) = (Socket::new(Phase::Fresh, true), claim(fabric, fd, peer));
+    if !is_near && claimed.is_none() {
+        return;
+    }
     table::with(|table| {
         table.set(fd, Some(Entry::Socket(socket.clone())));
         match claimed {

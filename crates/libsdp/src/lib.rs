@@ -14,6 +14,7 @@ mod buffers;
 mod connecting;
 mod epoll;
 mod escape;
+mod greeting;
 mod hooks;
 mod inflow;
 mod lifecycle;

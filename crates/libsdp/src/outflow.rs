@@ -1,8 +1,8 @@
-//! Which way an enrolled socket's bytes go out. Nothing here waits.
+//! Which way an enrolled socket's bytes go out. Nothing here waits for another program.
 
 use std::ffi::{c_int, c_short};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{SendFlags, Shutdown};
@@ -10,10 +10,12 @@ use softib_sdp::WINDOW;
 use softib_sdp_link::{Counter, Guard, Handle, Histogram, Phase, Reason, Session, flag};
 
 use crate::buffers::Buffers;
-use crate::{Fd, Result, signals, tcp};
+use crate::{Fd, Result, greeting, signals, tcp};
 
 /// How stale our knowledge that the peer lives may be, in a call that does not sleep.
 const PROBE_PERIOD: Duration = Duration::from_micros(100);
+/// Longer than a bridge takes to fail, so its daemon is gone.
+const BRIDGE_PATIENCE: Duration = Duration::from_secs(15);
 /// A longer write lets go of the lock in between, for a reader in another thread.
 const LONGEST_HOLD: usize = 256 << 10;
 /// Up to this, a payload is copied into its message.
@@ -59,6 +61,9 @@ fn flush_tcp(fd: Fd) {
 }
 
 fn seal(fd: Fd, handle: Handle, session: &mut Session) {
+    if handle.is_bridged() {
+        seal_bridge(handle, session);
+    }
     // A read that began before we moved must end first, or it could take TCP's next bytes too soon.
     let is_unaware = || {
         session.own().phase() == Phase::Sdp && session.theirs().knows_peer_moved.load(Acquire) == 0
@@ -69,14 +74,31 @@ fn seal(fd: Fd, handle: Handle, session: &mut Session) {
         }
     }
     session.own().set_phase(Phase::Sealed);
+    if handle.is_bridged() && reset_if_broken(fd, handle) {
+        return;
+    }
     if session.stream().is_write_shut() {
         let _ = rustix::net::shutdown(tcp::borrow(fd), Shutdown::Write);
     }
     handle.peer().inspect(Handle::stir);
 }
 
+/// Waits a round trip, for the peer's side to have all that we sent, and for us to have all of its.
+fn seal_bridge(handle: Handle, session: &mut Session) {
+    session.own().set_phase(Phase::Sealed);
+    handle.peer().inspect(Handle::stir);
+    let start = Instant::now();
+    while session.theirs().phase() != Phase::Sealed && !handle.end.has(flag::BROKEN) {
+        if start.elapsed() > BRIDGE_PATIENCE {
+            handle.end.set_flag(flag::BROKEN, true);
+        }
+        std::thread::sleep((start.elapsed() / 8).max(Duration::from_micros(20)));
+    }
+}
+
 /// For a socket that stays in our hands: what is unread in shared memory is still read from there.
 pub fn return_to_tcp(fd: Fd, handle: Handle, reason: Reason) {
+    greeting::finish(fd, handle);
     signals::deferring(|| {
         handle.return_to_tcp(reason);
         handle.lock().map(|mut guard| sdp_route(fd, &mut guard).is_some());
@@ -88,16 +110,22 @@ pub fn return_to_tcp(fd: Fd, handle: Handle, reason: Reason) {
 /// While a link is open nobody shuts the TCP connection down, so a FIN means that the peer's last
 /// descriptor has gone. The kernel then plays the rest: the write that succeeds, the reset, EPIPE.
 pub fn note_tcp_events(fd: Fd, handle: Handle, events: c_short) -> bool {
-    if events & tcp::ENDED == 0 || handle.end.has(flag::TCP_ENDED) {
+    if events & tcp::ENDED == 0 || handle.end.has(flag::TCP_ENDED | flag::CONNECTING) {
         return false;
     }
     let Some(mut guard) = handle.lock() else { return false };
     let Some(session) = guard.session.as_mut().filter(|_| !handle.end.has(flag::TCP_ENDED)) else {
         return false;
     };
+    let was_open = !session.link.is_reverted();
+    if handle.is_bridged() {
+        // The FIN may have overtaken messages.
+        handle.return_to_tcp(Reason::PeerLeft);
+        change_route(fd, handle, session);
+    }
     let left_unread =
         session.stream().sent_bytes > session.theirs().progress.read_bytes.load(Acquire);
-    if left_unread && !session.link.is_reverted() && events & (libc::POLLERR | libc::POLLHUP) == 0 {
+    if left_unread && was_open && events & (libc::POLLERR | libc::POLLHUP) == 0 {
         // Closing with bytes unread resets the connection. One more byte makes the kernel do it.
         handle.end.set_flag(flag::RESET_PENDING, !session.stream().has_ended());
         let _ = rustix::net::send(tcp::borrow(fd), &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
@@ -212,7 +240,7 @@ pub fn send_some(
         session.send(pending, ends_urgent, |to, length| unsafe { buffers.gather(to, length) });
     session.count(Counter::TxBytes, sent as u64);
     if ends_urgent && sent == pending && sent > 0 {
-        signal_urgent(handle);
+        handle.peer().inspect(Handle::signal_urgent);
     }
     if sent == 0 && pending > 0 {
         session.count(Counter::NoCredits, 1);
@@ -231,18 +259,9 @@ pub fn make_room(fd: Fd, session: &mut Session, pending: usize) {
     }
 }
 
-#[cold]
-fn signal_urgent(handle: Handle) {
-    let owner = handle.peer().map_or(0, |peer| peer.end.owner.load(Relaxed) as libc::pid_t);
-    // -1 would be every process.
-    if !matches!(owner, -1 | 0) {
-        // SAFETY: it takes no pointer, and SIGURG is ignored unless a program has asked for it.
-        crate::errno::preserved(|| unsafe { libc::kill(owner, libc::SIGURG) });
-    }
-}
-
 /// `None` if the kernel's call is to be made.
 pub fn shutdown(fd: Fd, handle: Handle, how: c_int) -> Option<Result<()>> {
+    greeting::finish(fd, handle);
     let half_close = || {
         note_tcp_events(fd, handle, tcp::poll(fd));
         let mut guard = handle.lock()?;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use libc::{POLLERR, POLLHUP, POLLNVAL, POLLPRI, fd_set, pollfd, sigset_t};
 use rustix::io::Errno;
+use softib_sdp_link::flag;
 
 use crate::epoll::Epoll;
 use crate::readiness::{self, READABLE, WRITABLE};
@@ -69,7 +70,7 @@ impl Ours {
             for (index, socket, stirred) in &mut self.sockets {
                 let (fd, polled) = (&mut fds[*index], &mut kernel[*index]);
                 let Some(handle) = socket.enrolled().filter(|_| socket.numbers.any() >= 0) else {
-                    (polled.events, has_foreign) = (fd.events, true);
+                    (polled.fd, polled.events, has_foreign) = (fd.fd, fd.events, true);
                     fd.revents =
                         crate::tcp::poll(fd.fd) & (fd.events | POLLERR | POLLHUP | POLLNVAL);
                     continue;
@@ -78,6 +79,8 @@ impl Ours {
                     readiness::of(fd.fd, handle, fd.events, std::mem::take(stirred))
                 });
                 (fd.revents, polled.events) = (ready.events, ready.from_tcp);
+                // The kernel would report a hang-up, for a socket that is not connected.
+                polled.fd = if handle.end.has(flag::CONNECTING) { -1 } else { fd.fd };
                 has_foreign |= ready.from_tcp & !libc::POLLRDHUP != 0;
                 ends.push(Awaited {
                     handle,

@@ -9,7 +9,7 @@ use softib_sdp_link::{Guard, Handle, Interest, Phase, Watch, flag};
 
 use crate::inflow::{finish_return, is_tail_open, tcp_bytes_left};
 use crate::outflow::{make_room, note_tcp_events, reset_if_broken, sdp_route};
-use crate::{Fd, tcp};
+use crate::{Fd, greeting, tcp};
 
 pub const READABLE: c_short = POLLIN | POLLRDNORM;
 pub const WRITABLE: c_short = POLLOUT | POLLWRNORM;
@@ -31,6 +31,12 @@ pub fn interest_of(wanted: c_short) -> Interest {
 /// `tcp_stirred` says that the kernel has reported something for the socket. Signals are deferred.
 #[inline]
 pub fn of(fd: Fd, handle: Handle, wanted: c_short, tcp_stirred: bool) -> Readiness {
+    if handle.end.has(flag::CONNECTING) {
+        let watch = handle.begin_watch();
+        if greeting::is_pending(fd, handle) {
+            return Readiness { events: 0, from_tcp: POLLRDHUP, watch };
+        }
+    }
     reset_if_broken(fd, handle);
     if tcp_stirred || handle.end.has(flag::NUDGED) {
         handle.end.set_flag(flag::NUDGED, false);

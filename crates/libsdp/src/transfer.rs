@@ -13,7 +13,7 @@ use crate::inflow::{self, Received};
 use crate::outflow::{self, Stop, note_tcp_events, probe_if_due};
 use crate::sleep::{self, Awaited};
 use crate::socket::Socket;
-use crate::{Fd, Result, readiness, signals, spin, table, tcp};
+use crate::{Fd, Result, greeting, readiness, signals, spin, table, tcp};
 
 /// One call on one socket.
 pub struct Call<'a> {
@@ -42,6 +42,16 @@ impl<'a> Call<'a> {
     #[inline]
     fn may_block(&self) -> bool {
         self.insists || (self.flags & MSG_DONTWAIT == 0 && !self.handle.end.has(flag::NONBLOCKING))
+    }
+
+    #[inline]
+    fn await_connection(&self) -> Result<()> {
+        match greeting::is_pending(self.fd, self.handle) {
+            true if !self.may_block() => return Err(Errno::AGAIN),
+            true => greeting::finish(self.fd, self.handle),
+            false => {}
+        }
+        Ok(())
     }
 
     /// Runs `work` under the end's lock. EBADF means that another thread has closed the socket.
@@ -122,6 +132,7 @@ impl<'a> Call<'a> {
     }
 
     pub fn send(&mut self, mut buffers: Buffers) -> Result<usize> {
+        self.await_connection()?;
         let (handle, flags, total) = (self.handle, self.flags, buffers.remaining);
         signals::deferring(|| probe_if_due(self.fd, handle));
         spin::note_cpu(handle);
@@ -174,6 +185,7 @@ impl<'a> Call<'a> {
 
     /// Gives the count, and the flags for `msg_flags`.
     pub fn receive(&mut self, mut buffers: Buffers) -> Result<(usize, c_int)> {
+        self.await_connection()?;
         let (handle, flags, start) = (self.handle, self.flags, buffers);
         if flags & MSG_OOB != 0 {
             let (urgent, _) = self.attempt(|guard| {

@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use softib_shm::{Line, shared_struct};
 
 use crate::link::Link;
@@ -76,7 +77,10 @@ coded! {
         Forked: "it was in use, or not yet connected, during a fork",
         Credentials: "its process changed user or network namespace",
         Unavailable: "the daemon is gone, or a limit was reached",
-        Corrupt: "its shared memory held garbage",
+        Refused: "nothing there listens for SDP",
+        Unanswered: "its Hello was not answered: is the peer under softib sdp with --link roce and that --addr, and UDP port 4791 open?",
+        Mtu: "its peer's network interface has a smaller MTU",
+        Corrupt: "its packets got no answer, or its shared memory held garbage",
     }
 }
 
@@ -96,12 +100,16 @@ pub mod flag {
     pub const NUDGED: u32 = 1 << 6;
     /// Nothing is left in shared memory: the kernel has all of the connection again.
     pub const NATIVE: u32 = 1 << 7;
+    /// A listener, or a socket that is connecting, whose rule is `sdp`.
+    pub const WANTS_SDP: u32 = 1 << 8;
     /// A descriptor of its own has been closed since it offered.
     pub const CLOSED_ONCE: u32 = 1 << 9;
     /// Its lock's holder seems to be stopped. Whoever has the lock next wakes those who gave up.
     pub const STALLED: u32 = 1 << 10;
-    /// A listener whose rule is `sdp`.
-    pub const WANTS_SDP: u32 = 1 << 8;
+    /// It has no socket, and stands for a peer that is reached by packets.
+    pub const PROXY: u32 = 1 << 11;
+    /// Its TCP connection is to be made once its Hello has been answered.
+    pub const CONNECTING: u32 = 1 << 12;
 }
 
 shared_struct! {
@@ -118,6 +126,7 @@ shared_struct! {
         /// Nonzero while it waits for credits.
         pub(crate) starved: AtomicU32,
         /// Nonzero if the peer found the lock taken, and wants its holder to go on for it.
+        /// For a proxy: the daemon has been rung.
         pub(crate) asked: AtomicU32,
         /// Where it last ran.
         pub cpu: AtomicU32,
@@ -286,7 +295,35 @@ impl<'a> Handle<'a> {
 
     #[inline]
     pub fn signal(&self, what: Interest) {
-        self.end.subscribers.signal(self.region, what);
+        if self.end.has(flag::PROXY) {
+            self.ring_bridge()
+        } else {
+            self.end.subscribers.signal(self.region, what)
+        }
+    }
+
+    #[cold]
+    fn ring_bridge(&self) {
+        if let Some((link, _)) = self.end.link().filter(|_| self.end.asked.load(SeqCst) == 0) {
+            self.end.asked.store(1, SeqCst);
+            self.region.ring(link);
+        }
+    }
+
+    pub fn is_bridged(&self) -> bool {
+        self.peer().is_some_and(|peer| peer.end.has(flag::PROXY))
+    }
+
+    /// SIGURG is ignored unless a program has asked for it.
+    #[cold]
+    pub fn signal_urgent(&self) {
+        let owner = self.end.owner.load(Relaxed) as i32;
+        // -1 would be every process.
+        let _ = match Pid::from_raw(owner.saturating_abs()).filter(|_| owner != -1) {
+            Some(process) if owner > 0 => kill_process(process, Signal::URG),
+            Some(group) => kill_process_group(group, Signal::URG),
+            None => Ok(()),
+        };
     }
 
     /// From now on both ends write to TCP. What is in shared memory is still read first.

@@ -8,8 +8,10 @@
 //! - [`End`]: one socket, from when it might move to SDP.
 //! - [`Link`]: the queue pair and the buffers between two ends.
 //! - [`Session`]: drives an end's [`softib_sdp::Stream`], under its lock.
+//! - [`Crossing`]: the daemon's side of a link whose messages go on as packets.
 //! - [`Waker`]: what a thread or an epoll instance sleeps on.
 
+mod crossing;
 mod end;
 mod link;
 mod mutex;
@@ -19,6 +21,7 @@ mod statistics;
 mod trace;
 mod waker;
 
+pub use crossing::{Crossing, Garbage};
 pub use end::{End, EndId, EndState, Handle, Reason, flag};
 pub use link::{Link, Phase, Side};
 pub use region::{ENDS, LINKS, Region};

@@ -258,3 +258,12 @@ impl Link {
         CONTROL_BYTES + sender * RING_BYTES..CONTROL_BYTES + (sender + 1) * RING_BYTES
     }
 }
+
+/// A ring that is empty starts again rather than touch a further page. `position` is the sender's.
+#[inline]
+pub(crate) fn should_rewind(offset: u64, length: usize, reader: &Side, position: u64) -> bool {
+    const PAGE: u64 = 4096;
+    offset > 0
+        && offset % PAGE + length as u64 >= PAGE
+        && reader.progress.read_bytes.load(Acquire) == position
+}

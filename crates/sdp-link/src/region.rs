@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 use softib_shm::descriptor::GuardedFd;
-use softib_shm::{Line, shared_struct};
+use softib_shm::{Doorbell, Line, shared_struct};
 
 use crate::end::{End, EndId, EndState, Handle};
 use crate::link::{LINK_BYTES, Link};
@@ -44,8 +44,10 @@ shared_struct! {
         pub allocator: Line<Allocator>,
         /// A bit for each port that has a listener whose rule is `sdp`.
         pub sdp_ports: [AtomicU64; 1 << 10],
-        /// By the client's port: the end, plus one, that waits for its accept.
-        pub claims: [AtomicU32; 1 << 16],
+        /// By the client's port: the ends, plus one, that wait for their accept.
+        pub claims: [[AtomicU32; 4]; 1 << 16],
+        /// A bit for each link whose bridge has something to do.
+        bells: [AtomicU64; Doorbell::words(LINKS as usize)],
         pub trace: Trace,
         pub wakers: [Line<WakerRecord>; WAKERS as usize],
         ends: [End; ENDS as usize],
@@ -230,6 +232,35 @@ impl Region {
             alerted.store(1, Release);
             let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
         }
+    }
+
+    pub fn has_alerted_daemon(&self) -> bool {
+        self.tables.header.daemon_alerted.load(Acquire) != 0
+    }
+
+    pub(crate) fn ring(&self, link: u32) {
+        Doorbell::new(&self.tables.bells).ring(link % LINKS);
+        let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
+    }
+
+    pub fn take_bells(&self, each: impl FnMut(u32)) {
+        Doorbell::new(&self.tables.bells).drain(each);
+    }
+
+    /// The entries for a client's port, each with its end if that has not been accepted.
+    pub fn unclaimed(&self, port: u16) -> impl Iterator<Item = (&AtomicU32, Option<Handle<'_>>)> {
+        let waits =
+            |handle: &Handle| matches!(handle.end.state(), EndState::Offered | EndState::Unclaimed);
+        self.tables.claims[usize::from(port)].iter().map(move |claim| {
+            (
+                claim,
+                claim
+                    .load(Acquire)
+                    .checked_sub(1)
+                    .and_then(|index| self.current(index))
+                    .filter(waits),
+            )
+        })
     }
 
     pub fn has_sdp_listener(&self, port: u16) -> bool {

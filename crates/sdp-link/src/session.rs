@@ -14,14 +14,12 @@ use softib_shm::atomic::fence_after_update;
 use softib_wire::sdp::mid;
 
 use crate::end::{Handle, flag};
-use crate::link::{INLINE_BYTES, Link, Phase, Posted, RING_BYTES, Side, State};
+use crate::link::{INLINE_BYTES, Link, Phase, Posted, RING_BYTES, Side, State, should_rewind};
 use crate::mutex::Taken;
 use crate::statistics::{Counter, Histogram};
 use crate::trace::EventKind;
 use crate::waker::Interest;
 
-/// A ring that is empty starts again rather than touch a further page.
-const PAGE: u64 = 4096;
 /// What a ring may touch without the daemon trimming it once it is idle.
 const KEPT_BYTES: u64 = 16 << 10;
 
@@ -105,7 +103,9 @@ impl<'a> Handle<'a> {
         if !self.is_live() {
             return None;
         }
-        if let Some(((link, index), peer)) = self.link().zip(self.peer()) {
+        if let Some(((link, index), peer)) =
+            self.link().zip(self.peer()).filter(|_| !self.end.has(flag::PROXY))
+        {
             let (state, peer_phase) = (link.side(index).load(), link.side(1 - index).phase());
             let session = guard.session.insert(Session {
                 seen: 0,
@@ -138,7 +138,7 @@ impl<'a> Handle<'a> {
     pub fn assist_peer(&self) -> bool {
         let (Some((link, side)), Some(peer)) = (self.link(), self.peer()) else { return false };
         let next = link.side(1 - side).progress.received.load(Acquire).wrapping_add(1);
-        if link.posted(side, next).is_none() {
+        if peer.end.has(flag::PROXY) || link.posted(side, next).is_none() {
             return false;
         }
         peer.end.asked.store(1, SeqCst);
@@ -319,9 +319,7 @@ impl Session<'_> {
         while let Some(message) = self.state.stream.next_data(pending - sent, ends_urgent) {
             let (length, position) = (message.payload() as usize, self.state.stream.sent_bytes);
             let mut offset = position.wrapping_sub(self.state.send_base) % RING_BYTES as u64;
-            let rewinds = offset > 0
-                && offset % PAGE + length as u64 >= PAGE
-                && self.theirs().progress.read_bytes.load(Acquire) == position;
+            let rewinds = should_rewind(offset, length, self.theirs(), position);
             if rewinds {
                 offset = 0;
             }

@@ -149,7 +149,7 @@ pub struct Waker<'a> {
 
 impl<'a> Waker<'a> {
     pub fn new(region: &'a Region) -> io::Result<Self> {
-        let socket = GuardedFd::new(datagram_socket()?)?;
+        let socket = GuardedFd::beyond_limit(datagram_socket()?)?;
         // Low numbers first, so that few pages are touched; then in ever longer strides.
         let start = rustix::thread::gettid().as_raw_nonzero().get() as u32;
         let mut indices = (0..WAKERS).map(|step| {

@@ -8,6 +8,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
 const FREE: i32 = 0;
 /// Closed by [`close_all`]; its owner may still be dropped.
 const ORPHANED: i32 = -1;
@@ -29,6 +31,24 @@ impl GuardedFd {
             Err(_) if descriptor.as_raw_fd() >= LOWEST => {}
             Err(error) => return Err(error.into()),
         }
+        Self::guard(descriptor)
+    }
+
+    /// For descriptors of which there are many. It takes none of the program's numbers, if the hard
+    /// limit leaves room above the soft one. The caller keeps other threads from forking.
+    pub fn beyond_limit(descriptor: OwnedFd) -> io::Result<Self> {
+        let limit @ Rlimit { current: soft, maximum: hard } = getrlimit(Resource::Nofile);
+        // A higher number would make the kernel's table large, and is not needed.
+        let Some(soft) = soft.filter(|soft| *soft <= 1 << 16 && Some(*soft) != hard) else {
+            return Self::new(descriptor);
+        };
+        setrlimit(Resource::Nofile, Rlimit { current: hard, ..limit })?;
+        let beyond = rustix::io::fcntl_dupfd_cloexec(&descriptor, (soft as RawFd).max(LOWEST));
+        setrlimit(Resource::Nofile, limit)?;
+        beyond.map_or_else(|_| Self::new(descriptor), Self::guard)
+    }
+
+    fn guard(descriptor: OwnedFd) -> io::Result<Self> {
         PROCESS.store(own_pid(), Relaxed);
         let number = descriptor.as_raw_fd();
         let index = NUMBERS
@@ -67,7 +87,7 @@ impl Drop for GuardedFd {
 /// Programs choose low numbers for `dup2`. Keeping clear of those matters because a move is not
 /// atomic: another thread may have read the old number and be about to use it.
 fn duplicate_high(descriptor: BorrowedFd<'_>) -> rustix::io::Result<OwnedFd> {
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    let limit = getrlimit(Resource::Nofile).current;
     let high = (limit.unwrap_or(u64::MAX).min(1024) as RawFd / 4 * 3).max(LOWEST);
     rustix::io::fcntl_dupfd_cloexec(descriptor, high)
         .or_else(|_| rustix::io::fcntl_dupfd_cloexec(descriptor, LOWEST))

@@ -16,6 +16,8 @@ pub mod mid {
     pub const ABORT_CONN: u8 = 0x03;
     pub const CH_RCV_BUF: u8 = 0x0b;
     pub const CH_RCV_BUF_ACK: u8 = 0x0c;
+    pub const SUSP_COMM: u8 = 0x0d;
+    pub const SUSP_COMM_ACK: u8 = 0x0e;
     pub const DATA: u8 = 0xff;
 
     /// As OFED's statistics have it.

@@ -223,6 +223,7 @@ pub enum Call {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Reply {
+    Source(std::net::IpAddr),
     Done,
     Count(u64),
     Welcome(Welcome),

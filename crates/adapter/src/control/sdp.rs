@@ -28,9 +28,14 @@ pub enum SdpRequest {
         end: u64,
         dual_stack: bool,
     },
-    /// Fails unless a listener would take SDP there.
-    FindListener(SocketAddr),
-    /// Links it to a new end, which the listener's `accept` will claim.
+    /// Fails unless a listener would take SDP there. With `anywhere`, another host may have one,
+    /// and the answer is the address to reach that from.
+    FindListener {
+        address: SocketAddr,
+        anywhere: bool,
+    },
+    /// Links it to a new end, which the listener's `accept` will claim. If that takes packets,
+    /// the end changes its state later.
     Connect {
         end: u64,
     },

@@ -109,7 +109,15 @@ impl Registry {
         let (listener, local, remote, header) =
             by_ip.into_iter().chain([by_gid]).find_map(|(remote, host, header)| {
                 let local = Endpoint { host, port };
-                Some((self.listener(node, space, local)?, local, remote, header))
+                // Another host must not reach a listener on the loopback.
+                let is_addressed = self.remote_peer(adapter, comm).is_none()
+                    || Some(host.to_gid()) == self.subnet.port(adapter).ip_gid;
+                Some((
+                    self.listener(node, space, local).filter(|_| is_addressed)?,
+                    local,
+                    remote,
+                    header,
+                ))
             })?;
         let parent = &self.cm.ids[&listener];
         let reachable = parent.adapter.is_none_or(|bound| bound == adapter)
@@ -153,7 +161,9 @@ impl Registry {
     }
 
     pub(super) fn on_req(&mut self, adapter: usize, comm: CommId, req: &Req, vendor_options: u32) {
-        let (port, path) = (self.subnet.port(adapter), req.primary.reversed());
+        let (port, mut path) = (self.subnet.port(adapter), req.primary.reversed());
+        let remote = self.remote_peer(adapter, comm);
+        path.remote_gid = remote.unwrap_or(path.remote_gid);
         let request = Request {
             adapter,
             comm,
@@ -163,10 +173,7 @@ impl Registry {
             private_data: &req.private_data.0,
         };
         let admitted = match port.gid_index(path.local_gid) {
-            Some(_)
-                if req.mtu > port.mtu as u8
-                    && self.is_remote(&port, &address_vector(&port, &path)) =>
-            {
+            Some(_) if req.mtu > port.mtu as u8 && remote.is_some() => {
                 Err(Rej { reason: reason::INVALID_MTU, ..Rej::default() })
             }
             Some(_) => self.admit(&request).ok_or_else(|| self.refusal(&request)),

@@ -80,7 +80,7 @@ impl Registry {
         if self.qps.get(qpn).is_some_and(|qp| qp.packets.is_some()) {
             self.send_answers(qpn);
         }
-        let Some(qp) = self.qps.get_mut(qpn) else { return };
+        let Some(qp) = self.qps.get_mut(qpn) else { return self.cross_bridge(qpn) };
         let record = self.fabric.qp(qpn);
         let requester = &*record.requester;
         let (head, heartbeat) = (requester.head.load(Relaxed), requester.heartbeat.load(Relaxed));

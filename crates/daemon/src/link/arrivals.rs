@@ -165,13 +165,15 @@ impl Registry {
             self.finish_placement();
         }
         let verdict = self
-            .deliver_to_program(qpn, route, packet)
+            .deliver_to_bridge(qpn, envelope, packet)
+            .unwrap_or_else(|| self.deliver_to_program(qpn, route, packet))
             .unwrap_or_else(|silence| Verdict::Fault(Fault::Unanswered(silence)));
         count(&mut self.link.counters, verdict);
         if envelope.is_local && !is_response {
             self.tell_requester(envelope.source_qpn, qpn, header, verdict);
         }
         match verdict {
+            _ if self.qps.get(qpn).is_none() => {}
             Verdict::Fault(Fault::Refused(refusal)) => {
                 self.send_answers(qpn);
                 let sender = match header.service {

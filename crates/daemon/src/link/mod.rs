@@ -25,6 +25,7 @@ use softib_transport::packets::{Burst, Time};
 use softib_wire::Gid;
 use softib_wire::packet::Header;
 
+pub use arrivals::check_origin;
 pub use capture::Capture;
 pub use connection::Connection;
 pub use frames::Envelope;

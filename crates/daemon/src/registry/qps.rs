@@ -56,6 +56,18 @@ impl Registry {
         fabric::publish(&self.fabric.qp(qpn).config, self.qps.get(qpn).map(|qp| &qp.config));
     }
 
+    /// Gives its incarnation too.
+    pub fn take_qp_number(&mut self) -> Result<(u32, u32), Failure> {
+        let (index, incarnation) = self.qp_indices.take(self.qps.count(), limits::QPS)?;
+        Ok(((incarnation << INDEX_BITS | index) & QPN_MASK, incarnation))
+    }
+
+    /// For a number that never had a record.
+    pub fn give_back_qp_number(&mut self, number: u32, incarnation: u32) {
+        self.timers.cancel(Timer::Sends(number));
+        self.qp_indices.give_back(index_of(number), incarnation);
+    }
+
     pub fn create_qp(&mut self, member: MemberId, request: QpRequest) -> Result<u32, Failure> {
         let QpRequest { pd, qp_type, send_cq, receive_cq, srq, capacities: sizes } = request;
         let owner = self.pds.owned(member, pd)?.owner;
@@ -77,8 +89,8 @@ impl Registry {
             )));
         }
 
-        let (index, incarnation) = self.qp_indices.take(self.qps.count(), limits::QPS)?;
-        let number = (incarnation << INDEX_BITS | index) & QPN_MASK;
+        let (number, incarnation) = self.take_qp_number()?;
+        let index = index_of(number);
         let mut sends =
             SendPlace { offset: 0, depth: sizes.send_depth, sges: sizes.send_sges.max(1) as u8 };
         let receives = self.allocate(sends.bytes()).and_then(|offset| {

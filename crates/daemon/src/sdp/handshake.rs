@@ -1,14 +1,14 @@
 //! Hello and HelloAck, which go through the communication manager on behalf of two sockets.
 
 use std::net::SocketAddr;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
 use softib_adapter::control::Failure;
 use softib_management::cm::{CmEvent, CommId, RESPONSE_TIMEOUT, RETRIES};
 use softib_management::mad::Address;
 use softib_sdp::INITIAL_BUFFERS;
 use softib_sdp_link::{EndId, EndState, LINKS, Reason, flag};
-use softib_transport::limits;
+use softib_transport::Port;
 use softib_wire::cm::{Rep, Req};
 use softib_wire::mad::GSI_QPN;
 use softib_wire::sdp::{Buffers, Hello, HelloAck, PORT_SPACE};
@@ -29,6 +29,22 @@ pub struct Exchange {
     buffers: [Option<Buffers>; 2],
     qpn: u32,
     is_established: bool,
+}
+
+/// From the first port and the client's address to the second and the server's.
+pub(super) fn request_for(ports: [Port; 2], [client, server]: [SocketAddr; 2]) -> Req {
+    Req {
+        service_id: PORT_SPACE << 16 | u64::from(server.port()),
+        remote_response_timeout: RESPONSE_TIMEOUT,
+        local_response_timeout: RESPONSE_TIMEOUT,
+        retry_count: 5,
+        pkey: DEFAULT_PKEY,
+        mtu: ports[0].mtu.min(ports[1].mtu) as u8,
+        max_cm_retries: RETRIES,
+        primary: path_between(&ports[0], &ports[1], 0),
+        private_data: Padded(Hello::new(client, server.ip(), INITIAL_BUFFERS).emit()),
+        ..Req::default()
+    }
 }
 
 impl Registry {
@@ -80,21 +96,7 @@ impl Registry {
         // that does not is refused as stale, and the connection stays on TCP.
         self.sdp.last_qpn = self.sdp.last_qpn.wrapping_add(2);
         let qpn = (QPN_MASK - 2).wrapping_sub(self.sdp.last_qpn % (QPN_MASK / 2 + 1));
-        let req = Req {
-            service_id: PORT_SPACE << 16 | u64::from(addresses[1].port()),
-            qpn,
-            remote_response_timeout: RESPONSE_TIMEOUT,
-            local_response_timeout: RESPONSE_TIMEOUT,
-            retry_count: 5,
-            pkey: DEFAULT_PKEY,
-            mtu: limits::PORT_MTU as u8,
-            max_cm_retries: RETRIES,
-            primary: path_between(&ports[0], &ports[1], 0),
-            private_data: Padded(
-                Hello::new(addresses[0], addresses[1].ip(), INITIAL_BUFFERS).emit(),
-            ),
-            ..Req::default()
-        };
+        let req = Req { qpn, ..request_for(ports, addresses) };
         let active = (
             own,
             self.manager(own).connect(
@@ -179,7 +181,10 @@ impl Registry {
             [active, passive].iter().for_each(|handle| handle.end.give_reason(Reason::PeerLeft));
         }
         [active, passive].iter().for_each(|handle| handle.stir());
-        namespace.links.insert(index, Linked { ends, connections, listener, sent: [0; 2] });
+        namespace.links.insert(
+            index,
+            Linked { ends, connections: connections.into(), bridge: None, listener, sent: [0; 2] },
+        );
         Ok(())
     }
 
@@ -201,10 +206,20 @@ impl Registry {
             namespace.offers.insert([local, peer], (end, adapter));
             return Ok(());
         };
-        match is_passive {
-            true => self.link(key, [other, end], [&its_adapter, &adapter], None),
-            false => self.link(key, [end, other], [&adapter, &its_adapter], None),
+        let mut ends = [(end, adapter), (other, its_adapter)];
+        if is_passive {
+            ends.reverse();
         }
+        let [active, passive] = ends;
+        if !self.link.carries_all() {
+            return self.link(key, [active.0, passive.0], [&active.1, &passive.1], None);
+        }
+        self.open_bridge(key, active.0, &active.1, Some(&passive.1))?;
+        self.sdp
+            .namespace(key)
+            .offers
+            .insert(if is_passive { [local, peer] } else { [peer, local] }, passive);
+        Ok(())
     }
 
     pub(super) fn connect_sdp(
@@ -213,34 +228,18 @@ impl Registry {
         end: EndId,
         adapter: AdapterName,
     ) -> Result<(), Failure> {
+        let own = self.sdp.namespace(key).in_state(end, EndState::Offered)?.end;
+        let addresses @ [_, server] = own.addresses();
+        if own.has(flag::WANTS_SDP) && self.source_towards(key, &adapter, server)?.is_some() {
+            return self.open_bridge(key, end, &adapter, None);
+        }
         let namespace = self.sdp.namespace(key);
-        let [client, server] = namespace.in_state(end, EndState::Offered)?.end.addresses();
         let (listener, its_adapter) =
             namespace.listener(server).map(|listener| (listener.end, listener.adapter.clone()))?;
-        let tables = namespace.region.tables;
-        let claim = &tables.claims[usize::from(client.port())];
-        let earlier =
-            claim.load(Relaxed).checked_sub(1).and_then(|index| namespace.region.current(index));
-        let has_bytes = earlier
-            .filter(|earlier| earlier.end.state() == EndState::Unclaimed)
-            .and_then(|earlier| earlier.link());
-        if has_bytes.is_some_and(|(link, _)| link.has_carried_messages()) {
-            return Err(Failure::new(
-                libc::EADDRNOTAVAIL,
-                "an earlier connection from this port is not accepted yet",
-            ));
+        if self.link.carries_all() {
+            return self.open_bridge(key, end, &adapter, Some(&its_adapter));
         }
-        let passive = namespace.region.allocate().ok_or(rustix::io::Errno::NOBUFS)?;
-        passive.end.set_addresses([server, client]);
-        passive.end.pid.store(
-            namespace.region.handle(listener).map_or(0, |listener| listener.end.pid.load(Relaxed)),
-            Relaxed,
-        );
-        passive.end.set_state(EndState::Offered);
-        let passive = passive.id;
-        self.link(key, [end, passive], [&adapter, &its_adapter], Some(listener))?;
-        tables.header.has_claims.store(1, Release);
-        claim.store(passive.index + 1, Release);
-        Ok(())
+        let passive = self.sdp.namespace(key).await_accept(listener, addresses)?;
+        self.link(key, [end, passive], [&adapter, &its_adapter], Some(listener))
     }
 }

@@ -1,6 +1,8 @@
 //! SDP: the daemon pairs sockets through the communication manager, and frees what is closed. It has
-//! no part in a connection's traffic.
+//! a part in a connection's traffic only if that takes the packet link.
 
+mod bridge;
+mod bridging;
 mod handshake;
 mod namespace;
 mod report;
@@ -11,11 +13,14 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
 
+use rustc_hash::FxHashMap;
 use rustix::event::EventfdFlags;
 use softib_adapter::control::{Failure, Reply, SdpCall, SdpRequest};
+use softib_management::cm::CommId;
 use softib_sdp_link::{EndId, EndState, Totals};
 
 use crate::registry::{Answer, Registry};
+use bridge::Bridge;
 use handshake::Exchange;
 use namespace::Namespace;
 
@@ -25,6 +30,11 @@ pub struct Sdp {
     pub doorbell: OwnedFd,
     exchange: Option<Exchange>,
     last_qpn: u32,
+    /// By QP number.
+    bridges: FxHashMap<u32, Box<Bridge>>,
+    bridges_by_cm: FxHashMap<(usize, CommId), u32>,
+    /// The one that the daemon's UDP sockets are in.
+    own_namespace: u64,
     /// Of the links that are gone, and of all at the last reset.
     ended: Totals,
     at_reset: Totals,
@@ -40,6 +50,10 @@ impl Sdp {
             doorbell: rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             exchange: None,
             last_qpn: 0,
+            bridges: FxHashMap::default(),
+            bridges_by_cm: FxHashMap::default(),
+            own_namespace: rustix::fs::stat("/proc/self/ns/net")
+                .map_or(0, |namespace| namespace.st_ino),
             ended: Totals::default(),
             at_reset: Totals::default(),
             is_tracing: false,
@@ -49,11 +63,6 @@ impl Sdp {
 
     fn namespace(&mut self, key: u64) -> &mut Namespace {
         self.namespaces.get_mut(&key).expect("the daemon's own keys are live")
-    }
-
-    /// Whether a handshake for shared memory is under way, which ends within its call.
-    pub fn is_pairing(&self) -> bool {
-        self.exchange.is_some()
     }
 
     /// Whether a socket may still need the daemon, although its process has no connection to it.
@@ -91,10 +100,15 @@ impl Registry {
     }
 
     pub fn remove_sdp_client(&mut self, key: u64, pid: i32, node: &str) {
-        let (clients, nodes) = (&mut self.sdp.namespace(key).clients, &mut self.socket_users);
+        let clients = &mut self.sdp.namespace(key).clients;
         clients.iter().position(|client| *client == pid).map(|index| clients.swap_remove(index));
-        nodes.iter().position(|used| used == node).map(|index| nodes.swap_remove(index));
+        self.release_node(node);
         self.plan_sdp_sweep();
+    }
+
+    fn release_node(&mut self, node: &str) {
+        let nodes = &mut self.socket_users;
+        nodes.iter().rposition(|used| used == node).map(|index| nodes.swap_remove(index));
         self.plan_closing_sockets();
     }
 
@@ -102,13 +116,22 @@ impl Registry {
         let node = softib_adapter::control::check_name(&call.node).map_err(Failure::invalid)?;
         let adapter =
             (node, softib_adapter::control::check_name(&call.device).map_err(Failure::invalid)?);
+        // A Hello from another host needs an adapter to arrive at.
+        self.subnet.adapter(&adapter.0, &adapter.1)?;
         let namespace = self.sdp.namespace(key);
         match call.request {
             SdpRequest::Offer { end } => self.offer_sdp(key, end.into(), pid, adapter)?,
             SdpRequest::Listen { end, dual_stack } => {
                 namespace.listen(end.into(), dual_stack, adapter)?
             }
-            SdpRequest::FindListener(address) => drop(namespace.listener(address)?),
+            SdpRequest::FindListener { address, anywhere } => {
+                let source = anywhere
+                    .then(|| self.source_towards(key, &adapter, address))
+                    .transpose()?
+                    .flatten();
+                let here = || self.sdp.namespace(key).listener(address).map(|_| Reply::Done);
+                return source.map_or_else(here, |source| Ok(Reply::Source(source)));
+            }
             SdpRequest::Connect { end } => self.connect_sdp(key, end.into(), adapter)?,
             SdpRequest::Find { inode } => {
                 let is_needed = |id: &EndId| {

@@ -5,7 +5,7 @@ use std::io;
 use std::mem::ManuallyDrop;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use rustix::event::epoll;
 use softib_adapter::control::Failure;
@@ -31,7 +31,9 @@ pub struct Listener {
 pub struct Linked {
     /// The active one first.
     pub ends: [EndId; 2],
-    pub connections: Connections,
+    pub connections: Vec<(usize, CommId)>,
+    /// The number of the QP that carries its messages. The first end is then a proxy.
+    pub bridge: Option<u32>,
     /// Whose `accept` the passive end waits for.
     pub listener: Option<EndId>,
     /// How many bytes each side had sent at the last sweep.
@@ -148,6 +150,36 @@ impl Namespace {
         self.listeners.push(Listener { end, address, dual_stack, adapter });
         self.publish_ports();
         Ok(())
+    }
+
+    /// A new end for the connection between a client and a server, which `listener` will accept.
+    pub fn await_accept(
+        &self,
+        listener: EndId,
+        [client, server]: [SocketAddr; 2],
+    ) -> Result<EndId, Failure> {
+        let claims = || self.region.unclaimed(client.port());
+        let earlier = claims()
+            .find(|(_, end)| end.is_some_and(|end| end.end.addresses() == [server, client]));
+        let has_bytes =
+            |end: Handle| end.link().is_some_and(|(link, _)| link.has_carried_messages());
+        let free = earlier.or_else(|| claims().find(|(_, end)| end.is_none()));
+        let (claim, _) = free.filter(|(_, end)| !end.is_some_and(has_bytes)).ok_or_else(|| {
+            Failure::new(
+                libc::EADDRNOTAVAIL,
+                "an earlier connection from this port is not accepted yet",
+            )
+        })?;
+        let passive = self.region.allocate().ok_or(rustix::io::Errno::NOBUFS)?;
+        passive.end.set_addresses([server, client]);
+        passive.end.pid.store(
+            self.region.handle(listener).map_or(0, |listener| listener.end.pid.load(Relaxed)),
+            Relaxed,
+        );
+        passive.end.set_state(EndState::Offered);
+        self.region.tables.header.has_claims.store(1, Release);
+        claim.store(passive.id.index + 1, Release);
+        Ok(passive.id)
     }
 
     /// Marks the ports whose clients should start on SDP.

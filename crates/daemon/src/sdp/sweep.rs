@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::Duration;
 
 use softib_management::cm::CommId;
-use softib_sdp_link::{Counter, EndId, EndState, Totals};
+use softib_sdp_link::{Counter, EndId, EndState, Totals, flag};
 
 use super::namespace::{Linked, Namespace};
 use crate::registry::Registry;
@@ -20,6 +20,8 @@ struct Freed {
     connections: Vec<(usize, CommId)>,
     /// Messages, by `--require-traffic` run.
     traffic: Vec<(u64, u64)>,
+    /// The bridges whose sockets have gone.
+    bridges: Vec<u32>,
     /// Something is left to look at again.
     is_unfinished: bool,
 }
@@ -27,15 +29,20 @@ struct Freed {
 impl Namespace {
     fn is_closed(&self, id: EndId, linked: &Linked, open: &BTreeMap<EndId, u64>) -> bool {
         let Some(handle) = self.region.handle(id) else { return true };
+        let is_open =
+            |id: EndId| match self.region.handle(id).filter(|handle| handle.end.has(flag::PROXY)) {
+                Some(proxy) => !proxy.end.has(flag::NATIVE),
+                None => open.contains_key(&id),
+            };
         match handle.end.state() {
             // Bytes that were written before the accept wait for as long as the listener does.
             EndState::Unclaimed if !open.contains_key(&id) => {
                 let has_bytes = handle.link().is_some_and(|(link, _)| link.has_carried_messages());
                 let awaited = linked.listener.is_some_and(|listener| open.contains_key(&listener));
-                !(awaited && (has_bytes || open.contains_key(&linked.ends[0])))
+                !(awaited && (has_bytes || is_open(linked.ends[0])))
                     && handle.end.change_state(EndState::Unclaimed, EndState::Pinned)
             }
-            _ => !open.contains_key(&id),
+            _ => !is_open(id),
         }
     }
 
@@ -69,10 +76,12 @@ impl Namespace {
         for (index, mut linked) in std::mem::take(&mut self.links) {
             let was_claimed_since =
                 |id: EndId| !known.contains(&id) && self.in_state(id, EndState::Linked).is_ok();
-            let closed = linked
-                .ends
-                .iter()
-                .all(|id| !was_claimed_since(*id) && self.is_closed(*id, &linked, &open));
+            let is_closed =
+                |id: EndId| !was_claimed_since(id) && self.is_closed(id, &linked, &open);
+            freed.bridges.extend(
+                linked.bridge.filter(|_| !is_closed(linked.ends[0]) && is_closed(linked.ends[1])),
+            );
+            let closed = linked.ends.into_iter().all(is_closed);
             let traffic = self.traffic(index, &linked);
             if closed
                 && linked
@@ -150,6 +159,10 @@ impl Registry {
             self.runs.entry(run).and_modify(|count| *count = count.saturating_add(messages));
         }
         self.end_sdp_connections(freed.connections);
+        for qpn in freed.bridges {
+            self.sdp.bridges.entry(qpn).and_modify(|bridge| bridge.is_closed = true);
+            self.touch(qpn);
+        }
         if freed.is_unfinished {
             self.plan_sdp_sweep();
         }

@@ -12,7 +12,7 @@ use super::{from_c, to_c};
 use crate::escape::escape_descriptor;
 use crate::socket::{Phase, Socket};
 use crate::table::{self, Entry};
-use crate::{Fd, connecting, errno, outflow, signals, tcp};
+use crate::{Fd, connecting, errno, greeting, outflow, signals, tcp};
 
 /// # Safety
 /// `address` is null or has `length` bytes.
@@ -99,6 +99,11 @@ hooks!(
             (Phase::Unconnected, Some(peer)) => {
                 let connect = || from_c(next() as isize).map(drop);
                 to_c(|| connecting::connect(fd, &socket, peer, connect).map(|()| 0)) as c_int
+            }
+            (Phase::Enrolled, _)
+                if socket.enrolled().is_some_and(|handle| greeting::is_pending(fd, handle)) =>
+            {
+                errno::fail(libc::EALREADY, -1)
             }
             (Phase::Fresh | Phase::Enrolled, peer) => {
                 // Dissolving a connection, or trying again after a failure, starts a new stream.

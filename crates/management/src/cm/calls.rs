@@ -15,6 +15,10 @@ impl Manager {
         self.connections.get(id).map_or(State::Idle, |connection| connection.state)
     }
 
+    pub fn peer(&self, id: CommId) -> Option<Address> {
+        self.connections.get(id).map(|connection| connection.peer)
+    }
+
     fn in_state(&self, id: CommId, states: &[State]) -> Result<Connection, WrongState> {
         let fits = |connection: &Connection| states.contains(&connection.state);
         self.connections.get(id).filter(fits).ok_or_else(|| WrongState(self.state(id)))
