@@ -139,6 +139,14 @@ impl Crossing {
         Ok(())
     }
 
+    /// The peer is known to be linked too.
+    pub fn go_live(end: Handle) {
+        if let Some((link, _)) = end.link().filter(|(link, _)| !link.has_gone_live()) {
+            link.go_live_if(true);
+            end.stir();
+        }
+    }
+
     /// Has the messages arrive, and be answered, though the program is busy elsewhere.
     pub fn interrupt(end: Handle) {
         end.end.asked.store(1, SeqCst);
@@ -147,8 +155,13 @@ impl Crossing {
 
     /// Nothing more will cross. Unless the peer had sent all, the program gets a reset.
     pub fn finish(&self, end: Handle) {
-        if !self.is_peer_sealed() {
-            end.end.set_flag(flag::BROKEN, true);
+        match end.link() {
+            Some((link, _)) if !link.has_gone_live() => {
+                link.revert();
+                link.side(PROXY).set_phase(Phase::Sealed);
+            }
+            _ if !self.is_peer_sealed() => end.end.set_flag(flag::BROKEN, true),
+            _ => {}
         }
         end.stir();
     }

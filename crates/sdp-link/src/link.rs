@@ -185,6 +185,10 @@ impl Link {
         self.control.status.load(SeqCst) & REVERTED != 0
     }
 
+    pub(crate) fn has_gone_live(&self) -> bool {
+        self.control.status.load(SeqCst) & LIVE != 0
+    }
+
     /// Whether payloads may be sent.
     #[inline]
     pub fn is_open(&self) -> bool {

@@ -28,8 +28,10 @@ fn is_ordinary(case: &str) -> bool {
 
 #[test]
 fn passes_by_lid_and_explains_each_failure() {
-    let output = run_suite(&Fabric::polling(), "$softib run", "", is_ordinary);
-    let complaints = output.stderr;
+    check_explanations(&run_suite(&Fabric::polling(), "$softib run", "", is_ordinary).stderr);
+}
+
+fn check_explanations(complaints: &str) {
     for line in complaints.lines() {
         let subjects = ["QP 0x", "CQ 0x", "connection to ", "connection from ", "cannot "];
         assert!(
@@ -89,6 +91,18 @@ fn passes_on_infiniband_with_a_grh() {
 #[test]
 fn passes_on_roce() {
     run_suite(&Fabric::polling(), "$softib run --quiet --link roce", "", is_ordinary);
+}
+
+#[test]
+fn passes_as_roce_packets() {
+    let launcher = "$softib run --quiet --link roce --faults drop=0";
+    run_suite(&Fabric::polling(), launcher, "", is_ordinary);
+}
+
+#[test]
+fn passes_on_the_packet_link_with_the_same_explanations() {
+    let fabric = Fabric::polling();
+    check_explanations(&run_suite(&fabric, "$softib run --faults drop=0", "", is_ordinary).stderr);
 }
 
 #[test]

@@ -5,6 +5,10 @@ use crate::support::Fabric;
 
 /// Gives how many bytes took SDP.
 fn run(launcher: &str, warm: Option<&str>) -> u64 {
+    run_cases(launcher, warm, &[])
+}
+
+fn run_cases(launcher: &str, warm: Option<&str>, cases: &[&str]) -> u64 {
     let fabric = Fabric::new();
     let harness = ["../../tests/conformance/harness.c", "../../tests/conformance/runner.c"];
     let flags = [&harness[..], &["-O2", "-D_FORTIFY_SOURCE=2"]].concat();
@@ -14,10 +18,11 @@ fn run(launcher: &str, warm: Option<&str>) -> u64 {
         "" => fabric.command(fabric.home().join(suite)),
         _ => fabric.softib(&format!("{launcher} -- {suite}")),
     };
-    let output = fabric.spawn(command.envs(warm.map(|warm| ("WARM", warm)))).finish();
+    let output = fabric.spawn(command.args(cases).envs(warm.map(|warm| ("WARM", warm)))).finish();
     let failures: Vec<_> = output.stdout.lines().filter(|line| line.starts_with("FAIL")).collect();
     assert!(output.status.success(), "{failures:#?}");
-    assert!(output.stdout.lines().filter(|line| line.starts_with("PASS")).count() >= 230);
+    let passed = output.stdout.lines().filter(|line| line.starts_with("PASS")).count();
+    assert!(passed >= if cases.is_empty() { 250 } else { cases.len() });
     counter(&fabric, "rx_bytes")
 }
 
@@ -46,6 +51,17 @@ fn passes_after_the_move() {
 #[test]
 fn passes_from_the_first_byte() {
     assert!(run("sdp --eager", None) > MUCH);
+}
+
+#[test]
+fn passes_on_the_packet_link() {
+    assert!(run("sdp --mode sdp --faults drop=0", None) > MUCH);
+}
+
+#[test]
+fn survives_the_moves_under_faults() {
+    let launcher = "sdp --link roce --faults drop=0.2%,dup=1%,reorder=1%,corrupt=0.1%";
+    assert!(run_cases(launcher, None, &["stress.duplex"]) > MUCH / 10);
 }
 
 #[test]

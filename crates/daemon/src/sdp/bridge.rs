@@ -129,6 +129,9 @@ impl Registry {
         else {
             return true;
         };
+        if bridge.may_send {
+            Crossing::go_live(end);
+        }
         if std::mem::take(&mut bridge.has_arrivals) {
             Crossing::interrupt(end);
         }

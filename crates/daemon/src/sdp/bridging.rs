@@ -222,7 +222,10 @@ impl Registry {
         }
         proxy.end.set_state(EndState::Linked);
         let state = if listener.is_some() { EndState::Unclaimed } else { EndState::Linked };
-        link.go_live_if(true);
+        // A client that has only offered may still go back to TCP, and would never read what was sent.
+        if listener.is_some() || !program.end.has(flag::PASSIVE) {
+            link.go_live_if(true);
+        }
         let has_joined = program.end.change_state(EndState::Offered, state);
         program.stir();
         (bridge.crossing, bridge.proxy) = (has_joined.then(Crossing::default), Some(proxy.id));
