@@ -22,6 +22,8 @@ const LONGEST_RUN: u32 = 32;
 const POLLS_PER_INSPECTION: u32 = 128;
 /// Empty polls between offers of the processor, which the peer or the daemon may need.
 const POLLS_PER_YIELD: u32 = 2048;
+/// The same where completions come from the daemon, which may be waiting for this very processor.
+const POLLS_PER_YIELD_TO_DAEMON: u32 = 32;
 /// How long a producer may hold up the completions behind its own: a few of the largest copies.
 const PATIENCE: Duration = Duration::from_micros(250);
 const RETRIES_PER_POLL: usize = 4;
@@ -45,6 +47,8 @@ struct Polling {
     /// Counts completions. Sends go first, except in every other run.
     served: u32,
     empty_polls: u32,
+    /// A power of two, less one.
+    yield_mask: u32,
 }
 
 pub struct CompletionQueue {
@@ -81,6 +85,7 @@ impl CompletionQueue {
                 qps: FxHashMap::default(),
                 served: 0,
                 empty_polls: 0,
+                yield_mask: POLLS_PER_YIELD - 1,
             }),
             has_stalled: AtomicBool::new(false),
             stalled: SpinLock::default(),
@@ -168,7 +173,7 @@ impl CompletionQueue {
             }
         }
         polling.empty_polls = if count == 0 { polling.empty_polls.wrapping_add(1) } else { 0 };
-        if polling.empty_polls % POLLS_PER_YIELD == POLLS_PER_YIELD - 1 {
+        if polling.empty_polls & polling.yield_mask == polling.yield_mask {
             drop(guard);
             self.explain_overrun();
             if self.has_stalled.load(Relaxed) {
@@ -177,6 +182,10 @@ impl CompletionQueue {
             rustix::thread::sched_yield();
         }
         Some(count)
+    }
+
+    pub(super) fn expect_packets(&self) {
+        self.polling.lock().yield_mask = POLLS_PER_YIELD_TO_DAEMON - 1;
     }
 
     /// `None` for an entry that the program is not to see.

@@ -11,7 +11,7 @@ use super::sender::Sender;
 use super::{CompletionQueue, ReceiveQueue, SendPosting, Session};
 use crate::control::{Call, Failure, QpRequest};
 use crate::execute::{Executor, Own};
-use crate::fabric::{self, Capacities, Explanation, QpRecord, QpTag, SendRing};
+use crate::fabric::{self, Capacities, Explanation, QpConfig, QpRecord, QpTag, SendRing};
 
 pub struct QueuePair {
     pub(super) session: &'static Session,
@@ -77,6 +77,7 @@ impl QueuePair {
                 disconnected: AtomicBool::new(false),
             });
             qp.attach(config.tag);
+            qp.note_link(&config);
             Some((qp, config.qp.state()))
         };
         open().ok_or_else(|| {
@@ -91,6 +92,13 @@ impl QueuePair {
     fn attach(self: &Arc<Self>, tag: QpTag) {
         self.send_cq.attach(tag, self.clone());
         self.receive_cq.attach(tag, self.clone());
+    }
+
+    fn note_link(&self, config: &QpConfig) {
+        if config.by_packets || (self.qp_type == QpType::Ud && config.qp.port.is_networked) {
+            self.send_cq.expect_packets();
+            self.receive_cq.expect_packets();
+        }
     }
 
     /// From here on, completions under `tag` are dropped when they are polled.
@@ -134,6 +142,7 @@ impl QueuePair {
         if config.qp.attributes.dest_qpn != old.qp.attributes.dest_qpn {
             self.session.prepare_peer(config.qp.attributes.dest_qpn);
         }
+        self.note_link(&config);
         after(config.qp.state());
         outcome.map(drop)
     }

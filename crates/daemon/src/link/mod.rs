@@ -113,6 +113,7 @@ impl PacketLink {
                 epoll::EventFlags::IN,
             )?;
             self.sockets.insert(address, socket);
+            ask_for_short_slices();
         }
         Ok(true)
     }
@@ -150,6 +151,22 @@ impl PacketLink {
             self.counters.unsent += unsent.unwrap_or(run.len()) as u64;
         }
         self.remote.clear();
+    }
+}
+
+/// From Linux 6.12, a thread with a shorter slice takes the processor from a polling one when it wakes.
+fn ask_for_short_slices() {
+    const SLICE: Duration = Duration::from_micros(100);
+    let size = size_of::<libc::sched_attr>();
+    // SAFETY: zeroes are attributes, and the kernel reads and writes no more than their size.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0
+            && attributes.sched_policy == libc::SCHED_OTHER as u32
+        {
+            attributes.sched_runtime = SLICE.as_nanos() as u64;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
     }
 }
 
