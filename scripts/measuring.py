@@ -1,6 +1,7 @@
 """What the benchmark scripts share."""
 
 import argparse
+import math
 import os
 import re
 import signal
@@ -16,6 +17,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 TIMEOUT = 60
+BULK = 65536
 
 
 class Failure(Exception):
@@ -78,9 +80,14 @@ class Rig:
     binary: Path
     fabric: Path
     cores: list[int]
+    address: str = "127.0.0.1"  # the server's
 
     def softib(self, subcommand: str, *args: str) -> list[str]:
         return [str(self.binary), subcommand, "--fabric", str(self.fabric), *args]
+
+    def verbs(self, end: int, *command: str) -> list[str]:
+        """The command for an RDMA program. The server is end 0."""
+        return self.softib("run", "--", *command)
 
     def pair(self, server: list[str], client: list[str], port: int) -> str:
         """Runs both ends, each on its core, and returns the client's output."""
@@ -103,6 +110,34 @@ def running_fabric(binary: Path, cores: list[int]) -> Iterator[Rig]:
             capture(rig.softib("down"))
 
 
+def perftest(program: str, size: int, count: int, rig: Rig) -> float:
+    """Average microseconds for a latency program, else messages a second."""
+    latency = program.endswith("_lat")
+    # --output prints six decimals where the table has two, and a rate has no MB to misread.
+    report = ["--output=latency"] if latency else ["--output=message_rate", "--noPeak"]
+    # perftest reports 0 or inf when it was preempted while it calibrated its clock.
+    for _ in range(5):
+        port = free_port()
+        options = ["-F", "-p", str(port), "-s", str(size), "-n", str(count), *report]
+        server, client = (rig.verbs(end, program, *options) for end in range(2))
+        output = rig.pair(server, [*client, rig.address], port)
+        value = figure(r"^\s*(\d+\.\d+|inf|-?nan)\s*$", output)
+        if 0 < value < math.inf:
+            return value if latency else value * 1e6
+    raise Failure(f"{program} could not calibrate its clock: the machine is too busy")
+
+
+def qperf(test: str, size: int, rig: Rig) -> float:
+    """Average microseconds for tcp_lat (qperf halves the round trip), else messages a second."""
+    port = free_port()
+    server = ["qperf", "--listen_port", str(port)]
+    options = ["--unify_units", "--precision", "6", "--time", "1", "--msg_size", str(size)]
+    output = rig.pair(server, [*server, rig.address, *options, test, "quit"], port)
+    if test == "tcp_lat":
+        return figure(r"latency\s*=\s*([\d.]+) ns", output) / 1e3
+    return figure(r"bw\s*=\s*([\d.]+) bytes/sec", output) / size
+
+
 def alternate(
     first: Callable[[], float], second: Callable[[], float], rounds: int
 ) -> tuple[list[float], list[float]]:
@@ -120,6 +155,44 @@ def spread(values: list[float], unit: str) -> str:
     # Rounded first, so that 1234 is 1230 and not 1.23e+03.
     median, low, high = (float(f"{pick(values):.3g}") for pick in (statistics.median, min, max))
     return f"{median:g}{unit} ({low:g}–{high:g})"
+
+
+@dataclass(frozen=True)
+class Unit:
+    name: str
+    scale: float
+    lower_is_better: bool = False
+
+
+LATENCY = Unit("µs", 1, lower_is_better=True)
+RATE = Unit("M/s", 1e-6)
+BANDWIDTH = Unit("GB/s", BULK / 1e9)
+
+
+def table_row(
+    first: tuple[str, Callable[[], float]],
+    second: tuple[str, Callable[[], float]],
+    unit: Unit,
+    target: float,
+    rounds: int,
+) -> str:
+    """Compares two named measurements. The target is for the first's figure over the second's."""
+    ours, theirs = alternate(
+        lambda: first[1]() * unit.scale, lambda: second[1]() * unit.scale, rounds
+    )
+    ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]
+    ratio = statistics.median(ratios)
+    met = ratio <= target if unit.lower_is_better else ratio >= target
+    cells = [
+        first[0],
+        spread(ours, f" {unit.name}"),
+        second[0],
+        spread(theirs, f" {unit.name}"),
+        spread(ratios, "x"),
+        f"{'at most' if unit.lower_is_better else 'at least'} {target}x",
+        "met" if met else "missed",
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
 def usage(pid: int) -> tuple[float, int]:
