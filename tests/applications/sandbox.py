@@ -71,18 +71,24 @@ def fabric_name(directory: Path) -> str:
     return directory.name.removeprefix("softib-").replace("_", "-")
 
 
-def isolate(softib: Path | None, directory: Path, job: Sequence[str], seconds: float) -> Outcome:
-    """Runs `inside.py JOB` in namespaces of its own, where nothing outlives it."""
+def isolate(
+    softib: Path | None,
+    directory: Path,
+    job: Sequence[str],
+    seconds: float,
+    script: Path = HERE / "inside.py",
+) -> Outcome:
+    """Runs `SCRIPT SOFTIB DIRECTORY JOB` in namespaces of its own, where nothing outlives it."""
     namespaces = ["unshare", "--net", "--ipc", "--pid", "--mount-proc", "--kill-child"]
     # The shell stays as process 1, and reaps the orphans.
     init = ["sh", "-c", 'ip link set lo up && "$@"; exit $?', "init"]
-    inside = [sys.executable, "-Bu", str(HERE / "inside.py"), str(softib or ""), str(directory)]
+    inside = [sys.executable, "-Bu", str(script), str(softib or ""), str(directory)]
     with subprocess.Popen(
         [*namespaces, *init, *inside, *job],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env={"PATH": PATH, "LANG": "C.UTF-8"},
+        env={"PATH": PATH, "LANG": "C.UTF-8", "PYTHONPATH": str(HERE)},
         umask=0o022,
         text=True,
     ) as process:
@@ -133,7 +139,7 @@ class Sandbox:
 
     @contextmanager
     def _started(
-        self, command: list[str], user: pwd.struct_passwd
+        self, command: list[str], user: pwd.struct_passwd, stdin: int | None = None
     ) -> Iterator[tuple["subprocess.Popen[bytes]", Path]]:
         """The process and its output, which a failure quotes."""
         home = self.directory / user.pw_name
@@ -143,6 +149,7 @@ class Sandbox:
             log = Path(file.name)
             process = subprocess.Popen(
                 command,
+                stdin=stdin,
                 stdout=file,
                 stderr=file,
                 cwd=home,

@@ -1,0 +1,72 @@
+"""Tests RoCEv2 between hosts, captures and faults, each test in namespaces of its own.
+
+A host is a network namespace with a fabric of its own, and a veth to a bridge that leads nowhere
+else. Programs run as nobody. Making namespaces takes root, so any other user's run goes through
+sudo.
+"""
+
+import argparse
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+from catalogue import TESTS
+from sandbox import isolate, scratch
+
+HERE = Path(__file__).resolve().parent
+SECONDS = 150
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="tests/hosts/run", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(TESTS)} (all)")
+    parser.add_argument("--softib", type=Path, metavar="BINARY", required=True)
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(TESTS):
+        parser.error(f"no test is called {min(unknown)}; choose from {', '.join(TESTS)}")
+    if not args.softib.is_file():
+        parser.error(f"{args.softib} is not a file")
+    return args
+
+
+def install(binary: Path, tools: Path) -> Path:
+    """Puts softib and the tests' own programs where nobody can run them."""
+    compiler = ["cc", "-std=gnu11", "-O2", "-Wall", "-Wextra", "-Werror", str(HERE / "endpoint.c")]
+    subprocess.run([*compiler, "-libverbs", "-o", tools / "endpoint"], check=True)
+    shutil.copyfile(HERE / "framed.py", tools / "framed.py")
+    shutil.copyfile(binary, tools / "softib")
+    for path in tools.iterdir():
+        path.chmod(0o755)
+    return tools / "softib"
+
+
+def main() -> None:
+    args = parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    failed = []
+    with scratch() as tools:
+        softib = install(args.softib, tools)
+        for name in args.names or TESTS:
+            start = time.monotonic()
+            with scratch() as directory:
+                outcome = isolate(softib, directory, [name], SECONDS, HERE / "catalogue.py")
+            verdict = "ok" if outcome.passed else "FAILED"
+            print(f"{name}: {verdict} ({time.monotonic() - start:.1f} s)")
+            print(textwrap.indent(outcome.output, "    "), end="", flush=True)
+            if not outcome.passed:
+                failed.append(name)
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (OSError, subprocess.CalledProcessError) as failure:
+        sys.exit(f"hosts: {failure}")
+    except KeyboardInterrupt:
+        sys.exit("hosts: interrupted")
