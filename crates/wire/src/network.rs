@@ -11,6 +11,8 @@ pub const ICRC_LENGTH: usize = 4;
 const LRH_LENGTH: usize = 8;
 const UDP_LENGTH: usize = 8;
 const IPV4_LENGTH: usize = 20;
+/// Without its ICRC. The headers' lengths could not say more.
+const LONGEST_PACKET: usize = u16::MAX as usize - IPV4_LENGTH - UDP_LENGTH - ICRC_LENGTH;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Network {
@@ -103,8 +105,10 @@ impl Network {
     /// A UDP socket does not see IPv4's ID, so this accepts any that fits, and sets it. That
     /// leaves 16 bits of protection.
     pub fn check<'a>(&mut self, bytes: &'a [u8]) -> Option<&'a [u8]> {
-        let (packet, found) =
-            bytes.split_last_chunk().filter(|(packet, _)| packet.len() >= BTH_LENGTH)?;
+        let (packet, found) = bytes.split_last_chunk()?;
+        if !(BTH_LENGTH..=LONGEST_PACKET).contains(&packet.len()) {
+            return None;
+        }
         let difference = self.icrc(packet) ^ u32::from_le_bytes(*found);
         match self {
             _ if difference == 0 => {}

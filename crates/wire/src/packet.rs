@@ -200,7 +200,8 @@ impl Header {
         let code = opcode & 0x1f;
         let service = match (opcode - code, code) {
             (0x00, _) => Service::Rc,
-            (0x20, ..12) => Service::Uc,
+            // Verbs allow UC a SEND with invalidate, but give it no opcodes. RC's serve.
+            (0x20, ..12 | 22 | 23) => Service::Uc,
             (0x60, 4 | 5) => Service::Ud,
             _ => return None,
         };

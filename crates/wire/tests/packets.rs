@@ -80,3 +80,12 @@ fn a_flipped_bit_or_a_missing_byte_is_noticed() {
         assert_eq!(Header::parse(&bytes[..length]), None, "{length} bytes");
     }
 }
+
+#[test]
+fn a_packet_too_long_for_its_headers_fails_the_check() {
+    let gid = Gid::from_ipv4(std::net::Ipv4Addr::LOCALHOST);
+    let ip = Grh { source: gid, destination: gid, traffic_class: 0, flow_label: 0, hop_limit: 1 };
+    for length in 65_500..65_540 {
+        assert_eq!(Network::Roce { ip, source_port: 1, id: 0 }.check(&vec![0; length]), None);
+    }
+}
