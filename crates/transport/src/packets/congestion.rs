@@ -57,6 +57,11 @@ impl Congestion {
         self.window = (self.window + growth).min(LARGEST_WINDOW);
     }
 
+    /// For an answer that brings no progress. Without some round trip there would be no probes.
+    pub fn note_answer(&mut self, now: Time) {
+        self.round_trip = self.round_trip.or(self.timed.map(|(_, sent)| now.saturating_sub(sent)));
+    }
+
     pub fn note_loss(&mut self) {
         self.window = (self.window / 2).max(SMALLEST_WINDOW);
         (self.threshold, self.timed, self.has_lost) = (self.window, None, true);

@@ -32,6 +32,9 @@ pub struct Burst {
     pub offset: u32,
     pub length: u32,
     ends_message: bool,
+    /// It answers a duplicate READ, whose key may rightly be gone by now. If its bytes cannot be
+    /// had, it is to be left out and not refused.
+    pub is_repeat: bool,
 }
 
 impl Burst {

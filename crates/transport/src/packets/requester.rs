@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// A longer READ is asked for in parts, because nothing else could slow its responder down.
-const READ_PACKETS: u64 = 32;
+const READ_PACKETS: u32 = 32;
 /// A process can lose its core for this long. Adapters have such a floor too.
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(4);
 
@@ -73,6 +73,9 @@ pub struct Requester {
     end: u64,
     /// Where each READ request and atomic that is under way ends.
     fetches: VecDeque<u64>,
+    /// The same for all that are unanswered, even after going back. A responder repeats nothing
+    /// that reaches beyond what it was first asked for.
+    cuts: VecDeque<u64>,
     /// Further signs of the same loss are from before it went back.
     went_back_to: Option<u64>,
     /// When the wait for an answer began, and when packets were last repeated.
@@ -142,7 +145,8 @@ impl Requester {
         let offset = (self.next - start) as u32 * mtu.bytes();
         let left = work.length - offset;
         let mut whole = Header {
-            solicited: work.flags.contains(SendFlags::SOLICITED),
+            solicited: work.flags.contains(SendFlags::SOLICITED)
+                && (work.opcode.is_send() || work.opcode.has_immediate()),
             wants_ack: qp.qp_type == QpType::Rc,
             address: work.address,
             key: work.key,
@@ -152,7 +156,10 @@ impl Requester {
         };
         match work.opcode {
             Opcode::Read => {
-                let packets = (READ_PACKETS - (self.next - start) % READ_PACKETS) as u32;
+                let packets = match self.cuts.iter().find(|end| **end > self.next) {
+                    Some(end) => (end - self.next) as u32,
+                    None => self.congestion.window.min(READ_PACKETS),
+                };
                 whole.address = work.address.wrapping_add(offset.into());
                 whole.length = left.min(packets * mtu.bytes());
             }
@@ -164,11 +171,21 @@ impl Requester {
                 let length = left.min(room * mtu.bytes()).min(BURST_BYTES);
                 return Some((
                     index,
-                    Burst { whole, mtu, offset, length, ends_message: length == left },
+                    Burst {
+                        whole,
+                        mtu,
+                        offset,
+                        length,
+                        ends_message: length == left,
+                        is_repeat: false,
+                    },
                 ));
             }
         }
-        Some((index, Burst { whole, mtu, offset: 0, length: 0, ends_message: true }))
+        Some((
+            index,
+            Burst { whole, mtu, offset: 0, length: 0, ends_message: true, is_repeat: false },
+        ))
     }
 
     pub fn note_sent(&mut self, qp: &QueuePair, burst: &Burst, now: Time) {
@@ -180,11 +197,13 @@ impl Requester {
             (self.acknowledged, self.frontier) = (self.next, self.next);
             return;
         }
+        let fetches = Opcode::of(operation).is_some_and(Opcode::fetches);
         if self.next > self.frontier {
+            self.cuts.extend(fetches.then_some(self.next));
             self.frontier = self.next;
             self.congestion.note_sent(self.next - 1, now);
         }
-        if Opcode::of(operation).is_some_and(Opcode::fetches) {
+        if fetches {
             self.fetches.push_back(self.next);
         }
         self.waits_since.get_or_insert(now);
@@ -195,6 +214,7 @@ impl Requester {
             self.congestion.note_progress((until - self.acknowledged) as u32, until, now);
             (self.acknowledged, self.next) = (until, self.next.max(until));
             self.fetches.retain(|end| *end > until);
+            self.cuts.retain(|end| *end > until);
             (self.retries, self.rests_until) = (Retries::default(), None);
             self.waits_since = (until < self.frontier).then_some(now);
         }
@@ -224,6 +244,7 @@ impl Requester {
 
     fn go_back_once(&mut self, now: Time) {
         if self.went_back_to != Some(self.acknowledged) {
+            self.congestion.note_answer(now);
             self.congestion.note_loss();
             self.go_back(now);
         }
@@ -239,8 +260,12 @@ impl Requester {
         store: impl FnOnce(usize, u32, &[u8]) -> Result<bool, LocalFault>,
     ) -> bool {
         let number = self.acknowledged + u64::from(header.psn.since(self.psn(self.acknowledged)));
-        let is_ack =
-            header.operation == Operation::Acknowledge && header.syndrome & syndrome::KIND == 0;
+        let is_ack = match (header.operation, header.syndrome & syndrome::KIND) {
+            (operation, 0) => operation == Operation::Acknowledge,
+            (Operation::Acknowledge, syndrome::NOT_READY | syndrome::SEQUENCE) => false,
+            // A reserved kind, or a NAK that carries data.
+            _ => return false,
+        };
         if number >= self.frontier || self.failure.is_some() {
             // A responder repeats its last ACK when it has a receive again.
             if is_ack
@@ -285,8 +310,13 @@ impl Requester {
         let (index, own) = (self.index_of(self.acknowledged), qp.mtu().bytes());
         let Queued { work, start, .. } = self.queue[index];
         let (offset, length) = ((self.acknowledged - start) as u32 * own, payload.len() as u32);
+        let left = work.length - offset;
         match (work.opcode, header.operation) {
-            (Opcode::Read, Operation::ReadResponse) if length == own.min(work.length - offset) => {
+            (Opcode::Read, Operation::ReadResponse) if length == own.min(left) => {
+                // `store` may hold bytes back until a last packet.
+                if length == left && !header.last {
+                    return Err(LocalFault::Response);
+                }
                 store(index, offset, payload)
             }
             (Opcode::Read, Operation::ReadResponse) if length > own || !header.last => {
@@ -337,7 +367,8 @@ impl Requester {
             if let Retry::FailAfter(_) = self.retries.after_silence(&qp.attributes) {
                 return self.fail(Failure::Unanswered);
             }
-            self.waits_since = Some(now);
+            // The next wait begins when the packets really leave.
+            self.waits_since = None;
         } else if self.probe(qp).is_some_and(|end| end <= now) {
             self.congestion.note_probe();
         } else {

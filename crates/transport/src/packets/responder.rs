@@ -109,6 +109,10 @@ impl Responder {
         if header.first && !is_reliable {
             self.message = None;
         }
+        // The rest of a message that has lost a packet.
+        if !is_reliable && !header.first && self.message.is_none() {
+            return Verdict::Dropped;
+        }
         let segment = self.segment(qp, opcode, header, payload.len() as u32);
         if let Err(silence) = qp.check_sequence(&segment, self.expected) {
             return self.out_of_sequence(qp, &segment, silence);
@@ -213,9 +217,17 @@ impl Responder {
             }
             Fetch::Read(_) => {
                 let (whole, length) = (header(Operation::ReadResponse), segment.length);
+                let is_repeat = segment.psn != self.expected;
                 Answer::Read(
                     *segment,
-                    Burst { whole, mtu: qp.mtu(), offset: 0, length, ends_message: true },
+                    Burst {
+                        whole,
+                        mtu: qp.mtu(),
+                        offset: 0,
+                        length,
+                        ends_message: true,
+                        is_repeat,
+                    },
                 )
             }
         };
@@ -284,6 +296,7 @@ impl Responder {
     /// For bytes of packet `psn` that could not be moved after all. Nothing else is answered.
     pub fn refuse(&mut self, qp: &QueuePair, psn: Psn, refusal: Refusal) {
         self.answers.clear();
+        self.message = None;
         if qp.qp_type == QpType::Rc {
             self.answer(qp, psn, code_of(refusal));
         }
