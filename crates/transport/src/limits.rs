@@ -6,7 +6,8 @@ pub const QUEUE_DEPTH: u32 = 32_768;
 pub const CQ_DEPTH: u32 = 1 << 22;
 pub const SGES: usize = 30;
 pub const INLINE_BYTES: u32 = 1024;
-pub const OUTSTANDING_READS: u8 = 16;
+/// As many as Soft-RoCE has, because perftest takes its peer's number for its own.
+pub const OUTSTANDING_READS: u8 = 128;
 pub const MESSAGE_BYTES: u32 = 1 << 31;
 pub const PORT_MTU: Mtu = Mtu::Bytes4096;
 pub const COMPLETION_VECTORS: u32 = 4;

@@ -11,9 +11,9 @@ use softib_wire::mad::{GSI_QKEY, GSI_QPN};
 use softib_wire::packet::{Header, Operation, Service};
 use softib_wire::{DEFAULT_PKEY, Grh, MULTICAST_QPN, Network};
 
-use super::Envelope;
 use super::placement::{Stream, Unreachable};
 use super::socket::Inbox;
+use super::{Envelope, ProgramEnd};
 use crate::management::address_of;
 use crate::registry::Registry;
 
@@ -175,6 +175,8 @@ impl Registry {
         match verdict {
             _ if self.qps.get(qpn).is_none() => {}
             Verdict::Fault(Fault::Refused(refusal)) => {
+                // The buffer is about to be the program's again.
+                self.finish_placement();
                 self.send_answers(qpn);
                 let sender = match header.service {
                     _ if envelope.is_local => self.mention(envelope.source_qpn, None),
@@ -202,10 +204,13 @@ impl Registry {
         let config = &self.qps.get(qpn).ok_or(Silence::NoSuchQp)?.config;
         let (qp, awaits_first_packet) = (config.qp, config.awaits_first_packet);
         check_origin(&qp, route.0, packet.0)?;
-        // Otherwise its peer is on the direct link, whatever address the packet claims.
+        // Its peer may be on this fabric, whatever address the packet claims.
+        let is_peer = |end: &mut Box<ProgramEnd>| {
+            qp.qp_type == QpType::Ud || end.connection.is_local == route.0.is_local
+        };
         let mut end = self.qps[qpn]
             .packets
-            .take()
+            .take_if(is_peer)
             .ok_or(Silence::ConnectedElsewhere(qp.attributes.dest_qpn))?;
         if awaits_first_packet {
             self.establish(qpn);

@@ -98,7 +98,9 @@ impl Registry {
                 self.send_spans(qpn, &[span], &envelope, burst)
                     .map_err(|cause| obstacle(cause, Refusal::TargetMemory))
             };
-            if let Err(Obstacle::Refused(refusal)) = span.and_then(send) {
+            if let Err(Obstacle::Refused(refusal)) = span.and_then(send)
+                && !burst.is_repeat
+            {
                 refused = Some((burst.psn(), refusal));
                 break;
             }

@@ -10,6 +10,7 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use libc::{c_int, iovec, mmsghdr};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrAny, SocketFlags, SocketType, sockopt};
 use softib_adapter::control::Failure;
@@ -24,6 +25,9 @@ const MESSAGES_AT_ONCE: usize = 32;
 const SLOT_BYTES: usize = 1 << 16;
 /// The kernel cuts it down to its own limit.
 const BUFFER_BYTES: usize = 8 << 20;
+/// It is writable again once half empty, so this is small enough to get there within the wait.
+const SEND_BUFFER_BYTES: usize = 1 << 20;
+const LONGEST_WAIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 const UDP_NO_CHECK6_RX: c_int = 102;
 
 pub struct Socket {
@@ -118,7 +122,7 @@ impl Socket {
             other => other?,
         };
         sockopt::set_socket_recv_buffer_size(&fd, BUFFER_BYTES)?;
-        sockopt::set_socket_send_buffer_size(&fd, BUFFER_BYTES)?;
+        sockopt::set_socket_send_buffer_size(&fd, SEND_BUFFER_BYTES)?;
         let capacity = (sockopt::socket_recv_buffer_size(&fd)? / (16 << 10)).clamp(24, 512) as u32;
         let mut socket = Self { fd, address, may_segment: false, capacity };
         let (level, required, optional) = match address {
@@ -152,7 +156,7 @@ impl Socket {
 
     /// Gives how many packets the kernel did not take.
     pub fn send(&mut self, mut frames: &[Frame], bytes: &mut [u8], may_segment: bool) -> usize {
-        let mut unsent = 0;
+        let (mut unsent, mut may_wait) = (0, true);
         while !frames.is_empty() {
             let mut rest = frames;
             let most = if may_segment && self.may_segment { MOST_SEGMENTS } else { 1 };
@@ -166,12 +170,21 @@ impl Socket {
             match outcome.map_err(|error| error.raw_os_error()) {
                 Ok(_) => {}
                 Err(Some(libc::EIO | libc::EINVAL | libc::EOPNOTSUPP)) if groups[0].len() > 1 => {
-                    self.may_segment = false
+                    // The fault may be these packets' own.
+                    let lost = self.send(groups[0], bytes, false);
+                    self.may_segment = lost > 0;
+                    (unsent, frames) = (unsent + lost, &frames[groups[0].len()..]);
                 }
+                Err(Some(libc::EAGAIN)) if may_wait => may_wait = self.wait_for_room(),
                 Err(_) => (unsent, frames) = (unsent + groups[0].len(), &frames[groups[0].len()..]),
             }
         }
         unsent
+    }
+
+    /// Nothing else holds back UC, UD and READ responses on a slow interface. False if it stays full.
+    fn wait_for_room(&self) -> bool {
+        poll(&mut [PollFd::new(&self.fd, PollFlags::OUT)], Some(&LONGEST_WAIT)) == Ok(1)
     }
 
     fn toggle_ids(&self, group: &[Frame], bytes: &mut [u8]) {

@@ -82,6 +82,9 @@ impl Registry {
         else {
             return Some(Err(Silence::NoSuchQp));
         };
+        if connection.is_local != envelope.is_local {
+            return Some(Err(Silence::ConnectedElsewhere(qp.attributes.dest_qpn)));
+        }
         if let Err(silence) = check_origin(qp, envelope, packet.0) {
             return Some(Err(silence));
         }
