@@ -194,6 +194,10 @@ mod tests {
             error: (qpn == 0xff).then(|| "peer \x1b[2J\twas gone".into()),
         };
         let status = FabricStatus {
+            capture: None,
+            capture_error: None,
+            faults: None,
+            packets: Default::default(),
             daemon_pid: 1,
             link: Link::Any,
             kept_up: false,
