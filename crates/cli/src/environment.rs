@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use softib_adapter::control::{Location, variables};
+use softib_adapter::control::{FaultSpec, Location, variables};
 
 use crate::libraries;
 use crate::options::Choices;
@@ -44,6 +44,7 @@ pub fn for_program(choices: &Choices) -> Result<Vec<Variable>> {
         (variables::EXECUTABLE, executable()?.into()),
         (variables::FABRIC, fabric),
     ];
+    let faults = FaultSpec { packets: choices.wiring.faults, provocations: choices.faults.clone() };
     let optional = [
         (variables::NODE, choices.node.clone()),
         (variables::ADDR, choices.address.map(|address| address.to_string())),
@@ -53,7 +54,8 @@ pub fn for_program(choices: &Choices) -> Result<Vec<Variable>> {
             variables::CAPTURE,
             choices.wiring.capture.as_ref().map(|path| path.display().to_string()),
         ),
-        (variables::FAULTS, choices.wiring.faults.map(|faults| faults.to_string())),
+        (variables::FAULTS, Some(faults.to_string()).filter(|spec| !spec.is_empty())),
+        (variables::LIMITS, choices.limits.map(|limits| limits.to_string())),
         (variables::MODE, choices.sdp.as_ref().and_then(|sdp| Some(sdp.mode?.to_string()))),
         (variables::EAGER, choices.sdp.as_ref().filter(|sdp| sdp.eager).map(|_| "1".to_owned())),
         (variables::QUIET, choices.quiet.then(|| "1".to_owned())),

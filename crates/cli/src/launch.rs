@@ -9,13 +9,18 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::rand::{GetRandomFlags, getrandom};
 use softib_adapter::control::{Call, Connection, Reply, variables};
 
+use crate::findings::Findings;
 use crate::options::Choices;
 use crate::output::{Refusal, escape};
 use crate::{environment, signals};
 
-/// Returns `Ok` only after a run that required traffic and had it.
+/// Returns `Ok` only after a run that needed a verdict, and passed.
 pub fn on_fabric(mut command: Command, choices: &Choices) -> Result<()> {
-    command.envs(environment::for_program(choices)?).env_remove(variables::REQUIRE_TRAFFIC);
+    command.envs(environment::for_program(choices)?);
+    // A `softib run` within the program must not give a verdict of its own.
+    for name in [variables::REQUIRE_TRAFFIC, variables::CHECK, variables::REPORT] {
+        command.env_remove(name);
+    }
     // Inside the program, a refusal would look like a machine without devices.
     let mut daemon = match Connection::open_or_start(&choices.location, &environment::executable()?)
     {
@@ -27,7 +32,7 @@ pub fn on_fabric(mut command: Command, choices: &Choices) -> Result<()> {
         Err(failure) => return Err(failure.into()),
     };
     daemon.take_seat(&Call::Check(choices.seat()), &[])?;
-    if choices.require_traffic { require_traffic(command, daemon) } else { Err(exec(command)) }
+    if choices.needs_verdict() { supervise(command, daemon, choices) } else { Err(exec(command)) }
 }
 
 /// Replaces this process, or says why it could not.
@@ -38,29 +43,43 @@ pub fn exec(mut command: Command) -> anyhow::Error {
 }
 
 /// The open connection keeps the daemon, and with it the count, until the program has ended.
-fn require_traffic(mut command: Command, mut daemon: Connection) -> Result<()> {
-    let mut random = [0; 8];
-    getrandom(&mut random[..], GetRandomFlags::empty())?;
-    let run = u64::from_ne_bytes(random);
-    // The first call registers the run.
-    traffic(&mut daemon, run)?;
-    let enclosing = env::var(variables::RUNS).unwrap_or_default();
-    command.env(variables::RUNS, format!("{enclosing},{run}").trim_start_matches(','));
+fn supervise(mut command: Command, mut daemon: Connection, choices: &Choices) -> Result<()> {
+    let run =
+        choices.require_traffic.then(|| count_traffic(&mut command, &mut daemon)).transpose()?;
+    let mut findings =
+        choices.needs_journal().then(|| Findings::collect(&mut command, choices)).transpose()?;
 
     signals::pass_on_sigpipe(&mut command);
     let forwarder = signals::Forwarder::new(&mut command).context("cannot forward signals")?;
     let child = command.spawn().map_err(|error| cannot_run(&command, error))?;
-    let status = forwarder.wait(child).context("cannot wait for the program")?;
+    let status = forwarder.wait(child, findings.as_mut()).context("cannot wait for the program")?;
+    let errors = findings.map(|findings| findings.conclude(&mut daemon)).transpose();
     if !status.success() {
+        let _ = errors.inspect_err(|error| crate::output::warn(format_args!("{error:#}")));
         signals::end_like(status);
     }
-    let count = traffic(&mut daemon, run).context("cannot tell whether there was traffic")?;
+    if errors?.is_some_and(|errors| errors > 0) {
+        return Err(Refusal::Findings(name(&command)).into());
+    }
+    let count = run.map(|run| traffic(&mut daemon, run)).transpose();
     ensure!(
-        count > 0,
+        count.context("cannot tell whether there was traffic")? != Some(0),
         "{} succeeded, but no RDMA request completed (--require-traffic)",
         name(&command)
     );
     Ok(())
+}
+
+/// Gives the run's number.
+fn count_traffic(command: &mut Command, daemon: &mut Connection) -> Result<u64> {
+    let mut random = [0; 8];
+    getrandom(&mut random[..], GetRandomFlags::empty())?;
+    let run = u64::from_ne_bytes(random);
+    // The first call registers the run.
+    traffic(daemon, run)?;
+    let enclosing = env::var(variables::RUNS).unwrap_or_default();
+    command.env(variables::RUNS, format!("{enclosing},{run}").trim_start_matches(','));
+    Ok(run)
 }
 
 fn traffic(daemon: &mut Connection, run: u64) -> Result<u64> {

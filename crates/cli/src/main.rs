@@ -2,18 +2,22 @@
 
 mod commands;
 mod environment;
+mod findings;
 mod launch;
 mod libraries;
 mod options;
 mod output;
 mod signals;
+mod symbols;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 use softib_adapter::control::{DAEMON_SUBCOMMAND, Location, RELAY_SUBCOMMAND};
 
-use commands::{bench, doctor, down, env, install_libs, observe, relay, run, sdp, status, up};
+use commands::{
+    bench, doctor, down, env, fault, install_libs, observe, relay, run, sdp, status, up,
+};
 
 /// Runs unmodified RDMA programs on a software InfiniBand adapter
 #[derive(Parser)]
@@ -33,6 +37,8 @@ enum Command {
     Stat(observe::StatArgs),
     /// Record events, and show them
     Trace(observe::TraceArgs),
+    /// Break something on a running fabric
+    Fault(fault::Args),
     /// Write the libraries out, for use with LD_PRELOAD alone
     InstallLibs(install_libs::Args),
     /// Start a fabric, and keep it running until `down`
@@ -61,6 +67,7 @@ fn main() -> ExitCode {
         Command::Sdp(args) => sdp::main(args),
         Command::Stat(args) => observe::stat(args),
         Command::Trace(args) => observe::trace(args),
+        Command::Fault(args) => fault::main(args),
         Command::InstallLibs(args) => install_libs::main(args),
         Command::Relay(args) => relay::main(args),
         Command::Env(args) => env::main(args),

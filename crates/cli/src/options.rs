@@ -6,9 +6,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use softib_adapter::control::{
-    Faults, Location, SdpSettings, Seat, Wiring, check_name, parse_address, parse_capture,
-    parse_devices, parse_switch, variables,
+    FaultSpec, Limits, Location, Provocation, SdpSettings, Seat, Wiring, check_name, parse_address,
+    parse_capture, parse_devices, parse_switch, variables,
 };
+use softib_checker::Rule;
 use softib_sdp::Mode;
 use softib_transport::Link;
 
@@ -46,19 +47,66 @@ pub struct WiringOptions {
     #[arg(long, value_name = "FILE", value_parser = parse_capture)]
     capture: Option<PathBuf>,
 
-    /// Send all traffic as packets, and harm them, as in
-    /// drop=1%,dup=0.1%,reorder=1%,corrupt=0.1%,delay=200us,seed=7 [env: SOFTIB_FAULTS]
+    /// Harm packets, as in drop=1%,dup=0.1%,reorder=1%,corrupt=0.1%,delay=200us,seed=7, or fail
+    /// on demand, as in fail=ibv_reg_mr@3:ENOMEM (`softib fault --help` has all) [env: SOFTIB_FAULTS]
     #[arg(long, value_name = "SPEC")]
-    faults: Option<Faults>,
+    faults: Option<FaultSpec>,
 }
 
 impl WiringOptions {
-    pub fn resolve(self) -> Result<Wiring> {
-        Ok(Wiring {
+    /// With the faults that are not the whole fabric's.
+    pub fn resolve(self) -> Result<(Wiring, Vec<Provocation>)> {
+        let faults = or_variable(self.faults, variables::FAULTS, str::parse)?.unwrap_or_default();
+        let wiring = Wiring {
             link: or_variable(self.link, variables::LINK, str::parse)?,
             capture: or_variable(self.capture, variables::CAPTURE, parse_capture)?,
-            faults: or_variable(self.faults, variables::FAULTS, str::parse)?,
-        })
+            faults: faults.packets,
+        };
+        Ok((wiring, faults.provocations))
+    }
+}
+
+/// One value for clap, like [`Devices`].
+type Rules = Vec<Rule>;
+
+fn parse_rules(list: &str) -> Result<Rules, String> {
+    list.split(|character: char| character == ',' || character.is_whitespace())
+        .filter(|id| !id.is_empty())
+        .map(str::parse)
+        .collect()
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Checker options")]
+struct CheckOptions {
+    /// Report misuse of RDMA, and exit with 66 if the program succeeds despite an error [env: SOFTIB_CHECK]
+    #[arg(long)]
+    check: bool,
+
+    /// Also write the findings to this file, as JSON Lines; implies --check [env: SOFTIB_REPORT]
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+
+    /// Leave out the findings of these rules [env: SOFTIB_SUPPRESS]
+    #[arg(long, value_name = "RULE[,RULE]", value_parser = parse_rules)]
+    suppress: Vec<Rules>,
+}
+
+#[derive(Default)]
+pub struct Checking {
+    pub is_on: bool,
+    pub report: Option<PathBuf>,
+    pub suppressed: Rules,
+}
+
+impl CheckOptions {
+    fn resolve(self) -> Result<Checking> {
+        let report = or_variable(self.report, variables::REPORT, |path| Ok(path.into()))?;
+        let is_on = or_variable(self.check.then_some(true), variables::CHECK, parse_switch)?
+            .unwrap_or(report.is_some());
+        let given = (!self.suppress.is_empty()).then(|| self.suppress.concat());
+        let suppressed = or_variable(given, variables::SUPPRESS, parse_rules)?.unwrap_or_default();
+        Ok(Checking { is_on, report, suppressed })
     }
 }
 
@@ -115,6 +163,10 @@ pub struct Options {
     #[command(flatten)]
     wiring: WiringOptions,
 
+    /// Imitate a smaller adapter, as in max_inline=0,max_sge=2 [env: SOFTIB_LIMITS]
+    #[arg(long, value_name = "SPEC")]
+    limits: Option<Limits>,
+
     /// Do not explain error completions on standard error [env: SOFTIB_QUIET]
     #[arg(long)]
     quiet: bool,
@@ -122,6 +174,9 @@ pub struct Options {
     /// Fail if the program succeeds although no request completed [env: SOFTIB_REQUIRE_TRAFFIC]
     #[arg(long)]
     require_traffic: bool,
+
+    #[command(flatten)]
+    check: CheckOptions,
 }
 
 impl Options {
@@ -130,12 +185,19 @@ impl Options {
         let switch = |given: bool, name| {
             or_variable(given.then_some(true), name, parse_switch).map(Option::unwrap_or_default)
         };
+        let faults_are_inherited =
+            self.wiring.faults.is_none() && env::var_os(variables::JOURNALS).is_some();
+        let (wiring, faults) = self.wiring.resolve()?;
         Ok(Choices {
             location: self.fabric.named()?.unwrap_or_else(unnamed),
             node: or_variable(self.node, variables::NODE, check_name)?,
             address: or_variable(self.addr, variables::ADDR, parse_address)?,
             devices: or_variable(self.device, variables::DEVICE, parse_devices)?,
-            wiring: self.wiring.resolve()?,
+            wiring,
+            faults,
+            faults_are_inherited,
+            limits: or_variable(self.limits, variables::LIMITS, str::parse)?,
+            checking: self.check.resolve()?,
             sdp: None,
             quiet: switch(self.quiet, variables::QUIET)?,
             require_traffic: switch(self.require_traffic, variables::REQUIRE_TRAFFIC)?,
@@ -150,6 +212,11 @@ pub struct Choices {
     pub address: Option<IpAddr>,
     pub devices: Option<Devices>,
     pub wiring: Wiring,
+    pub faults: Vec<Provocation>,
+    /// An enclosing run has asked for them, and says whether they fired.
+    pub faults_are_inherited: bool,
+    pub limits: Option<Limits>,
+    pub checking: Checking,
     /// Set if libsdp is loaded.
     pub sdp: Option<SdpOptions>,
     pub quiet: bool,
@@ -157,10 +224,42 @@ pub struct Choices {
 }
 
 impl Choices {
+    /// Whatever the variables say.
+    pub fn plain(location: Location) -> Self {
+        let (node, address, devices, wiring, faults, limits, checking, sdp) = Default::default();
+        Self {
+            location,
+            node,
+            address,
+            devices,
+            wiring,
+            faults,
+            limits,
+            checking,
+            sdp,
+            faults_are_inherited: false,
+            quiet: false,
+            require_traffic: false,
+        }
+    }
+
     pub fn can_do_without_fabric(&self) -> bool {
         let mode =
             |sdp: &SdpOptions| sdp.mode.unwrap_or_else(|| SdpSettings::from_environment().0.mode);
-        !self.require_traffic && self.sdp.as_ref().is_some_and(|sdp| mode(sdp) != Mode::Sdp)
+        !self.needs_verdict() && self.sdp.as_ref().is_some_and(|sdp| mode(sdp) != Mode::Sdp)
+    }
+
+    /// Those whose firing this run has to watch for.
+    pub fn own_faults(&self) -> &[Provocation] {
+        if self.faults_are_inherited { &[] } else { &self.faults }
+    }
+
+    pub fn needs_journal(&self) -> bool {
+        self.checking.is_on || !self.own_faults().is_empty()
+    }
+
+    pub fn needs_verdict(&self) -> bool {
+        self.require_traffic || self.needs_journal()
     }
 
     pub fn seat(&self) -> Seat {

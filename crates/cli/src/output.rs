@@ -14,6 +14,8 @@ pub enum Refusal {
     Usage(String),
     #[error("cannot run {program}")]
     Program { program: String, source: io::Error },
+    #[error("{0} succeeded, but the checker found errors")]
+    Findings(String),
 }
 
 /// Prints the error with its causes. The statuses are those of a shell.
@@ -22,6 +24,7 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     ExitCode::from(match error.downcast_ref() {
         None => 1,
         Some(Refusal::Usage(_)) => 2,
+        Some(Refusal::Findings(_)) => 66,
         Some(Refusal::Program { source, .. }) if source.kind() == io::ErrorKind::NotFound => 127,
         Some(Refusal::Program { .. }) => 126,
     })

@@ -17,6 +17,8 @@ use rustix::process::{
     DumpableBehavior, getpid, getppid, set_dumpable_behavior, set_parent_process_death_signal,
 };
 
+use crate::findings::Findings;
+
 const FORWARDED: [Signal; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
 
 static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
@@ -77,10 +79,18 @@ impl Forwarder {
         Ok(Self(SignalFd::with_flags(&held, SfdFlags::SFD_CLOEXEC)?))
     }
 
-    pub fn wait(self, mut child: Child) -> io::Result<ExitStatus> {
+    /// Shows `findings` as they come.
+    pub fn wait(
+        self,
+        mut child: Child,
+        mut findings: Option<&mut Findings>,
+    ) -> io::Result<ExitStatus> {
         loop {
             if let Some(status) = child.try_wait()? {
                 return Ok(status);
+            }
+            if let Some(findings) = &mut findings {
+                findings.follow_until_readable(&self.0)?;
             }
             let Some(received) = self.0.read_signal()? else { continue };
             let signal = Signal::try_from(received.ssi_signo as c_int)?;

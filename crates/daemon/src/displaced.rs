@@ -3,12 +3,14 @@
 //! Such a region gets addresses of its own, marked [`DISPLACED`], which only the daemon can
 //! translate. So every request on it takes the deferred path.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 use softib_adapter::control::Move;
 use softib_adapter::execute::MoveError;
 use softib_adapter::fabric::DISPLACED;
+use softib_checker::Site;
 use softib_shm::CopyError;
 
 /// An address and a length.
@@ -20,6 +22,18 @@ struct Piece {
     length: u64,
     /// The range that it was last moved into.
     moved_into: Option<Extent>,
+    /// Where the program had it.
+    origin: u64,
+    /// Where the program let it go.
+    site: Site,
+}
+
+/// A copy to or from memory that its program has let go.
+#[derive(Clone, Copy)]
+pub struct Unmapped {
+    pub displaced: u64,
+    pub origin: u64,
+    pub site: Site,
 }
 
 #[derive(Default)]
@@ -33,6 +47,8 @@ pub struct Displaced {
     pub frozen: Vec<u32>,
     /// The moves that the process has reported for them so far.
     pub reported: Vec<Move>,
+    /// The latest, until the checker has taken it.
+    pub used: Cell<Option<Unmapped>>,
 }
 
 fn intersect((first, length): Extent, (other, other_length): Extent) -> Option<Extent> {
@@ -57,6 +73,13 @@ impl Displaced {
             .map(|(start, piece)| (address - start, piece))
         {
             Some((offset, piece)) if offset < piece.length => {
+                if piece.moved_into.is_some() {
+                    self.used.set(Some(Unmapped {
+                        displaced: address,
+                        origin: piece.origin + offset,
+                        site: piece.site,
+                    }));
+                }
                 Ok((piece.real + offset, piece.length - offset))
             }
             _ => Err(MoveError::Responder(CopyError::Unmapped)),
@@ -77,12 +100,15 @@ impl Displaced {
         const ALIGNMENT: u64 = 1 << 16;
         let address = DISPLACED | (self.addresses_used + real % ALIGNMENT);
         self.addresses_used += length.next_multiple_of(ALIGNMENT) + ALIGNMENT;
-        self.pieces.insert(address, Piece { real, length, moved_into: None });
+        self.pieces.insert(
+            address,
+            Piece { real, length, moved_into: None, origin: real, site: Site::default() },
+        );
         address
     }
 
     /// Follows a region's pages. The moves are in order of origin, and do not overlap there.
-    pub fn apply(&mut self, region: Extent, moves: &[Move]) {
+    pub fn apply(&mut self, region: Extent, moves: &[Move], site: Site) {
         for (mut start, mut rest) in self.take_pieces(region) {
             let first =
                 moves.partition_point(|moved| moved.from.saturating_add(moved.length) <= rest.real);
@@ -97,10 +123,21 @@ impl Displaced {
                 let moved_into = Some((moved.to, moved.length));
                 self.insert(
                     start + before,
-                    Piece { real: moved.to.wrapping_add(real - moved.from), length, moved_into },
+                    Piece {
+                        real: moved.to.wrapping_add(real - moved.from),
+                        length,
+                        moved_into,
+                        origin: rest.origin + before,
+                        site,
+                    },
                 );
                 start += before + length;
-                rest = Piece { real: real + length, length: rest.length - before - length, ..rest };
+                rest = Piece {
+                    real: real + length,
+                    length: rest.length - before - length,
+                    origin: rest.origin + before + length,
+                    ..rest
+                };
             }
             self.insert(start, rest);
         }
@@ -160,7 +197,7 @@ mod tests {
             [(0x1800, 0x2000), (0x2000, 0x10)].map(|real| (displaced.add(real), real.1));
         assert_eq!(displaced.unmoved(wide), Some(0x1800));
         for region in [wide, narrow] {
-            displaced.apply(region, &[Move { from: 0x2000, to: 0x9000, length: 0x1000 }]);
+            displaced.apply(region, &[Move { from: 0x2000, to: 0x9000, length: 0x1000 }], Site(1));
         }
         let real = |offset| displaced.translate(wide.0 + offset).unwrap();
         assert_eq!(

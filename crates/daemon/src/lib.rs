@@ -6,7 +6,9 @@
 mod aliases;
 mod allocation;
 mod channels;
+mod checking;
 mod cm;
+mod counters;
 mod deferred;
 mod detach;
 mod displaced;
@@ -14,6 +16,8 @@ mod link;
 mod management;
 mod members;
 mod nodes;
+mod provoked;
+mod recorder;
 mod registry;
 mod sdp;
 mod server;

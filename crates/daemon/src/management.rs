@@ -87,6 +87,9 @@ impl Registry {
         to: (usize, u32),
         mad: &[u8],
     ) {
+        if self.fabric.is_cut(source as u16, to.0 as u16) {
+            return;
+        }
         let from = Address { port: address_of(&self.subnet.port(source)), qpn: source_qpn };
         let now = self.managers.now();
         self.manager(to.0).mads.handle_datagram(now, to.1, from, mad);
@@ -130,6 +133,14 @@ impl Registry {
     /// A MAD for no port is lost, and so is one for a program's own QP unless it goes as a packet.
     fn switch(&mut self, source: usize, datagram: &Datagram) {
         let (Datagram { qpn, peer, mad }, own) = (datagram, self.subnet.port(source));
+        if let Some(message) =
+            self.recorder.is_tracing().then(|| softib_wire::cm::Message::parse(mad)).flatten()
+        {
+            let node = &self.subnet.adapters[source].node;
+            self.recorder.note("cm", (None, None), || {
+                (message.body.name().to_uppercase(), format!("from {node}"))
+            });
+        }
         let adapter = self.subnet.find(|port| address_of(port) == peer.port);
         let target = match (adapter, peer.port) {
             (Some(adapter), _) if self.link.carries_all() => self.subnet.port(adapter),

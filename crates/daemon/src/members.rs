@@ -1,9 +1,11 @@
 //! A process on the fabric, and the daemon's way into its memory.
 
+use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
 use softib_adapter::execute::MoveError;
 use softib_adapter::fabric::MemberConfig;
+use softib_checker::Journals;
 use softib_shm::{Buffer, CopyError, Direction, Gate, PeerMemory, Transfer};
 
 use crate::aliases::Aliases;
@@ -18,6 +20,8 @@ pub struct Member {
     pub node: String,
     pub adapters: Vec<usize>,
     pub runs: Vec<u64>,
+    pub journals: RefCell<Journals>,
+    pub qps_created: u64,
     pub by_pid: Option<PeerMemory>,
     pub by_descriptor: PeerMemory,
     pub displaced: Displaced,

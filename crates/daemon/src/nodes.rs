@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
-use softib_adapter::control::{AdapterInfo, Failure};
+use softib_adapter::control::{AdapterInfo, Condition, Failure, PortCounters};
 use softib_transport::{Link, Port, limits};
 use softib_wire::{Gid, MULTICAST_LIDS, Mtu};
 
@@ -18,6 +18,9 @@ const FIRST_LID: u16 = 2;
 pub struct Adapter {
     pub node: String,
     pub info: AdapterInfo,
+    pub condition: Condition,
+    /// Without those of its living QPs.
+    pub counters: PortCounters,
 }
 
 #[derive(Default)]
@@ -130,7 +133,12 @@ impl Subnet {
         };
         let info =
             self.plugged_in(node, AdapterInfo { name: name.to_owned(), port, interface: None });
-        self.adapters.push(Adapter { node: node.to_owned(), info });
+        self.adapters.push(Adapter {
+            node: node.to_owned(),
+            info,
+            condition: Condition::Active,
+            counters: PortCounters::default(),
+        });
         Ok(self.adapters.len() - 1)
     }
 
@@ -139,14 +147,24 @@ impl Subnet {
         let known = self.views.iter().position(|view| view == adapters);
         let name = format!("view-{}", known.unwrap_or(self.views.len()));
         if known.is_none() {
-            let views: Vec<_> = (0..)
-                .zip(adapters)
-                .map(|(index, adapter)| self.adapters[*adapter].view(index))
-                .collect();
-            sysfs::write_tree(&home.join(&name), &views)?;
+            self.write_view(&home.join(&name), adapters)?;
             self.views.push(adapters.to_vec());
         }
         Ok(name)
+    }
+
+    fn write_view(&self, root: &Path, adapters: &[usize]) -> std::io::Result<()> {
+        let views = (0..).zip(adapters).map(|(index, adapter)| self.adapters[*adapter].view(index));
+        sysfs::write_tree(root, &views.collect::<Vec<_>>())
+    }
+
+    /// For an adapter that has changed. The verbs tell the truth even if this fails.
+    pub fn rewrite_views(&self, home: &Path, adapter: usize) {
+        for (index, view) in
+            self.views.iter().enumerate().filter(|(_, view)| view.contains(&adapter))
+        {
+            let _ = self.write_view(&home.join(format!("view-{index}")), view);
+        }
     }
 }
 
@@ -164,6 +182,7 @@ impl Adapter {
         AdapterView {
             name: name.clone(),
             index,
+            condition: self.condition,
             node_guid: port.guid,
             sys_image_guid: port.guid,
             node_desc: format!("{} {name}", self.node),

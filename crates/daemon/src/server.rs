@@ -262,6 +262,14 @@ impl Server {
                 client.runs.push(run);
                 Reply::Count(registry.traffic_of(run)).into()
             }
+            (Call::Conclude(journal), _) => {
+                registry.conclude(&journal);
+                Reply::Done.into()
+            }
+            (Call::Provoke { faults, packets, clear }, _) => {
+                Reply::Count(registry.provoke(faults, packets, clear)?).into()
+            }
+            (Call::Trace { switch, clear }, _) => registry.answer_trace(switch, clear)?,
             (Call::Join(hello), None) => {
                 let no_memory = || {
                     Failure::new(

@@ -6,6 +6,7 @@ use std::io::{Seek, Write};
 use softib_adapter::control::{
     AdapterStatus, FabricStatus, Failure, ProcessStatus, QpStatus, Reply,
 };
+use softib_adapter::fabric::{CqView, Side};
 use softib_transport::{Port, QpState, QpType};
 
 use crate::registry::{Answer, Registry};
@@ -44,11 +45,14 @@ impl Registry {
             connections: self.connection_statuses(),
             cm_ids: self.rdma_cm_ids() as u64,
             communication_ids: self.managers.ids() as u64,
+            provoked: self.fault_statuses(),
+            errors: self.recorder.errors(),
         };
         in_file(&postcard::to_allocvec(&status).map_err(std::io::Error::other)?)
     }
 
     fn adapter_statuses(&self) -> Vec<AdapterStatus> {
+        let counters = self.port_counters();
         let adapters = self.subnet.adapters.iter().enumerate().map(|(index, adapter)| {
             let port = adapter.info.port;
             AdapterStatus {
@@ -63,6 +67,8 @@ impl Registry {
                 networked: port.is_networked,
                 mtu: port.mtu.bytes(),
                 mads: self.managers.counters(index),
+                state: format!("{:?}", adapter.condition).to_lowercase(),
+                counters: counters[index],
             }
         });
         adapters.collect()
@@ -108,6 +114,16 @@ impl Registry {
                 let adapter = &self.subnet.adapters[self.contexts[qp.owner.context].adapter];
                 let connected = config.qp_type != QpType::Ud
                     && !matches!(config.state(), QpState::Reset | QpState::Init);
+                let cq = |handle| {
+                    let view = CqView::open(self.fabric, handle);
+                    let entries = view.map_or(0, |cq| {
+                        cq.occupied(Side::Send).saturating_add(cq.occupied(Side::Receive))
+                    });
+                    let depth = self.cqs[handle].config.depth;
+                    (entries.min(depth), depth)
+                };
+                let [(send_cq_entries, send_cq_depth), (receive_cq_entries, receive_cq_depth)] =
+                    [qp.config.send_cq, qp.config.receive_cq].map(cq);
                 QpStatus {
                     qpn: config.number,
                     pid: self.members[&qp.owner.member].pid(),
@@ -117,6 +133,16 @@ impl Registry {
                     state: config.state(),
                     peer_qpn: connected.then_some(config.attributes.dest_qpn),
                     queued_sends: qp.queued(record),
+                    send_depth: qp.config.sends.depth,
+                    posted_receives: qp.receives.on_offer(qp.config.receives.depth),
+                    receive_depth: qp.config.receives.depth,
+                    srq: qp.config.has_srq.then_some(qp.config.receives.id),
+                    send_cq_entries,
+                    send_cq_depth,
+                    receive_cq_entries,
+                    receive_cq_depth,
+                    rnr_waits: record.requester.stalls.waits().0,
+                    rnr_wait_ns: record.requester.stalls.time_lost().as_nanos() as u64,
                     requests_completed: record.requester.traffic.messages(),
                     request_bytes: record.requester.traffic.bytes(),
                     requests_served: record.served.messages(),

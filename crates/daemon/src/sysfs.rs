@@ -8,15 +8,18 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
+use softib_adapter::control::{Condition, PortCounters};
+
 /// No real bus is likely to have this number, so the library's path shim claims all of it.
 const PCI_DOMAIN: &str = "5f1b";
 
-/// What the tree says about one adapter. It has one port: active, 4X EDR.
+/// What the tree says about one adapter. It has one port, 4X EDR.
 #[derive(Clone, Debug)]
 pub struct AdapterView {
     pub name: String,
     /// The N of `uverbsN`, which is also the adapter's PCI bus.
     pub index: u32,
+    pub condition: Condition,
     /// In host order, like every number here.
     pub node_guid: u64,
     pub sys_image_guid: u64,
@@ -35,7 +38,7 @@ pub struct AdapterView {
 
 /// Writes the tree, creating `root` if need be.
 ///
-/// Calling it again adds adapters and updates values, each file atomically; it removes nothing.
+/// Calling it again adds adapters and updates values, each file atomically.
 pub fn write_tree(root: &Path, adapters: &[AdapterView]) -> io::Result<()> {
     let tree = Directory { root, path: root.to_owned() };
     fs::create_dir_all(root.join("sys/class/infiniband"))?;
@@ -47,6 +50,15 @@ pub fn write_tree(root: &Path, adapters: &[AdapterView]) -> io::Result<()> {
 fn write_adapter(tree: &Directory, adapter: &AdapterView) -> io::Result<()> {
     let name = file_name(&adapter.name)?;
     let uverbs = format!("uverbs{}", adapter.index);
+    if adapter.condition == Condition::Removed {
+        let links = [
+            format!("sys/class/infiniband/{name}"),
+            format!("sys/class/infiniband_verbs/{uverbs}"),
+            format!("dev/infiniband/{uverbs}"),
+        ];
+        links.iter().for_each(|link| _ = fs::remove_file(tree.path.join(link)));
+        return Ok(());
+    }
     let bus = format!("{PCI_DOMAIN}:{:02x}", adapter.index);
     let address = format!("{bus}:00.0");
     let bridge = format!("devices/pci{bus}");
@@ -61,6 +73,7 @@ fn write_adapter(tree: &Directory, adapter: &AdapterView) -> io::Result<()> {
     let device = format!("{function}/infiniband/{name}");
     write_device(&sys.join(&device), adapter)?;
     write_port(&sys.join(&device).join("ports/1"), adapter)?;
+    write_counters(tree.root, (adapter.index, name), &PortCounters::default())?;
     let verbs = format!("{function}/infiniband_verbs/{uverbs}");
     sys.join(&verbs).file("ibdev", name)?;
     sys.join(&verbs).file("abi_version", 1)?;
@@ -113,8 +126,9 @@ fn write_device(dir: &Directory, adapter: &AdapterView) -> io::Result<()> {
 }
 
 fn write_port(dir: &Directory, adapter: &AdapterView) -> io::Result<()> {
-    dir.file("state", "4: ACTIVE")?;
-    dir.file("phys_state", "5: LinkUp")?;
+    let is_active = adapter.condition == Condition::Active;
+    dir.file("state", if is_active { "4: ACTIVE" } else { "1: DOWN" })?;
+    dir.file("phys_state", if is_active { "5: LinkUp" } else { "2: Polling" })?;
     dir.file("rate", "100 Gb/sec (4X EDR)")?;
     dir.file("link_layer", if adapter.ethernet { "Ethernet" } else { "InfiniBand" })?;
     dir.file("lid", format!("{:#x}", adapter.lid))?;
@@ -138,6 +152,39 @@ fn write_port(dir: &Directory, adapter: &AdapterView) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// The names under `hw_counters` are mlx5's, where it has the counter.
+pub fn write_counters(
+    root: &Path,
+    (index, name): (u32, &str),
+    counters: &PortCounters,
+) -> io::Result<()> {
+    let bus = format!("{PCI_DOMAIN}:{index:02x}");
+    let port = Directory {
+        root,
+        path: root.join(format!("sys/devices/pci{bus}/{bus}:00.0/infiniband/{name}/ports/1")),
+    };
+    [
+        // These two count four-byte words.
+        ("counters/port_xmit_data", counters.sent_bytes / 4),
+        ("counters/port_rcv_data", counters.received_bytes / 4),
+        ("counters/port_xmit_packets", counters.sent_packets),
+        ("counters/port_rcv_packets", counters.received_packets),
+        ("counters/link_downed", counters.link_downed),
+        ("hw_counters/requests_completed", counters.requests_completed),
+        ("hw_counters/requests_served", counters.requests_served),
+        ("hw_counters/rnr_waits", counters.rnr_waits),
+        ("hw_counters/rnr_wait_ns", counters.rnr_wait_ns),
+        ("hw_counters/req_cqe_error", counters.send_errors),
+        ("hw_counters/resp_cqe_error", counters.receive_errors),
+        ("hw_counters/flushes", counters.flushes),
+        ("hw_counters/req_transport_retries_exceeded", counters.retries_exhausted),
+        ("hw_counters/req_rnr_retries_exceeded", counters.rnr_retries_exhausted),
+        ("hw_counters/cq_overruns", counters.cq_overruns),
+    ]
+    .into_iter()
+    .try_for_each(|(file, value)| port.file(file, value))
 }
 
 /// A place in the tree. Directories are made when something is put in them.
@@ -219,6 +266,7 @@ mod tests {
         AdapterView {
             name: name.into(),
             index,
+            condition: Condition::Active,
             node_guid: 0x0002_c903_0000_00ab,
             sys_image_guid: 0x0002_c903_0000_00aa,
             node_desc: "a node".into(),

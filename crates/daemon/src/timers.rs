@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
+use softib_adapter::control::IdHandle;
 use softib_wire::Gid;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -26,6 +27,10 @@ pub enum Timer {
     Share(Gid),
     /// Close the sockets of nodes that have no program left.
     Sockets,
+    /// Fire the fault, or end the outage, that has this id.
+    Fault(u32),
+    /// Give this id the event that a fault has planned.
+    Doom(IdHandle),
     SdpSweep,
     Reclaim,
     /// Give the heap that a burst of objects left back to the system.

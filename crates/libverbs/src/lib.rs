@@ -8,12 +8,15 @@
 //! The library is built with `panic = "abort"`, so no panic unwinds into C.
 
 #[macro_use]
+extern crate softib_checker;
+#[macro_use]
 extern crate softib_preload;
 
 mod c_heap;
 mod hooks;
 mod paths;
 mod rdmacm;
+mod scrutiny;
 mod stateless;
 mod unsupported;
 mod verbs;

@@ -58,6 +58,16 @@ impl Buffer<'_> {
         first
     }
 
+    /// A hash of the bytes, and of `seed`.
+    pub fn digest(self, seed: u64) -> u64 {
+        // SAFETY: the range is readable. The hash takes no decision on a byte's value, so a
+        // concurrent store can only change the result, which is what callers look for.
+        let bytes = unsafe {
+            std::slice::from_raw_parts(ptr::with_exposed_provenance(self.address), self.length)
+        };
+        twox_hash::XxHash3_64::oneshot(bytes) ^ seed.rotate_left(1)
+    }
+
     /// Up to 16 bytes in two words, for [`Self::unpack`] into a buffer of the same length.
     /// The words overlap where they must, which takes neither a loop nor a call.
     #[inline(always)]

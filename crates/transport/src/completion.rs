@@ -3,20 +3,24 @@
 use bitflags::bitflags;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Status {
     #[default]
     Success = 0,
     LocalLength = 1,
+    LocalQpOperation = 2,
     LocalProtection = 4,
     Flushed = 5,
     WindowBind = 6,
     BadResponse = 7,
+    LocalAccess = 8,
     RemoteInvalidRequest = 9,
     RemoteAccess = 10,
     RemoteOperation = 11,
     RetriesExhausted = 12,
     RnrRetriesExhausted = 13,
+    Fatal = 19,
+    ResponseTimeout = 20,
     General = 21,
 }
 
@@ -27,17 +31,50 @@ impl Status {
         match code {
             0 => Self::Success,
             1 => Self::LocalLength,
+            2 => Self::LocalQpOperation,
             4 => Self::LocalProtection,
             5 => Self::Flushed,
             6 => Self::WindowBind,
             7 => Self::BadResponse,
+            8 => Self::LocalAccess,
             9 => Self::RemoteInvalidRequest,
             10 => Self::RemoteAccess,
             11 => Self::RemoteOperation,
             12 => Self::RetriesExhausted,
             13 => Self::RnrRetriesExhausted,
+            19 => Self::Fatal,
+            20 => Self::ResponseTimeout,
             _ => Self::General,
         }
+    }
+
+    /// Its constant, without `IBV_WC_`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Success => "SUCCESS",
+            Self::LocalLength => "LOC_LEN_ERR",
+            Self::LocalQpOperation => "LOC_QP_OP_ERR",
+            Self::LocalProtection => "LOC_PROT_ERR",
+            Self::Flushed => "WR_FLUSH_ERR",
+            Self::WindowBind => "MW_BIND_ERR",
+            Self::BadResponse => "BAD_RESP_ERR",
+            Self::LocalAccess => "LOC_ACCESS_ERR",
+            Self::RemoteInvalidRequest => "REM_INV_REQ_ERR",
+            Self::RemoteAccess => "REM_ACCESS_ERR",
+            Self::RemoteOperation => "REM_OP_ERR",
+            Self::RetriesExhausted => "RETRY_EXC_ERR",
+            Self::RnrRetriesExhausted => "RNR_RETRY_EXC_ERR",
+            Self::Fatal => "FATAL_ERR",
+            Self::ResponseTimeout => "RESP_TIMEOUT_ERR",
+            Self::General => "GENERAL_ERR",
+        }
+    }
+
+    pub fn errors() -> impl Iterator<Item = Self> {
+        (1..=Self::General as u8)
+            .map(Self::from_code)
+            .zip(1..)
+            .filter_map(|(status, code)| (status as u8 == code).then_some(status))
     }
 }
 
@@ -59,6 +96,8 @@ pub enum AsyncEvent {
     CommunicationEstablished = 4,
     SendQueueDrained = 5,
     DeviceFatal = 8,
+    PortActive = 9,
+    PortError = 10,
     SrqLimitReached = 15,
     LastWqeReached = 16,
 }
@@ -82,15 +121,34 @@ impl AsyncEvent {
             Self::CommunicationEstablished,
             Self::SendQueueDrained,
             Self::DeviceFatal,
+            Self::PortActive,
+            Self::PortError,
             Self::SrqLimitReached,
             Self::LastWqeReached,
         ];
         all.into_iter().find(|event| *event as u32 == code)
     }
 
+    /// Its constant, without `IBV_EVENT_`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::CqError => "CQ_ERR",
+            Self::QpFatal => "QP_FATAL",
+            Self::QpRequestError => "QP_REQ_ERR",
+            Self::QpAccessError => "QP_ACCESS_ERR",
+            Self::CommunicationEstablished => "COMM_EST",
+            Self::SendQueueDrained => "SQ_DRAINED",
+            Self::DeviceFatal => "DEVICE_FATAL",
+            Self::PortActive => "PORT_ACTIVE",
+            Self::PortError => "PORT_ERR",
+            Self::SrqLimitReached => "SRQ_LIMIT_REACHED",
+            Self::LastWqeReached => "QP_LAST_WQE_REACHED",
+        }
+    }
+
     pub fn subject(self) -> Subject {
         match self {
-            Self::DeviceFatal => Subject::Device,
+            Self::DeviceFatal | Self::PortActive | Self::PortError => Subject::Device,
             Self::CqError => Subject::Cq,
             Self::SrqLimitReached => Subject::Srq,
             _ => Subject::Qp,

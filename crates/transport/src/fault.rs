@@ -41,6 +41,8 @@ pub enum LocalFault {
 pub enum Silence {
     #[error("does not exist")]
     NoSuchQp,
+    #[error("cannot be reached")]
+    Unreachable,
     #[error("is not on a port with {0}")]
     OtherPort(AddressVector),
     #[error("is of another type, {0}")]

@@ -52,6 +52,22 @@ impl Opcode {
         })
     }
 
+    /// Its constant, without `IBV_WR_`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Write => "RDMA_WRITE",
+            Self::WriteWithImmediate => "RDMA_WRITE_WITH_IMM",
+            Self::Send => "SEND",
+            Self::SendWithImmediate => "SEND_WITH_IMM",
+            Self::Read => "RDMA_READ",
+            Self::CompareSwap => "ATOMIC_CMP_AND_SWP",
+            Self::FetchAdd => "ATOMIC_FETCH_AND_ADD",
+            Self::LocalInvalidate => "LOCAL_INV",
+            Self::BindWindow => "BIND_MW",
+            Self::SendWithInvalidate => "SEND_WITH_INV",
+        }
+    }
+
     #[inline]
     pub fn is_send(self) -> bool {
         matches!(self, Self::Send | Self::SendWithImmediate | Self::SendWithInvalidate)
@@ -138,18 +154,30 @@ impl Sge {
 pub enum PostError {
     #[error("the QP is in {0}")]
     State(QpState),
-    #[error("the QP's type does not have this opcode")]
+    #[error("opcode: the QP's type does not have it")]
     Opcode,
-    #[error("more scatter/gather entries than the queue was created for")]
+    #[error("num_sge is above the max_sge that the queue was created with")]
     TooManySges,
-    #[error("more inline bytes than the queue was created for")]
+    #[error("the inline data is longer than the max_inline_data that the QP was created with")]
     TooMuchInline,
-    #[error("the adapter does not have this operation")]
+    #[error("opcode: the adapter does not have this operation")]
     Unsupported,
-    #[error("the queue is full")]
+    #[error(
+        "the queue is full: a slot is free only once its completion, or a later one, is polled"
+    )]
     Full,
-    #[error("an argument is not valid")]
-    Invalid,
+    #[error("num_sge is negative, or sg_list is null")]
+    List,
+    #[error("a datagram needs an address handle, and no other request takes one")]
+    Address,
+    #[error("the window is null or of the other type, or mw_access_flags are unknown")]
+    Binding,
+    #[error("data was set for no request, or for one that takes none of this kind")]
+    Data,
+    #[error("the QP is in RESET, or takes its receives from an SRQ")]
+    NoReceiveQueue,
+    #[error("the queue was created before fork")]
+    Inherited,
 }
 
 impl QueuePair {

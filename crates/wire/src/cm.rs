@@ -192,6 +192,12 @@ macro_rules! bodies {
         }
 
         impl Body {
+            pub fn name(&self) -> &'static str {
+                match self {
+                    $(Self::$variant(_) => stringify!($variant),)+
+                }
+            }
+
             fn parse(attribute: u16, bytes: &[u8]) -> Option<Self> {
                 match attribute {
                     $($attribute => $type::parse(bytes).map(Self::$variant),)+

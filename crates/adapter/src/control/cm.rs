@@ -155,6 +155,32 @@ pub enum NoticeKind {
     Internal = 19,
 }
 
+impl NoticeKind {
+    /// Its constant, without `RDMA_CM_EVENT_`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AddressResolved => "ADDR_RESOLVED",
+            Self::AddressError => "ADDR_ERROR",
+            Self::RouteResolved => "ROUTE_RESOLVED",
+            Self::ConnectRequest => "CONNECT_REQUEST",
+            Self::ConnectResponse => "CONNECT_RESPONSE",
+            Self::ConnectError => "CONNECT_ERROR",
+            Self::Unreachable => "UNREACHABLE",
+            Self::Rejected => "REJECTED",
+            Self::Established => "ESTABLISHED",
+            Self::Disconnected => "DISCONNECTED",
+            Self::DeviceRemoval => "DEVICE_REMOVAL",
+            Self::MulticastJoin => "MULTICAST_JOIN",
+            Self::MulticastError => "MULTICAST_ERROR",
+            Self::TimewaitExit => "TIMEWAIT_EXIT",
+            Self::AddressInfoResolved => "ADDRINFO_RESOLVED",
+            Self::AddressInfoError => "ADDRINFO_ERROR",
+            Self::User => "USER",
+            Self::Internal => "INTERNAL",
+        }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Detail {
     None,

@@ -6,17 +6,27 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::Provocation;
+
+/// So that a process's faults fit into one message.
+const MOST_PROVOCATIONS: usize = 64;
 const LONGEST_DELAY: Duration = Duration::from_secs(10);
 const UNITS: [(&str, f64); 6] =
     [("ns", 1.0), ("us", 1e3), ("µs", 1e3), ("μs", 1e3), ("ms", 1e6), ("s", 1e9)];
 
-/// A share of the packets, in billionths.
+/// A share, in billionths.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rate(pub u32);
 
 impl Rate {
     pub const ALL: u32 = 1_000_000_000;
     const PERCENT: f64 = Self::ALL as f64 / 100.0;
+}
+
+impl fmt::Display for Rate {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}%", f64::from(self.0) / Self::PERCENT)
+    }
 }
 
 impl FromStr for Rate {
@@ -41,49 +51,109 @@ pub struct Faults {
     pub seed: u64,
 }
 
-fn parse_delay(text: &str) -> Result<Duration, String> {
+pub fn parse_time(text: &str, longest: Duration) -> Result<Duration, String> {
     let lower = text.to_lowercase();
     let scaled = |(unit, factor): (&str, f64)| {
         Some(lower.strip_suffix(unit)?.trim().parse::<f64>().ok()? * factor)
     };
     let nanoseconds = UNITS.into_iter().find_map(scaled).or((text == "0").then_some(0.0));
-    let nanoseconds =
-        nanoseconds.filter(|time| (0.0..=LONGEST_DELAY.as_nanos() as f64).contains(time));
+    let nanoseconds = nanoseconds.filter(|time| (0.0..=longest.as_nanos() as f64).contains(time));
     let delay = nanoseconds.map(|time| Duration::from_nanos(time.round() as u64));
-    delay.ok_or_else(|| format!("{text:?} is not a time up to 10s with a unit of ns, us, ms or s"))
+    delay.ok_or_else(|| {
+        format!("{text:?} is not a time up to {longest:?} with a unit of ns, us, ms or s")
+    })
 }
 
-impl FromStr for Faults {
+impl Faults {
+    /// `None` if `name` is not a packet fault.
+    fn set(&mut self, name: &str, value: &str) -> Option<Result<(), String>> {
+        Some(match name {
+            "drop" => value.parse().map(|rate| self.drop = rate),
+            "dup" => value.parse().map(|rate| self.dup = rate),
+            "reorder" => value.parse().map(|rate| self.reorder = rate),
+            "corrupt" => value.parse().map(|rate| self.corrupt = rate),
+            "delay" => parse_time(value, LONGEST_DELAY).map(|delay| self.delay = delay),
+            "seed" => value
+                .parse()
+                .map(|seed| self.seed = seed)
+                .map_err(|_| format!("{value:?} is not a whole number of up to 64 bits")),
+            _ => return None,
+        })
+    }
+}
+
+/// All that `--faults` says.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct FaultSpec {
+    /// These hold for the whole fabric, and put it on the packet link.
+    pub packets: Option<Faults>,
+    pub provocations: Vec<Provocation>,
+}
+
+impl FromStr for FaultSpec {
     type Err = String;
 
     fn from_str(spec: &str) -> Result<Self, String> {
-        let (mut faults, mut named) = (Self::default(), Vec::new());
-        for item in spec.split(',').map(str::trim).filter(|item| !item.is_empty()) {
-            let (name, value) = item.split_once('=').ok_or_else(|| {
-                format!("{item:?} is not NAME=VALUE, as in drop=0.5%,delay=200us")
-            })?;
-            let (name, value) = (name.trim().to_lowercase(), value.trim());
-            match name.as_str() {
-                _ if named.contains(&name) => Err("it is given twice".to_owned()),
-                "drop" => value.parse().map(|rate| faults.drop = rate),
-                "dup" => value.parse().map(|rate| faults.dup = rate),
-                "reorder" => value.parse().map(|rate| faults.reorder = rate),
-                "corrupt" => value.parse().map(|rate| faults.corrupt = rate),
-                "delay" => parse_delay(value).map(|delay| faults.delay = delay),
-                "seed" => value
-                    .parse()
-                    .map(|seed| faults.seed = seed)
-                    .map_err(|_| format!("{value:?} is not a whole number of up to 64 bits")),
-                _ => {
-                    return Err(format!(
-                        "{name:?} is not a fault: use drop, dup, reorder, corrupt, delay or seed"
-                    ));
-                }
-            }
-            .map_err(|cause| format!("{name}: {cause}"))?;
-            named.push(name);
+        let (mut packets, mut named) = (Faults::default(), Vec::new());
+        let mut provocations: Vec<Provocation> = Vec::new();
+        for item in spec.split([',', '\n']).map(str::trim).filter(|item| !item.is_empty()) {
+            let (name, value) = item.split_at(item.find(['=', '@', ':']).unwrap_or(item.len()));
+            let name = name.trim().to_lowercase().replace('_', "-");
+            let plain = value.strip_prefix('=').map(str::trim);
+            let needed = || format!("{item:?} is not NAME=VALUE, as in drop=0.5%,delay=200us");
+            let outcome = if let Some(outcome) = packets.set(&name, plain.unwrap_or_default()) {
+                plain.ok_or_else(needed)?;
+                let is_repeat = named.contains(&name);
+                named.push(name.clone());
+                if is_repeat { Err("it is given twice".to_owned()) } else { outcome }
+            } else if Provocation::QUALIFIERS.contains(&name.as_str()) {
+                let last = provocations.last_mut().ok_or_else(|| {
+                    format!(
+                        "{name}: it must follow the fault that it is for, and not a packet fault"
+                    )
+                })?;
+                last.qualify(&name, plain.ok_or_else(needed)?)
+            } else if let Some(outcome) = Provocation::parse(&name, value) {
+                outcome.map(|provocation| provocations.push(provocation))
+            } else {
+                let known = Provocation::NAMES.join(", ");
+                return Err(format!(
+                    "{name:?} is not a fault: use {known}, drop, dup, reorder, corrupt, delay or seed"
+                ));
+            };
+            outcome.map_err(|cause| format!("{name}: {cause}"))?;
         }
-        if named.is_empty() { Err("it names no fault: try drop=1%".into()) } else { Ok(faults) }
+        if named.is_empty() && provocations.is_empty() {
+            return Err("it names no fault: try drop=1% or fail=ibv_reg_mr@3:ENOMEM".into());
+        }
+        if provocations.len() > MOST_PROVOCATIONS {
+            return Err(format!(
+                "{} faults are more than the limit of {MOST_PROVOCATIONS}",
+                provocations.len()
+            ));
+        }
+        provocations.iter_mut().for_each(|provocation| provocation.seed = packets.seed);
+        let harms_packets = provocations.is_empty() || named.iter().any(|name| name != "seed");
+        Ok(Self { packets: harms_packets.then_some(packets), provocations })
+    }
+}
+
+impl fmt::Display for FaultSpec {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut items: Vec<_> = self.provocations.iter().map(Provocation::to_string).collect();
+        items.extend(match (self.packets, self.provocations.first()) {
+            // A seed alone would not choose the packet link.
+            (Some(packets), Some(_))
+                if packets == Faults { seed: packets.seed, ..Faults::default() } =>
+            {
+                Some(format!("drop=0,{packets}"))
+            }
+            (Some(packets), _) => Some(packets.to_string()),
+            (None, first) => {
+                first.filter(|first| first.seed != 0).map(|first| format!("seed={}", first.seed))
+            }
+        });
+        formatter.write_str(&items.join(","))
     }
 }
 
@@ -95,8 +165,8 @@ impl fmt::Display for Faults {
             ("reorder", self.reorder),
             ("corrupt", self.corrupt),
         ];
-        for (name, Rate(rate)) in rates.into_iter().filter(|(_, rate)| rate.0 > 0) {
-            write!(formatter, "{name}={}%,", f64::from(rate) / Rate::PERCENT)?;
+        for (name, rate) in rates.into_iter().filter(|(_, rate)| rate.0 > 0) {
+            write!(formatter, "{name}={rate},")?;
         }
         if !self.delay.is_zero() {
             write!(formatter, "delay={}us,", self.delay.as_nanos() as f64 / 1e3)?;
@@ -112,11 +182,35 @@ mod tests {
     #[test]
     fn a_spec_reads_the_same_however_it_is_typed() {
         let clean = "drop=1%,dup=0.1%,reorder=1%,corrupt=0.1%,delay=200us,seed=7";
-        let faults: Faults = clean.parse().unwrap();
+        let spec: FaultSpec = clean.parse().unwrap();
+        let faults = spec.packets.unwrap();
         assert_eq!((faults.dup, faults.delay), (Rate(1_000_000), Duration::from_micros(200)));
         assert_eq!(faults.to_string(), clean);
         let typed = " SEED = 7, Drop=1 %, dup=.1%,reorder=1.0%,corrupt=0.1%, delay=0.2 MS,\r\n";
-        assert_eq!(typed.parse(), Ok(faults));
+        assert_eq!(typed.parse(), Ok(spec));
+    }
+
+    #[test]
+    fn every_fault_reads_back_as_it_is_written() {
+        for clean in [
+            "fail=ibv_reg_mr@3:ENOMEM,program=server,fail=ibv_post_send@2+:EINVAL,qp=0x41",
+            "fail=request@0.5%:RETRY_EXC_ERR,nth-qp=2,seed=7",
+            "delay-completions=5ms@1+,pid=12",
+            "port-down@250ms,node=fd00::1,device=mlx5_0,for=2s,port-up@7",
+            "partition=a@b/fd00::1@3,heal",
+            "qp-fatal,cq-fatal@2,device-fatal,device-removal",
+            "cm-reject@1:8,cm-timeout@2:500ms,drop=0,seed=0",
+        ] {
+            assert_eq!(clean.parse::<FaultSpec>().unwrap().to_string(), clean);
+        }
+        let typed =
+            " FAIL = IBV_REG_MR_IOVA2 @ 3 : enomem\r\n Port_Down , fail=request:IBV_WC_REM_OP_ERR";
+        let spec: FaultSpec = typed.parse().unwrap();
+        assert_eq!(
+            spec.to_string(),
+            "fail=ibv_reg_mr@3:ENOMEM,port-down,fail=request@1:REM_OP_ERR"
+        );
+        assert_eq!(spec.packets, None);
     }
 
     #[test]
@@ -133,8 +227,18 @@ mod tests {
             ("drop=1%,drop=2%", "given twice"),
             ("seed=x", "not a whole number"),
             (",", "names no fault"),
+            ("fail=ibv_reg@1:EIO", "is not a call that can fail"),
+            ("fail=ibv_reg_mr@0:EIO", "counts from 1"),
+            ("fail=ibv_reg_mr@1:EWHAT", "is not an errno"),
+            ("fail=request@1:SUCCESS", "is not an error status"),
+            ("fail=ibv_reg_mr,qp=0x41", "only requests"),
+            ("fail=ibv_reg_mr,for=1s", "only port-down"),
+            ("pid=7,qp-fatal", "must follow"),
+            ("partition=a", "two nodes"),
+            ("qp-fatal=1", "takes no value"),
+            ("cm-reject@1s", "not a time"),
         ] {
-            let refusal = spec.parse::<Faults>().unwrap_err();
+            let refusal = spec.parse::<FaultSpec>().unwrap_err();
             assert!(refusal.contains(cause), "{spec}: {refusal}");
         }
     }

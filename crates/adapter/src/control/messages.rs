@@ -3,12 +3,17 @@
 use std::io;
 
 use serde::{Deserialize, Serialize};
+use softib_checker::Journals;
 use softib_transport::{
-    Access, AsyncEvent, Link, Modification, ModifyError, Port, QpAttributes, QpType, WindowType,
+    Access, AsyncEvent, Link, Modification, ModifyError, Port, QpAttributes, QpType, Status,
+    WindowType,
 };
 use softib_wire::Gid;
 
-use super::{IdHandle, IdRequest, IdRoute, NewId, SdpCall, SdpFile, SdpQuery, Seat, Wiring};
+use super::{
+    Faults, IdHandle, IdRequest, IdRoute, NewId, Occasion, Provocation, SdpCall, SdpFile, SdpQuery,
+    Seat, Wiring,
+};
 use crate::fabric::{Capacities, MemberId, ReceivePlace};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -16,6 +21,8 @@ pub struct Hello {
     pub seat: Seat,
     pub devices: Vec<String>,
     pub runs: Vec<u64>,
+    pub journals: Journals,
+    pub faults: Vec<Provocation>,
     pub pid: i32,
     pub program: String,
     pub cookie_address: u64,
@@ -107,6 +114,20 @@ pub enum Call {
     Traffic {
         run: u64,
     },
+    /// Writes to this journal the findings that would otherwise wait for their QPs to go.
+    Conclude(std::path::PathBuf),
+    /// Answered with how many of the faults have fired at once.
+    Provoke {
+        faults: Vec<Provocation>,
+        packets: Option<Faults>,
+        /// First, forget those that came this way before, and end their outages.
+        clear: bool,
+    },
+    /// Answered with a descriptor that holds a [`TraceLog`](super::TraceLog), from before the changes.
+    Trace {
+        switch: Option<bool>,
+        clear: bool,
+    },
     /// Comes with the caller's /proc/self/mem; answered with the arena and the doorbell.
     Join(Hello),
 
@@ -122,6 +143,14 @@ pub enum Call {
 
     // The rest is for members.
     Ping,
+    /// Answered with a failure, or a verdict, if a fault strikes now.
+    Consult(Occasion),
+    /// Answered with the process's faults that have not fired.
+    Unfired,
+    /// Answered with the condition of each of the member's adapters.
+    Conditions,
+    /// Brings the counters in the member's view of /sys up to date.
+    WriteCounters,
     /// Answered with that member's /proc/self/mem.
     MemoryOf(MemberId),
     /// Answered with the descriptor for asynchronous events.
@@ -237,6 +266,22 @@ pub enum Reply {
     Ranges(Vec<(u64, u64)>),
     Route(IdRoute),
     Transition(Modification),
+    /// What becomes of a request.
+    Verdict {
+        status: Status,
+        delay: std::time::Duration,
+    },
+    Texts(Vec<String>),
+    Conditions(Vec<Condition>),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Condition {
+    #[default]
+    Active,
+    /// Its port has no link.
+    Down,
+    Removed,
 }
 
 /// Why a call changed nothing.

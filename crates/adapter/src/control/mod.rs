@@ -2,24 +2,31 @@
 
 mod cm;
 mod connection;
+mod errno;
 mod faults;
+mod limits;
 mod location;
 mod messages;
+mod provocation;
 mod sdp;
 mod settings;
 mod socket;
 mod status;
+mod trace;
 
 pub use cm::{
     Detail, IdHandle, IdOption, IdRequest, IdRoute, NewId, Notice, NoticeKind, Offer, Place,
 };
 pub use connection::{Connection, DAEMON_SUBCOMMAND};
-pub use faults::{Faults, Rate};
+pub use errno::errno_name;
+pub use faults::{FaultSpec, Faults, Rate, parse_time};
+pub use limits::{Limit, Limits};
 pub use location::Location;
 pub use messages::{
-    AdapterInfo, Call, CqRequest, Failure, Hello, Move, QpRequest, Registration, Reply, Welcome,
-    decode_async_event, encode_async_event,
+    AdapterInfo, Call, Condition, CqRequest, Failure, Hello, Move, QpRequest, Registration, Reply,
+    Welcome, decode_async_event, encode_async_event,
 };
+pub use provocation::{Harm, Occasion, Provocation, QpChoice, Target, Trigger};
 pub use sdp::{
     RELAY_SUBCOMMAND, SdpCall, SdpFile, SdpQuery, SdpRequest, SdpSettings, sdp_report_path,
 };
@@ -29,6 +36,7 @@ pub use settings::{
 };
 pub use socket::{Message, greeting, receive, send};
 pub use status::{
-    AdapterStatus, ConnectionStatus, FabricStatus, IdStatus, PacketCounters, ProcessStatus,
-    QpStatus, SocketStatus,
+    AdapterStatus, ConnectionStatus, ErrorStatus, FabricStatus, FaultStatus, IdStatus,
+    PacketCounters, PortCounters, ProcessStatus, QpStatus, SocketStatus,
 };
+pub use trace::{TraceEvent, TraceLog};

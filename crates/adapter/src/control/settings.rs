@@ -5,9 +5,10 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use softib_checker::Journals;
 use softib_transport::Link;
 
-use super::{Failure, Faults, Location};
+use super::{Failure, FaultSpec, Faults, Limits, Location, Provocation};
 
 pub mod variables {
     pub const FABRIC: &str = "SOFTIB_FABRIC";
@@ -17,6 +18,10 @@ pub mod variables {
     pub const ADDR: &str = "SOFTIB_ADDR";
     pub const CAPTURE: &str = "SOFTIB_CAPTURE";
     pub const FAULTS: &str = "SOFTIB_FAULTS";
+    pub const LIMITS: &str = "SOFTIB_LIMITS";
+    pub const CHECK: &str = "SOFTIB_CHECK";
+    pub const REPORT: &str = "SOFTIB_REPORT";
+    pub const SUPPRESS: &str = "SOFTIB_SUPPRESS";
     pub const MODE: &str = "SOFTIB_MODE";
     pub const EAGER: &str = "SOFTIB_EAGER";
     pub const QUIET: &str = "SOFTIB_QUIET";
@@ -25,6 +30,8 @@ pub mod variables {
     pub const EXECUTABLE: &str = "SOFTIB_EXECUTABLE";
     /// The `--require-traffic` runs that this process is part of, with commas between.
     pub const RUNS: &str = "SOFTIB_RUNS";
+    /// Where the runs that this process is part of collect findings.
+    pub const JOURNALS: &str = "SOFTIB_JOURNALS";
 }
 
 /// `softib install-libs` finds this in a library, and writes its own path into the zeroes after it.
@@ -83,6 +90,9 @@ pub struct Settings {
     pub quiet: bool,
     pub executable: PathBuf,
     pub runs: Vec<u64>,
+    pub journals: Journals,
+    pub faults: Vec<Provocation>,
+    pub limits: Limits,
 }
 
 impl Settings {
@@ -110,6 +120,7 @@ impl Settings {
             parse(name, "", |text| (!text.is_empty()).then(|| parser(text)).transpose())
         }
         let runs = |text: &str| Ok(text.split(',').filter_map(|run| run.parse().ok()).collect());
+        let faults: FaultSpec = optional(variables::FAULTS, str::parse)?.unwrap_or_default();
         Ok(Self {
             location: parse(variables::FABRIC, Location::DEFAULT, Location::parse)?,
             seat: Seat::new(
@@ -118,13 +129,16 @@ impl Settings {
                 Wiring {
                     link: optional(variables::LINK, str::parse)?,
                     capture: optional(variables::CAPTURE, parse_capture)?,
-                    faults: optional(variables::FAULTS, str::parse)?,
+                    faults: faults.packets,
                 },
             ),
             devices: parse(variables::DEVICE, Self::DEFAULT_DEVICE, parse_devices)?,
             quiet: parse(variables::QUIET, "0", parse_switch)?,
             executable: env::var_os(variables::EXECUTABLE).map_or_else(installer, PathBuf::from),
             runs: parse(variables::RUNS, "", runs)?,
+            journals: parse(variables::JOURNALS, "", |text| Ok(Journals::parse(text)))?,
+            faults: faults.provocations,
+            limits: optional(variables::LIMITS, str::parse)?.unwrap_or_default(),
         })
     }
 }

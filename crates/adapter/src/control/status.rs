@@ -5,7 +5,7 @@ use softib_management::mad::Counters;
 use softib_transport::{Link, QpState, QpType};
 use softib_wire::PortSpace;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct FabricStatus {
     pub daemon_pid: i32,
     pub link: Link,
@@ -28,6 +28,10 @@ pub struct FabricStatus {
     pub cm_ids: u64,
     /// Connections and lookups, those included that a timewait keeps after their rdma_cm id.
     pub communication_ids: u64,
+    /// Faults on demand, whether they have fired or not.
+    pub provoked: Vec<FaultStatus>,
+    /// The latest failures of QPs and connections, oldest first. They outlast their processes.
+    pub errors: Vec<ErrorStatus>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -43,6 +47,49 @@ pub struct AdapterStatus {
     pub networked: bool,
     pub mtu: u32,
     pub mads: Counters,
+    /// `active`, `down` or `removed`.
+    pub state: String,
+    pub counters: PortCounters,
+}
+
+/// Since the daemon started. Bytes are payload, and packets those that the path MTU makes of it.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct PortCounters {
+    pub sent_bytes: u64,
+    pub sent_packets: u64,
+    pub received_bytes: u64,
+    pub received_packets: u64,
+    pub requests_completed: u64,
+    pub requests_served: u64,
+    /// Requests that found no receive at their peer, and the time that they waited for one.
+    pub rnr_waits: u64,
+    pub rnr_wait_ns: u64,
+    /// Completions with an error, other than flushes.
+    pub send_errors: u64,
+    pub receive_errors: u64,
+    pub flushes: u64,
+    /// Two kinds of the send errors.
+    pub retries_exhausted: u64,
+    pub rnr_retries_exhausted: u64,
+    pub cq_overruns: u64,
+    pub link_downed: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FaultStatus {
+    pub spec: String,
+    /// The process that came with it, unless it is from `softib fault`.
+    pub pid: Option<i32>,
+    pub fired: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ErrorStatus {
+    pub age_ms: u64,
+    pub pid: i32,
+    pub program: String,
+    pub qpn: Option<u32>,
+    pub cause: String,
 }
 
 /// Of the packet link, for the whole fabric.
@@ -97,6 +144,18 @@ pub struct QpStatus {
     pub state: QpState,
     pub peer_qpn: Option<u32>,
     pub queued_sends: u32,
+    pub send_depth: u32,
+    /// Of its SRQ, if it has one.
+    pub posted_receives: u32,
+    pub receive_depth: u32,
+    pub srq: Option<u32>,
+    /// The completions that wait in its CQs, and their sizes.
+    pub send_cq_entries: u32,
+    pub send_cq_depth: u32,
+    pub receive_cq_entries: u32,
+    pub receive_cq_depth: u32,
+    pub rnr_waits: u64,
+    pub rnr_wait_ns: u64,
     pub requests_completed: u64,
     pub request_bytes: u64,
     pub requests_served: u64,

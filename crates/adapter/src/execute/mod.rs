@@ -8,9 +8,11 @@ mod agent;
 mod attempt;
 mod delivery;
 mod express;
+mod foresight;
 mod one_sided;
 mod route;
 
+use softib_checker::Site;
 use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::completion_ring::Unavailable;
@@ -22,7 +24,7 @@ use softib_transport::{
 pub use agent::{Agent, MoveError, Peer, announce};
 
 use crate::fabric::{
-    CqView, Fabric, Keys, Note, QpRecord, Report, Request, Requester, Side, Stage, timestamp,
+    CqView, Early, Fabric, Keys, Note, QpRecord, Report, Request, Requester, Side, Stage, timestamp,
 };
 use attempt::Attempt;
 pub use route::Own;
@@ -124,6 +126,8 @@ pub struct Executor {
     own: Own,
     route: Option<Box<Route>>,
     pub waivers: Waivers,
+    /// Where the oldest request was posted.
+    pub site: Site,
 }
 
 impl Executor {
@@ -134,6 +138,7 @@ impl Executor {
             own,
             route: None,
             waivers: Waivers::empty(),
+            site: Site::default(),
         }
     }
 
@@ -177,7 +182,7 @@ impl Executor {
             self.complete(agent, request, length)
                 .inspect_err(|_| requester.set_stage(Stage::Executed))?;
         }
-        requester.traffic.count(length);
+        requester.traffic.count(length, request.opcode.fetches(), self.own.config.qp.mtu());
         requester.finish_oldest();
         self.waivers = Waivers::empty();
         Ok(())
@@ -198,7 +203,13 @@ impl Executor {
                 Ok(()) => {}
                 Err(Halt::Restart) => continue,
                 Err(Halt::Fault(_)) if keys.met_change => break,
-                Err(Halt::Fault(fault)) if self.may_lose(fault) => {}
+                Err(Halt::Fault(fault)) => {
+                    self.note_stall(request, fault);
+                    if !self.may_lose(fault) {
+                        return Err(Halt::Fault(fault));
+                    }
+                    self.record.requester.stalls.end_wait();
+                }
                 Err(halt) => return Err(halt),
             }
             let psn = &self.record.requester.psn;
@@ -209,6 +220,18 @@ impl Executor {
             return Ok(length);
         }
         Err(Halt::Wait(Wait::Change))
+    }
+
+    fn note_stall(&self, request: &Request, fault: Fault) {
+        let (qp, requester) = (&self.own.config.qp, &*self.record.requester);
+        let peer = if qp.qp_type == QpType::Ud {
+            request.datagram_target().0
+        } else {
+            qp.attributes.dest_qpn
+        };
+        requester
+            .stalls
+            .note(fault, Early { peer, position: requester.head.load(Relaxed), site: self.site });
     }
 
     /// A receive that the request holds must first be given back, which is the daemon's job.
@@ -238,7 +261,7 @@ impl Executor {
         let route = match &mut self.route {
             Some(route) if route.serves(qp.qp_type, request) => route,
             stale => {
-                let fresh = Route::find(self.fabric, qp, request)?;
+                let fresh = Route::find(self.fabric, &self.own.config, request)?;
                 match stale {
                     Some(route) => {
                         **route = fresh;

@@ -59,7 +59,8 @@ pub(super) struct Route {
 
 impl Route {
     #[cold]
-    pub fn find(fabric: &Fabric, qp: &QueuePair, request: &Request) -> Result<Self, Halt> {
+    pub fn find(fabric: &Fabric, own: &QpConfig, request: &Request) -> Result<Self, Halt> {
+        let qp = &own.qp;
         let (destination, qpn) = match qp.qp_type {
             QpType::Ud => (request.datagram_address(), request.datagram_target().0),
             _ => (qp.attributes.address, qp.attributes.dest_qpn),
@@ -84,6 +85,11 @@ impl Route {
             return Err(Halt::Needs(Chore::Packets));
         }
         let config = config.ok_or(Silence::NoSuchQp)?;
+        if fabric.is_cut(own.adapter, config.adapter)
+            || qp.qp_type == QpType::Rc && fabric.is_cut(config.adapter, own.adapter)
+        {
+            return Err(Silence::Unreachable.into());
+        }
         config.qp.check_path(&origin)?;
         if config.awaits_first_packet {
             return Err(Halt::Needs(Chore::Establish));
@@ -217,7 +223,7 @@ impl Route {
     pub fn served(&self, segment: &Segment) -> Psn {
         let next = segment.next_psn();
         self.expected_psn.store(next.value(), Relaxed);
-        self.traffic.count(segment.length);
+        self.traffic.count(segment.length, segment.opcode.fetches(), segment.mtu);
         next
     }
 }

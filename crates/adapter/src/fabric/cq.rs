@@ -114,8 +114,10 @@ pub struct CqConfig {
     pub depth: u32,
     pub channel: Option<u32>,
     pub timestamps: bool,
-    /// It has overrun, and takes no more completions.
+    /// It takes no more completions.
     pub failed: bool,
+    /// The cause of that, unless a fault was asked for.
+    pub overran: bool,
     /// The newest ring of each side.
     pub rings: [RingPlace; 2],
 }

@@ -3,35 +3,45 @@
 //! Fixed tables come first, and the daemon allocates queues behind them. Only the daemon writes
 //! a configuration; everybody else copies it, and watches its version.
 
+mod attention;
 mod completion;
 mod cq;
 mod keys;
 mod qp;
 mod receive_queue;
 mod request;
+mod stalls;
+mod trace;
+mod traffic;
 
 use std::io;
 use std::os::fd::AsFd;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::atomic::{AtomicU32, AtomicU64};
 use softib_shm::receive_ring::CLAIMANT_BITS;
 use softib_shm::{Arena, Doorbell, Gates, Line, Published, Shared, shared_struct};
 
+pub use attention::{Attention, Interest};
 pub use completion::{Kind, Note, QpTag, Report};
 pub use cq::{CqConfig, CqRecord, CqView, RingPlace, RingView, Side, Unplaced};
 pub use keys::{DISPLACED, KeyEntry, KeyRecord, Keys, MOVES_AT_ONCE, RecentKey};
-pub use qp::{Capacities, Explanation, QpConfig, QpRecord, Requester, Stage, Traffic};
+pub use qp::{Capacities, Explanation, QpConfig, QpRecord, Requester, Stage};
 pub use receive_queue::{ReceivePlace, ReceiveView};
-pub use request::{Request, SendPlace, SendRing, SgeList};
+pub use request::{Remark, Request, SendPlace, SendRing, SgeList};
 pub(crate) use request::{pack_sge, unpack_sge};
+pub use stalls::{Early, Stalls};
+pub use trace::{Step, TraceRing, Traced};
+pub use traffic::{Flow, Traffic};
 
 /// QP numbers and CQ handles are an index into their table, under a generation.
 pub const INDEX_BITS: u32 = CLAIMANT_BITS;
 pub const KEY_INDEX_BITS: u32 = 20;
 pub const MEMBER_INDEX_BITS: u32 = 12;
 const ATOMIC_LOCKS: usize = 256;
+const ADAPTERS: usize = softib_transport::limits::ADAPTERS as usize;
 const BELL_BITS: u32 = 19;
 
 #[inline]
@@ -81,6 +91,9 @@ shared_struct! {
     pub struct MemberRecord {
         pub config: Line<Published<7>>,
         pub gates: Gates,
+pub attention: Line<Attention>,
+/// Where the program made the call that the daemon is answering, under `--check`.
+pub site: Line<AtomicU32>,
     }
 }
 
@@ -118,7 +131,10 @@ pub struct Fabric {
     pub arena: Arena,
     /// Where the tables end.
     pub heap_start: u64,
+    pub trace: TraceRing,
     doorbell: Doorbell<'static>,
+    /// A bit for each pair of adapters, set if the first cannot reach the second.
+    cuts: &'static [AtomicU64],
     atomic_locks: &'static [Line<AtomicU32>],
     members: &'static [MemberRecord],
     qps: &'static [QpRecord],
@@ -145,6 +161,11 @@ impl Fabric {
                 &mut end,
                 Doorbell::words(4 << BELL_BITS),
             )?),
+            trace: TraceRing::new(
+                table(&arena, &mut end, 1)?,
+                table(&arena, &mut end, TraceRing::CAPACITY)?,
+            ),
+            cuts: table(&arena, &mut end, ADAPTERS * ADAPTERS / 64)?,
             atomic_locks: table(&arena, &mut end, ATOMIC_LOCKS)?,
             members: table(&arena, &mut end, 1 << MEMBER_INDEX_BITS)?,
             qps: table(&arena, &mut end, 1 << INDEX_BITS)?,
@@ -184,6 +205,22 @@ impl Fabric {
     /// the same in every process that maps the word.
     pub fn atomic_lock(&self, adapter_guid: u64, address: u64) -> &'static AtomicU32 {
         &self.atomic_locks[(adapter_guid ^ address >> 3) as usize % ATOMIC_LOCKS]
+    }
+
+    fn cut(&self, from: u16, to: u16) -> (&'static AtomicU64, u64) {
+        let bit = usize::from(from) % ADAPTERS * ADAPTERS + usize::from(to) % ADAPTERS;
+        (&self.cuts[bit / 64], 1 << (bit % 64))
+    }
+
+    pub fn is_cut(&self, from: u16, to: u16) -> bool {
+        let (word, bit) = self.cut(from, to);
+        word.load(Relaxed) & bit != 0
+    }
+
+    /// Routes that were found earlier last until their QPs are published again.
+    pub fn set_cut(&self, from: u16, to: u16, is_cut: bool) {
+        let (word, bit) = self.cut(from, to);
+        word.store(word.load(Relaxed) & !bit | if is_cut { bit } else { 0 }, Relaxed);
     }
 
     /// The caller wakes the daemon afterwards.

@@ -7,7 +7,10 @@ use softib_shm::receive_ring::{Claim, Receive};
 use softib_shm::{Lease, Line, Published, shared_struct};
 use softib_transport::QueuePair;
 
-use super::{Fabric, MemberId, QpTag, ReceivePlace, ReceiveView, SendPlace, Version, index_of};
+use super::{
+    Fabric, MemberId, QpTag, ReceivePlace, ReceiveView, SendPlace, Stalls, Traffic, Version,
+    index_of,
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Capacities {
@@ -23,6 +26,7 @@ pub struct QpConfig {
     pub qp: QueuePair,
     pub tag: QpTag,
     pub owner: MemberId,
+    pub adapter: u16,
     pub send_cq: u32,
     pub receive_cq: u32,
     pub sends: SendPlace,
@@ -58,12 +62,7 @@ shared_struct! {
         pub held: AtomicU64,
         pub target: AtomicU32,
         pub traffic: Traffic,
-    }
-
-    /// Successful messages. Concurrent datagram senders may lose a count.
-    pub struct Traffic {
-        messages: AtomicU64,
-        bytes: AtomicU64,
+pub stalls: Stalls,
     }
 
     pub struct QpRecord {
@@ -95,6 +94,7 @@ impl QpRecord {
         }
         requester.discard_queued();
         requester.traffic.clear();
+        requester.stalls.clear();
         self.served.clear();
         self.explanation.store(0, Relaxed);
     }
@@ -112,8 +112,10 @@ impl Requester {
         self.set_stage(Stage::Fresh);
         self.held.store(0, Relaxed);
         self.watched.store(0, Relaxed);
+        self.stalls.end_wait();
         self.lease.release();
     }
+
     #[inline]
     pub fn stage(&self) -> Stage {
         match self.stage.load(Relaxed) {
@@ -146,27 +148,6 @@ impl Requester {
         let receiver = index_of(self.target.load(Relaxed));
         let claim = Claim { sequence: held.sequence(), receiver, sender: index_of(sender) };
         (receives.ring.claim(held.slot()) == Some(claim)).then_some((held, claim))
-    }
-}
-
-impl Traffic {
-    #[inline]
-    pub fn count(&self, bytes: u32) {
-        self.messages.store(self.messages.load(Relaxed).wrapping_add(1), Relaxed);
-        self.bytes.store(self.bytes.load(Relaxed).wrapping_add(bytes.into()), Relaxed);
-    }
-
-    pub fn messages(&self) -> u64 {
-        self.messages.load(Relaxed)
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.bytes.load(Relaxed)
-    }
-
-    fn clear(&self) {
-        self.messages.store(0, Relaxed);
-        self.bytes.store(0, Relaxed);
     }
 }
 
@@ -212,6 +193,7 @@ mod tests {
             },
             tag: QpTag(large),
             owner: MemberId(large),
+            adapter: u16::MAX,
             send_cq: large,
             receive_cq: large,
             sends: SendPlace { offset: softib_shm::ARENA_BYTES, depth: large, sges: u8::MAX },

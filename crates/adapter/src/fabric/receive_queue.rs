@@ -110,6 +110,20 @@ impl ReceiveView {
         limit != 0 && !self.ring.has_posted(receive.sequence().offset(limit as i32))
     }
 
+    /// How many receives no sender has taken yet.
+    pub fn on_offer(&self, depth: u32) -> u32 {
+        let Ok(next) = self.ring.peek() else { return 0 };
+        let (mut known, mut most) = (1, depth);
+        while known < most {
+            let middle = (known + most).div_ceil(2);
+            match self.ring.has_posted(next.receive.sequence().offset(middle as i32 - 1)) {
+                true => known = middle,
+                false => most = middle - 1,
+            }
+        }
+        known
+    }
+
     pub fn is_turn_of(&self, sequence: Sequence) -> bool {
         sequence.since(Sequence::new(self.turn.load(Relaxed))) <= 1
     }

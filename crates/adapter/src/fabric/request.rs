@@ -1,12 +1,15 @@
 //! Send requests, and the ring in which they wait.
 
+use std::time::Duration;
+
 use arrayvec::ArrayVec;
 use serde::{Deserialize, Serialize};
+use softib_checker::Site;
 use softib_shm::Arena;
 use softib_shm::atomic::AtomicU64;
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_transport::{
-    Access, AddressVector, Binding, GlobalRoute, Opcode, Port, SendFlags, Sge, limits,
+    Access, AddressVector, Binding, GlobalRoute, Opcode, Port, SendFlags, Sge, Status, limits,
 };
 use softib_wire::{Gid, QPN_MASK};
 
@@ -22,6 +25,28 @@ pub struct Request {
     pub immediate: u32,
     /// What these mean depends on the opcode and the QP's type.
     pub operands: [u64; 4],
+}
+
+/// What the checker or a fault says about a queued request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Remark {
+    /// It is not executed before this time on the adapter's clock.
+    pub due: u64,
+    /// Otherwise a poll that finds nothing ends the wait.
+    pub is_firm: bool,
+    /// It fails with this instead of being executed.
+    pub status: Status,
+    pub site: Site,
+    /// Of its bytes when it was posted, or 0.
+    pub digest: u32,
+}
+
+impl Remark {
+    /// How much longer the request is held.
+    pub fn wait(&self) -> Option<Duration> {
+        let left = self.due.checked_sub(if self.due == 0 { 1 } else { super::timestamp() });
+        left.map(Duration::from_nanos)
+    }
 }
 
 #[inline]
@@ -137,7 +162,8 @@ pub struct SendPlace {
 }
 
 impl SendPlace {
-    const REQUEST_WORDS: usize = 6;
+    /// The last three are its remark.
+    const REQUEST_WORDS: usize = 9;
 
     pub fn slots(&self) -> usize {
         (self.depth as usize).next_power_of_two()
@@ -180,13 +206,36 @@ impl SendRing {
         let [a, b, c, d] = request.operands;
         let (head, tail) = self.slot(position);
         for (cell, word) in
-            head.iter().zip([request.wr_id, join(request.immediate, control), a, b, c, d])
+            head.iter().zip([request.wr_id, join(request.immediate, control), a, b, c, d, 0, 0, 0])
         {
             cell.store(word, Relaxed);
         }
         for (cells, sge) in tail.chunks_exact(2).zip(list) {
             cells.iter().zip(pack_sge(sge)).for_each(|(cell, word)| cell.store(word, Relaxed));
         }
+    }
+
+    pub fn remark(&self, position: u32) -> Remark {
+        let [due, verdict, evidence] =
+            [6, 7, 8].map(|index| self.slot(position).0[index].load(Relaxed));
+        let ((is_firm, status), (site, digest)) = (split(verdict), split(evidence));
+        Remark {
+            due,
+            is_firm: is_firm != 0,
+            status: Status::from_code(status as u8),
+            site: Site(site),
+            digest,
+        }
+    }
+
+    /// Only the QP's owner writes remarks.
+    pub fn set_remark(&self, position: u32, remark: Remark) {
+        let Remark { due, is_firm, status, site, digest } = remark;
+        let words = [due, join(is_firm.into(), status as u32), join(site.0, digest)];
+        self.slot(position).0[6..]
+            .iter()
+            .zip(words)
+            .for_each(|(cell, word)| cell.store(word, Relaxed));
     }
 
     /// Appends the request's list to `list`, which is empty. `None` if the slot holds garbage.

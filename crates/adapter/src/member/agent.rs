@@ -1,7 +1,5 @@
 //! Executing requests in the process that posted them.
 
-use std::cell::Cell;
-
 use softib_shm::{Buffer, CopyError, Direction, Transfer};
 use softib_transport::Span;
 
@@ -20,18 +18,6 @@ pub(super) fn own_buffer(address: u64, length: usize) -> Result<Buffer<'static>,
     // SAFETY: the address has passed a key check, or is inline data. Whoever posted the request
     // vouched for such memory until the request completes.
     Ok(unsafe { Buffer::at(address, length) })
-}
-
-impl OwnAgent {
-    fn thread_id(&self) -> u32 {
-        // Kept under the member, because a forked child has another id.
-        thread_local!(static KNOWN: Cell<(MemberId, u32)> = const { Cell::new((MemberId(0), 0)) });
-        let member = self.0.welcome.member;
-        if KNOWN.get().0 != member {
-            KNOWN.set((member, rustix::thread::gettid().as_raw_nonzero().get() as u32));
-        }
-        KNOWN.get().1
-    }
 }
 
 impl Agent for OwnAgent {
@@ -63,9 +49,9 @@ impl Agent for OwnAgent {
             Transfer { direction, own: here, peer_address: peer.address, ordered: peer.ordered };
         let subject = u64::from(peer.member.0) | if peer.atomic { MemberId::ATOMIC } else { 0 };
         let gates = &session.fabric.member(session.welcome.member).gates;
-        match gates
-            .with(self.thread_id(), subject, |gate| memory.copy(transfer, gate, peer.allowed))
-        {
+        match gates.with(super::thread_id(session), subject, |gate| {
+            memory.copy(transfer, gate, peer.allowed)
+        }) {
             Some(Ok(())) => Ok(()),
             // Only the daemon can tell whether the process is gone, or just its main thread.
             Some(Err(CopyError::Forbidden | CopyError::Gone)) => {

@@ -262,7 +262,7 @@ impl CompletionQueue {
     #[cold]
     pub fn explain_overrun(&self) {
         if let Some(CqView { config, .. }) = CqView::open(self.session.fabric, self.handle)
-            && config.failed
+            && config.overran
             && !self.overrun_explained.swap(true, Relaxed)
         {
             let (handle, depth) = (config.handle, config.depth);

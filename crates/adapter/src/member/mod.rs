@@ -3,13 +3,15 @@
 
 mod agent;
 mod completion_queue;
+mod late;
 mod queue_pair;
 mod receive_queue;
 mod sender;
 mod session;
 
 pub use completion_queue::{Completion, CompletionQueue};
+pub use late::{Lateness, QueuedSend};
 pub use queue_pair::QueuePair;
-pub use receive_queue::{ReceivePosting, ReceiveQueue};
+pub use receive_queue::{PostedReceive, ReceivePosting, ReceiveQueue};
 pub use sender::SendPosting;
-pub use session::{Session, complain};
+pub use session::{Session, complain, set_call_site, thread_id};

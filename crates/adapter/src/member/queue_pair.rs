@@ -19,15 +19,15 @@ pub struct QueuePair {
     pub qp_type: QpType,
     pub capacities: Capacities,
     pub(super) record: &'static QpRecord,
-    sender: SpinLock<Sender>,
+    pub(super) sender: SpinLock<Sender>,
     /// One past the newest request that has been polled. Only up to here are slots free.
     pub(super) retired: AtomicU32,
     pub(super) send_cq: Arc<CompletionQueue>,
     receive_cq: Arc<CompletionQueue>,
-    pub(super) receives: Arc<ReceiveQueue>,
+    pub receives: Arc<ReceiveQueue>,
     has_srq: bool,
     in_reset: AtomicBool,
-    destroyed: AtomicBool,
+    pub(super) destroyed: AtomicBool,
     explained: AtomicBool,
     disconnected: AtomicBool,
 }
@@ -57,6 +57,8 @@ impl QueuePair {
                 tail: 0,
                 inline: vec![0; config.sends.slots() * capacities.inline_bytes as usize],
                 listed: false,
+                last_signalled: None,
+                hastened: 0,
             };
             let qp = Arc::new(Self {
                 session,

@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use softib_checker::Site;
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::completion_ring::Entry;
 use softib_shm::receive_ring::{Receive, Sequence};
@@ -25,6 +26,7 @@ struct Slot {
     /// The slot's latest receive.
     receive: Receive,
     outstanding: bool,
+    site: Site,
 }
 
 struct Slots {
@@ -42,6 +44,13 @@ pub struct ReceiveQueue {
     pd: u32,
     view: ReceiveView,
     slots: SpinLock<Slots>,
+}
+
+/// A receive whose completion has not been polled.
+pub struct PostedReceive {
+    pub wr_id: u64,
+    pub list: SgeList,
+    pub site: Site,
 }
 
 /// Holds the queue for a list of receives.
@@ -101,6 +110,18 @@ impl ReceiveQueue {
         words.iter().for_each(|words| list.push(unpack_sge(*words)));
     }
 
+    pub fn find_posted(
+        &self,
+        mut wanted: impl FnMut(&PostedReceive) -> bool,
+    ) -> Option<PostedReceive> {
+        let slots = self.slots.lock();
+        slots.slots.iter().filter(|slot| slot.outstanding).find_map(|slot| {
+            let mut list = SgeList::new();
+            self.copy_list(&slots, slot.receive, &mut list);
+            Some(PostedReceive { wr_id: slot.wr_id, list, site: slot.site }).filter(&mut wanted)
+        })
+    }
+
     /// Ends the receive that a completion names, and places its payload if that is `unplaced`.
     /// Gives the `wr_id` and whether all went well, or `None` if there is no such receive.
     #[inline(always)]
@@ -154,10 +175,10 @@ impl ReceiveQueue {
     pub(super) fn offer_again(&self, receive: Receive) {
         let mut posting = ReceivePosting { queue: self, slots: self.slots.lock() };
         if let Some(wr_id) = posting.slots.release(receive) {
-            let mut list = SgeList::new();
+            let (mut list, site) = (SgeList::new(), posting.slots.slots[receive.slot()].site);
             self.copy_list(&posting.slots, receive, &mut list);
             // SAFETY: the program vouched for these buffers, and has not had them back.
-            let _ = unsafe { posting.post(wr_id, &list) };
+            let _ = unsafe { posting.post(wr_id, &list, site) };
         }
     }
 
@@ -196,7 +217,7 @@ impl ReceivePosting<'_> {
     /// # Safety
     /// Registered memory that `list` names must be ours to write until the receive completes.
     #[inline(always)]
-    pub unsafe fn post(&mut self, wr_id: u64, list: &[Sge]) -> Result<(), PostError> {
+    pub unsafe fn post(&mut self, wr_id: u64, list: &[Sge], site: Site) -> Result<(), PostError> {
         let (slots, sges) = (&mut *self.slots, usize::from(self.queue.place.sges));
         if list.len() > sges {
             return Err(PostError::TooManySges);
@@ -207,7 +228,7 @@ impl ReceivePosting<'_> {
         let receive = Receive::new(slots.last_posted, index, list.len() as u8);
         let previous = std::mem::replace(
             &mut slots.slots[receive.slot()],
-            Slot { wr_id, receive, outstanding: true },
+            Slot { wr_id, receive, outstanding: true, site },
         );
         let (ring, copy) = (&self.queue.view.ring, &mut slots.lists[receive.slot() * sges..]);
         // Spelled out for one entry, so that the usual case has no loop.

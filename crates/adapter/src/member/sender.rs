@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use softib_shm::atomic::Ordering::{Relaxed, Release, SeqCst};
 use softib_shm::{Buffer, Holder, SpinGuard};
-use softib_transport::{Fault, PostError, QpState, SendFlags, Sge};
+use softib_transport::{Fault, PostError, QpState, SendFlags, Sge, Status};
 
 use super::QueuePair;
 use super::agent::OwnAgent;
@@ -19,10 +19,14 @@ pub(super) struct Sender {
     pub inline: Vec<u8>,
     /// Whether the QP is on its CQ's list of those to try again when polling.
     pub listed: bool,
+    /// The position of the newest signalled request that was posted with a remark.
+    pub last_signalled: Option<u32>,
+    /// No request before this position waits for a poll.
+    pub hastened: u32,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Mode {
+pub(super) enum Mode {
     /// We hold the lease, and nothing has halted.
     Executing,
     /// We hold the lease, and the oldest request should get through later.
@@ -35,9 +39,9 @@ enum Mode {
 
 /// Holds the send queue for a list of requests.
 pub struct SendPosting<'a> {
-    qp: &'a Arc<QueuePair>,
-    sender: SpinGuard<'a, Sender>,
-    mode: Mode,
+    pub(super) qp: &'a Arc<QueuePair>,
+    pub(super) sender: SpinGuard<'a, Sender>,
+    pub(super) mode: Mode,
 }
 
 impl<'a> SendPosting<'a> {
@@ -113,22 +117,37 @@ impl Drop for SendPosting<'_> {
 
 impl Sender {
     #[inline(always)]
-    fn queued(&self, qp: &QueuePair) -> u32 {
+    pub(super) fn queued(&self, qp: &QueuePair) -> u32 {
         self.tail.wrapping_sub(qp.record.requester.head.load(Relaxed))
     }
 
     #[cold]
-    fn run_queued(&mut self, qp: &QueuePair, mut mode: Mode) -> Mode {
+    pub(super) fn run_queued(&mut self, qp: &QueuePair, mut mode: Mode) -> Mode {
         let requester = &*qp.record.requester;
         requester.heartbeat.store(requester.heartbeat.load(Relaxed).wrapping_add(1), Relaxed);
         while mode == Mode::Executing && self.queued(qp) > 0 {
-            let mut list = SgeList::new();
-            mode = match self.ring.read(requester.head.load(Relaxed), &mut list) {
-                Some(request) if self.queued(qp) <= qp.capacities.send_depth => {
+            let (head, mut list) = (requester.head.load(Relaxed), SgeList::new());
+            let (request, remark) = (self.ring.read(head, &mut list), self.ring.remark(head));
+            self.executor.site = remark.site;
+            mode = match request.filter(|_| self.queued(qp) <= qp.capacities.send_depth) {
+                Some(_) if remark.wait().is_some() => Mode::Waiting,
+                // The daemon reports a change, and carries out a fault.
+                Some(request)
+                    if remark.status == Status::Success
+                        && !self.executor.has_changed(
+                            &mut OwnAgent(qp.session),
+                            &request,
+                            &list,
+                            remark.digest,
+                        ) =>
+                {
                     self.run(qp, &request, &list)
                 }
                 _ => Mode::Deferring,
             };
+            if mode == Mode::Executing {
+                requester.stalls.end_wait();
+            }
         }
         mode
     }
@@ -151,7 +170,7 @@ impl Sender {
     /// # Safety
     /// Inline data must be readable.
     #[cold]
-    unsafe fn enqueue(&mut self, qp: &QueuePair, request: &Request, list: &[Sge]) {
+    pub(super) unsafe fn enqueue(&mut self, qp: &QueuePair, request: &Request, list: &[Sge]) {
         if !request.flags.contains(SendFlags::INLINE) {
             return self.ring.write(self.tail, request, list);
         }

@@ -1,5 +1,6 @@
 //! A process's attachment to its fabric.
 
+use std::cell::Cell;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
@@ -9,6 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{Mode, OFlags};
+use softib_checker::Site;
 use softib_shm::descriptor::GuardedFd;
 use softib_shm::{Identity, PeerMemory, SpinLock};
 
@@ -20,7 +22,7 @@ const OPEN_CHANNELS: usize = 64;
 
 /// Lasts as long as the process: the daemon cleans up when the connection closes.
 pub struct Session {
-    pub(super) fabric: &'static Fabric,
+    pub fabric: &'static Fabric,
     pub welcome: Welcome,
     /// The fabric's directory.
     pub home: PathBuf,
@@ -39,6 +41,23 @@ pub fn complain(text: &str) {
     let _ = rustix::io::write(rustix::stdio::stderr(), format!("softib: {text}\n").as_bytes());
 }
 
+thread_local!(static CALL_SITE: Cell<Site> = const { Cell::new(Site(0)) });
+
+/// Says where the program made the call that this thread is in, for the daemon's findings.
+pub fn set_call_site(site: Site) {
+    CALL_SITE.set(site);
+}
+
+pub fn thread_id(session: &Session) -> u32 {
+    // Kept under the member, because a forked child has another id.
+    thread_local!(static KNOWN: Cell<(MemberId, u32)> = const { Cell::new((MemberId(0), 0)) });
+    let member = session.welcome.member;
+    if KNOWN.get().0 != member {
+        KNOWN.set((member, rustix::thread::gettid().as_raw_nonzero().get() as u32));
+    }
+    KNOWN.get().1
+}
+
 impl Session {
     pub fn join(settings: &Settings) -> Result<&'static Self, Failure> {
         softib_shm::elide_locks_while_single_threaded();
@@ -48,6 +67,8 @@ impl Session {
             seat: settings.seat.clone(),
             devices: settings.devices.clone(),
             runs: settings.runs.clone(),
+            journals: settings.journals.clone(),
+            faults: settings.faults.clone(),
             pid: rustix::process::getpid().as_raw_nonzero().get(),
             program: std::fs::read("/proc/self/comm")
                 .map(|name| String::from_utf8_lossy(name.trim_ascii_end()).into_owned())
@@ -101,7 +122,9 @@ impl Session {
 
     fn exchange(&self, call: &Call) -> Result<(Reply, Vec<OwnedFd>), Failure> {
         self.check_not_inherited()?;
-        self.control.lock().unwrap_or_else(PoisonError::into_inner).exchange(call, &[])
+        let mut control = self.control.lock().unwrap_or_else(PoisonError::into_inner);
+        self.fabric.member(self.welcome.member).site.store(CALL_SITE.get().0, Relaxed);
+        control.exchange(call, &[])
     }
 
     pub fn call(&self, call: &Call) -> Result<Reply, Failure> {

@@ -10,7 +10,10 @@ use crate::options::{Options, SdpOptions, default_fabric};
 use crate::output::{self, Refusal};
 
 #[derive(clap::Args)]
-#[command(mut_arg("require_traffic", |option| option.hide(true)))]
+#[command(mut_args(|option| {
+    let needs_verdict = ["require_traffic", "check", "report", "suppress"].contains(&option.get_id().as_str());
+    option.hide(needs_verdict)
+}))]
 pub struct Args {
     /// Print unquoted NAME=VALUE lines, as CI systems read them
     #[arg(long)]
@@ -36,6 +39,10 @@ pub fn main(args: Args) -> Result<()> {
     if choices.require_traffic {
         let cause = "--require-traffic (SOFTIB_REQUIRE_TRAFFIC) needs a parent process to give \
                      the verdict: use `softib run`";
+        return Err(Refusal::Usage(cause.into()).into());
+    }
+    if choices.checking.is_on {
+        let cause = "--check (SOFTIB_CHECK) needs a parent process to collect the findings: use `softib run --check`, on a shell or a script too";
         return Err(Refusal::Usage(cause.into()).into());
     }
     // The first program starts the daemon, but one that runs already can refuse us now.

@@ -4,6 +4,7 @@ pub mod bench;
 pub mod doctor;
 pub mod down;
 pub mod env;
+pub mod fault;
 pub mod install_libs;
 pub mod observe;
 pub mod relay;

@@ -172,7 +172,7 @@ fn error_row(qp: &QpStatus) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use softib_transport::{Link, QpState, QpType};
+    use softib_transport::{QpState, QpType};
 
     use super::*;
 
@@ -187,30 +187,23 @@ mod tests {
             state: QpState::Rts,
             peer_qpn: None,
             queued_sends: 0,
+            send_depth: 0,
+            posted_receives: 0,
+            receive_depth: 0,
+            srq: None,
+            send_cq_entries: 0,
+            send_cq_depth: 0,
+            receive_cq_entries: 0,
+            receive_cq_depth: 0,
+            rnr_waits: 0,
+            rnr_wait_ns: 0,
             requests_completed: 0,
             request_bytes: 0,
             requests_served: 0,
             served_bytes: 0,
             error: (qpn == 0xff).then(|| "peer \x1b[2J\twas gone".into()),
         };
-        let status = FabricStatus {
-            capture: None,
-            capture_error: None,
-            faults: None,
-            packets: Default::default(),
-            daemon_pid: 1,
-            link: Link::Any,
-            kept_up: false,
-            reserved_bytes: 0,
-            adapters: Vec::new(),
-            processes: Vec::new(),
-            qps: (1..=0xff).map(qp).collect(),
-            sdp_sockets: Vec::new(),
-            listeners: Vec::new(),
-            connections: Vec::new(),
-            cm_ids: 0,
-            communication_ids: 0,
-        };
+        let status = FabricStatus { qps: (1..=0xff).map(qp).collect(), ..FabricStatus::default() };
         let text = describe("default", status);
         assert_eq!(text.matches("node0/softib0").count(), ROWS_SHOWN, "{text}");
         assert!(text.contains("and 215 more"), "{text}");

@@ -267,6 +267,17 @@ impl Registry {
             self.cm.notify(Notice { status: -libc::EHOSTUNREACH, cause, ..failed });
             return Ok(());
         };
+        let far_end = if let Target::Adapter(target) = target { target } else { adapter };
+        if let Some(why) =
+            self.blockage(adapter, far_end).or_else(|| self.blockage(far_end, adapter))
+        {
+            let (cause, failed) = (
+                format!("cannot resolve {host}: {why}"),
+                Notice::new(handle, NoticeKind::AddressError),
+            );
+            self.cm.notify(Notice { status: -libc::EHOSTUNREACH, cause, ..failed });
+            return Ok(());
+        }
         let source = own.unwrap_or_else(|| self.source_for(id, adapter, destination));
         let id = self.cm.id(handle);
         (id.phase, id.adapter) = (Phase::AddressResolved, Some(adapter));

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use softib_adapter::control::{Failure, IdHandle, IdRoute, NewId, Place};
+use softib_adapter::control::{Failure, IdHandle, IdRoute, NewId, Notice, Place};
 use softib_adapter::fabric::MemberId;
 use softib_management::cm::{CommId, Terms};
 use softib_transport::{AddressVector, GlobalRoute, Link, Port, QpAttributes, QpType};
@@ -65,6 +65,8 @@ pub struct Id {
     pub qpn: Option<u32>,
     pub interfaces: Vec<IpAddr>,
     pub memberships: Vec<(u32, Gid)>,
+    /// The event with which a fault is about to end its connection.
+    pub doom: Option<Box<Notice>>,
 }
 
 impl Id {
@@ -86,6 +88,7 @@ impl Id {
             destination: None,
             path: Path::default(),
             mtu: None,
+            doom: None,
             psn: Psn::new(random()),
             terms: None,
             qpn: None,

@@ -60,7 +60,13 @@ impl Registry {
         self.cm.notify(notice);
     }
 
-    fn failure(&self, handle: IdHandle, kind: NoticeKind, status: i32, why: &str) -> Notice {
+    pub(super) fn failure(
+        &self,
+        handle: IdHandle,
+        kind: NoticeKind,
+        status: i32,
+        why: &str,
+    ) -> Notice {
         let id = &self.cm.ids[&handle];
         let direction = if id.destination.is_some() { "to" } else { "from" };
         let peer = id.remote.map(|remote| remote.to_string()).unwrap_or_default();

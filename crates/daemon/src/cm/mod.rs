@@ -7,6 +7,7 @@ mod handshake;
 mod id;
 mod incoming;
 mod multicast;
+mod provoked;
 mod status;
 
 use std::collections::BTreeMap;
@@ -24,6 +25,7 @@ use softib_transport::limits;
 
 use crate::allocation::check_limit;
 use crate::channels::open_fifo;
+use crate::recorder::Recorder;
 use crate::registry::{Answer, Registry};
 use events::EventChannel;
 use id::Id;
@@ -43,10 +45,11 @@ pub struct Cm {
     early: early::Early,
     last_channel: u32,
     last_request: u32,
+    recorder: Recorder,
 }
 
 impl Cm {
-    pub fn new() -> io::Result<Self> {
+    pub fn new(recorder: Recorder) -> io::Result<Self> {
         Ok(Self {
             ids: BTreeMap::new(),
             connections: BTreeMap::new(),
@@ -58,6 +61,7 @@ impl Cm {
             early: early::Early::default(),
             last_channel: 0,
             last_request: 0,
+            recorder,
         })
     }
 
@@ -85,6 +89,25 @@ impl Cm {
     }
 
     fn notify(&mut self, notice: Notice) {
+        if let Some(id) = self.ids.get(&notice.id) {
+            let ends = || {
+                [id.local, id.remote]
+                    .iter()
+                    .flatten()
+                    .map(ToString::to_string)
+                    .collect::<Vec<_>>()
+                    .join(" to ")
+            };
+            self.recorder
+                .note("cm", (Some(id.member), id.qpn), || (notice.kind.name().into(), ends()));
+            if !notice.cause.is_empty() {
+                self.recorder.note_error(id.member, id.qpn, &notice.cause);
+            }
+        }
+        self.queue(notice);
+    }
+
+    fn queue(&mut self, notice: Notice) {
         let channel = self.ids.get(&notice.id).and_then(|id| self.channels.get_mut(&id.channel));
         if let Some(channel) = channel {
             channel.push(notice);
@@ -113,7 +136,7 @@ impl Cm {
                 self.insert(moved, Id { channel, ..id });
             }
         }
-        unread.into_iter().for_each(|notice| self.notify(notice));
+        unread.into_iter().for_each(|notice| self.queue(notice));
     }
 }
 
@@ -221,8 +244,12 @@ impl Registry {
             IdRequest::CreateQp(request) => {
                 return self.create_qp_for(handle, request).map(Reply::Handle);
             }
-            IdRequest::Connect(offer) => self.connect(handle, &offer)?,
-            IdRequest::Accept { offer, qp } => self.accept(handle, &offer, qp)?,
+            IdRequest::Connect(offer) => {
+                self.connect(handle, &offer).map(|()| self.provoke_connection(handle))?
+            }
+            IdRequest::Accept { offer, qp } => {
+                self.accept(handle, &offer, qp).map(|()| self.provoke_connection(handle))?
+            }
             IdRequest::Establish { qp } => self.send_ready_to_use(handle, qp)?,
             IdRequest::Reject { reason, private_data } => {
                 self.reject(handle, reason, &private_data)?;

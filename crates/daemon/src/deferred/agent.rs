@@ -22,7 +22,7 @@ pub struct DaemonAgent<'a> {
 }
 
 impl Registry {
-    pub(super) fn agent(&mut self, qpn: u32) -> DaemonAgent<'_> {
+    pub fn agent(&mut self, qpn: u32) -> DaemonAgent<'_> {
         DaemonAgent {
             fabric: self.fabric,
             doorbell: &self.doorbell,

@@ -23,6 +23,11 @@ impl Registry {
     pub fn complete(&mut self, qpn: u32, side: Side, mut report: Report, solicited: bool) {
         let config = &self.qps[qpn].config;
         let handle = if side == Side::Send { config.send_cq } else { config.receive_cq };
+        crate::counters::add_completion(
+            &mut self.subnet.adapters[usize::from(config.adapter)].counters,
+            side,
+            report.status,
+        );
         let visible = report.kind != Kind::Returned;
         for _ in 0..ATTEMPTS {
             let Some(cq) = CqView::open(self.fabric, handle) else {

@@ -58,6 +58,15 @@ impl Registry {
             Fault::Unanswered(softib_transport::Silence::NoSuchQp) if qp.peer_name.is_some() => {
                 format!("{heading}: {named} is gone: it was destroyed, or its process has ended")
             }
+            Fault::Unanswered(silence @ softib_transport::Silence::Unreachable) => {
+                let [own, far] = [Some(qp), self.qps.get(peer)]
+                    .map(|end| usize::from(end.unwrap_or(qp).config.adapter));
+                let why = self.blockage(own, far).or_else(|| self.blockage(far, own));
+                format!(
+                    "{heading}: {named} {silence}: {}",
+                    why.as_deref().unwrap_or("the way was broken for a time")
+                )
+            }
             Fault::Unanswered(silence) => format!("{heading}: {named} {silence}"),
             Fault::ReceiverNotReady(_) => {
                 format!(
@@ -77,6 +86,7 @@ impl Registry {
         while cause.len() > LONGEST_CAUSE {
             cause.pop();
         }
+        self.recorder.note_error(self.qps[qpn].owner.member, Some(qpn), &cause);
         let offset = self.allocate(size_of::<Explanation>() as u64).ok();
         if let Some((offset, record)) =
             offset.and_then(|offset| Some((offset, self.fabric.arena.get::<Explanation>(offset)?)))
@@ -132,6 +142,7 @@ impl Registry {
     ) {
         let qp = &executor.own().config.qp;
         let (qpn, state) = (qp.number, qp.qp_type.state_after_send_error());
+        self.report_failure(qpn, request, status, &cause);
         self.explain(qpn, cause);
         // The state first: a program that polls the error must find the QP in it.
         let changed = self.qps[qpn].config.qp.state() != QpState::Err && self.set_state(qpn, state);
@@ -154,6 +165,8 @@ impl Registry {
 
     /// True if that is a change.
     fn set_state(&mut self, qpn: u32, state: QpState) -> bool {
+        // What is flushed from here on has not got through.
+        self.report_early(qpn);
         self.stop_sending_packets(qpn);
         let qp = &mut self.qps[qpn];
         (qp.drain, qp.config.awaits_first_packet) = (None, false);
@@ -192,13 +205,21 @@ impl Registry {
             [qp.config.send_cq, qp.config.receive_cq].contains(&cq)
                 && !matches!(qp.config.qp.state(), QpState::Reset | QpState::Err)
         };
+        let Some(config) = self.cqs.get(cq).map(|cq| cq.config) else { return };
+        let cause = match config.overran {
+            true => format!("CQ {cq:#x} overran its {} entries", config.depth),
+            false => format!("a fault has failed CQ {cq:#x}"),
+        };
         for qpn in self.qps.handles_where(|qp| affected(qp)) {
-            self.explain(
-                qpn,
-                format!("CQ {cq:#x} overran its {} entries", self.cqs[cq].config.depth),
-            );
-            self.set_state(qpn, QpState::Err);
-            self.raise(self.qps[qpn].owner.context, AsyncEvent::QpFatal, qpn);
+            self.fail_qp_with(qpn, Some(AsyncEvent::QpFatal), cause.clone());
+        }
+    }
+
+    /// For a cause that is none of its requests.
+    pub fn fail_qp_with(&mut self, qpn: u32, event: Option<AsyncEvent>, cause: String) {
+        self.explain(qpn, cause);
+        if self.set_state(qpn, QpState::Err) {
+            event.inspect(|event| self.raise(self.qps[qpn].owner.context, *event, qpn));
             self.flush_after_error(qpn);
         }
     }

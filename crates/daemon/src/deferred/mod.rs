@@ -171,14 +171,27 @@ impl Registry {
             let read = ring.read(head, &mut list);
             let request = read.unwrap_or_default();
             executor.refresh();
+            let remark = ring.remark(head);
+            executor.site = remark.site;
             let next = if state.flushes_sends() {
                 self.flush_oldest(&executor, &request);
                 Next::Continue
             } else if read.is_none() {
                 self.on_fault(&executor, &request, Fault::Local(LocalFault::Corrupt))
+            } else if let Some(left) = remark.wait() {
+                Next::Watch(left)
+            } else if remark.status != Status::Success {
+                self.fail_on_demand(&executor, &request, remark.status);
+                Next::Continue
             } else {
-                self.attempt(&mut executor, &request, &list)
+                self.check_unchanged(&executor, &request, &list, remark);
+                let next = self.attempt(&mut executor, &request, &list);
+                self.report_unmapped(Some((qpn, &request, remark.site)));
+                next
             };
+            if requester.head.load(Relaxed) != head {
+                requester.stalls.end_wait();
+            }
             if !matches!(next, Next::Continue) {
                 return next;
             }

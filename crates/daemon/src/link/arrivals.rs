@@ -113,6 +113,9 @@ impl Registry {
 
     /// `packet` is `None` if its ICRC is wrong, or it is too short to have one.
     fn arrive(&mut self, envelope: &Envelope, grh: Option<Grh>, packet: Option<&[u8]>) {
+        if self.link.bars(envelope) {
+            return self.link.counters.injected_drops += 1;
+        }
         let counters = &mut self.link.counters;
         counters.received += 1;
         let Some(packet) = packet else { return counters.bad_icrc += 1 };
@@ -144,6 +147,9 @@ impl Registry {
         };
         let adapter = envelope.adapter.filter(|adapter| *adapter < self.subnet.adapters.len());
         let adapter = adapter.or_else(|| self.subnet.find(is_it)).ok_or(Silence::NoSuchQp)?;
+        if self.is_cut_off(&envelope.source, adapter) {
+            return Err(Silence::Unreachable);
+        }
         if header.pkey | 0x8000 != DEFAULT_PKEY {
             return Err(Silence::Partition { sent: header.pkey, expected: DEFAULT_PKEY });
         }
@@ -203,6 +209,9 @@ impl Registry {
     ) -> Result<Verdict, Silence> {
         let config = &self.qps.get(qpn).ok_or(Silence::NoSuchQp)?.config;
         let (qp, awaits_first_packet) = (config.qp, config.awaits_first_packet);
+        if self.is_cut_off(&route.0.source, config.adapter.into()) {
+            return Err(Silence::Unreachable);
+        }
         check_origin(&qp, route.0, packet.0)?;
         // Its peer may be on this fabric, whatever address the packet claims.
         let is_peer = |end: &mut Box<ProgramEnd>| {
@@ -247,6 +256,12 @@ impl Registry {
             .get(responder)
             .and_then(|qp| Some(qp.packets.as_ref()?.connection.responder.expected_psn()));
         let has_faults = self.link.faults.is_some();
+        // A reliable requester learns of a missing receive from the answer.
+        match verdict {
+            Verdict::Fault(Fault::ReceiverNotReady(_)) if header.service == Service::Rc => {}
+            Verdict::Fault(fault) => self.note_stall(requester, responder, fault),
+            _ => {}
+        }
         let Some(end) = self.qps.get_mut(requester).and_then(|qp| qp.packets.as_mut()) else {
             return;
         };

@@ -51,6 +51,10 @@ pub struct PacketLink {
     sockets: BTreeMap<IpAddr, Socket>,
     pub capture: Option<Capture>,
     faults: Option<Injector>,
+    /// What the fabric started with, and programs that join must agree to.
+    pub agreed_faults: Option<Faults>,
+    /// Own addresses that are cut off from another host, or from all.
+    pub barred: Vec<(Gid, Option<Gid>)>,
     pub counters: PacketCounters,
     local: Frames,
     remote: Frames,
@@ -70,6 +74,8 @@ impl PacketLink {
             sockets: BTreeMap::new(),
             capture: None,
             faults: None,
+            agreed_faults: None,
+            barred: Vec::new(),
             counters: PacketCounters::default(),
             local: Frames::default(),
             remote: Frames::default(),
@@ -95,7 +101,20 @@ impl PacketLink {
     }
 
     pub fn set_faults(&mut self, faults: Option<Faults>) {
-        self.faults = faults.map(Injector::new);
+        (self.agreed_faults, self.faults) = (faults, faults.map(Injector::new));
+    }
+
+    /// `None` goes back to the agreed ones.
+    pub fn change_faults(&mut self, faults: Option<Faults>) {
+        self.faults = faults.or(self.agreed_faults).map(Injector::new);
+    }
+
+    fn bars(&self, envelope: &Envelope) -> bool {
+        let ends = [envelope.source.ip_gid, envelope.destination.global.map(|route| route.dgid)];
+        let is_between = |(own, host): &(Gid, Option<Gid>)| {
+            ends.contains(&Some(*own)) && (host.is_none() || ends.contains(host))
+        };
+        !envelope.is_local && self.barred.iter().any(is_between)
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
@@ -124,6 +143,9 @@ impl PacketLink {
     }
 
     pub fn send(&mut self, envelope: &Envelope, header: Header, payload: &[u8]) {
+        if self.bars(envelope) {
+            return self.counters.injected_drops += 1;
+        }
         self.counters.sent += 1;
         let frames = if envelope.is_local { &mut self.local } else { &mut self.remote };
         frames.emit(envelope, header, payload);

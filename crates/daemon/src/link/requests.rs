@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use softib_adapter::execute::{Executor, Own};
-use softib_adapter::fabric::{Keys, Report, Request, SendRing, SgeList, Side};
+use softib_adapter::fabric::{Early, Keys, Report, Request, SendRing, SgeList, Side};
 use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
 use softib_shm::atomic::fence;
 use softib_shm::receive_ring::Receive;
@@ -13,7 +13,7 @@ use softib_transport::{
     SendFlags, Sge, Silence, Span, Spans, Status,
 };
 use softib_wire::Psn;
-use softib_wire::packet::Header;
+use softib_wire::packet::{Header, syndrome};
 
 use super::placement::{Stream, Unreachable};
 use super::{Connection, Envelope};
@@ -167,7 +167,7 @@ impl Registry {
     }
 
     /// Gives the requester the next request, if that is one for it.
-    fn admit_request(&self, qp: &QueuePair, requester: &mut Requester) -> bool {
+    fn admit_request(&mut self, qp: &QueuePair, requester: &mut Requester) -> bool {
         let (known, record, index) =
             (&self.qps[qp.number], self.fabric.qp(qp.number), requester.requests());
         let limit = match qp.state() {
@@ -179,9 +179,21 @@ impl Registry {
         let mut list = SgeList::new();
         let is_there = (index as u32) < known.queued(record).min(limit);
         let request = is_there.then(|| self.queued_request(qp.number, index, &mut list)).flatten();
+        let remark = request.map(|_| self.remark(qp.number, index)).unwrap_or_default();
+        if let Some(left) = remark.wait() {
+            self.timers.set(Timer::Sends(qp.number), left);
+            return false;
+        }
+        if let Some(request) = request.filter(|_| remark.digest != 0)
+            && let Some(own) = Own::read(self.fabric, qp.number)
+        {
+            self.check_unchanged(&Executor::new(self.fabric, own), &request, &list, remark);
+        }
         let work = request
             .filter(|request| {
-                !request.opcode.is_local() && request.opcode.is_allowed_on(qp.qp_type)
+                !request.opcode.is_local()
+                    && request.opcode.is_allowed_on(qp.qp_type)
+                    && remark.status == Status::Success
             })
             .and_then(|request| {
                 let length = qp.check_buffers(
@@ -266,7 +278,8 @@ impl Registry {
             // Once the completion is polled, the slot can be written again.
             let token = self.queued_request(qpn, 0, &mut SgeList::new()).unwrap_or_default().wr_id;
             let (tag, immediate) = (self.qps[qpn].config.tag, record.head.load(Relaxed));
-            record.traffic.count(length);
+            record.traffic.count(length, opcode.fetches(), self.qps[qpn].config.qp.mtu());
+            record.stalls.end_wait();
             record.finish_oldest();
             if flags.contains(SendFlags::SIGNALED) {
                 self.complete(
@@ -322,6 +335,19 @@ impl Registry {
         )
     }
 
+    pub(super) fn note_stall(&self, qpn: u32, peer: u32, fault: Fault) {
+        let Some(qp) = self.qps.get(qpn) else { return };
+        let record = &*self.fabric.qp(qpn).requester;
+        let position = record.head.load(Relaxed);
+        // An unreliable request has completed by the time that its packet arrives.
+        let is_reliable = qp.config.qp.qp_type == QpType::Rc;
+        let site = self.remark(qpn, if is_reliable { 0 } else { usize::MAX }).site;
+        record.stalls.note(fault, Early { peer, position, site });
+        if !is_reliable {
+            record.stalls.end_wait();
+        }
+    }
+
     /// False if it answers nothing.
     pub(super) fn take_response(
         &mut self,
@@ -330,6 +356,9 @@ impl Registry {
         packet: (&Header, &[u8]),
     ) -> bool {
         let (stream, now) = (Stream { qpn: qp.number, is_response: true }, self.link.now());
+        if packet.0.syndrome & syndrome::KIND == syndrome::NOT_READY {
+            self.note_stall(qp.number, qp.attributes.dest_qpn, Fault::ReceiverNotReady(0));
+        }
         end.connection.requester.handle(qp, now, packet, |index, offset, bytes| {
             let spans = self.own_spans(qp, index, (offset, bytes.len() as u32));
             match spans

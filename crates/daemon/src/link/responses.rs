@@ -198,8 +198,8 @@ impl Program<'_> {
         receives.end_turn(receive.sequence());
     }
 
-    fn count(&self, bytes: u32) {
-        self.registry.fabric.qp(self.qp.number).served.count(bytes);
+    fn count(&self, bytes: u32, fetches: bool) {
+        self.registry.fabric.qp(self.qp.number).served.count(bytes, fetches, self.qp.mtu());
     }
 }
 
@@ -223,7 +223,7 @@ impl Target for Program<'_> {
                 .map_err(|cause| obstacle(cause, Refusal::TargetMemory))?;
         }
         if header.last {
-            self.count(segment.offset + segment.length);
+            self.count(segment.offset + segment.length, false);
             let receive = self.held.take_if(|_| segment.opcode != Opcode::Write);
             receive.into_iter().for_each(|receive| self.complete(receive, segment, header));
         }
@@ -231,7 +231,7 @@ impl Target for Program<'_> {
     }
 
     fn check_read(&mut self, segment: &Segment) -> Result<(), Obstacle> {
-        self.registry.remote_span(self.qp, segment).map(|_| self.count(segment.length))
+        self.registry.remote_span(self.qp, segment).map(|_| self.count(segment.length, true))
     }
 
     fn update(
@@ -258,7 +258,7 @@ impl Target for Program<'_> {
             });
         lock.store(0, SeqCst);
         original
-            .inspect(|_| self.count(8))
+            .inspect(|_| self.count(8, true))
             .map_err(|error| obstacle(error.into(), Refusal::TargetMemory))
     }
 }

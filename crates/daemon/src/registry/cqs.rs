@@ -7,6 +7,7 @@ use softib_adapter::control::{CqRequest, Failure};
 use softib_adapter::fabric::{
     self, CqConfig, INDEX_BITS, Kind, MemberId, Report, RingPlace, RingView, Side,
 };
+use softib_checker::Site;
 use softib_shm::atomic::Ordering::{Acquire, Relaxed};
 use softib_transport::{AsyncEvent, Subject, limits};
 
@@ -20,6 +21,7 @@ pub struct Cq {
     pub config: CqConfig,
     /// For each side, the rings that the consumer may not be through with, oldest first.
     pub chains: [VecDeque<RingView>; 2],
+    pub site: Site,
 }
 
 fn check_depth(depth: u32) -> Result<(), Failure> {
@@ -90,10 +92,12 @@ impl Registry {
             channel,
             timestamps,
             failed: false,
+            overran: false,
             rings: rings.map(|ring| ring.place),
         };
         self.fabric.cq(handle).reset(handle);
-        self.cqs.insert(handle, owner, Cq { config, chains: rings.map(|ring| [ring].into()) });
+        let (chains, site) = (rings.map(|ring| [ring].into()), self.call_site(member));
+        self.cqs.insert(handle, owner, Cq { config, chains, site });
         self.publish_cq(handle);
         Ok(handle)
     }
@@ -206,15 +210,29 @@ impl Registry {
         let Some(cq) = self.cqs.get(handle).filter(|cq| !cq.config.failed) else { return };
         let free = cq.config.depth.saturating_sub(self.count_completions(handle));
         if free == 0 || self.make_slot(handle, side).is_err() {
-            self.cqs[handle].config.failed = true;
-            self.publish_cq(handle);
-            self.raise(self.cqs[handle].owner.context, AsyncEvent::CqError, handle);
-            return self.timers.set(Timer::Overrun(handle), Duration::ZERO);
+            return self.fail_cq(handle, true);
         }
         for (side, share) in [(side, free), (side.other(), 0)] {
             let head = self.newest_ring(handle, side).ring.head();
             self.fabric.cq(handle).side(side).limit.store(head.wrapping_add(share), Relaxed);
         }
+    }
+
+    /// Its QPs fail next, once the daemon has finished what it is doing with one of them.
+    pub fn fail_cq(&mut self, handle: u32, overran: bool) {
+        let cq = &mut self.cqs[handle];
+        if std::mem::replace(&mut cq.config.failed, true) {
+            return;
+        }
+        cq.config.overran = overran;
+        let context = cq.owner.context;
+        if overran {
+            self.subnet.adapters[self.contexts[context].adapter].counters.cq_overruns += 1;
+            self.report_overrun(handle);
+        }
+        self.publish_cq(handle);
+        self.raise(context, AsyncEvent::CqError, handle);
+        self.timers.set(Timer::Overrun(handle), Duration::ZERO);
     }
 
     pub fn newest_ring(&self, handle: u32, side: Side) -> RingView {

@@ -1,6 +1,8 @@
 //! Open devices, protection domains and event channels.
 
-use softib_adapter::control::{Failure, Reply, decode_async_event, encode_async_event};
+use softib_adapter::control::{
+    Call, Condition, Failure, IdRequest, Reply, decode_async_event, encode_async_event,
+};
 use softib_adapter::fabric::MemberId;
 use softib_transport::{AsyncEvent, Subject, limits};
 
@@ -12,6 +14,8 @@ use crate::allocation::check_limit;
 /// An open device. Its handle also names the channel of its asynchronous events.
 pub struct Context {
     pub adapter: usize,
+    /// Why it is good only for destroying things.
+    pub failure: Option<String>,
 }
 
 impl Registry {
@@ -24,10 +28,43 @@ impl Registry {
             .adapters
             .get(adapter as usize)
             .ok_or(rustix::io::Errno::NODEV)?;
+        if self.subnet.adapters[adapter].condition == Condition::Removed {
+            return Err(Failure::new(libc::ENODEV, "the device has been removed by a fault"));
+        }
         let context = self.new_handle();
         let events = self.channels.create(context)?;
-        self.contexts.insert(context, Owner { member, context }, Context { adapter });
+        self.contexts.insert(
+            context,
+            Owner { member, context },
+            Context { adapter, failure: None },
+        );
         Ok(Answer { reply: Reply::Handle(context), descriptors: vec![events] })
+    }
+
+    /// Refuses a call that needs a device which has failed.
+    pub(super) fn check_device(&self, call: &Call) -> Result<(), Failure> {
+        let of_pd = |pd| self.pds.get(pd).map(|pd| pd.owner.context);
+        let context = match *call {
+            Call::AllocatePd { context } | Call::CreateChannel { context } => Some(context),
+            Call::CreateCq(request) => Some(request.context),
+            Call::Register(registration) | Call::Reregister { registration, .. } => {
+                of_pd(registration.pd)
+            }
+            Call::AllocateWindow { pd, .. } | Call::CreateSrq { pd, .. } => of_pd(pd),
+            Call::CreateQp(request) | Call::Id { request: IdRequest::CreateQp(request), .. } => {
+                of_pd(request.pd)
+            }
+            Call::ResizeCq { cq, .. } => self.cqs.get(cq).map(|cq| cq.owner.context),
+            Call::ArmSrq { srq, .. } => self.srqs.get(srq).map(|srq| srq.owner.context),
+            Call::ModifyQp { qpn, .. }
+            | Call::QueryQp { qpn }
+            | Call::AttachMulticast { qpn, .. } => self.qps.get(qpn).map(|qp| qp.owner.context),
+            _ => None,
+        };
+        match context.and_then(|context| self.contexts.get(context)?.failure.as_ref()) {
+            Some(cause) => Err(Failure::new(libc::EIO, format!("the device has failed: {cause}"))),
+            None => Ok(()),
+        }
     }
 
     /// Destroys whatever is left. Gives the ranges that its regions had set aside.
@@ -85,6 +122,20 @@ impl Registry {
     }
 
     pub fn raise(&mut self, context: u32, event: AsyncEvent, handle: u32) {
+        let (member, qpn) = (
+            self.contexts.get(context).map(|context| context.owner.member),
+            (event.subject() == Subject::Qp).then_some(handle),
+        );
+        self.recorder.note("adapter", (member, qpn), || {
+            (
+                event.name().into(),
+                match event.subject() {
+                    Subject::Cq => format!("CQ {handle:#x}"),
+                    Subject::Srq => format!("SRQ {handle:#x}"),
+                    Subject::Qp | Subject::Device => String::new(),
+                },
+            )
+        });
         self.channels.send(context, encode_async_event(event, handle));
     }
 

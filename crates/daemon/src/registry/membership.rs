@@ -52,12 +52,17 @@ impl Registry {
             node,
             adapters,
             runs: hello.runs,
+            journals: hello.journals.into(),
+            qps_created: 0,
             by_pid: config.memory_by_pid(),
             by_descriptor,
             displaced: Displaced::default(),
             aliases: Aliases::default(),
         };
+        self.recorder.welcome(id, member.pid(), &member.program);
+        self.checked.extend(member.journals.borrow().checks().then_some(id));
         self.members.insert(id, member);
+        self.plan_faults_of(id, hello.faults);
         Ok((
             id,
             Answer {
@@ -78,6 +83,10 @@ impl Registry {
         }
         self.remove_ids_of(id);
         fabric::publish::<MemberConfig, 7>(&self.fabric.member(id).config, None);
+        self.forget_faults_of(id);
+        self.report_unmapped(None);
+        self.checked.remove(&id);
+        self.recorder.take_leave(id, self.fabric.trace);
         self.members.remove(&id);
         self.plan_closing_sockets();
         self.member_indices.give_back(id.index(), id.0 >> MEMBER_INDEX_BITS);

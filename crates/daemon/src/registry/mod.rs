@@ -13,6 +13,7 @@ mod table;
 mod trim;
 mod windows;
 
+use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -36,8 +37,11 @@ use crate::link::PacketLink;
 use crate::management::Managers;
 use crate::members::Member;
 use crate::nodes::Subnet;
+use crate::provoked::Provoked;
+use crate::recorder::Recorder;
 use crate::sdp::Sdp;
 use crate::timers::{Timer, Timers};
+pub use table::Owner;
 use table::Table;
 
 const BACKLOG_PERIOD: Duration = Duration::from_millis(50);
@@ -66,6 +70,10 @@ pub struct Registry {
     pub cm: Cm,
     pub sdp: Sdp,
     pub kept_up: bool,
+    pub recorder: Recorder,
+    pub provoked: Provoked,
+    /// The members that run under `--check`.
+    pub checked: BTreeSet<MemberId>,
     /// The nodes of programs that use SDP, which are no members.
     pub socket_users: Vec<String>,
     pub members: FxHashMap<MemberId, Member>,
@@ -107,7 +115,7 @@ impl Registry {
                 "cannot make its shared memory (is `ulimit -f` below 16 GiB?): {error}"
             ))
         })?;
-        let fabric = Fabric::map(&file)?;
+        let (fabric, recorder) = (Fabric::map(&file)?, Recorder::default());
         Ok(Self {
             fabric,
             home: home.to_owned(),
@@ -118,7 +126,10 @@ impl Registry {
             subnet: Subnet::default(),
             managers: Managers::default(),
             link: PacketLink::new(epoll),
-            cm: Cm::new()?,
+            cm: Cm::new(recorder.clone())?,
+            recorder,
+            provoked: Provoked::default(),
+            checked: BTreeSet::new(),
             sdp: Sdp::new()?,
             kept_up: false,
             socket_users: Vec::new(),
@@ -170,8 +181,18 @@ impl Registry {
 
     pub fn answer(&mut self, member: MemberId, call: Call) -> Result<Answer, Failure> {
         let done = |()| Reply::Done;
+        self.check_device(&call)?;
         let reply = match call {
             Call::Ping => Reply::Done,
+            Call::Consult(occasion) => self.consult(member, occasion)?,
+            Call::Unfired => Reply::Texts(self.unfired_faults(member)),
+            Call::Conditions => {
+                let adapters = self.members[&member].adapters.iter();
+                Reply::Conditions(
+                    adapters.map(|adapter| self.subnet.adapters[*adapter].condition).collect(),
+                )
+            }
+            Call::WriteCounters => self.write_counters(member).map(done)?,
             Call::MemoryOf(peer) => return self.memory_of(peer),
             Call::OpenDevice { adapter } => return self.open_device(member, adapter),
             Call::CreateChannel { context } => return self.create_channel(member, context),
@@ -245,6 +266,9 @@ impl Registry {
             | Call::Down
             | Call::Check(_)
             | Call::Traffic { .. }
+            | Call::Conclude(_)
+            | Call::Provoke { .. }
+            | Call::Trace { .. }
             | Call::AttachSdp { .. }
             | Call::Sdp(_)
             | Call::QuerySdp(_)
@@ -283,12 +307,15 @@ impl Registry {
                 Timer::Packets => {}
                 Timer::Share(host) => self.lapse_share(host),
                 Timer::Sockets => self.close_idle_sockets(),
+                Timer::Fault(id) => self.fault_timeout(id),
+                Timer::Doom(handle) => self.announce_doom(handle),
                 Timer::Reclaim => self.reclaim(),
                 Timer::SdpSweep => self.sweep_sdp(),
                 Timer::Trim => self.trim(),
             }
         }
         self.carry_packets();
+        self.report_unmapped(None);
         self.plan_trim();
         if self.channels.has_backlog() {
             self.timers.set(Timer::Backlog, BACKLOG_PERIOD);

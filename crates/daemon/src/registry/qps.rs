@@ -15,6 +15,7 @@ use softib_wire::{Psn, QPN_MASK};
 
 use super::srqs::check_queue_size;
 use super::{Part, Registry, Retired};
+use crate::checking::History;
 use crate::deferred::{Drain, Progress};
 use crate::link::ProgramEnd;
 use crate::timers::Timer;
@@ -35,6 +36,9 @@ pub struct Qp {
     pub peer_name: Option<String>,
     /// From RTR on, if packets may come for it.
     pub packets: Option<Box<ProgramEnd>>,
+    /// Among the QPs that its process has created, from 1.
+    pub ordinal: u64,
+    pub history: History,
 }
 
 impl Qp {
@@ -109,7 +113,9 @@ impl Registry {
         let (place, receives, receive_pd) =
             receives.inspect_err(|_| self.retire(Retired::Qp { index, incarnation }))?;
 
-        let port = self.subnet.adapters[self.contexts[owner.context].adapter].info.port;
+        let adapter = self.contexts[owner.context].adapter;
+        let port = self.subnet.port(adapter);
+        self.members.entry(member).and_modify(|member| member.qps_created += 1);
         let config = QpConfig {
             qp: QueuePair {
                 number,
@@ -121,6 +127,7 @@ impl Registry {
             },
             tag: QpTag::new(number, incarnation),
             owner: member,
+            adapter: adapter as u16,
             send_cq,
             receive_cq,
             sends,
@@ -142,6 +149,8 @@ impl Registry {
             drain: None,
             peer_name: None,
             packets: None,
+            ordinal: self.members[&member].qps_created,
+            history: History::default(),
         };
         self.qps.insert(number, owner, qp);
         self.qp_numbers.insert(index, number);
@@ -177,6 +186,20 @@ impl Registry {
         }
         let (config, record) = (self.qps[qpn].config, self.fabric.qp(qpn));
         let attributes = config.qp.modified(change)?;
+        if attributes.state != config.qp.state() {
+            let change = || {
+                (
+                    format!("{} to {}", config.qp.state(), attributes.state),
+                    match attributes.state {
+                        QpState::Rtr if config.qp.qp_type != QpType::Ud => {
+                            format!("peer QP {:#x}", attributes.dest_qpn)
+                        }
+                        _ => String::new(),
+                    },
+                )
+            };
+            self.recorder.note("adapter", (Some(member), Some(qpn)), change);
+        }
         match attributes.state {
             QpState::Reset => self.reset_qp(qpn),
             QpState::Err => self.enter_error(qpn),
@@ -202,6 +225,12 @@ impl Registry {
                     qp.drain = (state == QpState::Sqd)
                         .then(|| Drain { until: record.requester.tail.load(Relaxed), notify });
                 }
+                if matches!(
+                    (config.qp.state(), state),
+                    (QpState::Init, QpState::Rtr) | (QpState::Rtr, QpState::Rts)
+                ) {
+                    self.check_connection(qpn);
+                }
                 self.choose_link(qpn, change.mask.contains(AttributeMask::SQ_PSN));
                 self.publish_qp(qpn);
                 if !attributes.access.contains(config.qp.attributes.access) {
@@ -215,6 +244,11 @@ impl Registry {
 
     /// Discards all requests without completions, and starts the QP's next incarnation.
     fn reset_qp(&mut self, qpn: u32) {
+        self.report_stalls(qpn);
+        if let Some(peer) = self.partner(qpn) {
+            self.qps[peer].history.peer_has_left = true;
+        }
+        self.qps[qpn].history.peer_has_left = false;
         self.stop_sending_packets(qpn);
         let qp = &mut self.qps[qpn];
         (qp.packets, qp.config.by_packets) = (None, false);
@@ -270,6 +304,10 @@ impl Registry {
         self.publish_qp(qpn);
         self.qp_numbers.remove(&index_of(qpn));
         self.count_users(&qp.config, -1);
+        crate::counters::add_qp(
+            &mut self.subnet.adapters[usize::from(qp.config.adapter)].counters,
+            self.fabric.qp(qpn),
+        );
         if qp.users > 0 {
             self.leave_all_groups(qpn);
         }

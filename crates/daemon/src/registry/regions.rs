@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use softib_adapter::control::{Failure, Move, Registration};
 use softib_adapter::fabric::{DISPLACED, KeyEntry, MOVES_AT_ONCE, MemberId};
+use softib_checker::Site;
 use softib_transport::{Region, RegionKind, limits};
 
 use super::Registry;
@@ -18,6 +19,14 @@ pub struct MemoryRegion {
     origin: u64,
     /// Names the record with its list of CQs: its own, unless it overlaps another region.
     pub(super) list: u32,
+    pub site: Site,
+}
+
+impl MemoryRegion {
+    /// Its key, if it has this address.
+    pub fn key_for(&self, address: u64) -> Option<u32> {
+        (address.wrapping_sub(self.region.address) < self.region.length).then_some(self.region.key)
+    }
 }
 
 fn region_for(key: u32, registration: Registration) -> Result<Region, Failure> {
@@ -109,7 +118,7 @@ impl Registry {
         self.regions.insert(
             region.key >> 8,
             owner,
-            MemoryRegion { region, origin: region.address, list },
+            MemoryRegion { region, origin: region.address, list, site: self.call_site(member) },
         );
         self.publish_region(region.key >> 8, false);
         Ok(region.key)
@@ -216,6 +225,7 @@ impl Registry {
     }
 
     pub(super) fn thaw(&mut self, id: MemberId, moves: Vec<Move>) {
+        let site = self.call_site(id);
         let Some(Member { displaced, .. }) = self.members.get_mut(&id) else { return };
         displaced.reported.extend(&moves);
         if moves.len() == MOVES_AT_ONCE {
@@ -231,7 +241,7 @@ impl Registry {
                 .filter(|region| region.key == key);
             let Some((region, member)) = region.zip(self.members.get_mut(&id)) else { continue };
             let extent = (region.address, region.length);
-            member.displaced.apply(extent, &moves);
+            member.displaced.apply(extent, &moves, site);
             if let Some(real) = member.displaced.unmoved(extent) {
                 member.displaced.remove(extent);
                 self.change_region(key >> 8, |_, known| known.region.address = real);

@@ -46,7 +46,7 @@ impl Registry {
             let capture = self.link.capture.as_ref().map(|capture| shown(&capture.path));
             agree("--link", wanted.link, Some(self.subnet.link))?;
             agree("--capture", wanted.capture.as_deref().map(shown), capture)?;
-            return agree("--faults", wanted.faults, self.link.faults());
+            return agree("--faults", wanted.faults, self.link.agreed_faults);
         }
         let link = wanted.link.unwrap_or_default();
         self.link.capture =
@@ -58,6 +58,7 @@ impl Registry {
                 .collect::<Vec<_>>()
                 .into_iter()
                 .for_each(|address| self.link.close(address));
+            self.forget_faults(None);
             self.subnet.set_link(link);
             self.managers = Managers::default();
         }

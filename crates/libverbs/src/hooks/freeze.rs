@@ -161,5 +161,6 @@ impl Drop for Freeze {
 
 /// `None` if the daemon is gone, and all keys with it.
 fn ask(call: &Call) -> Option<Reply> {
-    crate::verbs::attached_session()?.call(call).ok()
+    let session = crate::verbs::attached_session()?;
+    crate::scrutiny::from_here(|| session.call(call).ok())
 }

@@ -16,6 +16,8 @@ const FLAGS: usize = 7;
 const SMALL: usize = 4096;
 
 static IN_USE: AtomicBool = AtomicBool::new(false);
+/// Whether the allocator, whichever it is, has a `malloc_usable_size` of its own.
+static HAS_SIZES: AtomicBool = AtomicBool::new(false);
 
 unsafe extern "C" {
     safe static __curbrk: AtomicUsize;
@@ -36,6 +38,7 @@ pub fn detect() {
         return;
     };
     let libc = library_of(libc::gnu_get_libc_version as _);
+    HAS_SIZES.store(library_of(usable_size as _) == library_of(free as _), Relaxed);
     if [malloc as _, usable_size as _, free as _].map(library_of) == [libc; 3] {
         // SAFETY: the block is used with its own allocator, and freed once.
         unsafe {
@@ -45,6 +48,16 @@ pub fn detect() {
             free(block);
         }
     }
+}
+
+/// 1 if the allocator does not tell.
+///
+/// # Safety
+/// `block` is allocated.
+pub unsafe fn usable_size(block: *mut c_void) -> usize {
+    let usable_size = next!(malloc_usable_size as unsafe extern "C" fn(*mut c_void) -> usize);
+    // SAFETY: the caller's promise, and the function is of the block's allocator.
+    usable_size.filter(|_| HAS_SIZES.load(Relaxed)).map_or(1, |size| unsafe { size(block) })
 }
 
 fn library_of(address: *const c_void) -> Option<*mut c_void> {

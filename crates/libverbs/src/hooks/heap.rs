@@ -14,7 +14,7 @@ use super::freeze::Freeze;
 use super::glibc::{self, Chunk};
 use super::pages::{self, Pages};
 use super::watch;
-use crate::errno;
+use crate::{errno, scrutiny};
 
 type Free = unsafe extern "C" fn(*mut c_void);
 type Realloc = unsafe extern "C" fn(*mut c_void, usize) -> *mut c_void;
@@ -37,11 +37,24 @@ pub unsafe extern "C" fn free(block: *mut c_void) {
 unsafe fn free_watched(block: *mut c_void, next: Free) {
     // SAFETY: the caller's promise.
     let free = || unsafe { next(block) };
+    // SAFETY: the caller's promise.
+    unsafe { check_block(block, "freed") };
     if block.is_null() || !glibc::is_in_use() {
         return free();
     }
     // SAFETY: the caller's promise.
     unsafe { releasing(Chunk::of(block), free) }
+}
+
+/// # Safety
+/// `block` is null or allocated.
+#[inline(always)]
+unsafe fn check_block(block: *mut c_void, what: &str) {
+    if scrutiny::is_checking() && !block.is_null() {
+        // SAFETY: the caller's promise.
+        let size = unsafe { glibc::usable_size(block) };
+        super::check_release(block.addr()..block.addr() + size, what);
+    }
 }
 
 /// # Safety
@@ -123,6 +136,10 @@ pub unsafe extern "C" fn realloc(block: *mut c_void, size: usize) -> *mut c_void
     };
     // SAFETY: the caller's promise.
     let realloc = || unsafe { next(block, size) };
+    if watch::is_active() {
+        // SAFETY: the caller's promise.
+        unsafe { check_block(block, "reallocated") };
+    }
     if !watch::is_active() || block.is_null() || !glibc::is_in_use() {
         return realloc();
     }

@@ -25,6 +25,7 @@ pub unsafe extern "C" fn munmap(address: *mut c_void, length: usize) -> c_int {
     if !watch::is_active() {
         return unmap();
     }
+    watch::check_release(pages::named(address, length), "unmapped");
     // SAFETY: the call discards these pages.
     unsafe { freeze::discarding(&pages::named(address, length), unmap, |result| *result == 0) }
 }
@@ -53,6 +54,7 @@ macro_rules! map_hooks {
             if placement != libc::MAP_FIXED || !watch::is_active() {
                 return map();
             }
+            watch::check_release(pages::named(address, length), "mapped over");
             // SAFETY: the new mapping replaces these pages.
             unsafe { freeze::discarding(&pages::named(address, length), map, |to| *to != MAP_FAILED) }
         }
@@ -94,6 +96,7 @@ pub unsafe extern "C" fn mremap(
         // The kernel refuses this.
         return remap();
     }
+    watch::check_release(cut_off.clone(), "unmapped");
     let Some(mut freeze) = Freeze::begin(&[&old, &replaced]) else { return remap() };
     // SAFETY: the call discards both ranges.
     unsafe {

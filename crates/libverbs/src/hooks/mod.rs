@@ -20,4 +20,4 @@ mod shared_segments;
 mod watch;
 
 pub use pages::own_maps;
-pub use watch::{after_fork_in_child, deregistered, registered};
+pub use watch::{after_fork_in_child, check_release, deregistered, registered};

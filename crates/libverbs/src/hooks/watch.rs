@@ -52,6 +52,16 @@ pub fn deregistered(address: u64, length: u64, unused: &[(u64, u64)]) {
     ACTIVE.store(!places.registered.is_empty(), Relaxed);
 }
 
+/// Shows the checker memory that the program is about to give up.
+pub fn check_release(bytes: std::ops::Range<usize>, what: &str) {
+    if crate::scrutiny::is_checking()
+        && Watch::over(&bytes).is_some()
+        && let Some(_inside) = Inside::enter()
+    {
+        errno::preserved(|| crate::scrutiny::releasing(bytes, what));
+    }
+}
+
 pub fn after_fork_in_child() {
     ACTIVE.store(false, Relaxed);
     WATCH.store(ptr::null_mut(), Release);

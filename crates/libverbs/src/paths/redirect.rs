@@ -61,7 +61,11 @@ impl Redirection<'_> {
         if !is_ours(path.to_bytes()) {
             return None;
         }
-        Some(Self { root: errno::preserved(crate::verbs::sysfs_root)?, path })
+        let root = errno::preserved(crate::verbs::sysfs_root)?;
+        if path.to_bytes().windows(b"counters".len()).any(|part| part == b"counters") {
+            errno::preserved(crate::verbs::write_counters);
+        }
+        Some(Self { root, path })
     }
 
     /// Calls `call` with the path inside the tree.

@@ -106,14 +106,16 @@ impl Id {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_bind_addr(id: *mut rdma_cm_id, address: *const sockaddr) -> c_int {
-    // SAFETY: the caller passes an address.
-    zero_on_success(|| Id::live(id)?.bind(unsafe { Address::read(address) }?))
+    zero_on_success(verb!(rdma_bind_addr), || {
+        // SAFETY: the caller passes an address.
+        Id::live(id)?.bind(unsafe { Address::read(address) }?)
+    })
 }
 
 /// Requests beyond the backlog wait their turn. Linux drops them, to be sent again 4 s later.
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_listen(id: *mut rdma_cm_id, _backlog: c_int) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_listen), || {
         let id = Id::live(id)?;
         let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
         let interfaces =
@@ -130,7 +132,7 @@ pub unsafe extern "C" fn rdma_resolve_addr(
     destination: *const sockaddr,
     _timeout_ms: c_int,
 ) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_resolve_addr), || {
         // SAFETY: the caller passes addresses.
         let (source, destination) =
             unsafe { (Address::read_optional(source)?, Address::read(destination)?) };
@@ -140,7 +142,7 @@ pub unsafe extern "C" fn rdma_resolve_addr(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_resolve_route(id: *mut rdma_cm_id, _timeout_ms: c_int) -> c_int {
-    zero_on_success(|| Id::live(id)?.resolve_route())
+    zero_on_success(verb!(rdma_resolve_route), || Id::live(id)?.resolve_route())
 }
 
 #[unsafe(no_mangle)]

@@ -179,7 +179,7 @@ pub unsafe extern "C" fn rdma_getaddrinfo(
     hints: *const rdma_addrinfo,
     out: *mut *mut rdma_addrinfo,
 ) -> c_int {
-    crate::verbs::minus_one_on_failure(|| {
+    crate::verbs::minus_one_on_failure(verb!(rdma_getaddrinfo), || {
         require(!(node.is_null() && service.is_null() && hints.is_null()), "nothing is asked")?;
         // SAFETY: the caller passes valid arguments, of which the first three may be null.
         let (out, resolved) =
@@ -217,7 +217,7 @@ pub unsafe extern "C" fn rdma_resolve_addrinfo(
     service: *const c_char,
     hints: *const rdma_addrinfo,
 ) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_resolve_addrinfo), || {
         require(!(node.is_null() && service.is_null() && hints.is_null()), "nothing is asked")?;
         // SAFETY: the caller passes valid hints, or none.
         let (id, hints) = (Id::live(id)?, unsafe { Info::hinted(hints) }?);
@@ -241,11 +241,13 @@ pub unsafe extern "C" fn rdma_query_addrinfo(
     id: *mut rdma_cm_id,
     out: *mut *mut rdma_addrinfo,
 ) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_query_addrinfo), || {
         // SAFETY: the caller passes room for the result.
         let (id, out) = (Id::live(id)?, unsafe { argument(out) }?);
         let resolved = id.private().resolved.clone();
-        *out = resolved.ok_or(rustix::io::Errno::NOENT)?.to_c()?;
+        *out = resolved
+            .ok_or_else(|| Failure::new(libc::ENOENT, "the id has resolved no address"))?
+            .to_c()?;
         Ok(())
     })
 }

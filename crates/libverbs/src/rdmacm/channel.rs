@@ -17,6 +17,7 @@ pub struct Channel {
     public: rdma_event_channel,
     pub attachment: &'static Attachment,
     pub handle: u32,
+    pub site: softib_checker::Site,
     _events: OwnedFd,
     /// Once the daemon is gone: the ids that have yet to hear of it.
     unaware: Mutex<Option<Vec<IdHandle>>>,
@@ -35,6 +36,7 @@ impl Channel {
             public,
             attachment,
             handle,
+            site: crate::scrutiny::site(),
             _events: events,
             unaware: Mutex::default(),
         });
@@ -90,7 +92,7 @@ impl Channel {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel {
-    null_on_failure(|| Ok(Channel::create()?.pointer()))
+    null_on_failure(verb!(rdma_create_event_channel), || Ok(Channel::create()?.pointer()))
 }
 
 #[unsafe(no_mangle)]

@@ -3,8 +3,8 @@
 use std::ffi::{c_int, c_void};
 
 use softib_abi::*;
-use softib_adapter::control::{Failure, IdRequest, Offer, Reply};
-use softib_transport::{QpState, QpType, limits};
+use softib_adapter::control::{Failure, IdRequest, Limit, Offer, Reply};
+use softib_transport::{QpState, QpType};
 use softib_wire::cm::reason;
 
 use super::id::Id;
@@ -44,19 +44,29 @@ impl Id {
             rnr_retry_count: DEFAULT_RETRIES,
             ..rdma_conn_param::default()
         });
-        let depth = |wanted, most: u8| match wanted {
-            RDMA_MAX_RESP_RES => Ok(most.min(limits::OUTSTANDING_READS)),
-            _ if wanted <= limits::OUTSTANDING_READS || self.qp_type != QpType::Rc => Ok(wanted),
-            _ => Err(Failure::invalid(format!(
-                "{wanted} outstanding READs exceed {}",
-                limits::OUTSTANDING_READS
-            ))),
+        let limits = &self.attachment.limits;
+        let depth = |name, wanted, most: u8, limit| match (wanted, limits.get(limit) as u8) {
+            (RDMA_MAX_RESP_RES, limit) => Ok(most.min(limit)),
+            (_, limit) if wanted <= limit || self.qp_type != QpType::Rc => Ok(wanted),
+            (_, limit) => {
+                Err(Failure::invalid(format!("{name}: {wanted} outstanding READs exceed {limit}")))
+            }
         };
         let ece = self.private().local_ece;
         Ok(Offer {
             qpn: qp.map_or(param.qp_num, |qp| qp.qp_num),
-            responder_resources: depth(param.responder_resources, most[0])?,
-            initiator_depth: depth(param.initiator_depth, most[1])?,
+            responder_resources: depth(
+                "responder_resources",
+                param.responder_resources,
+                most[0],
+                Limit::ServedReads,
+            )?,
+            initiator_depth: depth(
+                "initiator_depth",
+                param.initiator_depth,
+                most[1],
+                Limit::OwnReads,
+            )?,
             flow_control: param.flow_control != 0,
             retry_count: param.retry_count,
             rnr_retry: param.rnr_retry_count,
@@ -71,7 +81,7 @@ impl Id {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_connect(id: *mut rdma_cm_id, param: *const rdma_conn_param) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_connect), || {
         let id = Id::live(id)?;
         // SAFETY: the caller passes valid parameters, or none.
         let sent = unsafe { id.offer(param, [u8::MAX; 2]) }.and_then(|mut offer| {
@@ -85,7 +95,7 @@ pub unsafe extern "C" fn rdma_connect(id: *mut rdma_cm_id, param: *const rdma_co
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_accept(id: *mut rdma_cm_id, param: *const rdma_conn_param) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_accept), || {
         let id = Id::live(id)?;
         let requested = id.private().requested;
         // SAFETY: the caller passes valid parameters, or none.
@@ -101,7 +111,9 @@ pub unsafe extern "C" fn rdma_accept(id: *mut rdma_cm_id, param: *const rdma_con
 unsafe fn reject(id: *mut rdma_cm_id, reason: u16, data: *const c_void, length: u8) -> c_int {
     // SAFETY: the caller's promise.
     let private_data = unsafe { private_data(data, length) };
-    zero_on_success(|| Id::live(id)?.call(IdRequest::Reject { reason, private_data }).map(drop))
+    zero_on_success(verb!(rdma_reject), || {
+        Id::live(id)?.call(IdRequest::Reject { reason, private_data }).map(drop)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -126,7 +138,7 @@ pub unsafe extern "C" fn rdma_reject_ece(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_establish(id: *mut rdma_cm_id) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_establish), || {
         let id = Id::live(id)?;
         require(id.public().qp.is_null(), "an id that has a QP establishes by itself")?;
         id.call(IdRequest::Establish { qp: None }).map(drop)
@@ -135,7 +147,7 @@ pub extern "C" fn rdma_establish(id: *mut rdma_cm_id) -> c_int {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_notify(id: *mut rdma_cm_id, event: u32) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_notify), || {
         require(event == IBV_EVENT_COMM_EST, "only IBV_EVENT_COMM_EST concerns the CM")?;
         Id::live(id)?.call(IdRequest::NotifyEstablished).map(drop)
     })
@@ -143,9 +155,12 @@ pub extern "C" fn rdma_notify(id: *mut rdma_cm_id, event: u32) -> c_int {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_disconnect(id: *mut rdma_cm_id) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_disconnect), || {
         let id = Id::live(id)?;
-        id.qp().inspect(|qp| qp.queues.expect_disconnect());
+        if let Some(qp) = id.qp() {
+            crate::scrutiny::abandoning(&qp.queues, "its connection was closed");
+            qp.queues.expect_disconnect();
+        }
         id.call_with_qp(|qp| IdRequest::Disconnect { qp })?;
         id.complete()
     })
@@ -157,10 +172,11 @@ pub unsafe extern "C" fn rdma_init_qp_attr(
     attributes: *mut ibv_qp_attr,
     mask: *mut c_int,
 ) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_init_qp_attr), || {
         // SAFETY: the caller passes room for both.
         let (attributes, mask) = unsafe { (argument(attributes)?, argument(mask)?) };
-        let state = QpState::from_code(attributes.qp_state).ok_or(rustix::io::Errno::INVAL)?;
+        let state = QpState::from_code(attributes.qp_state)
+            .ok_or_else(|| Failure::invalid("qp_state is not a state"))?;
         match Id::live(id)?.call(IdRequest::Transition(state))? {
             Reply::Transition(change) => {
                 *attributes = attributes_to_c(&change.attributes, false, ibv_qp_cap::default());

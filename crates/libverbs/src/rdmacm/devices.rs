@@ -39,10 +39,10 @@ pub fn open(attachment: &Attachment, index: u32) -> Result<Opened, Failure> {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_get_devices(count: *mut c_int) -> *mut *mut ibv_context {
     let mut found = 0;
-    let list = null_on_failure(|| {
+    let list = null_on_failure(verb!(rdma_get_devices), || {
         let attachment = Attachment::get()?;
         let contexts =
-            (0..attachment.devices.len() as u32).map(|index| Ok(open(attachment, index)?.context));
+            attachment.present_devices().map(|device| Ok(open(attachment, device.index)?.context));
         let contexts: Vec<_> = contexts.collect::<Result<_, Failure>>()?;
         found = contexts.len();
         Ok(c_heap::terminated(contexts)?)

@@ -56,7 +56,7 @@ pub unsafe extern "C" fn rdma_create_ep(
     pd: *mut ibv_pd,
     init: *mut ibv_qp_init_attr,
 ) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_create_ep), || {
         // SAFETY: the caller passes valid arguments, of which the attributes may be null.
         let (out, info, mut init) =
             unsafe { (argument(out)?, Info::read(argument(info)?)?, init.as_mut()) };
@@ -79,7 +79,7 @@ pub unsafe extern "C" fn rdma_get_request(
     listener: *mut rdma_cm_id,
     out: *mut *mut rdma_cm_id,
 ) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_get_request), || {
         // SAFETY: the caller passes room for the result.
         let (listener, out) = (Id::live(listener)?, unsafe { argument(out) }?);
         require(listener.is_synchronous(), "the listener has an event channel")?;

@@ -226,7 +226,7 @@ pub unsafe extern "C" fn rdma_get_cm_event(
     channel: *mut rdma_event_channel,
     out: *mut *mut rdma_cm_event,
 ) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_get_cm_event), || {
         // SAFETY: the caller passes room for the result.
         let out = unsafe { argument(out) }?;
         *out = next_event(channel)?;
@@ -236,7 +236,7 @@ pub unsafe extern "C" fn rdma_get_cm_event(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_ack_cm_event), || {
         require(!event.is_null(), "the event is null")?;
         // SAFETY: it came from `next_event`, and this is its last use.
         drop(unsafe { Box::from_raw(event.cast::<Event>()) });
@@ -251,7 +251,7 @@ pub extern "C" fn rdma_write_cm_event(
     status: c_int,
     argument: u64,
 ) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_write_cm_event), || {
         let kind =
             [NoticeKind::User, NoticeKind::Internal].into_iter().find(|kind| *kind as u32 == event);
         let kind =

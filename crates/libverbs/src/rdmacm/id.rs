@@ -29,6 +29,7 @@ pub struct Id {
     pub space: PortSpace,
     pub qp_type: QpType,
     pub unacknowledged: Unacknowledged,
+    pub site: softib_checker::Site,
     private: Mutex<Private>,
 }
 
@@ -120,6 +121,7 @@ impl Id {
             space,
             qp_type,
             unacknowledged: Unacknowledged::default(),
+            site: crate::scrutiny::site(),
             private: Mutex::new(Private { channel: channel.handle, ..Private::default() }),
         });
         let mut tables = lock(&channel.attachment.cm.tables);
@@ -219,7 +221,7 @@ impl Id {
             discard(self.attachment, self.handle);
         }
         self.acknowledge_own_event();
-        self.unacknowledged.wait();
+        self.unacknowledged.wait(format_args!("destroying an rdma_cm id"));
         // Until now a thread that held an event could still free the id's QP.
         lock(&self.attachment.cm.tables).ids.remove(&self.pointer().addr());
         let own_channel = self.private().own_channel.take();
@@ -244,7 +246,7 @@ pub unsafe extern "C" fn rdma_create_id(
     context: *mut c_void,
     space: u32,
 ) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_create_id), || {
         // SAFETY: the caller passes room for the result.
         let out = unsafe { argument(out) }?;
         *out = Id::create(channel, context, space, None)?.pointer();
@@ -254,16 +256,16 @@ pub unsafe extern "C" fn rdma_create_id(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_destroy_id(id: *mut rdma_cm_id) -> c_int {
-    zero_on_success(|| Id::live(id).map(|id| id.destroy()))
+    zero_on_success(verb!(rdma_destroy_id), || Id::live(id).map(|id| id.destroy()))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_migrate_id(id: *mut rdma_cm_id, channel: *mut rdma_event_channel) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_migrate_id), || {
         let id = Id::live(id)?;
         id.acknowledge_own_event();
         // First, so that the events waited for are those of the old channel alone.
-        id.unacknowledged.wait();
+        id.unacknowledged.wait(format_args!("migrating an rdma_cm id"));
         id.migrate(channel)
     })
 }

@@ -23,6 +23,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustc_hash::FxHashMap;
 use softib_adapter::control::{Failure, IdHandle};
+use softib_checker::Site;
 
 use crate::verbs::attachment::Attachment;
 use crate::verbs::minus_one_on_failure;
@@ -47,6 +48,23 @@ struct Tables {
     last_number: u32,
 }
 
+impl Cm {
+    /// The addresses of the contexts and PDs that are librdmacm's own, not the program's.
+    pub fn own_objects(&self) -> Vec<usize> {
+        lock(&self.devices)
+            .values()
+            .flat_map(|opened| [opened.context.addr(), opened.pd.addr()])
+            .collect()
+    }
+
+    /// The kind of each id and channel that the program has, and where it was created.
+    pub fn open_objects(&self) -> Vec<(&'static str, Site)> {
+        let tables = lock(&self.tables);
+        let channels = tables.channels.values().map(|channel| ("event channel", channel.site));
+        channels.chain(tables.ids.values().map(|id| ("rdma_cm id", id.site))).collect()
+    }
+}
+
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -60,8 +78,11 @@ fn explain(attachment: &Attachment, cause: &str) {
 }
 
 /// Nearly every function returns 0, or -1 and sets `errno`.
-fn zero_on_success(call: impl FnOnce() -> Result<(), Failure>) -> c_int {
-    minus_one_on_failure(|| call().map(|()| 0))
+fn zero_on_success(
+    verb: softib_checker::Verb,
+    call: impl FnOnce() -> Result<(), Failure>,
+) -> c_int {
+    minus_one_on_failure(verb, || call().map(|()| 0))
 }
 
 /// The error of one of our own exports that has set `errno`.

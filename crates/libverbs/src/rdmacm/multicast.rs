@@ -76,8 +76,10 @@ pub unsafe extern "C" fn rdma_join_multicast(
     address: *const sockaddr,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the caller passes an address.
-    zero_on_success(|| Id::live(id)?.join(unsafe { Address::read(address) }?, context, false))
+    zero_on_success(verb!(rdma_join_multicast), || {
+        // SAFETY: the caller passes an address.
+        Id::live(id)?.join(unsafe { Address::read(address) }?, context, false)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -86,7 +88,7 @@ pub unsafe extern "C" fn rdma_join_multicast_ex(
     attributes: *mut rdma_cm_join_mc_attr_ex,
     context: *mut c_void,
 ) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_join_multicast), || {
         // SAFETY: the caller passes valid attributes.
         let rdma_cm_join_mc_attr_ex { comp_mask, join_flags, addr } =
             *unsafe { argument(attributes) }?;
@@ -107,12 +109,14 @@ pub unsafe extern "C" fn rdma_leave_multicast(
     id: *mut rdma_cm_id,
     address: *const sockaddr,
 ) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_leave_multicast), || {
         // SAFETY: the caller passes an address.
         let (id, group) = (Id::live(id)?, unsafe { Address::read(address) }?.endpoint().host);
         let mut private = id.private();
         let index = private.memberships.iter().position(|membership| membership.group == group);
-        let membership = private.memberships.remove(index.ok_or(rustix::io::Errno::ADDRNOTAVAIL)?);
+        let membership = private.memberships.remove(index.ok_or_else(|| {
+            Failure::new(libc::EADDRNOTAVAIL, "addr: the id has not joined that group")
+        })?);
         drop(private);
         id.leave(&membership)
     })

@@ -68,7 +68,7 @@ pub unsafe extern "C" fn rdma_set_option(
     value: *const c_void,
     length: usize,
 ) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_set_option), || {
         require(!value.is_null() && length <= isize::MAX as usize, "the option has no value")?;
         // SAFETY: the caller passes that many bytes.
         let value = unsafe { std::slice::from_raw_parts(value.cast(), length) };
@@ -78,7 +78,7 @@ pub unsafe extern "C" fn rdma_set_option(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_set_local_ece(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_set_local_ece), || {
         // SAFETY: the caller passes valid options.
         let (id, ece) = (Id::live(id)?, *unsafe { argument(ece) }?);
         require(id.public().qp.is_null(), "the id manages its QP's options")?;
@@ -90,7 +90,7 @@ pub unsafe extern "C" fn rdma_set_local_ece(id: *mut rdma_cm_id, ece: *mut ibv_e
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_get_remote_ece(id: *mut rdma_cm_id, out: *mut ibv_ece) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_get_remote_ece), || {
         // SAFETY: the caller passes room for the result.
         let (id, out) = (Id::live(id)?, unsafe { argument(out) }?);
         require(id.public().qp.is_null(), "the id manages its QP's options")?;

@@ -8,7 +8,6 @@ use softib_adapter::control::{Failure, IdRequest, Reply};
 
 use super::id::Id;
 use super::{created, zero_on_success};
-use crate::errno;
 use crate::verbs::cq::{ibv_create_cq, ibv_destroy_cq};
 use crate::verbs::events::{ibv_create_comp_channel, ibv_destroy_comp_channel};
 use crate::verbs::memory::Pd;
@@ -16,6 +15,7 @@ use crate::verbs::object::Object;
 use crate::verbs::qp::{create_extended, ibv_destroy_qp};
 use crate::verbs::srq::{create_srq_ex, ibv_destroy_srq};
 use crate::verbs::{argument, require};
+use crate::{errno, scrutiny};
 
 const BASIC_QP_FIELDS: usize = std::mem::offset_of!(ibv_qp_init_attr_ex, comp_mask);
 
@@ -46,7 +46,7 @@ impl Id {
         let id = self.public();
         for (channel, cq) in [(id.send_cq_channel, id.send_cq), (id.recv_cq_channel, id.recv_cq)] {
             // SAFETY: each is looked up, so null or a second mention does nothing.
-            unsafe { (ibv_destroy_cq(cq), ibv_destroy_comp_channel(channel)) };
+            scrutiny::unseen(|| unsafe { (ibv_destroy_cq(cq), ibv_destroy_comp_channel(channel)) });
         }
         self.update(|id| {
             (id.send_cq_channel, id.send_cq, id.recv_cq_channel, id.recv_cq) = Default::default();
@@ -113,7 +113,7 @@ impl Id {
 
     pub fn destroy_qp(&self) {
         // SAFETY: it is looked up, and the program gives it up by this call.
-        let busy = unsafe { ibv_destroy_qp(self.public().qp) } == libc::EBUSY;
+        let busy = scrutiny::unseen(|| unsafe { ibv_destroy_qp(self.public().qp) }) == libc::EBUSY;
         if !busy {
             self.update(|id| id.qp = ptr::null_mut());
             self.destroy_cqs();
@@ -138,7 +138,7 @@ impl Id {
 
     pub fn destroy_srq(&self) {
         // SAFETY: it is looked up, and the program gives it up by this call.
-        if unsafe { ibv_destroy_srq(self.public().srq) } != libc::EBUSY {
+        if scrutiny::unseen(|| unsafe { ibv_destroy_srq(self.public().srq) }) != libc::EBUSY {
             self.update(|id| id.srq = ptr::null_mut());
         }
     }
@@ -150,8 +150,10 @@ pub unsafe extern "C" fn rdma_create_qp(
     pd: *mut ibv_pd,
     init: *mut ibv_qp_init_attr,
 ) -> c_int {
-    // SAFETY: the caller passes valid attributes.
-    zero_on_success(|| Id::live(id)?.create_basic_qp(pd, unsafe { argument(init) }?))
+    zero_on_success(verb!(rdma_create_qp), || {
+        // SAFETY: the caller passes valid attributes.
+        Id::live(id)?.create_basic_qp(pd, unsafe { argument(init) }?)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -160,7 +162,7 @@ pub unsafe extern "C" fn rdma_create_qp_ex(
     init: *mut ibv_qp_init_attr_ex,
 ) -> c_int {
     // SAFETY: the caller passes valid attributes.
-    zero_on_success(|| unsafe { Id::live(id)?.create_qp(init) })
+    zero_on_success(verb!(rdma_create_qp_ex), || unsafe { Id::live(id)?.create_qp(init) })
 }
 
 #[unsafe(no_mangle)]
@@ -174,7 +176,7 @@ pub unsafe extern "C" fn rdma_create_srq(
     pd: *mut ibv_pd,
     init: *mut ibv_srq_init_attr,
 ) -> c_int {
-    zero_on_success(|| {
+    zero_on_success(verb!(rdma_create_srq), || {
         // SAFETY: the caller passes valid attributes.
         let ibv_srq_init_attr { srq_context, attr } = unsafe { argument(init) }?;
         let mut extended = ibv_srq_init_attr_ex {
@@ -197,7 +199,7 @@ pub unsafe extern "C" fn rdma_create_srq_ex(
     init: *mut ibv_srq_init_attr_ex,
 ) -> c_int {
     // SAFETY: the caller passes valid attributes.
-    zero_on_success(|| unsafe { Id::live(id)?.create_srq(init) })
+    zero_on_success(verb!(rdma_create_srq_ex), || unsafe { Id::live(id)?.create_srq(init) })
 }
 
 #[unsafe(no_mangle)]

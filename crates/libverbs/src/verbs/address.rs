@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use softib_abi::*;
-use softib_adapter::control::Failure;
+use softib_adapter::control::{Failure, Limit};
 use softib_transport::{AddressVector, GlobalRoute, limits};
 use softib_wire::{GRH_LENGTH, Gid, Grh};
 
@@ -21,6 +21,7 @@ pub struct Ah {
 
 impl State for Ah {
     type Public = ibv_ah;
+    const NAME: &str = "address handle";
 
     fn handle(public: &ibv_ah) -> Option<u32> {
         Some(public.handle)
@@ -73,16 +74,16 @@ pub unsafe extern "C" fn ibv_create_ah(
     attributes: *mut ibv_ah_attr,
 ) -> *mut ibv_ah {
     static LAST_HANDLE: AtomicU32 = AtomicU32::new(0);
-    null_on_failure(|| {
+    null_on_failure(verb!(ibv_create_ah), || {
         // SAFETY: the caller passes valid attributes.
         let (pd, address) =
             (Object::<Pd>::live(pointer)?, address_from_c(unsafe { argument(attributes) }?));
         pd.context.info.port.check_address(&address)?;
+        pd.context.attachment.check_room::<Ah>(Limit::AddressHandles)?;
         let below_limit = |count| (count < limits::ADDRESS_HANDLES).then_some(count + 1);
-        pd.context
-            .address_handles
-            .fetch_update(Relaxed, Relaxed, below_limit)
-            .map_err(|_| rustix::io::Errno::NOMEM)?;
+        pd.context.address_handles.fetch_update(Relaxed, Relaxed, below_limit).map_err(|most| {
+            Failure::new(libc::ENOMEM, format!("the open device has its {most} address handles"))
+        })?;
         pd.address_handles.fetch_add(1, Relaxed);
         let handle = LAST_HANDLE.fetch_add(1, Relaxed);
         let public = ibv_ah { context: pd.context.pointer(), pd: pointer, handle };
@@ -92,13 +93,13 @@ pub unsafe extern "C" fn ibv_create_ah(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_ah(pointer: *mut ibv_ah) -> c_int {
-    errno_of(|| {
+    errno_of(verb!(ibv_destroy_ah), || {
         let ah = Object::<Ah>::live(pointer)?;
         ah.context.address_handles.fetch_sub(1, Relaxed);
         // SAFETY: a PD outlives its address handles; the handle is live, and this is its last use.
         unsafe {
             Object::<Pd>::trusted(ah.pd).address_handles.fetch_sub(1, Relaxed);
-            Object::<Ah>::destroy(pointer, |_| ());
+            Object::<Ah>::destroy(pointer, |_| true);
         }
         Ok(())
     })
@@ -112,13 +113,15 @@ pub unsafe extern "C" fn ibv_init_ah_from_wc(
     grh: *mut ibv_grh,
     out: *mut ibv_ah_attr,
 ) -> c_int {
-    minus_one_on_failure(|| {
+    minus_one_on_failure(verb!(ibv_init_ah_from_wc), || {
         // SAFETY: the caller passes valid structs, and a header if the completion has one.
         let (wc, out, header) =
             unsafe { (argument(wc)?, argument(out)?, argument(grh.cast::<[u8; GRH_LENGTH]>())) };
         let own = port_of(context, port.into())?.port;
         let route_back = |header: &[u8; GRH_LENGTH]| {
-            let grh = Grh::parse(header).ok_or(rustix::io::Errno::PROTONOSUPPORT)?;
+            let grh = Grh::parse(header).ok_or_else(|| {
+                Failure::new(libc::EPROTONOSUPPORT, "grh is neither a GRH nor an IP header")
+            })?;
             let index = if grh.destination.is_multicast() {
                 // Any GID of the sender's kind will do.
                 Some(grh.source.to_ipv4().is_some().into())
@@ -128,7 +131,9 @@ pub unsafe extern "C" fn ibv_init_ah_from_wc(
             Ok::<_, Failure>(GlobalRoute {
                 dgid: grh.source,
                 flow_label: grh.flow_label,
-                sgid_index: index.ok_or(rustix::io::Errno::NOENT)? as u8,
+                sgid_index: index.ok_or_else(|| {
+                    Failure::new(libc::ENOENT, "grh: its destination is none of this port's GIDs")
+                })? as u8,
                 hop_limit: grh.hop_limit,
                 traffic_class: grh.traffic_class,
             })
@@ -154,7 +159,7 @@ pub unsafe extern "C" fn ibv_create_ah_from_wc(
     grh: *mut ibv_grh,
     port: u8,
 ) -> *mut ibv_ah {
-    null_on_failure(|| {
+    null_on_failure(verb!(ibv_create_ah_from_wc), || {
         let (context, mut attributes) =
             (Object::<Pd>::live(pd)?.context.pointer(), ibv_ah_attr::default());
         // SAFETY: the caller's arguments are those of both functions.

@@ -7,19 +7,22 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use softib_adapter::control::{Failure, Settings};
+use softib_adapter::control::{Call, Condition, Failure, Limit, Limits, Reply, Settings};
 use softib_adapter::member::{Session, complain};
 
 use super::device::Device;
-use super::object::Objects;
+use super::object::{Objects, State};
 use crate::errno;
 use crate::rdmacm::Cm;
+use crate::scrutiny::{self, Scrutiny};
 
 /// Lives as long as the process. A forked child gets a new one.
 pub struct Attachment {
     pub session: &'static Session,
     pub devices: Vec<Device>,
     pub cm: Cm,
+    pub limits: Limits,
+    pub scrutiny: Scrutiny,
     sysfs_root: CString,
     objects: Mutex<Objects>,
     /// Credentials can change, and then the fabric is another user's.
@@ -66,8 +69,8 @@ impl Attachment {
         }
         detach();
         // The program would only say that there is no device.
-        let session = Settings::from_environment()
-            .and_then(|settings| Session::join(&settings))
+        let (session, settings) = Settings::from_environment()
+            .and_then(|settings| Ok((Session::join(&settings)?, settings)))
             .inspect_err(|failure| {
                 if !HAS_COMPLAINED.swap(true, Relaxed) {
                     complain(&failure.cause);
@@ -82,11 +85,32 @@ impl Attachment {
                 .collect(),
             sysfs_root: CString::new(root).unwrap_or_default(),
             cm: Cm::default(),
+            limits: settings.limits,
+            scrutiny: Scrutiny::new(settings),
             objects: Mutex::default(),
             uid: rustix::process::geteuid().as_raw(),
         }));
         CURRENT.store(attachment, Release);
+        scrutiny::follow(Some(session));
         Ok(attachment)
+    }
+
+    /// By device. Without a daemon, nothing is known to have changed.
+    pub fn conditions(&self) -> Vec<Condition> {
+        match self.session.call(&Call::Conditions) {
+            Ok(Reply::Conditions(conditions)) => conditions,
+            _ => vec![Condition::Active; self.devices.len()],
+        }
+    }
+
+    pub fn present_devices(&self) -> impl Iterator<Item = &Device> {
+        let known = self.devices.iter().zip(self.conditions());
+        known.filter(|(_, condition)| *condition != Condition::Removed).map(|(device, _)| device)
+    }
+
+    /// Whether `--limits` lets the process have one more of this kind.
+    pub fn check_room<T: State>(&self, limit: Limit) -> Result<(), Failure> {
+        self.limits.check_count(limit, self.objects().count::<T>())
     }
 
     pub fn objects(&self) -> MutexGuard<'_, Objects> {
@@ -97,6 +121,7 @@ impl Attachment {
 fn detach() {
     if let Some(old) = Attachment::current() {
         CURRENT.store(ptr::null_mut(), Release);
+        scrutiny::follow(None);
         old.session.disown();
         softib_shm::descriptor::close_all();
     }
@@ -117,6 +142,11 @@ pub fn attached_session() -> Option<&'static Session> {
 /// The directory that holds this node's view of `/sys` and `/dev`.
 pub fn sysfs_root() -> Option<&'static CStr> {
     Attachment::get().ok().map(|attachment| attachment.sysfs_root.as_c_str())
+}
+
+/// Brings the counters in that directory up to date.
+pub fn write_counters() {
+    attached_session().map(|session| session.call(&Call::WriteCounters));
 }
 
 /// The directory in which `path` is up to date, if it is one of SDP's files under `/proc/net`.

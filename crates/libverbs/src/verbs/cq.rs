@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use softib_abi::*;
-use softib_adapter::control::{Call, CqRequest, Failure};
+use softib_adapter::control::{Call, CqRequest, Failure, Limit};
 use softib_adapter::fabric::Side;
 use softib_adapter::member::{Completion, CompletionQueue};
 use softib_transport::{Opcode, Subject, limits};
@@ -15,7 +15,7 @@ use super::events::{Channel, Unacknowledged};
 use super::held::Held;
 use super::object::{Object, State};
 use super::{errno_of, null_on_failure, require};
-use crate::errno;
+use crate::{errno, scrutiny};
 
 pub struct Cq {
     pub queue: Arc<CompletionQueue>,
@@ -26,6 +26,7 @@ pub struct Cq {
 impl State for Cq {
     /// It starts like `ibv_cq`.
     type Public = ibv_cq_ex;
+    const NAME: &str = "CQ";
     const SUBJECT: Option<Subject> = Some(Subject::Cq);
 
     fn handle(public: &ibv_cq_ex) -> Option<u32> {
@@ -47,6 +48,8 @@ pub fn create(
     require(vector < limits::COMPLETION_VECTORS, "there is no such completion vector")?;
     let channel =
         (!public.channel.is_null()).then(|| Object::<Channel>::live(public.channel)).transpose()?;
+    context.attachment.limits.check(Limit::CqDepth, "cqe", public.cqe as u64)?;
+    context.attachment.check_room::<Cq>(Limit::Cqs)?;
     let request = CqRequest {
         context: context.handle,
         depth: public.cqe as u32,
@@ -80,13 +83,14 @@ pub extern "C" fn ibv_create_cq(
     vector: c_int,
 ) -> *mut ibv_cq {
     let public = ibv_cq_ex { context, channel, cq_context, cqe, ..ibv_cq_ex::default() };
-    null_on_failure(|| create(public, vector as u32, false)).cast()
+    null_on_failure(verb!(ibv_create_cq), || create(public, vector as u32, false)).cast()
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_resize_cq(pointer: *mut ibv_cq, cqe: c_int) -> c_int {
-    errno_of(|| {
+    errno_of(verb!(ibv_resize_cq), || {
         let cq = Object::<Cq>::live(pointer)?;
+        cq.context.attachment.limits.check(Limit::CqDepth, "cqe", cqe as u64)?;
         cq.session().call(&Call::ResizeCq { cq: cq.handle, depth: cqe as u32 })?;
         cq.update(|public| public.cqe = cqe);
         Ok(())
@@ -95,12 +99,16 @@ pub extern "C" fn ibv_resize_cq(pointer: *mut ibv_cq, cqe: c_int) -> c_int {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_cq(pointer: *mut ibv_cq) -> c_int {
-    errno_of(|| {
+    errno_of(verb!(ibv_destroy_cq), || {
         let cq = Object::<Cq>::live(pointer)?;
         cq.session().destroy(&Call::DestroyCq { cq: cq.handle })?;
         count_channel_user(cq.public().channel, -1);
         // SAFETY: it is live, and this is its last use.
-        unsafe { Object::<Cq>::destroy(pointer, |cq| cq.unacknowledged.wait()) };
+        unsafe {
+            Object::<Cq>::destroy(pointer, |cq| {
+                cq.unacknowledged.wait(format_args!("destroying CQ {:#x}", cq.handle))
+            })
+        };
         Ok(())
     })
 }
@@ -136,6 +144,16 @@ pub fn completion_to_c(&Completion { side, qpn, report }: &Completion) -> ibv_wc
 }
 
 pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, out: *mut ibv_wc) -> c_int {
+    if scrutiny::is_wanted() {
+        // SAFETY: the caller passes room for `most` completions.
+        let store = |index, wc, _: &Completion| unsafe { out.add(index).write(wc) };
+        // SAFETY: it was a CQ.
+        let polled = unsafe { scrutiny::poll(cq, most.max(0) as usize, store) };
+        return polled.map_or_else(
+            |failure| errno::fail(failure.errno, -failure.errno),
+            |count| count as c_int,
+        );
+    }
     // SAFETY: the caller passes a CQ, and room for `most` completions.
     let polled = unsafe {
         let store =
@@ -146,6 +164,8 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, out: *mut ibv_wc)
 }
 
 pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
-    // SAFETY: the caller passes a CQ.
-    errno_of(|| unsafe { Object::<Cq>::trusted(cq) }.queue.arm(solicited_only != 0))
+    errno_of(verb!(ibv_req_notify_cq), || {
+        // SAFETY: the caller passes a CQ.
+        unsafe { scrutiny::object::<Cq, _>(cq) }?.queue.arm(solicited_only != 0)
+    })
 }

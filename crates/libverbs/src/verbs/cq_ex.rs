@@ -5,10 +5,12 @@ use std::time::SystemTime;
 
 use softib_abi::*;
 use softib_adapter::fabric::{Note, timestamp};
+use softib_adapter::member::Completion;
 
 use super::cq::{self, Cq, completion_to_c};
 use super::object::Object;
 use super::{argument, null_on_failure, require, unsupported};
+use crate::scrutiny;
 
 const TIMESTAMPS: u64 =
     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
@@ -35,7 +37,7 @@ pub unsafe extern "C" fn create_cq_ex(
     context: *mut ibv_context,
     attributes: *mut ibv_cq_init_attr_ex,
 ) -> *mut ibv_cq_ex {
-    null_on_failure(|| {
+    null_on_failure(verb!(ibv_create_cq_ex), || {
         // SAFETY: the caller passes valid attributes.
         let attributes = unsafe { argument(attributes) }?;
         require(
@@ -93,7 +95,10 @@ unsafe extern "C" fn start_poll(
         if attributes.as_ref().is_some_and(|attributes| attributes.comp_mask != 0) {
             return libc::EINVAL;
         }
-        Object::<Cq>::trusted(pointer).current.begin();
+        match scrutiny::object::<Cq, _>(pointer) {
+            Ok(cq) => cq.current.begin(),
+            Err(failure) => return failure.errno,
+        }
         let result = next_poll(pointer);
         if result != 0 {
             end_poll(pointer);
@@ -106,20 +111,28 @@ unsafe extern "C" fn next_poll(pointer: *mut ibv_cq_ex) -> c_int {
     // SAFETY: the caller passes a CQ.
     let cq = unsafe { Object::<Cq>::trusted(pointer) };
     let poll = |current: &mut Current| {
-        cq.queue.poll(1, |_, completion| {
+        let mut store = |_, wc: ibv_wc, completion: &Completion| {
             let timestamp =
                 if let Note::Timestamp(time) = completion.report.note { time } else { 0 };
-            *current = Current { wc: completion_to_c(completion), timestamp };
-            cq.update(|public| {
-                (public.wr_id, public.status) = (current.wc.wr_id, current.wc.status)
-            });
-        })
+            *current = Current { wc, timestamp };
+            cq.update(|public| (public.wr_id, public.status) = (wc.wr_id, wc.status));
+        };
+        match scrutiny::is_wanted() {
+            true => {
+                // SAFETY: the caller passes a CQ.
+                unsafe { scrutiny::poll(pointer.cast(), 1, store) }.map_err(|failure| failure.errno)
+            }
+            false => cq
+                .queue
+                .poll(1, |index, completion| store(index, completion_to_c(completion), completion))
+                .ok_or(libc::EINVAL),
+        }
     };
     // SAFETY: the caller is between `start_poll` and `end_poll`.
-    match unsafe { cq.current.with(poll) }.flatten() {
-        Some(0) => libc::ENOENT,
-        Some(_) => 0,
-        None => libc::EINVAL,
+    match unsafe { cq.current.with(poll) }.unwrap_or(Err(libc::EINVAL)) {
+        Ok(0) => libc::ENOENT,
+        Ok(_) => 0,
+        Err(errno) => errno,
     }
 }
 

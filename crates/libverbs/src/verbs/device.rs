@@ -14,12 +14,12 @@ use super::attachment::Attachment;
 use super::{
     cq, cq_ex, memory, minus_one_on_failure, null_on_failure, object, post, qp, query, srq,
 };
-use crate::c_heap;
+use crate::{c_heap, scrutiny};
 
 #[repr(C)]
 pub struct Device {
     public: ibv_device,
-    index: u32,
+    pub index: u32,
     info: &'static AdapterInfo,
 }
 
@@ -29,6 +29,9 @@ pub struct Context {
     pub attachment: &'static Attachment,
     pub info: &'static AdapterInfo,
     pub handle: u32,
+    /// Among the process's devices.
+    pub index: u32,
+    pub site: softib_checker::Site,
     pub events: OwnedFd,
     pub reported_fatal: AtomicBool,
     pub address_handles: AtomicU32,
@@ -126,10 +129,10 @@ pub unsafe extern "C" fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv
         unsafe { count.as_mut() }.into_iter().for_each(|count| *count = value as c_int)
     };
     set_count(0);
-    null_on_failure(|| {
-        let devices = &Attachment::get()?.devices;
+    null_on_failure(verb!(ibv_get_device_list), || {
+        let devices: Vec<_> = Attachment::get()?.present_devices().collect();
         set_count(devices.len());
-        Ok(c_heap::terminated(devices.iter().map(Device::pointer))?)
+        Ok(c_heap::terminated(devices.into_iter().map(Device::pointer))?)
     })
 }
 
@@ -166,17 +169,16 @@ pub unsafe extern "C" fn ibv_get_device_index(device: *mut ibv_device) -> c_int 
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
-    null_on_failure(|| {
+    null_on_failure(verb!(ibv_open_device), || {
         // SAFETY: the caller got it from the list.
         let device =
             unsafe { device_at(device) }.ok_or_else(|| Failure::invalid("the device is null"))?;
         // A forked child may open a device from its parent's list.
         let attachment = Attachment::get()?;
-        let own = attachment
-            .devices
-            .iter()
-            .find(|own| own.info.name == device.info.name)
-            .ok_or(rustix::io::Errno::NODEV)?;
+        let own =
+            attachment.devices.iter().find(|own| own.info.name == device.info.name).ok_or_else(
+                || Failure::new(libc::ENODEV, "device: this process's node has none of that name"),
+            )?;
         let open = Call::OpenDevice { adapter: own.index };
         let (handle, events) = attachment
             .session
@@ -185,6 +187,8 @@ pub unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_co
             public: UnsafeCell::new(operations(device, events.as_raw_fd())),
             attachment,
             info: own.info,
+            index: own.index,
+            site: scrutiny::site(),
             handle,
             events,
             reported_fatal: AtomicBool::new(false),
@@ -201,8 +205,9 @@ pub unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_co
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_close_device(pointer: *mut ibv_context) -> c_int {
-    minus_one_on_failure(|| {
+    minus_one_on_failure(verb!(ibv_close_device), || {
         let Context { attachment, handle, .. } = *Context::live(pointer)?;
+        scrutiny::closing(attachment, Some(handle));
         let reply = attachment.session.destroy(&Call::CloseDevice { context: handle })?;
         object::drop_orphans(attachment, handle);
         if let Reply::Ranges(unused) = reply {

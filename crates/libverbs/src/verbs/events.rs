@@ -1,6 +1,7 @@
 //! Completion channels and asynchronous events.
 
 use std::ffi::{c_int, c_void};
+use std::fmt;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,7 +18,7 @@ use super::object::{Object, State};
 use super::qp::Qp;
 use super::srq::Srq;
 use super::{errno_of, null_on_failure};
-use crate::errno;
+use crate::{errno, scrutiny};
 
 pub struct Channel {
     events: OwnedFd,
@@ -25,6 +26,7 @@ pub struct Channel {
 
 impl State for Channel {
     type Public = ibv_comp_channel;
+    const NAME: &str = "completion channel";
 
     fn handle(_: &ibv_comp_channel) -> Option<u32> {
         None
@@ -45,20 +47,32 @@ impl Unacknowledged {
         *self.count.lock().unwrap_or_else(PoisonError::into_inner) += 1;
     }
 
-    pub fn subtract(&self, events: u32) {
+    /// Gives how many of them were never read.
+    pub fn subtract(&self, events: u32) -> u64 {
         let mut count = self.count.lock().unwrap_or_else(PoisonError::into_inner);
+        let surplus = u64::from(events).saturating_sub(*count);
         *count = count.saturating_sub(events.into());
         if self.waiters.load(Relaxed) > 0 {
             self.fell.notify_all();
         }
+        surplus
     }
 
-    /// Destruction waits, so that no thread is left with a pointer to a freed object.
-    pub fn wait(&self) {
+    /// Destruction waits, so that no thread is left with a pointer to a freed object. False if the
+    /// checker has given up on that, and the object must stay.
+    pub fn wait(&self, purpose: fmt::Arguments<'_>) -> bool {
         let count = self.count.lock().unwrap_or_else(PoisonError::into_inner);
         self.waiters.fetch_add(1, Relaxed);
-        let _locked = self.fell.wait_while(count, |count| *count > 0);
+        let patience = scrutiny::patience_for_acks();
+        let (count, _) = self
+            .fell
+            .wait_timeout_while(count, patience, |count| *count > 0)
+            .unwrap_or_else(PoisonError::into_inner);
         self.waiters.fetch_sub(1, Relaxed);
+        if *count > 0 {
+            scrutiny::stuck(purpose, *count);
+        }
+        *count == 0
     }
 }
 
@@ -89,7 +103,7 @@ fn read_token(session: &Session, events: c_int) -> Option<u64> {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_create_comp_channel(pointer: *mut ibv_context) -> *mut ibv_comp_channel {
-    null_on_failure(|| {
+    null_on_failure(verb!(ibv_create_comp_channel), || {
         let context = Context::live(pointer)?;
         let create = Call::CreateChannel { context: context.handle };
         let (handle, events) = context
@@ -103,12 +117,12 @@ pub extern "C" fn ibv_create_comp_channel(pointer: *mut ibv_context) -> *mut ibv
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_comp_channel(pointer: *mut ibv_comp_channel) -> c_int {
-    errno_of(|| {
+    errno_of(verb!(ibv_destroy_comp_channel), || {
         let channel = Object::<Channel>::live(pointer)?;
         channel.session().destroy(&Call::DestroyChannel { channel: channel.handle })?;
         channel.session().forget_channel(channel.handle);
         // SAFETY: it is live, and this is its last use.
-        unsafe { Object::<Channel>::destroy(pointer, |_| ()) };
+        unsafe { Object::<Channel>::destroy(pointer, |_| true) };
         Ok(())
     })
 }
@@ -124,6 +138,9 @@ pub unsafe extern "C" fn ibv_get_cq_event(
     if channel.session().is_inherited() {
         return errno::fail(libc::EACCES, -1);
     }
+    if let Some(errno) = scrutiny::before_waiting(verb!(ibv_get_cq_event)) {
+        return errno::fail(errno, -1);
+    }
     // A token may name a CQ that has been destroyed since.
     while let Some(token) = read_token(channel.session(), channel.events.as_raw_fd()) {
         let found = Object::<Cq>::with_subject(
@@ -137,6 +154,7 @@ pub unsafe extern "C" fn ibv_get_cq_event(
         if let Some(found) = found {
             // SAFETY: the caller passes two valid pointers.
             unsafe { (*cq, *cq_context) = found };
+            scrutiny::after_waiting(verb!(ibv_get_cq_event));
             return 0;
         }
     }
@@ -146,7 +164,11 @@ pub unsafe extern "C" fn ibv_get_cq_event(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_ack_cq_events(cq: *mut ibv_cq, events: u32) {
     // SAFETY: the caller passes a CQ.
-    unsafe { Object::<Cq>::trusted(cq) }.unacknowledged.subtract(events);
+    let Ok(cq) = (unsafe { scrutiny::object::<Cq, _>(cq) }) else { return };
+    let surplus = cq.unacknowledged.subtract(events);
+    if surplus > 0 {
+        scrutiny::surplus_acks(cq.handle, surplus);
+    }
 }
 
 fn element_of(
@@ -156,7 +178,11 @@ fn element_of(
 ) -> Option<ibv_async_event_element> {
     let objects = &context.attachment.objects();
     match event.subject() {
-        Subject::Device => Some(ibv_async_event_element::default()),
+        Subject::Device => {
+            let mut element = ibv_async_event_element::default();
+            element.port_num = handle as c_int;
+            Some(element)
+        }
         Subject::Cq => Object::<Cq>::with_subject(objects, handle, |cq| {
             cq.unacknowledged.add();
             cq.queue.explain_overrun();
@@ -183,6 +209,9 @@ pub unsafe extern "C" fn ibv_get_async_event(
     if context.attachment.session.is_inherited() {
         return errno::fail(libc::EACCES, -1);
     }
+    if let Some(errno) = scrutiny::before_waiting(verb!(ibv_get_async_event)) {
+        return errno::fail(errno, -1);
+    }
     loop {
         let found = match read_token(context.attachment.session, context.events.as_raw_fd()) {
             Some(token) => decode_async_event(token),
@@ -196,6 +225,7 @@ pub unsafe extern "C" fn ibv_get_async_event(
         {
             // SAFETY: the caller passes room for an event.
             unsafe { out.write(ibv_async_event { element, event_type: event as u32 }) };
+            scrutiny::after_waiting(verb!(ibv_get_async_event));
             return 0;
         }
     }
@@ -210,7 +240,7 @@ pub unsafe extern "C" fn ibv_ack_async_event(event: *mut ibv_async_event) {
             Some(Subject::Cq) => Object::<Cq>::trusted(element.cq).unacknowledged.subtract(1),
             Some(Subject::Srq) => Object::<Srq>::trusted(element.srq).unacknowledged.subtract(1),
             Some(Subject::Qp) => Object::<Qp>::trusted(element.qp).unacknowledged.subtract(1),
-            Some(Subject::Device) | None => {}
-        }
+            Some(Subject::Device) | None => 0,
+        };
     }
 }

@@ -8,13 +8,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::io::Errno;
 use rustix::mm::Advice;
 use softib_abi::*;
-use softib_adapter::control::{Call, Failure, Registration, Reply};
+use softib_adapter::control::{Call, Failure, Limit, Registration, Reply};
 use softib_transport::{Access, WindowType};
 
 use super::device::Context;
 use super::object::{Object, State};
 use super::{errno_of, null_on_failure, require, unsupported};
-use crate::{errno, hooks};
+use crate::{errno, hooks, scrutiny};
 
 /// Flags that a device may ignore, such as relaxed ordering.
 const OPTIONAL_ACCESS: u32 = 0x3ff << 20;
@@ -30,6 +30,7 @@ pub struct Mw;
 
 impl State for Pd {
     type Public = ibv_pd;
+    const NAME: &str = "PD";
 
     fn handle(public: &ibv_pd) -> Option<u32> {
         Some(public.handle)
@@ -38,6 +39,7 @@ impl State for Pd {
 
 impl State for Mr {
     type Public = ibv_mr;
+    const NAME: &str = "MR";
 
     fn handle(public: &ibv_mr) -> Option<u32> {
         Some(public.handle)
@@ -50,6 +52,7 @@ impl State for Mr {
 
 impl State for Mw {
     type Public = ibv_mw;
+    const NAME: &str = "memory window";
 
     fn handle(public: &ibv_mw) -> Option<u32> {
         Some(public.handle)
@@ -58,8 +61,9 @@ impl State for Mw {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_alloc_pd(pointer: *mut ibv_context) -> *mut ibv_pd {
-    null_on_failure(|| {
+    null_on_failure(verb!(ibv_alloc_pd), || {
         let context = Context::live(pointer)?;
+        context.attachment.check_room::<Pd>(Limit::Pds)?;
         let handle =
             context.attachment.session.create(&Call::AllocatePd { context: context.handle })?;
         Ok(Object::create(
@@ -73,14 +77,14 @@ pub extern "C" fn ibv_alloc_pd(pointer: *mut ibv_context) -> *mut ibv_pd {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_dealloc_pd(pointer: *mut ibv_pd) -> c_int {
-    errno_of(|| {
+    errno_of(verb!(ibv_dealloc_pd), || {
         let pd = Object::<Pd>::live(pointer)?;
         if pd.address_handles.load(Relaxed) > 0 {
-            return Err(Errno::BUSY.into());
+            return Err(Failure::new(libc::EBUSY, "the PD still has address handles"));
         }
         pd.session().destroy(&Call::DeallocatePd { pd: pd.handle })?;
         // SAFETY: it is live, and this is its last use.
-        unsafe { Object::<Pd>::destroy(pointer, |_| ()) };
+        unsafe { Object::<Pd>::destroy(pointer, |_| true) };
         Ok(())
     })
 }
@@ -109,7 +113,7 @@ fn check_pages(
     let end = address.checked_add(length).and_then(|end| end.checked_next_multiple_of(page));
     let end = end.ok_or_else(|| Failure::invalid("the region wraps around the address space"))?;
     let start = address - address % page;
-    require(start < end, "the region has no pages")?;
+    require(start < end, "length is 0")?;
     let writable = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
     let advice = if writable { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
     // SAFETY: this advice changes no contents.
@@ -117,7 +121,13 @@ fn check_pages(
         Ok(()) => Ok(()),
         // Either the rights are missing, or the kernel is older than 5.14.
         Err(Errno::INVAL) if is_mapped(start, end, writable) => Ok(()),
-        Err(_) => Err(Errno::FAULT.into()),
+        Err(_) => {
+            let needed = if writable { "writable, as the access flags need" } else { "readable" };
+            Err(Failure::new(
+                libc::EFAULT,
+                format!("addr: not all {length} bytes at {address:#x} are mapped and {needed}"),
+            ))
+        }
     }
 }
 
@@ -152,7 +162,7 @@ pub extern "C" fn ibv_reg_mr_iova2(
     iova: u64,
     flags: u32,
 ) -> *mut ibv_mr {
-    null_on_failure(|| {
+    null_on_failure(verb!(ibv_reg_mr), || {
         let address = addr.expose_provenance() as u64;
         require(
             (address ^ iova).is_multiple_of(rustix::param::page_size() as u64),
@@ -162,6 +172,8 @@ pub extern "C" fn ibv_reg_mr_iova2(
         let iova = if access.contains(Access::ZERO_BASED) { 0 } else { iova };
         let registration =
             Registration { pd: pd.handle, address, length: length as u64, iova, access };
+        pd.context.attachment.limits.check(Limit::RegionBytes, "length", registration.length)?;
+        pd.context.attachment.check_room::<Mr>(Limit::Regions)?;
         check_pages(&registration)?;
         let key = pd.session().create(&Call::Register(registration))?;
         hooks::registered(address, registration.length);
@@ -217,7 +229,7 @@ pub extern "C" fn ibv_rereg_mr(
     {
         return errno::fail(libc::EINVAL, IBV_REREG_MR_ERR_INPUT);
     }
-    let failed = errno_of(|| {
+    let failed = errno_of(verb!(ibv_rereg_mr), || {
         let mr = Object::<Mr>::live(pointer)?;
         let (old, mut new) = (mr.0.get(), mr.0.get());
         if changes_pd {
@@ -238,6 +250,7 @@ pub extern "C" fn ibv_rereg_mr(
         if moves || !old.access.contains(new.access) {
             check_pages(&new)?;
         }
+        mr.context.attachment.limits.check(Limit::RegionBytes, "length", new.length)?;
         let reply = mr.session().call(&Call::Reregister {
             key: mr.handle,
             registration: new,
@@ -257,23 +270,30 @@ pub extern "C" fn ibv_rereg_mr(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_dereg_mr(pointer: *mut ibv_mr) -> c_int {
-    errno_of(|| {
+    errno_of(verb!(ibv_dereg_mr), || {
         let mr = Object::<Mr>::live(pointer)?;
+        scrutiny::deregistering(mr.handle);
         let reply = mr.session().destroy(&Call::Deregister { key: mr.handle })?;
         // SAFETY: it is live, and this is its last use.
-        unsafe { Object::<Mr>::destroy(pointer, |mr| forget(mr.0.get(), &reply)) };
+        unsafe {
+            Object::<Mr>::destroy(pointer, |mr| {
+                forget(mr.0.get(), &reply);
+                true
+            })
+        };
         Ok(())
     })
 }
 
 pub extern "C" fn alloc_mw(pointer: *mut ibv_pd, type_: u32) -> *mut ibv_mw {
-    null_on_failure(|| {
+    null_on_failure(verb!(ibv_alloc_mw), || {
         let pd = Object::<Pd>::live(pointer)?;
         let window_type = match type_ {
             IBV_MW_TYPE_1 => WindowType::One,
             IBV_MW_TYPE_2 => WindowType::Two,
             _ => return Err(Failure::invalid("unknown window type")),
         };
+        pd.context.attachment.check_room::<Mw>(Limit::Windows)?;
         let key = pd.session().create(&Call::AllocateWindow { pd: pd.handle, window_type })?;
         let public =
             ibv_mw { context: pd.context.pointer(), pd: pointer, rkey: key, handle: key, type_ };
@@ -282,11 +302,11 @@ pub extern "C" fn alloc_mw(pointer: *mut ibv_pd, type_: u32) -> *mut ibv_mw {
 }
 
 pub unsafe extern "C" fn dealloc_mw(pointer: *mut ibv_mw) -> c_int {
-    errno_of(|| {
+    errno_of(verb!(ibv_dealloc_mw), || {
         let mw = Object::<Mw>::live(pointer)?;
         mw.session().destroy(&Call::DeallocateWindow { key: mw.handle })?;
         // SAFETY: it is live, and this is its last use.
-        unsafe { Object::<Mw>::destroy(pointer, |_| ()) };
+        unsafe { Object::<Mw>::destroy(pointer, |_| true) };
         Ok(())
     })
 }

@@ -14,7 +14,7 @@ pub mod events;
 mod held;
 pub mod memory;
 pub mod object;
-mod post;
+pub mod post;
 pub mod qp;
 pub mod qp_attributes;
 mod query;
@@ -24,24 +24,27 @@ mod wr;
 use std::ffi::c_int;
 
 use softib_adapter::control::Failure;
+use softib_checker::Verb;
 
-pub use attachment::{attached_session, sdp_report_root, sysfs_root};
+pub use attachment::{attached_session, sdp_report_root, sysfs_root, write_counters};
 
-use crate::errno;
+use crate::{errno, scrutiny};
 
 /// For verbs that return an errno. Like libibverbs, they also set the variable.
-fn errno_of(call: impl FnOnce() -> Result<(), Failure>) -> c_int {
-    call().map_or_else(|failure| errno::fail(failure.errno, failure.errno), |()| 0)
+fn errno_of(verb: Verb, call: impl FnOnce() -> Result<(), Failure>) -> c_int {
+    scrutiny::call(verb, call)
+        .map_or_else(|failure| errno::fail(failure.errno, failure.errno), |()| 0)
 }
 
 /// For verbs that return -1 and set `errno`.
-pub fn minus_one_on_failure(call: impl FnOnce() -> Result<c_int, Failure>) -> c_int {
-    call().unwrap_or_else(|failure| errno::fail(failure.errno, -1))
+pub fn minus_one_on_failure(verb: Verb, call: impl FnOnce() -> Result<c_int, Failure>) -> c_int {
+    scrutiny::call(verb, call).unwrap_or_else(|failure| errno::fail(failure.errno, -1))
 }
 
 /// For verbs that return null and set `errno`.
-pub fn null_on_failure<T>(call: impl FnOnce() -> Result<*mut T, Failure>) -> *mut T {
-    call().unwrap_or_else(|failure| errno::fail(failure.errno, std::ptr::null_mut()))
+pub fn null_on_failure<T>(verb: Verb, call: impl FnOnce() -> Result<*mut T, Failure>) -> *mut T {
+    scrutiny::call(verb, call)
+        .unwrap_or_else(|failure| errno::fail(failure.errno, std::ptr::null_mut()))
 }
 
 pub fn unsupported(what: &str) -> Failure {

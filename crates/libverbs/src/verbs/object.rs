@@ -2,20 +2,24 @@
 
 use std::any::TypeId;
 use std::cell::UnsafeCell;
+use std::mem::MaybeUninit;
 use std::ops::Deref;
 
 use rustc_hash::FxHashMap;
 use softib_adapter::control::Failure;
 use softib_adapter::member::Session;
+use softib_checker::Site;
 use softib_transport::Subject;
 
 use super::attachment::Attachment;
 use super::device::Context;
+use crate::scrutiny;
 
 /// Our side of one kind of object.
 pub trait State: Sized + 'static {
     /// The struct that C sees.
     type Public;
+    const NAME: &'static str;
     /// Set if events can be about it.
     const SUBJECT: Option<Subject> = None;
 
@@ -37,6 +41,8 @@ pub struct Object<T: State> {
 
 struct Entry {
     kind: TypeId,
+    name: &'static str,
+    site: Site,
     context: u32,
     drop_orphan: unsafe fn(usize),
 }
@@ -46,13 +52,28 @@ struct Entry {
 pub struct Objects {
     live: FxHashMap<usize, Entry>,
     subjects: FxHashMap<(Subject, u32), usize>,
+    counts: FxHashMap<TypeId, u64>,
     /// Open devices, by the address of their `ibv_context`.
     pub contexts: FxHashMap<usize, usize>,
 }
 
-/// What Linux answers for a handle that names nothing.
-fn not_live() -> Failure {
-    Failure::new(libc::ENOENT, "the object does not exist")
+impl Objects {
+    pub fn count<T: State>(&self) -> u64 {
+        self.counts.get(&TypeId::of::<T>()).copied().unwrap_or(0)
+    }
+
+    /// The objects of one kind.
+    pub fn all<T: State>(&self) -> impl Iterator<Item = &Object<T>> {
+        let subjects =
+            self.subjects.iter().filter(|((subject, _), _)| Some(*subject) == T::SUBJECT);
+        // SAFETY: each subject is of one kind, and it is live while the table is locked.
+        subjects.map(|(_, address)| unsafe { &*std::ptr::with_exposed_provenance(*address) })
+    }
+
+    /// The address, kind and site of each, with the handle of its open device.
+    pub fn sites(&self) -> impl Iterator<Item = (usize, &'static str, Site, u32)> {
+        self.live.iter().map(|(address, entry)| (*address, entry.name, entry.site, entry.context))
+    }
 }
 
 impl<T: State> Object<T> {
@@ -72,10 +93,13 @@ impl<T: State> Object<T> {
         let mut objects = context.attachment.objects();
         let entry = Entry {
             kind: TypeId::of::<T>(),
+            name: T::NAME,
+            site: scrutiny::site(),
             context: context.handle,
             drop_orphan: Self::drop_orphan,
         };
         objects.live.insert(address, entry);
+        *objects.counts.entry(TypeId::of::<T>()).or_default() += 1;
         objects.subjects.extend(T::SUBJECT.map(|subject| ((subject, handle), address)));
         object.cast()
     }
@@ -83,8 +107,13 @@ impl<T: State> Object<T> {
     /// For control verbs. The reference is good until the program destroys the object.
     pub fn live<'a, P>(pointer: *const P) -> Result<&'a Self, Failure> {
         if pointer.is_null() {
-            return Err(Failure::invalid("an object is null"));
+            return Err(Failure::invalid(format!("the {} is null", T::NAME)));
         }
+        // The errno is what Linux answers for a handle that names nothing.
+        let not_live = || {
+            scrutiny::missing(pointer.addr());
+            Failure::new(libc::ENOENT, format!("the {} does not exist in this process", T::NAME))
+        };
         let objects = Attachment::current().ok_or_else(not_live)?.objects();
         objects
             .live
@@ -142,20 +171,29 @@ impl<T: State> Object<T> {
         change(unsafe { &mut *self.public.get() });
     }
 
-    /// Makes the object unknown, runs `last`, and frees it.
+    /// Makes the object unknown, runs `last`, and frees it if that says so.
     ///
     /// # Safety
     /// `pointer` has passed [`Self::live`], and no reference to the object is used afterwards.
-    pub unsafe fn destroy<P>(pointer: *mut P, last: impl FnOnce(&Self)) {
+    pub unsafe fn destroy<P>(pointer: *mut P, last: impl FnOnce(&Self) -> bool) {
         // SAFETY: the caller's promise.
         let object = unsafe { Self::trusted(pointer) };
         let mut objects = object.context.attachment.objects();
         objects.live.remove(&pointer.addr());
+        objects.counts.entry(TypeId::of::<T>()).and_modify(|count| *count -= 1);
         T::SUBJECT.map(|subject| objects.subjects.remove(&(subject, object.handle)));
         drop(objects);
-        last(object);
-        // SAFETY: it came from a box, and nothing can find it any more.
-        drop(unsafe { Box::from_raw(pointer.cast::<Self>()) });
+        if !last(object) {
+            return;
+        }
+        let (attachment, handle, pointer) =
+            (object.context.attachment, object.handle, pointer.cast::<Self>());
+        // SAFETY: it came from a box, and nothing can find it any more. Only its state needs dropping.
+        let remains = unsafe {
+            (&raw mut (*pointer).state).drop_in_place();
+            Box::from_raw(pointer.cast::<MaybeUninit<Self>>())
+        };
+        scrutiny::bury(attachment, (T::NAME, handle), remains);
     }
 
     /// # Safety
@@ -183,6 +221,9 @@ pub fn drop_orphans(attachment: &Attachment, context: u32) {
     let objects = &mut *guard;
     let orphans: Vec<_> = objects.live.extract_if(|_, entry| entry.context == context).collect();
     objects.subjects.retain(|_, address| objects.live.contains_key(address));
+    for (_, entry) in &orphans {
+        objects.counts.entry(entry.kind).and_modify(|count| *count -= 1);
+    }
     drop(guard);
     for (address, entry) in orphans {
         // SAFETY: the entry was made for this address, and is out of the table.

@@ -3,15 +3,19 @@
 use std::ffi::c_int;
 
 use softib_abi::*;
+use softib_adapter::control::Failure;
 use softib_adapter::fabric::Request;
 use softib_adapter::member::{ReceiveQueue, SendPosting};
+use softib_checker::Site;
 use softib_transport::{Access, Binding, Opcode, PostError, QpType, SendFlags, Sge};
 
 use super::address::Ah;
+use super::errno_of;
 use super::memory::Mw;
 use super::object::Object;
 use super::qp::Qp;
 use super::srq::Srq;
+use crate::scrutiny;
 
 const _: () = assert!(
     size_of::<Sge>() == size_of::<ibv_sge>()
@@ -27,6 +31,10 @@ pub fn post_errno(error: PostError) -> c_int {
     }
 }
 
+pub fn post_failure(error: PostError) -> Failure {
+    Failure::new(post_errno(error), error.to_string())
+}
+
 /// # Safety
 /// `list` has `count` entries, if that is positive.
 #[inline]
@@ -37,7 +45,7 @@ pub unsafe fn sges<'a>(list: *const ibv_sge, count: isize) -> Result<&'a [Sge], 
             // SAFETY: the caller's promise; both structs have the same layout.
             Ok(unsafe { std::slice::from_raw_parts(list.cast(), count as usize) })
         }
-        _ => Err(PostError::Invalid),
+        _ => Err(PostError::List),
     }
 }
 
@@ -60,7 +68,7 @@ pub unsafe fn datagram_operands(
     qkey: u32,
 ) -> Result<[u64; 4], PostError> {
     if ah.is_null() {
-        return Err(PostError::Invalid);
+        return Err(PostError::Address);
     }
     // SAFETY: the caller's promise.
     Ok(Request::datagram_operands(&unsafe { Object::<Ah>::trusted(ah) }.address, qpn, qkey))
@@ -79,11 +87,11 @@ pub unsafe fn set_binding(
 ) -> Result<(), PostError> {
     // SAFETY: the caller's promise.
     let (window, region) = unsafe { (mw.as_ref(), info.mr.as_ref()) };
-    window.filter(|window| window.type_ == type_).ok_or(PostError::Invalid)?;
+    window.filter(|window| window.type_ == type_).ok_or(PostError::Binding)?;
     let access = u8::try_from(info.mw_access_flags)
         .ok()
         .and_then(Access::from_bits)
-        .ok_or(PostError::Invalid)?;
+        .ok_or(PostError::Binding)?;
     let region_key = region.map_or(0, |region| region.lkey);
     // SAFETY: it is a window.
     request.immediate = unsafe { Object::<Mw>::trusted(mw) }.handle;
@@ -102,7 +110,7 @@ pub unsafe fn set_binding(
 /// # Safety
 /// `wr` is valid for its opcode. Older headers end the struct before `bind_mw`.
 #[inline(always)]
-unsafe fn read_request<'a>(
+pub unsafe fn read_request<'a>(
     qp: &Qp,
     wr: *const ibv_send_wr,
     request: &mut Request,
@@ -169,9 +177,12 @@ pub unsafe extern "C" fn post_send(
 ) -> c_int {
     // SAFETY: the caller passes a QP and a valid list, whose buffers are ours until they complete.
     unsafe {
+        if scrutiny::is_wanted() {
+            return scrutiny::post_send(qp, wr, bad);
+        }
         let qp = Object::<Qp>::trusted(qp);
         if !qp.queues.is_ours() {
-            return refuse(PostError::Invalid, wr, bad);
+            return refuse(PostError::Inherited, wr, bad);
         }
         let (mut posting, mut request) = (qp.queues.begin_sends(), Request::default());
         while !wr.is_null() {
@@ -189,7 +200,7 @@ pub unsafe extern "C" fn post_send(
 }
 
 pub fn begin_sends(qp: &Qp) -> Result<SendPosting<'_>, PostError> {
-    if qp.queues.is_ours() { Ok(qp.queues.begin_sends()) } else { Err(PostError::Invalid) }
+    if qp.queues.is_ours() { Ok(qp.queues.begin_sends()) } else { Err(PostError::Inherited) }
 }
 
 pub unsafe extern "C" fn bind_mw(
@@ -207,10 +218,14 @@ pub unsafe extern "C" fn bind_mw(
             flags: send_flags(qp, opcode, (*bind).send_flags),
             ..Request::default()
         };
-        set_binding(&mut request, mw, IBV_MW_TYPE_1, new_key, &(*bind).bind_info)
-            .and_then(|()| begin_sends(qp)?.post(&request, &[]))
-            .map(|()| (*mw).rkey = new_key)
-            .map_or_else(post_errno, |()| 0)
+        errno_of(verb!(ibv_bind_mw), || {
+            set_binding(&mut request, mw, IBV_MW_TYPE_1, new_key, &(*bind).bind_info)
+                .map_err(post_failure)?;
+            scrutiny::post_sends(qp, &[(request, &[])])
+                .map_err(|(_, error)| post_failure(error))?;
+            (*mw).rkey = new_key;
+            Ok(())
+        })
     }
 }
 
@@ -225,11 +240,11 @@ unsafe fn post_receives(
     // SAFETY: the caller's promise.
     unsafe {
         let Some(mut posting) = queue.and_then(ReceiveQueue::begin_posting) else {
-            return refuse(PostError::Invalid, wr, bad);
+            return refuse(PostError::NoReceiveQueue, wr, bad);
         };
         while let Some(receive) = wr.as_ref() {
             let outcome = match sges(receive.sg_list, receive.num_sge as isize) {
-                Ok(list) => posting.post(receive.wr_id, list),
+                Ok(list) => posting.post(receive.wr_id, list, Site::default()),
                 Err(error) => Err(error),
             };
             if let Err(error) = outcome {
@@ -247,7 +262,12 @@ pub unsafe extern "C" fn post_recv(
     bad: *mut *mut ibv_recv_wr,
 ) -> c_int {
     // SAFETY: the caller passes a QP and a valid list.
-    unsafe { post_receives(Object::<Qp>::trusted(qp).queues.receive_queue(), wr, bad) }
+    unsafe {
+        if scrutiny::is_wanted() {
+            return scrutiny::post_recv(qp, wr, bad);
+        }
+        post_receives(Object::<Qp>::trusted(qp).queues.receive_queue(), wr, bad)
+    }
 }
 
 pub unsafe extern "C" fn post_srq_recv(
@@ -256,5 +276,10 @@ pub unsafe extern "C" fn post_srq_recv(
     bad: *mut *mut ibv_recv_wr,
 ) -> c_int {
     // SAFETY: the caller passes an SRQ and a valid list.
-    unsafe { post_receives(Some(&Object::<Srq>::trusted(srq).queue), wr, bad) }
+    unsafe {
+        if scrutiny::is_wanted() {
+            return scrutiny::post_srq_recv(srq, wr, bad);
+        }
+        post_receives(Some(&Object::<Srq>::trusted(srq).queue), wr, bad)
+    }
 }

@@ -4,11 +4,13 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use softib_abi::*;
-use softib_adapter::control::{Call, Failure, QpRequest, Reply};
+use softib_adapter::control::{Call, Failure, Limit, QpRequest, Reply};
 use softib_adapter::member::{QueuePair, Session};
+use softib_checker::Verb;
 use softib_transport::{AttributeMask, Opcode, QpType, SendFlags, Subject};
 
 use super::address::gid_from_c;
+use super::attachment::Attachment;
 use super::cq::Cq;
 use super::events::Unacknowledged;
 use super::held::Held;
@@ -19,6 +21,7 @@ use super::qp_attributes::{
 };
 use super::srq::Srq;
 use super::{argument, errno_of, null_on_failure, require, unsupported, wr};
+use crate::scrutiny;
 
 pub struct Qp {
     pub queues: Arc<QueuePair>,
@@ -33,6 +36,7 @@ pub struct Qp {
 impl State for Qp {
     /// It starts with `ibv_qp`.
     type Public = ibv_qp_ex;
+    const NAME: &str = "QP";
     const SUBJECT: Option<Subject> = Some(Subject::Qp);
 
     fn handle(public: &ibv_qp_ex) -> Option<u32> {
@@ -45,6 +49,20 @@ pub type Maker<'a> = &'a dyn Fn(&Session, QpRequest) -> Result<u32, Failure>;
 
 fn in_reset(session: &Session, request: QpRequest) -> Result<u32, Failure> {
     session.create(&Call::CreateQp(request))
+}
+
+fn check_limits(attachment: &Attachment, cap: &ibv_qp_cap, has_srq: bool) -> Result<(), Failure> {
+    let sizes = [
+        (Limit::Inline, "max_inline_data", cap.max_inline_data),
+        (Limit::QueueDepth, "max_send_wr", cap.max_send_wr),
+        (Limit::Sges, "max_send_sge", cap.max_send_sge),
+        (Limit::QueueDepth, "max_recv_wr", if has_srq { 0 } else { cap.max_recv_wr }),
+        (Limit::Sges, "max_recv_sge", if has_srq { 0 } else { cap.max_recv_sge }),
+    ];
+    sizes
+        .into_iter()
+        .try_for_each(|(limit, name, size)| attachment.limits.check(limit, name, size.into()))?;
+    attachment.check_room::<Qp>(Limit::Qps)
 }
 
 fn create(
@@ -73,6 +91,7 @@ fn create(
         Object::<Cq>::live(init.recv_cq)?,
     );
     let srq = (!init.srq.is_null()).then(|| Object::<Srq>::live(init.srq)).transpose()?;
+    check_limits(pd.context.attachment, &init.cap, srq.is_some())?;
     let request = QpRequest {
         pd: pd.handle,
         qp_type,
@@ -113,8 +132,10 @@ pub unsafe extern "C" fn ibv_create_qp(
     pd: *mut ibv_pd,
     init: *mut ibv_qp_init_attr,
 ) -> *mut ibv_qp {
-    // SAFETY: the caller passes valid attributes.
-    null_on_failure(|| create(pd, unsafe { argument(init) }?, None, &in_reset))
+    null_on_failure(verb!(ibv_create_qp), || {
+        // SAFETY: the caller passes valid attributes.
+        create(pd, unsafe { argument(init) }?, None, &in_reset)
+    })
 }
 
 pub unsafe extern "C" fn create_qp_ex(
@@ -122,7 +143,7 @@ pub unsafe extern "C" fn create_qp_ex(
     init: *mut ibv_qp_init_attr_ex,
 ) -> *mut ibv_qp {
     // SAFETY: the caller passes valid attributes.
-    null_on_failure(|| unsafe { create_extended(init, &in_reset) })
+    null_on_failure(verb!(ibv_create_qp_ex), || unsafe { create_extended(init, &in_reset) })
 }
 
 /// # Safety
@@ -164,10 +185,31 @@ pub unsafe extern "C" fn ibv_modify_qp(
     attributes: *mut ibv_qp_attr,
     mask: c_int,
 ) -> c_int {
-    errno_of(|| {
+    errno_of(verb!(ibv_modify_qp), || {
         let qp = Object::<Qp>::live(pointer)?;
         // SAFETY: the caller passes valid attributes.
         let change = modification_from_c(unsafe { argument(attributes) }?, mask as u32)?;
+        for (named, limit, name, depth) in [
+            (
+                AttributeMask::MAX_QP_RD_ATOMIC,
+                Limit::OwnReads,
+                "max_rd_atomic",
+                change.attributes.max_rd_atomic,
+            ),
+            (
+                AttributeMask::MAX_DEST_RD_ATOMIC,
+                Limit::ServedReads,
+                "max_dest_rd_atomic",
+                change.attributes.max_dest_rd_atomic,
+            ),
+        ] {
+            qp.context.attachment.limits.check(
+                limit,
+                name,
+                if change.mask.contains(named) { depth.into() } else { 0 },
+            )?;
+        }
+        scrutiny::hasten(&qp.queues);
         qp.queues.modify(change)?;
         if change.mask.contains(AttributeMask::STATE) {
             qp.update(|public| public.qp_base.state = change.attributes.state as u32);
@@ -183,7 +225,7 @@ pub unsafe extern "C" fn ibv_query_qp(
     mask: c_int,
     init: *mut ibv_qp_init_attr,
 ) -> c_int {
-    errno_of(|| {
+    errno_of(verb!(ibv_query_qp), || {
         let qp = Object::<Qp>::live(pointer)?;
         // SAFETY: the caller passes room for both.
         let (out, init) = unsafe { (argument(out)?, argument(init)?) };
@@ -206,10 +248,16 @@ pub unsafe extern "C" fn ibv_query_qp(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_qp(pointer: *mut ibv_qp) -> c_int {
-    errno_of(|| {
-        Object::<Qp>::live(pointer)?.queues.destroy()?;
+    errno_of(verb!(ibv_destroy_qp), || {
+        let queues = &Object::<Qp>::live(pointer)?.queues;
+        scrutiny::abandoning(queues, "the QP was destroyed");
+        queues.destroy()?;
         // SAFETY: it is live, and this is its last use.
-        unsafe { Object::<Qp>::destroy(pointer, |qp| qp.unacknowledged.wait()) };
+        unsafe {
+            Object::<Qp>::destroy(pointer, |qp| {
+                qp.unacknowledged.wait(format_args!("destroying QP {:#x}", qp.handle))
+            })
+        };
         Ok(())
     })
 }
@@ -217,11 +265,12 @@ pub unsafe extern "C" fn ibv_destroy_qp(pointer: *mut ibv_qp) -> c_int {
 /// # Safety
 /// `gid` is null or valid.
 unsafe fn change_membership(
+    verb: Verb,
     pointer: *mut ibv_qp,
     gid: *const ibv_gid,
     call: impl FnOnce(u32, softib_wire::Gid) -> Call,
 ) -> c_int {
-    errno_of(|| {
+    errno_of(verb, || {
         let qp = Object::<Qp>::live(pointer)?;
         require(!gid.is_null(), "the GID is null")?;
         // SAFETY: the caller's promise.
@@ -232,11 +281,23 @@ unsafe fn change_membership(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_attach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> c_int {
     // SAFETY: the caller passes a GID.
-    unsafe { change_membership(qp, gid, |qpn, gid| Call::AttachMulticast { qpn, gid, lid }) }
+    unsafe {
+        change_membership(verb!(ibv_attach_mcast), qp, gid, |qpn, gid| Call::AttachMulticast {
+            qpn,
+            gid,
+            lid,
+        })
+    }
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_detach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> c_int {
     // SAFETY: the caller passes a GID.
-    unsafe { change_membership(qp, gid, |qpn, gid| Call::DetachMulticast { qpn, gid, lid }) }
+    unsafe {
+        change_membership(verb!(ibv_detach_mcast), qp, gid, |qpn, gid| Call::DetachMulticast {
+            qpn,
+            gid,
+            lid,
+        })
+    }
 }

@@ -4,13 +4,13 @@ use std::ffi::c_int;
 use std::mem::offset_of;
 
 use softib_abi::*;
-use softib_adapter::control::{AdapterInfo, Failure};
+use softib_adapter::control::{AdapterInfo, Condition, Failure, Limit};
 use softib_adapter::fabric::timestamp;
 use softib_transport::{Link, Port, limits};
 
 use super::device::{Context, c_array};
 use super::{argument, errno_of, minus_one_on_failure, require, unsupported, write_sized};
-use crate::errno;
+use crate::{errno, scrutiny};
 
 const CAPABILITIES: u32 = IBV_DEVICE_CURR_QP_STATE_MOD
     | IBV_DEVICE_SYS_IMAGE_GUID
@@ -22,40 +22,41 @@ const CAPABILITIES: u32 = IBV_DEVICE_CURR_QP_STATE_MOD
 const CLOCK_KHZ: u64 = 1_000_000;
 const WIDTH_4X: u8 = 2;
 const SPEED_EDR: u8 = 32;
+const POLLING: u8 = 2;
 const LINK_UP: u8 = 5;
 
-fn device_attributes(info: &AdapterInfo) -> ibv_device_attr {
-    let (sges, reads) = (limits::SGES as c_int, c_int::from(limits::OUTSTANDING_READS));
+fn device_attributes(&Context { info, attachment, .. }: &Context) -> ibv_device_attr {
+    let most = |limit| attachment.limits.get(limit) as c_int;
     ibv_device_attr {
         fw_ver: c_array(AdapterInfo::FIRMWARE),
         node_guid: info.port.guid.to_be(),
         sys_image_guid: info.port.guid.to_be(),
-        max_mr_size: u64::MAX,
+        max_mr_size: attachment.limits.get(Limit::RegionBytes),
         page_size_cap: !(rustix::param::page_size() as u64 - 1),
         vendor_id: AdapterInfo::VENDOR_ID,
         vendor_part_id: AdapterInfo::PART_ID,
-        max_qp: limits::QPS as c_int,
-        max_qp_wr: limits::QUEUE_DEPTH as c_int,
+        max_qp: most(Limit::Qps),
+        max_qp_wr: most(Limit::QueueDepth),
         device_cap_flags: CAPABILITIES,
-        max_sge: sges,
-        max_sge_rd: sges,
-        max_cq: limits::CQS as c_int,
-        max_cqe: limits::CQ_DEPTH as c_int,
-        max_mr: limits::KEYS as c_int,
-        max_pd: limits::PDS as c_int,
-        max_qp_rd_atom: reads,
-        max_res_rd_atom: reads * limits::QPS as c_int,
-        max_qp_init_rd_atom: reads,
+        max_sge: most(Limit::Sges),
+        max_sge_rd: most(Limit::Sges),
+        max_cq: most(Limit::Cqs),
+        max_cqe: most(Limit::CqDepth),
+        max_mr: most(Limit::Regions),
+        max_pd: most(Limit::Pds),
+        max_qp_rd_atom: most(Limit::ServedReads),
+        max_res_rd_atom: most(Limit::ServedReads) * most(Limit::Qps),
+        max_qp_init_rd_atom: most(Limit::OwnReads),
         atomic_cap: IBV_ATOMIC_HCA,
-        max_mw: limits::KEYS as c_int,
+        max_mw: most(Limit::Windows),
         max_mcast_grp: limits::MULTICAST_GROUPS as c_int,
         max_mcast_qp_attach: limits::QPS_PER_MULTICAST_GROUP as c_int,
         max_total_mcast_qp_attach: (limits::MULTICAST_GROUPS * limits::QPS_PER_MULTICAST_GROUP)
             as c_int,
-        max_ah: limits::ADDRESS_HANDLES as c_int,
-        max_srq: limits::SRQS as c_int,
-        max_srq_wr: limits::QUEUE_DEPTH as c_int,
-        max_srq_sge: sges,
+        max_ah: most(Limit::AddressHandles),
+        max_srq: most(Limit::Srqs),
+        max_srq_wr: most(Limit::SrqDepth),
+        max_srq_sge: most(Limit::SrqSges),
         max_pkeys: info.port.pkeys().len() as u16,
         local_ca_ack_delay: 16,
         phys_port_cnt: 1,
@@ -75,12 +76,8 @@ pub unsafe extern "C" fn ibv_query_device(
     out: *mut ibv_device_attr,
 ) -> c_int {
     // SAFETY: the caller passes room for the attributes.
-    errno_of(|| unsafe {
-        write_sized(
-            out,
-            size_of::<ibv_device_attr>(),
-            &device_attributes(Context::live(context)?.info),
-        )
+    errno_of(verb!(ibv_query_device), || unsafe {
+        write_sized(out, size_of::<ibv_device_attr>(), &device_attributes(Context::live(context)?))
     })
 }
 
@@ -90,9 +87,9 @@ pub unsafe extern "C" fn query_device_ex(
     out: *mut ibv_device_attr_ex,
     size: usize,
 ) -> c_int {
-    errno_of(|| {
+    errno_of(verb!(ibv_query_device_ex), || {
         let attributes = ibv_device_attr_ex {
-            orig_attr: device_attributes(Context::live(context)?.info),
+            orig_attr: device_attributes(Context::live(context)?),
             completion_timestamp_mask: u64::MAX,
             hca_core_clock: CLOCK_KHZ,
             device_cap_flags_ex: CAPABILITIES.into(),
@@ -108,7 +105,7 @@ pub unsafe extern "C" fn query_rt_values(
     _context: *mut ibv_context,
     values: *mut ibv_values_ex,
 ) -> c_int {
-    errno_of(|| {
+    errno_of(verb!(ibv_query_rt_values_ex), || {
         // SAFETY: the caller passes a valid struct.
         let values = unsafe { argument(values) }?;
         require(values.comp_mask & !IBV_VALUES_MASK_RAW_CLOCK == 0, "unknown values")?;
@@ -124,11 +121,13 @@ pub unsafe extern "C" fn query_port(
     out: *mut ibv_port_attr,
     size: usize,
 ) -> c_int {
-    errno_of(|| {
+    errno_of(verb!(ibv_query_port), || {
         let info = port_of(context, port.into())?;
         let roce = info.port.link == Link::Roce;
+        let Context { attachment, index, .. } = *Context::live(context)?;
+        let is_active = attachment.conditions().get(index as usize) == Some(&Condition::Active);
         let attributes = ibv_port_attr {
-            state: IBV_PORT_ACTIVE,
+            state: if is_active { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
             max_mtu: limits::PORT_MTU as u32,
             active_mtu: info.port.mtu as u32,
             gid_tbl_len: Port::GID_TABLE_LENGTH as c_int,
@@ -141,7 +140,7 @@ pub unsafe extern "C" fn query_port(
             subnet_timeout: if roce { 0 } else { 18 },
             active_width: WIDTH_4X,
             active_speed: SPEED_EDR,
-            phys_state: LINK_UP,
+            phys_state: if is_active { LINK_UP } else { POLLING },
             link_layer: if roce { IBV_LINK_LAYER_ETHERNET } else { IBV_LINK_LAYER_INFINIBAND },
             flags: if roce { GRH_REQUIRED } else { 0 },
             ..ibv_port_attr::default()
@@ -190,7 +189,7 @@ pub unsafe extern "C" fn ibv_query_gid(
     index: c_int,
     out: *mut ibv_gid,
 ) -> c_int {
-    minus_one_on_failure(|| {
+    minus_one_on_failure(verb!(ibv_query_gid), || {
         let entry = gid_entry(context, port.into(), index as u32)?.unwrap_or_default();
         // SAFETY: the caller passes room for a GID, which need not be aligned.
         unsafe { write_sized(out, size_of::<ibv_gid>(), &entry.gid) }.map(|()| 0)
@@ -205,7 +204,7 @@ pub unsafe extern "C" fn ibv_query_gid_type(
     index: u32,
     out: *mut u32,
 ) -> c_int {
-    minus_one_on_failure(|| {
+    minus_one_on_failure(verb!(ibv_query_gid_type), || {
         let entry = gid_entry(context, port.into(), index)?.unwrap_or_default();
         // SAFETY: the caller passes a valid pointer.
         *unsafe { argument(out) }? = (entry.gid_type == IBV_GID_TYPE_ROCE_V2).into();
@@ -222,9 +221,10 @@ pub unsafe extern "C" fn _ibv_query_gid_ex(
     flags: u32,
     size: usize,
 ) -> c_int {
-    errno_of(|| {
+    errno_of(verb!(ibv_query_gid_ex), || {
         require(flags == 0 && size >= size_of::<ibv_gid_entry>(), "unknown flags")?;
-        let entry = gid_entry(context, port, index)?.ok_or(rustix::io::Errno::NODATA)?;
+        let entry = gid_entry(context, port, index)?
+            .ok_or_else(|| Failure::new(libc::ENODATA, "gid_index: that entry is empty"))?;
         // SAFETY: the caller passes `size` bytes.
         unsafe { write_sized(out, size, &entry) }
     })
@@ -255,7 +255,8 @@ pub unsafe extern "C" fn _ibv_query_gid_table(
         }
         Ok(entries.len() as isize)
     };
-    fill().unwrap_or_else(|failure: Failure| errno::fail(failure.errno, -failure.errno as isize))
+    scrutiny::call(verb!(ibv_query_gid_table), fill)
+        .unwrap_or_else(|failure: Failure| errno::fail(failure.errno, -failure.errno as isize))
 }
 
 #[unsafe(no_mangle)]
@@ -265,12 +266,12 @@ pub unsafe extern "C" fn ibv_query_pkey(
     index: c_int,
     out: *mut u16,
 ) -> c_int {
-    minus_one_on_failure(|| {
+    minus_one_on_failure(verb!(ibv_query_pkey), || {
         let pkey = port_of(context, port.into())?
             .port
             .pkeys()
             .get(index as usize)
-            .ok_or(rustix::io::Errno::NOENT)?;
+            .ok_or_else(|| Failure::new(libc::ENOENT, "index is beyond the P_Key table"))?;
         // SAFETY: the caller passes a valid pointer.
         *unsafe { argument(out) }? = pkey.to_be();
         Ok(0)
@@ -279,13 +280,13 @@ pub unsafe extern "C" fn ibv_query_pkey(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_get_pkey_index(context: *mut ibv_context, port: u8, pkey: u16) -> c_int {
-    minus_one_on_failure(|| {
+    minus_one_on_failure(verb!(ibv_get_pkey_index), || {
         let index = port_of(context, port.into())?
             .port
             .pkeys()
             .iter()
             .position(|known| known.to_be() == pkey);
-        Ok(index.ok_or(rustix::io::Errno::NOENT)? as c_int)
+        Ok(index.ok_or_else(|| Failure::new(libc::ENOENT, "pkey is not in the table"))? as c_int)
     })
 }
 
@@ -302,5 +303,5 @@ pub extern "C" fn ibv_resolve_eth_l2_from_gid(
     _mac: *mut u8,
     _vlan: *mut u16,
 ) -> c_int {
-    -errno_of(|| Err(unsupported("resolving MAC addresses")))
+    -errno_of(verb!(ibv_resolve_eth_l2_from_gid), || Err(unsupported("resolving MAC addresses")))
 }

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use softib_abi::*;
-use softib_adapter::control::{Call, Failure};
+use softib_adapter::control::{Call, Failure, Limit};
 use softib_adapter::member::ReceiveQueue;
 use softib_transport::Subject;
 
@@ -20,6 +20,7 @@ pub struct Srq {
 
 impl State for Srq {
     type Public = ibv_srq;
+    const NAME: &str = "SRQ";
     const SUBJECT: Option<Subject> = Some(Subject::Srq);
 
     fn handle(public: &ibv_srq) -> Option<u32> {
@@ -40,9 +41,13 @@ pub unsafe extern "C" fn ibv_create_srq(
     pointer: *mut ibv_pd,
     init: *mut ibv_srq_init_attr,
 ) -> *mut ibv_srq {
-    null_on_failure(|| {
+    null_on_failure(verb!(ibv_create_srq), || {
         // SAFETY: the caller passes valid attributes.
         let (pd, init) = (Object::<Pd>::live(pointer)?, unsafe { argument(init) }?);
+        let attachment = pd.context.attachment;
+        attachment.limits.check(Limit::SrqDepth, "max_wr", init.attr.max_wr.into())?;
+        attachment.limits.check(Limit::SrqSges, "max_sge", init.attr.max_sge.into())?;
+        attachment.check_room::<Srq>(Limit::Srqs)?;
         let queue = ReceiveQueue::create_shared(
             pd.session(),
             pd.handle,
@@ -72,7 +77,7 @@ pub unsafe extern "C" fn create_srq_ex(
     _context: *mut ibv_context,
     init: *mut ibv_srq_init_attr_ex,
 ) -> *mut ibv_srq {
-    null_on_failure(|| {
+    null_on_failure(verb!(ibv_create_srq_ex), || {
         // SAFETY: the caller passes valid attributes.
         let ibv_srq_init_attr_ex { comp_mask, srq_type, pd, .. } = *unsafe { argument(init) }?;
         if comp_mask & IBV_SRQ_INIT_ATTR_TYPE != 0 && srq_type != IBV_SRQT_BASIC {
@@ -92,7 +97,7 @@ pub unsafe extern "C" fn ibv_modify_srq(
     attributes: *mut ibv_srq_attr,
     mask: c_int,
 ) -> c_int {
-    errno_of(|| {
+    errno_of(verb!(ibv_modify_srq), || {
         // SAFETY: the caller passes valid attributes.
         let (srq, limit) =
             (Object::<Srq>::live(pointer)?, unsafe { argument(attributes) }?.srq_limit);
@@ -107,7 +112,7 @@ pub unsafe extern "C" fn ibv_modify_srq(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_query_srq(pointer: *mut ibv_srq, out: *mut ibv_srq_attr) -> c_int {
-    errno_of(|| {
+    errno_of(verb!(ibv_query_srq), || {
         // SAFETY: the caller passes room for the attributes.
         *unsafe { argument(out) }? = attributes_of(&Object::<Srq>::live(pointer)?.queue);
         Ok(())
@@ -116,11 +121,15 @@ pub unsafe extern "C" fn ibv_query_srq(pointer: *mut ibv_srq, out: *mut ibv_srq_
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_srq(pointer: *mut ibv_srq) -> c_int {
-    errno_of(|| {
+    errno_of(verb!(ibv_destroy_srq), || {
         let srq = Object::<Srq>::live(pointer)?;
         srq.session().destroy(&Call::DestroySrq { srq: srq.handle })?;
         // SAFETY: it is live, and this is its last use.
-        unsafe { Object::<Srq>::destroy(pointer, |srq| srq.unacknowledged.wait()) };
+        unsafe {
+            Object::<Srq>::destroy(pointer, |srq| {
+                srq.unacknowledged.wait(format_args!("destroying SRQ {:#x}", srq.handle))
+            })
+        };
         Ok(())
     })
 }

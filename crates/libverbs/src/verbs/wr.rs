@@ -13,6 +13,7 @@ use softib_transport::{Opcode, PostError, QpType, SendFlags, Sge};
 use super::object::Object;
 use super::post::{begin_sends, datagram_operands, post_errno, send_flags, set_binding, sges};
 use super::qp::Qp;
+use crate::scrutiny;
 
 struct Built {
     request: Request,
@@ -31,14 +32,14 @@ pub struct Batch {
 
 impl Batch {
     fn newest(&mut self) -> Result<&mut Built, PostError> {
-        self.requests.last_mut().ok_or(PostError::Invalid)
+        self.requests.last_mut().ok_or(PostError::Data)
     }
 
     fn set_data(&mut self, list: &[Sge], inline: bool) -> Result<(), PostError> {
         let range = self.sges.len()..self.sges.len() + list.len();
         let built = self.newest()?;
         if built.request.opcode.is_local() || (inline && built.request.opcode.fetches()) {
-            return Err(PostError::Invalid);
+            return Err(PostError::Data);
         }
         built.request.flags.set(SendFlags::INLINE, inline);
         built.sges = range;
@@ -59,8 +60,18 @@ impl Batch {
             }
             posting.check(&built.request, list, before)?;
             if qp.queues.qp_type == QpType::Ud && !built.addressed {
-                return Err(PostError::Invalid);
+                return Err(PostError::Address);
             }
+        }
+        if scrutiny::is_wanted() {
+            drop(posting);
+            let requests: Vec<_> = self
+                .requests
+                .iter()
+                .map(|built| (built.request, &self.sges[built.sges.clone()]))
+                .collect();
+            // SAFETY: as below.
+            return unsafe { scrutiny::post_sends(qp, &requests) }.map_err(|(_, error)| error);
         }
         // SAFETY: the caller's promise, and inline data is our own copy.
         self.requests.iter().try_for_each(|built| unsafe {
@@ -163,7 +174,7 @@ unsafe extern "C" fn bind_mw(
                 mw,
                 IBV_MW_TYPE_2,
                 key,
-                info.as_ref().ok_or(PostError::Invalid)?,
+                info.as_ref().ok_or(PostError::Binding)?,
             )
         });
     }
@@ -177,7 +188,7 @@ unsafe extern "C" fn set_ud_addr(qp: *mut ibv_qp_ex, ah: *mut ibv_ah, qpn: u32, 
                 .newest()
                 .ok()
                 .filter(|_| qp.queues.qp_type == QpType::Ud)
-                .ok_or(PostError::Invalid)?;
+                .ok_or(PostError::Address)?;
             (built.request.operands, built.addressed) = (datagram_operands(ah, qpn, qkey)?, true);
             Ok(())
         });
@@ -245,9 +256,13 @@ unsafe extern "C" fn complete(pointer: *mut ibv_qp_ex) -> c_int {
     // SAFETY: see the module's comment.
     unsafe {
         let qp = Object::<Qp>::trusted(pointer);
-        let outcome = qp.batch.with(|batch| batch.post(qp)).unwrap_or(Err(PostError::Invalid));
+        let post = || qp.batch.with(|batch| batch.post(qp)).unwrap_or(Err(PostError::Data));
+        let errno = match scrutiny::is_wanted() {
+            true => scrutiny::post_batch(qp, post),
+            false => post().map_or_else(post_errno, |()| 0),
+        };
         abort(pointer);
-        outcome.map_or_else(post_errno, |()| 0)
+        errno
     }
 }
 

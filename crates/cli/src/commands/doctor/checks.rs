@@ -164,16 +164,7 @@ fn daemon(private: &Location) -> Finding {
 }
 
 fn self_test(private: &Location) -> Finding {
-    let choices = Choices {
-        location: private.clone(),
-        node: None,
-        address: None,
-        devices: None,
-        wiring: Default::default(),
-        sdp: None,
-        quiet: false,
-        require_traffic: false,
-    };
+    let choices = Choices::plain(private.clone());
     let advice = "Mend the failures above first. If there are none, this is a bug in softib.";
     let listed = environment::for_program(&choices).and_then(|set| Probe::ListDevices.run(set));
     match listed {

@@ -1,0 +1,141 @@
+//! Requests that the checker or a fault holds back, and what is still queued.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use softib_shm::atomic::Ordering::{Acquire, Relaxed, Release};
+use softib_transport::{PostError, QpState, SendFlags, Sge};
+
+use super::agent::OwnAgent;
+use super::sender::Mode;
+use super::{QueuePair, SendPosting};
+use crate::fabric::{Bell, Remark, Request, SendRing, SgeList, Stage, index_of, timestamp};
+
+/// How long the checker holds a request, unless going at once is less kind.
+#[derive(Clone, Copy, Debug)]
+pub enum Lateness {
+    /// Whatever the program does.
+    Firm(Duration),
+    /// Or until [`QueuePair::hasten`].
+    AtMost(Duration),
+}
+
+/// A request that has not been executed.
+#[derive(Clone)]
+pub struct QueuedSend {
+    position: u32,
+    pub request: Request,
+    pub list: SgeList,
+    pub remark: Remark,
+}
+
+impl SendPosting<'_> {
+    /// Posts a request with a remark, to which the checker adds its `lateness` and the digest.
+    ///
+    /// # Safety
+    /// As for [`Self::post`].
+    pub unsafe fn post_remarked(
+        &mut self,
+        request: &Request,
+        list: &[Sge],
+        mut remark: Remark,
+        lateness: Option<Lateness>,
+    ) -> Result<(), PostError> {
+        self.check(request, list, 0)?;
+        let (qp, sender) = (self.qp, &mut *self.sender);
+        // Waiting would give a peer that is behind the time to catch up, and so hide the race.
+        let is_too_early = || sender.queued(qp) == 0 && !sender.executor.finds_peer_ready(request);
+        if let Some(lateness @ (Lateness::Firm(delay) | Lateness::AtMost(delay))) = lateness
+            && remark.due == 0
+            && !is_too_early()
+        {
+            remark.due = timestamp() + delay.as_nanos() as u64;
+            remark.is_firm = matches!(lateness, Lateness::Firm(_));
+        }
+        // A fenced request may send what an earlier READ has yet to bring.
+        if lateness.is_some() && !request.flags.contains(SendFlags::FENCE) {
+            remark.digest =
+                sender.executor.digest(&mut OwnAgent(qp.session), request, list).unwrap_or(0);
+        }
+        if request.flags.contains(SendFlags::SIGNALED) {
+            sender.last_signalled = Some(sender.tail);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { sender.enqueue(qp, request, list) };
+        sender.ring.set_remark(sender.tail, remark);
+        sender.tail = sender.tail.wrapping_add(1);
+        qp.record.requester.tail.store(sender.tail, Release);
+        if self.mode == Mode::Executing {
+            self.mode = sender.run_queued(qp, self.mode);
+        }
+        Ok(())
+    }
+
+    /// Whether no completion will ever free a slot of the send queue.
+    pub fn lacks_signalled_request(&self) -> bool {
+        let (tail, retired) = (self.sender.tail, self.qp.retired.load(Relaxed));
+        let is_unpolled =
+            |position: u32| position.wrapping_sub(retired) < tail.wrapping_sub(retired);
+        self.sender.executor.own().config.qp.state() == QpState::Rts
+            && !self.sender.last_signalled.is_some_and(is_unpolled)
+    }
+}
+
+impl QueuePair {
+    /// `None` once it is destroyed.
+    pub fn state(&self) -> Option<QpState> {
+        Some(self.session.fabric.qp_config(self.number)?.0?.qp.state())
+    }
+
+    /// The ring, unless its requests are being flushed.
+    fn live_ring(&self) -> Option<SendRing> {
+        let config = self.session.fabric.qp_config(self.number)?.0?;
+        SendRing::open(&self.session.fabric.arena, config.sends)
+            .filter(|_| !config.qp.state().flushes_sends())
+    }
+
+    /// The oldest request that is `wanted`. It takes no lock.
+    pub fn find_queued(&self, mut wanted: impl FnMut(&QueuedSend) -> bool) -> Option<QueuedSend> {
+        let requester = &*self.record.requester;
+        let (head, count) = (requester.head.load(Acquire), requester.queued());
+        let ring =
+            (1..=self.capacities.send_depth).contains(&count).then(|| self.live_ring())??;
+        let is_finished = |position: u32| {
+            let ahead = position.wrapping_sub(requester.head.load(Acquire));
+            ahead >= count || (ahead == 0 && requester.stage() != Stage::Fresh)
+        };
+        (0..count).map(|step| head.wrapping_add(step)).find_map(|position| {
+            let mut list = SgeList::new();
+            let request = ring.read(position, &mut list)?;
+            let send = QueuedSend { position, request, list, remark: ring.remark(position) };
+            (wanted(&send) && !is_finished(position)).then_some(send)
+        })
+    }
+
+    /// For a request whose buffer has had its finding: what becomes of the bytes is no news.
+    pub fn forget_digest(&self, send: &QueuedSend) {
+        if let Some(ring) = self.live_ring() {
+            ring.set_remark(send.position, Remark { digest: 0, ..send.remark });
+        }
+    }
+
+    /// Ends the wait of the requests that are held `AtMost`, or with `all` of every one.
+    pub fn hasten(self: &Arc<Self>, all: bool) {
+        let mut sender = self.sender.lock();
+        if self.destroyed.load(Relaxed) || !self.is_ours() {
+            return;
+        }
+        let fresh = if all { u32::MAX } else { sender.tail.wrapping_sub(sender.hastened) };
+        let count = sender.queued(self).min(fresh).min(self.capacities.send_depth);
+        sender.hastened = sender.tail;
+        for position in (1..=count).map(|back| sender.tail.wrapping_sub(back)) {
+            let remark = sender.ring.remark(position);
+            if all || !remark.is_firm {
+                sender.ring.set_remark(position, Remark { due: 0, ..remark });
+            }
+        }
+        if SendPosting::begin(self, sender).mode == Mode::Queueing && count > 0 {
+            self.session.ring(Bell::Sends(index_of(self.number)));
+        }
+    }
+}

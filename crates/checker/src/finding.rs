@@ -1,0 +1,87 @@
+//! What a journal holds.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Rule, Severity};
+
+/// Names a call stack by a hash of its frames, which is the same in every process. 0 is unknown.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Site(pub u32);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Frame {
+    /// The path of the executable or library.
+    pub module: Vec<u8>,
+    /// Within the call instruction, as the module's own symbols have it.
+    pub address: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Finding {
+    pub rule: Rule,
+    pub severity: Severity,
+    pub message: String,
+    pub pid: i32,
+    pub program: String,
+    pub objects: Vec<String>,
+    /// What happened at each: "posted", "freed".
+    pub stacks: Vec<(String, Site)>,
+    /// Tells findings apart that have the same rule and stacks.
+    pub variant: String,
+    /// How often it happened, and the time that this cost, for rules that add those up.
+    pub count: u64,
+    pub lost: Duration,
+}
+
+impl Finding {
+    /// Whoever reports it fills in the process.
+    pub fn new(rule: Rule, message: impl Into<String>) -> Self {
+        Self {
+            rule,
+            severity: rule.severity(),
+            message: message.into(),
+            pid: 0,
+            program: String::new(),
+            objects: Vec::new(),
+            stacks: Vec::new(),
+            variant: String::new(),
+            count: 1,
+            lost: Duration::ZERO,
+        }
+    }
+
+    #[must_use]
+    pub fn about(mut self, object: impl Into<String>) -> Self {
+        self.objects.push(object.into());
+        self
+    }
+
+    #[must_use]
+    pub fn at(mut self, what: &str, site: Site) -> Self {
+        if site != Site::default() {
+            self.stacks.push((what.to_owned(), site));
+        }
+        self
+    }
+
+    /// Findings with the same identity are shown once.
+    pub fn identity(&self) -> impl std::hash::Hash + Eq + use<> {
+        (self.rule, self.severity, self.stacks.clone(), self.variant.clone())
+    }
+
+    /// Whether it is shown at the end, with the sum of all that have its identity.
+    pub fn adds_up(&self) -> bool {
+        matches!(self.rule, Rule::ReceiverNotReady | Rule::LeakedResource)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Record {
+    /// Comes before any finding that names it.
+    Stack(Site, Vec<Frame>),
+    Finding(Finding),
+    /// A fault of `--faults`, in its usual spelling.
+    Fired(String),
+}

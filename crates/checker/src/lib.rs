@@ -1,0 +1,15 @@
+//! The rules of `--check`, and how findings get from a program or a daemon to the `softib` command.
+//!
+//! Programs record only addresses. The command turns them into names, outside the program.
+
+#![forbid(unsafe_code)]
+
+mod finding;
+mod journal;
+mod rule;
+mod verb;
+
+pub use finding::{Finding, Frame, Record, Site};
+pub use journal::{Journal, Journals};
+pub use rule::{Rule, Severity};
+pub use verb::Verb;

@@ -1,0 +1,131 @@
+//! Ports that are down, adapters that are removed, and nodes that cannot reach each other.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use softib_adapter::control::Condition;
+use softib_adapter::fabric::MemberId;
+use softib_transport::{AsyncEvent, Port};
+use softib_wire::Gid;
+
+use crate::registry::Registry;
+
+#[derive(PartialEq, Eq)]
+pub(super) enum Break {
+    Adapters(BTreeSet<usize>, Condition),
+    /// Each is a node's name or address.
+    Between(String, String),
+}
+
+pub(super) struct Outage {
+    pub broken: Break,
+    pub owner: Option<MemberId>,
+    pub plan: u32,
+    pub spec: String,
+}
+
+impl Registry {
+    pub(super) fn end_outages(&mut self, ends: impl Fn(&Outage) -> bool) {
+        let count = self.provoked.outages.len();
+        self.provoked.outages.retain(|_, outage| !ends(outage));
+        if self.provoked.outages.len() < count {
+            self.apply_outages();
+        }
+    }
+
+    pub(super) fn bring_up(&mut self, adapters: &BTreeSet<usize>) {
+        self.provoked.outages.retain(|_, outage| match &mut outage.broken {
+            Break::Adapters(down, Condition::Down) => {
+                down.retain(|adapter| !adapters.contains(adapter));
+                !down.is_empty()
+            }
+            _ => true,
+        });
+        self.apply_outages();
+    }
+
+    fn is_on(&self, adapter: usize, name: &str) -> bool {
+        let node = &self.subnet.adapters[adapter].node;
+        node == name || self.subnet.address_of(node).is_some_and(|own| name.parse() == Ok(own))
+    }
+
+    fn outage_between(&self, ends: [usize; 2]) -> Option<&Outage> {
+        self.provoked.outages.values().find(|outage| match &outage.broken {
+            Break::Adapters(adapters, _) => ends.iter().any(|end| adapters.contains(end)),
+            Break::Between(one, other) => [(one, other), (other, one)]
+                .iter()
+                .any(|(first, second)| self.is_on(ends[0], first) && self.is_on(ends[1], second)),
+        })
+    }
+
+    /// Why packets do not get from one adapter to another, if they do not.
+    pub fn blockage(&self, from: usize, to: usize) -> Option<String> {
+        self.outage_between([from, to]).map(|outage| format!("the fault {} has fired", outage.spec))
+    }
+
+    pub fn is_cut_off(&self, source: &Port, to: usize) -> bool {
+        !self.provoked.outages.is_empty()
+            && self
+                .subnet
+                .find(|port| port.guid == source.guid)
+                .is_some_and(|from| self.fabric.is_cut(from as u16, to as u16))
+    }
+
+    /// Makes ports, routes and the packet link follow the outages.
+    pub(super) fn apply_outages(&mut self) {
+        let count = self.subnet.adapters.len();
+        for (from, to) in (0..count).flat_map(|from| (0..count).map(move |to| (from, to))) {
+            self.fabric.set_cut(from as u16, to as u16, self.outage_between([from, to]).is_some());
+        }
+        self.qps.values().for_each(|qp| self.publish_qp(qp.config.qp.number));
+        self.link.barred.clear();
+        for adapter in 0..count {
+            let (mut condition, mut barred) = (Condition::Active, Vec::new());
+            for outage in self.provoked.outages.values() {
+                match &outage.broken {
+                    Break::Adapters(adapters, worse) if adapters.contains(&adapter) => {
+                        condition = condition.max(*worse);
+                        barred.push(None);
+                    }
+                    Break::Adapters(..) => {}
+                    Break::Between(one, other) => {
+                        let hosts = [(one, other), (other, one)]
+                            .into_iter()
+                            .filter(|(own, _)| self.is_on(adapter, own));
+                        barred.extend(
+                            hosts
+                                .filter_map(|(_, host)| host.parse::<IpAddr>().ok())
+                                .map(|host| Some(Gid::from_ip(host))),
+                        );
+                    }
+                }
+            }
+            let port = self.subnet.port(adapter);
+            let own = port.ip_gid.filter(|_| port.is_networked);
+            self.link.barred.extend(barred.into_iter().filter_map(|host| Some((own?, host))));
+            self.set_condition(adapter, condition);
+        }
+    }
+
+    fn set_condition(&mut self, adapter: usize, condition: Condition) {
+        let known = &mut self.subnet.adapters[adapter];
+        let old = std::mem::replace(&mut known.condition, condition);
+        if old == condition {
+            return;
+        }
+        known.counters.link_downed += u64::from(old == Condition::Active);
+        // The files first: a program that gets the event may look there.
+        self.subnet.rewrite_views(&self.home, adapter);
+        let event = if condition == Condition::Active {
+            AsyncEvent::PortActive
+        } else {
+            AsyncEvent::PortError
+        };
+        for context in self
+            .contexts
+            .handles_where(|context| context.adapter == adapter && context.failure.is_none())
+        {
+            self.raise(context, event, Port::NUMBER.into());
+        }
+    }
+}

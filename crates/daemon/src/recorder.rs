@@ -1,0 +1,172 @@
+//! What has happened: the trace, and the latest errors.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+use softib_adapter::control::{ErrorStatus, Failure, TraceEvent, TraceLog, errno_name};
+use softib_adapter::fabric::{MemberId, Step, TraceRing, Traced, timestamp};
+use softib_transport::Opcode;
+
+use crate::registry::{Answer, Registry};
+
+const MOST_ERRORS: usize = 64;
+const MOST_OWN_EVENTS: usize = 1 << 16;
+
+/// A handle: the registry and the connection manager record into one.
+#[derive(Clone, Default)]
+pub struct Recorder(Rc<RefCell<Records>>);
+
+#[derive(Default)]
+struct Records {
+    is_tracing: bool,
+    /// The members, and those that have left since the trace was cleared.
+    names: FxHashMap<MemberId, (i32, String)>,
+    /// The daemon's own. Programs record theirs in the ring, from `ring_start` on.
+    events: VecDeque<TraceEvent>,
+    lost: u64,
+    ring_start: u64,
+    errors: VecDeque<(Instant, ErrorStatus)>,
+}
+
+impl Records {
+    fn name(&self, member: Option<MemberId>) -> (i32, String) {
+        member.and_then(|member| self.names.get(&member).cloned()).unwrap_or_default()
+    }
+
+    fn event_of(&self, Traced { time, member, thread, step }: Traced) -> TraceEvent {
+        let (pid, program) = self.name(Some(member));
+        let event = TraceEvent {
+            time_ns: time,
+            pid,
+            tid: thread,
+            program,
+            category: "verbs".into(),
+            ..TraceEvent::default()
+        };
+        let request = |name: &str, qpn, wr_id, bytes, detail| TraceEvent {
+            name: name.into(),
+            qpn,
+            wr_id: Some(wr_id),
+            bytes: Some(bytes),
+            detail,
+            ..event.clone()
+        };
+        let named = |opcode: u8| Opcode::from_code(opcode.into()).map_or("?", Opcode::name);
+        match step {
+            Step::Call { verb, nanoseconds, errno } => TraceEvent {
+                name: verb.name().into(),
+                duration_ns: Some(nanoseconds),
+                detail: if errno == 0 { String::new() } else { errno_name(errno) },
+                ..event
+            },
+            Step::Send { qpn, wr_id, opcode, bytes } => {
+                request("ibv_post_send", Some(qpn), wr_id, bytes, named(opcode).into())
+            }
+            Step::Receive { queue, is_shared: false, wr_id, bytes } => {
+                request("ibv_post_recv", Some(queue), wr_id, bytes, String::new())
+            }
+            Step::Receive { queue, wr_id, bytes, .. } => {
+                request("ibv_post_srq_recv", None, wr_id, bytes, format!("SRQ {queue:#x}"))
+            }
+            Step::Completion { qpn, wr_id, opcode, bytes, status } => request(
+                "completion",
+                Some(qpn),
+                wr_id,
+                bytes,
+                format!("{} {}", opcode.map_or("RECV", named), status.name()),
+            ),
+        }
+    }
+}
+
+impl Recorder {
+    pub fn is_tracing(&self) -> bool {
+        self.0.borrow().is_tracing
+    }
+
+    pub fn welcome(&self, member: MemberId, pid: i32, program: &str) {
+        self.0.borrow_mut().names.insert(member, (pid, program.to_owned()));
+    }
+
+    pub fn take_leave(&self, member: MemberId, ring: TraceRing) {
+        let mut records = self.0.borrow_mut();
+        if ring.end() == records.ring_start {
+            records.names.remove(&member);
+        }
+    }
+
+    /// `event` gives the name and the detail.
+    pub fn note(
+        &self,
+        category: &str,
+        (member, qpn): (Option<MemberId>, Option<u32>),
+        event: impl FnOnce() -> (String, String),
+    ) {
+        if !self.is_tracing() {
+            return;
+        }
+        let ((name, detail), mut records) = (event(), self.0.borrow_mut());
+        let ((pid, program), category) = (records.name(member), category.into());
+        if records.events.len() == MOST_OWN_EVENTS {
+            records.events.pop_front();
+            records.lost += 1;
+        }
+        records.events.push_back(TraceEvent {
+            time_ns: timestamp(),
+            pid,
+            program,
+            category,
+            name,
+            qpn,
+            detail,
+            ..TraceEvent::default()
+        });
+    }
+
+    pub fn note_error(&self, member: MemberId, qpn: Option<u32>, cause: &str) {
+        self.note("adapter", (Some(member), qpn), || ("error".into(), cause.into()));
+        let mut records = self.0.borrow_mut();
+        let (pid, program) = records.name(Some(member));
+        if records.errors.len() == MOST_ERRORS {
+            records.errors.pop_front();
+        }
+        records.errors.push_back((
+            Instant::now(),
+            ErrorStatus { age_ms: 0, pid, program, qpn, cause: cause.into() },
+        ));
+    }
+
+    pub fn errors(&self) -> Vec<ErrorStatus> {
+        let aged = |(time, error): &(Instant, ErrorStatus)| ErrorStatus {
+            age_ms: time.elapsed().as_millis() as u64,
+            ..error.clone()
+        };
+        self.0.borrow().errors.iter().map(aged).collect()
+    }
+}
+
+impl Registry {
+    pub fn answer_trace(&mut self, switch: Option<bool>, clear: bool) -> Result<Answer, Failure> {
+        let (mut records, ring) = (self.recorder.0.borrow_mut(), self.fabric.trace);
+        let end = ring.end();
+        let recorded = end.saturating_sub(records.ring_start);
+        let kept = end - recorded.min(TraceRing::CAPACITY as u64)..end;
+        let mut events: Vec<_> =
+            kept.filter_map(|position| Some(records.event_of(ring.read(position)?))).collect();
+        let lost = records.lost + (recorded - events.len() as u64);
+        events.extend(records.events.iter().cloned());
+        events.sort_by_key(|event| event.time_ns);
+        records.is_tracing = switch.unwrap_or(records.is_tracing);
+        let log = TraceLog { on: records.is_tracing, lost, events };
+        if clear {
+            (records.events, records.lost, records.ring_start) = (VecDeque::new(), 0, end);
+            records.names.retain(|member, _| self.members.contains_key(member));
+        }
+        drop(records);
+        self.renew_attention();
+        crate::status::in_file(&postcard::to_allocvec(&log).map_err(std::io::Error::other)?)
+    }
+}

@@ -1,0 +1,223 @@
+//! The way that verbs take while the checker, a trace or a fault wants to see them.
+//!
+//! The fast path only looks at one word, which the daemon sets.
+
+mod data_path;
+mod lifetimes;
+mod rules;
+mod stacks;
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicPtr, AtomicU32};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rustc_hash::FxHashMap;
+use softib_adapter::control::{Call, Failure, Occasion, Settings, errno_name, variables};
+use softib_adapter::fabric::{Attention, Interest, Step, Traced, timestamp};
+use softib_adapter::member::{QueuePair, Session, complain, set_call_site, thread_id};
+use softib_checker::{Finding, Journals, Rule, Site, Verb};
+
+pub use data_path::{poll, post_batch, post_recv, post_send, post_sends, post_srq_recv};
+pub use lifetimes::{bury, closing, missing, object};
+pub use rules::{
+    abandoning, deregistering, hasten, patience_for_acks, releasing, stuck, surplus_acks,
+};
+
+use crate::errno;
+use crate::verbs::attachment::Attachment;
+
+/// A process that has not joined its fabric has yet to find out what is wanted.
+static UNATTACHED: AtomicU32 = AtomicU32::new(1 << 31);
+static INTEREST: AtomicPtr<AtomicU32> = AtomicPtr::new((&raw const UNATTACHED).cast_mut());
+
+thread_local!(static UNSEEN: Cell<bool> = const { Cell::new(false) });
+
+/// A process's part of the checker.
+pub struct Scrutiny {
+    journals: Mutex<Journals>,
+    has_faults: bool,
+    stacks: Mutex<stacks::Stacks>,
+    /// How many sends each site has posted.
+    posts: Mutex<FxHashMap<Site, u32>>,
+    /// The QPs whose requests wait for a poll that finds nothing, by number.
+    late: Mutex<FxHashMap<u32, Arc<QueuePair>>>,
+    graves: Mutex<VecDeque<lifetimes::Grave>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Scrutiny {
+    pub fn new(settings: Settings) -> Self {
+        let (stacks, posts, late, graves) = Default::default();
+        Self {
+            has_faults: !settings.faults.is_empty(),
+            journals: settings.journals.into(),
+            stacks,
+            posts,
+            late,
+            graves,
+        }
+    }
+}
+
+pub fn follow(session: Option<&'static Session>) {
+    let word = session.map_or(&UNATTACHED, |session| &attention(session).interest);
+    INTEREST.store(ptr::from_ref(word).cast_mut(), Relaxed);
+}
+
+fn attention(session: &Session) -> &'static Attention {
+    &session.fabric.member(session.welcome.member).attention
+}
+
+#[inline(always)]
+fn interest() -> u32 {
+    // SAFETY: it points to a static, or into shared memory, which stays mapped.
+    unsafe { &*INTEREST.load(Relaxed) }.load(Relaxed)
+}
+
+#[inline(always)]
+pub fn is_wanted() -> bool {
+    interest() != 0
+}
+
+#[inline(always)]
+pub fn is_checking() -> bool {
+    interest() & Interest::CHECK.bits() != 0
+}
+
+/// An attached process, with what is wanted of it just now.
+#[derive(Clone, Copy)]
+struct Observer {
+    attachment: &'static Attachment,
+    interest: Interest,
+}
+
+impl Observer {
+    fn current() -> Option<Self> {
+        let attachment = Attachment::current()?;
+        Some(Self { attachment, interest: attention(attachment.session).interest() })
+    }
+
+    fn checking() -> Option<Self> {
+        is_checking().then(Self::current)?
+    }
+
+    /// Where the program has called us from.
+    fn site(self) -> Site {
+        match self.interest.contains(Interest::CHECK) {
+            true => errno::preserved(|| stacks::here(&self.attachment.scrutiny)),
+            false => Site::default(),
+        }
+    }
+
+    fn report(self, finding: Finding) {
+        let name = std::fs::read("/proc/self/comm").unwrap_or_default();
+        let program = String::from_utf8_lossy(name.trim_ascii_end()).into_owned();
+        let finding = Finding { pid: std::process::id() as i32, program, ..finding };
+        if !lock(&self.attachment.scrutiny.journals).report(&finding) {
+            complain(&format!("{}: {}: {}", finding.severity, finding.rule.id(), finding.message));
+        }
+    }
+
+    fn trace(self, time: Option<u64>, step: impl FnOnce() -> Step) {
+        if self.interest.contains(Interest::TRACE) {
+            let (session, time) = (self.attachment.session, time.unwrap_or_else(timestamp));
+            let (member, thread) = (session.welcome.member, thread_id(session));
+            session.fabric.trace.record(Traced { time, member, thread, step: step() });
+        }
+    }
+
+    /// Fails if a fault strikes this call.
+    fn consult(self, verb: Verb, qpn: Option<u32>) -> Result<(), Failure> {
+        let session = self.attachment.session;
+        if !self.interest.contains(Interest::CALLS) || !attention(session).awaits(verb) {
+            return Ok(());
+        }
+        match session.call(&Call::Consult(Occasion::Call { verb, qpn })) {
+            // Without a daemon there are no faults.
+            Err(failure) if session.call(&Call::Ping).is_ok() => {
+                session.explain(&format!("{verb}: {failure}"));
+                Err(failure)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn note_failure(self, verb: Verb, failure: &Failure) {
+        // Programs walk tables to their ends, and read channels until they are empty.
+        let is_routine = matches!(failure.errno, libc::EAGAIN | libc::EINTR | libc::ENODATA);
+        if self.interest.contains(Interest::CHECK) && !is_routine && !UNSEEN.get() {
+            let message = format!("{verb} failed with {}: {failure}", errno_name(failure.errno));
+            self.report(Finding::new(Rule::FailedCall, message).at("called", self.site()));
+        }
+    }
+}
+
+/// Runs a control verb.
+#[inline]
+pub fn call<T>(verb: Verb, body: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failure> {
+    let Some(observer) = is_wanted().then(observer_for_call).flatten() else { return body() };
+    let started = timestamp();
+    let outcome = observer.consult(verb, None).and_then(|()| {
+        set_call_site(observer.site());
+        body().inspect_err(|failure| observer.note_failure(verb, failure))
+    });
+    let errno = outcome.as_ref().map_or_else(|failure| failure.errno, |_| 0);
+    observer.trace(Some(started), || Step::Call {
+        verb,
+        nanoseconds: timestamp() - started,
+        errno,
+    });
+    outcome
+}
+
+/// Joins the fabric early if even the first call is to be seen.
+#[cold]
+fn observer_for_call() -> Option<Observer> {
+    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+    if Attachment::current().is_none()
+        && [variables::FAULTS, variables::JOURNALS].into_iter().any(is_set)
+    {
+        Attachment::get().ok()?;
+    }
+    Observer::current()
+}
+
+/// For verbs that the library calls on objects which may not be there.
+pub fn unseen<T>(body: impl FnOnce() -> T) -> T {
+    let outer = UNSEEN.replace(true);
+    let result = body();
+    UNSEEN.set(outer);
+    result
+}
+
+/// Where the program has called us from, under `--check`.
+pub fn site() -> Site {
+    Observer::checking().map(Observer::site).unwrap_or_default()
+}
+
+/// For a hook's calls to the daemon.
+pub fn from_here<T>(body: impl FnOnce() -> T) -> T {
+    set_call_site(site());
+    body()
+}
+
+/// For verbs that block. Gives the errno of a fault.
+#[inline]
+pub fn before_waiting(verb: Verb) -> Option<i32> {
+    let observer = is_wanted().then(Observer::current)??;
+    observer.end_lateness();
+    observer.consult(verb, None).err().map(|failure| failure.errno)
+}
+
+#[inline]
+pub fn after_waiting(verb: Verb) {
+    if let Some(observer) = is_wanted().then(Observer::current).flatten() {
+        observer.trace(None, || Step::Call { verb, nanoseconds: 0, errno: 0 });
+    }
+}
