@@ -89,6 +89,10 @@ impl<'a> Call<'a> {
         restarts: bool,
     ) -> Result<()> {
         let (handle, fd) = (self.handle, self.fd);
+        // The watch knows nothing of what happened before this call.
+        if signals::deferring(|| outflow::reset_if_broken(fd, handle)) {
+            return Ok(());
+        }
         if !self.may_block() {
             let changed = signals::deferring(|| probe_if_due(fd, handle));
             return if changed || watch.has_fired() { Ok(()) } else { Err(Errno::AGAIN) };
