@@ -129,6 +129,8 @@ impl Registry {
             .namespaces
             .get(&bridge.namespace)
             .and_then(|namespace| namespace.region.handle(bridge.end))
+            // It was never accepted, and its listener has gone.
+            .filter(|end| end.end.link().is_some())
         else {
             return true;
         };
