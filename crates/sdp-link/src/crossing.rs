@@ -129,6 +129,7 @@ impl Crossing {
                 }
                 proxy.write_shut.fetch_or((header.mid == mid::DISCONN).into(), SeqCst);
                 flow.post(link, message, &rest[..message.payload() as usize]);
+                proxy.note_extent(flow.position - flow.base, end.region);
                 fence(SeqCst);
                 end.signal(Interest::of(is_news(&message), end.end.starved.load(Relaxed) != 0));
                 if header.flags & Bsdh::OOB_PRESENT != 0 {

@@ -14,6 +14,7 @@ use softib_wire::sdp::{Bsdh, Buffers, mid};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::end::{EndId, coded};
+use crate::region::Region;
 use crate::statistics::Statistics;
 
 pub(crate) const RING_BYTES: usize = (WINDOW as usize).next_power_of_two();
@@ -22,6 +23,8 @@ const CONTROL_BYTES: usize = size_of::<Control>().next_multiple_of(64 << 10);
 pub(crate) const LINK_BYTES: usize = CONTROL_BYTES + 2 * RING_BYTES;
 pub(crate) const INLINE_BYTES: usize = 40;
 const STATE_WORDS: usize = size_of::<State>() / size_of::<u64>();
+/// What a ring may touch without the daemon trimming it once it is idle.
+const KEPT_BYTES: u64 = 16 << 10;
 const LIVE: u32 = 1;
 const REVERTED: u32 = 2;
 
@@ -111,6 +114,15 @@ impl Side {
 
     pub fn set_phase(&self, phase: Phase) {
         self.outline.phase.store(phase as u32, SeqCst);
+    }
+
+    /// Its outgoing ring is in use up to `end`.
+    #[inline]
+    pub(crate) fn note_extent(&self, end: u64, region: &Region) {
+        if end > KEPT_BYTES && self.is_spread.load(Relaxed) == 0 {
+            self.is_spread.store(1, SeqCst);
+            region.alert_daemon();
+        }
     }
 
     #[inline]

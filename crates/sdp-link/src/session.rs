@@ -20,9 +20,6 @@ use crate::statistics::{Counter, Histogram};
 use crate::trace::EventKind;
 use crate::waker::Interest;
 
-/// What a ring may touch without the daemon trimming it once it is idle.
-const KEPT_BYTES: u64 = 16 << 10;
-
 /// A lock that is held for longer is taken to be a stopped process's.
 const PATIENCE: Duration = Duration::from_millis(100);
 
@@ -132,6 +129,27 @@ impl<'a> Handle<'a> {
     #[inline]
     pub fn begin_watch(&self) -> Watch {
         Watch { changes: (&self.end.changes, self.end.changes.load(SeqCst)), next_message: None }
+    }
+
+    /// Gives back the pages of the outgoing ring, if it is empty and nobody is writing to it.
+    pub fn trim(&self) -> bool {
+        let (Some(guard), Some((index, _)), Some((link, side))) =
+            (self.try_lock(), self.end.link(), self.link())
+        else {
+            return false;
+        };
+        let (own, theirs) = (link.side(side), link.side(1 - side));
+        // A proxy has no session.
+        let sent =
+            guard.session.as_ref().map_or(own.progress.sent_bytes.load(Acquire), |session| {
+                session.state.stream.sent_bytes
+            });
+        let is_empty = theirs.progress.read_bytes.load(Acquire) == sent;
+        if is_empty {
+            let _ = self.region.clear(index, Link::ring_extent(side));
+            own.is_spread.store(0, SeqCst);
+        }
+        is_empty
     }
 
     /// Has the peer take the messages that wait for it, and answer them. False if none did.
@@ -324,10 +342,7 @@ impl Session<'_> {
                 offset = 0;
             }
             let mut posted = Posted { message, rewinds, inline: [0; INLINE_BYTES] };
-            if offset + length as u64 > KEPT_BYTES && self.own().is_spread.load(Relaxed) == 0 {
-                self.own().is_spread.store(1, SeqCst);
-                self.handle.region.alert_daemon();
-            }
+            self.own().note_extent(offset + length as u64, self.handle.region);
             if length <= INLINE_BYTES {
                 gather(posted.inline.as_mut_ptr(), length);
                 self.count(Counter::BcopyBytes, length as u64);
@@ -385,16 +400,6 @@ impl Session<'_> {
         (newest.header.mseq, newest.header.mseq_ack) =
             (self.state.stream.received, self.state.stream.sent);
         self.trace(EventKind::Read, &newest, 0);
-    }
-
-    /// Gives back the pages of the outgoing ring, if it is empty.
-    pub fn trim(&mut self) -> bool {
-        let empty = self.theirs().progress.read_bytes.load(Acquire) == self.state.stream.sent_bytes;
-        if let Some((link, _)) = self.handle.end.link().filter(|_| empty) {
-            let _ = self.handle.region.clear(link, Link::ring_extent(self.index));
-            self.own().is_spread.store(0, SeqCst);
-        }
-        empty
     }
 
     #[inline]

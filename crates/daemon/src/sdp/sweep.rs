@@ -123,12 +123,7 @@ impl Namespace {
             let Some(side) = handle.link().map(|(link, side)| link.side(side)) else { continue };
             if side.is_spread.load(Acquire) != 0 {
                 let now = side.progress.sent_bytes.load(Acquire);
-                let trim = || {
-                    handle.try_lock().is_some_and(|mut guard| {
-                        guard.session.as_mut().is_some_and(|session| session.trim())
-                    })
-                };
-                is_left |= std::mem::replace(sent, now) != now || !trim();
+                is_left |= std::mem::replace(sent, now) != now || !handle.trim();
             }
         }
         is_left
