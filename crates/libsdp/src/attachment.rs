@@ -158,6 +158,11 @@ impl Attachment {
         Some(handle)
     }
 
+    /// The daemon then frees the socket's record, and it can have another.
+    pub fn unregister(&self, fd: Fd) {
+        let _ = epoll::delete(&self.registries[0], tcp::borrow(fd));
+    }
+
     pub fn register(&self, fd: Fd, handle: Handle, listens: bool) -> Option<()> {
         handle.end.pid.store(std::process::id(), Relaxed);
         handle.end.run.store(self.settings.runs.last().copied().unwrap_or(0), Relaxed);

@@ -1,10 +1,12 @@
 //! What `connect`, `listen` and `accept` decide.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with};
 use softib_adapter::control::{Failure, Reply, SdpRequest, Settings};
 use softib_sdp::{Mode, Role};
 use softib_sdp_link::{EndState, Handle, Reason, flag};
@@ -82,6 +84,40 @@ pub fn connect(
     outcome
 }
 
+/// The address that a connection to `asked` will come from: `source`, unless the program has chosen.
+fn fix_source(
+    fd: Fd,
+    asked: SocketAddr,
+    source: IpAddr,
+) -> std::result::Result<SocketAddr, &'static str> {
+    let in_family = |host: IpAddr| {
+        let mut address = asked;
+        address.set_port(0);
+        address.set_ip(match host {
+            IpAddr::V4(host) if asked.is_ipv6() => host.to_ipv6_mapped().into(),
+            _ => host,
+        });
+        address
+    };
+    let family = if asked.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let probe = || socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+    let chosen = tcp::local_address(fd).map(|local| local.ip()).filter(|ip| !ip.is_unspecified());
+    // After a failed `connect` a socket shows a port that it no longer has, so only `bind` knows.
+    let outcome = bind(tcp::borrow(fd), &in_family(chosen.unwrap_or(source)));
+    // Binding to the source proves that it is ours.
+    if outcome.is_err() || chosen.is_some() {
+        probe().and_then(|probe| bind(probe, &in_family(source))).or(Err(Reason::Remote.text()))?;
+    }
+    let bound = tcp::local_address(fd).filter(|local| local.port() != 0);
+    let mut local = bound.ok_or("the socket has no port yet")?;
+    if local.ip().is_unspecified() {
+        let routed = probe().ok().filter(|probe| rustix::net::connect(probe, &asked).is_ok());
+        let routed = routed.and_then(|probe| tcp::local_address(probe.as_raw_fd()));
+        local.set_ip(routed.ok_or("no route leads there")?.ip());
+    }
+    Ok(local)
+}
+
 /// Has the daemon answer our Hello for the listener, so that writes work before the accept. It must
 /// know the connection's addresses before the listener can, so the socket is bound first.
 fn link_in_advance(
@@ -102,43 +138,21 @@ fn link_in_advance(
     if tcp::needs_kernel(fd) {
         return Err(unreachable(Reason::Option.text()));
     }
-    // For a local destination, the source that Linux would choose. Binding to it proves that it is one.
-    let source = match fabric
-        .call(SdpRequest::FindListener { address: peer, anywhere: mode == Mode::Sdp })?
-    {
-        Reply::Source(own) => own,
-        _ if peer.is_ipv4() && peer.ip().is_loopback() => Ipv4Addr::LOCALHOST.into(),
-        _ => peer.ip(),
+    let anywhere = mode == Mode::Sdp;
+    let node = match fabric.call(SdpRequest::FindListener { address: peer, anywhere })? {
+        Reply::Source(own) => Some(own),
+        _ => None,
     };
-    let mut bound = asked;
-    bound.set_port(0);
-    bound.set_ip(match source {
-        std::net::IpAddr::V4(source) if asked.is_ipv6() => source.to_ipv6_mapped().into(),
-        _ => source,
-    });
-    let probe = || {
-        rustix::net::socket(
-            if asked.is_ipv4() {
-                rustix::net::AddressFamily::INET
-            } else {
-                rustix::net::AddressFamily::INET6
-            },
-            rustix::net::SocketType::DGRAM,
-            None,
-        )
-    };
-    match tcp::local_address(fd)
-        .is_some_and(|local| local.port() == 0 && local.ip().is_unspecified())
-    {
-        true => rustix::net::bind(tcp::borrow(fd), &bound),
-        false => probe().and_then(|probe| rustix::net::bind(probe, &bound)),
-    }
-    .map_err(|_| unreachable(Reason::Remote.text()))?;
-    let mut local = tcp::local_address(fd)
-        .filter(|local| local.port() != 0)
-        .ok_or_else(|| unreachable("the socket has no port yet"))?;
-    if local.ip().is_unspecified() {
-        local.set_ip(source);
+    // For a local destination, the source that Linux would choose.
+    let is_loopback = peer.is_ipv4() && peer.ip().is_loopback();
+    let source = node.unwrap_or(if is_loopback { Ipv4Addr::LOCALHOST.into() } else { peer.ip() });
+    let local = fix_source(fd, asked, source).map_err(unreachable)?;
+    if node.is_some_and(|node| node != local.ip()) {
+        return Err(unreachable(&format!(
+            "the socket would send from {}, which is not the node's --addr: bind it to {source}, \
+             or not at all",
+            local.ip()
+        )));
     }
 
     let handle = fabric
@@ -164,7 +178,13 @@ fn link_in_advance(
         Ok(()) => socket.adopt(table, handle, Phase::Enrolled),
         Err(_) => {
             handle.return_to_tcp(Reason::Unavailable);
-            socket.retire(table);
+            if mode == Mode::Sdp && handle.end.state() == EndState::Pinned {
+                // The program may try again with this socket.
+                fabric.unregister(fd);
+                handle.region.alert_daemon();
+            } else {
+                socket.retire(table);
+            }
         }
     });
     linked
@@ -211,14 +231,19 @@ fn claim(fabric: &'static Attachment, fd: Fd, peer: SocketAddr) -> Option<Handle
 /// `fd` has come from `listener`.
 pub fn accepted(listener: Fd, fd: Fd, peer: SocketAddr) {
     let peer = tcp::canonical(peer);
-    // Another host's connection has a claim only on a node with an address.
+    // Another host's connection can have a claim on a node with an address.
     let has_address = || {
         choices().fabric.as_ref().is_ok_and(|settings| {
             settings.seat.address.is_some() || settings.seat.node != Settings::DEFAULT_NODE
         })
     };
+    // Or if a Hello has arrived at another node of the fabric.
+    let has_claims =
+        |fabric: &Attachment| fabric.region.tables.header.has_claims.load(Acquire) != 0;
     let is_near = is_near(fd, peer);
-    if !(table::has(listener) || tcp::is_tcp(fd)) || !(is_near || has_address()) {
+    if !(table::has(listener) || tcp::is_tcp(fd))
+        || !(is_near || has_address() || Attachment::current().is_some_and(has_claims))
+    {
         return;
     }
     let mode = mode_for(Role::Server, || tcp::local_address(fd));
