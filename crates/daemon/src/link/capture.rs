@@ -1,8 +1,8 @@
 //! The pcap file of `--capture`.
 
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -12,6 +12,8 @@ use softib_wire::{Gid, Network, internet_checksum};
 
 use super::frames::Frames;
 
+/// It holds payloads and keys.
+const MODE: u32 = 0o600;
 const NANOSECOND_MAGIC: u32 = 0xa1b2_3c4d;
 const LINKTYPE_ETHERNET: u32 = 1;
 const LINKTYPE_ERF: u32 = 197;
@@ -35,13 +37,15 @@ impl Capture {
             [NANOSECOND_MAGIC, 4 << 16 | 2, 0, 0, u16::MAX.into(), kind].map(u32::to_le_bytes);
         let open = || {
             let mut options = File::options();
-            options.read(true).append(true).create(true).mode(0o600).custom_flags(libc::O_NONBLOCK);
+            options.read(true).append(true).create(true).mode(MODE).custom_flags(libc::O_NONBLOCK);
             let (mut file, mut found) = (options.open(path)?, [[0; 4]; 6]);
             if !file.metadata()?.is_file() {
                 return Err(io::Error::other("it is not a regular file"));
             }
             if afresh || file.read_exact_at(found.as_flattened_mut(), 0).is_err() || found != header
             {
+                // It may have been there, for others to read. Not every file system has modes.
+                let _ = file.set_permissions(Permissions::from_mode(MODE));
                 file.set_len(0)?;
                 file.write_all(header.as_flattened())?;
             }
