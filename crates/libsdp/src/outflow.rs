@@ -14,8 +14,9 @@ use crate::{Fd, Result, greeting, signals, tcp};
 
 /// How stale our knowledge that the peer lives may be, in a call that does not sleep.
 const PROBE_PERIOD: Duration = Duration::from_micros(100);
-/// Longer than a bridge takes to fail, so its daemon is gone.
+/// A daemon that has left its bridges alone for this long is stopped.
 const BRIDGE_PATIENCE: Duration = Duration::from_secs(15);
+const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 /// A longer write lets go of the lock in between, for a reader in another thread.
 const LONGEST_HOLD: usize = 256 << 10;
 /// Up to this, a payload is copied into its message.
@@ -89,10 +90,11 @@ fn seal_bridge(handle: Handle, session: &mut Session) {
     handle.peer().inspect(Handle::stir);
     let start = Instant::now();
     while session.theirs().phase() != Phase::Sealed && !handle.end.has(flag::BROKEN) {
-        if start.elapsed() > BRIDGE_PATIENCE {
+        handle.region.check_bridges();
+        if start.elapsed().min(handle.region.bridges_idle_for()) > BRIDGE_PATIENCE {
             handle.end.set_flag(flag::BROKEN, true);
         }
-        std::thread::sleep((start.elapsed() / 8).max(Duration::from_micros(20)));
+        std::thread::sleep((start.elapsed() / 8).clamp(Duration::from_micros(20), LONGEST_PAUSE));
     }
 }
 
@@ -151,6 +153,7 @@ pub fn probe_if_due(fd: Fd, handle: Handle) -> bool {
         return false;
     }
     end.probed_at.store(now, Relaxed);
+    handle.region.check_bridges();
     if end.has(flag::NUDGED) {
         end.set_flag(flag::NUDGED, false);
     }

@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use softib_sdp_link::{Handle, Interest, Region, Waker, Watch};
 use softib_shm::SpinLock;
 
+use crate::attachment::Attachment;
 use crate::spin::{is_crowded, note_cpu, peer_cpu, spin};
 use crate::{Result, last_error, signals, table};
 
@@ -52,6 +53,11 @@ fn thread_waker(region: &'static Region) -> Option<Arc<Waker<'static>>> {
         });
         Some(wakers[index.ok()?].1.clone()).filter(|waker| ptr::eq(waker.region, region))
     })
+}
+
+/// Before a sleep: how long it may last. It can stir ends.
+pub fn next_look() -> Option<Duration> {
+    signals::deferring(|| Attachment::current()?.region.check_bridges())
 }
 
 pub fn time_left(deadline: Option<Instant>) -> Option<Duration> {
@@ -131,6 +137,7 @@ pub fn wait(
         return Err(Errno::INTR);
     }
 
+    let deadline = deadline.into_iter().chain(next_look().map(|time| Instant::now() + time)).min();
     let waker = ends.first().and_then(|end| thread_waker(end.handle.region));
     let subscribe = |waker: &Waker| {
         ends.iter().filter(|end| !waker.subscribe(end.handle.end, end.key(), end.interest)).count()

@@ -155,13 +155,15 @@ impl Crossing {
     }
 
     /// Nothing more will cross. Unless the peer had sent all, the program gets a reset.
-    pub fn finish(&self, end: Handle) {
+    pub fn finish(end: Handle) {
         match end.link() {
             Some((link, _)) if !link.has_gone_live() => {
                 link.revert();
                 link.side(PROXY).set_phase(Phase::Sealed);
             }
-            _ if !self.is_peer_sealed() => end.end.set_flag(flag::BROKEN, true),
+            Some((link, _)) if link.side(PROXY).phase() != Phase::Sealed => {
+                end.end.set_flag(flag::BROKEN, true)
+            }
             _ => {}
         }
         end.stir();

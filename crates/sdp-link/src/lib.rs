@@ -11,6 +11,7 @@
 //! - [`Crossing`]: the daemon's side of a link whose messages go on as packets.
 //! - [`Waker`]: what a thread or an epoll instance sleeps on.
 
+mod carrier;
 mod crossing;
 mod end;
 mod link;

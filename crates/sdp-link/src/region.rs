@@ -11,6 +11,7 @@ use rustix::mm::{Advice, MapFlags, ProtFlags};
 use softib_shm::descriptor::GuardedFd;
 use softib_shm::{Doorbell, Line, shared_struct};
 
+use crate::carrier::Carrier;
 use crate::end::{End, EndId, EndState, Handle};
 use crate::link::{LINK_BYTES, Link};
 use crate::trace::Trace;
@@ -31,6 +32,8 @@ shared_struct! {
         pub has_claims: AtomicU32,
         /// Nonzero while the daemon knows that there is something to sweep or trim.
         pub daemon_alerted: AtomicU32,
+        /// Nonzero from the first bridge on, until the daemon is known to be dead.
+        pub(crate) has_bridges: AtomicU32,
     }
 
     pub struct Allocator {
@@ -42,6 +45,7 @@ shared_struct! {
     pub struct Tables {
         pub header: Line<Header>,
         pub allocator: Line<Allocator>,
+        pub(crate) carrier: Carrier,
         /// A bit for each port that has a listener whose rule is `sdp`.
         pub sdp_ports: [AtomicU64; 1 << 10],
         /// By the client's port: the ends, plus one, that wait for their accept.
@@ -166,6 +170,7 @@ impl Region {
     /// # Safety
     /// Nothing that was got from the region is used afterwards.
     pub unsafe fn unmap(self) {
+        self.stop_carrying();
         // SAFETY: the caller's promise.
         self.mapped().for_each(|(start, length)| _ = unsafe { rustix::mm::munmap(start, length) });
     }
@@ -239,6 +244,7 @@ impl Region {
     }
 
     pub(crate) fn ring(&self, link: u32) {
+        self.note_carrying();
         Doorbell::new(&self.tables.bells).ring(link % LINKS);
         let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
     }

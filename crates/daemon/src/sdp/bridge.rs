@@ -1,7 +1,7 @@
 //! An RC queue pair of the daemon's own, which carries one socket's SDP messages as packets.
 
 use std::collections::VecDeque;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use softib_management::cm::CommId;
 use softib_sdp_link::{Crossing, EndId, Handle};
@@ -15,6 +15,9 @@ use crate::timers::Timer;
 
 /// For an end whose lock is taken.
 const RETRY_PERIOD: Duration = Duration::from_micros(200);
+/// For the peer's last messages. We have no packet under way then that could time out.
+const PATIENCE: Duration = Duration::from_secs(15);
+const PATIENCE_PERIOD: Duration = Duration::from_secs(1);
 
 pub struct Bridge {
     pub namespace: u64,
@@ -32,6 +35,8 @@ pub struct Bridge {
     /// The socket's last descriptor has gone.
     pub is_closed: bool,
     pub has_arrivals: bool,
+    /// Once all that we had to send is acknowledged: since when the peer has sent nothing.
+    pub silent_since: Option<Instant>,
     /// Each until it is acknowledged.
     pub outgoing: VecDeque<Vec<u8>>,
     pub incoming: Vec<u8>,
@@ -134,10 +139,12 @@ impl Registry {
         else {
             return true;
         };
+        end.region.note_carrying();
         if bridge.may_send {
             Crossing::go_live(end);
         }
         if std::mem::take(&mut bridge.has_arrivals) {
+            bridge.silent_since = None;
             Crossing::interrupt(end);
         }
         crossing.collect(end, bridge.is_closed, |message| {
@@ -167,7 +174,15 @@ impl Registry {
             connection.requester.note_sent(qp, &burst, now);
         }
         self.conclude_sending(qp, connection);
-        crossing.is_sealed() && crossing.is_peer_sealed() && outgoing.is_empty()
+        if !crossing.is_sealed() || !outgoing.is_empty() {
+            return false;
+        }
+        let silence = bridge.silent_since.get_or_insert_with(Instant::now).elapsed();
+        let is_over = crossing.is_peer_sealed() || silence > PATIENCE;
+        if !is_over {
+            self.timers.set(Timer::Sends(qp.number), PATIENCE_PERIOD);
+        }
+        is_over
     }
 
     /// For the ends that have posted since their bridges last looked.

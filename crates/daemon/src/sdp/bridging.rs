@@ -65,6 +65,7 @@ impl Registry {
         };
         let qp = QueuePair { number, qp_type: QpType::Rc, pd: 0, receive_pd: 0, port, attributes };
         self.socket_users.push(node.clone());
+        self.sdp.namespace(namespace).region.start_carrying();
         let bridge = Bridge {
             namespace,
             end,
@@ -78,6 +79,7 @@ impl Registry {
             may_send: false,
             is_closed: false,
             has_arrivals: false,
+            silent_since: None,
             outgoing: Default::default(),
             incoming: Vec::new(),
         };
@@ -301,7 +303,7 @@ impl Registry {
             .get(&bridge.namespace)
             .and_then(|namespace| namespace.region.handle(bridge.proxy?));
         match (end, &bridge.crossing) {
-            (Some(end), Some(crossing)) if end.end.link().is_some() => crossing.finish(end),
+            (Some(end), Some(_)) if end.end.link().is_some() => Crossing::finish(end),
             // Its program has yet to learn that, and to make its TCP connection or fail.
             (Some(end), None) if end.end.has(flag::CONNECTING) => {
                 end.end.change_state(EndState::Offered, EndState::Pinned);

@@ -355,6 +355,7 @@ impl Epoll {
             }
         }
 
+        let next_look = sleep::next_look();
         self.sleepers.fetch_add(1, SeqCst);
         let longest = signals::deferring(|| {
             let instance = self.instance.lock();
@@ -362,7 +363,7 @@ impl Epoll {
                 instance.waker.as_deref().inspect(|waker| waker.arm()).is_some_and(Waker::has_keys);
             match instance.queue.is_empty() {
                 _ if has_keys => Some(Duration::ZERO),
-                true => None,
+                true => next_look,
                 false => Some(if instance.is_deaf { sleep::DEAF_PERIOD } else { Duration::ZERO }),
             }
         });
