@@ -105,6 +105,10 @@ fn hand_back(
     let fd = socket.numbers.any();
     outflow::note_tcp_events(fd, handle, tcp::poll(fd));
     outflow::return_to_tcp(fd, handle, reason);
+    if handle.end.has(flag::PEER_CLOSED) {
+        outflow::await_seal(handle);
+        outflow::note_tcp_events(fd, handle, tcp::poll(fd));
+    }
     // A write that the peer began before that ends first.
     drop(handle.peer().and_then(Handle::lock));
     if unread == Unread::RelayUnlessKept && is_kept(table, socket, handle) {

@@ -52,7 +52,8 @@ pub fn finish_return(fd: Fd, guard: &mut Guard) {
     let Some(session) = guard.session.as_mut() else { return };
     if is_tail_open(handle, session)
         && session.stream().unread() == 0
-        && (!session.stream().has_ended() || handle.end.has(flag::TCP_ENDED))
+        && (!(session.stream().has_ended() || handle.end.has(flag::PEER_CLOSED))
+            || handle.end.has(flag::TCP_ENDED))
         && !handle.end.has(flag::RESET_PENDING)
     {
         handle.end.set_flag(flag::NATIVE, true);
@@ -94,6 +95,9 @@ pub fn receive_some(
     };
     session.count(Counter::ReceiveCalls, (!continues).into());
     if session.peer_phase == Phase::Tcp {
+        if handle.is_draining() && tcp::unread(fd) == 0 {
+            return Err(Stop::Blocked(0));
+        }
         if handle.end.has(flag::RESET_PENDING)
             && !continues
             && tcp::unread(fd) == 0

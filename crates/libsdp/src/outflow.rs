@@ -63,7 +63,7 @@ fn flush_tcp(fd: Fd) {
 
 fn seal(fd: Fd, handle: Handle, session: &mut Session) {
     if handle.is_bridged() {
-        seal_bridge(handle, session);
+        seal_bridge(fd, handle, session);
     }
     // A read that began before we moved must end first, or it could take TCP's next bytes too soon.
     let is_unaware = || {
@@ -85,11 +85,23 @@ fn seal(fd: Fd, handle: Handle, session: &mut Session) {
 }
 
 /// Waits a round trip, for the peer's side to have all that we sent, and for us to have all of its.
-fn seal_bridge(handle: Handle, session: &mut Session) {
+fn seal_bridge(fd: Fd, handle: Handle, session: &mut Session) {
+    // In this order: a peer that is still there shuts down only after its seal has arrived.
+    let has_closed = tcp::poll(fd) & tcp::ENDED != 0 && handle.awaits_seal();
+    if has_closed {
+        handle.end.set_flag(flag::PEER_CLOSED, true);
+    }
     session.own().set_phase(Phase::Sealed);
-    handle.peer().inspect(Handle::stir);
+    let proxy = handle.peer().inspect(Handle::stir);
+    // Such a peer reads nothing, and its host may be slow or gone. On the loopback, a FIN is at once.
+    if !(has_closed && proxy.is_some_and(|proxy| proxy.end.has(flag::REMOTE))) {
+        await_seal(handle);
+    }
+}
+
+pub fn await_seal(handle: Handle) {
     let start = Instant::now();
-    while session.theirs().phase() != Phase::Sealed && !handle.end.has(flag::BROKEN) {
+    while handle.awaits_seal() {
         handle.region.check_bridges();
         if start.elapsed().min(handle.region.bridges_idle_for()) > BRIDGE_PATIENCE {
             handle.end.set_flag(flag::BROKEN, true);
@@ -112,7 +124,10 @@ pub fn return_to_tcp(fd: Fd, handle: Handle, reason: Reason) {
 /// While a link is open nobody shuts the TCP connection down, so a FIN means that the peer's last
 /// descriptor has gone. The kernel then plays the rest: the write that succeeds, the reset, EPIPE.
 pub fn note_tcp_events(fd: Fd, handle: Handle, events: c_short) -> bool {
-    if events & tcp::ENDED == 0 || handle.end.has(flag::TCP_ENDED | flag::CONNECTING) {
+    if events & tcp::ENDED == 0
+        || handle.end.has(flag::TCP_ENDED | flag::CONNECTING)
+        || handle.is_draining()
+    {
         return false;
     }
     let Some(mut guard) = handle.lock() else { return false };
@@ -124,7 +139,12 @@ pub fn note_tcp_events(fd: Fd, handle: Handle, events: c_short) -> bool {
         // The FIN may have overtaken messages.
         handle.return_to_tcp(Reason::PeerLeft);
         change_route(fd, handle, session);
+        if handle.is_draining() {
+            return true;
+        }
+        reset_if_broken(fd, handle);
     }
+    let was_open = was_open || handle.end.has(flag::PEER_CLOSED);
     let left_unread =
         session.stream().sent_bytes > session.theirs().progress.read_bytes.load(Acquire);
     if left_unread && was_open && events & (libc::POLLERR | libc::POLLHUP) == 0 {

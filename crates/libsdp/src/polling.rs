@@ -79,8 +79,9 @@ impl Ours {
                     readiness::of(fd.fd, handle, fd.events, std::mem::take(stirred))
                 });
                 (fd.revents, polled.events) = (ready.events, ready.from_tcp);
-                // The kernel would report a hang-up, for a socket that is not connected.
-                polled.fd = if handle.end.has(flag::CONNECTING) { -1 } else { fd.fd };
+                // The kernel would report a hang-up, for a socket that is not connected, or too soon.
+                let is_hidden = handle.end.has(flag::CONNECTING) || handle.is_draining();
+                polled.fd = if is_hidden { -1 } else { fd.fd };
                 has_foreign |= ready.from_tcp & !libc::POLLRDHUP != 0;
                 ends.push(Awaited {
                     handle,

@@ -37,7 +37,6 @@ pub fn of(fd: Fd, handle: Handle, wanted: c_short, tcp_stirred: bool) -> Readine
             return Readiness { events: 0, from_tcp: POLLRDHUP, watch };
         }
     }
-    reset_if_broken(fd, handle);
     if tcp_stirred || handle.end.has(flag::NUDGED) {
         handle.end.set_flag(flag::NUDGED, false);
         note_tcp_events(fd, handle, tcp::poll(fd));
@@ -45,6 +44,10 @@ pub fn of(fd: Fd, handle: Handle, wanted: c_short, tcp_stirred: bool) -> Readine
     let mut may_assist = true;
     loop {
         let watch = handle.begin_watch();
+        if reset_if_broken(fd, handle) {
+            note_tcp_events(fd, handle, tcp::poll(fd));
+            continue;
+        }
         let Ok(guard) = handle.lock_unless_stalled() else {
             return Readiness { events: 0, from_tcp: POLLRDHUP, watch };
         };
@@ -113,7 +116,11 @@ fn examine(fd: Fd, guard: &mut Guard, wanted: c_short) -> Option<(c_short, c_sho
         events |= if stream.is_write_shut() { POLLRDHUP | POLLHUP } else { POLLRDHUP };
     }
 
-    if from_tcp != 0 || ended {
+    if handle.is_draining() {
+        let readable = if tcp::unread(fd) > 0 { READABLE } else { 0 };
+        return Some((events | from_tcp & (readable | WRITABLE), POLLRDHUP, false));
+    }
+    if from_tcp != 0 || ended || handle.end.has(flag::PEER_CLOSED) {
         let seen = tcp::poll(fd);
         if seen & tcp::ENDED != 0 && !ended {
             return None;

@@ -107,7 +107,8 @@ impl<'a> Call<'a> {
         }
         let has_ended = handle.end.has(flag::TCP_ENDED) || handle.end.link().is_none();
         let events = from_tcp | if has_ended { 0 } else { libc::POLLRDHUP };
-        let mut fds = [pollfd { fd, events, revents: 0 }; 2];
+        let polled = if handle.is_draining() { -1 } else { fd };
+        let mut fds = [pollfd { fd: polled, events, revents: 0 }; 2];
         let interest = Interest::of(direction == Direction::Receive, direction == Direction::Send);
         let on_tcp = from_tcp & !libc::POLLRDHUP != 0 || !watch.is_linked();
         match sleep::wait(&[Awaited { handle, watch, interest }], &mut fds, on_tcp, deadline, None)
@@ -221,8 +222,13 @@ impl<'a> Call<'a> {
                     self.wait_for_more(watch)
                 }
                 (Ok(Received::Bytes(_)), _) if wants_all && buffers.remaining > 0 => continue,
-                // The FIN may stand for a reset, if the peer has left bytes unread.
-                (Ok(Received::Last(0)), _) if count == 0 && self.has_just_ended() => continue,
+                // The FIN may stand for a reset, if the peer has left bytes unread. Another
+                // thread may have seen it first.
+                (Ok(Received::Last(0)), _)
+                    if count == 0 && (self.has_just_ended() || watch.has_fired()) =>
+                {
+                    continue;
+                }
                 (Ok(_), _) => break Ok(()),
                 (Err(Stop::Failed(error)), _) => break Err(error),
                 (Err(Stop::Blocked(_)), true)

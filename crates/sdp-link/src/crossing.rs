@@ -19,6 +19,8 @@ const PROGRAM: usize = 0;
 const PROXY: usize = 1;
 /// In SuspComm's count: the side has shut down its writing.
 const WRITE_SHUT: u64 = 1 << 63;
+/// In the same: its socket has gone, so the count is final.
+const CLOSED: u64 = 1 << 62;
 
 /// How far one direction has got.
 #[derive(Default)]
@@ -88,7 +90,8 @@ impl Crossing {
         if seals {
             flow.is_sealed = true;
             let shut = if own.write_shut.load(Acquire) != 0 { WRITE_SHUT } else { 0 };
-            each(notice(mid::SUSP_COMM, own.progress.read_bytes.load(Acquire) | shut));
+            let closed = if is_closed && !link.is_reverted() { CLOSED } else { 0 };
+            each(notice(mid::SUSP_COMM, own.progress.read_bytes.load(Acquire) | shut | closed));
         }
     }
 
@@ -110,8 +113,11 @@ impl Crossing {
             mid::SUSP_COMM_ACK => moves_after(count.ok_or(Garbage)?),
             mid::SUSP_COMM => {
                 let count = count.ok_or(Garbage)?;
+                if count & CLOSED != 0 {
+                    end.end.set_flag(flag::PEER_CLOSED, true);
+                }
                 link.revert();
-                proxy.progress.read_bytes.store(count & !WRITE_SHUT, Release);
+                proxy.progress.read_bytes.store(count & !(WRITE_SHUT | CLOSED), Release);
                 proxy.write_shut.fetch_or((count & WRITE_SHUT != 0).into(), SeqCst);
                 proxy.set_phase(Phase::Sealed);
                 flow.is_sealed = true;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use softib_shm::{Line, shared_struct};
 
-use crate::link::Link;
+use crate::link::{Link, Phase};
 use crate::mutex::RobustMutex;
 use crate::region::Region;
 use crate::waker::{Interest, Subscribers};
@@ -110,6 +110,10 @@ pub mod flag {
     pub const PROXY: u32 = 1 << 11;
     /// Its TCP connection is to be made once its Hello has been answered.
     pub const CONNECTING: u32 = 1 << 12;
+    /// The socket at the other end of its bridge went while the link was open.
+    pub const PEER_CLOSED: u32 = 1 << 13;
+    /// A proxy whose peer is on another host.
+    pub const REMOTE: u32 = 1 << 14;
 }
 
 shared_struct! {
@@ -312,6 +316,18 @@ impl<'a> Handle<'a> {
 
     pub fn is_bridged(&self) -> bool {
         self.peer().is_some_and(|peer| peer.end.has(flag::PROXY))
+    }
+
+    /// The peer's FIN has overtaken its last messages, so what TCP says does not count yet.
+    #[inline]
+    pub fn is_draining(&self) -> bool {
+        self.end.has(flag::PEER_CLOSED) && self.awaits_seal()
+    }
+
+    /// Whether messages may still come from the peer.
+    pub fn awaits_seal(&self) -> bool {
+        let is_open = |(link, side): (Link, usize)| link.side(1 - side).phase() != Phase::Sealed;
+        !self.end.has(flag::BROKEN) && self.link().is_some_and(is_open)
     }
 
     /// SIGURG is ignored unless a program has asked for it.

@@ -216,6 +216,7 @@ impl Registry {
             return None;
         };
         proxy.end.set_flag(flag::PROXY, true);
+        proxy.end.set_flag(flag::REMOTE, !bridge.connection.is_local);
         proxy.end.cpu.store(u32::MAX, Relaxed);
         proxy.end.run.store(0, Relaxed);
         for (side, handle) in [program, proxy].into_iter().enumerate() {
