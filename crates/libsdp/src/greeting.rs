@@ -72,7 +72,8 @@ fn connect_if_answered(fd: Fd, handle: Handle) -> bool {
         let _ = rustix::net::connect(tcp::borrow(fd), &address);
     } else {
         log(
-            level::ERROR,
+            // As for a blocking call: programs wait for servers so.
+            if end.reason() == Reason::Refused { level::WARNING } else { level::ERROR },
             format_args!("cannot connect to {peer} in mode sdp: {}", end.reason().text()),
         );
         tcp::refuse(fd, address);

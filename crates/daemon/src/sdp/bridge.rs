@@ -27,6 +27,8 @@ pub struct Bridge {
     pub qp: QueuePair,
     pub incarnation: u32,
     pub connection: Connection,
+    /// How many of its end's earlier Hellos were refused as stale.
+    pub stale_hellos: u32,
     /// Both are `None` until the end is linked.
     pub proxy: Option<EndId>,
     pub crossing: Option<Crossing>,

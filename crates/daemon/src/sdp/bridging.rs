@@ -74,6 +74,7 @@ impl Registry {
             qp,
             incarnation,
             connection: Connection::new(&qp, is_local),
+            stale_hellos: 0,
             proxy: None,
             crossing: None,
             may_send: false,
@@ -95,22 +96,34 @@ impl Registry {
         own: &AdapterName,
         target: Option<&AdapterName>,
     ) -> Result<(), Failure> {
-        let addresses = self.sdp.namespace(key).in_state(end, EndState::Offered)?.end.addresses();
         let adapter = self.subnet.adapter(&own.0, &own.1)?;
         let target = target.map(|(node, device)| self.subnet.adapter(node, device)).transpose()?;
+        self.send_hello((key, end), adapter, target).map(drop)
+    }
+
+    /// Gives the number of the new bridge.
+    fn send_hello(
+        &mut self,
+        (key, end): (u64, EndId),
+        adapter: usize,
+        target: Option<usize>,
+    ) -> Result<u32, Failure> {
+        let addresses = self.sdp.namespace(key).in_state(end, EndState::Offered)?.end.addresses();
         let far = || Port::remote(softib_wire::Gid::from_ip(addresses[1].ip()));
         let ports =
             [self.subnet.port(adapter), target.map_or_else(far, |target| self.subnet.port(target))];
         let number = self.take_qp_number()?;
-        let req = Req {
+        let mut req = Req {
             qpn: number.0,
             starting_psn: Psn::new(random()).value(),
-            remote_response_timeout: RESPONSE_TIMEOUT,
+            remote_response_timeout: RESPONSE_TIMEOUT - 1,
             local_response_timeout: RESPONSE_TIMEOUT,
             max_cm_retries: RETRIES,
             retry_count: RETRIES,
             ..request_for(ports, addresses)
         };
+        // The manager waits for the sum of the two.
+        req.primary.ack_timeout = req.remote_response_timeout;
         let comm = self.manager(adapter).connect(
             Address { port: address_of(&ports[1]), qpn: GSI_QPN },
             req,
@@ -126,7 +139,21 @@ impl Registry {
             number,
             (Terms::offered(&req, own), target.is_some()),
         );
-        Ok(())
+        Ok(number.0)
+    }
+
+    /// One host remembers a QP of the other's last daemon that had the same number. It has now ended
+    /// that connection, and a new Hello has new numbers.
+    fn repeat_stale_hello(&mut self, qpn: u32) -> Option<()> {
+        let old = self.sdp.bridges.get(&qpn).filter(|old| {
+            old.crossing.is_none() && !old.connection.is_local && old.stale_hellos < LINKS
+        })?;
+        let (end, adapter, stale_hellos) =
+            ((old.namespace, old.end), old.cm.0, old.stale_hellos + 1);
+        self.sdp.namespaces.get(&old.namespace)?;
+        let new = self.send_hello(end, adapter, None).ok()?;
+        self.sdp.bridges.get_mut(&new)?.stale_hellos = stale_hellos;
+        self.sdp.bridges.remove(&qpn).map(|old| self.release_bridge(old))
     }
 
     /// The end that a Hello is for, and the listener whose accept that waits for.
@@ -256,6 +283,11 @@ impl Registry {
             return true;
         }
         let Some(&qpn) = self.sdp.bridges_by_cm.get(&cm) else { return false };
+        if matches!(event, CmEvent::Rejected(Rej { reason: reason::STALE_CONNECTION, .. }))
+            && self.repeat_stale_hello(qpn).is_some()
+        {
+            return true;
+        }
         let Some(bridge) = self.sdp.bridges.get_mut(&qpn) else { return false };
         let is_established = match event {
             CmEvent::Established => true,
@@ -291,8 +323,7 @@ impl Registry {
     }
 
     pub(super) fn end_bridge(&mut self, qpn: u32) {
-        let Some(mut bridge) = self.sdp.bridges.remove(&qpn) else { return };
-        self.sdp.bridges_by_cm.remove(&bridge.cm);
+        let Some(bridge) = self.sdp.bridges.remove(&qpn) else { return };
         let end = self
             .sdp
             .namespaces
@@ -314,10 +345,15 @@ impl Registry {
             (None, _) => {}
         }
         proxy.inspect(|proxy| proxy.end.set_flag(flag::NATIVE, true));
+        self.release_bridge(bridge);
+    }
+
+    fn release_bridge(&mut self, mut bridge: Box<Bridge>) {
+        self.sdp.bridges_by_cm.remove(&bridge.cm);
         bridge.connection.requester = Requester::default();
         self.conclude_sending(&bridge.qp, &mut bridge.connection);
         self.end_sdp_connections([bridge.cm]);
-        self.give_back_qp_number(qpn, bridge.incarnation);
+        self.give_back_qp_number(bridge.qp.number, bridge.incarnation);
         self.release_node(&bridge.node);
         self.plan_sdp_sweep();
     }
