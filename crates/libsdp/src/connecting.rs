@@ -202,6 +202,7 @@ pub fn listen(fd: Fd, socket: &Arc<Socket>) {
     });
     if let Some((fabric, handle)) = fabric.zip(handle) {
         handle.end.set_addresses([local; 2]);
+        handle.end.backlog.store(tcp::info(fd).map_or(0, |info| info.backlog), Relaxed);
         handle.end.set_flag(flag::WANTS_SDP, mode == Mode::Sdp);
         let dual_stack = rustix::net::sockopt::ipv6_v6only(tcp::borrow(fd)) == Ok(false);
         if fabric.call(SdpRequest::Listen { end: handle.id.into(), dual_stack }).is_ok() {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, Shutdown};
 use softib_sdp::WINDOW;
-use softib_sdp_link::{Counter, Guard, Handle, Histogram, Phase, Reason, Session, flag};
+use softib_sdp_link::{Counter, EndState, Guard, Handle, Histogram, Phase, Reason, Session, flag};
 
 use crate::buffers::Buffers;
 use crate::{Fd, Result, greeting, signals, tcp};
@@ -19,6 +19,8 @@ const BRIDGE_PATIENCE: Duration = Duration::from_secs(15);
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 /// A longer write lets go of the lock in between, for a reader in another thread.
 const LONGEST_HOLD: usize = 256 << 10;
+/// How much TCP gets of a write that is only to complete its handshake.
+const FIRST_WRITE_BYTES: usize = 1024;
 /// Up to this, a payload is copied into its message.
 const BCOPY_BYTES: usize = 40;
 
@@ -36,6 +38,9 @@ fn change_route(fd: Fd, handle: Handle, session: &mut Session) -> bool {
     let own = session.own();
     if own.phase() == Phase::Tcp && session.link.is_open() {
         match tcp::info(fd) {
+            Some(info) if info.state == tcp::ESTABLISHED && is_in_doubt(handle, session, &info) => {
+                return false;
+            }
             Some(info) if info.state == tcp::ESTABLISHED => {
                 own.tcp_bytes.store(info.bytes_written, Relaxed);
                 own.set_phase(Phase::Sdp);
@@ -51,6 +56,18 @@ fn change_route(fd: Fd, handle: Handle, session: &mut Session) -> bool {
         seal(fd, handle, session);
     }
     false
+}
+
+/// A listener whose backlog is full may have dropped the handshake's last ACK. If it used a SYN
+/// cookie, only bytes that TCP repeats can still make the connection, so the first write goes there.
+fn is_in_doubt(handle: Handle, session: &Session, info: &tcp::Info) -> bool {
+    let is_accepted =
+        |peer: Handle| peer.end.state() == EndState::Linked && !peer.end.has(flag::PROXY);
+    (info.has_repeated || handle.end.has(flag::CROWDED))
+        && info.bytes_written == 0
+        && !handle.end.has(flag::PASSIVE)
+        && session.theirs().phase() == Phase::Tcp
+        && !handle.peer().is_some_and(is_accepted)
 }
 
 /// Setting TCP_NODELAY pushes, even past a cork.
@@ -239,8 +256,9 @@ pub fn send_some(
             // The call returns its count, and the error is for the next.
             return Err(Stop::Failed(Errno::CONNRESET));
         }
+        let is_open = handle.link().is_some_and(|(link, _)| link.is_open());
         return buffers
-            .send_over_tcp(fd, tcp_allowance, flags)
+            .send_over_tcp(fd, if is_open { FIRST_WRITE_BYTES } else { tcp_allowance }, flags)
             .map_err(|error| Stop::of_tcp(error, libc::POLLOUT));
     };
     if session.stream().is_write_shut() {

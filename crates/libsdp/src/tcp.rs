@@ -123,6 +123,10 @@ pub struct Info {
     /// By the program, whether or not they have left.
     pub bytes_written: u64,
     bytes_received: u64,
+    /// Whether any segment has been sent again, a SYN included.
+    pub has_repeated: bool,
+    /// For a listener.
+    pub backlog: u32,
 }
 
 /// `None` before Linux 4.19.
@@ -134,7 +138,15 @@ pub fn info(fd: Fd) -> Option<Info> {
     };
     // tcpi_bytes_sent, less tcpi_bytes_retrans, plus tcpi_notsent_bytes; and tcpi_bytes_received.
     let bytes_written = wide(200) - wide(208) + u64::from(words[144 / 4]);
-    Some(Info { state: words[0].to_ne_bytes()[0], bytes_written, bytes_received: wide(128) })
+    // tcpi_total_retrans and tcpi_sacked.
+    let (has_repeated, backlog) = (words[100 / 4] > 0, words[28 / 4]);
+    Some(Info {
+        state: words[0].to_ne_bytes()[0],
+        bytes_written,
+        bytes_received: wide(128),
+        has_repeated,
+        backlog,
+    })
 }
 
 pub fn unread(fd: Fd) -> u64 {

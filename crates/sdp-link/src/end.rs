@@ -114,6 +114,8 @@ pub mod flag {
     pub const PEER_CLOSED: u32 = 1 << 13;
     /// A proxy whose peer is on another host.
     pub const REMOTE: u32 = 1 << 14;
+    /// Its listener's backlog was full when its Hello arrived.
+    pub const CROWDED: u32 = 1 << 15;
 }
 
 shared_struct! {
@@ -141,6 +143,8 @@ shared_struct! {
         pub keeper: AtomicU32,
         /// Who gets SIGURG, as F_GETOWN gives it.
         pub owner: AtomicU32,
+        /// A listener's, as the kernel has it.
+        pub backlog: AtomicU32,
         /// The `--require-traffic` run that it counts for.
         pub run: AtomicU64,
         pub(crate) subscribers: Line<Subscribers>,

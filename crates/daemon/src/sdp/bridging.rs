@@ -30,6 +30,8 @@ const ACK_TIMEOUT: u8 = 17;
 const RETRIES: u8 = 7;
 /// As Linux has for a listener's backlog.
 const MOST_UNCLAIMED: usize = 4096;
+/// The byte of a REP's private data, well behind the HelloAck, that says that the backlog is full.
+const CROWDED_AT: usize = 195;
 
 impl Registry {
     /// The node's own address, if SDP to `peer` goes to another fabric.
@@ -193,6 +195,20 @@ impl Registry {
         Some((key, namespace.await_accept(listener, addresses).ok()?, Some(listener)))
     }
 
+    /// Whether so many wait for the listener's `accept` that its kernel has no room for one more.
+    fn is_crowded(&self, key: u64, listener: EndId) -> bool {
+        let namespace = &self.sdp.namespaces[&key];
+        let backlog = namespace
+            .region
+            .handle(listener)
+            .map_or(0, |listener| listener.end.backlog.load(Relaxed) as usize);
+        let waits = |linked: &&Linked| {
+            linked.listener == Some(listener)
+                && namespace.in_state(linked.ends[1], EndState::Unclaimed).is_ok()
+        };
+        namespace.links.len() > backlog && namespace.links.values().filter(waits).count() > backlog
+    }
+
     fn answer_hello(&mut self, cm: (usize, CommId), req: &Req) -> Result<(), u16> {
         let (port, remote) = (self.subnet.port(cm.0), self.remote_peer(cm.0, cm.1));
         let hello = Hello::parse(&req.private_data.0)
@@ -218,9 +234,11 @@ impl Registry {
             (qpn, incarnation),
             (Terms::requested(req, own), remote.is_none()),
         );
+        let is_crowded = listener.is_some_and(|listener| self.is_crowded(key, listener));
         match self.link_to_proxy(qpn, buffers, listener) {
             Some(()) => {
-                let private_data = Padded(HelloAck::new(INITIAL_BUFFERS).emit());
+                let mut private_data = Padded(HelloAck::new(INITIAL_BUFFERS).emit());
+                private_data.0[CROWDED_AT] = is_crowded.into();
                 let rep =
                     Rep { qpn, starting_psn: own.rq_psn.value(), private_data, ..Rep::default() };
                 let _ = self.manager(cm.0).accept(cm.1, rep, 0);
@@ -294,6 +312,14 @@ impl Registry {
             CmEvent::Reply(rep, _) => {
                 bridge.qp.attributes = Terms(bridge.qp.attributes).replied(rep).0;
                 bridge.connection.requester = Requester::new(bridge.qp.attributes.sq_psn);
+                let end = self
+                    .sdp
+                    .namespaces
+                    .get(&bridge.namespace)
+                    .and_then(|namespace| namespace.region.handle(bridge.end));
+                end.inspect(|end| {
+                    end.end.set_flag(flag::CROWDED, rep.private_data.0[CROWDED_AT] != 0)
+                });
                 let buffers = HelloAck::parse(&rep.private_data.0).and_then(|ack| ack.buffers());
                 buffers.and_then(|buffers| self.link_to_proxy(qpn, buffers, None)).is_some()
                     && self.manager(cm.0).establish(now, cm.1).is_ok()
