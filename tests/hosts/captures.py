@@ -82,7 +82,9 @@ def keep_capturing(host: Host, *link: str) -> Path:
 def local(network: Network, link: str | None) -> None:
     host = network.host()
     host.options = ["--link", link] if link else []
+    host.succeed(["touch", "packets.pcap"])
     file = keep_capturing(host, *host.options)
+    expect(file.stat().st_mode & 0o777 == 0o600, "others can read the capture")
     rping(host, host, host.address)
     cm_example(host, host, "udaddy", host.address)
     check_conversation(file, "eth:ethertype:ip:udp:infiniband" if link == "roce" else "erf:infini")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import bad_packets
 import captures
+import mishaps
 import reliability
 import settings
 import stock
@@ -46,6 +47,20 @@ TESTS: dict[str, Callable[[Network], None]] = {
     "sdp-preload": streams.bare_preload,
     "sdp-capture-local": streams.local_capture,
     "sdp-capture-hosts": streams.capture_between_hosts,
+    "sdp-crowd": mishaps.crowd,
+    "sdp-full-backlog": mishaps.full_backlog,
+    "sdp-slow-link": mishaps.slow_link,
+    "sdp-early-fin": mishaps.early_fin,
+    "sdp-cut-link": mishaps.cut_link,
+    "sdp-closed-unread": mishaps.closed_unread,
+    "sdp-dead-daemon": mishaps.dead_daemon,
+    "sdp-dead-host": mishaps.dead_host,
+    "sdp-restart": mishaps.restart,
+    "sdp-never-accepted": mishaps.never_accepted,
+    "sdp-idle-memory": mishaps.idle_memory,
+    "sdp-second-attempt": mishaps.second_attempt,
+    "sdp-listener-without-address": mishaps.listener_without_address,
+    "sdp-second-address": mishaps.second_address,
 }
 
 if __name__ == "__main__":

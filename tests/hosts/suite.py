@@ -37,7 +37,8 @@ def install(binary: Path, tools: Path) -> Path:
     """Puts softib and the tests' own programs where nobody can run them."""
     compiler = ["cc", "-std=gnu11", "-O2", "-Wall", "-Wextra", "-Werror", str(HERE / "endpoint.c")]
     subprocess.run([*compiler, "-libverbs", "-o", tools / "endpoint"], check=True)
-    shutil.copyfile(HERE / "framed.py", tools / "framed.py")
+    for script in ("framed.py", "scenes.py"):
+        shutil.copyfile(HERE / script, tools / script)
     shutil.copyfile(binary, tools / "softib")
     for path in tools.iterdir():
         path.chmod(0o755)
