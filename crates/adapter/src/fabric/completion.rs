@@ -30,6 +30,15 @@ pub enum Kind {
     WithoutHeader,
     /// No completion: the sender that took this receive failed, so it is to be offered again.
     Returned,
+    /// Flushes a receive that its sender may just have completed. The owner ignores a second
+    /// completion, so this one does not count against the CQ's depth.
+    Doubtful,
+}
+
+impl Kind {
+    pub fn counts_against_depth(self) -> bool {
+        matches!(self, Self::Completion | Self::WithoutHeader)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -110,7 +119,8 @@ impl Report {
             kind: match kinds & 0xf {
                 0 => Kind::Completion,
                 1 => Kind::WithoutHeader,
-                _ => Kind::Returned,
+                2 => Kind::Returned,
+                _ => Kind::Doubtful,
             },
             tag: QpTag(tag),
             token,

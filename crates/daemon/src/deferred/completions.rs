@@ -40,7 +40,8 @@ impl Registry {
             if cq.config.timestamps {
                 report.note = Note::Timestamp(timestamp());
             }
-            match if visible { cq.reserve(side, 0) } else { cq.ring(side).ring.reserve(None, 0) } {
+            let counts = report.kind.counts_against_depth();
+            match if counts { cq.reserve(side, 0) } else { cq.ring(side).ring.reserve(None, 0) } {
                 Ok(slot) => {
                     if slot.publish(report.pack(), false) {
                         if visible {
@@ -49,7 +50,7 @@ impl Registry {
                         return;
                     }
                 }
-                Err(_) if visible => self.make_room(handle, side),
+                Err(_) if counts => self.make_room(handle, side),
                 Err(_) => drop(self.make_slot(handle, side)),
             }
         }

@@ -181,7 +181,7 @@ impl Registry {
         let qp = &mut self.qps[qpn];
         let (has_srq, context) = (qp.config.has_srq, qp.owner.context);
         for receive in std::mem::take(&mut qp.orphans).into_iter().chain(taken) {
-            self.fail_receive(qpn, receive, Status::Flushed);
+            self.flush_taken_receive(qpn, receive);
         }
         if has_srq {
             self.raise(context, AsyncEvent::LastWqeReached, qpn);

@@ -71,6 +71,13 @@ impl Registry {
         );
     }
 
+    /// A sender that was stopped or killed may have completed the receive, and not yet let go of it.
+    pub(super) fn flush_taken_receive(&mut self, qpn: u32, receive: Receive) {
+        let (kind, tag, status) = (Kind::Doubtful, self.qps[qpn].config.tag, Status::Flushed);
+        let report = Report { kind, tag, token: receive.0, status, ..Report::default() };
+        self.complete(qpn, Side::Receive, report, true);
+    }
+
     /// For a QP that has been published as not receiving: afterwards nobody takes one of its
     /// receives or copies into its owner. Gives the receives that senders had taken, oldest first.
     /// One of them may just have been completed; the owner ignores a second completion.

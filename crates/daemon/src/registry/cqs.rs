@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use softib_adapter::control::{CqRequest, Failure};
 use softib_adapter::fabric::{
-    self, CqConfig, INDEX_BITS, Kind, MemberId, Report, RingPlace, RingView, Side,
+    self, CqConfig, INDEX_BITS, MemberId, Report, RingPlace, RingView, Side,
 };
 use softib_checker::Site;
 use softib_shm::atomic::Ordering::{Acquire, Relaxed};
@@ -199,7 +199,7 @@ impl Registry {
             .flat_map(unpolled)
             .filter_map(|(view, position)| view.ring.entry(position));
         let counts = |report: &Report| {
-            report.kind != Kind::Returned && self.qp_with_tag(report.tag).is_some()
+            report.kind.counts_against_depth() && self.qp_with_tag(report.tag).is_some()
         };
         reports.filter(|entry| counts(&Report::unpack(entry.body))).count() as u32
     }
