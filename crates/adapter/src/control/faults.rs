@@ -65,6 +65,11 @@ pub fn parse_time(text: &str, longest: Duration) -> Result<Duration, String> {
 }
 
 impl Faults {
+    /// Whether they only choose the packet link, and change no packet.
+    pub fn are_harmless(&self) -> bool {
+        *self == Self { seed: self.seed, ..Self::default() }
+    }
+
     /// `None` if `name` is not a packet fault.
     fn set(&mut self, name: &str, value: &str) -> Option<Result<(), String>> {
         Some(match name {

@@ -255,7 +255,7 @@ impl Registry {
             .qps
             .get(responder)
             .and_then(|qp| Some(qp.packets.as_ref()?.connection.responder.expected_psn()));
-        let has_faults = self.link.faults.is_some();
+        let has_faults = self.link.faults().is_some_and(|faults| !faults.are_harmless());
         // A reliable requester learns of a missing receive from the answer.
         match verdict {
             Verdict::Fault(Fault::ReceiverNotReady(_)) if header.service == Service::Rc => {}
