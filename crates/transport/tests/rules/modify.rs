@@ -5,7 +5,7 @@ use softib_transport::QpState::{Init, Reset, Rtr, Rts, Sqd, Sqe};
 use softib_transport::QpType::{Rc, Uc, Ud};
 use softib_transport::{
     Access, AddressVector, AttributeMask as M, Modification, ModifyError, QpAttributes, QpState,
-    QpType, QueuePair,
+    QpType, QueuePair, limits,
 };
 use softib_wire::{Mtu, Psn};
 
@@ -53,8 +53,8 @@ fn change(qp: &QueuePair, state: QpState, mask: M) -> Modification {
         retry_count: 7,
         rnr_retry: 7,
         min_rnr_timer: 31,
-        max_rd_atomic: 16,
-        max_dest_rd_atomic: 16,
+        max_rd_atomic: limits::OUTSTANDING_READS,
+        max_dest_rd_atomic: limits::OUTSTANDING_READS,
     };
     Modification { mask, attributes, assumed_state: qp.state(), notify_when_drained: false }
 }

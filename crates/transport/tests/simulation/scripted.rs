@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use softib_transport::packets::{Answer, Failure, Time, Verdict, Work};
-use softib_transport::{LocalFault, Opcode, QpType, Refusal, SendFlags};
+use softib_transport::{LocalFault, Opcode, QpType, Refusal, SendFlags, limits};
 use softib_wire::packet::{Header, Operation, syndrome};
 use softib_wire::{Mtu, Psn};
 
@@ -101,7 +101,7 @@ fn the_answer_to_a_duplicate_read_says_that_it_is_one() {
 fn a_flood_of_duplicates_queues_few_answers() {
     let (_, packets, mut peer) = begin(QpType::Rc, work(Opcode::FetchAdd, 8));
     (0..10_000).for_each(|_| _ = give(&mut peer, &packets[0]));
-    assert!(peer.run(Time::ZERO).len() <= 128);
+    assert!(peer.run(Time::ZERO).len() <= 8 * usize::from(limits::OUTSTANDING_READS));
     assert_eq!(peer.program.atomics, 1);
 }
 
