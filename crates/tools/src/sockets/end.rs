@@ -90,8 +90,9 @@ mod tests {
         let [sender, receiver] = both(test, test).map(Result::unwrap);
         assert_eq!((sender.bytes, receiver.bytes), (50_000, 50_000));
         assert!(sender.calls >= 50);
-        // The kernel counts the FIN too.
-        assert!(receiver.kernel_tcp_bytes.abs_diff(receiver.received_bytes) <= 1);
+        for end in [sender, receiver] {
+            assert_eq!(end.kernel_tcp_bytes, end.received_bytes);
+        }
     }
 
     #[test]

@@ -148,10 +148,23 @@ fn now() -> (Instant, f64) {
     (Instant::now(), cpu.tv_sec as f64 + cpu.tv_nsec as f64 / 1e9)
 }
 
-/// `tcpi_bytes_received`, from the kernel itself: a preloaded `getsockopt` could say anything.
-#[allow(unsafe_code)] // Neither std nor rustix reads TCP_INFO.
+/// The payload that the kernel has received. It counts the peer's FIN as a byte too.
 fn kernel_tcp_bytes(socket: &TcpStream) -> Result<u64> {
-    // `struct tcp_info` as far as that field, which is at offset 128.
+    // TIME_WAIT, CLOSE, CLOSE_WAIT, LAST_ACK and CLOSING.
+    const AFTER_FIN: [u8; 5] = [6, 7, 8, 9, 11];
+    loop {
+        // The kernel reads the state before it locks the socket, so a FIN can come in between.
+        let (state, count) = tcp_state_and_count(socket)?;
+        if tcp_state_and_count(socket)? == (state, count) {
+            return Ok(count.saturating_sub(AFTER_FIN.contains(&state).into()));
+        }
+    }
+}
+
+/// `tcpi_state` and `tcpi_bytes_received`, from the kernel itself: a preloaded `getsockopt` could say anything.
+#[allow(unsafe_code)] // Neither std nor rustix reads TCP_INFO.
+fn tcp_state_and_count(socket: &TcpStream) -> Result<(u8, u64)> {
+    // `struct tcp_info` as far as the count, which is at offset 128.
     let mut info = [0u64; 17];
     let mut length = size_of_val(&info) as libc::socklen_t;
     let [fd, level, name] =
@@ -162,7 +175,7 @@ fn kernel_tcp_bytes(socket: &TcpStream) -> Result<u64> {
     };
     ensure!(status == 0, io::Error::last_os_error());
     ensure!(length as usize == size_of_val(&info), "this kernel does not count received bytes");
-    Ok(info[16])
+    Ok((info[0].to_ne_bytes()[0], info[16]))
 }
 
 #[cfg(test)]
