@@ -5,18 +5,19 @@ use crate::support::Fabric;
 
 /// Gives how many bytes took SDP.
 fn run(launcher: &str, warm: Option<&str>) -> u64 {
-    run_cases(launcher, warm, &[])
+    run_cases("", launcher, warm, &[])
 }
 
-fn run_cases(launcher: &str, warm: Option<&str>, cases: &[&str]) -> u64 {
+/// `wiring` has the options that belong to the whole fabric.
+fn run_cases(wiring: &str, launcher: &str, warm: Option<&str>, cases: &[&str]) -> u64 {
     let fabric = Fabric::new();
     let harness = ["../../tests/conformance/harness.c", "../../tests/conformance/runner.c"];
     let flags = [&harness[..], &["-O2", "-D_FORTIFY_SOURCE=2"]].concat();
     let suite = fabric.compile_with("../../tests/sockets", &flags);
-    fabric.ok("up");
+    fabric.ok(&format!("up {wiring}"));
     let mut command = match launcher {
         "" => fabric.command(fabric.home().join(suite)),
-        _ => fabric.softib(&format!("{launcher} -- {suite}")),
+        _ => fabric.softib(&format!("{launcher} {wiring} -- {suite}")),
     };
     let output = fabric.spawn(command.args(cases).envs(warm.map(|warm| ("WARM", warm)))).finish();
     let failures: Vec<_> = output.stdout.lines().filter(|line| line.starts_with("FAIL")).collect();
@@ -55,13 +56,13 @@ fn passes_from_the_first_byte() {
 
 #[test]
 fn passes_on_the_packet_link() {
-    assert!(run("sdp --mode sdp --faults drop=0", None) > MUCH);
+    assert!(run_cases("--faults drop=0", "sdp --mode sdp", None, &[]) > MUCH);
 }
 
 #[test]
 fn survives_the_moves_under_faults() {
-    let launcher = "sdp --link roce --faults drop=0.2%,dup=1%,reorder=1%,corrupt=0.1%";
-    assert!(run_cases(launcher, None, &["stress.duplex"]) > MUCH / 10);
+    let wiring = "--link roce --faults drop=0.2%,dup=1%,reorder=1%,corrupt=0.1%";
+    assert!(run_cases(wiring, "sdp", None, &["stress.duplex"]) > MUCH / 10);
 }
 
 #[test]
