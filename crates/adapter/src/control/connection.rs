@@ -94,7 +94,8 @@ impl Connection {
         self.exchange(call, &[]).map(|(reply, _)| reply)
     }
 
-    /// For a call that may need UDP port 4791, which a fabric keeps for a moment after its last program.
+    /// For a call that may need what a fabric keeps for a moment after its last program: UDP port
+    /// 4791, or the settings of SDP connections that are still closing.
     pub fn take_seat(
         &mut self,
         call: &Call,

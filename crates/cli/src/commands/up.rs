@@ -18,7 +18,7 @@ pub struct Args {
 pub fn main(args: Args) -> Result<()> {
     let (location, (wiring, faults)) = (args.fabric.resolve()?, args.wiring.resolve()?);
     let mut daemon = Connection::open_or_start(&location, &environment::executable()?)?;
-    daemon.call(&Call::Up(wiring))?;
+    daemon.take_seat(&Call::Up(wiring), &[])?;
     daemon.call(&Call::Provoke { faults, packets: None, clear: false })?;
     output::print(format!("Fabric {location} is up, with link {}.\n", daemon.status()?.link))
 }

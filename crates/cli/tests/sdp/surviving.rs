@@ -42,3 +42,20 @@ fn a_killed_peer_ends_the_stream() {
     let errors = ["ConnectionResetError", "BrokenPipeError"];
     assert!(output.status.success() || errors.iter().any(|error| output.stderr.contains(error)));
 }
+
+#[test]
+fn the_bridges_of_programs_that_have_gone_do_not_keep_the_fabric_in_use() {
+    for next in [
+        "run --faults drop=1% -- true",
+        "run --node node0 --addr 127.0.0.9 -- true",
+        "up --link ib",
+    ] {
+        let fabric = Fabric::new();
+        let bridged = || under_sdp(&fabric, "--mode sdp --faults drop=0");
+        let mut echo = Echo::start(&fabric, bridged(), bridged());
+        echo.talk();
+        assert!(fabric.start(next).finish().stderr.contains("is in use"));
+        drop(echo);
+        fabric.ok(next);
+    }
+}

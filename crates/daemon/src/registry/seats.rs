@@ -39,8 +39,34 @@ impl Registry {
             .any(|used| used == node)
     }
 
+    /// Whether all that uses the node is bridges, which outlast their programs by a moment.
+    fn has_only_bridges(&self, node: &str) -> bool {
+        let users = self.socket_users.iter().filter(|used| *used == node).count();
+        users > 0
+            && users == self.sdp.bridges_of(node)
+            && self.members.values().all(|member| member.node != node)
+    }
+
+    /// Has the caller try again, as for a busy port, if the obstacle `is_passing`.
+    fn retried_if(&mut self, failure: Failure, is_passing: bool) -> Failure {
+        if !is_passing {
+            return failure;
+        }
+        self.timers.set(Timer::SdpSweep, Duration::ZERO);
+        Failure { errno: libc::EADDRINUSE, ..failure }
+    }
+
     /// A launcher starts a capture `afresh`, and the programs under it go on with that.
     pub fn adopt_wiring(&mut self, wanted: &Wiring, afresh: bool) -> Result<(), Failure> {
+        self.change_wiring(wanted, afresh).map_err(|failure| {
+            let is_passing = !self.kept_up
+                && self.members.is_empty()
+                && (1..=self.sdp.bridge_count()).contains(&self.socket_users.len());
+            self.retried_if(failure, is_passing)
+        })
+    }
+
+    fn change_wiring(&mut self, wanted: &Wiring, afresh: bool) -> Result<(), Failure> {
         if self.kept_up || !self.members.is_empty() || !self.socket_users.is_empty() {
             let shown = |path: &std::path::Path| format!("{path:?}");
             let capture = self.link.capture.as_ref().map(|capture| shown(&capture.path));
@@ -88,7 +114,12 @@ impl Registry {
 
     pub fn take_seat(&mut self, seat: &Seat, afresh: bool) -> Result<(), Failure> {
         check_name(&seat.node).map_err(Failure::invalid)?;
-        let address = self.check_address(seat)?;
+        let address = self.check_address(seat).map_err(|failure| {
+            let holder = seat.address.and_then(|address| self.subnet.node_with(address));
+            let is_passing = self.has_only_bridges(&seat.node)
+                || holder.is_some_and(|node| self.has_only_bridges(node));
+            self.retried_if(failure, is_passing)
+        })?;
         self.adopt_wiring(&seat.wiring, afresh)?;
         if !self.is_in_use(&seat.node) {
             let on_network = address.filter(|_| self.subnet.link == Link::Roce);

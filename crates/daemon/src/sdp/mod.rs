@@ -65,6 +65,14 @@ impl Sdp {
         self.namespaces.get_mut(&key).expect("the daemon's own keys are live")
     }
 
+    pub fn bridge_count(&self) -> usize {
+        self.bridges.len()
+    }
+
+    pub fn bridges_of(&self, node: &str) -> usize {
+        self.bridges.values().filter(|bridge| bridge.node == node).count()
+    }
+
     /// Whether a socket may still need the daemon, although its process has no connection to it.
     pub fn has_sockets(&self) -> bool {
         self.namespaces.values().any(|namespace| !namespace.links.is_empty())
