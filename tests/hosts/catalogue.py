@@ -55,6 +55,8 @@ TESTS: dict[str, Callable[[Network], None]] = {
     "sdp-closed-unread": mishaps.closed_unread,
     "sdp-dead-daemon": mishaps.dead_daemon,
     "sdp-dead-host": mishaps.dead_host,
+    "sdp-down-unsent": mishaps.down_with_bytes_unsent,
+    "sdp-down-connected": mishaps.down_while_connected,
     "sdp-restart": mishaps.restart,
     "sdp-never-accepted": mishaps.never_accepted,
     "sdp-idle-memory": mishaps.idle_memory,

@@ -122,6 +122,23 @@ def dead_host(network: Network) -> None:
         wait_until(lambda: len(server.status()["sdp_sockets"]) == 1, "the connections to go")
 
 
+def down_with_bytes_unsent(network: Network) -> None:
+    server, client = network.pair()
+    administer(f"tc qdisc add dev {server.name} root tbf rate 32mbit burst 16k limit 2mb")
+    with server.serve(scene(server, "sink", server)) as program:
+        client.succeed(scene(client, "pour", server))
+        client.succeed(client.command("down"))
+        expect_text(program.finish(), f"read {BULK}")
+
+
+def down_while_connected(network: Network) -> None:
+    """The connections are idle and their sockets stay open, so only a DREQ can end them."""
+    server, client = network.pair()
+    with server.serve(scene(server, "echo", server)), ready(client, "hold", server):
+        client.succeed(client.command("down"))
+        wait_until(lambda: len(server.status()["sdp_sockets"]) == 1, "the connections to go")
+
+
 def restart(network: Network) -> None:
     """Each host in turn comes back with QP numbers that the other still knows."""
     for victim in (0, 1):

@@ -138,6 +138,7 @@ impl Server {
             }
             self.registry.run_timers();
         }
+        self.registry.close_bridges();
         Ok(())
     }
 

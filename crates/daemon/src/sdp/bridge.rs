@@ -18,6 +18,8 @@ const RETRY_PERIOD: Duration = Duration::from_micros(200);
 /// For the peer's last messages. We have no packet under way then that could time out.
 const PATIENCE: Duration = Duration::from_secs(15);
 const PATIENCE_PERIOD: Duration = Duration::from_secs(1);
+/// For the bytes that are unsent when the daemon is told to stop.
+const LAST_CHANCE: Duration = Duration::from_secs(5);
 
 pub struct Bridge {
     pub namespace: u64,
@@ -185,6 +187,29 @@ impl Registry {
             self.timers.set(Timer::Sends(qp.number), PATIENCE_PERIOD);
         }
         is_over
+    }
+
+    /// For a daemon that is stopping: sends what programs have written, and tells the peers.
+    pub fn close_bridges(&mut self) {
+        if self.sdp.bridges.is_empty() {
+            return;
+        }
+        let numbers: Vec<u32> = self.sdp.bridges.keys().copied().collect();
+        // A socket that has gone closes in order, and only the others are reset.
+        self.sweep_sdp();
+        numbers.into_iter().for_each(|qpn| self.touch(qpn));
+        self.run_timers();
+        let deadline = Instant::now() + LAST_CHANCE;
+        while self.sdp.bridges.values().any(|bridge| !bridge.outgoing.is_empty())
+            && Instant::now() < deadline
+        {
+            std::thread::sleep(RETRY_PERIOD);
+            self.receive_packets();
+            self.run_timers();
+        }
+        let numbers: Vec<u32> = self.sdp.bridges.keys().copied().collect();
+        numbers.into_iter().for_each(|qpn| self.end_bridge(qpn));
+        self.carry_packets();
     }
 
     /// For the ends that have posted since their bridges last looked.
