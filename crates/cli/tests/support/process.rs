@@ -15,6 +15,7 @@ use super::{Fabric, Port};
 /// Only a hang takes this long, even on a loaded machine.
 const PATIENCE: Duration = Duration::from_secs(120);
 const LINES_SHOWN: usize = 60;
+const LONGEST_COMMAND: usize = 400;
 
 /// Polls `condition`, and fails the test if it never holds.
 #[track_caller]
@@ -176,6 +177,10 @@ impl Log {
         let words = program.file_name().into_iter().chain(command.get_args());
         let line = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
         let files = [(); 2].map(|()| NamedTempFile::new().unwrap().into_temp_path());
+        let line = match line.char_indices().nth(LONGEST_COMMAND) {
+            Some((end, _)) => format!("{} ...", &line[..end]),
+            None => line,
+        };
         Self { line: format!("`{line}`"), files: Rc::new(files) }
     }
 
@@ -191,6 +196,10 @@ impl fmt::Display for Log {
             let text = self.read(stream);
             let skipped = text.lines().count().saturating_sub(LINES_SHOWN);
             if skipped > 0 {
+                // The C suites report each case as it ends.
+                let mut failures =
+                    text.lines().take(skipped).filter(|line| line.starts_with("FAIL"));
+                failures.try_for_each(|line| writeln!(f, "{name}| {line}"))?;
                 writeln!(f, "{name}| ({skipped} earlier lines)")?;
             }
             text.lines().skip(skipped).try_for_each(|line| writeln!(f, "{name}| {line}"))?;
