@@ -6,6 +6,7 @@ mod support;
 use support::{Fabric, Output};
 
 /// Runs the cases that are `wanted` through `launcher`, and expects each of them to pass.
+/// They wait for half of their time and yield while they poll, so the runs go side by side.
 fn run_suite(fabric: &Fabric, launcher: &str, arguments: &str, wanted: fn(&str) -> bool) -> Output {
     let suite = fabric.compile("../../tests/conformance");
     let all = fabric.ok(&format!("run -- {suite} --list"));
@@ -28,7 +29,7 @@ fn is_ordinary(case: &str) -> bool {
 
 #[test]
 fn passes_by_lid_and_explains_each_failure() {
-    check_explanations(&run_suite(&Fabric::polling(), "$softib run", "", is_ordinary).stderr);
+    check_explanations(&run_suite(&Fabric::new(), "$softib run", "", is_ordinary).stderr);
 }
 
 fn check_explanations(complaints: &str) {
@@ -80,34 +81,34 @@ fn check_explanations(complaints: &str) {
 
 #[test]
 fn passes_by_gid_on_the_default_link() {
-    run_suite(&Fabric::polling(), "$softib run --quiet", "-g 1", is_ordinary);
+    run_suite(&Fabric::new(), "$softib run --quiet", "-g 1", is_ordinary);
 }
 
 #[test]
 fn passes_on_infiniband_with_a_grh() {
-    run_suite(&Fabric::polling(), "$softib run --quiet --link ib", "-g 0 --lid", is_ordinary);
+    run_suite(&Fabric::new(), "$softib run --quiet --link ib", "-g 0 --lid", is_ordinary);
 }
 
 #[test]
 fn passes_on_roce() {
-    run_suite(&Fabric::polling(), "$softib run --quiet --link roce", "", is_ordinary);
+    run_suite(&Fabric::new(), "$softib run --quiet --link roce", "", is_ordinary);
 }
 
 #[test]
 fn passes_as_roce_packets() {
     let launcher = "$softib run --quiet --link roce --faults drop=0";
-    run_suite(&Fabric::polling(), launcher, "", is_ordinary);
+    run_suite(&Fabric::new(), launcher, "", is_ordinary);
 }
 
 #[test]
 fn passes_on_the_packet_link_with_the_same_explanations() {
-    let fabric = Fabric::polling();
+    let fabric = Fabric::new();
     check_explanations(&run_suite(&fabric, "$softib run --faults drop=0", "", is_ordinary).stderr);
 }
 
 #[test]
 fn passes_where_process_vm_is_forbidden() {
-    let fabric = Fabric::polling();
+    let fabric = Fabric::new();
     let sandbox = fabric.compile("tests/support/without_process_vm.c");
     run_suite(&fabric, &format!("{sandbox} $softib run --quiet"), "", is_ordinary);
 }
@@ -115,7 +116,7 @@ fn passes_where_process_vm_is_forbidden() {
 /// Each case has a run of its own, because filling a table takes up to a million calls.
 #[test]
 fn passes_at_the_limits() {
-    let fabric = Fabric::polling();
+    let fabric = Fabric::new();
     let suite = fabric.compile("../../tests/conformance");
     let cases = fabric.ok(&format!("run -- {suite} --list large."));
     assert!(cases.lines().count() > 0);

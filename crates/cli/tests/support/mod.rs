@@ -19,10 +19,12 @@ mod process;
 use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::unix::fs::{DirBuilderExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::{Mutex, PoisonError};
 
 use tempfile::TempDir;
 
@@ -163,9 +165,20 @@ impl Fabric {
                 .map(|entry| entry.unwrap().path())
                 .filter(|path| path.extension() == Some("c".as_ref()))
                 .collect(),
-            Err(_) => vec![source],
+            Err(_) => vec![source.clone()],
         };
-        tool(cc.args(files).arg("-o").arg(self.home().join(&program)).args(arguments));
+        cc.args(files).args(arguments);
+        if source.is_dir() {
+            let built = build_once(cc);
+            tool(
+                Command::new("install")
+                    .args(["-m", "755"])
+                    .arg(built)
+                    .arg(self.home().join(&program)),
+            );
+        } else {
+            tool(cc.arg("-o").arg(self.home().join(&program)));
+        }
         program
     }
 }
@@ -186,6 +199,20 @@ impl Drop for Fabric {
 
 fn is_root() -> bool {
     rustix::process::geteuid().is_root()
+}
+
+/// A suite takes seconds to compile, so the tests of one run share the program.
+fn build_once(mut cc: Command) -> PathBuf {
+    static BUILT: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+    let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(format!("{cc:?}"));
+    let name = format!("{}-{hash:x}", env!("CARGO_CRATE_NAME"));
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+    let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
+    if !built.contains(&path) {
+        tool(cc.arg("-o").arg(&path));
+        built.push(path.clone());
+    }
+    path
 }
 
 /// Runs a build tool as the caller.
