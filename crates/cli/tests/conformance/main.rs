@@ -17,7 +17,7 @@ fn run_suite(fabric: &Fabric, launcher: &str, arguments: &str, wanted: fn(&str) 
     let mut command = fabric.command("sh");
     command.arg("-c").arg(format!("exec {launcher} -- {suite} {arguments} {}", cases.join(" ")));
     command.env("SOFTIB_FABRIC", fabric.dir()).env("softib", fabric.binary());
-    let output = fabric.spawn(&mut command).success();
+    let output = fabric.spawn(&mut command).for_suite().success();
     let summary = format!("{} passed, 0 failed\n", cases.len());
     assert!(output.stdout.ends_with(&summary));
     output
@@ -121,7 +121,8 @@ fn passes_at_the_limits() {
     let cases = fabric.ok(&format!("run -- {suite} --list large."));
     assert!(cases.lines().count() > 0);
     for case in cases.lines() {
-        assert!(fabric.ok(&format!("run -- {suite} {case}")).ends_with("1 passed, 0 failed\n"));
+        let output = fabric.start(&format!("run -- {suite} {case}")).for_suite().success();
+        assert!(output.stdout.ends_with("1 passed, 0 failed\n"));
     }
 }
 

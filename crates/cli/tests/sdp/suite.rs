@@ -19,7 +19,10 @@ fn run_cases(wiring: &str, launcher: &str, warm: Option<&str>, cases: &[&str]) -
         "" => fabric.command(fabric.home().join(suite)),
         _ => fabric.softib(&format!("{launcher} {wiring} -- {suite}")),
     };
-    let output = fabric.spawn(command.args(cases).envs(warm.map(|warm| ("WARM", warm)))).finish();
+    let output = fabric
+        .spawn(command.args(cases).envs(warm.map(|warm| ("WARM", warm))))
+        .for_suite()
+        .finish();
     let failures: Vec<_> = output.stdout.lines().filter(|line| line.starts_with("FAIL")).collect();
     assert!(output.status.success(), "{failures:#?}");
     let passed = output.stdout.lines().filter(|line| line.starts_with("PASS")).count();

@@ -14,19 +14,21 @@ use super::{Fabric, Port};
 
 /// Only a hang takes this long, even on a loaded machine.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// For hundreds of cases, each of which has a time limit of its own.
+const SUITE_PATIENCE: Duration = Duration::from_secs(900);
 const LINES_SHOWN: usize = 60;
 const LONGEST_COMMAND: usize = 400;
 
 /// Polls `condition`, and fails the test if it never holds.
 #[track_caller]
 pub fn wait_until(what: &str, condition: impl FnMut() -> bool) {
-    assert!(eventually(condition), "waited {PATIENCE:?} for {what}");
+    assert!(eventually(PATIENCE, condition), "waited {PATIENCE:?} for {what}");
 }
 
-fn eventually(mut condition: impl FnMut() -> bool) -> bool {
+fn eventually(patience: Duration, mut condition: impl FnMut() -> bool) -> bool {
     let start = Instant::now();
     while !condition() {
-        if start.elapsed() > PATIENCE {
+        if start.elapsed() > patience {
             return false;
         }
         // Looking less often as time passes leaves the cores to the programs.
@@ -47,6 +49,7 @@ pub struct Output {
 pub struct Process<'a> {
     child: Child,
     log: Log,
+    patience: Duration,
     fabric: PhantomData<&'a Fabric>,
 }
 
@@ -56,7 +59,13 @@ impl Process<'_> {
             log.files.each_ref().map(|path| fs::File::options().append(true).open(path).unwrap());
         let child = command.stdout(stdout).stderr(stderr).spawn();
         let child = child.unwrap_or_else(|error| panic!("cannot start {}: {error}", log.line));
-        Self { child, log, fabric: PhantomData }
+        Self { child, log, patience: PATIENCE, fabric: PhantomData }
+    }
+
+    /// For a run of one of the C suites, which ends a case that hangs by itself.
+    pub fn for_suite(mut self) -> Self {
+        self.patience = SUITE_PATIENCE;
+        self
     }
 
     pub fn pid(&self) -> u32 {
@@ -123,7 +132,7 @@ impl Process<'_> {
     }
 
     pub(super) fn try_finish(&mut self) -> Option<ExitStatus> {
-        eventually(|| !self.is_running());
+        eventually(self.patience, || !self.is_running());
         self.status()
     }
 
@@ -133,7 +142,7 @@ impl Process<'_> {
 
     #[track_caller]
     fn wait_for(&mut self, action: &str, done: impl Fn(&Self) -> bool) {
-        eventually(|| done(self) || !self.is_running());
+        eventually(self.patience, || done(self) || !self.is_running());
         assert!(
             done(self),
             "{} did not {action}; status {:?}",
