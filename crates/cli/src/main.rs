@@ -16,7 +16,7 @@ use clap::Parser;
 use softib_adapter::control::{DAEMON_SUBCOMMAND, Location, RELAY_SUBCOMMAND};
 
 use commands::{
-    bench, doctor, down, env, fault, install_libs, observe, relay, run, sdp, status, up,
+    bench, doctor, down, env, fault, install_libs, relay, run, sdp, stat, status, top, trace, up,
 };
 
 /// Runs unmodified RDMA programs on a software InfiniBand adapter
@@ -33,10 +33,12 @@ enum Command {
     Bench(bench::Args),
     /// Show what is on a fabric
     Status(status::Args),
-    /// Show counters and histograms
-    Stat(observe::StatArgs),
-    /// Record events, and show them
-    Trace(observe::TraceArgs),
+    /// Watch processes, QPs, sockets and errors as they change
+    Top(top::Args),
+    /// Show the counters of ports and QPs, or of SDP
+    Stat(stat::Args),
+    /// Record verbs, CM and SDP events, and show them
+    Trace(trace::Args),
     /// Break something on a running fabric
     Fault(fault::Args),
     /// Write the libraries out, for use with LD_PRELOAD alone
@@ -65,8 +67,9 @@ fn main() -> ExitCode {
         Command::Daemon { location } => softib_daemon::start(&location).map_err(Into::into),
         Command::Run(args) => run::main(args),
         Command::Sdp(args) => sdp::main(args),
-        Command::Stat(args) => observe::stat(args),
-        Command::Trace(args) => observe::trace(args),
+        Command::Top(args) => top::main(args),
+        Command::Stat(args) => stat::main(args),
+        Command::Trace(args) => trace::main(args),
         Command::Fault(args) => fault::main(args),
         Command::InstallLibs(args) => install_libs::main(args),
         Command::Relay(args) => relay::main(args),

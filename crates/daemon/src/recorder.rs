@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Instant;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use softib_adapter::control::{ErrorStatus, Failure, TraceEvent, TraceLog, errno_name};
 use softib_adapter::fabric::{MemberId, Step, TraceRing, Traced, timestamp};
 use softib_transport::Opcode;
@@ -22,8 +22,10 @@ pub struct Recorder(Rc<RefCell<Records>>);
 #[derive(Default)]
 struct Records {
     is_tracing: bool,
-    /// The members, and those that have left since the trace was cleared.
+    /// The members, and those that have left but may have events in the ring.
     names: FxHashMap<MemberId, (i32, String)>,
+    /// The members that have been here only while the trace was off.
+    untraced: FxHashSet<MemberId>,
     /// The daemon's own. Programs record theirs in the ring, from `ring_start` on.
     events: VecDeque<TraceEvent>,
     lost: u64,
@@ -31,9 +33,25 @@ struct Records {
     errors: VecDeque<(Instant, ErrorStatus)>,
 }
 
+fn program_of(pid: i32) -> String {
+    let name = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
+    String::from_utf8_lossy(name.trim_ascii_end()).into_owned()
+}
+
 impl Records {
     fn name(&self, member: Option<MemberId>) -> (i32, String) {
         member.and_then(|member| self.names.get(&member).cloned()).unwrap_or_default()
+    }
+
+    /// A process that only uses SDP is no member, and has a name only while it lives.
+    fn with_programs(&self, mut events: Vec<TraceEvent>) -> Vec<TraceEvent> {
+        let mut programs: FxHashMap<i32, String> = self.names.values().cloned().collect();
+        for event in &mut events {
+            event
+                .program
+                .clone_from(programs.entry(event.pid).or_insert_with(|| program_of(event.pid)));
+        }
+        events
     }
 
     fn event_of(&self, Traced { time, member, thread, step }: Traced) -> TraceEvent {
@@ -88,12 +106,16 @@ impl Recorder {
     }
 
     pub fn welcome(&self, member: MemberId, pid: i32, program: &str) {
-        self.0.borrow_mut().names.insert(member, (pid, program.to_owned()));
+        let mut records = self.0.borrow_mut();
+        records.names.insert(member, (pid, program.to_owned()));
+        if !records.is_tracing {
+            records.untraced.insert(member);
+        }
     }
 
     pub fn take_leave(&self, member: MemberId, ring: TraceRing) {
         let mut records = self.0.borrow_mut();
-        if ring.end() == records.ring_start {
+        if records.untraced.remove(&member) || ring.end() == records.ring_start {
             records.names.remove(&member);
         }
     }
@@ -158,8 +180,12 @@ impl Registry {
             kept.filter_map(|position| Some(records.event_of(ring.read(position)?))).collect();
         let lost = records.lost + (recorded - events.len() as u64);
         events.extend(records.events.iter().cloned());
+        events.extend(records.with_programs(self.sdp.trace(switch, clear)));
         events.sort_by_key(|event| event.time_ns);
         records.is_tracing = switch.unwrap_or(records.is_tracing);
+        if records.is_tracing {
+            records.untraced.clear();
+        }
         let log = TraceLog { on: records.is_tracing, lost, events };
         if clear {
             (records.events, records.lost, records.ring_start) = (VecDeque::new(), 0, end);

@@ -1,73 +1,100 @@
-//! `softib stat` and `softib trace`.
+//! What `status`, `stat`, `top` and `trace` share: reaching a fabric, and showing names safely.
+
+use std::collections::HashMap;
+use std::fmt::Write as _;
 
 use anyhow::{Context, Result};
-use softib_adapter::control::{Call, Connection, SdpQuery};
+use serde::Serialize;
+use softib_adapter::control::{Connection, FabricStatus, Location};
 
-use crate::options::FabricOption;
-use crate::output;
-
-#[derive(clap::Args)]
-pub struct Subject {
-    /// Of SDP connections
-    #[arg(long, required = true)]
-    sdp: bool,
-
-    /// Print one JSON object
-    #[arg(long)]
-    json: bool,
-
-    #[command(flatten)]
-    fabric: FabricOption,
-}
-
-#[derive(clap::Args)]
-pub struct StatArgs {
-    #[command(flatten)]
-    subject: Subject,
-
-    /// Count from zero again, after printing
-    #[arg(long)]
-    reset: bool,
-}
-
-#[derive(clap::Args)]
-pub struct TraceArgs {
-    #[command(flatten)]
-    subject: Subject,
-
-    /// Start recording
-    #[arg(long, conflicts_with = "off")]
-    on: bool,
-
-    /// Stop recording
-    #[arg(long)]
-    off: bool,
-
-    /// Forget the events, after printing
-    #[arg(long)]
-    reset: bool,
-}
-
-fn ask(subject: Subject, query: SdpQuery) -> Result<Vec<u8>> {
-    let location = subject.fabric.resolve()?;
-    let stopped = || {
+pub fn connect(location: &Location) -> Result<Connection> {
+    Connection::open(location)?.with_context(|| {
         format!(
             "fabric {location} is not running; `softib up` keeps it, and its figures, between programs"
         )
-    };
-    Ok(Connection::open(&location)?.with_context(stopped)?.fetch(&Call::QuerySdp(query))?)
+    })
 }
 
-pub fn stat(StatArgs { subject, reset }: StatArgs) -> Result<()> {
-    let query = SdpQuery::Statistics { json: subject.json, reset };
-    output::print(ask(subject, query)?)
+/// By pid.
+pub fn programs(status: &FabricStatus) -> HashMap<i32, &str> {
+    status.processes.iter().map(|process| (process.pid, process.program.as_str())).collect()
 }
 
-pub fn trace(TraceArgs { subject, on, off, reset }: TraceArgs) -> Result<()> {
-    let (json, switch) = (subject.json, (on || off).then_some(on));
-    let events = ask(subject, SdpQuery::Trace { json, clear: reset, switch })?;
-    match switch.filter(|_| !json) {
-        Some(on) => output::print(format!("SDP tracing is {}.\n", if on { "on" } else { "off" })),
-        None => output::print(events),
+/// False for controls, and for what is invisible or changes its neighbours, such as bidi overrides.
+fn is_plain(character: char) -> bool {
+    matches!(character, ' '..='~') || character.escape_debug().len() == 1
+}
+
+/// Keeps text that a program chose from driving a terminal, or from disguising what is next to it.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        if is_plain(character) {
+            shown.push(character);
+        } else {
+            shown.extend(character.escape_debug());
+        }
+    }
+    shown
+}
+
+/// JSON with exact values, which is also safe on a terminal: serde escapes only the C0 controls.
+pub fn json_text(value: &impl Serialize) -> Result<String> {
+    let mut text = String::new();
+    for character in serde_json::to_string_pretty(value)?.chars() {
+        if character == '\n' || is_plain(character) {
+            text.push(character);
+        } else {
+            for unit in character.encode_utf16(&mut [0; 2]) {
+                write!(text, "\\u{unit:04x}")?;
+            }
+        }
+    }
+    Ok(text + "\n")
+}
+
+#[cfg(test)]
+pub mod tests {
+    use softib_adapter::control::QpStatus;
+    use softib_transport::{QpState, QpType};
+
+    use super::*;
+
+    pub fn idle_qp(qpn: u32) -> QpStatus {
+        QpStatus {
+            qpn,
+            pid: 7,
+            node: "node0".into(),
+            device: "softib0".into(),
+            qp_type: QpType::Rc,
+            state: QpState::Rts,
+            peer_qpn: None,
+            queued_sends: 0,
+            send_depth: 0,
+            posted_receives: 0,
+            receive_depth: 0,
+            srq: None,
+            send_cq_entries: 0,
+            send_cq_depth: 0,
+            receive_cq_entries: 0,
+            receive_cq_depth: 0,
+            rnr_waits: 0,
+            rnr_wait_ns: 0,
+            requests_completed: 0,
+            request_bytes: 0,
+            requests_served: 0,
+            served_bytes: 0,
+            error: None,
+        }
+    }
+
+    #[test]
+    fn only_what_could_mislead_is_escaped() {
+        let name = "é名\"\\\n\x1b\x7f\u{9b}\u{202e}\u{2066}\u{2028}\u{e0001}";
+        let shown = r#"é名"\\n\u{1b}\u{7f}\u{9b}\u{202e}\u{2066}\u{2028}\u{e0001}"#;
+        assert_eq!(printable(name), shown);
+        let json = json_text(&name).unwrap();
+        assert!(json.trim_end().chars().all(is_plain), "{json:?}");
+        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), name);
     }
 }

@@ -3,12 +3,13 @@
 use anyhow::Result;
 use serde::Serialize;
 use softib_adapter::control::{
-    AdapterStatus, Connection, ConnectionStatus, FabricStatus, IdStatus, ProcessStatus, QpStatus,
-    SocketStatus,
+    AdapterStatus, Connection, ConnectionStatus, FabricStatus, FaultStatus, IdStatus,
+    ProcessStatus, QpStatus, SocketStatus,
 };
 
+use super::observe::{json_text, printable};
 use crate::options::FabricOption;
-use crate::output::{self, escape};
+use crate::output;
 
 /// Of each list, in the text form.
 const ROWS_SHOWN: usize = 40;
@@ -37,7 +38,7 @@ pub fn main(args: Args) -> Result<()> {
     let fabric = location.to_string();
     match status {
         status if args.json => {
-            output::print_json(&Report { fabric, running: status.is_some(), status })
+            output::print(json_text(&Report { fabric, running: status.is_some(), status })?)
         }
         Some(status) => output::print(describe(&fabric, status)),
         None => output::print(format!("Fabric {fabric} is not running.\n")),
@@ -55,6 +56,8 @@ fn describe(fabric: &str, mut status: FabricStatus) -> String {
         format!("Fabric {fabric} runs until {until}.\n"),
         format!("Link {link}, daemon pid {daemon_pid}, {reserved} MiB reserved.\n"),
         packet_link(&status),
+        status.adapters.iter().filter_map(outage).collect(),
+        table("faults", "FAULT\tFROM\tFIRED", status.provoked.iter().map(fault_row)),
         table("adapters", ADAPTER_HEADING, status.adapters.iter().map(adapter_row)),
         table("processes", PROCESS_HEADING, status.processes.iter().map(process_row)),
         table("QPs", QP_HEADING, status.qps.iter().map(qp_row)),
@@ -81,7 +84,7 @@ fn packet_link(status: &FabricStatus) -> String {
     let counters: Vec<_> =
         counters.map(|(name, count)| format!("{count} {}", name.replace('_', " "))).collect();
     let lines = [
-        status.capture.as_ref().map(|path| format!("Capturing to {}", escape(path))),
+        status.capture.as_ref().map(|path| format!("Capturing to {}", printable(path))),
         status.capture_error.as_ref().map(|error| format!("The capture has ended early: {error}")),
         status.faults.as_ref().map(|faults| format!("Faults: {faults}")),
         (!counters.is_empty()).then(|| format!("Packets: {}", counters.join(", "))),
@@ -100,11 +103,21 @@ fn table(what: &str, heading: &str, mut rows: impl Iterator<Item = String>) -> S
     output::align(&format!("\n{heading}\n{shown}")) + &rest
 }
 
+fn outage(AdapterStatus { node, device, state, .. }: &AdapterStatus) -> Option<String> {
+    let port = printable(&format!("{node}/{device}"));
+    (state != "active").then(|| format!("Port {port} is {state}.\n"))
+}
+
+fn fault_row(FaultStatus { spec, pid, fired }: &FaultStatus) -> String {
+    let origin = pid.map_or("softib fault".into(), |pid| format!("pid {pid}"));
+    format!("{}\t{origin}\t{fired}", printable(spec))
+}
+
 const ADAPTER_HEADING: &str = "NODE\tDEVICE\tGUID\tLID\tADDR\tMADS IN\tMALFORMED\tGIDS";
 
 fn adapter_row(adapter: &AdapterStatus) -> String {
     let AdapterStatus { node, device, guid, lid, gids, addr, mads, .. } = adapter;
-    let (node, device, addr) = (escape(node), escape(device), addr.as_deref().unwrap_or("-"));
+    let (node, device, addr) = (printable(node), printable(device), addr.as_deref().unwrap_or("-"));
     let (received, malformed, gids) = (mads.received, mads.malformed, gids.join(" "));
     format!("{node}\t{device}\t{guid}\t{lid}\t{addr}\t{received}\t{malformed}\t{gids}")
 }
@@ -113,7 +126,7 @@ const PROCESS_HEADING: &str = "PID\tPROGRAM\tNODE\tMEMORY ACCESS\tPDS\tMRS\tCQS\
 
 fn process_row(process: &ProcessStatus) -> String {
     let ProcessStatus { pid, program, node, memory_access, pds, mrs, cqs, srqs, qps } = process;
-    let (program, node) = (escape(program), escape(node));
+    let (program, node) = (printable(program), printable(node));
     format!("{pid}\t{program}\t{node}\t{memory_access}\t{pds}\t{mrs}\t{cqs}\t{srqs}\t{qps}")
 }
 
@@ -124,7 +137,7 @@ fn qp_row(qp: &QpStatus) -> String {
     [
         format!("{:#x}", qp.qpn),
         qp.pid.to_string(),
-        escape(&format!("{}/{}", qp.node, qp.device)),
+        printable(&format!("{}/{}", qp.node, qp.device)),
         qp.qp_type.to_string(),
         qp.state.to_string(),
         qp.peer_qpn.map_or("-".into(), |qpn| format!("{qpn:#x}")),
@@ -146,7 +159,7 @@ fn endpoint(address: &str, port: u16) -> String {
 
 fn id_row(id: &IdStatus) -> String {
     let IdStatus { pid, node, port_space, address, port } = id;
-    format!("{pid}\t{}\t{port_space}\t{}", escape(node), endpoint(address, *port))
+    format!("{pid}\t{}\t{port_space}\t{}", printable(node), endpoint(address, *port))
 }
 
 fn connection_row(connection: &ConnectionStatus) -> String {
@@ -167,41 +180,19 @@ fn socket_row(socket: &SocketStatus) -> String {
 }
 
 fn error_row(qp: &QpStatus) -> Option<String> {
-    Some(format!("{:#x}\t{}", qp.qpn, escape(qp.error.as_ref()?)))
+    Some(format!("{:#x}\t{}", qp.qpn, printable(qp.error.as_ref()?)))
 }
 
 #[cfg(test)]
 mod tests {
-    use softib_transport::{QpState, QpType};
-
     use super::*;
+    use crate::commands::observe::tests::idle_qp;
 
     #[test]
     fn a_long_list_is_cut_but_keeps_its_errors() {
         let qp = |qpn| QpStatus {
-            qpn,
-            pid: 7,
-            node: "node0".into(),
-            device: "softib0".into(),
-            qp_type: QpType::Rc,
-            state: QpState::Rts,
-            peer_qpn: None,
-            queued_sends: 0,
-            send_depth: 0,
-            posted_receives: 0,
-            receive_depth: 0,
-            srq: None,
-            send_cq_entries: 0,
-            send_cq_depth: 0,
-            receive_cq_entries: 0,
-            receive_cq_depth: 0,
-            rnr_waits: 0,
-            rnr_wait_ns: 0,
-            requests_completed: 0,
-            request_bytes: 0,
-            requests_served: 0,
-            served_bytes: 0,
             error: (qpn == 0xff).then(|| "peer \x1b[2J\twas gone".into()),
+            ..idle_qp(qpn)
         };
         let status = FabricStatus { qps: (1..=0xff).map(qp).collect(), ..FabricStatus::default() };
         let text = describe("default", status);

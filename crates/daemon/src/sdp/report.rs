@@ -4,9 +4,9 @@ use std::fmt::Write as _;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::{Map, Value, json};
-use softib_adapter::control::{Failure, SdpFile, SdpQuery};
+use softib_adapter::control::{Failure, SdpFile, SdpQuery, TraceEvent};
 use softib_sdp_link::{Counter, Event, EventKind, Histogram, Totals};
-use softib_wire::sdp::mid;
+use softib_wire::sdp::{Bsdh, mid};
 
 use super::Sdp;
 use crate::registry::Registry;
@@ -121,6 +121,27 @@ fn trace_json(on: bool, events: &[Event]) -> Value {
     json!({"on": on, "events": events.iter().map(object).collect::<Vec<_>>()})
 }
 
+fn trace_event(event: &Event) -> TraceEvent {
+    let Event { ports: [local, peer], header, credits: [before, after], .. } = event;
+    let message = mid::name(header.mid).trim_start_matches("SDP_MID_");
+    let (name, credits) = match event.kind {
+        EventKind::Sent => (format!("TX {message}"), format!(", bufs {}", header.bufs)),
+        EventKind::Received => (format!("RX {message}"), format!(", credits {before}->{after}")),
+        EventKind::Read => ("read".into(), String::new()),
+    };
+    let (mseq, ack) = (header.mseq, header.mseq_ack);
+    TraceEvent {
+        time_ns: event.nanoseconds,
+        pid: event.pid as i32,
+        category: "sdp".into(),
+        name,
+        bytes: (event.kind != EventKind::Read)
+            .then(|| header.length.saturating_sub(Bsdh::LENGTH as u32)),
+        detail: format!("port {local}, peer {peer}, mseq {mseq}, ack {ack}{credits}"),
+        ..TraceEvent::default()
+    }
+}
+
 impl Sdp {
     fn totals(&self) -> Totals {
         let mut totals = self.ended;
@@ -139,6 +160,23 @@ impl Sdp {
         events
     }
 
+    fn read_log(&mut self, switch: Option<bool>, clear: bool) -> Vec<Event> {
+        self.is_tracing = switch.unwrap_or(self.is_tracing);
+        let traces = || self.namespaces.values().map(|namespace| &namespace.region.tables.trace);
+        traces().for_each(|trace| trace.switch(self.is_tracing));
+        let events = self.events();
+        if clear {
+            traces().for_each(|trace| trace.clear());
+            self.old_events.clear();
+        }
+        events
+    }
+
+    /// The log, as a part of the whole fabric's trace. It knows no programs' names.
+    pub fn trace(&mut self, switch: Option<bool>, clear: bool) -> Vec<TraceEvent> {
+        self.read_log(switch, clear).iter().map(trace_event).collect()
+    }
+
     pub fn query(&mut self, query: SdpQuery) -> String {
         match query {
             SdpQuery::Statistics { json, reset } => {
@@ -152,15 +190,7 @@ impl Sdp {
                 }
             }
             SdpQuery::Trace { json, clear, switch } => {
-                self.is_tracing = switch.unwrap_or(self.is_tracing);
-                let traces =
-                    || self.namespaces.values().map(|namespace| &namespace.region.tables.trace);
-                traces().for_each(|trace| trace.switch(self.is_tracing));
-                let events = self.events();
-                if clear {
-                    traces().for_each(|trace| trace.clear());
-                    self.old_events.clear();
-                }
+                let events = self.read_log(switch, clear);
                 if json {
                     format!("{:#}\n", trace_json(self.is_tracing, &events))
                 } else {
