@@ -35,6 +35,15 @@ bitflags! {
     }
 }
 
+/// As a program would write it.
+impl std::fmt::Display for AttributeMask {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.iter_names().enumerate().try_for_each(|(index, (name, _))| {
+            write!(formatter, "{}IBV_QP_{name}", if index == 0 { "" } else { " | " })
+        })
+    }
+}
+
 /// One call of `ibv_modify_qp`. Only the attributes in `mask` count.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Modification {
@@ -46,17 +55,17 @@ pub struct Modification {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ModifyError {
-    #[error("a QP cannot go from {0} to {1}")]
+    #[error("qp_state: a QP cannot go from {0} to {1}")]
     Transition(QpState, QpState),
-    #[error("the transition needs {0:?}")]
+    #[error("attr_mask lacks {0}, which the transition needs")]
     Missing(AttributeMask),
-    #[error("the transition does not take {0:?}")]
+    #[error("attr_mask has {0}, which the transition does not take")]
     Surplus(AttributeMask),
-    #[error("{0:?} is not supported")]
+    #[error("attr_mask has {0}, which is not supported")]
     Unsupported(AttributeMask),
     #[error("{name} is out of range: {value}")]
     Value { name: &'static str, value: u32 },
-    #[error("GID {0} is empty")]
+    #[error("sgid_index: GID {0} is empty")]
     EmptyGid(u32),
     #[error("RoCE needs is_global")]
     GrhRequired,

@@ -71,12 +71,14 @@ impl SendPosting<'_> {
         Ok(())
     }
 
-    /// Whether no completion will ever free a slot of the send queue.
-    pub fn lacks_signalled_request(&self) -> bool {
-        let (tail, retired) = (self.sender.tail, self.qp.retired.load(Relaxed));
-        let is_unpolled =
-            |position: u32| position.wrapping_sub(retired) < tail.wrapping_sub(retired);
+    /// Whether the send queue lacks that many slots, and no completion will ever free one.
+    pub fn never_has_room_for(&self, requests: usize) -> bool {
+        // Another thread may have polled since a post failed, so both answers come from one load.
+        let retired = self.qp.retired.load(Relaxed);
+        let unpolled = self.sender.tail.wrapping_sub(retired);
+        let is_unpolled = |position: u32| position.wrapping_sub(retired) < unpolled;
         self.sender.executor.own().config.qp.state() == QpState::Rts
+            && unpolled as usize + requests > self.qp.capacities.send_depth as usize
             && !self.sender.last_signalled.is_some_and(is_unpolled)
     }
 }

@@ -20,7 +20,8 @@ Faults:
   drop, dup, reorder, corrupt=RATE; delay=TIME; seed=N    harm packets
 
 WHEN is N (the Nth in each process), N+ (and all later ones) or a rate such as 1%. Faults that befall
-an object count send requests, also take a time such as @250ms, and without @WHEN happen at once.
+an object count send requests, also take a time such as @250ms, and without @WHEN happen at once
+(in --faults, at the first request if they find no object before).
 In --faults, aim a fault by writing pid=, program=, node=, device=, qp=, nth-qp= or for= after it.";
 
 #[derive(clap::Args)]

@@ -1,5 +1,6 @@
 //! Debian's own RDMA programs, unmodified, under `softib run`.
 
+mod checked;
 mod discovery;
 mod perftest;
 mod pingpong;

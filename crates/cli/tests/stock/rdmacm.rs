@@ -5,18 +5,18 @@ use serde_json::Value;
 use crate::support::{Fabric, Output, Port, Process, wait_until};
 
 /// A port space and a port. Each fabric has its own, so the programs' defaults never collide.
-type Service = (&'static str, u16);
+pub type Service = (&'static str, u16);
 
-const RPING: Service = ("tcp", 7174);
-const UDADDY: Service = ("udp", 7174);
-const PERFTEST: Service = ("tcp", 18515);
+pub const RPING: Service = ("tcp", 7174);
+pub const UDADDY: Service = ("udp", 7174);
+pub const PERFTEST: Service = ("tcp", 18515);
 /// That of ucmatose, cmtime and rdma_server.
-const EXAMPLES: Service = ("tcp", 7471);
+pub const EXAMPLES: Service = ("tcp", 7471);
 
 const PINGS: usize = 20;
 
 /// Starts a server, and waits until it listens.
-fn serve<'a>(fabric: &'a Fabric, (space, port): Service, line: &str) -> Process<'a> {
+pub fn serve<'a>(fabric: &'a Fabric, (space, port): Service, line: &str) -> Process<'a> {
     let mut server = fabric.start(line);
     wait_until(&format!("a listener on {space} port {port}"), || {
         assert!(server.is_running(), "`{line}` ended: {}{}", server.stdout(), server.stderr());
@@ -30,7 +30,7 @@ fn serve<'a>(fabric: &'a Fabric, (space, port): Service, line: &str) -> Process<
 }
 
 /// Runs a server and its client. Both must succeed.
-fn pair(fabric: &Fabric, service: Service, server: &str, client: &str) -> [Output; 2] {
+pub fn pair(fabric: &Fabric, service: Service, server: &str, client: &str) -> [Output; 2] {
     let server = serve(fabric, service, server);
     let client = fabric.start(client).success();
     [server.success(), client]

@@ -1,6 +1,7 @@
 //! What each fault does: the state changes, completions and events that an adapter would give.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
 use softib_adapter::control::{Condition, Harm, Provocation};
 use softib_adapter::execute::Executor;
@@ -48,6 +49,12 @@ impl Registry {
         aimed_at.filter(|adapter| !names_process || is_used(adapter)).collect()
     }
 
+    /// An address may be another host's.
+    fn may_exist(&self, node: &str) -> bool {
+        node.parse::<IpAddr>().is_ok()
+            || self.subnet.adapters.iter().any(|known| known.node == node)
+    }
+
     /// Carries out a fault that befalls objects, if it finds any.
     pub(super) fn fire(&mut self, id: u32, trigger: Option<u32>) {
         let Some(plan) = self.provoked.plans.get(&id) else { return };
@@ -75,7 +82,8 @@ impl Registry {
             Harm::QpFatal => !qps.is_empty(),
             Harm::CqFatal => !cqs.is_empty(),
             Harm::DeviceFatal => !contexts.is_empty(),
-            Harm::Partition(..) | Harm::Heal if owner.is_none() => true,
+            Harm::Partition(ref one, ref other) => self.may_exist(one) && self.may_exist(other),
+            Harm::Heal if owner.is_none() => true,
             _ => !adapters.is_empty(),
         };
         if !has_victim {

@@ -44,7 +44,9 @@ struct Plan {
 impl Plan {
     fn waits_for(&self, member: MemberId) -> bool {
         match self.fault.trigger {
-            Trigger::AtOnce | Trigger::After(_) => false,
+            // A process that has just joined has no QP, CQ or open device yet.
+            Trigger::AtOnce => self.fired == 0,
+            Trigger::After(_) => false,
             Trigger::Nth(count) => self.seen.get(&member).is_none_or(|(seen, _)| *seen < count),
             Trigger::From(_) | Trigger::Chance(_) => true,
         }
@@ -58,7 +60,8 @@ impl Plan {
             .or_insert_with(|| (0, fastrand::Rng::with_seed(self.fault.seed)));
         *seen += 1;
         match self.fault.trigger {
-            Trigger::AtOnce | Trigger::After(_) => false,
+            Trigger::AtOnce => self.fired == 0,
+            Trigger::After(_) => false,
             Trigger::Nth(count) => *seen == count,
             Trigger::From(count) => *seen >= count,
             Trigger::Chance(Rate(rate)) => dice.u32(..Rate::ALL) < rate,
@@ -141,7 +144,17 @@ impl Registry {
     /// For a process that has just joined.
     pub fn plan_faults_of(&mut self, member: MemberId, faults: Vec<Provocation>) {
         faults.into_iter().for_each(|fault| _ = self.plan(fault, Some(member)));
-        // Its adapters may be new.
+        // Its node and its adapters may be new.
+        let awaits_node = |plan: &Plan| {
+            matches!(
+                (&plan.fault.harm, plan.fault.trigger, plan.fired),
+                (Harm::Partition(..), Trigger::AtOnce, 0)
+            )
+        };
+        let waiting = self.provoked.plans.iter().filter(|(_, plan)| awaits_node(plan));
+        for id in waiting.map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.fire(id, None);
+        }
         if !self.provoked.outages.is_empty() {
             self.apply_outages();
         }

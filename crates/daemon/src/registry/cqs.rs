@@ -28,7 +28,7 @@ fn check_depth(depth: u32) -> Result<(), Failure> {
     match depth {
         1..=limits::CQ_DEPTH => Ok(()),
         _ => Err(Failure::invalid(format!(
-            "a CQ has 1 to {} entries, not {depth}",
+            "cqe: a CQ has 1 to {} entries, not {depth}",
             limits::CQ_DEPTH
         ))),
     }

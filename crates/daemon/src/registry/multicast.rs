@@ -25,15 +25,15 @@ impl Registry {
             Link::Any => MULTICAST_LIDS.contains(&lid) || lid == 0,
             Link::Roce => true,
         };
-        if self.qps.owned(member, qpn)?.config.qp.qp_type != QpType::Ud
-            || !gid.is_multicast()
-            || !valid_lid
-        {
-            return Err(Failure::invalid(
-                "multicast needs a UD QP, a multicast GID and a multicast LID",
-            ));
-        }
-        Ok(())
+        let needs = [
+            (self.qps.owned(member, qpn)?.config.qp.qp_type == QpType::Ud, "qp is not a UD QP"),
+            (gid.is_multicast(), "gid is not a multicast GID"),
+            (valid_lid, "lid is not a multicast LID"),
+        ];
+        needs
+            .iter()
+            .find(|(is_met, _)| !is_met)
+            .map_or(Ok(()), |(_, cause)| Err(Failure::invalid(*cause)))
     }
 
     pub(super) fn attach_multicast(

@@ -81,13 +81,13 @@ impl Registry {
             .map(|srq| self.srqs.beside(owner, srq))
             .transpose()?
             .map(|srq| (srq.place, srq.view, srq.pd));
-        check_queue_size("a send queue", sizes.send_depth, sizes.send_sges)?;
+        check_queue_size("send_", sizes.send_depth, sizes.send_sges)?;
         if shared.is_none() {
-            check_queue_size("a receive queue", sizes.receive_depth, sizes.receive_sges)?;
+            check_queue_size("recv_", sizes.receive_depth, sizes.receive_sges)?;
         }
         if sizes.inline_bytes > limits::INLINE_BYTES {
             return Err(Failure::invalid(format!(
-                "{} inline bytes exceed {}",
+                "max_inline_data is {}, and the adapter's limit is {}",
                 sizes.inline_bytes,
                 limits::INLINE_BYTES
             )));

@@ -13,12 +13,16 @@ pub struct Srq {
     pub view: ReceiveView,
 }
 
+/// `queue` is what the fields' names have after `max_`.
 pub(super) fn check_queue_size(queue: &str, depth: u32, sges: u32) -> Result<(), Failure> {
-    if depth > limits::QUEUE_DEPTH || sges as usize > limits::SGES {
-        let (most, most_sges) = (limits::QUEUE_DEPTH, limits::SGES);
-        return Err(Failure::invalid(format!(
-            "{queue} of {depth} entries with {sges} SGEs exceeds {most} with {most_sges}"
-        )));
+    for (field, value, most) in
+        [("wr", depth, limits::QUEUE_DEPTH), ("sge", sges, limits::SGES as u32)]
+    {
+        if value > most {
+            return Err(Failure::invalid(format!(
+                "max_{queue}{field} is {value}, and the adapter's limit is {most}"
+            )));
+        }
     }
     Ok(())
 }
@@ -58,9 +62,9 @@ impl Registry {
         sges: u32,
     ) -> Result<ReceivePlace, Failure> {
         let owner = self.pds.owned(member, pd)?.owner;
-        check_queue_size("an SRQ", depth, sges)?;
+        check_queue_size("", depth, sges)?;
         if depth == 0 {
-            return Err(Failure::invalid("an SRQ needs at least one entry"));
+            return Err(Failure::invalid("max_wr: an SRQ needs at least one entry"));
         }
         let (id, _) = self.srq_ids.take(self.srqs.count(), limits::SRQS)?;
         let (place, view) =
@@ -75,7 +79,7 @@ impl Registry {
         let srq = self.srqs.owned(member, id)?;
         if limit > srq.place.depth {
             return Err(Failure::invalid(format!(
-                "a limit of {limit} exceeds the SRQ's {} entries",
+                "srq_limit {limit} exceeds the SRQ's {} entries",
                 srq.place.depth
             )));
         }

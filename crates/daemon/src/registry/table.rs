@@ -80,7 +80,11 @@ impl<T> Table<T> {
             0 => Ok(()),
             users => Err(Failure::new(
                 libc::EBUSY,
-                format!("{} {handle:#x} still has {users} users", self.what),
+                format!(
+                    "{} {handle:#x} is still used by {users} other object{}",
+                    self.what,
+                    if users == 1 { "" } else { "s" }
+                ),
             )),
         }
     }

@@ -180,7 +180,10 @@ pub unsafe extern "C" fn rdma_getaddrinfo(
     out: *mut *mut rdma_addrinfo,
 ) -> c_int {
     crate::verbs::minus_one_on_failure(verb!(rdma_getaddrinfo), || {
-        require(!(node.is_null() && service.is_null() && hints.is_null()), "nothing is asked")?;
+        require(
+            !(node.is_null() && service.is_null() && hints.is_null()),
+            "node, service and hints are all null",
+        )?;
         // SAFETY: the caller passes valid arguments, of which the first three may be null.
         let (out, resolved) =
             unsafe { (argument(out)?, Info::hinted(hints)?.resolve(node, service)) };
@@ -218,7 +221,10 @@ pub unsafe extern "C" fn rdma_resolve_addrinfo(
     hints: *const rdma_addrinfo,
 ) -> c_int {
     zero_on_success(verb!(rdma_resolve_addrinfo), || {
-        require(!(node.is_null() && service.is_null() && hints.is_null()), "nothing is asked")?;
+        require(
+            !(node.is_null() && service.is_null() && hints.is_null()),
+            "node, service and hints are all null",
+        )?;
         // SAFETY: the caller passes valid hints, or none.
         let (id, hints) = (Id::live(id)?, unsafe { Info::hinted(hints) }?);
         if hints.flags & RAI_SA != 0 {

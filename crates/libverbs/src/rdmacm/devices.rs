@@ -30,10 +30,17 @@ pub fn open(attachment: &Attachment, index: u32) -> Result<Opened, Failure> {
         // SAFETY: the device is the attachment's.
         opened.context = created(unsafe { ibv_open_device(device.pointer()) })?;
     }
-    if Object::<Pd>::live(opened.pd).is_err() {
+    if Object::<Pd>::find(opened.pd).is_none() {
         opened.pd = created(ibv_alloc_pd(opened.context))?;
     }
     Ok(*opened)
+}
+
+/// For a device that has been removed. Later ids open it afresh, should it come back.
+pub fn retire(attachment: &Attachment, context: *mut ibv_context) {
+    let mut devices = lock(&attachment.cm.devices);
+    let removed = devices.extract_if(|_, opened| opened.context == context);
+    lock(&attachment.cm.removed_devices).extend(removed.map(|(_, opened)| opened));
 }
 
 #[unsafe(no_mangle)]

@@ -21,7 +21,7 @@ impl Id {
         pd: *mut ibv_pd,
         init: Option<&mut ibv_qp_init_attr>,
     ) -> Result<(), Failure> {
-        let missing = || Failure::invalid("the address is missing");
+        let missing = || Failure::invalid("res lacks the address");
         if info.flags & RAI_PASSIVE != 0 {
             self.bind(info.source.ok_or_else(missing)?)?;
             if !pd.is_null() {

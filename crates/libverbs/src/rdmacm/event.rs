@@ -1,6 +1,6 @@
 //! Reading and acknowledging events, and what the library does about each before the program sees it.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::ptr;
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use softib_wire::MULTICAST_QPN;
 
 use super::channel::Channel;
 use super::id::{Id, discard};
-use super::{explain, lock, zero_on_success};
+use super::{devices, explain, lock, zero_on_success};
 use crate::verbs::address::address_to_c;
 use crate::verbs::attachment::Attachment;
 use crate::verbs::qp::ibv_modify_qp;
@@ -61,6 +61,7 @@ impl Event {
             }
             NoticeKind::Rejected | NoticeKind::Disconnected if id.private().failed => return None,
             NoticeKind::Rejected => id.fail_qp(),
+            NoticeKind::DeviceRemoval => devices::retire(id.attachment, id.public().verbs),
             _ => {}
         }
         self.show(&id, notice).then_some(self)
@@ -184,7 +185,15 @@ pub fn verdict(event: &rdma_cm_event) -> Result<(), Failure> {
         RDMA_CM_EVENT_DEVICE_REMOVAL => libc::ENODEV,
         _ => event.status.saturating_abs(),
     };
-    if errno == 0 { Ok(()) } else { Err(Failure::new(errno, "the event reports a failure")) }
+    if errno == 0 {
+        return Ok(());
+    }
+    // SAFETY: the names are static C strings.
+    let name = unsafe { CStr::from_ptr(crate::stateless::names::rdma_event_str(event.event)) };
+    Err(Failure::new(
+        errno,
+        format!("it ended in {}, status {}", name.to_string_lossy(), event.status),
+    ))
 }
 
 impl Id {

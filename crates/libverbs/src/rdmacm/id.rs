@@ -66,11 +66,11 @@ impl Id {
         qp_type: Option<u32>,
     ) -> Result<Arc<Self>, Failure> {
         let space = PortSpace::from_code(space.into())
-            .ok_or_else(|| Failure::invalid("unknown port space"))?;
+            .ok_or_else(|| Failure::invalid("ps is not a port space"))?;
         let qp_type = match (space, qp_type) {
             (PortSpace::Udp | PortSpace::Ipoib, _) => QpType::Ud,
             (PortSpace::Ib, Some(code)) => {
-                QpType::from_code(code).ok_or_else(|| unsupported("this type of QP"))?
+                QpType::from_code(code).ok_or_else(|| unsupported(&format!("qp_type {code}")))?
             }
             (PortSpace::Tcp | PortSpace::Ib, _) => QpType::Rc,
         };

@@ -35,6 +35,8 @@ use id::Id;
 pub struct Cm {
     tables: Mutex<Tables>,
     devices: Mutex<FxHashMap<u32, devices::Opened>>,
+    /// These stay open too, for the ids and objects that still use them.
+    removed_devices: Mutex<Vec<devices::Opened>>,
     /// A program that retries in a loop gets each explanation once.
     last_explanation: Mutex<String>,
 }
@@ -53,6 +55,7 @@ impl Cm {
     pub fn own_objects(&self) -> Vec<usize> {
         lock(&self.devices)
             .values()
+            .chain(&*lock(&self.removed_devices))
             .flat_map(|opened| [opened.context.addr(), opened.pd.addr()])
             .collect()
     }

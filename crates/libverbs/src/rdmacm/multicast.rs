@@ -93,11 +93,11 @@ pub unsafe extern "C" fn rdma_join_multicast_ex(
         let rdma_cm_join_mc_attr_ex { comp_mask, join_flags, addr } =
             *unsafe { argument(attributes) }?;
         if comp_mask >= RDMA_CM_JOIN_MC_ATTR_RESERVED {
-            return Err(unsupported("an attribute in the mask"));
+            return Err(unsupported("a bit of comp_mask"));
         }
         let both = RDMA_CM_JOIN_MC_ATTR_ADDRESS | RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS;
-        require(comp_mask == both, "the address and the flags are both needed")?;
-        require(join_flags <= RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER, "unknown flags")?;
+        require(comp_mask == both, "comp_mask needs both the address and the flags")?;
+        require(join_flags <= RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER, "join_flags are unknown")?;
         let send_only = join_flags == RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER;
         // SAFETY: the caller passes an address.
         Id::live(id)?.join(unsafe { Address::read(addr) }?, context, send_only)

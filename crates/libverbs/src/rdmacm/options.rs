@@ -18,7 +18,7 @@ const WITHOUT_SELECTOR: u8 = 0x3f;
 /// `bytes` is an array of `ibv_path_data`, of which the primary path counts.
 pub fn chosen_path(bytes: &[u8]) -> Result<IdRequest, Failure> {
     let (records, rest) = bytes.as_chunks::<{ size_of::<ibv_path_data>() }>();
-    require(rest.is_empty(), "the length is not that of whole paths")?;
+    require(rest.is_empty(), "optlen is not that of whole paths")?;
     // SAFETY: each chunk has the struct's size, and any bytes are valid for it.
     let mut paths = records
         .iter()
@@ -46,7 +46,7 @@ pub fn chosen_path(bytes: &[u8]) -> Result<IdRequest, Failure> {
 }
 
 fn request_for(level: c_int, name: c_int, value: &[u8]) -> Result<IdRequest, Failure> {
-    let wrong_length = |_| Failure::invalid("the option has another length");
+    let wrong_length = |_| Failure::invalid("optlen is not this option's");
     let byte = || value.try_into().map(u8::from_ne_bytes).map_err(wrong_length);
     let switch =
         || value.try_into().map(|bytes| c_int::from_ne_bytes(bytes) != 0).map_err(wrong_length);
@@ -56,7 +56,7 @@ fn request_for(level: c_int, name: c_int, value: &[u8]) -> Result<IdRequest, Fai
         (RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY) => IdOption::FamilyOnly(switch()?),
         (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT) => IdOption::AckTimeout(byte()?),
         (RDMA_OPTION_IB, RDMA_OPTION_IB_PATH) => return chosen_path(value),
-        _ => return Err(Failure::new(libc::ENOSYS, "there is no such option")),
+        _ => return Err(Failure::new(libc::ENOSYS, "level and optname name no option")),
     }))
 }
 
@@ -69,7 +69,10 @@ pub unsafe extern "C" fn rdma_set_option(
     length: usize,
 ) -> c_int {
     zero_on_success(verb!(rdma_set_option), || {
-        require(!value.is_null() && length <= isize::MAX as usize, "the option has no value")?;
+        require(
+            !value.is_null() && length <= isize::MAX as usize,
+            "optval is null, or optlen is out of range",
+        )?;
         // SAFETY: the caller passes that many bytes.
         let value = unsafe { std::slice::from_raw_parts(value.cast(), length) };
         Id::live(id)?.call(request_for(level, name, value)?).map(drop)
@@ -82,7 +85,10 @@ pub unsafe extern "C" fn rdma_set_local_ece(id: *mut rdma_cm_id, ece: *mut ibv_e
         // SAFETY: the caller passes valid options.
         let (id, ece) = (Id::live(id)?, *unsafe { argument(ece) }?);
         require(id.public().qp.is_null(), "the id manages its QP's options")?;
-        require(ece.vendor_id != 0 && ece.comp_mask == 0, "the options are not valid")?;
+        require(
+            ece.vendor_id != 0 && ece.comp_mask == 0,
+            "ece needs a vendor_id, and a comp_mask of 0",
+        )?;
         id.private().local_ece = ece;
         Ok(())
     })

@@ -124,7 +124,7 @@ impl Id {
     /// `init` is valid, and has the fields that its mask names.
     unsafe fn create_srq(&self, init: *mut ibv_srq_init_attr_ex) -> Result<(), Failure> {
         require(self.public().srq.is_null(), "the id has an SRQ already")?;
-        require(!init.is_null(), "an argument is null")?;
+        require(!init.is_null(), "attr is null")?;
         // SAFETY: the caller's promise. Every form of the struct reaches as far as the PD.
         let (srq, pd) = unsafe {
             let has_pd = (*init).comp_mask & IBV_SRQ_INIT_ATTR_PD != 0;

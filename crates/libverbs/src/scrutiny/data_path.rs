@@ -10,7 +10,7 @@ use softib_adapter::member::{Completion, Lateness, ReceiveQueue};
 use softib_checker::{Finding, Rule, Site, Verb};
 use softib_transport::{PostError, Sge, Status};
 
-use super::{Observer, lock, object};
+use super::{Observer, busy, lock, object};
 use crate::verbs::cq::{Cq, completion_to_c};
 use crate::verbs::post::{begin_sends, post_failure, read_request, sges};
 use crate::verbs::qp::Qp;
@@ -27,9 +27,10 @@ fn posting(verb: Verb, qpn: Option<u32>, post: impl FnOnce() -> Result<(), Failu
     let Some(observer) = Observer::current() else {
         return post().map_or_else(|failure| failure.errno, |()| 0);
     };
-    let outcome = observer
-        .consult(verb, qpn)
-        .and_then(|()| post().inspect_err(|failure| observer.note_failure(verb, failure)));
+    let outcome = busy(|| {
+        observer.consult(verb, qpn)?;
+        post().inspect_err(|failure| observer.note_failure(verb, failure))
+    });
     outcome.map_or_else(
         |Failure { errno, .. }| {
             observer.trace(None, || Step::Call { verb, nanoseconds: 0, errno });
@@ -80,9 +81,9 @@ impl Observer {
         }
     }
 
-    fn check_full_queue(self, qp: &Qp) {
+    fn check_full_queue(self, qp: &Qp, wanted: usize) {
         if self.interest.contains(Interest::CHECK)
-            && begin_sends(qp).is_ok_and(|posting| posting.lacks_signalled_request())
+            && begin_sends(qp).is_ok_and(|posting| posting.never_has_room_for(wanted))
         {
             let (qpn, depth) = (qp.queues.number, qp.queues.capacities.send_depth);
             let message = format!(
@@ -127,12 +128,13 @@ pub unsafe fn post_sends(
     Ok(())
 }
 
-pub fn post_batch(qp: &Qp, post: impl FnOnce() -> Result<(), PostError>) -> c_int {
+/// `together` requests are posted all or none.
+pub fn post_batch(qp: &Qp, together: usize, post: impl FnOnce() -> Result<(), PostError>) -> c_int {
     posting(verb!(ibv_post_send), Some(qp.queues.number), || {
         post().map_err(|error| {
             Observer::current()
                 .filter(|_| error == PostError::Full)
-                .inspect(|observer| observer.check_full_queue(qp));
+                .inspect(|observer| observer.check_full_queue(qp, together));
             post_failure(error)
         })
     })
@@ -170,7 +172,7 @@ pub unsafe fn post_send(
                 break;
             }
         }
-        let errno = post_batch(qp, || {
+        let errno = post_batch(qp, 1, || {
             let outcome =
                 post_sends(qp, &requests).and(unread.map_err(|error| (requests.len(), error)));
             outcome.map_err(|(index, error)| {
@@ -285,12 +287,20 @@ fn poison(wc: ibv_wc) -> ibv_wc {
 pub unsafe fn poll(
     cq: *mut ibv_cq,
     most: usize,
+    each: impl FnMut(usize, ibv_wc, &Completion),
+) -> Result<usize, Failure> {
+    // SAFETY: the caller's promise.
+    let cq = unsafe { object::<Cq, _>(cq) }?;
+    busy(|| poll_observed(cq, most, each))
+}
+
+fn poll_observed(
+    cq: &Cq,
+    most: usize,
     mut each: impl FnMut(usize, ibv_wc, &Completion),
 ) -> Result<usize, Failure> {
     let inherited = || Failure::new(libc::EACCES, "the CQ was created before fork");
-    // SAFETY: the caller's promise.
-    let (cq, observer) =
-        (unsafe { object::<Cq, _>(cq) }?, Observer::current().ok_or_else(inherited)?);
+    let observer = Observer::current().ok_or_else(inherited)?;
     observer.consult(verb!(ibv_poll_cq), None)?;
     let is_checked = observer.interest.contains(Interest::CHECK);
     let count = cq.queue.poll(most, |index, completion| {

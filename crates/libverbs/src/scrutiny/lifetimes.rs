@@ -7,7 +7,7 @@ use softib_adapter::control::{Call, Failure, Reply};
 use softib_adapter::member::complain;
 use softib_checker::{Finding, Rule, Site};
 
-use super::{Observer, UNSEEN, lock};
+use super::{BUSY, Observer, UNSEEN, busy, lock};
 use crate::verbs::attachment::Attachment;
 use crate::verbs::device::Context;
 use crate::verbs::object::{Object, State};
@@ -31,19 +31,25 @@ pub fn bury(attachment: &Attachment, (kind, handle): (&str, u32), remains: Box<d
     }
 }
 
-/// For a pointer that the program has passed, and that names no object.
+/// For a pointer that the program has passed, and that names no object. True if that is a finding.
 #[cold]
-pub fn missing(address: usize) {
-    let Some(observer) = Observer::checking().filter(|_| !UNSEEN.get()) else { return };
+pub fn missing(address: usize) -> bool {
+    let Some(observer) = Observer::checking().filter(|_| !UNSEEN.get()) else { return false };
     let graves = lock(&observer.attachment.scrutiny.graves);
     let grave = graves.iter().find(|grave| std::ptr::from_ref(&*grave.remains).addr() == address);
     let Some((name, destroyed)) = grave.map(|grave| (grave.name.clone(), grave.site)) else {
-        return;
+        return false;
     };
     drop(graves);
     let finding =
         Finding::new(Rule::UseAfterDestroy, format!("{name} was used after it was destroyed"));
     observer.report(finding.about(name).at("used", observer.site()).at("destroyed", destroyed));
+    true
+}
+
+/// Reports the use, if so.
+pub fn is_destroyed<T: State, P>(pointer: *const P) -> bool {
+    busy(|| Object::<T>::find(pointer).is_none() && missing(pointer.addr()))
 }
 
 /// For the data path, which checks an object only under `--check`.
@@ -53,7 +59,7 @@ pub fn missing(address: usize) {
 #[inline(always)]
 pub unsafe fn object<'a, T: State, P>(pointer: *const P) -> Result<&'a Object<T>, Failure> {
     if super::is_checking() {
-        Object::live(pointer)
+        busy(|| Object::live(pointer))
     } else {
         // SAFETY: the caller's promise.
         Ok(unsafe { Object::trusted(pointer) })
@@ -101,8 +107,8 @@ pub fn closing(attachment: &Attachment, context: Option<u32>) {
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = {
     extern "C" fn at_exit() {
-        let Some(attachment) = Attachment::current() else { return };
-        closing(attachment, None);
+        let Some(attachment) = Attachment::current().filter(|_| !BUSY.get()) else { return };
+        busy(|| closing(attachment, None));
         // With a journal, the `softib` command speaks for all processes of the run.
         let scrutiny = &attachment.scrutiny;
         if scrutiny.has_faults

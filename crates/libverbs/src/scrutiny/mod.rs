@@ -21,7 +21,7 @@ use softib_adapter::member::{QueuePair, Session, complain, set_call_site, thread
 use softib_checker::{Finding, Journals, Rule, Site, Verb};
 
 pub use data_path::{poll, post_batch, post_recv, post_send, post_sends, post_srq_recv};
-pub use lifetimes::{bury, closing, missing, object};
+pub use lifetimes::{bury, closing, is_destroyed, missing, object};
 pub use rules::{
     abandoning, deregistering, hasten, patience_for_acks, releasing, stuck, surplus_acks,
 };
@@ -33,7 +33,10 @@ use crate::verbs::attachment::Attachment;
 static UNATTACHED: AtomicU32 = AtomicU32::new(1 << 31);
 static INTEREST: AtomicPtr<AtomicU32> = AtomicPtr::new((&raw const UNATTACHED).cast_mut());
 
-thread_local!(static UNSEEN: Cell<bool> = const { Cell::new(false) });
+thread_local! {
+    static UNSEEN: Cell<bool> = const { Cell::new(false) };
+    static BUSY: Cell<bool> = const { Cell::new(false) };
+}
 
 /// A process's part of the checker.
 pub struct Scrutiny {
@@ -161,7 +164,17 @@ impl Observer {
 /// Runs a control verb.
 #[inline]
 pub fn call<T>(verb: Verb, body: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failure> {
-    let Some(observer) = is_wanted().then(observer_for_call).flatten() else { return body() };
+    match is_wanted().then(observer_for_call).flatten() {
+        Some(observer) => busy(|| observe(observer, verb, body)),
+        None => body(),
+    }
+}
+
+fn observe<T>(
+    observer: Observer,
+    verb: Verb,
+    body: impl FnOnce() -> Result<T, Failure>,
+) -> Result<T, Failure> {
     let started = timestamp();
     let outcome = observer.consult(verb, None).and_then(|()| {
         set_call_site(observer.site());
@@ -188,6 +201,16 @@ fn observer_for_call() -> Option<Observer> {
     Observer::current()
 }
 
+/// For code that takes the library's locks. Meanwhile the checks at `free` and at exit, which take
+/// them too, pass this thread by: a signal handler may call `exit`, and the unwinder `free`.
+#[inline]
+pub fn busy<T>(body: impl FnOnce() -> T) -> T {
+    let outer = is_wanted().then(|| BUSY.replace(true));
+    let result = body();
+    outer.inspect(|outer| BUSY.set(*outer));
+    result
+}
+
 /// For verbs that the library calls on objects which may not be there.
 pub fn unseen<T>(body: impl FnOnce() -> T) -> T {
     let outer = UNSEEN.replace(true);
@@ -211,8 +234,10 @@ pub fn from_here<T>(body: impl FnOnce() -> T) -> T {
 #[inline]
 pub fn before_waiting(verb: Verb) -> Option<i32> {
     let observer = is_wanted().then(Observer::current)??;
-    observer.end_lateness();
-    observer.consult(verb, None).err().map(|failure| failure.errno)
+    busy(|| {
+        observer.end_lateness();
+        observer.consult(verb, None).err().map(|failure| failure.errno)
+    })
 }
 
 #[inline]

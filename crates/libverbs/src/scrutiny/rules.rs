@@ -10,7 +10,7 @@ use softib_adapter::member::{QueuePair, QueuedSend, ReceiveQueue};
 use softib_checker::{Finding, Rule};
 use softib_transport::{KeyTable, QpState, SendFlags, Sge};
 
-use super::{Observer, lock};
+use super::{BUSY, Observer, busy, lock};
 use crate::verbs::qp::Qp;
 
 /// Another thread may be handling the event.
@@ -49,7 +49,12 @@ impl Observer {
 
 /// For memory that the program is about to give up. `what` becomes of it: "freed", "unmapped".
 pub fn releasing(bytes: Range<usize>, what: &str) {
-    let Some(observer) = Observer::checking() else { return };
+    if let Some(observer) = Observer::checking().filter(|_| !BUSY.get()) {
+        busy(|| find_users(observer, bytes, what));
+    }
+}
+
+fn find_users(observer: Observer, bytes: Range<usize>, what: &str) {
     // Without a valid key, the adapter cannot touch the memory.
     let overlaps = |sge: &Sge| {
         let region = Keys::new(observer.attachment.session.fabric).region(sge.key);

@@ -4,6 +4,6 @@ mod fork;
 mod kernel_structs;
 mod mad_buffer;
 mod mad_names;
-mod names;
+pub mod names;
 mod rates;
 mod sysfs;

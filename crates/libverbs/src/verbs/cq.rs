@@ -45,7 +45,7 @@ pub fn create(
     timestamps: bool,
 ) -> Result<*mut ibv_cq_ex, Failure> {
     let context = Context::live(public.context)?;
-    require(vector < limits::COMPLETION_VECTORS, "there is no such completion vector")?;
+    require(vector < limits::COMPLETION_VECTORS, "comp_vector is not below num_comp_vectors")?;
     let channel =
         (!public.channel.is_null()).then(|| Object::<Channel>::live(public.channel)).transpose()?;
     context.attachment.limits.check(Limit::CqDepth, "cqe", public.cqe as u64)?;

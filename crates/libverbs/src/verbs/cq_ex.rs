@@ -49,11 +49,14 @@ pub unsafe extern "C" fn create_cq_ex(
         } else {
             0
         };
-        if attributes.wc_flags & !(IBV_WC_STANDARD_FLAGS | TIMESTAMPS) != 0
-            || attributes.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD != 0
-            || flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0
-        {
-            return Err(unsupported("this kind of CQ"));
+        for (name, surplus) in [
+            ("wc_flags", attributes.wc_flags & !(IBV_WC_STANDARD_FLAGS | TIMESTAMPS)),
+            ("comp_mask", (attributes.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD).into()),
+            ("flags", (flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED).into()),
+        ] {
+            if surplus != 0 {
+                return Err(unsupported(&format!("{name} {surplus:#x}")));
+            }
         }
         let public = ibv_cq_ex {
             context,

@@ -69,10 +69,12 @@ impl Unacknowledged {
             .wait_timeout_while(count, patience, |count| *count > 0)
             .unwrap_or_else(PoisonError::into_inner);
         self.waiters.fetch_sub(1, Relaxed);
-        if *count > 0 {
-            scrutiny::stuck(purpose, *count);
+        let left = *count;
+        drop(count);
+        if left > 0 {
+            scrutiny::stuck(purpose, left);
         }
-        *count == 0
+        left == 0
     }
 }
 
@@ -143,14 +145,13 @@ pub unsafe extern "C" fn ibv_get_cq_event(
     }
     // A token may name a CQ that has been destroyed since.
     while let Some(token) = read_token(channel.session(), channel.events.as_raw_fd()) {
-        let found = Object::<Cq>::with_subject(
-            &channel.context.attachment.objects(),
-            token as u32,
-            |found| {
+        let found = scrutiny::busy(|| {
+            let objects = channel.context.attachment.objects();
+            Object::<Cq>::with_subject(&objects, token as u32, |found| {
                 found.unacknowledged.add();
                 (found.pointer().cast(), found.public().cq_context)
-            },
-        );
+            })
+        });
         if let Some(found) = found {
             // SAFETY: the caller passes two valid pointers.
             unsafe { (*cq, *cq_context) = found };
@@ -163,8 +164,12 @@ pub unsafe extern "C" fn ibv_get_cq_event(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_ack_cq_events(cq: *mut ibv_cq, events: u32) {
+    // A CQ whose destruction waits for this call is no longer live, and not yet destroyed.
+    if scrutiny::is_checking() && scrutiny::is_destroyed::<Cq, _>(cq) {
+        return;
+    }
     // SAFETY: the caller passes a CQ.
-    let Ok(cq) = (unsafe { scrutiny::object::<Cq, _>(cq) }) else { return };
+    let cq = unsafe { Object::<Cq>::trusted(cq) };
     let surplus = cq.unacknowledged.subtract(events);
     if surplus > 0 {
         scrutiny::surplus_acks(cq.handle, surplus);
@@ -221,7 +226,7 @@ pub unsafe extern "C" fn ibv_get_async_event(
             None => return -1,
         };
         if let Some((event, handle)) = found
-            && let Some(element) = element_of(context, event, handle)
+            && let Some(element) = scrutiny::busy(|| element_of(context, event, handle))
         {
             // SAFETY: the caller passes room for an event.
             unsafe { out.write(ibv_async_event { element, event_type: event as u32 }) };

@@ -14,7 +14,7 @@ use softib_transport::{Access, WindowType};
 use super::device::Context;
 use super::object::{Object, State};
 use super::{errno_of, null_on_failure, require, unsupported};
-use crate::{errno, hooks, scrutiny};
+use crate::{hooks, scrutiny};
 
 /// Flags that a device may ignore, such as relaxed ordering.
 const OPTIONAL_ACCESS: u32 = 0x3ff << 20;
@@ -94,13 +94,13 @@ fn region_access(flags: u32) -> Result<Access, Failure> {
     let access = u8::try_from(rights)
         .ok()
         .and_then(Access::from_bits)
-        .ok_or_else(|| Failure::invalid("unknown access flags"))?;
+        .ok_or_else(|| Failure::invalid(format!("access {flags:#x} has unknown flags")))?;
     require(
         !access.needs_local_write() || access.contains(Access::LOCAL_WRITE),
-        "remote writes need IBV_ACCESS_LOCAL_WRITE",
+        "access: remote writes and atomics need IBV_ACCESS_LOCAL_WRITE",
     )?;
     if flags & IBV_ACCESS_ON_DEMAND != 0 {
-        return Err(unsupported("on-demand paging"));
+        return Err(unsupported("access: on-demand paging"));
     }
     Ok(access)
 }
@@ -111,7 +111,8 @@ fn check_pages(
 ) -> Result<(), Failure> {
     let page = rustix::param::page_size() as u64;
     let end = address.checked_add(length).and_then(|end| end.checked_next_multiple_of(page));
-    let end = end.ok_or_else(|| Failure::invalid("the region wraps around the address space"))?;
+    let end =
+        end.ok_or_else(|| Failure::invalid("length: the region wraps around the address space"))?;
     let start = address - address % page;
     require(start < end, "length is 0")?;
     let writable = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
@@ -223,13 +224,12 @@ pub extern "C" fn ibv_rereg_mr(
     let changes = changes as u32;
     let all = [IBV_REREG_MR_CHANGE_TRANSLATION, IBV_REREG_MR_CHANGE_PD, IBV_REREG_MR_CHANGE_ACCESS];
     let [moves, changes_pd, changes_access] = all.map(|change| changes & change != 0);
-    if changes & !IBV_REREG_MR_FLAGS_SUPPORTED != 0
-        || (moves && (length == 0 || addr.is_null()))
-        || (flags != 0 && !changes_access)
-    {
-        return errno::fail(libc::EINVAL, IBV_REREG_MR_ERR_INPUT);
-    }
+    let input = require(changes & !IBV_REREG_MR_FLAGS_SUPPORTED == 0, "flags has unknown bits")
+        .and(require(!moves || (length != 0 && !addr.is_null()), "addr is null, or length is 0"))
+        .and(require(flags == 0 || changes_access, "access needs IBV_REREG_MR_CHANGE_ACCESS"));
+    let refusal = if input.is_ok() { IBV_REREG_MR_ERR_CMD } else { IBV_REREG_MR_ERR_INPUT };
     let failed = errno_of(verb!(ibv_rereg_mr), || {
+        input?;
         let mr = Object::<Mr>::live(pointer)?;
         let (old, mut new) = (mr.0.get(), mr.0.get());
         if changes_pd {
@@ -265,7 +265,7 @@ pub extern "C" fn ibv_rereg_mr(
         });
         Ok(())
     });
-    if failed == 0 { 0 } else { IBV_REREG_MR_ERR_CMD }
+    if failed == 0 { 0 } else { refusal }
 }
 
 #[unsafe(no_mangle)]
@@ -291,7 +291,7 @@ pub extern "C" fn alloc_mw(pointer: *mut ibv_pd, type_: u32) -> *mut ibv_mw {
         let window_type = match type_ {
             IBV_MW_TYPE_1 => WindowType::One,
             IBV_MW_TYPE_2 => WindowType::Two,
-            _ => return Err(Failure::invalid("unknown window type")),
+            _ => return Err(Failure::invalid(format!("type {type_} is neither 1 nor 2"))),
         };
         pd.context.attachment.check_room::<Mw>(Limit::Windows)?;
         let key = pd.session().create(&Call::AllocateWindow { pd: pd.handle, window_type })?;

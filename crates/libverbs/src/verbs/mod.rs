@@ -61,7 +61,14 @@ pub fn require(valid: bool, otherwise: &str) -> Result<(), Failure> {
 /// `pointer` is null or valid, and nothing else uses its target during the call.
 pub unsafe fn argument<'a, T>(pointer: *mut T) -> Result<&'a mut T, Failure> {
     // SAFETY: the caller's promise.
-    unsafe { pointer.as_mut() }.ok_or_else(|| Failure::invalid("an argument is null"))
+    unsafe { pointer.as_mut() }.ok_or_else(null_argument::<T>)
+}
+
+/// Names the argument by its type, which no verb has twice.
+#[cold]
+pub fn null_argument<T>() -> Failure {
+    let name = std::any::type_name::<T>().rsplit("::").next().unwrap_or_default();
+    Failure::invalid(format!("the pointer to the {name} is null"))
 }
 
 /// Gives `value` to a caller that may have been built with a shorter or a longer form of it.
@@ -69,7 +76,9 @@ pub unsafe fn argument<'a, T>(pointer: *mut T) -> Result<&'a mut T, Failure> {
 /// # Safety
 /// `out` is null or has `size` writable bytes.
 unsafe fn write_sized<T>(out: *mut T, size: usize, value: &T) -> Result<(), Failure> {
-    require(!out.is_null(), "an argument is null")?;
+    if out.is_null() {
+        return Err(null_argument::<T>());
+    }
     // SAFETY: the caller's promise; no more than `value` has is read.
     unsafe {
         out.cast::<u8>().write_bytes(0, size);

@@ -90,7 +90,7 @@ impl<T: State> Object<T> {
             state,
         }));
         let address = object.expose_provenance();
-        let mut objects = context.attachment.objects();
+        // Before the lock: unwinding takes the loader's, under which another thread may call `free`.
         let entry = Entry {
             kind: TypeId::of::<T>(),
             name: T::NAME,
@@ -98,6 +98,7 @@ impl<T: State> Object<T> {
             context: context.handle,
             drop_orphan: Self::drop_orphan,
         };
+        let mut objects = context.attachment.objects();
         objects.live.insert(address, entry);
         *objects.counts.entry(TypeId::of::<T>()).or_default() += 1;
         objects.subjects.extend(T::SUBJECT.map(|subject| ((subject, handle), address)));
@@ -110,22 +111,19 @@ impl<T: State> Object<T> {
             return Err(Failure::invalid(format!("the {} is null", T::NAME)));
         }
         // The errno is what Linux answers for a handle that names nothing.
-        let not_live = || {
+        Self::find(pointer).ok_or_else(|| {
             scrutiny::missing(pointer.addr());
             Failure::new(libc::ENOENT, format!("the {} does not exist in this process", T::NAME))
-        };
-        let objects = Attachment::current().ok_or_else(not_live)?.objects();
-        objects
-            .live
-            .get(&pointer.addr())
-            .filter(|entry| entry.kind == TypeId::of::<T>())
-            .ok_or_else(not_live)?;
+        })
+    }
+
+    /// Like [`Self::live`], but it is no mistake if there is none.
+    pub fn find<'a, P>(pointer: *const P) -> Option<&'a Self> {
+        let objects = Attachment::current()?.objects();
+        objects.live.get(&pointer.addr()).filter(|entry| entry.kind == TypeId::of::<T>())?;
         // SAFETY: it is in the table, as this kind.
         let object = unsafe { Self::trusted(pointer) };
-        T::handle(object.public())
-            .is_none_or(|handle| handle == object.handle)
-            .then_some(object)
-            .ok_or_else(not_live)
+        T::handle(object.public()).is_none_or(|handle| handle == object.handle).then_some(object)
     }
 
     /// For the data path.

@@ -73,9 +73,10 @@ fn create(
 ) -> Result<*mut ibv_qp, Failure> {
     let qp_type = match init.qp_type {
         IBV_QPT_RAW_PACKET | IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV | IBV_QPT_DRIVER => {
-            return Err(unsupported("this type of QP"));
+            return Err(unsupported(&format!("qp_type {}", init.qp_type)));
         }
-        code => QpType::from_code(code).ok_or_else(|| Failure::invalid("unknown QP type"))?,
+        code => QpType::from_code(code)
+            .ok_or_else(|| Failure::invalid(format!("qp_type {code} is unknown")))?,
     };
     // An operation's flag is the bit with its opcode's number.
     let offered = Opcode::ALL
@@ -85,10 +86,12 @@ fn create(
     if send_ops.unwrap_or(0) & !offered.sum::<u64>() != 0 {
         return Err(unsupported("one of send_ops_flags"));
     }
+    let named =
+        |name| move |failure: Failure| Failure::new(failure.errno, format!("{name}: {failure}"));
     let (pd, send_cq, receive_cq) = (
         Object::<Pd>::live(pointer)?,
-        Object::<Cq>::live(init.send_cq)?,
-        Object::<Cq>::live(init.recv_cq)?,
+        Object::<Cq>::live(init.send_cq).map_err(named("send_cq"))?,
+        Object::<Cq>::live(init.recv_cq).map_err(named("recv_cq"))?,
     );
     let srq = (!init.srq.is_null()).then(|| Object::<Srq>::live(init.srq)).transpose()?;
     check_limits(pd.context.attachment, &init.cap, srq.is_some())?;
@@ -160,8 +163,11 @@ pub unsafe fn create_extended(
         let has = |field| mask & field != 0;
         let known =
             IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-        if has(!known) || (has(IBV_QP_INIT_ATTR_CREATE_FLAGS) && (*init).create_flags != 0) {
-            return Err(unsupported("this kind of QP"));
+        if has(!known) {
+            return Err(unsupported(&format!("comp_mask {:#x}", mask & !known)));
+        }
+        if has(IBV_QP_INIT_ATTR_CREATE_FLAGS) && (*init).create_flags != 0 {
+            return Err(unsupported(&format!("create_flags {:#x}", (*init).create_flags)));
         }
         require(has(IBV_QP_INIT_ATTR_PD), "comp_mask lacks the PD")?;
         create(

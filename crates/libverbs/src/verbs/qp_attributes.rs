@@ -39,7 +39,8 @@ pub fn modification_from_c(attributes: &ibv_qp_attr, mask: u32) -> Result<Modifi
         }
     }
     use AttributeMask as M;
-    let mask = M::from_bits(mask).ok_or_else(|| unsupported("an attribute in the mask"))?;
+    let mask = M::from_bits(mask)
+        .ok_or_else(|| unsupported(&format!("attr_mask {:#x}", mask & !M::all().bits())))?;
     Ok(Modification {
         mask,
         assumed_state: checked(

@@ -81,7 +81,7 @@ pub unsafe extern "C" fn create_srq_ex(
         // SAFETY: the caller passes valid attributes.
         let ibv_srq_init_attr_ex { comp_mask, srq_type, pd, .. } = *unsafe { argument(init) }?;
         if comp_mask & IBV_SRQ_INIT_ATTR_TYPE != 0 && srq_type != IBV_SRQT_BASIC {
-            return Err(unsupported("this type of SRQ"));
+            return Err(unsupported("this srq_type or comp_mask"));
         }
         if comp_mask & IBV_SRQ_INIT_ATTR_PD == 0 || comp_mask >= IBV_SRQ_INIT_ATTR_RESERVED {
             return Err(Failure::invalid("comp_mask lacks the PD, or has unknown bits"));
@@ -101,11 +101,14 @@ pub unsafe extern "C" fn ibv_modify_srq(
         // SAFETY: the caller passes valid attributes.
         let (srq, limit) =
             (Object::<Srq>::live(pointer)?, unsafe { argument(attributes) }?.srq_limit);
-        require(mask as u32 & !(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT) == 0, "unknown attributes")?;
+        require(
+            mask as u32 & !(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT) == 0,
+            "srq_attr_mask has unknown bits",
+        )?;
         match mask as u32 {
             0 => Ok(()),
             IBV_SRQ_LIMIT => srq.session().call(&Call::ArmSrq { srq: srq.handle, limit }).map(drop),
-            _ => Err(unsupported("resizing an SRQ")),
+            _ => Err(unsupported("max_wr: resizing an SRQ")),
         }
     })
 }

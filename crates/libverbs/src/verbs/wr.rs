@@ -258,7 +258,10 @@ unsafe extern "C" fn complete(pointer: *mut ibv_qp_ex) -> c_int {
         let qp = Object::<Qp>::trusted(pointer);
         let post = || qp.batch.with(|batch| batch.post(qp)).unwrap_or(Err(PostError::Data));
         let errno = match scrutiny::is_wanted() {
-            true => scrutiny::post_batch(qp, post),
+            true => {
+                let together = qp.batch.with(|batch| batch.requests.len());
+                scrutiny::post_batch(qp, together.unwrap_or(0), post)
+            }
             false => post().map_or_else(post_errno, |()| 0),
         };
         abort(pointer);
