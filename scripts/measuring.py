@@ -81,13 +81,14 @@ class Rig:
     fabric: Path
     cores: list[int]
     address: str = "127.0.0.1"  # the server's
+    options: tuple[str, ...] = ()  # for `softib run`
 
     def softib(self, subcommand: str, *args: str) -> list[str]:
         return [str(self.binary), subcommand, "--fabric", str(self.fabric), *args]
 
     def verbs(self, end: int, *command: str) -> list[str]:
         """The command for an RDMA program. The server is end 0."""
-        return self.softib("run", "--", *command)
+        return self.softib("run", *self.options, "--", *command)
 
     def pair(self, server: list[str], client: list[str], port: int) -> str:
         """Runs both ends, each on its core, and returns the client's output."""

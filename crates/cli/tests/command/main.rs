@@ -5,6 +5,7 @@ mod daemon;
 mod doctor;
 mod env;
 mod fabrics;
+mod live_view;
 mod require_traffic;
 mod run;
 mod status;

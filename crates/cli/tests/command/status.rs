@@ -69,15 +69,16 @@ fn status_shows_a_failed_qp_and_its_process() {
         &status,
         "fabric running daemon_pid link kept_up reserved_bytes adapters processes qps \
          listeners connections cm_ids communication_ids sdp_sockets capture capture_error faults \
-         packets",
+         packets provoked errors",
     );
     let [adapter, process, qp] = ["adapters", "processes", "qps"].map(|list| &status[list][0]);
-    assert_fields(adapter, "node device guid lid gids addr networked mtu mads");
+    assert_fields(adapter, "node device guid lid gids addr networked mtu mads state counters");
     assert_fields(process, "pid program node memory_access pds mrs cqs srqs qps");
     assert_fields(
         qp,
         "qpn pid node device type state peer_qpn queued_sends requests_completed request_bytes \
-         requests_served served_bytes error",
+         requests_served served_bytes error send_depth posted_receives receive_depth srq \
+         send_cq_entries send_cq_depth receive_cq_entries receive_cq_depth rnr_waits rnr_wait_ns",
     );
     assert_eq!([&process["pid"], &qp["pid"]], [program.pid(); 2]);
     assert_eq!([&process["program"], &process["node"]], [name, "a"]);
