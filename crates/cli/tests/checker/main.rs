@@ -74,7 +74,9 @@ fn each_way_of_losing_a_buffer_is_found_on_each_link() {
             ("built_and_never_signalled", "send-queue-full", "posted"),
             ("acknowledged_after_destroying", "use-after-destroy", "used"),
         ] {
-            let run = Run::of(&fabric, link, &format!("./cases {case}"));
+            // Also true of a send that the adapter gets to before its process has ended.
+            let options = format!("{link} --suppress unmapped-while-registered");
+            let run = Run::of(&fabric, &options, &format!("./cases {case}"));
             assert!(passes_through(run.error(rule), what, case));
         }
     }

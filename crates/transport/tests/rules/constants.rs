@@ -42,6 +42,10 @@ fn statuses() {
         RemoteOperation = IBV_WC_REM_OP_ERR,
         RetriesExhausted = IBV_WC_RETRY_EXC_ERR,
         RnrRetriesExhausted = IBV_WC_RNR_RETRY_EXC_ERR,
+        LocalQpOperation = IBV_WC_LOC_QP_OP_ERR,
+        LocalAccess = IBV_WC_LOC_ACCESS_ERR,
+        Fatal = IBV_WC_FATAL_ERR,
+        ResponseTimeout = IBV_WC_RESP_TIMEOUT_ERR,
         General = IBV_WC_GENERAL_ERR,
     });
 }
@@ -56,6 +60,8 @@ fn events() {
         CommunicationEstablished = IBV_EVENT_COMM_EST,
         SendQueueDrained = IBV_EVENT_SQ_DRAINED,
         DeviceFatal = IBV_EVENT_DEVICE_FATAL,
+        PortActive = IBV_EVENT_PORT_ACTIVE,
+        PortError = IBV_EVENT_PORT_ERR,
         SrqLimitReached = IBV_EVENT_SRQ_LIMIT_REACHED,
         LastWqeReached = IBV_EVENT_QP_LAST_WQE_REACHED,
     });
