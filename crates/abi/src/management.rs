@@ -1,4 +1,6 @@
-//! Path records and the header of a management datagram, from `sa.h` and `umad.h`.
+//! Path records and libibumad's structs, from `sa.h` and `umad.h`.
+
+use core::ffi::{c_char, c_int, c_uint};
 
 use crate::ibv_gid;
 
@@ -51,5 +53,51 @@ c_types! {
         retries: u32,
         length: u32,
         addr: ib_mad_addr,
+    }
+
+    /// `capmask`, `gid_prefix` and `port_guid` are big-endian.
+    struct umad_port {
+        ca_name: [c_char; 20],
+        portnum: c_int,
+        base_lid: c_uint,
+        lmc: c_uint,
+        sm_lid: c_uint,
+        sm_sl: c_uint,
+        state: c_uint,
+        phys_state: c_uint,
+        rate: c_uint,
+        capmask: u32,
+        gid_prefix: u64,
+        port_guid: u64,
+        pkeys_size: c_uint,
+        pkeys: *mut u16,
+        link_layer: [c_char; 20],
+    }
+
+    /// The GUIDs are big-endian.
+    struct umad_ca {
+        ca_name: [c_char; 20],
+        node_type: c_uint,
+        numports: c_int,
+        fw_ver: [c_char; 20],
+        ca_type: [c_char; 40],
+        hw_ver: [c_char; 20],
+        node_guid: u64,
+        system_guid: u64,
+        ports: [*mut umad_port; 10],
+    }
+
+    struct umad_device_node {
+        next: *mut umad_device_node,
+        ca_name: *const c_char,
+    }
+
+    struct umad_reg_attr {
+        mgmt_class: u8,
+        mgmt_class_version: u8,
+        flags: u32,
+        method_mask: [u64; 2],
+        oui: u32,
+        rmpp_version: u8,
     }
 }

@@ -1,13 +1,22 @@
-//! Each port's counters: those of its living QPs, and what the daemon has kept of the rest.
+//! Each port's counters: those in its QPs' records, and what the daemon has kept of the rest.
 
 use softib_adapter::control::{Failure, PortCounters};
 use softib_adapter::fabric::{MemberId, QpRecord, Side};
-use softib_transport::Status;
+use softib_transport::{QpType, Status};
 
 use crate::registry::Registry;
 
+/// Outlasts its QP for as long as the record does: a sender counts a message there only after its
+/// completion, on which the receiver may already have destroyed the QP.
+pub struct Meter {
+    pub qpn: u32,
+    pub adapter: usize,
+    /// The bytes and packets, sent and received, that the performance agents have got.
+    pub accounted: [(u64, u64); 2],
+}
+
 /// Shared memory may hold garbage, so sums wrap.
-pub fn add_qp(counters: &mut PortCounters, record: &QpRecord) {
+fn add_qp(counters: &mut PortCounters, record: &QpRecord) {
     let requester = &*record.requester;
     let ([requests, responses], [served, answered]) =
         (requester.traffic.flows(), record.served.flows());
@@ -37,12 +46,53 @@ pub fn add_completion(counters: &mut PortCounters, side: Side, status: Status) {
 }
 
 impl Registry {
+    /// Gives the performance agents what all QPs have moved since they last got it.
+    pub fn account_traffic(&mut self) {
+        self.meters
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|index| self.account_traffic_of(index));
+    }
+
+    /// Counts it along the route that its packets take now.
+    pub fn account_traffic_of(&mut self, index: u32) {
+        let Some(meter) = self.meters.get_mut(&index) else { return };
+        let mut total = PortCounters::default();
+        add_qp(&mut total, self.fabric.qp(meter.qpn));
+        let now = [
+            (total.sent_bytes, total.sent_packets),
+            (total.received_bytes, total.received_packets),
+        ];
+        let before = std::mem::replace(&mut meter.accounted, now);
+        let Some(end) = self.subnet.adapters[meter.adapter].end.filter(|_| now != before) else {
+            return;
+        };
+        let [sent, received] = [0, 1].map(|way| {
+            (now[way].0.saturating_sub(before[way].0), now[way].1.saturating_sub(before[way].1))
+        });
+        let connected =
+            self.qps.get(meter.qpn).map(|qp| &qp.config.qp).filter(|qp| qp.qp_type != QpType::Ud);
+        let network = &mut self.subnet.topology.network;
+        network.count_sent(end, connected.map(|qp| qp.attributes.address.dlid), sent);
+        network.count_received(end, received);
+    }
+
+    /// For a QP whose record is about to be free.
+    pub fn close_meter(&mut self, index: u32) {
+        self.account_traffic_of(index);
+        if let Some(Meter { qpn, adapter, .. }) = self.meters.remove(&index) {
+            add_qp(&mut self.subnet.adapters[adapter].counters, self.fabric.qp(qpn));
+        }
+    }
+
     /// By adapter.
     pub fn port_counters(&self) -> Vec<PortCounters> {
         let mut all: Vec<_> = self.subnet.adapters.iter().map(|adapter| adapter.counters).collect();
-        for qp in self.qps.values() {
-            add_qp(&mut all[usize::from(qp.config.adapter)], self.fabric.qp(qp.config.qp.number));
-        }
+        self.meters
+            .values()
+            .for_each(|meter| add_qp(&mut all[meter.adapter], self.fabric.qp(meter.qpn)));
         all
     }
 

@@ -16,13 +16,17 @@ mod link;
 mod management;
 mod members;
 mod nodes;
+mod ports;
 mod provoked;
 mod recorder;
 mod registry;
 mod sdp;
 mod server;
 mod status;
+mod switching;
 mod sysfs;
 mod timers;
+mod topology;
+mod umad;
 
 pub use detach::{fork_into_background, start};

@@ -1,22 +1,21 @@
-//! Each adapter's QP0 and QP1, and the switch that carries MADs between them.
+//! Each adapter's QP0 and QP1, and the built-in subnet administrator's.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use softib_management::cm::CommId;
-use softib_management::mad::{Address, Counters, Datagram, PortAddress};
+use softib_management::mad::{Agent, Claim, Counters, MadEvent, Outgoing, PortAddress};
 use softib_management::{Event, Manager, Time};
 use softib_transport::{Link, Port};
-use softib_wire::mad::{GSI_QKEY, GSI_QPN};
-use softib_wire::packet::{Header, Service};
-use softib_wire::{DEFAULT_PKEY, Gid, Psn};
+use softib_wire::mad::{GSI_QPN, class, method};
+use softib_wire::{Gid, Psn, sa};
 
-use crate::cm::{address_vector, path_between};
-use crate::link::Envelope;
 use crate::registry::Registry;
 use crate::timers::Timer;
 
 const TICK_MILLISECONDS: u128 = 16;
+/// Stands for an adapter's index.
+pub const ADMINISTRATOR: usize = usize::MAX;
 
 pub struct Managers {
     /// By adapter, from its first use.
@@ -25,7 +24,9 @@ pub struct Managers {
     busy: BTreeSet<usize>,
     origin: Instant,
     /// Of the last MAD that went as a packet. Nobody checks it.
-    psn: Psn,
+    pub psn: Psn,
+    /// When the performance agents last got the QPs' traffic before a change.
+    pub accounted: Option<Instant>,
 }
 
 impl Default for Managers {
@@ -35,6 +36,7 @@ impl Default for Managers {
             busy: BTreeSet::new(),
             origin: Instant::now(),
             psn: Psn::default(),
+            accounted: None,
         }
     }
 }
@@ -65,11 +67,39 @@ pub fn address_of(port: &Port) -> PortAddress {
     }
 }
 
+fn administrator() -> Manager {
+    let methods = [method::GET, method::SET, method::GET_TABLE, method::DELETE];
+    let claim = Claim {
+        class: class::SUBNET_ADMINISTRATION,
+        class_version: sa::CLASS_VERSION,
+        oui: None,
+        methods: methods.into_iter().map(|method| 1 << method).sum(),
+    };
+    let mut manager = Manager::new(0, 0);
+    let agent = Agent { qpn: GSI_QPN, claim: Some(claim), rmpp: true };
+    manager.mads.register(agent).expect("no other agent has its class");
+    manager
+}
+
 impl Registry {
     pub fn manager(&mut self, adapter: usize) -> &mut Manager {
-        let guid = self.subnet.port(adapter).guid;
         self.managers.busy.insert(adapter);
-        self.managers.managers.entry(adapter).or_insert_with(|| Manager::new(guid, random()))
+        self.managers.managers.entry(adapter).or_insert_with(|| match adapter {
+            ADMINISTRATOR => administrator(),
+            _ => Manager::new(self.subnet.port(adapter).guid, random()),
+        })
+    }
+
+    fn administer(&mut self, event: MadEvent) {
+        let MadEvent::Received { agent, from, message, .. } = event else { return };
+        let (PortAddress::Lid(lid), topology) = (from.port, &mut self.subnet.topology) else {
+            return;
+        };
+        if let Some(message) = topology.network.administer(&mut topology.groups, lid, &message) {
+            let response = Outgoing { to: from, message, timeout: Duration::ZERO, retries: 3 };
+            // It is refused only for a query that is repeated while its answer is under way.
+            let _ = self.manager(ADMINISTRATOR).mads.send(agent, response);
+        }
     }
 
     /// The address of the other host that a connection is with, whatever its REQ says.
@@ -78,21 +108,6 @@ impl Registry {
             PortAddress::Gid(gid, 0) => Some(gid),
             _ => None,
         }
-    }
-
-    /// Hands a datagram from QP `source_qpn` of one adapter to QP0 or QP1 of another.
-    pub fn deliver_mad(
-        &mut self,
-        (source, source_qpn): (usize, u32),
-        to: (usize, u32),
-        mad: &[u8],
-    ) {
-        if self.fabric.is_cut(source as u16, to.0 as u16) {
-            return;
-        }
-        let from = Address { port: address_of(&self.subnet.port(source)), qpn: source_qpn };
-        let now = self.managers.now();
-        self.manager(to.0).mads.handle_datagram(now, to.1, from, mad);
     }
 
     /// Carries MADs and events until all ports are quiet.
@@ -108,10 +123,10 @@ impl Registry {
                         self.on_cm_event(adapter, id, event);
                     }
                 }
-                // The communication manager is the only agent.
-                Some(Event::Mad(_)) => {}
+                Some(Event::Mad(event)) if adapter == ADMINISTRATOR => self.administer(event),
+                Some(Event::Mad(event)) => self.mad_ports.deliver(adapter, event),
                 None => match manager.mads.poll_transmit(now) {
-                    Some(datagram) => self.switch(adapter, &datagram),
+                    Some(datagram) => self.switch(adapter, datagram),
                     None => {
                         if let Some(deadline) = manager.next_deadline() {
                             // Rounded up, so that a storm's timewaits end in batches.
@@ -128,49 +143,6 @@ impl Registry {
             }
             self.managers.busy.insert(adapter);
         }
-    }
-
-    /// A MAD for no port is lost, and so is one for a program's own QP unless it goes as a packet.
-    fn switch(&mut self, source: usize, datagram: &Datagram) {
-        let (Datagram { qpn, peer, mad }, own) = (datagram, self.subnet.port(source));
-        if let Some(message) =
-            self.recorder.is_tracing().then(|| softib_wire::cm::Message::parse(mad)).flatten()
-        {
-            let node = &self.subnet.adapters[source].node;
-            self.recorder.note("cm", (None, None), || {
-                (message.body.name().to_uppercase(), format!("from {node}"))
-            });
-        }
-        let adapter = self.subnet.find(|port| address_of(port) == peer.port);
-        let target = match (adapter, peer.port) {
-            (Some(adapter), _) if self.link.carries_all() => self.subnet.port(adapter),
-            (Some(adapter), _) if peer.qpn <= GSI_QPN => {
-                return self.deliver_mad((source, *qpn), (adapter, peer.qpn), mad);
-            }
-            (None, PortAddress::Gid(gid, 0)) if own.is_networked => Port::remote(gid),
-            _ => return,
-        };
-        let destination = address_vector(&own, &path_between(&own, &target, 0));
-        let envelope = Envelope {
-            source: own,
-            source_qpn: *qpn,
-            destination,
-            is_local: adapter.is_some(),
-            adapter,
-        };
-        self.managers.psn = self.managers.psn.advance(1);
-        let header = Header {
-            service: Service::Ud,
-            first: true,
-            last: true,
-            pkey: DEFAULT_PKEY,
-            dest_qpn: peer.qpn,
-            psn: self.managers.psn,
-            qkey: GSI_QKEY,
-            source_qpn: *qpn,
-            ..Header::default()
-        };
-        self.link.send(&envelope, header, mad);
     }
 
     pub fn manager_timeout(&mut self, adapter: usize) {

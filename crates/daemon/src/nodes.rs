@@ -5,12 +5,16 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
-use softib_adapter::control::{AdapterInfo, Condition, Failure, PortCounters};
+use softib_adapter::control::{
+    AdapterInfo, Condition, Failure, PortCounters, PortState, SubnetManager, parse_devices,
+};
+use softib_subnet::{End, Rate};
 use softib_transport::{Link, Port, limits};
 use softib_wire::{Gid, MULTICAST_LIDS, Mtu};
 
 use crate::allocation::check_limit;
 use crate::sysfs::{self, AdapterView};
+use crate::topology::Topology;
 
 /// LID 1 is the subnet manager's.
 const FIRST_LID: u16 = 2;
@@ -18,14 +22,16 @@ const FIRST_LID: u16 = 2;
 pub struct Adapter {
     pub node: String,
     pub info: AdapterInfo,
-    pub condition: Condition,
-    /// Without those of its living QPs.
+    /// Its port in the subnet. RoCE has none.
+    pub end: Option<End>,
+    /// Without those that are still in its QPs' records.
     pub counters: PortCounters,
 }
 
 #[derive(Default)]
 pub struct Subnet {
     pub link: Link,
+    pub topology: Topology,
     pub adapters: Vec<Adapter>,
     /// Of the nodes that have one of their own, with whether they have UDP port 4791 there.
     addresses: BTreeMap<String, (IpAddr, bool)>,
@@ -35,8 +41,8 @@ pub struct Subnet {
 
 impl Subnet {
     /// Unplugs all adapters.
-    pub fn set_link(&mut self, link: Link) {
-        self.link = link;
+    pub fn rebuild(&mut self, link: Link, topology: Topology) {
+        (self.link, self.topology) = (link, topology);
         self.adapters.clear();
         self.addresses.clear();
         self.views.iter_mut().for_each(Vec::clear);
@@ -101,14 +107,16 @@ impl Subnet {
         AdapterInfo { port, interface: Some(interface), ..info }
     }
 
-    /// The index of a node's adapter, which is plugged in if it is new.
-    pub fn adapter(&mut self, node: &str, name: &str) -> Result<usize, Failure> {
-        if let Some(index) =
-            self.adapters.iter().position(|known| known.node == node && known.info.name == name)
-        {
-            return Ok(index);
+    /// Those that a program has which asks for `names`.
+    pub fn devices_of(&self, node: &str, names: &[String]) -> Result<Vec<String>, Failure> {
+        match names {
+            [] => self.topology.usual_devices(node),
+            names => parse_devices(&names.join(",")).map_err(Failure::invalid),
         }
-        check_limit("adapters", self.adapters.len(), limits::ADAPTERS)?;
+    }
+
+    /// The GUID and the LID of an adapter that no topology names.
+    fn invent_addresses(&self, node: &str, name: &str) -> (u64, u16) {
         // Both come from the names, so that an adapter keeps them from one daemon to the next.
         let hash = fnv1a(format!("{node}/{name}").as_bytes());
         let ports = || self.adapters.iter().map(|adapter| adapter.info.port);
@@ -123,23 +131,40 @@ impl Subnet {
             .cycle()
             .skip((hash >> 40) as usize % lids.len())
             .find(|lid| ports().all(|port| port.lid != *lid));
-        let port = Port {
-            link: self.link,
-            guid: guid.unwrap_or_default(),
-            lid: lid.filter(|_| self.link != Link::Roce).unwrap_or(0),
-            ip_gid: None,
-            mtu: limits::PORT_MTU,
-            is_networked: false,
+        let is_managed = self.topology.manager == SubnetManager::Builtin;
+        (guid.unwrap_or_default(), lid.filter(|_| is_managed).unwrap_or(0))
+    }
+
+    /// Gives the new adapter's index. Its port has yet to follow the network.
+    pub fn add_adapter(&mut self, node: &str, name: &str) -> Result<usize, Failure> {
+        check_limit("adapters", self.adapters.len(), limits::ADAPTERS)?;
+        let (guid, lid) = self.invent_addresses(node, name);
+        let end = self.topology.place_of(node, name)?.or_else(|| {
+            let plug = || self.topology.network.plug(guid, format!("{node} {name}"), lid);
+            (self.link != Link::Roce).then(plug)
+        });
+        let network = &self.topology.network;
+        let [port_guid, node_guid, system_guid] = end.map_or([guid; 3], |end| {
+            [network[end].guid, network.node(end).guid, network.node(end).system_guid]
+        });
+        let info = AdapterInfo {
+            name: name.to_owned(),
+            node_guid,
+            system_guid,
+            port: Port::new(self.link, port_guid),
+            state: PortState::default(),
+            condition: Condition::Active,
+            interface: None,
         };
-        let info =
-            self.plugged_in(node, AdapterInfo { name: name.to_owned(), port, interface: None });
+        let (index, info) = (self.adapters.len(), self.plugged_in(node, info));
         self.adapters.push(Adapter {
             node: node.to_owned(),
             info,
-            condition: Condition::Active,
+            end,
             counters: PortCounters::default(),
         });
-        Ok(self.adapters.len() - 1)
+        self.topology.occupants.extend(end.map(|end| (end, index)));
+        Ok(index)
     }
 
     /// The directory under `home` that shows just these adapters.
@@ -154,48 +179,31 @@ impl Subnet {
     }
 
     fn write_view(&self, root: &Path, adapters: &[usize]) -> std::io::Result<()> {
-        let views = (0..).zip(adapters).map(|(index, adapter)| self.adapters[*adapter].view(index));
+        let views = (0..).zip(adapters).map(|(index, adapter)| self.view(*adapter, index));
         sysfs::write_tree(root, &views.collect::<Vec<_>>())
     }
 
     /// For an adapter that has changed. The verbs tell the truth even if this fails.
-    pub fn rewrite_views(&self, home: &Path, adapter: usize) {
+    pub fn rewrite_views(&self, home: &Path, adapter: usize, only_port: bool) {
         for (index, view) in
             self.views.iter().enumerate().filter(|(_, view)| view.contains(&adapter))
         {
-            let _ = self.write_view(&home.join(format!("view-{index}")), view);
+            let root = home.join(format!("view-{index}"));
+            let _ = match view.iter().position(|own| *own == adapter).filter(|_| only_port) {
+                Some(place) => sysfs::update_port(&root, &self.view(adapter, place as u32)),
+                None => self.write_view(&root, view),
+            };
         }
     }
-}
 
-impl Adapter {
-    fn view(&self, index: u32) -> AdapterView {
-        let AdapterInfo { name, port, interface } = &self.info;
-        let gid = |index| {
-            let interface = interface.as_ref().filter(|_| self.info.is_ip_based(index));
-            (
-                port.gid(index).unwrap_or_default().0,
-                interface.is_some(),
-                interface.map(|(name, _)| name.clone()),
-            )
-        };
-        AdapterView {
-            name: name.clone(),
-            index,
-            condition: self.condition,
-            node_guid: port.guid,
-            sys_image_guid: port.guid,
-            node_desc: format!("{} {name}", self.node),
-            fw_ver: AdapterInfo::FIRMWARE.to_owned(),
-            vendor_id: AdapterInfo::VENDOR_ID,
-            vendor_part_id: AdapterInfo::PART_ID,
-            lid: port.lid,
-            sm_lid: self.info.sm_lid(),
-            ethernet: port.link == Link::Roce,
-            cap_mask: self.info.capability_mask(),
-            pkeys: port.pkeys().to_vec(),
-            gids: (0..Port::GID_TABLE_LENGTH).map(gid).collect(),
-        }
+    fn view(&self, adapter: usize, index: u32) -> AdapterView<'_> {
+        let (Adapter { node, info, end, .. }, network) =
+            (&self.adapters[adapter], &self.topology.network);
+        let (description, rate) = end.map_or_else(
+            || (format!("{node} {}", info.name), Rate::default()),
+            |end| (network.node(end).description.clone(), network[end].rate),
+        );
+        AdapterView { index, info, description, rate }
     }
 }
 
@@ -231,7 +239,7 @@ fn mtu_of(interface: &str) -> Option<u32> {
 }
 
 /// Unlike the standard library's hashes, it is the same in every release.
-fn fnv1a(bytes: &[u8]) -> u64 {
+pub fn fnv1a(bytes: &[u8]) -> u64 {
     bytes.iter().fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
         (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3)
     })

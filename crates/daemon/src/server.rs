@@ -130,6 +130,10 @@ impl Server {
                     SDP_DOORBELL => self.registry.answer_sdp_bells(),
                     crate::link::TOKEN => self.registry.receive_packets(),
                     SIGNALS => self.stopping = true,
+                    token if crate::umad::TOKENS.contains(&token) => {
+                        self.registry.serve_mad_port(token as u32);
+                        served = true;
+                    }
                     token => {
                         self.serve(token);
                         served = true;
@@ -224,6 +228,11 @@ impl Server {
         mut message: Message<Call>,
     ) -> Result<Answer, Failure> {
         let registry = &mut self.registry;
+        if let Some(node) = message.body.node_mut()
+            && let Some(host) = registry.subnet.topology.host(node)?
+        {
+            node.clone_from(&host.name);
+        }
         Ok(match (message.body, client.member) {
             (Call::Status, _) => registry.write_status()?,
             (Call::QuerySdp(query), _) => {
@@ -250,11 +259,11 @@ impl Server {
                 registry.answer_sdp(namespace, client.pid, call)?.into()
             }
             (Call::Check(seat), _) => registry.take_seat(&seat, true).map(|()| Reply::Done)?.into(),
-            (Call::Up(wiring), _) => {
-                registry.adopt_wiring(&wiring, true)?;
-                registry.kept_up = true;
+            (Call::Up(wiring, plan), _) => {
+                registry.keep_up(&wiring, plan, message.descriptors.pop().map(Into::into))?;
                 Reply::Done.into()
             }
+            (Call::Draw, _) => registry.draw()?,
             (Call::Down, _) => {
                 self.stopping = true;
                 Reply::Count(registry.members.len() as u64).into()

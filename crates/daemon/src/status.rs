@@ -1,25 +1,19 @@
 //! What is on the fabric, for `softib status`.
 
 use std::collections::BTreeMap;
-use std::io::{Seek, Write};
 
 use softib_adapter::control::{
-    AdapterStatus, FabricStatus, Failure, ProcessStatus, QpStatus, Reply,
+    self, AdapterStatus, Condition, FabricStatus, Failure, ProcessStatus, QpStatus, Reply,
 };
 use softib_adapter::fabric::{CqView, Side};
-use softib_transport::{Port, QpState, QpType};
+use softib_transport::{Link, Port, QpState, QpType};
+use softib_wire::smp::port_state;
 
 use crate::registry::{Answer, Registry};
 
 /// For an answer that can be far longer than a message.
 pub fn in_file(bytes: &[u8]) -> Result<Answer, Failure> {
-    let mut file = std::fs::File::from(rustix::fs::memfd_create(
-        "softib-answer",
-        rustix::fs::MemfdFlags::CLOEXEC,
-    )?);
-    file.write_all(bytes)?;
-    file.rewind()?;
-    Ok(Answer { reply: Reply::Done, descriptors: vec![file.into()] })
+    Ok(Answer { reply: Reply::Done, descriptors: vec![control::in_file(bytes)?.into()] })
 }
 
 impl Registry {
@@ -28,6 +22,7 @@ impl Registry {
             daemon_pid: std::process::id() as i32,
             link: self.subnet.link,
             kept_up: self.kept_up,
+            subnet: (self.subnet.link != Link::Roce).then(|| self.subnet.topology.status()),
             capture: self.link.capture.as_ref().map(|capture| capture.path.display().to_string()),
             capture_error: self
                 .link
@@ -51,6 +46,13 @@ impl Registry {
         in_file(&postcard::to_allocvec(&status).map_err(std::io::Error::other)?)
     }
 
+    pub fn draw(&self) -> Result<Answer, Failure> {
+        match self.subnet.link {
+            Link::Roce => Err(Failure::invalid("a RoCE fabric has no subnet to draw")),
+            _ => in_file(self.subnet.topology.network.to_dot().as_bytes()),
+        }
+    }
+
     fn adapter_statuses(&self) -> Vec<AdapterStatus> {
         let counters = self.port_counters();
         let adapters = self.subnet.adapters.iter().enumerate().map(|(index, adapter)| {
@@ -67,7 +69,10 @@ impl Registry {
                 networked: port.is_networked,
                 mtu: port.mtu.bytes(),
                 mads: self.managers.counters(index),
-                state: format!("{:?}", adapter.condition).to_lowercase(),
+                state: match adapter.info.condition {
+                    Condition::Removed => "removed".into(),
+                    _ => port_state::name(adapter.info.state.logical).to_lowercase(),
+                },
                 counters: counters[index],
             }
         });

@@ -8,32 +8,21 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use softib_adapter::control::{Condition, PortCounters};
+use softib_adapter::control::{AdapterInfo, Condition, PortCounters};
+use softib_subnet::Rate;
+use softib_transport::{Link, Port};
+use softib_wire::smp::{physical_state, port_state};
 
 /// No real bus is likely to have this number, so the library's path shim claims all of it.
 const PCI_DOMAIN: &str = "5f1b";
 
-/// What the tree says about one adapter. It has one port, 4X EDR.
-#[derive(Clone, Debug)]
-pub struct AdapterView {
-    pub name: String,
+/// What the tree says about one adapter, which has one port.
+pub struct AdapterView<'a> {
     /// The N of `uverbsN`, which is also the adapter's PCI bus.
     pub index: u32,
-    pub condition: Condition,
-    /// In host order, like every number here.
-    pub node_guid: u64,
-    pub sys_image_guid: u64,
-    pub node_desc: String,
-    pub fw_ver: String,
-    pub vendor_id: u32,
-    pub vendor_part_id: u32,
-    pub lid: u16,
-    pub sm_lid: u16,
-    pub ethernet: bool,
-    pub cap_mask: u32,
-    pub pkeys: Vec<u16>,
-    /// Each GID (zero for an empty slot), whether it is RoCE v2, and its network interface.
-    pub gids: Vec<([u8; 16], bool, Option<String>)>,
+    pub info: &'a AdapterInfo,
+    pub description: String,
+    pub rate: Rate,
 }
 
 /// Writes the tree, creating `root` if need be.
@@ -44,19 +33,28 @@ pub fn write_tree(root: &Path, adapters: &[AdapterView]) -> io::Result<()> {
     fs::create_dir_all(root.join("sys/class/infiniband"))?;
     fs::create_dir_all(root.join("dev/infiniband"))?;
     tree.file("sys/class/infiniband_verbs/abi_version", 6)?;
+    tree.file("sys/class/infiniband_mad/abi_version", 5)?;
     adapters.iter().try_for_each(|adapter| write_adapter(&tree, adapter))
 }
 
 fn write_adapter(tree: &Directory, adapter: &AdapterView) -> io::Result<()> {
-    let name = file_name(&adapter.name)?;
-    let uverbs = format!("uverbs{}", adapter.index);
-    if adapter.condition == Condition::Removed {
-        let links = [
-            format!("sys/class/infiniband/{name}"),
-            format!("sys/class/infiniband_verbs/{uverbs}"),
-            format!("dev/infiniband/{uverbs}"),
-        ];
-        links.iter().for_each(|link| _ = fs::remove_file(tree.path.join(link)));
+    let name = file_name(&adapter.info.name)?;
+    let [uverbs, umad, issm] =
+        ["uverbs", "umad", "issm"].map(|kind| format!("{kind}{}", adapter.index));
+    // Each with its class, and the first minor number of its kind.
+    let nodes = [
+        ("infiniband_verbs", uverbs, 192),
+        ("infiniband_mad", umad, 0),
+        ("infiniband_mad", issm, 64),
+    ];
+    let nodes = &nodes[..if adapter.info.port.link == Link::Roce { 2 } else { 3 }];
+    if adapter.info.condition == Condition::Removed {
+        let remove = |link: String| _ = fs::remove_file(tree.path.join(link));
+        remove(format!("sys/class/infiniband/{name}"));
+        for (class, node, _) in nodes {
+            remove(format!("sys/class/{class}/{node}"));
+            remove(format!("dev/infiniband/{node}"));
+        }
         return Ok(());
     }
     let bus = format!("{PCI_DOMAIN}:{:02x}", adapter.index);
@@ -74,28 +72,40 @@ fn write_adapter(tree: &Directory, adapter: &AdapterView) -> io::Result<()> {
     write_device(&sys.join(&device), adapter)?;
     write_port(&sys.join(&device).join("ports/1"), adapter)?;
     write_counters(tree.root, (adapter.index, name), &PortCounters::default())?;
-    let verbs = format!("{function}/infiniband_verbs/{uverbs}");
-    sys.join(&verbs).file("ibdev", name)?;
-    sys.join(&verbs).file("abi_version", 1)?;
-    sys.join(&verbs).file("dev", format!("231:{}", 192 + u64::from(adapter.index)))?;
-
-    // Programs only check that this is a character device that they may read and write.
-    tree.link(&format!("dev/infiniband/{uverbs}"), "/dev/null")?;
-    // The class links come last, so that an adapter appears complete.
-    for (class, entry, path) in
-        [("infiniband_verbs", &*uverbs, verbs), ("infiniband", name, device)]
-    {
+    let enter = |class: &str, entry: &str| {
+        let path = format!("{function}/{class}/{entry}");
         sys.join(&path).link("device", &format!("../../../{address}"))?;
         sys.join(&path).link("subsystem", &format!("../../../../../class/{class}"))?;
-        sys.link(&format!("class/{class}/{entry}"), &format!("../../{path}"))?;
+        sys.link(&format!("class/{class}/{entry}"), &format!("../../{path}"))
+    };
+    for (class, node, minor) in nodes {
+        let dir = sys.join(&format!("{function}/{class}/{node}"));
+        dir.file("ibdev", name)?;
+        dir.file(if *class == "infiniband_mad" { "port" } else { "abi_version" }, 1)?;
+        dir.file("dev", format!("231:{}", minor + u64::from(adapter.index)))?;
+        // Programs only check that this is a character device that they may read and write.
+        tree.link(&format!("dev/infiniband/{node}"), "/dev/null")?;
+        enter(class, node)?;
     }
-    Ok(())
+    // This link comes last, so that an adapter appears complete.
+    enter("infiniband", name)
+}
+
+/// For an adapter whose port has changed.
+pub fn update_port(root: &Path, adapter: &AdapterView) -> io::Result<()> {
+    write_port(&port_directory(root, (adapter.index, &adapter.info.name)), adapter)
+}
+
+fn port_directory<'a>(root: &'a Path, (index, name): (u32, &str)) -> Directory<'a> {
+    let bus = format!("{PCI_DOMAIN}:{index:02x}");
+    let path = root.join(format!("sys/devices/pci{bus}/{bus}:00.0/infiniband/{name}/ports/1"));
+    Directory { root, path }
 }
 
 fn write_pci_function(dir: &Directory, adapter: &AdapterView) -> io::Result<()> {
-    dir.file("vendor", format!("{:#06x}", adapter.vendor_id & 0xffff))?;
-    dir.file("device", format!("{:#06x}", adapter.vendor_part_id & 0xffff))?;
-    dir.file("class", if adapter.ethernet { "0x020000" } else { "0x020700" })?;
+    dir.file("vendor", format!("{:#06x}", AdapterInfo::VENDOR_ID & 0xffff))?;
+    dir.file("device", format!("{:#06x}", AdapterInfo::PART_ID & 0xffff))?;
+    dir.file("class", if adapter.info.port.link == Link::Roce { "0x020000" } else { "0x020700" })?;
     // Some programs cap their estimate of the port's bandwidth by the slot's.
     for kind in ["current", "max"] {
         dir.file(&format!("{kind}_link_speed"), "16.0 GT/s PCIe")?;
@@ -106,7 +116,7 @@ fn write_pci_function(dir: &Directory, adapter: &AdapterView) -> io::Result<()> 
     dir.file("numa_node", -1)?;
     dir.file("local_cpus", cpu_mask(cpus))?;
     dir.file("local_cpulist", if cpus == 1 { "0".into() } else { format!("0-{}", cpus - 1) })?;
-    for interface in adapter.gids.iter().filter_map(|(.., interface)| interface.as_deref()) {
+    if let Some((interface, _)) = &adapter.info.interface {
         let interface = file_name(interface)?;
         dir.link(&format!("net/{interface}"), &format!("/sys/class/net/{interface}"))?;
     }
@@ -115,43 +125,47 @@ fn write_pci_function(dir: &Directory, adapter: &AdapterView) -> io::Result<()> 
 
 fn write_device(dir: &Directory, adapter: &AdapterView) -> io::Result<()> {
     dir.file("node_type", "1: CA")?;
-    dir.file("node_guid", colon_groups(&adapter.node_guid.to_be_bytes()))?;
-    dir.file("sys_image_guid", colon_groups(&adapter.sys_image_guid.to_be_bytes()))?;
-    dir.file("node_desc", &adapter.node_desc)?;
-    dir.file("fw_ver", &adapter.fw_ver)?;
+    dir.file("node_guid", colon_groups(&adapter.info.node_guid.to_be_bytes()))?;
+    dir.file("sys_image_guid", colon_groups(&adapter.info.system_guid.to_be_bytes()))?;
+    dir.file("node_desc", &adapter.description)?;
+    dir.file("fw_ver", AdapterInfo::FIRMWARE)?;
     dir.file("hca_type", "softib")?;
     dir.file("board_id", "softib")?;
     dir.file("hw_rev", 0)?;
-    dir.file("uevent", format!("NAME={}", adapter.name))
+    dir.file("uevent", format!("NAME={}", adapter.info.name))
 }
 
-fn write_port(dir: &Directory, adapter: &AdapterView) -> io::Result<()> {
-    let is_active = adapter.condition == Condition::Active;
-    dir.file("state", if is_active { "4: ACTIVE" } else { "1: DOWN" })?;
-    dir.file("phys_state", if is_active { "5: LinkUp" } else { "2: Polling" })?;
-    dir.file("rate", "100 Gb/sec (4X EDR)")?;
-    dir.file("link_layer", if adapter.ethernet { "Ethernet" } else { "InfiniBand" })?;
-    dir.file("lid", format!("{:#x}", adapter.lid))?;
-    dir.file("lid_mask_count", 0)?;
-    dir.file("sm_lid", format!("{:#x}", adapter.sm_lid))?;
-    dir.file("sm_sl", 0)?;
-    dir.file("cap_mask", format!("{:#010x}", adapter.cap_mask))?;
-    for (index, pkey) in adapter.pkeys.iter().enumerate() {
+fn write_port(dir: &Directory, &AdapterView { info, rate, .. }: &AdapterView) -> io::Result<()> {
+    let AdapterInfo { port, state, .. } = info;
+    dir.file("rate", rate.in_words())?;
+    dir.file("link_layer", info.link_layer())?;
+    dir.file("lid", format!("{:#x}", port.lid))?;
+    dir.file("lid_mask_count", port.lmc)?;
+    dir.file("sm_lid", format!("{:#x}", state.sm_lid))?;
+    dir.file("sm_sl", state.sm_sl)?;
+    dir.file("cap_mask", format!("{:#010x}", state.capabilities))?;
+    for (index, pkey) in port.pkeys().iter().enumerate() {
         dir.file(&format!("pkeys/{index}"), format!("{pkey:#06x}"))?;
     }
     // Where the kernel's attribute refuses to be read, ours is absent.
     fs::create_dir_all(dir.path.join("gid_attrs/ndevs"))?;
-    for (index, (gid, roce_v2, interface)) in adapter.gids.iter().enumerate() {
-        dir.file(&format!("gids/{index}"), colon_groups(gid))?;
-        if *gid != [0; 16] {
-            let kind = if *roce_v2 { "RoCE v2" } else { "IB/RoCE v1" };
+    for index in 0..Port::GID_TABLE_LENGTH {
+        dir.file(&format!("gids/{index}"), colon_groups(&port.gid(index).unwrap_or_default().0))?;
+        let interface = info.interface.as_ref().filter(|_| info.is_ip_based(index));
+        if port.gid(index).is_some() {
+            let kind = if interface.is_some() { "RoCE v2" } else { "IB/RoCE v1" };
             dir.file(&format!("gid_attrs/types/{index}"), kind)?;
         }
-        if let Some(interface) = interface {
+        if let Some((interface, _)) = interface {
             dir.file(&format!("gid_attrs/ndevs/{index}"), interface)?;
         }
     }
-    Ok(())
+    // Last, because a script that waits for a state then reads the rest.
+    dir.file(
+        "phys_state",
+        format!("{}: {}", state.physical, physical_state::name(state.physical)),
+    )?;
+    dir.file("state", format!("{}: {}", state.logical, port_state::name(state.logical)))
 }
 
 /// The names under `hw_counters` are mlx5's, where it has the counter.
@@ -160,11 +174,7 @@ pub fn write_counters(
     (index, name): (u32, &str),
     counters: &PortCounters,
 ) -> io::Result<()> {
-    let bus = format!("{PCI_DOMAIN}:{index:02x}");
-    let port = Directory {
-        root,
-        path: root.join(format!("sys/devices/pci{bus}/{bus}:00.0/infiniband/{name}/ports/1")),
-    };
+    let port = port_directory(root, (index, name));
     [
         // These two count four-byte words.
         ("counters/port_xmit_data", counters.sent_bytes / 4),
@@ -199,8 +209,13 @@ impl Directory<'_> {
     }
 
     fn file(&self, relative: &str, value: impl Display) -> io::Result<()> {
+        let text = format!("{value}\n");
+        // Far quicker than replacing it, and a subnet manager's every step gets here.
+        if fs::read(self.path.join(relative)).is_ok_and(|old| old == text.as_bytes()) {
+            return Ok(());
+        }
         self.place(relative, |draft| {
-            fs::write(draft, format!("{value}\n"))?;
+            fs::write(draft, text)?;
             fs::set_permissions(draft, Permissions::from_mode(0o444))
         })
     }
@@ -259,37 +274,38 @@ mod tests {
     use std::net::Ipv4Addr;
     use std::os::unix::fs::FileTypeExt;
 
+    use softib_adapter::control::PortState;
+    use softib_wire::Gid;
+
     use super::*;
 
-    fn adapter(name: &str, index: u32) -> AdapterView {
-        let mapped = Ipv4Addr::LOCALHOST.to_ipv6_mapped().octets();
-        AdapterView {
+    fn adapter(name: &str, lid: u16) -> AdapterInfo {
+        let ip_gid = Some(Gid::from_ipv4(Ipv4Addr::LOCALHOST));
+        AdapterInfo {
             name: name.into(),
-            index,
-            condition: Condition::Active,
             node_guid: 0x0002_c903_0000_00ab,
-            sys_image_guid: 0x0002_c903_0000_00aa,
-            node_desc: "a node".into(),
-            fw_ver: "1.2.3".into(),
-            vendor_id: 0x02c9,
-            vendor_part_id: 1,
-            lid: 26,
-            sm_lid: 0,
-            ethernet: false,
-            cap_mask: 1 << 16,
-            pkeys: vec![0xffff, 0],
-            gids: vec![
-                ([1; 16], false, None),
-                (mapped, true, Some("lo".into())),
-                ([0; 16], false, None),
-            ],
+            system_guid: 0x0002_c903_0000_00aa,
+            port: Port { lid, ip_gid, ..Port::new(Link::Any, 1) },
+            state: PortState { capabilities: 1 << 16, ..PortState::default() },
+            condition: Condition::Active,
+            interface: Some(("lo".into(), 1)),
         }
+    }
+
+    fn write(root: &Path, adapters: &[AdapterInfo]) -> io::Result<()> {
+        let view = |(index, info)| AdapterView {
+            index,
+            info,
+            description: "a node".into(),
+            rate: Rate::default(),
+        };
+        write_tree(root, &(0..).zip(adapters).map(view).collect::<Vec<_>>())
     }
 
     #[test]
     fn attributes_have_the_kernels_formats() {
         let root = tempfile::tempdir().unwrap();
-        write_tree(root.path(), &[adapter("mthca0", 0)]).unwrap();
+        write(root.path(), &[adapter("mthca0", 26)]).unwrap();
         let device = root.path().join("sys/class/infiniband/mthca0");
         for (file, value) in [
             ("node_guid", "0002:c903:0000:00ab"),
@@ -301,7 +317,9 @@ mod tests {
             ("ports/1/gid_attrs/types/0", "IB/RoCE v1"),
             ("ports/1/gid_attrs/types/1", "RoCE v2"),
             ("ports/1/gid_attrs/ndevs/1", "lo"),
-            ("device/vendor", "0x02c9"),
+            ("ports/1/rate", "100 Gb/sec (4X EDR)"),
+            ("device/vendor", "0x51b0"),
+            ("subsystem/../infiniband_mad/issm0/port", "1"),
             ("../../numa_node", "-1"),
             ("subsystem/../infiniband_verbs/uverbs0/ibdev", "mthca0"),
             ("subsystem/../pci_bus/5f1b:00/../../5f1b:00:00.0/class", "0x020700"),
@@ -321,9 +339,8 @@ mod tests {
     #[test]
     fn a_second_call_adds_and_updates() {
         let root = tempfile::tempdir().unwrap();
-        write_tree(root.path(), &[adapter("a", 0)]).unwrap();
-        write_tree(root.path(), &[AdapterView { lid: 3, ..adapter("a", 0) }, adapter("b", 1)])
-            .unwrap();
+        write(root.path(), &[adapter("a", 0)]).unwrap();
+        write(root.path(), &[adapter("a", 3), adapter("b", 1)]).unwrap();
         let class = root.path().join("sys/class/infiniband");
         assert_eq!(fs::read_dir(&class).unwrap().count(), 2);
         assert_eq!(fs::read_to_string(class.join("a/ports/1/lid")).unwrap(), "0x3\n");
@@ -333,7 +350,7 @@ mod tests {
     fn a_name_must_be_one_path_component() {
         let root = tempfile::tempdir().unwrap();
         for name in ["", "..", "a/b"] {
-            let error = write_tree(root.path(), &[adapter(name, 0)]).unwrap_err();
+            let error = write(root.path(), &[adapter(name, 0)]).unwrap_err();
             assert_eq!(error.kind(), io::ErrorKind::InvalidInput);
         }
     }

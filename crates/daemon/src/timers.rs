@@ -21,6 +21,10 @@ pub enum Timer {
     Backlog,
     /// Retry MADs and end timewaits on this adapter.
     Manager(usize),
+    /// Let the data path follow a batch of changes to the forwarding tables.
+    Routes,
+    /// Repeat the traps that have not been repressed.
+    Traps,
     /// Carry the packets that are due.
     Packets,
     /// Let the QPs go on that wait for their share of the way to this host.

@@ -136,7 +136,7 @@ impl Attachment {
                 )?);
             }
             let (node, device) =
-                (self.settings.seat.node.clone(), self.settings.devices[0].clone());
+                (self.settings.seat.node.clone(), self.settings.devices.first().cloned());
             let call = Call::Sdp(SdpCall { region: self.region.nonce(), node, device, request });
             control.as_mut().ok_or_else(gone)?.0.call(&call)
         };

@@ -18,6 +18,7 @@ mod paths;
 mod rdmacm;
 mod scrutiny;
 mod stateless;
+mod umad;
 mod unsupported;
 mod verbs;
 

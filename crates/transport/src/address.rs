@@ -83,6 +83,10 @@ pub struct Port {
     pub guid: u64,
     /// 0 on RoCE.
     pub lid: u16,
+    /// It also has the LIDs that differ from its own in this many low bits.
+    pub lmc: u8,
+    pub subnet_prefix: u64,
+    pub pkeys: [u16; Self::PKEY_TABLE_LENGTH],
     /// GID 1, which a plain InfiniBand port lacks.
     pub ip_gid: Option<Gid>,
     pub mtu: Mtu,
@@ -93,17 +97,36 @@ pub struct Port {
 impl Port {
     pub const NUMBER: u8 = 1;
     pub const GID_TABLE_LENGTH: u32 = 8;
+    pub const PKEY_TABLE_LENGTH: usize = 8;
+
+    /// As it is before a subnet manager has set anything.
+    pub fn new(link: Link, guid: u64) -> Self {
+        Self {
+            link,
+            guid,
+            lid: 0,
+            lmc: 0,
+            subnet_prefix: 0xfe80 << 48,
+            pkeys: [DEFAULT_PKEY, 0, 0, 0, 0, 0, 0, 0],
+            ip_gid: None,
+            mtu: crate::limits::PORT_MTU,
+            is_networked: false,
+        }
+    }
 
     /// All that is known of another host's.
     pub fn remote(gid: Gid) -> Self {
-        let mtu = crate::limits::PORT_MTU;
-        Self { link: Link::Roce, guid: 0, lid: 0, ip_gid: Some(gid), mtu, is_networked: true }
+        Self { ip_gid: Some(gid), is_networked: true, ..Self::new(Link::Roce, 0) }
+    }
+
+    pub fn default_gid(&self) -> Gid {
+        Gid::in_subnet(self.subnet_prefix, self.guid)
     }
 
     /// `None` for an empty entry, and beyond the table.
     pub fn gid(&self, index: u32) -> Option<Gid> {
         match index {
-            0 => Some(Gid::link_local(self.guid)),
+            0 => Some(self.default_gid()),
             1 => self.ip_gid,
             _ => None,
         }
@@ -113,9 +136,8 @@ impl Port {
         (0..Self::GID_TABLE_LENGTH).find(|index| self.gid(*index) == Some(gid))
     }
 
-    pub fn pkeys(&self) -> &'static [u16] {
-        static TABLE: [u16; 8] = [DEFAULT_PKEY, 0, 0, 0, 0, 0, 0, 0];
-        if self.link == Link::Roce { &TABLE[..1] } else { &TABLE }
+    pub fn pkeys(&self) -> &[u16] {
+        if self.link == Link::Roce { &self.pkeys[..1] } else { &self.pkeys }
     }
 
     /// The invalid P_Key, 0, for an empty entry.
@@ -140,7 +162,8 @@ impl Port {
 
     /// Whether a packet sent to `address` arrives here.
     pub fn answers_to(&self, address: &AddressVector) -> bool {
-        let by_lid = address.dlid == self.lid;
+        let by_lid =
+            address.dlid.checked_shr(self.lmc.into()) == self.lid.checked_shr(self.lmc.into());
         let by_gid = address.global.map(|route| self.gid_index(route.dgid).is_some());
         match (self.link, by_gid) {
             (Link::Roce, _) => by_gid == Some(true),

@@ -98,8 +98,13 @@ pub enum AsyncEvent {
     DeviceFatal = 8,
     PortActive = 9,
     PortError = 10,
+    LidChange = 11,
+    PkeyChange = 12,
+    SmChange = 13,
     SrqLimitReached = 15,
     LastWqeReached = 16,
+    ClientReregister = 17,
+    GidChange = 18,
 }
 
 /// The kind of object that an event is about.
@@ -125,6 +130,11 @@ impl AsyncEvent {
             Self::PortError,
             Self::SrqLimitReached,
             Self::LastWqeReached,
+            Self::LidChange,
+            Self::PkeyChange,
+            Self::SmChange,
+            Self::ClientReregister,
+            Self::GidChange,
         ];
         all.into_iter().find(|event| *event as u32 == code)
     }
@@ -143,12 +153,24 @@ impl AsyncEvent {
             Self::PortError => "PORT_ERR",
             Self::SrqLimitReached => "SRQ_LIMIT_REACHED",
             Self::LastWqeReached => "QP_LAST_WQE_REACHED",
+            Self::LidChange => "LID_CHANGE",
+            Self::PkeyChange => "PKEY_CHANGE",
+            Self::SmChange => "SM_CHANGE",
+            Self::ClientReregister => "CLIENT_REREGISTER",
+            Self::GidChange => "GID_CHANGE",
         }
     }
 
     pub fn subject(self) -> Subject {
         match self {
-            Self::DeviceFatal | Self::PortActive | Self::PortError => Subject::Device,
+            Self::DeviceFatal
+            | Self::PortActive
+            | Self::PortError
+            | Self::LidChange
+            | Self::PkeyChange
+            | Self::SmChange
+            | Self::ClientReregister
+            | Self::GidChange => Subject::Device,
             Self::CqError => Subject::Cq,
             Self::SrqLimitReached => Subject::Srq,
             _ => Subject::Qp,

@@ -187,7 +187,7 @@ impl QueuePair {
 }
 
 /// Both keys must name one valid partition, and at least one of them be a full member's.
-fn same_partition(first: u16, second: u16) -> bool {
+pub fn same_partition(first: u16, second: u16) -> bool {
     const FULL_MEMBER: u16 = 0x8000;
     let partition = first & !FULL_MEMBER;
     partition != 0 && partition == second & !FULL_MEMBER && (first | second) & FULL_MEMBER != 0

@@ -12,7 +12,11 @@ pub struct Gid(pub [u8; 16]);
 impl Gid {
     /// The GID that a port has in the default subnet, `fe80::/64`.
     pub fn link_local(guid: u64) -> Self {
-        Self((0xfe80 << 112 | u128::from(guid)).to_be_bytes())
+        Self::in_subnet(0xfe80 << 48, guid)
+    }
+
+    pub fn in_subnet(prefix: u64, guid: u64) -> Self {
+        Self((u128::from(prefix) << 64 | u128::from(guid)).to_be_bytes())
     }
 
     pub fn from_ipv4(address: Ipv4Addr) -> Self {

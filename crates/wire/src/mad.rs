@@ -40,13 +40,17 @@ pub mod method {
     pub const SEND: u8 = 0x03;
     pub const TRAP: u8 = 0x05;
     pub const TRAP_REPRESS: u8 = 0x07;
+    pub const GET_TABLE: u8 = 0x12;
+    pub const DELETE: u8 = 0x15;
     /// Answers both Get and Set.
     pub const GET_RESPONSE: u8 = 0x81;
     pub const RESPONSE_BIT: u8 = 0x80;
 }
 
 pub mod status {
+    pub const BAD_VERSION: u16 = 0x04;
     pub const UNSUPPORTED_ATTRIBUTE: u16 = 0x0c;
+    pub const INVALID_VALUE: u16 = 0x1c;
     /// In a directed-route MAD: it is on its way back.
     pub const RETURNING: u16 = 0x8000;
 }
@@ -80,7 +84,29 @@ layout! {
     }
 }
 
+layout! {
+    /// Without the fields for redirection and traps.
+    struct ClassPortInfo [72] {
+        base_version: u8 = [0],
+        class_version: u8 = [1],
+        capabilities: u16 = [2],
+        response_time: u8 = [7, 3, 5],
+    }
+}
+
+impl ClassPortInfo {
+    pub const ATTRIBUTE: u16 = 0x01;
+}
+
 impl Header {
+    /// The header of the response.
+    #[must_use]
+    pub fn answered(self, status: u16) -> Self {
+        let method = if self.method == method::SET { method::GET } else { self.method };
+        let direction = if self.class == class::SUBNET_DIRECTED { status::RETURNING } else { 0 };
+        Self { method: method | method::RESPONSE_BIT, status: status | direction, ..self }
+    }
+
     pub fn is_response(&self) -> bool {
         self.method & method::RESPONSE_BIT != 0 || self.method == method::TRAP_REPRESS
     }

@@ -5,20 +5,20 @@ use std::io;
 use serde::{Deserialize, Serialize};
 use softib_checker::Journals;
 use softib_transport::{
-    Access, AsyncEvent, Link, Modification, ModifyError, Port, QpAttributes, QpType, Status,
-    WindowType,
+    Access, AsyncEvent, Modification, ModifyError, QpAttributes, QpType, Status, WindowType,
 };
 use softib_wire::Gid;
 
 use super::{
-    Faults, IdHandle, IdRequest, IdRoute, NewId, Occasion, Provocation, SdpCall, SdpFile, SdpQuery,
-    Seat, Wiring,
+    AdapterInfo, AgentRequest, Faults, IdHandle, IdRequest, IdRoute, NewId, Occasion, Provocation,
+    SdpCall, SdpFile, SdpQuery, Seat, SubnetPlan, Wiring,
 };
 use crate::fabric::{Capacities, MemberId, ReceivePlace};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub seat: Seat,
+    /// If there are none, the node's usual ones.
     pub devices: Vec<String>,
     pub runs: Vec<u64>,
     pub journals: Journals,
@@ -27,35 +27,6 @@ pub struct Hello {
     pub program: String,
     pub cookie_address: u64,
     pub cookie: u64,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct AdapterInfo {
-    pub name: String,
-    pub port: Port,
-    /// The network interface that the IP-based GID comes from: its name and index.
-    pub interface: Option<(String, u32)>,
-}
-
-impl AdapterInfo {
-    /// A locally administered OUI: no vendor has it, so no client takes a vendor's code path.
-    pub const VENDOR_ID: u32 = 0x02_51b0;
-    pub const PART_ID: u32 = 1;
-    pub const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
-
-    pub fn sm_lid(&self) -> u16 {
-        if self.port.link == Link::Roce { 0 } else { 1 }
-    }
-
-    /// Whether a GID is of RoCEv2's type, and so belongs to the network interface.
-    pub fn is_ip_based(&self, gid_index: u32) -> bool {
-        self.port.gid(gid_index).is_some() && (self.port.link == Link::Roce || gid_index > 0)
-    }
-
-    /// PortInfo's capability mask: a system image GUID, extended speeds, perhaps IP-based GIDs.
-    pub fn capability_mask(&self) -> u32 {
-        1 << 11 | 1 << 14 | u32::from(self.port.link == Link::Roce) << 26
-    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -106,7 +77,9 @@ pub enum Call {
     /// Answered with a descriptor that holds a [`FabricStatus`](super::FabricStatus).
     Status,
     /// Keeps the daemon running until [`Call::Down`].
-    Up(Wiring),
+    Up(Wiring, SubnetPlan),
+    /// Answered with a descriptor that holds the subnet as a Graphviz graph.
+    Draw,
     Down,
     /// Prepares the fabric for a program that is about to join there, or says why it could not.
     Check(Seat),
@@ -147,8 +120,8 @@ pub enum Call {
     Consult(Occasion),
     /// Answered with the process's faults that have not fired.
     Unfired,
-    /// Answered with the condition of each of the member's adapters.
-    Conditions,
+    /// Answered with the member's adapters as they are now.
+    Adapters,
     /// Brings the counters in the member's view of /sys up to date.
     WriteCounters,
     /// Answered with that member's /proc/self/mem.
@@ -238,6 +211,22 @@ pub enum Call {
         gid: Gid,
         lid: u16,
     },
+    /// Answered with a socket for [`MadLabel`](super::MadLabel)s. Closing that closes the port.
+    OpenMadPort {
+        adapter: u32,
+    },
+    RegisterAgent {
+        port: u32,
+        request: AgentRequest,
+    },
+    UnregisterAgent {
+        port: u32,
+        agent: u32,
+    },
+    /// Answered with a descriptor. Until it is closed, the port says that it has a subnet manager.
+    ClaimSm {
+        adapter: u32,
+    },
     /// Answered with the descriptor for rdma_cm events.
     CreateEventChannel,
     DestroyEventChannel {
@@ -272,16 +261,20 @@ pub enum Reply {
         delay: std::time::Duration,
     },
     Texts(Vec<String>),
-    Conditions(Vec<Condition>),
+    Adapters(Vec<AdapterInfo>),
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Condition {
-    #[default]
-    Active,
-    /// Its port has no link.
-    Down,
-    Removed,
+impl Call {
+    /// The node that it is made from, if it names one.
+    pub fn node_mut(&mut self) -> Option<&mut String> {
+        match self {
+            Self::Check(seat) | Self::Join(Hello { seat, .. }) | Self::AttachSdp { seat, .. } => {
+                Some(&mut seat.node)
+            }
+            Self::Sdp(call) => Some(&mut call.node),
+            _ => None,
+        }
+    }
 }
 
 /// Why a call changed nothing.

@@ -6,12 +6,14 @@ mod errno;
 mod faults;
 mod limits;
 mod location;
+mod mads;
 mod messages;
 mod provocation;
 mod sdp;
 mod settings;
 mod socket;
 mod status;
+mod subnet;
 mod trace;
 
 pub use cm::{
@@ -22,21 +24,23 @@ pub use errno::errno_name;
 pub use faults::{FaultSpec, Faults, Rate, parse_time};
 pub use limits::{Limit, Limits};
 pub use location::Location;
+pub use mads::{MadLabel, in_file};
 pub use messages::{
-    AdapterInfo, Call, Condition, CqRequest, Failure, Hello, Move, QpRequest, Registration, Reply,
-    Welcome, decode_async_event, encode_async_event,
+    Call, CqRequest, Failure, Hello, Move, QpRequest, Registration, Reply, Welcome,
+    decode_async_event, encode_async_event,
 };
 pub use provocation::{Harm, Occasion, Provocation, QpChoice, Target, Trigger};
 pub use sdp::{
     RELAY_SUBCOMMAND, SdpCall, SdpFile, SdpQuery, SdpRequest, SdpSettings, sdp_report_path,
 };
 pub use settings::{
-    EXECUTABLE_MARK, EXECUTABLE_ROOM, Seat, Settings, Wiring, check_name, parse_address,
-    parse_capture, parse_devices, parse_switch, variables,
+    DEVICES_PER_NODE, EXECUTABLE_MARK, EXECUTABLE_ROOM, Seat, Settings, Wiring, check_name,
+    parse_address, parse_capture, parse_devices, parse_switch, variables,
 };
 pub use socket::{Message, greeting, receive, send};
 pub use status::{
     AdapterStatus, ConnectionStatus, ErrorStatus, FabricStatus, FaultStatus, IdStatus,
-    PacketCounters, PortCounters, ProcessStatus, QpStatus, SocketStatus,
+    PacketCounters, PortCounters, ProcessStatus, QpStatus, SocketStatus, SubnetStatus,
 };
+pub use subnet::{AdapterInfo, AgentRequest, Condition, PortState, SubnetManager, SubnetPlan};
 pub use trace::{TraceEvent, TraceLog};

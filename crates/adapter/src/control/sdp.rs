@@ -50,7 +50,7 @@ pub struct SdpCall {
     /// The nonce of the memory that the caller has.
     pub region: u64,
     pub node: String,
-    pub device: String,
+    pub device: Option<String>,
     pub request: SdpRequest,
 }
 

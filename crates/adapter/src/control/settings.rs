@@ -54,7 +54,7 @@ fn installer() -> PathBuf {
     }
 }
 
-const DEVICES_PER_NODE: usize = 32;
+pub const DEVICES_PER_NODE: usize = 32;
 /// What fits in `ibv_device.name`.
 const LONGEST_NAME: usize = 63;
 
@@ -86,6 +86,7 @@ impl Seat {
 pub struct Settings {
     pub location: Location,
     pub seat: Seat,
+    /// If there are none, the node's usual ones.
     pub devices: Vec<String>,
     pub quiet: bool,
     pub executable: PathBuf,
@@ -132,7 +133,7 @@ impl Settings {
                     faults: faults.packets,
                 },
             ),
-            devices: parse(variables::DEVICE, Self::DEFAULT_DEVICE, parse_devices)?,
+            devices: optional(variables::DEVICE, parse_devices)?.unwrap_or_default(),
             quiet: parse(variables::QUIET, "0", parse_switch)?,
             executable: env::var_os(variables::EXECUTABLE).map_or_else(installer, PathBuf::from),
             runs: parse(variables::RUNS, "", runs)?,

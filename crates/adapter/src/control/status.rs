@@ -11,6 +11,8 @@ pub struct FabricStatus {
     pub link: Link,
     /// Started by `softib up`, so it stays until `softib down`.
     pub kept_up: bool,
+    /// A RoCE fabric has none.
+    pub subnet: Option<SubnetStatus>,
     pub capture: Option<String>,
     /// Why the capture ends early.
     pub capture_error: Option<String>,
@@ -35,6 +37,18 @@ pub struct FabricStatus {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SubnetStatus {
+    /// What `--topology` said.
+    pub topology: Option<String>,
+    /// Which is in charge now: `builtin` or `external`.
+    pub sm: String,
+    pub adapters: u32,
+    pub switches: u32,
+    pub links: u32,
+    pub active_links: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AdapterStatus {
     pub node: String,
     pub device: String,
@@ -47,7 +61,7 @@ pub struct AdapterStatus {
     pub networked: bool,
     pub mtu: u32,
     pub mads: Counters,
-    /// `active`, `down` or `removed`.
+    /// `active`, `armed`, `init`, `down` or `removed`.
     pub state: String,
     pub counters: PortCounters,
 }

@@ -66,7 +66,7 @@ pub stalls: Stalls,
     }
 
     pub struct QpRecord {
-        pub config: Line<Published<23>>,
+        pub config: Line<Published<31>>,
         pub requester: Line<Requester>,
         /// Written by the peer's executor.
         pub served: Line<Traffic>,
@@ -154,7 +154,7 @@ impl Requester {
 impl Fabric {
     /// `None` while the daemon is writing the record; no configuration if there is no such QP.
     pub fn qp_config(&self, number: u32) -> Option<(Option<QpConfig>, Version<'static>)> {
-        let (config, version) = super::read::<QpConfig, 23>(&self.qp(number).config)?;
+        let (config, version) = super::read::<QpConfig, 31>(&self.qp(number).config)?;
         Some((config.filter(|config| config.qp.number == number), version))
     }
 }
@@ -179,8 +179,13 @@ mod tests {
             sq_psn: Psn::new(u32::MAX),
             ..QpAttributes::default()
         };
-        let port =
-            Port { link: Link::Any, guid: u64::MAX, lid: u16::MAX, ..Port::remote(Gid::default()) };
+        let port = Port {
+            link: Link::Any,
+            guid: u64::MAX,
+            lid: u16::MAX,
+            pkeys: [u16::MAX; 8],
+            ..Port::remote(Gid::default())
+        };
         let large = u32::MAX;
         let config = QpConfig {
             qp: QueuePair {
@@ -208,9 +213,9 @@ mod tests {
             awaits_first_packet: true,
             by_packets: true,
         };
-        let record = Published::<23>::default();
+        let record = Published::<31>::default();
         crate::fabric::publish(&record, Some(&config));
-        let (copy, _) = crate::fabric::read::<QpConfig, 23>(&record).unwrap();
+        let (copy, _) = crate::fabric::read::<QpConfig, 31>(&record).unwrap();
         assert_eq!(copy.unwrap().qp, config.qp);
     }
 }

@@ -3,11 +3,11 @@
 use anyhow::Result;
 use serde::Serialize;
 use softib_adapter::control::{
-    AdapterStatus, Connection, ConnectionStatus, FabricStatus, FaultStatus, IdStatus,
-    ProcessStatus, QpStatus, SocketStatus,
+    AdapterStatus, Call, Connection, ConnectionStatus, FabricStatus, FaultStatus, IdStatus,
+    ProcessStatus, QpStatus, SocketStatus, SubnetStatus,
 };
 
-use super::observe::{json_text, printable};
+use super::observe::{connect, json_text, printable};
 use crate::options::FabricOption;
 use crate::output;
 
@@ -22,6 +22,10 @@ pub struct Args {
     /// Print everything as one JSON object
     #[arg(long)]
     json: bool,
+
+    /// Print the subnet as a graph, for Graphviz's dot
+    #[arg(long, conflicts_with = "json")]
+    dot: bool,
 }
 
 #[derive(Serialize)]
@@ -34,6 +38,9 @@ struct Report {
 
 pub fn main(args: Args) -> Result<()> {
     let location = args.fabric.resolve()?;
+    if args.dot {
+        return output::print(connect(&location)?.fetch(&Call::Draw)?);
+    }
     let status = Connection::open(&location)?.map(|mut daemon| daemon.status()).transpose()?;
     let fabric = location.to_string();
     match status {
@@ -55,6 +62,7 @@ fn describe(fabric: &str, mut status: FabricStatus) -> String {
     [
         format!("Fabric {fabric} runs until {until}.\n"),
         format!("Link {link}, daemon pid {daemon_pid}, {reserved} MiB reserved.\n"),
+        status.subnet.iter().map(describe_subnet).collect(),
         packet_link(&status),
         status.adapters.iter().filter_map(outage).collect(),
         table("faults", "FAULT\tFROM\tFIRED", status.provoked.iter().map(fault_row)),
@@ -67,6 +75,15 @@ fn describe(fabric: &str, mut status: FabricStatus) -> String {
         table("errors", "QP\tERROR", errors),
     ]
     .concat()
+}
+
+pub fn describe_subnet(subnet: &SubnetStatus) -> String {
+    let SubnetStatus { sm, adapters, switches, links, active_links, .. } = subnet;
+    let name =
+        subnet.topology.as_ref().map(|name| format!(" {}", printable(name))).unwrap_or_default();
+    format!(
+        "Subnet{name}: adapters {adapters}, switches {switches}, links active {active_links} of {links}, manager {sm}.\n"
+    )
 }
 
 /// Nothing if it is not in use.
@@ -105,7 +122,8 @@ fn table(what: &str, heading: &str, mut rows: impl Iterator<Item = String>) -> S
 
 fn outage(AdapterStatus { node, device, state, .. }: &AdapterStatus) -> Option<String> {
     let port = printable(&format!("{node}/{device}"));
-    (state != "active").then(|| format!("Port {port} is {state}.\n"))
+    (state != "active")
+        .then(|| format!("Port {port} is {}.\n", if state == "init" { "in INIT" } else { state }))
 }
 
 fn fault_row(FaultStatus { spec, pid, fired }: &FaultStatus) -> String {

@@ -162,7 +162,7 @@ fn top_fits_a_small_terminal() {
     let program = failed_send(&fabric);
     assert_fails(fabric.start("top"), 2, "needs a terminal");
     // In the foreground, the terminal's server ends with the test.
-    let mut terminal = fabric.shell("exec tmux -u -S terminal -D");
+    let mut terminal = fabric.shell("SHELL=/bin/sh exec tmux -u -S terminal -D");
     wait_until("the terminal", || fabric.home().join("terminal").exists());
     let tmux = |words: &str| fabric.script(&format!("tmux -u -S terminal {words}"));
     tmux("new-session -d -x 80 -y 24 \"$HOME/softib top; echo ended $?; cat\"");

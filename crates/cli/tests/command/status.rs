@@ -67,7 +67,7 @@ fn status_shows_a_failed_qp_and_its_process() {
     let status = fabric.status();
     assert_fields(
         &status,
-        "fabric running daemon_pid link kept_up reserved_bytes adapters processes qps \
+        "fabric running daemon_pid link kept_up subnet reserved_bytes adapters processes qps \
          listeners connections cm_ids communication_ids sdp_sockets capture capture_error faults \
          packets provoked errors",
     );

@@ -48,7 +48,7 @@ fn a_live_fault_counts_from_then_and_strikes_only_its_target() {
     b.expect("try mrs 3");
     a.expect("try mrs 1; try mrs 1 -> ENOMEM; try mrs 1");
 
-    for target in ["--node b", "--device mlx5_0", "--program ./client --node b"] {
+    for target in ["--node b", "--device mlx5_0", "--program ./steered --node b"] {
         bench.fault(&format!("--clear fail=ibv_reg_mr@1+:EIO {target}"));
         a.expect("try mrs 1");
         b.expect("try mrs 1 -> EIO");
@@ -124,7 +124,7 @@ fn a_fault_that_never_fired_is_reported_however_the_program_ends() {
 fn under_env_the_program_reports_what_never_fired() {
     let bench = Bench::direct();
     let exports = bench.fabric.ok(&format!("env {TWO_FAULTS}"));
-    let script = format!("{exports}exec ./client");
+    let script = format!("{exports}exec ./steered");
     let mut client = bench.spawn(bench.fabric.command("sh").args(["-c", &script]));
     client.expect("open 0; try mrs 1 -> ENOMEM");
     assert_one_never_fired(&client.exit().stderr);

@@ -2,7 +2,6 @@
 #include <assert.h>
 #include <infiniband/efadv.h>
 #include <infiniband/mlx5dv.h>
-#include <infiniband/umad.h>
 #include <infiniband/verbs.h>
 #include <rdma/rsocket.h>
 #include <stdio.h>
@@ -20,9 +19,6 @@ int main(void)
     REFUSED(ibv_query_ece(NULL, NULL) == EOPNOTSUPP);
     REFUSED(rsocket(AF_INET, SOCK_STREAM, 0) == -1);
     REFUSED(rsend(-1, "", 0, 0) == (ssize_t)-1);
-    REFUSED(umad_get_cas_names(NULL, 0) == -1);
-    REFUSED(umad_open_port(NULL, 0) == -EOPNOTSUPP);
-    REFUSED(umad_register2(0, NULL, NULL) == EOPNOTSUPP);
     REFUSED(!mlx5dv_is_supported(NULL));
     REFUSED(mlx5dv_open_device(NULL, NULL) == NULL);
     REFUSED(mlx5dv_query_device(NULL, NULL) == EOPNOTSUPP);

@@ -15,6 +15,7 @@
 
 mod port;
 mod process;
+pub mod steered;
 
 use std::cell::RefCell;
 use std::ffi::OsStr;

@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 
 use softib_adapter::control::{Failure, IdHandle, IdOption, Notice, NoticeKind, Place};
 use softib_management::{BindError, Binding};
-use softib_transport::{Port, QpType, limits};
+use softib_transport::{Port, QpType, limits, same_partition};
 use softib_wire::cm::Path;
 use softib_wire::{Endpoint, Gid, Host, Mtu, PortSpace, ROCE_PORT};
 
@@ -215,7 +215,7 @@ impl Registry {
     fn source_for(&self, id: &Id, own: usize, destination: Place) -> Host {
         let (host, port) = (destination.endpoint.host, self.subnet.port(own));
         let Host::Ip(address) = host.canonical() else {
-            return Host::Gid(Gid::link_local(port.guid));
+            return Host::Gid(port.default_gid());
         };
         let own_address = self.subnet.address_of(self.node_of(id));
         let interface = port.ip_gid.and_then(Gid::to_ipv4).unwrap_or(Ipv4Addr::LOCALHOST);
@@ -268,8 +268,14 @@ impl Registry {
             return Ok(());
         };
         let far_end = if let Target::Adapter(target) = target { target } else { adapter };
-        if let Some(why) =
-            self.blockage(adapter, far_end).or_else(|| self.blockage(far_end, adapter))
+        let [ours, theirs] = [adapter, far_end].map(|end| self.subnet.port(end).pkey(0));
+        let foreign = || {
+            (adapter != far_end && !same_partition(ours, theirs)).then(|| format!("the ports' first P_Keys, {ours:#06x} and {theirs:#06x}, do not admit each other"))
+        };
+        if let Some(why) = self
+            .blockage(adapter, far_end)
+            .or_else(|| self.blockage(far_end, adapter))
+            .or_else(foreign)
         {
             let (cause, failed) = (
                 format!("cannot resolve {host}: {why}"),

@@ -131,7 +131,7 @@ pub fn path_between(own: &Port, peer: &Port, traffic_class: u8) -> Path {
         {
             [ours, theirs]
         }
-        _ => [own, peer].map(|port| Gid::link_local(port.guid)),
+        _ => [own, peer].map(Port::default_gid),
     };
     let roce = own.link == Link::Roce;
     let [local_lid, remote_lid] = if roce { [PERMISSIVE_LID; 2] } else { [own.lid, peer.lid] };

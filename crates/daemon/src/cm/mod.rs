@@ -41,7 +41,6 @@ pub struct Cm {
     channels: BTreeMap<u32, EventChannel>,
     /// An epoll descriptor that is readable when a channel's full FIFO has room again.
     pub drained: OwnedFd,
-    groups: multicast::Groups,
     early: early::Early,
     last_channel: u32,
     last_request: u32,
@@ -57,7 +56,6 @@ impl Cm {
             ephemeral: Ephemeral::default(),
             channels: BTreeMap::new(),
             drained: epoll::create(epoll::CreateFlags::CLOEXEC)?,
-            groups: multicast::Groups::default(),
             early: early::Early::default(),
             last_channel: 0,
             last_request: 0,
@@ -185,7 +183,7 @@ impl Registry {
         self.unbind(handle);
         let Some(id) = self.cm.remove(handle) else { return };
         self.note_vacated(&id);
-        id.memberships.iter().for_each(|(_, group)| self.cm.groups.leave(*group));
+        id.memberships.iter().for_each(|membership| self.end_membership(handle, *membership));
         if let Some((adapter, comm)) = id.connection() {
             self.cm.connections.remove(&(adapter, comm));
             let now = self.managers.now();
@@ -257,7 +255,7 @@ impl Registry {
             IdRequest::NotifyEstablished => self.notify_established(handle)?,
             IdRequest::Disconnect { qp } => self.disconnect(handle, qp)?,
             IdRequest::Join { membership, group } => self.join_group(handle, membership, group)?,
-            IdRequest::Leave { membership } => self.cm.leave_group(handle, membership),
+            IdRequest::Leave { membership } => self.leave_group(handle, membership),
             IdRequest::Migrate { channel } => {
                 self.cm.check_channel(member, channel)?;
                 self.cm.migrate(handle, channel);

@@ -128,7 +128,7 @@ impl Registry {
             }
             Chore::Perform => {
                 self.qps[qpn].progress.oldest.copies =
-                    Some(self.multicast_receivers(&request.datagram_address()))
+                    Some(self.multicast_receivers(&qp.port, &request.datagram_address()))
             }
             Chore::Packets if qp.qp_type != QpType::Ud => {
                 return if self.send_packets(qpn) { Next::Hold } else { Next::Continue };

@@ -130,7 +130,7 @@ impl Registry {
                 return count(&mut self.link.counters, verdict);
             }
             (Service::Ud, MULTICAST_QPN) if envelope.is_local => {
-                self.multicast_receivers(&envelope.destination)
+                self.multicast_receivers(&envelope.source, &envelope.destination)
             }
             (_, qpn) => return self.deliver(qpn, (envelope, grh), packet),
         };

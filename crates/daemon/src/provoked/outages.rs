@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use softib_adapter::control::Condition;
 use softib_adapter::fabric::MemberId;
-use softib_transport::{AsyncEvent, Port};
+use softib_transport::Port;
 use softib_wire::Gid;
 
 use crate::registry::Registry;
@@ -58,26 +58,27 @@ impl Registry {
         })
     }
 
+    pub fn has_outage_between(&self, ends: [usize; 2]) -> bool {
+        self.outage_between(ends).is_some()
+    }
+
     /// Why packets do not get from one adapter to another, if they do not.
     pub fn blockage(&self, from: usize, to: usize) -> Option<String> {
-        self.outage_between([from, to]).map(|outage| format!("the fault {} has fired", outage.spec))
+        let outage = self.outage_between([from, to]);
+        outage
+            .map(|outage| format!("the fault {} has fired", outage.spec))
+            .or_else(|| self.subnet.obstacle(from, to))
     }
 
     pub fn is_cut_off(&self, source: &Port, to: usize) -> bool {
-        !self.provoked.outages.is_empty()
-            && self
-                .subnet
-                .find(|port| port.guid == source.guid)
-                .is_some_and(|from| self.fabric.is_cut(from as u16, to as u16))
+        let from = self.subnet.find(|port| port.guid == source.guid);
+        from.is_some_and(|from| self.fabric.is_cut(from as u16, to as u16))
     }
 
     /// Makes ports, routes and the packet link follow the outages.
     pub(super) fn apply_outages(&mut self) {
         let count = self.subnet.adapters.len();
-        for (from, to) in (0..count).flat_map(|from| (0..count).map(move |to| (from, to))) {
-            self.fabric.set_cut(from as u16, to as u16, self.outage_between([from, to]).is_some());
-        }
-        self.qps.values().for_each(|qp| self.publish_qp(qp.config.qp.number));
+        self.account_traffic();
         self.link.barred.clear();
         for adapter in 0..count {
             let (mut condition, mut barred) = (Condition::Active, Vec::new());
@@ -105,27 +106,19 @@ impl Registry {
             self.link.barred.extend(barred.into_iter().filter_map(|host| Some((own?, host))));
             self.set_condition(adapter, condition);
         }
+        self.follow_ports();
+        self.follow_all_routes();
+        self.send_traps(false);
     }
 
     fn set_condition(&mut self, adapter: usize, condition: Condition) {
         let known = &mut self.subnet.adapters[adapter];
-        let old = std::mem::replace(&mut known.condition, condition);
-        if old == condition {
-            return;
+        let (old, end) = (std::mem::replace(&mut known.info.condition, condition), known.end);
+        if let Some(end) = end {
+            self.subnet.topology.network.set_unplugged(end, condition != Condition::Active);
         }
-        known.counters.link_downed += u64::from(old == Condition::Active);
-        // The files first: a program that gets the event may look there.
-        self.subnet.rewrite_views(&self.home, adapter);
-        let event = if condition == Condition::Active {
-            AsyncEvent::PortActive
-        } else {
-            AsyncEvent::PortError
-        };
-        for context in self
-            .contexts
-            .handles_where(|context| context.adapter == adapter && context.failure.is_none())
-        {
-            self.raise(context, event, Port::NUMBER.into());
+        if (old == Condition::Removed) != (condition == Condition::Removed) {
+            self.subnet.rewrite_views(&self.home, adapter, false);
         }
     }
 }

@@ -19,18 +19,24 @@ pub struct Context {
 }
 
 impl Registry {
+    /// The adapter behind a member's device.
+    pub fn present_adapter(&self, member: MemberId, device: u32) -> Result<usize, Failure> {
+        let adapter =
+            *self.members[&member].adapters.get(device as usize).ok_or(rustix::io::Errno::NODEV)?;
+        match self.subnet.adapters[adapter].info.condition {
+            Condition::Removed => {
+                Err(Failure::new(libc::ENODEV, "the device has been removed by a fault"))
+            }
+            _ => Ok(adapter),
+        }
+    }
+
     pub(super) fn open_device(
         &mut self,
         member: MemberId,
         adapter: u32,
     ) -> Result<Answer, Failure> {
-        let adapter = *self.members[&member]
-            .adapters
-            .get(adapter as usize)
-            .ok_or(rustix::io::Errno::NODEV)?;
-        if self.subnet.adapters[adapter].condition == Condition::Removed {
-            return Err(Failure::new(libc::ENODEV, "the device has been removed by a fault"));
-        }
+        let adapter = self.present_adapter(member, adapter)?;
         let context = self.new_handle();
         let events = self.channels.create(context)?;
         self.contexts.insert(

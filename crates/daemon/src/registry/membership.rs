@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
-use softib_adapter::control::{Failure, Hello, Reply, Welcome, parse_devices};
+use softib_adapter::control::{Failure, Hello, Reply, Welcome};
 use softib_adapter::fabric::{self, MEMBER_INDEX_BITS, MemberConfig, MemberId};
 use softib_shm::PeerMemory;
 use softib_shm::descriptor::GuardedFd;
@@ -21,13 +21,11 @@ impl Registry {
         pid: i32,
         memory: OwnedFd,
     ) -> Result<(MemberId, Answer), Failure> {
-        let devices = parse_devices(&hello.devices.join(",")).map_err(Failure::invalid)?;
+        let devices = self.subnet.devices_of(&hello.seat.node, &hello.devices)?;
         self.take_seat(&hello.seat, false)?;
         let node = hello.seat.node;
-        let adapters: Vec<_> = devices
-            .iter()
-            .map(|name| self.subnet.adapter(&node, name))
-            .collect::<Result<_, _>>()?;
+        let adapters: Vec<_> =
+            devices.iter().map(|name| self.adapter(&node, name)).collect::<Result<_, _>>()?;
         let sysfs = self.subnet.sysfs_tree(&self.home, &adapters)?;
         let descriptors = vec![self.heap.file.try_clone()?, self.doorbell.try_clone()?];
         let by_descriptor = PeerMemory::Descriptor(GuardedFd::new(memory)?);

@@ -33,6 +33,7 @@ pub use reclaim::{Part, Retired};
 use crate::allocation::{Heap, Indices};
 use crate::channels::Channels;
 use crate::cm::Cm;
+use crate::counters::Meter;
 use crate::link::PacketLink;
 use crate::management::Managers;
 use crate::members::Member;
@@ -41,6 +42,7 @@ use crate::provoked::Provoked;
 use crate::recorder::Recorder;
 use crate::sdp::Sdp;
 use crate::timers::{Timer, Timers};
+use crate::umad::MadPorts;
 pub use table::Owner;
 use table::Table;
 
@@ -66,6 +68,7 @@ pub struct Registry {
     pub channels: Channels,
     pub subnet: Subnet,
     pub managers: Managers,
+    pub mad_ports: MadPorts,
     pub link: PacketLink,
     pub cm: Cm,
     pub sdp: Sdp,
@@ -90,6 +93,8 @@ pub struct Registry {
     pub qps: Table<Qp>,
     /// From an index, as bells and claims have it, to the number.
     pub qp_numbers: FxHashMap<u32, u32>,
+    /// By the same index.
+    pub meters: FxHashMap<u32, Meter>,
     /// For each receive queue, the QPs that the next post concerns.
     pub receive_waiters: FxHashMap<u32, Vec<u32>>,
     pub groups: multicast::Groups,
@@ -125,6 +130,7 @@ impl Registry {
             channels: Channels::new(home),
             subnet: Subnet::default(),
             managers: Managers::default(),
+            mad_ports: MadPorts::new(epoll.try_clone()?),
             link: PacketLink::new(epoll),
             cm: Cm::new(recorder.clone())?,
             recorder,
@@ -144,6 +150,7 @@ impl Registry {
             srqs: Table::new("SRQ"),
             qps: Table::new("QP"),
             qp_numbers: FxHashMap::default(),
+            meters: FxHashMap::default(),
             receive_waiters: FxHashMap::default(),
             groups: multicast::Groups::default(),
             bounce: vec![0; 256 << 10],
@@ -186,11 +193,23 @@ impl Registry {
             Call::Ping => Reply::Done,
             Call::Consult(occasion) => self.consult(member, occasion)?,
             Call::Unfired => Reply::Texts(self.unfired_faults(member)),
-            Call::Conditions => {
+            Call::Adapters => {
                 let adapters = self.members[&member].adapters.iter();
-                Reply::Conditions(
-                    adapters.map(|adapter| self.subnet.adapters[*adapter].condition).collect(),
+                Reply::Adapters(
+                    adapters.map(|adapter| self.subnet.adapters[*adapter].info.clone()).collect(),
                 )
+            }
+            Call::OpenMadPort { adapter } => {
+                return self.open_mad_port(self.present_adapter(member, adapter)?);
+            }
+            Call::ClaimSm { adapter } => {
+                return self.claim_sm(self.present_adapter(member, adapter)?);
+            }
+            Call::RegisterAgent { port, request } => {
+                Reply::Handle(self.register_agent(port, request)?)
+            }
+            Call::UnregisterAgent { port, agent } => {
+                self.unregister_agent(port, agent).map(done)?
             }
             Call::WriteCounters => self.write_counters(member).map(done)?,
             Call::MemoryOf(peer) => return self.memory_of(peer),
@@ -262,7 +281,8 @@ impl Registry {
                 self.detach_multicast(member, qpn, gid, lid).map(done)?
             }
             Call::Status
-            | Call::Up(_)
+            | Call::Up(..)
+            | Call::Draw
             | Call::Down
             | Call::Check(_)
             | Call::Traffic { .. }
@@ -305,6 +325,8 @@ impl Registry {
                 Timer::Backlog => self.channels.flush_backlogs(),
                 Timer::Manager(adapter) => self.manager_timeout(adapter),
                 Timer::Packets => {}
+                Timer::Routes => self.follow_all_routes(),
+                Timer::Traps => self.send_traps(true),
                 Timer::Share(host) => self.lapse_share(host),
                 Timer::Sockets => self.close_idle_sockets(),
                 Timer::Fault(id) => self.fault_timeout(id),

@@ -3,11 +3,13 @@
 use rustc_hash::FxHashMap;
 use softib_adapter::control::Failure;
 use softib_adapter::fabric::MemberId;
-use softib_transport::{AddressVector, Link, QpType, limits};
+use softib_subnet::End;
+use softib_transport::{AddressVector, Link, Port, QpType, limits};
 use softib_wire::{Gid, MULTICAST_LIDS};
 
 use super::Registry;
 use crate::allocation::check_limit;
+use crate::topology::Topology;
 
 /// For each group, the attached QPs with the LID that each named.
 pub type Groups = FxHashMap<Gid, Vec<(u32, u16)>>;
@@ -84,8 +86,21 @@ impl Registry {
         });
     }
 
-    /// The QPs that get a copy of a datagram for `address`.
-    pub fn multicast_receivers(&self, address: &AddressVector) -> Vec<u32> {
+    /// Where the switches' tables lead, if a subnet manager that programs them knows the group.
+    fn multicast_arrivals(&self, source: &Port, address: &AddressVector) -> Option<Vec<End>> {
+        let Topology { network, groups, .. } = &self.subnet.topology;
+        if network.manager_port().is_some()
+            || address.dlid == 0
+            || groups.has_ids(address.global?.dgid)
+        {
+            return None;
+        }
+        let own = self.subnet.adapters[self.subnet.find(|port| port.guid == source.guid)?].end?;
+        Some([network.multicast_arrivals(own, address.dlid), vec![own]].concat())
+    }
+
+    /// The QPs that get a copy of a datagram from `source` for `address`.
+    pub fn multicast_receivers(&self, source: &Port, address: &AddressVector) -> Vec<u32> {
         let group = address.global.and_then(|route| self.groups.get(&route.dgid));
         let reached = |lid: u16| match self.subnet.link {
             Link::Ib => lid == address.dlid,
@@ -98,6 +113,12 @@ impl Registry {
             .filter(|(_, lid)| reached(*lid))
             .map(|(qpn, _)| *qpn)
             .collect();
+        if let Some(arrivals) = self.multicast_arrivals(source, address) {
+            receivers.retain(|qpn| {
+                let end = self.subnet.adapters[usize::from(self.qps[*qpn].config.adapter)].end;
+                end.is_some_and(|end| arrivals.contains(&end))
+            });
+        }
         receivers.sort_unstable();
         receivers.dedup();
         receivers

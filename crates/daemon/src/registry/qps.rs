@@ -16,6 +16,7 @@ use softib_wire::{Psn, QPN_MASK};
 use super::srqs::check_queue_size;
 use super::{Part, Registry, Retired};
 use crate::checking::History;
+use crate::counters::Meter;
 use crate::deferred::{Drain, Progress};
 use crate::link::ProgramEnd;
 use crate::timers::Timer;
@@ -154,6 +155,7 @@ impl Registry {
         };
         self.qps.insert(number, owner, qp);
         self.qp_numbers.insert(index, number);
+        self.meters.insert(index, Meter { qpn: number, adapter, accounted: Default::default() });
         self.publish_qp(number);
         Ok(number)
     }
@@ -245,6 +247,7 @@ impl Registry {
     /// Discards all requests without completions, and starts the QP's next incarnation.
     fn reset_qp(&mut self, qpn: u32) {
         self.report_stalls(qpn);
+        self.account_traffic_of(index_of(qpn));
         if let Some(peer) = self.partner(qpn) {
             self.qps[peer].history.peer_has_left = true;
         }
@@ -304,10 +307,6 @@ impl Registry {
         self.publish_qp(qpn);
         self.qp_numbers.remove(&index_of(qpn));
         self.count_users(&qp.config, -1);
-        crate::counters::add_qp(
-            &mut self.subnet.adapters[usize::from(qp.config.adapter)].counters,
-            self.fabric.qp(qpn),
-        );
         if qp.users > 0 {
             self.leave_all_groups(qpn);
         }

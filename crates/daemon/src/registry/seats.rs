@@ -1,16 +1,18 @@
 //! What programs must agree on: the fabric's link, capture and faults, and each node's address.
 
 use std::fmt::Display;
+use std::fs::File;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use softib_adapter::control::{Failure, Seat, Wiring, check_name};
+use softib_adapter::control::{Failure, Seat, SubnetPlan, Wiring, check_name};
 use softib_transport::Link;
 
 use super::Registry;
 use crate::link::Capture;
 use crate::management::Managers;
 use crate::timers::Timer;
+use crate::topology::Topology;
 
 /// How long a node keeps its UDP port after its last program, for the last messages of its connections.
 const PORT_LINGER: Duration = Duration::from_millis(300);
@@ -31,6 +33,10 @@ fn agree<T: PartialEq + Display>(
 }
 
 impl Registry {
+    pub fn has_users(&self) -> bool {
+        self.kept_up || !self.members.is_empty() || !self.socket_users.is_empty()
+    }
+
     fn is_in_use(&self, node: &str) -> bool {
         self.members
             .values()
@@ -58,16 +64,18 @@ impl Registry {
 
     /// A launcher starts a capture `afresh`, and the programs under it go on with that.
     pub fn adopt_wiring(&mut self, wanted: &Wiring, afresh: bool) -> Result<(), Failure> {
-        self.change_wiring(wanted, afresh).map_err(|failure| {
-            let is_passing = !self.kept_up
-                && self.members.is_empty()
-                && (1..=self.sdp.bridge_count()).contains(&self.socket_users.len());
-            self.retried_if(failure, is_passing)
-        })
+        self.change_wiring(wanted, afresh).map_err(|failure| self.retried_if_closing(failure))
+    }
+
+    fn retried_if_closing(&mut self, failure: Failure) -> Failure {
+        let is_passing = !self.kept_up
+            && self.members.is_empty()
+            && (1..=self.sdp.bridge_count()).contains(&self.socket_users.len());
+        self.retried_if(failure, is_passing)
     }
 
     fn change_wiring(&mut self, wanted: &Wiring, afresh: bool) -> Result<(), Failure> {
-        if self.kept_up || !self.members.is_empty() || !self.socket_users.is_empty() {
+        if self.has_users() {
             let shown = |path: &std::path::Path| format!("{path:?}");
             let capture = self.link.capture.as_ref().map(|capture| shown(&capture.path));
             agree("--link", wanted.link, Some(self.subnet.link))?;
@@ -79,15 +87,38 @@ impl Registry {
             wanted.capture.as_deref().map(|path| Capture::open(path, link, afresh)).transpose()?;
         self.link.set_faults(wanted.faults);
         if link != self.subnet.link {
-            self.link
-                .addresses()
-                .collect::<Vec<_>>()
-                .into_iter()
-                .for_each(|address| self.link.close(address));
-            self.forget_faults(None);
-            self.subnet.set_link(link);
-            self.managers = Managers::default();
+            self.rebuild(link, Topology::default());
         }
+        Ok(())
+    }
+
+    fn rebuild(&mut self, link: Link, topology: Topology) {
+        for address in self.link.addresses().collect::<Vec<_>>() {
+            self.link.close(address);
+        }
+        self.forget_faults(None);
+        self.mad_ports.clear();
+        self.meters.clear();
+        self.subnet.rebuild(link, topology);
+        self.managers = Managers::default();
+    }
+
+    pub fn keep_up(
+        &mut self,
+        wiring: &Wiring,
+        plan: SubnetPlan,
+        dump: Option<File>,
+    ) -> Result<(), Failure> {
+        let topology = self
+            .plan_subnet(wiring.link, plan, dump)
+            .map_err(|failure| self.retried_if_closing(failure))?;
+        // Whoever asks for a subnet expects ports as InfiniBand has them.
+        let link = wiring.link.or(topology.is_some().then_some(Link::Ib));
+        self.adopt_wiring(&Wiring { link, ..wiring.clone() }, true)?;
+        if let Some(topology) = topology {
+            self.rebuild(self.subnet.link, topology);
+        }
+        self.kept_up = true;
         Ok(())
     }
 

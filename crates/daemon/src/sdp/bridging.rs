@@ -41,7 +41,7 @@ impl Registry {
         (node, device): &AdapterName,
         peer: SocketAddr,
     ) -> Result<Option<IpAddr>, Failure> {
-        let port = self.subnet.adapter(node, device).map(|adapter| self.subnet.port(adapter))?;
+        let port = self.adapter(node, device).map(|adapter| self.subnet.port(adapter))?;
         let is_served_here = || {
             UdpSocket::bind((peer.ip(), 0)).is_ok()
                 && self.sdp.namespaces[&key].listener(peer).is_ok()
@@ -98,8 +98,8 @@ impl Registry {
         own: &AdapterName,
         target: Option<&AdapterName>,
     ) -> Result<(), Failure> {
-        let adapter = self.subnet.adapter(&own.0, &own.1)?;
-        let target = target.map(|(node, device)| self.subnet.adapter(node, device)).transpose()?;
+        let adapter = self.adapter(&own.0, &own.1)?;
+        let target = target.map(|(node, device)| self.adapter(node, device)).transpose()?;
         self.send_hello((key, end), adapter, target).map(drop)
     }
 

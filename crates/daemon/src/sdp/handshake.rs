@@ -89,7 +89,7 @@ impl Registry {
         adapters: [&AdapterName; 2],
         addresses: [SocketAddr; 2],
     ) -> Result<(Connections, [Buffers; 2]), Failure> {
-        let [own, target] = adapters.map(|(node, device)| self.subnet.adapter(node, device));
+        let [own, target] = adapters.map(|(node, device)| self.adapter(node, device));
         let (own, target) = (own?, target?);
         let ports = [own, target].map(|adapter| self.subnet.port(adapter));
         // These QPs have no record, and their numbers only have to differ from those in use. One

@@ -122,10 +122,10 @@ impl Registry {
 
     pub fn answer_sdp(&mut self, key: u64, pid: i32, call: SdpCall) -> Result<Reply, Failure> {
         let node = softib_adapter::control::check_name(&call.node).map_err(Failure::invalid)?;
-        let adapter =
-            (node, softib_adapter::control::check_name(&call.device).map_err(Failure::invalid)?);
+        let device = self.subnet.devices_of(&node, call.device.as_slice())?.swap_remove(0);
+        let adapter = (node, device);
         // A Hello from another host needs an adapter to arrive at.
-        self.subnet.adapter(&adapter.0, &adapter.1)?;
+        self.adapter(&adapter.0, &adapter.1)?;
         let namespace = self.sdp.namespace(key);
         match call.request {
             SdpRequest::Offer { end } => self.offer_sdp(key, end.into(), pid, adapter)?,

@@ -8,7 +8,8 @@ use super::redirect::with_redirected;
 /// A pointer that the hook passes on untouched.
 type Opaque = *mut c_void;
 
-/// Defines hooks that share a signature. `[path]` marks the path among the parameters.
+/// Defines hooks that share a signature. `[path]` marks the path among the parameters, and
+/// `[flags]` those of an `open` that takes no mode.
 macro_rules! forward {
     ($($($name:ident),+: $parameters:tt -> $result:ty;)+) => {
         $($(forward!(@hook $name $parameters -> $result);)+)+
@@ -18,18 +19,28 @@ macro_rules! forward {
     (@hook $name:ident ($($before:ident: $b:ty,)* [path], $flags:ident: $f:ty, ...$mode:ident: $m:ty)
         -> $result:ty) => {
         forward!(@define $name ($($before: $b),*) ($flags: $f, $mode: $m) -> $result,
-            unsafe extern "C" fn($($b,)* *const c_char, $f, ...) -> $result);
+            unsafe extern "C" fn($($b,)* *const c_char, $f, ...) -> $result, $flags);
+    };
+    (@hook $name:ident ($($before:ident: $b:ty,)* [path], [$flags:ident]) -> $result:ty) => {
+        forward!(@define $name ($($before: $b),*) ($flags: c_int) -> $result,
+            unsafe extern "C" fn($($b,)* *const c_char, c_int) -> $result, $flags);
     };
     (@hook $name:ident ($($before:ident: $b:ty,)* [path] $(, $after:ident: $a:ty)*) -> $result:ty) => {
         forward!(@define $name ($($before: $b),*) ($($after: $a),*) -> $result,
             unsafe extern "C" fn($($b,)* *const c_char $(, $a)*) -> $result);
     };
     (@define $name:ident ($($before:ident: $b:ty),*) ($($after:ident: $a:ty),*) -> $result:ty,
-        $next:ty) => {
+        $next:ty $(, $open_flags:ident)?) => {
         /// # Safety
         /// As for the libc function of this name.
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($before: $b,)* path: *const c_char $(, $after: $a)*) -> $result {
+            $(
+                // SAFETY: the caller's promise.
+                if let Some(result) = unsafe { crate::umad::open_issm(path, $open_flags) } {
+                    return result;
+                }
+            )?
             let Some(next) = next!($name as $next) else { return Failure::with_errno(libc::ENOSYS) };
             // SAFETY: the caller's arguments are passed on, with one C string for another.
             unsafe { with_redirected(path, |path| next($($before,)* path $(, $after)*)) }
@@ -40,8 +51,8 @@ macro_rules! forward {
 forward! {
     open, open64: ([path], flags: c_int, ...mode: mode_t) -> c_int;
     openat, openat64: (dir: c_int, [path], flags: c_int, ...mode: mode_t) -> c_int;
-    __open_2, __open64_2: ([path], flags: c_int) -> c_int;
-    __openat_2, __openat64_2: (dir: c_int, [path], flags: c_int) -> c_int;
+    __open_2, __open64_2: ([path], [flags]) -> c_int;
+    __openat_2, __openat64_2: (dir: c_int, [path], [flags]) -> c_int;
     fopen, fopen64: ([path], mode: Opaque) -> Opaque;
     freopen, freopen64: ([path], mode: Opaque, stream: Opaque) -> Opaque;
 

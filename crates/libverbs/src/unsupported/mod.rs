@@ -27,7 +27,6 @@ macro_rules! unsupported {
 mod efa;
 mod mlx5;
 mod rsockets;
-mod umad;
 mod verbs;
 
 fn fail<T>(result: T) -> T {

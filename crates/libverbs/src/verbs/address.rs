@@ -6,13 +6,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use softib_abi::*;
 use softib_adapter::control::{Failure, Limit};
-use softib_transport::{AddressVector, GlobalRoute, limits};
+use softib_transport::{AddressVector, GlobalRoute, Port, limits};
 use softib_wire::{GRH_LENGTH, Gid, Grh};
 
+use super::device::Context;
 use super::memory::Pd;
 use super::object::{Object, State};
 use super::query::port_of;
-use super::{argument, errno_of, minus_one_on_failure, null_on_failure};
+use super::{argument, errno_of, minus_one_on_failure, null_on_failure, require};
 
 pub struct Ah {
     pub address: AddressVector,
@@ -117,7 +118,8 @@ pub unsafe extern "C" fn ibv_init_ah_from_wc(
         // SAFETY: the caller passes valid structs, and a header if the completion has one.
         let (wc, out, header) =
             unsafe { (argument(wc)?, argument(out)?, argument(grh.cast::<[u8; GRH_LENGTH]>())) };
-        let own = port_of(context, port.into())?.port;
+        require(port == Port::NUMBER, "the device has only port 1")?;
+        let own = Context::live(context)?.info.port;
         let route_back = |header: &[u8; GRH_LENGTH]| {
             let grh = Grh::parse(header).ok_or_else(|| {
                 Failure::new(libc::EPROTONOSUPPORT, "grh is neither a GRH nor an IP header")
@@ -126,7 +128,9 @@ pub unsafe extern "C" fn ibv_init_ah_from_wc(
                 // Any GID of the sender's kind will do.
                 Some(grh.source.to_ipv4().is_some().into())
             } else {
-                own.gid_index(grh.destination)
+                // Only a subnet manager's new prefix is worth a call to the daemon.
+                let now = || port_of(context, port.into()).ok()?.port.gid_index(grh.destination);
+                own.gid_index(grh.destination).or_else(now)
             };
             Ok::<_, Failure>(GlobalRoute {
                 dgid: grh.source,

@@ -7,7 +7,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use softib_adapter::control::{Call, Condition, Failure, Limit, Limits, Reply, Settings};
+use softib_adapter::control::{
+    AdapterInfo, Call, Condition, Failure, Limit, Limits, Reply, Settings,
+};
 use softib_adapter::member::{Session, complain};
 
 use super::device::Device;
@@ -95,17 +97,17 @@ impl Attachment {
         Ok(attachment)
     }
 
-    /// By device. Without a daemon, nothing is known to have changed.
-    pub fn conditions(&self) -> Vec<Condition> {
-        match self.session.call(&Call::Conditions) {
-            Ok(Reply::Conditions(conditions)) => conditions,
-            _ => vec![Condition::Active; self.devices.len()],
+    /// By device, as they are now. Without a daemon, nothing is known to have changed.
+    pub fn adapters(&self) -> Vec<AdapterInfo> {
+        match self.session.call(&Call::Adapters) {
+            Ok(Reply::Adapters(adapters)) => adapters,
+            _ => self.session.welcome.adapters.clone(),
         }
     }
 
     pub fn present_devices(&self) -> impl Iterator<Item = &Device> {
-        let known = self.devices.iter().zip(self.conditions());
-        known.filter(|(_, condition)| *condition != Condition::Removed).map(|(device, _)| device)
+        let known = self.devices.iter().zip(self.adapters());
+        known.filter(|(_, now)| now.condition != Condition::Removed).map(|(device, _)| device)
     }
 
     /// Whether `--limits` lets the process have one more of this kind.

@@ -158,7 +158,7 @@ pub unsafe extern "C" fn ibv_get_device_name(device: *mut ibv_device) -> *const 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_get_device_guid(device: *mut ibv_device) -> u64 {
     // SAFETY: the caller got it from the list.
-    unsafe { device_at(device) }.map_or(0, |device| device.info.port.guid.to_be())
+    unsafe { device_at(device) }.map_or(0, |device| device.info.node_guid.to_be())
 }
 
 #[unsafe(no_mangle)]

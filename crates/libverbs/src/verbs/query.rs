@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::mem::offset_of;
 
 use softib_abi::*;
-use softib_adapter::control::{AdapterInfo, Condition, Failure, Limit};
+use softib_adapter::control::{AdapterInfo, Failure, Limit};
 use softib_adapter::fabric::timestamp;
 use softib_transport::{Link, Port, limits};
 
@@ -20,17 +20,13 @@ const CAPABILITIES: u32 = IBV_DEVICE_CURR_QP_STATE_MOD
     | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
 /// Timestamps are nanoseconds.
 const CLOCK_KHZ: u64 = 1_000_000;
-const WIDTH_4X: u8 = 2;
-const SPEED_EDR: u8 = 32;
-const POLLING: u8 = 2;
-const LINK_UP: u8 = 5;
 
 fn device_attributes(&Context { info, attachment, .. }: &Context) -> ibv_device_attr {
     let most = |limit| attachment.limits.get(limit) as c_int;
     ibv_device_attr {
         fw_ver: c_array(AdapterInfo::FIRMWARE),
-        node_guid: info.port.guid.to_be(),
-        sys_image_guid: info.port.guid.to_be(),
+        node_guid: info.node_guid.to_be(),
+        sys_image_guid: info.system_guid.to_be(),
         max_mr_size: attachment.limits.get(Limit::RegionBytes),
         page_size_cap: !(rustix::param::page_size() as u64 - 1),
         vendor_id: AdapterInfo::VENDOR_ID,
@@ -64,10 +60,11 @@ fn device_attributes(&Context { info, attachment, .. }: &Context) -> ibv_device_
     }
 }
 
-/// The adapter, if `port` is its port.
-pub fn port_of(context: *mut ibv_context, port: u32) -> Result<&'static AdapterInfo, Failure> {
+/// The adapter as it is now, if `port` is its port.
+pub fn port_of(context: *mut ibv_context, port: u32) -> Result<AdapterInfo, Failure> {
     require(port == Port::NUMBER.into(), "the device has only port 1")?;
-    Context::live(context).map(|context| context.info)
+    let Context { attachment, index, info, .. } = *Context::live(context)?;
+    Ok(attachment.adapters().into_iter().nth(index as usize).unwrap_or_else(|| info.clone()))
 }
 
 #[unsafe(no_mangle)]
@@ -123,24 +120,25 @@ pub unsafe extern "C" fn query_port(
 ) -> c_int {
     errno_of(verb!(ibv_query_port), || {
         let info = port_of(context, port.into())?;
-        let roce = info.port.link == Link::Roce;
-        let Context { attachment, index, .. } = *Context::live(context)?;
-        let is_active = attachment.conditions().get(index as usize) == Some(&Condition::Active);
+        let (roce, state) = (info.port.link == Link::Roce, info.state);
         let attributes = ibv_port_attr {
-            state: if is_active { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
+            state: state.logical.into(),
             max_mtu: limits::PORT_MTU as u32,
             active_mtu: info.port.mtu as u32,
             gid_tbl_len: Port::GID_TABLE_LENGTH as c_int,
-            port_cap_flags: info.capability_mask(),
+            port_cap_flags: state.capabilities,
+            port_cap_flags2: state.second_capabilities,
             max_msg_sz: limits::MESSAGE_BYTES,
             pkey_tbl_len: info.port.pkeys().len() as u16,
             lid: info.port.lid,
-            sm_lid: info.sm_lid(),
+            sm_lid: state.sm_lid,
+            lmc: info.port.lmc,
+            sm_sl: state.sm_sl,
             max_vl_num: 1,
-            subnet_timeout: if roce { 0 } else { 18 },
-            active_width: WIDTH_4X,
-            active_speed: SPEED_EDR,
-            phys_state: if is_active { LINK_UP } else { POLLING },
+            subnet_timeout: state.subnet_timeout,
+            active_width: state.width,
+            active_speed: state.speed,
+            phys_state: state.physical,
             link_layer: if roce { IBV_LINK_LAYER_ETHERNET } else { IBV_LINK_LAYER_INFINIBAND },
             flags: if roce { GRH_REQUIRED } else { 0 },
             ..ibv_port_attr::default()
@@ -165,18 +163,13 @@ pub unsafe extern "C" fn ibv_query_port(
 }
 
 /// `None` for an empty entry.
-fn gid_entry(
-    context: *mut ibv_context,
-    port: u32,
-    index: u32,
-) -> Result<Option<ibv_gid_entry>, Failure> {
-    let info = port_of(context, port)?;
+fn gid_entry(info: &AdapterInfo, index: u32) -> Result<Option<ibv_gid_entry>, Failure> {
     require(index < Port::GID_TABLE_LENGTH, "the index is beyond the GID table")?;
     let interface = info.interface.as_ref().filter(|_| info.is_ip_based(index));
     Ok(info.port.gid(index).map(|gid| ibv_gid_entry {
         gid: ibv_gid { raw: gid.0 },
         gid_index: index,
-        port_num: port,
+        port_num: Port::NUMBER.into(),
         gid_type: if interface.is_some() { IBV_GID_TYPE_ROCE_V2 } else { IBV_GID_TYPE_IB },
         ndev_ifindex: interface.map_or(0, |(_, index)| *index),
     }))
@@ -190,7 +183,7 @@ pub unsafe extern "C" fn ibv_query_gid(
     out: *mut ibv_gid,
 ) -> c_int {
     minus_one_on_failure(verb!(ibv_query_gid), || {
-        let entry = gid_entry(context, port.into(), index as u32)?.unwrap_or_default();
+        let entry = gid_entry(&port_of(context, port.into())?, index as u32)?.unwrap_or_default();
         // SAFETY: the caller passes room for a GID, which need not be aligned.
         unsafe { write_sized(out, size_of::<ibv_gid>(), &entry.gid) }.map(|()| 0)
     })
@@ -205,7 +198,7 @@ pub unsafe extern "C" fn ibv_query_gid_type(
     out: *mut u32,
 ) -> c_int {
     minus_one_on_failure(verb!(ibv_query_gid_type), || {
-        let entry = gid_entry(context, port.into(), index)?.unwrap_or_default();
+        let entry = gid_entry(&port_of(context, port.into())?, index)?.unwrap_or_default();
         // SAFETY: the caller passes a valid pointer.
         *unsafe { argument(out) }? = (entry.gid_type == IBV_GID_TYPE_ROCE_V2).into();
         Ok(0)
@@ -223,7 +216,7 @@ pub unsafe extern "C" fn _ibv_query_gid_ex(
 ) -> c_int {
     errno_of(verb!(ibv_query_gid_ex), || {
         require(flags == 0 && size >= size_of::<ibv_gid_entry>(), "unknown flags")?;
-        let entry = gid_entry(context, port, index)?
+        let entry = gid_entry(&port_of(context, port)?, index)?
             .ok_or_else(|| Failure::new(libc::ENODATA, "gid_index: that entry is empty"))?;
         // SAFETY: the caller passes `size` bytes.
         unsafe { write_sized(out, size, &entry) }
@@ -239,8 +232,9 @@ pub unsafe extern "C" fn _ibv_query_gid_table(
     size: usize,
 ) -> isize {
     let fill = || {
-        let entries = (0..Port::GID_TABLE_LENGTH)
-            .filter_map(|index| gid_entry(context, Port::NUMBER.into(), index).transpose());
+        let info = port_of(context, Port::NUMBER.into())?;
+        let entries =
+            (0..Port::GID_TABLE_LENGTH).filter_map(|index| gid_entry(&info, index).transpose());
         let entries = entries.collect::<Result<Vec<_>, _>>()?;
         require(
             flags == 0
@@ -271,6 +265,7 @@ pub unsafe extern "C" fn ibv_query_pkey(
             .port
             .pkeys()
             .get(index as usize)
+            .copied()
             .ok_or_else(|| Failure::new(libc::ENOENT, "index is beyond the P_Key table"))?;
         // SAFETY: the caller passes a valid pointer.
         *unsafe { argument(out) }? = pkey.to_be();

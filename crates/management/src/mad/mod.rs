@@ -148,10 +148,7 @@ impl MadLayer {
     fn refuse(&mut self, header: Header, mut datagram: Datagram) {
         self.counters.unmatched += 1;
         if matches!(header.method, method::GET | method::SET) {
-            let direction =
-                if header.class == class::SUBNET_DIRECTED { status::RETURNING } else { 0 };
-            let status = status::UNSUPPORTED_ATTRIBUTE | direction;
-            let header = Header { method: method::GET_RESPONSE, status, ..header };
+            let header = header.answered(status::UNSUPPORTED_ATTRIBUTE);
             if RmppHeader::of(&datagram.mad).is_some() {
                 datagram.mad[Header::LENGTH..RmppHeader::END].fill(0);
             }

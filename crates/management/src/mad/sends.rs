@@ -17,7 +17,7 @@ use crate::deadlines::Deadlines;
 
 const LONGEST_WAIT_FOR_ACK: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SendId(u64);
 
 pub struct Outgoing {

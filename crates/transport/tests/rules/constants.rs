@@ -62,6 +62,11 @@ fn events() {
         DeviceFatal = IBV_EVENT_DEVICE_FATAL,
         PortActive = IBV_EVENT_PORT_ACTIVE,
         PortError = IBV_EVENT_PORT_ERR,
+        LidChange = IBV_EVENT_LID_CHANGE,
+        PkeyChange = IBV_EVENT_PKEY_CHANGE,
+        SmChange = IBV_EVENT_SM_CHANGE,
+        ClientReregister = IBV_EVENT_CLIENT_REREGISTER,
+        GidChange = IBV_EVENT_GID_CHANGE,
         SrqLimitReached = IBV_EVENT_SRQ_LIMIT_REACHED,
         LastWqeReached = IBV_EVENT_QP_LAST_WQE_REACHED,
     });

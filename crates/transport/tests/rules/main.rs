@@ -28,12 +28,9 @@ fn seeded(cases: u32) -> ProptestConfig {
 
 fn port(link: Link, node: u8) -> Port {
     Port {
-        mtu: softib_transport::limits::PORT_MTU,
-        is_networked: false,
-        link,
-        guid: 0x0200_0000_0000_0000 + u64::from(node),
         lid: if link == Link::Roce { 0 } else { node.into() },
         ip_gid: (link != Link::Ib).then(|| Gid::from_ipv4(Ipv4Addr::new(192, 0, 2, node))),
+        ..Port::new(link, 0x0200_0000_0000_0000 + u64::from(node))
     }
 }
 

@@ -43,6 +43,11 @@ static const char *const EVENTS[] = {
 	[IBV_EVENT_DEVICE_FATAL] = "DEVICE_FATAL",
 	[IBV_EVENT_PORT_ACTIVE] = "PORT_ACTIVE",
 	[IBV_EVENT_PORT_ERR] = "PORT_ERR",
+	[IBV_EVENT_LID_CHANGE] = "LID_CHANGE",
+	[IBV_EVENT_PKEY_CHANGE] = "PKEY_CHANGE",
+	[IBV_EVENT_SM_CHANGE] = "SM_CHANGE",
+	[IBV_EVENT_CLIENT_REREGISTER] = "CLIENT_REREGISTER",
+	[IBV_EVENT_GID_CHANGE] = "GID_CHANGE",
 };
 static const char *const STATES[] = { "RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR" };
 
@@ -91,10 +96,11 @@ static struct ibv_qp_init_attr qp_of(enum ibv_qp_type type, struct ibv_context *
 					  .cap = { DEPTH, DEPTH, 1, 1, 0 } };
 }
 
-static void create_end(enum ibv_qp_type type)
+static void create_end(enum ibv_qp_type type, int pkey_index)
 {
 	struct ibv_qp_init_attr init = qp_of(type, context);
-	struct ibv_qp_attr to = { .qp_state = IBV_QPS_INIT, .port_num = PORT, .qkey = QKEY };
+	struct ibv_qp_attr to = { .qp_state = IBV_QPS_INIT, .port_num = PORT, .qkey = QKEY,
+				  .pkey_index = pkey_index };
 	struct ibv_port_attr port;
 	struct ibv_qp *qp = qps[ends++] = ibv_create_qp(pd, &init);
 	int access = type == IBV_QPT_UD ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS;
@@ -169,7 +175,7 @@ static void read_event(int milliseconds)
 	}
 	assert(!ibv_get_async_event(context, &event));
 	printf("%s", EVENTS[event.event_type]);
-	if (event.event_type == IBV_EVENT_PORT_ERR || event.event_type == IBV_EVENT_PORT_ACTIVE)
+	if (event.event_type > IBV_EVENT_DEVICE_FATAL)
 		assert(event.element.port_num == PORT);
 	else if (event.event_type != IBV_EVENT_DEVICE_FATAL)
 		for (int end = 0; end < ends; end++)
@@ -333,7 +339,7 @@ static void answer(const char *line)
 	else if (IS("pid"))
 		printf("%d", getpid());
 	else if (IS("qp"))
-		create_end(strcmp(word, "ud") ? IBV_QPT_RC : IBV_QPT_UD);
+		create_end(strcmp(word, "ud") ? IBV_QPT_RC : IBV_QPT_UD, n[1]);
 	else if (IS("connect"))
 		printf("%s", code(connect_qp(qps[end], peers[end] = n[1], n[2], n[3], 1, 1)));
 	else if (IS("send"))
