@@ -10,8 +10,8 @@ use softib_wire::sa::{
 use softib_wire::smp::PortInfo;
 use softib_wire::{Gid, Padded};
 
-use crate::agent::LIDS_PER_BLOCK;
 use crate::manager::Manager;
+use crate::tables::LIDS_PER_BLOCK;
 use crate::{End, Groups, Joiner, Lane, Network};
 
 /// A bit of the component mask, and the bytes of the record that must then be as in the query.

@@ -7,13 +7,13 @@ use softib_wire::smp::{
 };
 use softib_wire::{Padded, UNICAST_LIDS};
 
-use crate::network::{MULTICAST_CAPACITY, NOWHERE};
+use crate::network::MULTICAST_CAPACITY;
+use crate::tables::LIDS_PER_BLOCK;
 use crate::{End, Network, PKEYS, Speed};
 
 /// An attribute as it stands, or the status of a refusal.
 type Answer = Result<[u8; 64], u16>;
 
-pub(crate) const LIDS_PER_BLOCK: usize = 64;
 /// Of PortInfo's enabled speeds: all that are supported, and no extended one.
 const ALL_SPEEDS: u8 = 15;
 const ALL_EXTENDED: u8 = 31;
@@ -208,9 +208,6 @@ impl Network {
         data: &[u8; 64],
     ) -> Result<(), u16> {
         let multicast_index = self.multicast_index(at, modifier);
-        if attribute == attribute::LINEAR_TABLE {
-            self.write_out_table(at.node);
-        }
         let switch = self.switch_mut(at.node).ok_or(status::UNSUPPORTED_ATTRIBUTE)?;
         match attribute {
             attribute::SWITCH_INFO => {
@@ -235,13 +232,9 @@ impl Network {
                 }
             }
             attribute::LINEAR_TABLE => {
-                let (start, table) = (
-                    usize::from(Self::linear_index(modifier)?) * LIDS_PER_BLOCK,
-                    switch.linear.get_or_insert_default(),
-                );
-                table.reserve_exact((start + LIDS_PER_BLOCK).saturating_sub(table.len()));
-                table.resize(table.len().max(start + LIDS_PER_BLOCK), NOWHERE);
-                table[start..][..LIDS_PER_BLOCK].copy_from_slice(data);
+                let index = Self::linear_index(modifier)?;
+                self.write_out_table(at.node);
+                self.set_linear_block(at.node, index, data);
             }
             attribute::MULTICAST_TABLE if *data == [0; 64] => {
                 _ = switch.multicast.remove(&multicast_index?)

@@ -3,7 +3,7 @@
 use softib_wire::MULTICAST_LIDS;
 use softib_wire::smp::{MOST_HOPS, physical_state, port_state};
 
-use crate::network::NOWHERE;
+use crate::tables::NOWHERE;
 use crate::{End, Network};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +28,7 @@ impl Network {
     pub(crate) fn forwarding_entry(&self, node: u32, lid: u16) -> u8 {
         let Some(switch) = &self.nodes[node as usize].switch else { return NOWHERE };
         match (&switch.linear, &self.manager) {
-            (Some(table), _) => table.get(usize::from(lid)).copied().unwrap_or(NOWHERE),
+            (Some(table), _) => table.port_for(lid),
             (None, Some(manager)) => manager.choose_port(self, node, lid).unwrap_or(NOWHERE),
             (None, None) => NOWHERE,
         }

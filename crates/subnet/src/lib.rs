@@ -21,6 +21,7 @@ mod network;
 mod paths;
 mod performance;
 mod speed;
+mod tables;
 
 pub use dump::{DumpError, LONGEST_DUMP};
 pub use forwarding::{Lane, Stop};

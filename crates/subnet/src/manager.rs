@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use softib_wire::UNICAST_LIDS;
 use softib_wire::smp::{SmInfo, capability, port_state};
 
-use crate::agent::LIDS_PER_BLOCK;
+use crate::tables::LIDS_PER_BLOCK;
 use crate::{End, Lane, Network};
 
 const FAR: u8 = u8::MAX;
@@ -81,6 +81,7 @@ impl Network {
                 self.switch_mut(node).into_iter().for_each(|switch| switch.linear = None);
             }
             self.traps.clear();
+            self.blocks = Default::default();
             self.has_changed = true;
         }
     }
@@ -101,13 +102,9 @@ impl Network {
         else {
             return;
         };
-        let table = (0..=switch.info.linear_top / LIDS_PER_BLOCK as u16)
-            .flat_map(|block| self.linear_block(node, block))
-            .collect::<Vec<_>>();
-        self.switch_mut(node)
-            .into_iter()
-            .zip([table])
-            .for_each(|(switch, table)| switch.linear = Some(table));
+        let indices = 0..=switch.info.linear_top / LIDS_PER_BLOCK as u16;
+        let blocks: Vec<_> = indices.map(|index| self.linear_block(node, index)).collect();
+        (0..).zip(&blocks).for_each(|(index, block)| self.set_linear_block(node, index, block));
     }
 
     /// Lets the built-in manager catch up with changes.

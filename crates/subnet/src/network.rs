@@ -7,6 +7,7 @@ use softib_wire::smp::{PortInfo, SwitchInfo, VENDOR_ID, capability, physical_sta
 use softib_wire::{DEFAULT_PKEY, Gid, Mtu, UNICAST_LIDS};
 
 use crate::manager::Manager;
+use crate::tables::{Blocks, LinearTable};
 use crate::{Rate, Speed};
 
 pub const MOST_NODES: usize = 40_000;
@@ -14,8 +15,6 @@ pub const MOST_SWITCHES: usize = 4096;
 /// The length of a P_Key table.
 pub const PKEYS: usize = 8;
 pub(crate) const MULTICAST_CAPACITY: u16 = 8192;
-/// In a forwarding table: no port.
-pub(crate) const NOWHERE: u8 = 0xff;
 /// 2x links, HDR and NDR.
 const SECOND_CAPABILITIES: u16 = 1 << 4 | 1 << 5 | 1 << 10;
 
@@ -63,7 +62,7 @@ pub(crate) struct Switch {
     pub index: usize,
     pub info: SwitchInfo,
     /// `None` while it forwards as the built-in manager has decided.
-    pub linear: Option<Vec<u8>>,
+    pub linear: Option<LinearTable>,
     /// By block of 32 LIDs and group of 16 ports.
     pub multicast: BTreeMap<(u16, u8), [u8; 64]>,
 }
@@ -85,6 +84,7 @@ pub struct Node {
 pub struct Network {
     pub(crate) nodes: Vec<Node>,
     pub(crate) switches: Vec<u32>,
+    pub(crate) blocks: Blocks,
     /// The built-in subnet manager, while it is master.
     pub(crate) manager: Option<Manager>,
     /// The ports that owe the subnet manager a trap, with its number, and how often it was sent.
@@ -149,7 +149,7 @@ impl Node {
             Box::new(Switch {
                 index: 0,
                 info,
-                linear: Some(Vec::new()),
+                linear: Some(LinearTable::default()),
                 multicast: BTreeMap::new(),
             })
         };
@@ -219,6 +219,12 @@ impl Network {
 
     pub(crate) fn switch_mut(&mut self, node: u32) -> Option<&mut Switch> {
         self.nodes[node as usize].switch.as_deref_mut()
+    }
+
+    pub(crate) fn set_linear_block(&mut self, node: u32, index: u16, entries: &[u8; 64]) {
+        if let Some(switch) = &mut self.nodes[node as usize].switch {
+            switch.linear.get_or_insert_default().set(&mut self.blocks, index, entries);
+        }
     }
 
     /// The port that has the LID for `end`.
