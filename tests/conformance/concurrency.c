@@ -159,6 +159,19 @@ static void use_the_device(struct end *inherited)
 	EXPECT_PATTERN(end->buffer + SMALL, SMALL, 9);
 }
 
+static void create_on_the_inherited_device(struct end *inherited)
+{
+	struct end *end = clone_end(inherited);
+
+	end->pd = CREATED(ibv_alloc_pd(end->context));
+	end->send_cq = end->receive_cq = create_cq(end, 4);
+	end->mr = register_memory(end, end->buffer, PAGE, FULL_ACCESS);
+	EXPECT(end->pd->context == inherited->context);
+	EXPECT_OK(ibv_dereg_mr(end->mr));
+	EXPECT_OK(ibv_destroy_cq(end->send_cq));
+	EXPECT_OK(ibv_dealloc_pd(end->pd));
+}
+
 static const struct {
 	const char *name;
 	void (*run)(struct end *);
@@ -167,6 +180,7 @@ static const struct {
 	{ "overwrites_its_copy", overwrite_the_buffer },
 	{ "execs", exec_a_program },
 	{ "opens_the_device", use_the_device },
+	{ "creates_on_the_inherited_device", create_on_the_inherited_device },
 };
 
 static void expect_working(struct end *end)

@@ -2,7 +2,7 @@
 
 use libc::{c_int, c_void, pthread_cond_t, pthread_mutex_t};
 
-use crate::{ibv_ah_attr, ibv_context, ibv_cq, ibv_pd, ibv_srq};
+use crate::{ibv_ah_attr, ibv_context, ibv_cq, ibv_pd, ibv_srq, ibv_xrcd};
 
 c_types! {
     /// A queue pair.
@@ -53,7 +53,7 @@ c_types! {
         sq_sig_all: c_int,
         comp_mask: u32,
         pd: *mut ibv_pd,
-        xrcd: *mut c_void,
+        xrcd: *mut ibv_xrcd,
         create_flags: u32,
         max_tso_header: u16,
         rwq_ind_tbl: *mut c_void,

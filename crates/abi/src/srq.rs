@@ -2,7 +2,7 @@
 
 use libc::{c_void, pthread_cond_t, pthread_mutex_t};
 
-use crate::{ibv_context, ibv_cq, ibv_pd};
+use crate::{ibv_context, ibv_cq, ibv_pd, ibv_xrcd};
 
 c_types! {
     /// A shared receive queue.
@@ -36,7 +36,7 @@ c_types! {
         comp_mask: u32,
         srq_type: u32,
         pd: *mut ibv_pd,
-        xrcd: *mut c_void,
+        xrcd: *mut ibv_xrcd,
         cq: *mut ibv_cq,
         tm_cap: ibv_tm_cap,
     }

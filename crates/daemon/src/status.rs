@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use softib_adapter::control::{
     self, AdapterStatus, Condition, FabricStatus, Failure, ProcessStatus, QpStatus, Reply,
 };
-use softib_adapter::fabric::{CqView, Side};
+use softib_adapter::fabric::{CqView, Side, Xrc};
 use softib_transport::{Link, Port, QpState, QpType};
 use softib_wire::smp::port_state;
 
@@ -111,51 +111,55 @@ impl Registry {
     }
 
     fn qp_statuses(&self) -> Vec<QpStatus> {
-        let mut statuses: Vec<_> = self
-            .qps
-            .values()
-            .map(|qp| {
-                let (config, record) = (&qp.config.qp, self.fabric.qp(qp.config.qp.number));
-                let adapter = &self.subnet.adapters[self.contexts[qp.owner.context].adapter];
-                let connected = config.qp_type != QpType::Ud
-                    && !matches!(config.state(), QpState::Reset | QpState::Init);
-                let cq = |handle| {
-                    let view = CqView::open(self.fabric, handle);
-                    let entries = view.map_or(0, |cq| {
-                        cq.occupied(Side::Send).saturating_add(cq.occupied(Side::Receive))
-                    });
-                    let depth = self.cqs[handle].config.depth;
-                    (entries.min(depth), depth)
-                };
-                let [(send_cq_entries, send_cq_depth), (receive_cq_entries, receive_cq_depth)] =
-                    [qp.config.send_cq, qp.config.receive_cq].map(cq);
-                QpStatus {
-                    qpn: config.number,
-                    pid: self.members[&qp.owner.member].pid(),
-                    node: adapter.node.clone(),
-                    device: adapter.info.name.clone(),
-                    qp_type: config.qp_type,
-                    state: config.state(),
-                    peer_qpn: connected.then_some(config.attributes.dest_qpn),
-                    queued_sends: qp.queued(record),
-                    send_depth: qp.config.sends.depth,
-                    posted_receives: qp.receives.on_offer(qp.config.receives.depth),
-                    receive_depth: qp.config.receives.depth,
-                    srq: qp.config.has_srq.then_some(qp.config.receives.id),
-                    send_cq_entries,
-                    send_cq_depth,
-                    receive_cq_entries,
-                    receive_cq_depth,
-                    rnr_waits: record.requester.stalls.waits().0,
-                    rnr_wait_ns: record.requester.stalls.time_lost().as_nanos() as u64,
-                    requests_completed: record.requester.traffic.messages(),
-                    request_bytes: record.requester.traffic.bytes(),
-                    requests_served: record.served.messages(),
-                    served_bytes: record.served.bytes(),
-                    error: qp.explanation.as_ref().map(|(text, _)| text.clone()),
-                }
-            })
-            .collect();
+        let mut statuses: Vec<_> =
+            self.qps
+                .values()
+                .filter(|qp| !matches!(qp.config.xrc, Some(Xrc::Door(_))))
+                .map(|qp| {
+                    let (config, record) = (&qp.config.qp, self.fabric.qp(qp.config.qp.number));
+                    let adapter = &self.subnet.adapters[self.contexts[qp.owner.context].adapter];
+                    let connected = config.qp_type != QpType::Ud
+                        && !matches!(config.state(), QpState::Reset | QpState::Init);
+                    let cq = |handle| {
+                        let view = CqView::open(self.fabric, handle);
+                        let entries = view.map_or(0, |cq| {
+                            cq.occupied(Side::Send).saturating_add(cq.occupied(Side::Receive))
+                        });
+                        let depth = self.cqs[handle].config.depth;
+                        (entries.min(depth), depth)
+                    };
+                    let [(send_cq_entries, send_cq_depth), (receive_cq_entries, receive_cq_depth)] =
+                        [qp.config.send_cq, qp.config.receive_cq].map(cq);
+                    QpStatus {
+                        qpn: config.number,
+                        pid: self.members[&qp.owner.member].pid(),
+                        node: adapter.node.clone(),
+                        device: adapter.info.name.clone(),
+                        qp_type: config.qp_type,
+                        xrc: qp.config.xrc.map(|role| {
+                            if role == Xrc::Initiator { "send" } else { "recv" }.into()
+                        }),
+                        state: config.state(),
+                        peer_qpn: connected.then_some(config.attributes.dest_qpn),
+                        queued_sends: qp.queued(record),
+                        send_depth: qp.config.sends.depth,
+                        posted_receives: qp.receives.on_offer(qp.config.receives.depth),
+                        receive_depth: qp.config.receives.depth,
+                        srq: qp.config.has_srq.then_some(qp.config.receives.id),
+                        send_cq_entries,
+                        send_cq_depth,
+                        receive_cq_entries,
+                        receive_cq_depth,
+                        rnr_waits: record.requester.stalls.waits().0,
+                        rnr_wait_ns: record.requester.stalls.time_lost().as_nanos() as u64,
+                        requests_completed: record.requester.traffic.messages(),
+                        request_bytes: record.requester.traffic.bytes(),
+                        requests_served: record.served.messages(),
+                        served_bytes: record.served.bytes(),
+                        error: qp.explanation.as_ref().map(|(text, _)| text.clone()),
+                    }
+                })
+                .collect();
         statuses.sort_by_key(|status| status.qpn);
         statuses
     }

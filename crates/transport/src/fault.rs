@@ -47,6 +47,8 @@ pub enum Silence {
     OtherPort(AddressVector),
     #[error("is of another type, {0}")]
     OtherType(QpType),
+    #[error("is not the other half of this QP: XRC_SEND and XRC_RECV go only together")]
+    OtherXrcRole,
     #[error("was {} in {}", if *.0 == QpState::Err { "already" } else { "still" }, .0)]
     NotReceiving(QpState),
     #[error("has P_Key {expected:#06x}, which does not admit this QP's {sent:#06x}")]
@@ -74,6 +76,8 @@ pub enum Refusal {
     Mtu { requester: u32, responder: u32 },
     #[error("the WRITE is longer than the {0} bytes that it announced")]
     BeyondAnnouncedLength(u32),
+    #[error("remote_srqn {0:#x} is not an SRQ of the responder's XRC domain")]
+    NoSuchSrq(u32),
     #[error("a packet does not fit into its message")]
     Disorder,
     #[error("{0}")]

@@ -16,6 +16,8 @@ bitflags! {
         const REMOTE_ATOMIC = 1 << 3;
         const MW_BIND = 1 << 4;
         const ZERO_BASED = 1 << 5;
+        /// Its pages are not pinned: it stands for whatever is mapped at its addresses.
+        const ON_DEMAND = 1 << 6;
     }
 }
 

@@ -27,3 +27,5 @@ pub const ADAPTERS: u32 = 4096;
 
 /// For each open device.
 pub const ADDRESS_HANDLES: u32 = 1 << 24;
+/// Of one piece. `ibv_device_attr_ex` calls it `max_dm_size`.
+pub const DEVICE_MEMORY_BYTES: usize = 1 << 20;

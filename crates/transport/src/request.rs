@@ -18,10 +18,11 @@ pub enum Opcode {
     LocalInvalidate,
     BindWindow,
     SendWithInvalidate,
+    AtomicWrite = 15,
 }
 
 impl Opcode {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Write,
         Self::WriteWithImmediate,
         Self::Send,
@@ -32,6 +33,7 @@ impl Opcode {
         Self::LocalInvalidate,
         Self::BindWindow,
         Self::SendWithInvalidate,
+        Self::AtomicWrite,
     ];
 
     #[inline]
@@ -48,6 +50,7 @@ impl Opcode {
             7 => Self::LocalInvalidate,
             8 => Self::BindWindow,
             9 => Self::SendWithInvalidate,
+            15 => Self::AtomicWrite,
             _ => return None,
         })
     }
@@ -65,6 +68,7 @@ impl Opcode {
             Self::LocalInvalidate => "LOCAL_INV",
             Self::BindWindow => "BIND_MW",
             Self::SendWithInvalidate => "SEND_WITH_INV",
+            Self::AtomicWrite => "ATOMIC_WRITE",
         }
     }
 
@@ -81,6 +85,12 @@ impl Opcode {
     #[inline]
     pub fn is_atomic(self) -> bool {
         matches!(self, Self::CompareSwap | Self::FetchAdd)
+    }
+
+    /// Whether it acts on one aligned word of 8 bytes.
+    #[inline]
+    pub fn takes_word(self) -> bool {
+        self.is_atomic() || self == Self::AtomicWrite
     }
 
     /// Whether bytes come back, into the request's own buffers.
@@ -104,7 +114,7 @@ impl Opcode {
     #[inline]
     pub fn remote_access(self) -> Access {
         match self {
-            Self::Write | Self::WriteWithImmediate => Access::REMOTE_WRITE,
+            Self::Write | Self::WriteWithImmediate | Self::AtomicWrite => Access::REMOTE_WRITE,
             Self::Read => Access::REMOTE_READ,
             Self::CompareSwap | Self::FetchAdd => Access::REMOTE_ATOMIC,
             _ => Access::empty(),
@@ -115,7 +125,7 @@ impl Opcode {
     pub fn is_allowed_on(self, qp_type: QpType) -> bool {
         match qp_type {
             QpType::Rc => true,
-            QpType::Uc => !self.fetches(),
+            QpType::Uc => !self.fetches() && self != Self::AtomicWrite,
             QpType::Ud => matches!(self, Self::Send | Self::SendWithImmediate),
         }
     }
@@ -199,7 +209,7 @@ impl QueuePair {
         if length > limit.into() {
             return Err(LocalFault::TooLong { length, limit });
         }
-        if opcode.is_atomic() && length != 8 {
+        if opcode.takes_word() && length != 8 {
             return Err(LocalFault::AtomicLength(length));
         }
         let length = length as u32;

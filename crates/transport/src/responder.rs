@@ -94,7 +94,7 @@ impl QueuePair {
         if segment.opcode.fetches() && self.attributes.max_dest_rd_atomic == 0 {
             return Err(Refusal::NoResponderResources);
         }
-        if segment.opcode.is_atomic() && !segment.remote.address.is_multiple_of(8) {
+        if segment.opcode.takes_word() && !segment.remote.address.is_multiple_of(8) {
             return Err(Refusal::Misaligned(segment.remote.address));
         }
         Ok(())

@@ -13,7 +13,7 @@ use super::{
     AdapterInfo, AgentRequest, Faults, IdHandle, IdRequest, IdRoute, NewId, Occasion, Provocation,
     SdpCall, SdpFile, SdpQuery, Seat, SubnetPlan, Wiring,
 };
-use crate::fabric::{Capacities, MemberId, ReceivePlace};
+use crate::fabric::{Capacities, MemberId, ReceivePlace, Xrc};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hello {
@@ -35,6 +35,8 @@ pub struct Welcome {
     pub adapters: Vec<AdapterInfo>,
     /// The tree that stands in for /sys and /dev, relative to the fabric's home.
     pub sysfs: String,
+    /// Requests may take the packet link, which has neither XRC nor atomic writes.
+    pub has_packets: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -62,6 +64,8 @@ pub struct QpRequest {
     pub receive_cq: u32,
     pub srq: Option<u32>,
     pub capacities: Capacities,
+    /// With the handle of an opening in place of each domain.
+    pub xrc: Option<Xrc>,
 }
 
 /// Registered pages that their process has moved aside.
@@ -189,6 +193,26 @@ pub enum Call {
     },
     DestroySrq {
         srq: u32,
+    },
+    /// The targets that live in this opening of the domain get `pd` and `cq`.
+    OpenXrcDomain {
+        pd: u32,
+        cq: u32,
+        file: Option<(u64, u64)>,
+        may_create: bool,
+        must_create: bool,
+    },
+    CloseXrcDomain {
+        opening: u32,
+    },
+    /// A target lasts while any opening holds it. Creating one holds it too.
+    HoldXrcTarget {
+        opening: u32,
+        qpn: u32,
+    },
+    ReleaseXrcTarget {
+        opening: u32,
+        qpn: u32,
     },
     CreateQp(QpRequest),
     ModifyQp {

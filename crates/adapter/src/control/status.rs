@@ -155,6 +155,8 @@ pub struct QpStatus {
     pub device: String,
     #[serde(rename = "type")]
     pub qp_type: QpType,
+    /// For XRC, whose type shows as RC: `send` or `recv`.
+    pub xrc: Option<String>,
     pub state: QpState,
     pub peer_qpn: Option<u32>,
     pub queued_sends: u32,

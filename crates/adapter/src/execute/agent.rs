@@ -40,6 +40,11 @@ impl MoveError {
 }
 
 pub trait Agent {
+    /// Whether copying to or from this memory of the requester's is safe to try.
+    fn pages_in(&self, _span: Span, _for_writing: bool) -> bool {
+        true
+    }
+
     /// The requester's memory itself, if this is its process.
     fn borrow(&self, _address: u64, _length: usize) -> Option<Buffer<'static>> {
         None

@@ -36,6 +36,7 @@ impl<A: Agent> Attempt<'_, A> {
             opcode if opcode.is_send() => self.send()?,
             opcode if opcode.is_write() => self.write()?,
             Opcode::Read => self.read()?,
+            Opcode::AtomicWrite => self.write()?,
             _ => self.atomic()?,
         }
         self.route.served(&self.segment);

@@ -34,13 +34,11 @@ impl Executor {
         if opcode.fetches() || opcode.is_local() || flags.contains(SendFlags::INLINE) {
             return None;
         }
-        let (mut spans, mut copy, mut hash) = (Spans::new(), Vec::new(), 0);
-        self.own
-            .config
-            .qp
-            .check_buffers(opcode, flags, list, &mut Keys::new(self.fabric), &mut spans)
-            .ok()?;
+        let (mut spans, mut keys, mut copy, mut hash) =
+            (Spans::new(), Keys::new(self.fabric), Vec::new(), 0);
+        self.own.config.qp.check_buffers(opcode, flags, list, &mut keys, &mut spans).ok()?;
         for span in spans {
+            (!keys.are_on_demand() || agent.pages_in(span, false)).then_some(())?;
             for done in (0..span.length as usize).step_by(PIECE) {
                 let (address, length) =
                     (span.address + done as u64, PIECE.min(span.length as usize - done));

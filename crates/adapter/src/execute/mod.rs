@@ -254,6 +254,12 @@ impl Executor {
         }
         let mut spans = Spans::new();
         let length = qp.check_buffers(request.opcode, request.flags, list, keys, &mut spans)?;
+        // A page that is missing must fail the request, and not the program.
+        if keys.are_on_demand()
+            && !spans.iter().all(|span| agent.pages_in(*span, request.opcode.fetches()))
+        {
+            return Err(Halt::Needs(Chore::Reach));
+        }
         keys.forget();
         if self.own.config.by_packets {
             return Err(Halt::Needs(Chore::Packets));

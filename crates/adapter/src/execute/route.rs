@@ -6,14 +6,16 @@ use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::{Relaxed, Release};
 use softib_shm::completion_ring::Body;
 use softib_shm::receive_ring::{Offer, Receive};
-use softib_transport::{CompletionFlags, Opcode, Origin, QpType, QueuePair, Segment, Silence};
+use softib_transport::{
+    CompletionFlags, Opcode, Origin, QpType, QueuePair, Refusal, Segment, Silence,
+};
 use softib_wire::mad::GSI_QPN;
 use softib_wire::{MULTICAST_QPN, Psn};
 
 use super::{Chore, Halt, Wait};
 use crate::fabric::{
     CqView, Fabric, QpConfig, ReceiveView, RecentKey, Report, Request, Requester, Side, Traffic,
-    Version, index_of,
+    Version, Xrc, index_of,
 };
 
 /// Datagrams are not checked against a PSN.
@@ -57,6 +59,23 @@ pub(super) struct Route {
     pub target_key: RecentKey,
 }
 
+/// The door of SRQ `srqn`, with the connection of `target`. The daemon publishes a domain's doors
+/// after each of its targets, so the door's version covers both.
+fn through_door(
+    fabric: &Fabric,
+    (target, version): (QpConfig, Version<'static>),
+    domain: u32,
+    srqn: u32,
+) -> Result<(QpConfig, Version<'static>), Halt> {
+    let (door, own_version) = fabric.qp_config(srqn).ok_or(Halt::Wait(Wait::Change))?;
+    let door =
+        door.filter(|door| door.xrc == Some(Xrc::Door(domain)) && door.qp.state().receives());
+    let door = door.ok_or(Refusal::NoSuchSrq(srqn))?;
+    let qp = QueuePair { attributes: target.qp.attributes, ..door.qp };
+    let merged = QpConfig { qp, expected_psn: target.expected_psn, ..door };
+    version.is_current().then_some((merged, own_version)).ok_or(Halt::Restart)
+}
+
 impl Route {
     #[cold]
     pub fn find(fabric: &Fabric, own: &QpConfig, request: &Request) -> Result<Self, Halt> {
@@ -91,9 +110,18 @@ impl Route {
             return Err(Silence::Unreachable.into());
         }
         config.qp.check_path(&origin)?;
+        if (own.xrc == Some(Xrc::Initiator)) != matches!(config.xrc, Some(Xrc::Target(_))) {
+            return Err(Silence::OtherXrcRole.into());
+        }
         if config.awaits_first_packet {
             return Err(Halt::Needs(Chore::Establish));
         }
+        let (config, version) = match config.xrc {
+            Some(Xrc::Target(domain)) => {
+                through_door(fabric, (config, version), domain, request.srqn())?
+            }
+            _ => (config, version),
+        };
         let receives = ReceiveView::open(&fabric.arena, config.receives);
         let (receives, cq) = receives
             .zip(CqView::open(fabric, config.receive_cq))
@@ -104,8 +132,12 @@ impl Route {
             QpType::Ud => &UNUSED_PSN,
             _ => fabric.arena.get(config.expected_psn).ok_or(Halt::Needs(Chore::Reach))?,
         };
-        let express_limit =
-            if cq.config.timestamps || qp.qp_type == QpType::Ud { 0 } else { longest };
+        let express_limit = if cq.config.timestamps || qp.qp_type == QpType::Ud || own.xrc.is_some()
+        {
+            0
+        } else {
+            longest
+        };
         Ok(Self {
             config,
             version,
@@ -128,7 +160,9 @@ impl Route {
 
     #[inline]
     pub fn serves(&self, qp_type: QpType, request: &Request) -> bool {
-        self.is_current() && (qp_type != QpType::Ud || self.found_for == request.operands)
+        self.is_current()
+            && (qp_type != QpType::Ud || self.found_for == request.operands)
+            && (self.config.xrc.is_none() || self.config.qp.number == request.srqn())
     }
 
     /// Takes a receive for QP `sender`, in a way that the daemon can undo if that never finishes.
@@ -169,7 +203,12 @@ impl Route {
             flags,
             length,
             immediate,
-            source_qp: sender.number,
+            // A door's completions show the target's number.
+            source_qp: if self.config.xrc.is_some() {
+                sender.attributes.dest_qpn
+            } else {
+                sender.number
+            },
             source_lid: sender.port.lid,
             sl: self.origin.destination.sl,
             ..Report::default()

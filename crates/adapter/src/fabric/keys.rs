@@ -127,6 +127,7 @@ struct Used {
     version: Version<'static>,
     parent: u32,
     reachable: bool,
+    is_on_demand: bool,
 }
 
 /// Looks keys up for one attempt at a request, and remembers what the attempt relies on.
@@ -153,10 +154,17 @@ impl Keys {
         self.used.iter().all(|used| used.version.is_current())
     }
 
+    /// Whether any of the memory may be missing.
+    #[inline]
+    pub fn are_on_demand(&self) -> bool {
+        self.used.iter().any(|used| used.is_on_demand)
+    }
+
     #[inline]
     pub fn allow_staging(&self, cq: u32) -> bool {
         self.used.iter().all(|used| {
-            self.fabric.key(used.parent).allows_staging(self.fabric, cq, used.reachable)
+            !used.is_on_demand
+                && self.fabric.key(used.parent).allows_staging(self.fabric, cq, used.reachable)
         })
     }
 
@@ -175,7 +183,14 @@ impl KeyTable for Keys {
                 let aliased = parent >> 8 < 1 << MEMBER_INDEX_BITS;
                 let reachable =
                     aliased || region.access.intersects(Access::REMOTE | Access::MW_BIND);
-                self.used.try_push(Used { version, parent, reachable }).ok()?;
+                self.used
+                    .try_push(Used {
+                        version,
+                        parent,
+                        reachable,
+                        is_on_demand: region.access.contains(Access::ON_DEMAND),
+                    })
+                    .ok()?;
                 Some(region)
             }
             _ => {
@@ -237,7 +252,9 @@ impl RecentKey {
     ) -> Option<&Region> {
         let mut keys = Keys::new(fabric);
         let region = keys.region(key).filter(|region| region.check_rights(user, need).is_ok());
-        let usable = region.filter(|_| staging_cq.is_none_or(|cq| keys.allow_staging(cq)));
+        let usable = region.filter(|_| {
+            !keys.are_on_demand() && staging_cq.is_none_or(|cq| keys.allow_staging(cq))
+        });
         self.0 = usable.zip(keys.used.first().map(|used| used.version));
         self.0.as_ref().map(|(region, _)| region)
     }

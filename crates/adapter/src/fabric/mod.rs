@@ -28,7 +28,7 @@ pub use attention::{Attention, Interest};
 pub use completion::{Kind, Note, QpTag, Report};
 pub use cq::{CqConfig, CqRecord, CqView, RingPlace, RingView, Side, Unplaced};
 pub use keys::{DISPLACED, KeyEntry, KeyRecord, Keys, MOVES_AT_ONCE, RecentKey};
-pub use qp::{Capacities, Explanation, QpConfig, QpRecord, Requester, Stage};
+pub use qp::{Capacities, Explanation, QpConfig, QpRecord, Requester, Stage, Xrc};
 pub use receive_queue::{ReceivePlace, ReceiveView};
 pub use request::{Remark, Request, SendPlace, SendRing, SgeList};
 pub(crate) use request::{pack_sge, unpack_sge};

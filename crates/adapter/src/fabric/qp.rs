@@ -21,6 +21,17 @@ pub struct Capacities {
     pub inline_bytes: u32,
 }
 
+/// What an RC QP does for XRC. The numbers are domains.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Xrc {
+    Initiator,
+    /// It has the connection, and no queue or memory of its own.
+    Target(u32),
+    /// It stands for an XRC SRQ, whose number is this QP's. A request that names it gets the
+    /// connection from its target, and all else from here.
+    Door(u32),
+}
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct QpConfig {
     pub qp: QueuePair,
@@ -39,6 +50,7 @@ pub struct QpConfig {
     pub awaits_first_packet: bool,
     /// Its requests take the packet link, and so are the daemon's.
     pub by_packets: bool,
+    pub xrc: Option<Xrc>,
 }
 
 /// Why a QP failed, in words, for its owner to print.
@@ -212,6 +224,7 @@ mod tests {
             has_srq: true,
             awaits_first_packet: true,
             by_packets: true,
+            xrc: Some(Xrc::Door(large)),
         };
         let record = Published::<31>::default();
         crate::fabric::publish(&record, Some(&config));

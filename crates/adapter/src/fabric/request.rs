@@ -105,6 +105,16 @@ impl Request {
         Sge { address: self.operands[0], length, key: self.operands[1] as u32 }
     }
 
+    /// The SRQ that a request of an XRC QP names.
+    #[inline]
+    pub fn srqn(&self) -> u32 {
+        split(self.operands[1]).0
+    }
+
+    pub fn set_srqn(&mut self, srqn: u32) {
+        self.operands[1] = join(srqn, self.operands[1] as u32);
+    }
+
     /// What an atomic leaves in a word that held `original`.
     pub fn atomic_result(&self, original: u64) -> u64 {
         let [_, _, compare_or_add, swap] = self.operands;

@@ -1,5 +1,6 @@
 //! Executing requests in the process that posted them.
 
+use rustix::mm::Advice;
 use softib_shm::{Buffer, CopyError, Direction, Transfer};
 use softib_transport::Span;
 
@@ -20,7 +21,21 @@ pub(super) fn own_buffer(address: u64, length: usize) -> Result<Buffer<'static>,
     Ok(unsafe { Buffer::at(address, length) })
 }
 
+/// Faults in the pages of this process that hold these bytes. Kernels before 5.14 give EINVAL.
+pub fn page_in(address: u64, length: u64, for_writing: bool) -> rustix::io::Result<()> {
+    let offset = address % rustix::param::page_size() as u64;
+    let advice = if for_writing { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
+    // SAFETY: this advice changes no contents.
+    unsafe {
+        rustix::mm::madvise((address - offset) as _, length.saturating_add(offset) as usize, advice)
+    }
+}
+
 impl Agent for OwnAgent {
+    fn pages_in(&self, span: Span, for_writing: bool) -> bool {
+        page_in(span.address, span.length.into(), for_writing).is_ok()
+    }
+
     #[inline(always)]
     fn borrow(&self, address: u64, length: usize) -> Option<Buffer<'static>> {
         own_buffer(address, length).ok()

@@ -224,7 +224,8 @@ impl CompletionQueue {
         if report.status != Status::Success {
             qp.explain(wr_id, report.status);
         }
-        Some(Completion { side, qpn: qp.number, report })
+        let is_door = side == Side::Receive && qp.xrc.is_some();
+        Some(Completion { side, qpn: if is_door { report.source_qp } else { qp.number }, report })
     }
 
     /// Whether the payload is ours to place, rather than placed by the daemon.

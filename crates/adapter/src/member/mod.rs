@@ -9,6 +9,7 @@ mod receive_queue;
 mod sender;
 mod session;
 
+pub use agent::page_in;
 pub use completion_queue::{Completion, CompletionQueue};
 pub use late::{Lateness, QueuedSend};
 pub use queue_pair::QueuePair;

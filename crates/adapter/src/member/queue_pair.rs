@@ -7,16 +7,17 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use softib_shm::SpinLock;
 use softib_transport::{Modification, QpState, QpType, Status};
 
-use super::sender::Sender;
+use super::sender::{Sender, WORD};
 use super::{CompletionQueue, ReceiveQueue, SendPosting, Session};
 use crate::control::{Call, Failure, QpRequest};
 use crate::execute::{Executor, Own};
-use crate::fabric::{self, Capacities, Explanation, QpConfig, QpRecord, QpTag, SendRing};
+use crate::fabric::{self, Capacities, Explanation, QpConfig, QpRecord, QpTag, SendRing, Xrc};
 
 pub struct QueuePair {
     pub(super) session: &'static Session,
     pub number: u32,
     pub qp_type: QpType,
+    pub xrc: Option<Xrc>,
     pub capacities: Capacities,
     pub(super) record: &'static QpRecord,
     pub(super) sender: SpinLock<Sender>,
@@ -55,7 +56,7 @@ impl QueuePair {
                 executor: Executor::new(session.fabric, own),
                 ring: SendRing::open(&session.fabric.arena, config.sends)?,
                 tail: 0,
-                inline: vec![0; config.sends.slots() * capacities.inline_bytes as usize],
+                inline: vec![0; config.sends.slots() * WORD.max(capacities.inline_bytes as usize)],
                 listed: false,
                 last_signalled: None,
                 hastened: 0,
@@ -64,6 +65,7 @@ impl QueuePair {
                 session,
                 number,
                 qp_type: request.qp_type,
+                xrc: config.xrc,
                 capacities,
                 record: session.fabric.qp(number),
                 sender: SpinLock::new(sender),

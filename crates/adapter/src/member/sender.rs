@@ -4,12 +4,15 @@ use std::sync::Arc;
 
 use softib_shm::atomic::Ordering::{Relaxed, Release, SeqCst};
 use softib_shm::{Buffer, Holder, SpinGuard};
-use softib_transport::{Fault, PostError, QpState, SendFlags, Sge, Status};
+use softib_transport::{Fault, Opcode, PostError, QpState, SendFlags, Sge, Status};
 
 use super::QueuePair;
 use super::agent::OwnAgent;
 use crate::execute::{Executor, Halt};
 use crate::fabric::{Bell, Request, SendRing, SgeList, index_of};
+
+/// An atomic write can be inline on any QP.
+pub(super) const WORD: usize = 8;
 
 pub(super) struct Sender {
     pub executor: Executor,
@@ -69,11 +72,15 @@ impl<'a> SendPosting<'a> {
         if !request.opcode.is_allowed_on(qp.qp_type) {
             return Err(PostError::Opcode);
         }
+        if request.opcode == Opcode::AtomicWrite && self.sender.executor.own().config.by_packets {
+            return Err(PostError::Unsupported);
+        }
         if list.len() > capacities.send_sges as usize {
             return Err(PostError::TooManySges);
         }
         if request.flags.contains(SendFlags::INLINE)
             && Sge::total_length(list) > capacities.inline_bytes.into()
+            && (request.opcode != Opcode::AtomicWrite || Sge::total_length(list) > WORD as u64)
         {
             return Err(PostError::TooMuchInline);
         }
@@ -174,7 +181,7 @@ impl Sender {
         if !request.flags.contains(SendFlags::INLINE) {
             return self.ring.write(self.tail, request, list);
         }
-        let room = qp.capacities.inline_bytes as usize;
+        let room = WORD.max(qp.capacities.inline_bytes as usize);
         let slot = self.tail as usize % (qp.capacities.send_depth as usize).next_power_of_two();
         let copy = Buffer::from(&mut self.inline[slot * room..][..room]);
         let mut rest = copy;

@@ -76,7 +76,7 @@ fn status_shows_a_failed_qp_and_its_process() {
     assert_fields(process, "pid program node memory_access pds mrs cqs srqs qps");
     assert_fields(
         qp,
-        "qpn pid node device type state peer_qpn queued_sends requests_completed request_bytes \
+        "qpn pid node device type xrc state peer_qpn queued_sends requests_completed request_bytes \
          requests_served served_bytes error send_depth posted_receives receive_depth srq \
          send_cq_entries send_cq_depth receive_cq_entries receive_cq_depth rnr_waits rnr_wait_ns",
     );

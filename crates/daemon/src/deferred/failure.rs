@@ -1,7 +1,7 @@
 //! Failing a queue pair, and saying why.
 
 use softib_adapter::execute::Executor;
-use softib_adapter::fabric::{self, Explanation, Request, Side};
+use softib_adapter::fabric::{self, Explanation, Report, Request, Side};
 use softib_shm::atomic::Ordering::{Relaxed, Release};
 use softib_shm::receive_ring::Receive;
 use softib_transport::{AsyncEvent, Fault, QpState, QpType, Reaction, Refusal, Status};
@@ -98,18 +98,19 @@ impl Registry {
     }
 
     pub(super) fn refuse(&mut self, qpn: u32, peer: u32, refusal: Refusal) {
-        let receive =
-            |registry: &mut Self| registry.take_back_receive(qpn).map(|(_, receive)| receive);
-        self.react(peer, self.mention(qpn, None), refusal, receive);
+        self.react(peer, self.mention(qpn, None), refusal, |registry| {
+            registry.take_back_receive(qpn)
+        });
     }
 
-    /// What a refusal does to the responder, `peer`. `take_receive` gives the one that the message took.
+    /// What a refusal does to the responder, `peer`. `take_receive` gives the one that the message
+    /// took, and its QP.
     pub fn react(
         &mut self,
         peer: u32,
         sender: String,
         refusal: Refusal,
-        take_receive: impl FnOnce(&mut Self) -> Option<Receive>,
+        take_receive: impl FnOnce(&mut Self) -> Option<(u32, Receive)>,
     ) {
         let Some(responder) = self.qps.get(peer) else { return };
         let context = responder.owner.context;
@@ -122,7 +123,16 @@ impl Registry {
                 );
                 let receive = take_receive(self);
                 self.set_state(peer, QpState::Err);
-                receive.into_iter().for_each(|receive| self.fail_receive(peer, receive, status));
+                if let Some((receiver, receive)) = receive {
+                    let report = Report {
+                        tag: self.qps[receiver].config.tag,
+                        token: receive.0,
+                        status,
+                        source_qp: peer,
+                        ..Report::default()
+                    };
+                    self.complete(receiver, Side::Receive, report, true);
+                }
             }
             Reaction::Raise(event) => {
                 self.explain(peer, format!("a request from {sender} was refused: {refusal}"));

@@ -25,6 +25,11 @@ pub(super) fn ends(executor: &Executor, request: &Request) -> (u32, u32) {
     )
 }
 
+/// The QP whose receives and memory the request uses: the responder, or a door.
+fn receiver(executor: &Executor, request: &Request) -> u32 {
+    if executor.own().config.xrc.is_some() { request.srqn() } else { ends(executor, request).1 }
+}
+
 impl Registry {
     /// False if it was waived already, so that the obstacle is of another kind.
     fn waive(&mut self, qpn: u32, waiver: Waivers) -> bool {
@@ -82,7 +87,7 @@ impl Registry {
         let qp = self.qps[qpn].config.qp;
         match chore {
             Chore::Establish => self.establish(peer),
-            Chore::SrqLimit => self.srq_limit_reached(peer),
+            Chore::SrqLimit => self.srq_limit_reached(receiver(executor, request)),
             Chore::Settle(cq) => return self.settle_for(qpn, cq),
             Chore::Room(cq, side) => {
                 self.make_room(cq, side);
@@ -96,7 +101,9 @@ impl Registry {
                 self.revoke(|subject| subject & MemberId::ATOMIC != 0);
             }
             Chore::Invalidate => {
-                let Some(responder) = self.qps.get(peer).map(|peer| peer.config.qp) else {
+                let Some(responder) =
+                    self.qps.get(receiver(executor, request)).map(|peer| peer.config.qp)
+                else {
                     return self.let_owner_try(qpn);
                 };
                 if let Err(fault) = self.invalidate_window(&responder, request.immediate) {
@@ -187,7 +194,7 @@ impl Registry {
             }
             Retry::Never => Parked { until: None, verdict: None },
             Retry::WhenReady => {
-                self.wake_when_posted(peer, qpn);
+                self.wake_when_posted(receiver(executor, request), qpn);
                 return self.let_owner_try(qpn);
             }
         });

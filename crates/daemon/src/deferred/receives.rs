@@ -57,18 +57,14 @@ impl Registry {
         for receive in
             (0..receives.ring.depth()).map_while(|_| receives.ring.take_next(index_of(qpn), 0))
         {
-            self.fail_receive(qpn, receive, Status::Flushed);
+            let (tag, status) = (self.qps[qpn].config.tag, Status::Flushed);
+            self.complete(
+                qpn,
+                Side::Receive,
+                Report { tag, token: receive.0, status, ..Report::default() },
+                true,
+            );
         }
-    }
-
-    pub(super) fn fail_receive(&mut self, qpn: u32, receive: Receive, status: Status) {
-        let tag = self.qps[qpn].config.tag;
-        self.complete(
-            qpn,
-            Side::Receive,
-            Report { tag, token: receive.0, status, ..Report::default() },
-            true,
-        );
     }
 
     /// A sender that was stopped or killed may have completed the receive, and not yet let go of it.
@@ -85,6 +81,7 @@ impl Registry {
         let (receives, member) = (self.qps[qpn].receives, self.qps[qpn].owner.member);
         receives.ring.interrupt();
         self.revoke_copies(member);
+        self.stop_xrc_senders(qpn);
         let mut taken = Vec::new();
         for slot in 0..receives.ring.depth() {
             if let Some(claim) =

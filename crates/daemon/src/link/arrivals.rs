@@ -193,7 +193,7 @@ impl Registry {
                     ),
                     _ => self.mention_peer(qpn, self.qps[qpn].config.qp.attributes.dest_qpn),
                 };
-                self.react(qpn, sender, refusal, |registry| registry.take_held(qpn));
+                self.react(qpn, sender, refusal, |registry| Some((qpn, registry.take_held(qpn)?)));
             }
             // Before a later WRITE changes the bytes.
             Verdict::Accepted if header.operation == Operation::Read => self.send_answers(qpn),

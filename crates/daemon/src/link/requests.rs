@@ -191,7 +191,7 @@ impl Registry {
         }
         let work = request
             .filter(|request| {
-                !request.opcode.is_local()
+                request.opcode.operation().is_some()
                     && request.opcode.is_allowed_on(qp.qp_type)
                     && remark.status == Status::Success
             })

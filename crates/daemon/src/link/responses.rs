@@ -121,7 +121,7 @@ impl Registry {
             .for_each(|end| end.connection.responder.refuse(&qp, psn, refusal));
         self.send_answers(qpn);
         self.react(qpn, self.mention_peer(qpn, qp.attributes.dest_qpn), refusal, |registry| {
-            registry.take_held(qpn)
+            registry.take_held(qpn).map(|receive| (qpn, receive))
         });
     }
 

@@ -1,5 +1,7 @@
 //! Open devices, protection domains and event channels.
 
+use std::collections::BTreeSet;
+
 use softib_adapter::control::{
     Call, Condition, Failure, IdRequest, Reply, decode_async_event, encode_async_event,
 };
@@ -75,6 +77,11 @@ impl Registry {
 
     /// Destroys whatever is left. Gives the ranges that its regions had set aside.
     pub(super) fn close_device(&mut self, context: u32) -> Vec<(u64, u64)> {
+        self.xrc
+            .openings
+            .handles_in(context)
+            .into_iter()
+            .for_each(|opening| self.close_xrc_domain(opening));
         self.qps.handles_in(context).into_iter().for_each(|qpn| self.destroy_qp(qpn));
         self.srqs.handles_in(context).into_iter().for_each(|srq| self.destroy_srq(srq));
         self.cqs.handles_in(context).into_iter().for_each(|cq| self.destroy_cq(cq));
@@ -142,7 +149,11 @@ impl Registry {
                 },
             )
         });
-        self.channels.send(context, encode_async_event(event, handle));
+        let holders = qpn.into_iter().flat_map(|qpn| self.xrc.holders(qpn));
+        let contexts: BTreeSet<_> = holders.map(|holder| holder.context).chain([context]).collect();
+        contexts
+            .into_iter()
+            .for_each(|context| self.channels.send(context, encode_async_event(event, handle)));
     }
 
     pub(super) fn withdraw_events(&mut self, context: u32, subject: Subject, handle: u32) {

@@ -12,6 +12,7 @@ mod srqs;
 mod table;
 mod trim;
 mod windows;
+mod xrc;
 
 use std::collections::BTreeSet;
 use std::io;
@@ -91,6 +92,7 @@ pub struct Registry {
     pub cqs: Table<cqs::Cq>,
     pub srqs: Table<srqs::Srq>,
     pub qps: Table<Qp>,
+    pub xrc: xrc::XrcDomains,
     /// From an index, as bells and claims have it, to the number.
     pub qp_numbers: FxHashMap<u32, u32>,
     /// By the same index.
@@ -149,6 +151,7 @@ impl Registry {
             cqs: Table::new("CQ"),
             srqs: Table::new("SRQ"),
             qps: Table::new("QP"),
+            xrc: xrc::XrcDomains::default(),
             qp_numbers: FxHashMap::default(),
             meters: FxHashMap::default(),
             receive_waiters: FxHashMap::default(),
@@ -179,6 +182,7 @@ impl Registry {
             let handle = self.last_handle;
             let taken = self.contexts.get(handle).is_some()
                 || self.pds.get(handle).is_some()
+                || self.xrc.openings.get(handle).is_some()
                 || self.completion_channels.get(handle).is_some();
             if !taken {
                 return handle;
@@ -269,8 +273,28 @@ impl Registry {
                 self.srqs.check_unused(member, srq).map(|()| self.destroy_srq(srq)).map(done)?
             }
             Call::CreateQp(request) => Reply::Handle(self.create_qp(member, request)?),
-            Call::ModifyQp { qpn, change } => self.modify_qp(member, qpn, &change).map(done)?,
-            Call::QueryQp { qpn } => self.query_qp(member, qpn)?,
+            Call::ModifyQp { qpn, change } => {
+                self.modify_qp(self.acting_for(member, qpn), qpn, &change).map(done)?
+            }
+            Call::QueryQp { qpn } => self.query_qp(self.acting_for(member, qpn), qpn)?,
+            Call::OpenXrcDomain { pd, cq, file, may_create, must_create } => Reply::Handle(
+                self.open_xrc_domain(member, (pd, cq), file, (may_create, must_create))?,
+            ),
+            Call::CloseXrcDomain { opening } => self
+                .xrc
+                .openings
+                .check_unused(member, opening)
+                .map(|()| self.close_xrc_domain(opening))
+                .map(done)?,
+            Call::HoldXrcTarget { opening, qpn } => {
+                self.hold_xrc_target(member, opening, qpn).map(done)?
+            }
+            Call::ReleaseXrcTarget { opening, qpn } => self
+                .xrc
+                .openings
+                .check_unused(member, opening)
+                .map(|()| self.release_xrc_target(opening, qpn))
+                .map(done)?,
             Call::DestroyQp { qpn } => {
                 self.qps.check_unused(member, qpn).map(|()| self.destroy_qp(qpn)).map(done)?
             }

@@ -3,7 +3,7 @@
 use softib_adapter::control::{Failure, QpRequest, Reply};
 use softib_adapter::fabric::{
     self, Explanation, INDEX_BITS, MemberId, QpConfig, QpRecord, QpTag, ReceiveView, SendPlace,
-    index_of,
+    Xrc, index_of,
 };
 use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::{Relaxed, Release};
@@ -59,6 +59,9 @@ impl Registry {
 
     pub fn publish_qp(&self, qpn: u32) {
         fabric::publish(&self.fabric.qp(qpn).config, self.qps.get(qpn).map(|qp| &qp.config));
+        if let Some(Xrc::Target(domain)) = self.qps.get(qpn).and_then(|qp| qp.config.xrc) {
+            self.xrc.doors(domain).for_each(|door| self.publish_qp(door));
+        }
     }
 
     /// Gives its incarnation too.
@@ -74,9 +77,12 @@ impl Registry {
     }
 
     pub fn create_qp(&mut self, member: MemberId, request: QpRequest) -> Result<u32, Failure> {
-        let QpRequest { pd, qp_type, send_cq, receive_cq, srq, capacities: sizes } = request;
+        let QpRequest { pd, qp_type, send_cq, receive_cq, srq, capacities: sizes, xrc: role } =
+            request;
         let owner = self.pds.owned(member, pd)?.owner;
         self.cqs.beside(owner, send_cq)?;
+        let xrc = role.map(|role| self.xrc.resolve(owner, role)).transpose()?;
+        let state = if matches!(xrc, Some(Xrc::Door(_))) { QpState::Rtr } else { QpState::Reset };
         self.cqs.beside(owner, receive_cq)?;
         let shared = srq
             .map(|srq| self.srqs.beside(owner, srq))
@@ -124,7 +130,7 @@ impl Registry {
                 pd,
                 receive_pd,
                 port,
-                attributes: QpAttributes::default(),
+                attributes: QpAttributes { state, ..QpAttributes::default() },
             },
             tag: QpTag::new(number, incarnation),
             owner: member,
@@ -137,6 +143,7 @@ impl Registry {
             has_srq: shared.is_some(),
             awaits_first_packet: false,
             by_packets: false,
+            xrc,
         };
         self.count_users(&config, 1);
         self.fabric.qp(number).reset();
@@ -155,12 +162,13 @@ impl Registry {
         };
         self.qps.insert(number, owner, qp);
         self.qp_numbers.insert(index, number);
+        role.inspect(|role| self.xrc.add(number, *role));
         self.meters.insert(index, Meter { qpn: number, adapter, accounted: Default::default() });
         self.publish_qp(number);
         Ok(number)
     }
 
-    fn count_users(&mut self, config: &QpConfig, change: i32) {
+    pub(super) fn count_users(&mut self, config: &QpConfig, change: i32) {
         let count = |users: &mut u32| *users = users.wrapping_add_signed(change);
         count(&mut self.pds[config.qp.pd].users);
         count(&mut self.cqs[config.send_cq].users);
@@ -187,6 +195,7 @@ impl Registry {
             self.visit(qpn);
         }
         let (config, record) = (self.qps[qpn].config, self.fabric.qp(qpn));
+        let change = &super::xrc::for_half(config.xrc, config.qp.state(), change);
         let attributes = config.qp.modified(change)?;
         if attributes.state != config.qp.state() {
             let change = || {
@@ -227,16 +236,19 @@ impl Registry {
                     qp.drain = (state == QpState::Sqd)
                         .then(|| Drain { until: record.requester.tail.load(Relaxed), notify });
                 }
-                if matches!(
-                    (config.qp.state(), state),
-                    (QpState::Init, QpState::Rtr) | (QpState::Rtr, QpState::Rts)
-                ) {
+                if config.xrc.is_none()
+                    && matches!(
+                        (config.qp.state(), state),
+                        (QpState::Init, QpState::Rtr) | (QpState::Rtr, QpState::Rts)
+                    )
+                {
                     self.check_connection(qpn);
                 }
                 self.choose_link(qpn, change.mask.contains(AttributeMask::SQ_PSN));
                 self.publish_qp(qpn);
                 if !attributes.access.contains(config.qp.attributes.access) {
                     self.revoke_copies(member);
+                    self.stop_xrc_senders(qpn);
                 }
                 self.visit(qpn);
             }
@@ -306,6 +318,7 @@ impl Registry {
         let Some(qp) = self.qps.remove(qpn) else { return };
         self.publish_qp(qpn);
         self.qp_numbers.remove(&index_of(qpn));
+        qp.config.xrc.inspect(|role| self.xrc.remove(qpn, *role));
         self.count_users(&qp.config, -1);
         if qp.users > 0 {
             self.leave_all_groups(qpn);

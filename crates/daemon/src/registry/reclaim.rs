@@ -81,14 +81,14 @@ impl Registry {
         self.retire(Retired::Qp { index, incarnation });
     }
 
-    /// What the holder of a QP's lease may write to. `None` for anything: datagrams go anywhere.
+    /// What the holder of a QP's lease may write to. `None` for anything: datagrams and XRC go anywhere.
     fn reach(&self, qpn: u32) -> Option<Vec<Part>> {
         let config = &self.qps[qpn].config;
         let peer = index_of(config.qp.attributes.dest_qpn);
         let live = self.qp_numbers.get(&peer).map(|peer| responder_parts(&self.qps[*peer].config));
         let responder = live.or_else(|| self.graveyard.responders.get(&peer).copied());
         let parts = responder.into_iter().flatten().chain([Part::Cq(config.send_cq)]);
-        (config.qp.qp_type != QpType::Ud).then(|| parts.collect())
+        (config.qp.qp_type != QpType::Ud && config.xrc.is_none()).then(|| parts.collect())
     }
 
     fn tenure(&self, qpn: u32) -> Option<u64> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use softib_adapter::control::{Failure, Move, Registration};
 use softib_adapter::fabric::{DISPLACED, KeyEntry, MOVES_AT_ONCE, MemberId};
 use softib_checker::Site;
-use softib_transport::{Region, RegionKind, limits};
+use softib_transport::{Access, Region, RegionKind, limits};
 
 use super::Registry;
 use crate::members::Member;
@@ -197,7 +197,9 @@ impl Registry {
     pub(super) fn freeze(&mut self, member: MemberId, range: (u64, u64)) -> Vec<(u64, u64)> {
         let page = rustix::param::page_size() as u64;
         let (mut pages, mut frozen) = (Vec::new(), Vec::new());
-        for index in self.regions.handles_where(|region| region.owner.member == member) {
+        for index in self.regions.handles_where(|known| {
+            known.owner.member == member && !known.region.access.contains(Access::ON_DEMAND)
+        }) {
             let Region { key, address, length, .. } = self.regions[index].region;
             let used = self.members[&member].displaced.used_within((address, length), range);
             if used.is_empty() {

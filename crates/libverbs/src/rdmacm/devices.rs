@@ -10,7 +10,7 @@ use super::{created, lock};
 use crate::c_heap;
 use crate::verbs::attachment::Attachment;
 use crate::verbs::device::{Context, ibv_open_device};
-use crate::verbs::memory::{Pd, ibv_alloc_pd};
+use crate::verbs::domains::{Pd, ibv_alloc_pd};
 use crate::verbs::null_on_failure;
 use crate::verbs::object::Object;
 

@@ -10,7 +10,7 @@ use softib_transport::{AddressVector, GlobalRoute, Port, limits};
 use softib_wire::{GRH_LENGTH, Gid, Grh};
 
 use super::device::Context;
-use super::memory::Pd;
+use super::domains::Pd;
 use super::object::{Object, State};
 use super::query::port_of;
 use super::{argument, errno_of, minus_one_on_failure, null_on_failure, require};

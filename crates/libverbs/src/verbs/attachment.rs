@@ -29,9 +29,12 @@ pub struct Attachment {
     objects: Mutex<Objects>,
     /// Credentials can change, and then the fabric is another user's.
     uid: u32,
+    ancestor: Option<&'static Self>,
 }
 
 static CURRENT: AtomicPtr<Attachment> = AtomicPtr::new(ptr::null_mut());
+/// The last one that a fork or a change of user left behind.
+static FORMER: AtomicPtr<Attachment> = AtomicPtr::new(ptr::null_mut());
 /// The thread that is attaching, or 0. Unlike a mutex, a forked child can clear it.
 static ATTACHING: AtomicU32 = AtomicU32::new(0);
 
@@ -39,6 +42,12 @@ impl Attachment {
     pub fn current() -> Option<&'static Self> {
         // SAFETY: it is null or leaked.
         unsafe { CURRENT.load(Acquire).as_ref() }
+    }
+
+    /// Those that were left behind, the latest first.
+    pub fn ancestors() -> impl Iterator<Item = &'static Self> {
+        // SAFETY: it is null or leaked.
+        std::iter::successors(unsafe { FORMER.load(Acquire).as_ref() }, |later| later.ancestor)
     }
 
     pub fn get() -> Result<&'static Self, Failure> {
@@ -91,6 +100,7 @@ impl Attachment {
             scrutiny: Scrutiny::new(settings),
             objects: Mutex::default(),
             uid: rustix::process::geteuid().as_raw(),
+            ancestor: Self::ancestors().next(),
         }));
         CURRENT.store(attachment, Release);
         scrutiny::follow(Some(session));
@@ -115,6 +125,11 @@ impl Attachment {
         self.limits.check_count(limit, self.objects().count::<T>())
     }
 
+    /// An ancestor's table, unless a thread that did not survive the fork was changing it.
+    pub fn abandoned_objects(&self) -> Option<MutexGuard<'_, Objects>> {
+        self.objects.try_lock().ok()
+    }
+
     pub fn objects(&self) -> MutexGuard<'_, Objects> {
         self.objects.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -122,7 +137,7 @@ impl Attachment {
 
 fn detach() {
     if let Some(old) = Attachment::current() {
-        CURRENT.store(ptr::null_mut(), Release);
+        FORMER.store(CURRENT.swap(ptr::null_mut(), Release), Release);
         scrutiny::follow(None);
         old.session.disown();
         softib_shm::descriptor::close_all();

@@ -125,6 +125,7 @@ pub fn completion_to_c(&Completion { side, qpn, report }: &Completion) -> ibv_wc
         (_, Opcode::FetchAdd) => IBV_WC_FETCH_ADD,
         (_, Opcode::LocalInvalidate) => IBV_WC_LOCAL_INV,
         (_, Opcode::BindWindow) => IBV_WC_BIND_MW,
+        (_, Opcode::AtomicWrite) => IBV_WC_ATOMIC_WRITE,
     };
     ibv_wc {
         wr_id: report.token,

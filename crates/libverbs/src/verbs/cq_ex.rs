@@ -8,6 +8,7 @@ use softib_adapter::fabric::{Note, timestamp};
 use softib_adapter::member::Completion;
 
 use super::cq::{self, Cq, completion_to_c};
+use super::domains::Pd;
 use super::object::Object;
 use super::{argument, null_on_failure, require, unsupported};
 use crate::scrutiny;
@@ -51,12 +52,17 @@ pub unsafe extern "C" fn create_cq_ex(
         };
         for (name, surplus) in [
             ("wc_flags", attributes.wc_flags & !(IBV_WC_STANDARD_FLAGS | TIMESTAMPS)),
-            ("comp_mask", (attributes.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD).into()),
             ("flags", (flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED).into()),
         ] {
             if surplus != 0 {
                 return Err(unsupported(&format!("{name} {surplus:#x}")));
             }
+        }
+        if attributes.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD != 0 {
+            require(
+                Object::<Pd>::live(attributes.parent_domain)?.is_parent_domain(),
+                "parent_domain is a plain PD",
+            )?;
         }
         let public = ibv_cq_ex {
             context,

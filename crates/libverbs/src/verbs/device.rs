@@ -4,15 +4,18 @@ use std::cell::UnsafeCell;
 use std::ffi::{c_char, c_int};
 use std::mem::offset_of;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
+use rustix::event::EventfdFlags;
 use softib_abi::*;
 use softib_adapter::control::{AdapterInfo, Call, Failure, Reply};
 use softib_transport::limits;
 
 use super::attachment::Attachment;
 use super::{
-    cq, cq_ex, memory, minus_one_on_failure, null_on_failure, object, post, qp, query, srq,
+    cq, cq_ex, device_memory, domains, memory, minus_one_on_failure, null_on_failure, object,
+    paging, post, qp, query, srq, xrc,
 };
 use crate::{c_heap, scrutiny};
 
@@ -33,8 +36,12 @@ pub struct Context {
     pub index: u32,
     pub site: softib_checker::Site,
     pub events: OwnedFd,
+    /// No command goes through it, but programs expect it to be open.
+    _commands: OwnedFd,
     pub reported_fatal: AtomicBool,
     pub address_handles: AtomicU32,
+    /// A forked child's program goes on using its parent's `ibv_context` for this one.
+    inherited: Option<NonNull<ibv_context>>,
 }
 
 /// The text in a C array, cut to leave its NUL.
@@ -64,13 +71,61 @@ impl Device {
 }
 
 impl Context {
+    /// A device that was inherited through `fork` is opened anew, so that the child can create objects on it.
     pub fn live(pointer: *mut ibv_context) -> Result<&'static Self, Failure> {
-        let found = Attachment::current()
-            .and_then(|attachment| attachment.objects().contexts.get(&pointer.addr()).copied());
+        if let Some(own) = Self::own(pointer) {
+            return Ok(own);
+        }
+        let inherited = Self::take_inherited(pointer)
+            .ok_or_else(|| Failure::invalid("the device is not open in this process"))?;
+        Self::open(inherited.info, NonNull::new(pointer))
+    }
+
+    fn own(pointer: *mut ibv_context) -> Option<&'static Self> {
+        let address = *Attachment::current()?.objects().contexts.get(&pointer.addr())?;
         // SAFETY: the table holds the addresses of open devices, until the program closes them.
-        found
-            .map(|address| unsafe { &*std::ptr::with_exposed_provenance(address) })
-            .ok_or_else(|| Failure::invalid("the device is not open in this process"))
+        Some(unsafe { &*std::ptr::with_exposed_provenance(address) })
+    }
+
+    fn take_inherited(pointer: *mut ibv_context) -> Option<&'static Self> {
+        let address = Attachment::ancestors()
+            .find_map(|ancestor| ancestor.abandoned_objects()?.contexts.remove(&pointer.addr()))?;
+        // SAFETY: it was open at the fork, and nothing frees it in this process.
+        Some(unsafe { &*std::ptr::with_exposed_provenance(address) })
+    }
+
+    /// `info` may be from a parent's list.
+    fn open(
+        info: &AdapterInfo,
+        inherited: Option<NonNull<ibv_context>>,
+    ) -> Result<&'static Self, Failure> {
+        let attachment = Attachment::get()?;
+        let device =
+            attachment.devices.iter().find(|own| own.info.name == info.name).ok_or_else(|| {
+                Failure::new(libc::ENODEV, "device: this process's node has none of that name")
+            })?;
+        let commands = rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?;
+        let open = Call::OpenDevice { adapter: device.index };
+        let (handle, events) = attachment
+            .session
+            .create_with_descriptor(&open, |context| Call::CloseDevice { context })?;
+        let context = Box::into_raw(Box::new(Self {
+            public: UnsafeCell::new(operations(device, commands.as_raw_fd(), events.as_raw_fd())),
+            attachment,
+            info: device.info,
+            index: device.index,
+            site: scrutiny::site(),
+            handle,
+            events,
+            _commands: commands,
+            reported_fatal: AtomicBool::new(false),
+            address_handles: AtomicU32::new(0),
+            inherited,
+        }));
+        // SAFETY: it lives until the program closes it.
+        let opened = unsafe { &*context };
+        attachment.objects().contexts.insert(opened.pointer().addr(), context.expose_provenance());
+        Ok(opened)
     }
 
     /// # Safety
@@ -81,12 +136,13 @@ impl Context {
     }
 
     pub fn pointer(&self) -> *mut ibv_context {
-        self.public.get().wrapping_byte_add(offset_of!(verbs_context, context)).cast()
+        let own = self.public.get().wrapping_byte_add(offset_of!(verbs_context, context));
+        self.inherited.map_or(own.cast(), NonNull::as_ptr)
     }
 }
 
 /// Slots that stay empty make the header's inline functions return EOPNOTSUPP.
-fn operations(device: &Device, async_fd: c_int) -> verbs_context {
+fn operations(device: &Device, cmd_fd: c_int, async_fd: c_int) -> verbs_context {
     let ops = ibv_context_ops {
         _compat_query_device: Some(query::ibv_query_device),
         _compat_query_port: Some(query::ibv_query_port),
@@ -107,12 +163,22 @@ fn operations(device: &Device, async_fd: c_int) -> verbs_context {
         create_cq_ex: Some(cq_ex::create_cq_ex),
         create_qp_ex: Some(qp::create_qp_ex),
         create_srq_ex: Some(srq::create_srq_ex),
+        advise_mr: Some(paging::advise_mr),
+        alloc_dm: Some(device_memory::alloc_dm),
+        free_dm: Some(device_memory::free_dm),
+        reg_dm_mr: Some(device_memory::reg_dm_mr),
+        alloc_td: Some(domains::alloc_td),
+        dealloc_td: Some(domains::dealloc_td),
+        alloc_parent_domain: Some(domains::alloc_parent_domain),
+        open_xrcd: Some(xrc::open_xrcd),
+        close_xrcd: Some(xrc::close_xrcd),
+        open_qp: Some(xrc::open_qp),
+        get_srq_num: Some(srq::get_srq_num),
         sz: size_of::<verbs_context>(),
         context: ibv_context {
             device: device.pointer(),
             ops,
-            // There is no kernel device to send commands to.
-            cmd_fd: -1,
+            cmd_fd,
             async_fd,
             num_comp_vectors: limits::COMPLETION_VECTORS as c_int,
             abi_compat: VERBS_ABI_IS_EXTENDED,
@@ -173,39 +239,16 @@ pub unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_co
         // SAFETY: the caller got it from the list.
         let device =
             unsafe { device_at(device) }.ok_or_else(|| Failure::invalid("the device is null"))?;
-        // A forked child may open a device from its parent's list.
-        let attachment = Attachment::get()?;
-        let own =
-            attachment.devices.iter().find(|own| own.info.name == device.info.name).ok_or_else(
-                || Failure::new(libc::ENODEV, "device: this process's node has none of that name"),
-            )?;
-        let open = Call::OpenDevice { adapter: own.index };
-        let (handle, events) = attachment
-            .session
-            .create_with_descriptor(&open, |context| Call::CloseDevice { context })?;
-        let context = Box::leak(Box::new(Context {
-            public: UnsafeCell::new(operations(device, events.as_raw_fd())),
-            attachment,
-            info: own.info,
-            index: own.index,
-            site: scrutiny::site(),
-            handle,
-            events,
-            reported_fatal: AtomicBool::new(false),
-            address_handles: AtomicU32::new(0),
-        }));
-        let pointer = context.pointer();
-        attachment
-            .objects()
-            .contexts
-            .insert(pointer.addr(), std::ptr::from_mut(context).expose_provenance());
-        Ok(pointer)
+        Ok(Context::open(device.info, None)?.pointer())
     })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_close_device(pointer: *mut ibv_context) -> c_int {
     minus_one_on_failure(verb!(ibv_close_device), || {
+        if Context::own(pointer).is_none() && Context::take_inherited(pointer).is_some() {
+            return Ok(0);
+        }
         let Context { attachment, handle, .. } = *Context::live(pointer)?;
         scrutiny::closing(attachment, Some(handle));
         let reply = attachment.session.destroy(&Call::CloseDevice { context: handle })?;

@@ -1,41 +1,56 @@
-//! Protection domains, memory regions and windows.
+//! Memory regions and windows.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
 
 use rustix::io::Errno;
-use rustix::mm::Advice;
 use softib_abi::*;
 use softib_adapter::control::{Call, Failure, Limit, Registration, Reply};
+use softib_adapter::member::page_in;
 use softib_transport::{Access, WindowType};
 
-use super::device::Context;
+use super::device_memory::Words;
+use super::domains::Pd;
 use super::object::{Object, State};
-use super::{errno_of, null_on_failure, require, unsupported};
+use super::{errno_of, null_on_failure, require};
 use crate::{hooks, scrutiny};
 
 /// Flags that a device may ignore, such as relaxed ordering.
 const OPTIONAL_ACCESS: u32 = 0x3ff << 20;
 
-pub struct Pd {
-    /// Address handles are known only to this process.
-    pub address_handles: AtomicU32,
+/// What an implicit region covers: all that a process can map.
+const ADDRESS_SPACE: u64 = 1 << 57;
+
+pub struct Mr {
+    registration: Cell<Registration>,
+    device_memory: Option<Arc<Words>>,
 }
 
-pub struct Mr(Cell<Registration>);
+impl Mr {
+    fn is_pinned(&self, registration: &Registration) -> bool {
+        self.device_memory.is_none() && !registration.access.contains(Access::ON_DEMAND)
+    }
 
-pub struct Mw;
+    fn pin(&self) {
+        let registration = self.registration.get();
+        if self.is_pinned(&registration) {
+            hooks::registered(registration.address, registration.length);
+        }
+    }
 
-impl State for Pd {
-    type Public = ibv_pd;
-    const NAME: &str = "PD";
-
-    fn handle(public: &ibv_pd) -> Option<u32> {
-        Some(public.handle)
+    fn unpin(&self, old: Registration, reply: &Reply) {
+        if self.is_pinned(&old) {
+            hooks::deregistered(
+                old.address,
+                old.length,
+                if let Reply::Ranges(unused) = reply { unused } else { &[] },
+            );
+        }
     }
 }
+
+pub struct Mw;
 
 impl State for Mr {
     type Public = ibv_mr;
@@ -46,7 +61,7 @@ impl State for Mr {
     }
 
     fn orphan(&self, _key: u32) {
-        forget(self.0.get(), &Reply::Done);
+        self.unpin(self.registration.get(), &Reply::Done);
     }
 }
 
@@ -59,38 +74,8 @@ impl State for Mw {
     }
 }
 
-#[unsafe(no_mangle)]
-pub extern "C" fn ibv_alloc_pd(pointer: *mut ibv_context) -> *mut ibv_pd {
-    null_on_failure(verb!(ibv_alloc_pd), || {
-        let context = Context::live(pointer)?;
-        context.attachment.check_room::<Pd>(Limit::Pds)?;
-        let handle =
-            context.attachment.session.create(&Call::AllocatePd { context: context.handle })?;
-        Ok(Object::create(
-            context,
-            handle,
-            ibv_pd { context: pointer, handle },
-            Pd { address_handles: AtomicU32::new(0) },
-        ))
-    })
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ibv_dealloc_pd(pointer: *mut ibv_pd) -> c_int {
-    errno_of(verb!(ibv_dealloc_pd), || {
-        let pd = Object::<Pd>::live(pointer)?;
-        if pd.address_handles.load(Relaxed) > 0 {
-            return Err(Failure::new(libc::EBUSY, "the PD still has address handles"));
-        }
-        pd.session().destroy(&Call::DeallocatePd { pd: pd.handle })?;
-        // SAFETY: it is live, and this is its last use.
-        unsafe { Object::<Pd>::destroy(pointer, |_| true) };
-        Ok(())
-    })
-}
-
-fn region_access(flags: u32) -> Result<Access, Failure> {
-    let rights = flags & !(OPTIONAL_ACCESS | IBV_ACCESS_HUGETLB | IBV_ACCESS_ON_DEMAND);
+pub fn region_access(flags: u32) -> Result<Access, Failure> {
+    let rights = flags & !(OPTIONAL_ACCESS | IBV_ACCESS_HUGETLB);
     let access = u8::try_from(rights)
         .ok()
         .and_then(Access::from_bits)
@@ -99,9 +84,6 @@ fn region_access(flags: u32) -> Result<Access, Failure> {
         !access.needs_local_write() || access.contains(Access::LOCAL_WRITE),
         "access: remote writes and atomics need IBV_ACCESS_LOCAL_WRITE",
     )?;
-    if flags & IBV_ACCESS_ON_DEMAND != 0 {
-        return Err(unsupported("access: on-demand paging"));
-    }
     Ok(access)
 }
 
@@ -115,10 +97,11 @@ fn check_pages(
         end.ok_or_else(|| Failure::invalid("length: the region wraps around the address space"))?;
     let start = address - address % page;
     require(start < end, "length is 0")?;
+    if access.contains(Access::ON_DEMAND) {
+        return Ok(());
+    }
     let writable = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
-    let advice = if writable { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
-    // SAFETY: this advice changes no contents.
-    match unsafe { rustix::mm::madvise(start as *mut c_void, (end - start) as usize, advice) } {
+    match page_in(start, end - start, writable) {
         Ok(()) => Ok(()),
         // Either the rights are missing, or the kernel is older than 5.14.
         Err(Errno::INVAL) if is_mapped(start, end, writable) => Ok(()),
@@ -147,12 +130,26 @@ fn is_mapped(mut start: u64, end: u64, writable: bool) -> bool {
     start >= end
 }
 
-fn forget(old: Registration, reply: &Reply) {
-    hooks::deregistered(
-        old.address,
-        old.length,
-        if let Reply::Ranges(unused) = reply { unused } else { &[] },
-    );
+/// `public` has the address and the length that the program is to see.
+pub fn register(
+    pd: &Object<Pd>,
+    registration: Registration,
+    public: ibv_mr,
+    device_memory: Option<Arc<Words>>,
+) -> Result<*mut ibv_mr, Failure> {
+    pd.context.attachment.check_room::<Mr>(Limit::Regions)?;
+    let key = pd.session().create(&Call::Register(registration))?;
+    let mr = Mr { registration: Cell::new(registration), device_memory };
+    mr.pin();
+    let public = ibv_mr {
+        context: pd.context.pointer(),
+        pd: pd.pointer(),
+        handle: key,
+        lkey: key,
+        rkey: key,
+        ..public
+    };
+    Ok(Object::create(pd.context, key, public, mr))
 }
 
 #[unsafe(no_mangle)]
@@ -171,23 +168,18 @@ pub extern "C" fn ibv_reg_mr_iova2(
         )?;
         let (access, pd) = (region_access(flags)?, Object::<Pd>::live(pointer)?);
         let iova = if access.contains(Access::ZERO_BASED) { 0 } else { iova };
-        let registration =
-            Registration { pd: pd.handle, address, length: length as u64, iova, access };
-        pd.context.attachment.limits.check(Limit::RegionBytes, "length", registration.length)?;
-        pd.context.attachment.check_room::<Mr>(Limit::Regions)?;
-        check_pages(&registration)?;
-        let key = pd.session().create(&Call::Register(registration))?;
-        hooks::registered(address, registration.length);
-        let public = ibv_mr {
-            context: pd.context.pointer(),
-            pd: pointer,
-            addr,
-            length,
-            handle: key,
-            lkey: key,
-            rkey: key,
+        let is_implicit =
+            access.contains(Access::ON_DEMAND) && (address, iova, length) == (0, 0, usize::MAX);
+        let registration = Registration {
+            pd: pd.handle,
+            address,
+            length: if is_implicit { ADDRESS_SPACE } else { length as u64 },
+            iova,
+            access,
         };
-        Ok(Object::create(pd.context, key, public, Mr(Cell::new(registration))))
+        pd.context.attachment.limits.check(Limit::RegionBytes, "length", registration.length)?;
+        check_pages(&registration)?;
+        register(pd, registration, ibv_mr { addr, length, ..ibv_mr::default() }, None)
     })
 }
 
@@ -231,7 +223,8 @@ pub extern "C" fn ibv_rereg_mr(
     let failed = errno_of(verb!(ibv_rereg_mr), || {
         input?;
         let mr = Object::<Mr>::live(pointer)?;
-        let (old, mut new) = (mr.0.get(), mr.0.get());
+        let (old, mut new) = (mr.registration.get(), mr.registration.get());
+        require(mr.device_memory.is_none(), "a region of device memory cannot be changed")?;
         if changes_pd {
             new.pd = Object::<Pd>::live(pd)?.handle;
         }
@@ -247,6 +240,10 @@ pub extern "C" fn ibv_rereg_mr(
         } else if old.access.contains(Access::ZERO_BASED) {
             new.iova = new.address;
         }
+        require(
+            moves || mr.is_pinned(&old) == mr.is_pinned(&new),
+            "access: IBV_ACCESS_ON_DEMAND changes only with the translation",
+        )?;
         if moves || !old.access.contains(new.access) {
             check_pages(&new)?;
         }
@@ -256,8 +253,9 @@ pub extern "C" fn ibv_rereg_mr(
             registration: new,
             same_pages: !moves,
         })?;
-        hooks::registered(new.address, new.length);
-        forget(mr.0.replace(new), &reply);
+        mr.registration.set(new);
+        mr.pin();
+        mr.unpin(old, &reply);
         mr.update(|public| {
             public.pd = if changes_pd { pd } else { public.pd };
             (public.addr, public.length) =
@@ -277,7 +275,7 @@ pub unsafe extern "C" fn ibv_dereg_mr(pointer: *mut ibv_mr) -> c_int {
         // SAFETY: it is live, and this is its last use.
         unsafe {
             Object::<Mr>::destroy(pointer, |mr| {
-                forget(mr.0.get(), &reply);
+                mr.unpin(mr.registration.get(), &reply);
                 true
             })
         };

@@ -10,16 +10,20 @@ pub mod attachment;
 pub mod cq;
 mod cq_ex;
 pub mod device;
+mod device_memory;
+pub mod domains;
 pub mod events;
 mod held;
 pub mod memory;
 pub mod object;
+mod paging;
 pub mod post;
 pub mod qp;
 pub mod qp_attributes;
 mod query;
 pub mod srq;
 mod wr;
+mod xrc;
 
 use std::ffi::c_int;
 

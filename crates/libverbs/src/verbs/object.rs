@@ -4,6 +4,7 @@ use std::any::TypeId;
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::ops::Deref;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use softib_adapter::control::Failure;
@@ -37,6 +38,37 @@ pub struct Object<T: State> {
     pub context: &'static Context,
     pub handle: u32,
     state: T,
+}
+
+/// Counts what depends on an object in ways of which the daemon knows nothing.
+#[derive(Default)]
+pub struct Users<T = ()>(Arc<T>);
+
+impl<T> Users<T> {
+    pub fn of(shared: T) -> Self {
+        Self(Arc::new(shared))
+    }
+
+    /// The use lasts until this is dropped.
+    pub fn add(&self) -> Arc<T> {
+        self.0.clone()
+    }
+
+    pub fn check_none(&self, otherwise: &str) -> Result<(), Failure> {
+        if Arc::strong_count(&self.0) == 1 {
+            Ok(())
+        } else {
+            Err(Failure::new(libc::EBUSY, otherwise))
+        }
+    }
+}
+
+impl<T> Deref for Users<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
 }
 
 struct Entry {

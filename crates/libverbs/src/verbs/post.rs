@@ -120,9 +120,7 @@ pub unsafe fn read_request<'a>(
         let (qp_type, target) = (qp.queues.qp_type, &(*wr).wr);
         let Some(opcode) = Opcode::from_code((*wr).opcode) else {
             return Err(match ((*wr).opcode, qp_type) {
-                (IBV_WR_TSO, QpType::Ud) | (IBV_WR_ATOMIC_WRITE, QpType::Rc) => {
-                    PostError::Unsupported
-                }
+                (IBV_WR_TSO, QpType::Ud) => PostError::Unsupported,
                 _ => PostError::Opcode,
             });
         };
@@ -138,7 +136,7 @@ pub unsafe fn read_request<'a>(
                     )?;
                 }
             }
-            Opcode::Write | Opcode::WriteWithImmediate | Opcode::Read => {
+            Opcode::Write | Opcode::WriteWithImmediate | Opcode::Read | Opcode::AtomicWrite => {
                 request.operands =
                     Request::memory_operands(target.rdma.remote_addr, target.rdma.rkey);
             }
@@ -152,6 +150,9 @@ pub unsafe fn read_request<'a>(
                 return set_binding(request, bind.mw, IBV_MW_TYPE_2, bind.rkey, &bind.bind_info)
                     .map(|()| &[][..]);
             }
+        }
+        if qp.queues.xrc.is_some() {
+            request.set_srqn((*wr).qp_type.xrc.remote_srqn);
         }
         sges((*wr).sg_list, (*wr).num_sge as isize)
     }

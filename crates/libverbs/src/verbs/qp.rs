@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use softib_abi::*;
 use softib_adapter::control::{Call, Failure, Limit, QpRequest, Reply};
+use softib_adapter::fabric::Xrc;
 use softib_adapter::member::{QueuePair, Session};
 use softib_checker::Verb;
 use softib_transport::{AttributeMask, Opcode, QpType, SendFlags, Subject};
@@ -12,14 +13,16 @@ use softib_transport::{AttributeMask, Opcode, QpType, SendFlags, Subject};
 use super::address::gid_from_c;
 use super::attachment::Attachment;
 use super::cq::Cq;
+use super::device::Context;
+use super::domains::Pd;
 use super::events::Unacknowledged;
 use super::held::Held;
-use super::memory::Pd;
 use super::object::{Object, State};
 use super::qp_attributes::{
     attributes_to_c, capacities_from_c, capacities_to_c, modification_from_c,
 };
 use super::srq::Srq;
+use super::xrc::{self, Hold, Xrcd};
 use super::{argument, errno_of, null_on_failure, require, unsupported, wr};
 use crate::scrutiny;
 
@@ -28,7 +31,9 @@ pub struct Qp {
     /// Flags that every request has.
     pub implied: SendFlags,
     /// Only a QP made with `send_ops_flags` has the `ibv_wr_*` interface.
-    extended: bool,
+    pub(super) extended: bool,
+    /// For an XRC_RECV QP, whose `queues` are only a stand-in.
+    pub(super) hold: Option<Hold>,
     pub batch: Held<wr::Batch>,
     pub unacknowledged: Unacknowledged,
 }
@@ -41,6 +46,25 @@ impl State for Qp {
 
     fn handle(public: &ibv_qp_ex) -> Option<u32> {
         Some(public.qp_base.handle)
+    }
+}
+
+impl Qp {
+    pub(super) fn new(queues: Arc<QueuePair>) -> Self {
+        let (implied, extended, hold, unacknowledged) = Default::default();
+        Self {
+            queues,
+            implied,
+            extended,
+            hold,
+            batch: Held::new(wr::Batch::default()),
+            unacknowledged,
+        }
+    }
+
+    pub(super) fn publish(self, context: &'static Context, public: ibv_qp) -> *mut ibv_qp {
+        let public = ibv_qp { context: context.pointer(), handle: public.qp_num, ..public };
+        Object::create(context, public.handle, wr::with_operations(public), self).cast()
     }
 }
 
@@ -72,62 +96,84 @@ fn create(
     make: Maker,
 ) -> Result<*mut ibv_qp, Failure> {
     let qp_type = match init.qp_type {
-        IBV_QPT_RAW_PACKET | IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV | IBV_QPT_DRIVER => {
+        IBV_QPT_XRC_SEND => QpType::Rc,
+        IBV_QPT_XRC_RECV => {
+            return Err(Failure::invalid(
+                "qp_type: an XRC_RECV QP needs ibv_create_qp_ex and a domain",
+            ));
+        }
+        IBV_QPT_RAW_PACKET | IBV_QPT_DRIVER => {
             return Err(unsupported(&format!("qp_type {}", init.qp_type)));
         }
         code => QpType::from_code(code)
             .ok_or_else(|| Failure::invalid(format!("qp_type {code} is unknown")))?,
     };
-    // An operation's flag is the bit with its opcode's number.
-    let offered = Opcode::ALL
-        .into_iter()
-        .filter(|opcode| opcode.is_allowed_on(qp_type))
-        .map(|opcode| 1 << opcode as u32);
+    let xrc = (init.qp_type == IBV_QPT_XRC_SEND).then_some(Xrc::Initiator);
+    let session = Attachment::get()?.session;
+    if xrc.is_some() {
+        xrc::check_offered(session)?;
+        // It has no receiving side, whatever these say.
+        (init.cap.max_recv_wr, init.cap.max_recv_sge) = (0, 0);
+    }
+    let offered =
+        Opcode::ALL.into_iter().filter(|opcode| opcode.is_allowed_on(qp_type)).map(|opcode| {
+            match opcode {
+                Opcode::AtomicWrite if session.welcome.has_packets => 0,
+                Opcode::AtomicWrite => IBV_QP_EX_WITH_ATOMIC_WRITE,
+                // The other flags are the bits with their opcodes' numbers.
+                _ => 1 << opcode as u32,
+            }
+        });
     if send_ops.unwrap_or(0) & !offered.sum::<u64>() != 0 {
         return Err(unsupported("one of send_ops_flags"));
     }
+    let (recv_cq, srq) = if xrc.is_some() {
+        (std::ptr::null_mut(), std::ptr::null_mut())
+    } else {
+        (init.recv_cq, init.srq)
+    };
     let named =
         |name| move |failure: Failure| Failure::new(failure.errno, format!("{name}: {failure}"));
     let (pd, send_cq, receive_cq) = (
         Object::<Pd>::live(pointer)?,
         Object::<Cq>::live(init.send_cq).map_err(named("send_cq"))?,
-        Object::<Cq>::live(init.recv_cq).map_err(named("recv_cq"))?,
+        Object::<Cq>::live(if xrc.is_some() { init.send_cq } else { recv_cq })
+            .map_err(named("recv_cq"))?,
     );
-    let srq = (!init.srq.is_null()).then(|| Object::<Srq>::live(init.srq)).transpose()?;
+    let srq = (!srq.is_null()).then(|| Object::<Srq>::live(srq)).transpose()?;
+    require(srq.is_none_or(|srq| srq.door.is_none()), "srq is an XRC SRQ")?;
+    let public_srq = srq.map_or(std::ptr::null_mut(), Object::pointer);
     check_limits(pd.context.attachment, &init.cap, srq.is_some())?;
+    // Drivers let inline data have the room of the scatter list, and programs count on it.
+    let room = u64::from(init.cap.max_send_sge) * size_of::<ibv_sge>() as u64;
+    let room = room.min(pd.context.attachment.limits.get(Limit::Inline)) as u32;
+    let cap = ibv_qp_cap { max_inline_data: init.cap.max_inline_data.max(room), ..init.cap };
     let request = QpRequest {
         pd: pd.handle,
         qp_type,
         send_cq: send_cq.handle,
         receive_cq: receive_cq.handle,
         srq: srq.map(|srq| srq.handle),
-        capacities: capacities_from_c(&init.cap),
+        capacities: capacities_from_c(&cap),
+        xrc,
     };
     let cqs = [send_cq, receive_cq].map(|cq| cq.queue.clone());
     let (number, srq) = (make(pd.session(), request)?, srq.map(|srq| srq.queue.clone()));
     let (queues, state) = QueuePair::open(pd.session(), number, request, cqs, srq)?;
     init.cap = capacities_to_c(&queues.capacities);
-    let base = ibv_qp {
-        context: pd.context.pointer(),
+    let public = ibv_qp {
         qp_context: init.qp_context,
         pd: pointer,
         send_cq: init.send_cq,
-        recv_cq: init.recv_cq,
-        srq: init.srq,
-        handle: number,
+        recv_cq,
+        srq: public_srq,
         qp_num: number,
         state: state as u32,
         qp_type: init.qp_type,
         ..ibv_qp::default()
     };
-    let qp = Qp {
-        queues,
-        implied: if init.sq_sig_all != 0 { SendFlags::SIGNALED } else { SendFlags::empty() },
-        extended: send_ops.is_some(),
-        batch: Held::new(wr::Batch::default()),
-        unacknowledged: Unacknowledged::default(),
-    };
-    Ok(Object::create(pd.context, number, wr::with_operations(base), qp).cast())
+    let implied = if init.sq_sig_all != 0 { SendFlags::SIGNALED } else { SendFlags::empty() };
+    Ok(Qp { implied, extended: send_ops.is_some(), ..Qp::new(queues) }.publish(pd.context, public))
 }
 
 #[unsafe(no_mangle)]
@@ -161,13 +207,20 @@ pub unsafe fn create_extended(
         let basic = argument(init.cast::<ibv_qp_init_attr>())?;
         let mask = (*init).comp_mask;
         let has = |field| mask & field != 0;
-        let known =
-            IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        let known = IBV_QP_INIT_ATTR_PD
+            | IBV_QP_INIT_ATTR_XRCD
+            | IBV_QP_INIT_ATTR_CREATE_FLAGS
+            | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         if has(!known) {
             return Err(unsupported(&format!("comp_mask {:#x}", mask & !known)));
         }
         if has(IBV_QP_INIT_ATTR_CREATE_FLAGS) && (*init).create_flags != 0 {
             return Err(unsupported(&format!("create_flags {:#x}", (*init).create_flags)));
+        }
+        if basic.qp_type == IBV_QPT_XRC_RECV {
+            xrc::check_offered(Attachment::get()?.session)?;
+            require(has(IBV_QP_INIT_ATTR_XRCD), "comp_mask lacks the XRC domain")?;
+            return Object::<Xrcd>::live((*init).xrcd)?.create_target(basic.qp_context);
         }
         require(has(IBV_QP_INIT_ATTR_PD), "comp_mask lacks the PD")?;
         create(
@@ -216,7 +269,10 @@ pub unsafe extern "C" fn ibv_modify_qp(
             )?;
         }
         scrutiny::hasten(&qp.queues);
-        qp.queues.modify(change)?;
+        match qp.hold {
+            Some(_) => drop(qp.session().call(&Call::ModifyQp { qpn: qp.handle, change })?),
+            None => qp.queues.modify(change)?,
+        }
         if change.mask.contains(AttributeMask::STATE) {
             qp.update(|public| public.qp_base.state = change.attributes.state as u32);
         }
@@ -255,9 +311,14 @@ pub unsafe extern "C" fn ibv_query_qp(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_qp(pointer: *mut ibv_qp) -> c_int {
     errno_of(verb!(ibv_destroy_qp), || {
-        let queues = &Object::<Qp>::live(pointer)?.queues;
-        scrutiny::abandoning(queues, "the QP was destroyed");
-        queues.destroy()?;
+        let qp = Object::<Qp>::live(pointer)?;
+        scrutiny::abandoning(&qp.queues, "the QP was destroyed");
+        match qp.hold {
+            Some(Hold { opening, .. }) => {
+                drop(qp.session().destroy(&Call::ReleaseXrcTarget { opening, qpn: qp.handle })?)
+            }
+            None => qp.queues.destroy()?,
+        }
         // SAFETY: it is live, and this is its last use.
         unsafe {
             Object::<Qp>::destroy(pointer, |qp| {

@@ -33,7 +33,8 @@ fn device_attributes(&Context { info, attachment, .. }: &Context) -> ibv_device_
         vendor_part_id: AdapterInfo::PART_ID,
         max_qp: most(Limit::Qps),
         max_qp_wr: most(Limit::QueueDepth),
-        device_cap_flags: CAPABILITIES,
+        device_cap_flags: CAPABILITIES
+            | if attachment.session.welcome.has_packets { 0 } else { IBV_DEVICE_XRC },
         max_sge: most(Limit::Sges),
         max_sge_rd: most(Limit::Sges),
         max_cq: most(Limit::Cqs),
@@ -85,11 +86,29 @@ pub unsafe extern "C" fn query_device_ex(
     size: usize,
 ) -> c_int {
     errno_of(verb!(ibv_query_device_ex), || {
+        let orig_attr = device_attributes(Context::live(context)?);
+        let ud_odp_caps = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
+        let uc_odp_caps = ud_odp_caps | IBV_ODP_SUPPORT_WRITE;
+        let rc_odp_caps = uc_odp_caps | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
         let attributes = ibv_device_attr_ex {
-            orig_attr: device_attributes(Context::live(context)?),
+            orig_attr,
+            odp_caps: ibv_odp_caps {
+                general_caps: IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
+                per_transport_caps: ibv_odp_transport_caps {
+                    rc_odp_caps,
+                    uc_odp_caps,
+                    ud_odp_caps,
+                },
+            },
+            xrc_odp_caps: if orig_attr.device_cap_flags & IBV_DEVICE_XRC != 0 {
+                rc_odp_caps & !IBV_ODP_SUPPORT_RECV
+            } else {
+                0
+            },
+            max_dm_size: limits::DEVICE_MEMORY_BYTES as u64,
             completion_timestamp_mask: u64::MAX,
             hca_core_clock: CLOCK_KHZ,
-            device_cap_flags_ex: CAPABILITIES.into(),
+            device_cap_flags_ex: orig_attr.device_cap_flags.into(),
             phys_port_cnt_ex: 1,
             ..ibv_device_attr_ex::default()
         };

@@ -8,14 +8,17 @@ use softib_adapter::control::{Call, Failure, Limit};
 use softib_adapter::member::ReceiveQueue;
 use softib_transport::Subject;
 
+use super::cq::Cq;
+use super::domains::Pd;
 use super::events::Unacknowledged;
-use super::memory::Pd;
 use super::object::{Object, State};
+use super::xrc::{Door, Xrcd};
 use super::{argument, errno_of, null_on_failure, require, unsupported};
 
 pub struct Srq {
     pub queue: Arc<ReceiveQueue>,
     pub unacknowledged: Unacknowledged,
+    pub door: Option<Door>,
 }
 
 impl State for Srq {
@@ -36,58 +39,82 @@ fn attributes_of(queue: &ReceiveQueue) -> ibv_srq_attr {
     }
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ibv_create_srq(
+fn create(
     pointer: *mut ibv_pd,
-    init: *mut ibv_srq_init_attr,
-) -> *mut ibv_srq {
-    null_on_failure(verb!(ibv_create_srq), || {
-        // SAFETY: the caller passes valid attributes.
-        let (pd, init) = (Object::<Pd>::live(pointer)?, unsafe { argument(init) }?);
-        let attachment = pd.context.attachment;
-        attachment.limits.check(Limit::SrqDepth, "max_wr", init.attr.max_wr.into())?;
-        attachment.limits.check(Limit::SrqSges, "max_sge", init.attr.max_sge.into())?;
-        attachment.check_room::<Srq>(Limit::Srqs)?;
-        let queue = ReceiveQueue::create_shared(
-            pd.session(),
-            pd.handle,
-            init.attr.max_wr,
-            init.attr.max_sge,
-        )?;
-        init.attr = ibv_srq_attr { srq_limit: init.attr.srq_limit, ..attributes_of(&queue) };
-        let handle = queue.place.id;
-        let public = ibv_srq {
-            context: pd.context.pointer(),
-            srq_context: init.srq_context,
-            pd: pointer,
-            handle,
-            ..ibv_srq::default()
-        };
-        Ok(Object::create(
-            pd.context,
-            handle,
-            public,
-            Srq { queue, unacknowledged: Unacknowledged::default() },
-        ))
-    })
+    init: &mut ibv_srq_init_attr,
+    xrc: Option<(&Object<Xrcd>, &Object<Cq>)>,
+) -> Result<*mut ibv_srq, Failure> {
+    let pd = Object::<Pd>::live(pointer)?;
+    let attachment = pd.context.attachment;
+    attachment.limits.check(Limit::SrqDepth, "max_wr", init.attr.max_wr.into())?;
+    attachment.limits.check(Limit::SrqSges, "max_sge", init.attr.max_sge.into())?;
+    attachment.check_room::<Srq>(Limit::Srqs)?;
+    let queue =
+        ReceiveQueue::create_shared(pd.session(), pd.handle, init.attr.max_wr, init.attr.max_sge)?;
+    let handle = queue.place.id;
+    let door = xrc.map(|(domain, cq)| domain.open_door(pd.handle, &cq.queue, &queue)).transpose();
+    let door = door.inspect_err(|_| drop(pd.session().call(&Call::DestroySrq { srq: handle })))?;
+    init.attr = ibv_srq_attr { srq_limit: init.attr.srq_limit, ..attributes_of(&queue) };
+    let public = ibv_srq {
+        context: pd.context.pointer(),
+        srq_context: init.srq_context,
+        pd: pointer,
+        handle,
+        ..ibv_srq::default()
+    };
+    Ok(Object::create(
+        pd.context,
+        handle,
+        public,
+        Srq { queue, unacknowledged: Unacknowledged::default(), door },
+    ))
 }
 
-/// The header handles a basic SRQ by itself, so most callers want a kind that we lack.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_create_srq(
+    pd: *mut ibv_pd,
+    init: *mut ibv_srq_init_attr,
+) -> *mut ibv_srq {
+    // SAFETY: the caller passes valid attributes.
+    null_on_failure(verb!(ibv_create_srq), || create(pd, unsafe { argument(init) }?, None))
+}
+
 pub unsafe extern "C" fn create_srq_ex(
     _context: *mut ibv_context,
     init: *mut ibv_srq_init_attr_ex,
 ) -> *mut ibv_srq {
     null_on_failure(verb!(ibv_create_srq_ex), || {
         // SAFETY: the caller passes valid attributes.
-        let ibv_srq_init_attr_ex { comp_mask, srq_type, pd, .. } = *unsafe { argument(init) }?;
-        if comp_mask & IBV_SRQ_INIT_ATTR_TYPE != 0 && srq_type != IBV_SRQT_BASIC {
-            return Err(unsupported("this srq_type or comp_mask"));
-        }
-        if comp_mask & IBV_SRQ_INIT_ATTR_PD == 0 || comp_mask >= IBV_SRQ_INIT_ATTR_RESERVED {
-            return Err(Failure::invalid("comp_mask lacks the PD, or has unknown bits"));
-        }
+        let ibv_srq_init_attr_ex { comp_mask, srq_type, pd, xrcd, cq, .. } =
+            *unsafe { argument(init) }?;
+        let has = |fields| comp_mask & fields == fields;
+        let xrc = match if has(IBV_SRQ_INIT_ATTR_TYPE) { srq_type } else { IBV_SRQT_BASIC } {
+            IBV_SRQT_BASIC => None,
+            IBV_SRQT_XRC => {
+                require(
+                    has(IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ),
+                    "comp_mask lacks the XRC domain or the CQ",
+                )?;
+                Some((Object::live(xrcd)?, Object::live(cq)?))
+            }
+            _ => return Err(unsupported("this srq_type")),
+        };
+        require(
+            has(IBV_SRQ_INIT_ATTR_PD) && comp_mask < IBV_SRQ_INIT_ATTR_RESERVED,
+            "comp_mask lacks the PD, or has unknown bits",
+        )?;
         // SAFETY: the extended attributes start like the basic ones.
-        Ok(unsafe { ibv_create_srq(pd, init.cast()) })
+        create(pd, unsafe { argument(init.cast()) }?, xrc)
+    })
+}
+
+pub unsafe extern "C" fn get_srq_num(pointer: *mut ibv_srq, out: *mut u32) -> c_int {
+    errno_of(verb!(ibv_get_srq_num), || {
+        let door = Object::<Srq>::live(pointer)?.door.as_ref();
+        // SAFETY: the caller passes room for the number.
+        *unsafe { argument(out) }? =
+            door.ok_or_else(|| unsupported("the number of an SRQ that is not XRC's"))?.qp.number;
+        Ok(())
     })
 }
 
@@ -126,6 +153,7 @@ pub unsafe extern "C" fn ibv_query_srq(pointer: *mut ibv_srq, out: *mut ibv_srq_
 pub unsafe extern "C" fn ibv_destroy_srq(pointer: *mut ibv_srq) -> c_int {
     errno_of(verb!(ibv_destroy_srq), || {
         let srq = Object::<Srq>::live(pointer)?;
+        srq.door.iter().try_for_each(|door| door.qp.destroy())?;
         srq.session().destroy(&Call::DestroySrq { srq: srq.handle })?;
         // SAFETY: it is live, and this is its last use.
         unsafe {

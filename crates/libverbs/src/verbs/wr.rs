@@ -147,6 +147,8 @@ pub fn with_operations(qp_base: ibv_qp) -> ibv_qp_ex {
             (key: u32, at: u64, old: u64, new: u64) => CompareSwap, 0, Request::atomic_operands(at, key, old, new)
         ),
         wr_bind_mw: Some(bind_mw),
+        wr_atomic_write: Some(atomic_write),
+        wr_set_xrc_srqn: Some(set_xrc_srqn),
         wr_set_ud_addr: Some(set_ud_addr),
         wr_set_inline_data: Some(set_inline_data),
         wr_set_inline_data_list: Some(set_inline_data_list),
@@ -176,6 +178,34 @@ unsafe extern "C" fn bind_mw(
                 key,
                 info.as_ref().ok_or(PostError::Binding)?,
             )
+        });
+    }
+}
+
+unsafe extern "C" fn atomic_write(qp: *mut ibv_qp_ex, key: u32, at: u64, word: *const c_void) {
+    // SAFETY: see the module's comment.
+    unsafe {
+        add(qp, Opcode::AtomicWrite, 0, Request::memory_operands(at, key));
+        step(qp, |_, batch| {
+            let (address, word) = (
+                batch.inline.len() as u64,
+                word.cast::<[u8; 8]>().as_ref().ok_or(PostError::Data)?,
+            );
+            batch.inline.extend(word);
+            batch.set_data(&[Sge { address, length: word.len() as u32, key: 0 }], true)
+        });
+    }
+}
+
+unsafe extern "C" fn set_xrc_srqn(qp: *mut ibv_qp_ex, srqn: u32) {
+    // SAFETY: see the module's comment.
+    unsafe {
+        step(qp, |qp, batch| {
+            let request = &mut batch.newest()?.request;
+            if qp.queues.xrc.is_some() && !request.opcode.is_local() {
+                request.set_srqn(srqn);
+            }
+            Ok(())
         });
     }
 }

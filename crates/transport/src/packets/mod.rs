@@ -81,7 +81,7 @@ const OPERATIONS: [(Opcode, Operation); 8] = [
 ];
 
 impl Opcode {
-    /// `None` if it never leaves the adapter.
+    /// `None` if it never leaves the adapter, and for an atomic write, which this link lacks.
     pub fn operation(self) -> Option<Operation> {
         OPERATIONS.iter().find(|pair| pair.0 == self).map(|pair| pair.1)
     }

@@ -85,6 +85,7 @@ fn opcodes() {
         LocalInvalidate = IBV_WR_LOCAL_INV,
         BindWindow = IBV_WR_BIND_MW,
         SendWithInvalidate = IBV_WR_SEND_WITH_INV,
+        AtomicWrite = IBV_WR_ATOMIC_WRITE,
     });
 }
 
@@ -123,6 +124,7 @@ fn flags() {
         REMOTE_ATOMIC = IBV_ACCESS_REMOTE_ATOMIC,
         MW_BIND = IBV_ACCESS_MW_BIND,
         ZERO_BASED = IBV_ACCESS_ZERO_BASED,
+        ON_DEMAND = IBV_ACCESS_ON_DEMAND,
     });
     assert_flags!(SendFlags {
         FENCE = IBV_SEND_FENCE,

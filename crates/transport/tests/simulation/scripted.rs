@@ -23,7 +23,7 @@ fn give(host: &mut Host, (header, bytes): &Packet) -> Option<Verdict> {
 
 #[test]
 fn only_what_takes_a_receive_is_solicited() {
-    for opcode in Opcode::ALL.into_iter().filter(|opcode| !opcode.is_local()) {
+    for opcode in Opcode::ALL.into_iter().filter(|opcode| opcode.operation().is_some()) {
         let (_, packets, _) =
             begin(QpType::Rc, Work { flags: SendFlags::SOLICITED, ..work(opcode, 8) });
         assert_eq!(packets[0].0.solicited, opcode.is_send() || opcode.has_immediate());

@@ -1,0 +1,141 @@
+/* One XRC connection reaches the SRQs of every process that has its domain open. */
+#include "end.h"
+
+#include <fcntl.h>
+
+static struct ibv_xrcd *try_domain(const struct end *end, int file, int flags)
+{
+	struct ibv_xrcd_init_attr init = {
+		.comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, .fd = file, .oflags = flags
+	};
+
+	return ibv_open_xrcd(end->context, &init);
+}
+
+static uint32_t create_srq(struct end *end, struct ibv_xrcd *domain)
+{
+	struct ibv_srq_init_attr_ex init = {
+		.attr = { .max_wr = 4, .max_sge = 1 },
+		.comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_CQ |
+			     IBV_SRQ_INIT_ATTR_XRCD,
+		.srq_type = IBV_SRQT_XRC, .pd = end->pd, .cq = end->receive_cq, .xrcd = domain,
+	};
+	uint32_t number;
+
+	end->srq = CREATED(ibv_create_srq_ex(end->context, &init));
+	EXPECT_OK(ibv_get_srq_num(end->srq, &number));
+	return number;
+}
+
+/* Gives the end an XRC_SEND QP, connected to a new target in `domain`, and returns that. */
+static struct ibv_qp *connect_to_target(struct end *end, struct ibv_xrcd *domain)
+{
+	struct ibv_qp_init_attr_ex sending = {
+		.qp_type = IBV_QPT_XRC_SEND, .send_cq = end->send_cq,
+		.cap = { .max_send_wr = 4, .max_send_sge = 1 },
+		.comp_mask = IBV_QP_INIT_ATTR_PD, .pd = end->pd,
+	}, receiving = { .qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = domain };
+	struct end *target = clone_end(end);
+
+	end->qp = CREATED(ibv_create_qp_ex(end->context, &sending));
+	target->qp = CREATED(ibv_create_qp_ex(end->context, &receiving));
+	end->remote = target->remote = end->local;
+	end->remote.qp_num = target->qp->qp_num;
+	target->remote.qp_num = end->qp->qp_num;
+	for (enum ibv_qp_state state = IBV_QPS_INIT; state <= IBV_QPS_RTS; state++) {
+		struct ibv_qp_attr ours = qp_attributes(end, state), its = qp_attributes(target, state);
+		int mask = required_mask(IBV_QPT_RC, state);
+		int responders = state == IBV_QPS_RTR ? IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : 0;
+
+		EXPECT_OK(ibv_modify_qp(end->qp, &ours, mask & ~responders));
+		if (state != IBV_QPS_RTS)
+			EXPECT_OK(ibv_modify_qp(target->qp, &its, mask));
+	}
+	return target->qp;
+}
+
+static void post_through(struct end *end, uint32_t srq, struct request request, enum ibv_wc_status status)
+{
+	struct ibv_sge sge;
+	struct ibv_send_wr wr = build_send(end, request, &sge), *bad;
+
+	wr.qp_type.xrc.remote_srqn = srq;
+	EXPECT_OK(ibv_post_send(end->qp, &wr, &bad));
+	EXPECT_COMPLETION(end->send_cq, 0, status);
+}
+
+CASE(xrc, one_connection_reaches_two_processes)
+{
+	int file = memfd_create("domain", 0);
+	struct end *end = fork_pair(SETUP());
+	struct ibv_xrcd *domain = CREATED(try_domain(end, file, O_CREAT));
+	struct door {
+		uint32_t srq, target;
+		struct region buffer;
+	} own = { create_srq(end, domain), 0, remote_region(end->mr) }, other;
+
+	post_receive(end);
+	if (end->requester)
+		own.target = connect_to_target(end, domain)->qp_num;
+	tell(end->peer, &own, sizeof(own));
+	hear(end->peer, &other, sizeof(other));
+	if (end->requester) {
+		fill_pattern(end->buffer + KIB, SMALL, 1);
+		post_through(end, own.srq, REQUEST(.opcode = IBV_WR_SEND, .offset = KIB), IBV_WC_SUCCESS);
+		post_through(end, other.srq, REQUEST(.opcode = IBV_WR_SEND, .offset = KIB), IBV_WC_SUCCESS);
+		/* The SRQ's PD decides which keys are good. */
+		post_through(end, other.srq, REQUEST(.opcode = IBV_WR_RDMA_WRITE, .offset = KIB,
+			     .remote = &other.buffer, .remote_offset = KIB), IBV_WC_SUCCESS);
+		post_through(end, own.srq, REQUEST(.opcode = IBV_WR_RDMA_WRITE, .remote = &other.buffer),
+			     IBV_WC_REM_ACCESS_ERR);
+	}
+	meet(end->peer);
+	EXPECT_EQ(EXPECT_RECEIVED(end, 0).qp_num, own.target | other.target);
+	EXPECT_PATTERN(end->buffer, SMALL, 1);
+	EXPECT_PATTERN(end->buffer + KIB, SMALL, 1);
+}
+
+CASE(xrc, an_srq_of_another_domain_is_out_of_reach)
+{
+	struct end *end = open_end(SETUP(), NULL);
+
+	connect_to_target(end, CREATED(try_domain(end, -1, O_CREAT)));
+	uint32_t foreign = create_srq(end, CREATED(try_domain(end, -1, O_CREAT)));
+	post_receive(end);
+	post_through(end, foreign, REQUEST(.opcode = IBV_WR_SEND), IBV_WC_REM_INV_REQ_ERR);
+	EXPECT_NO_COMPLETION(end->receive_cq);
+}
+
+CASE(xrc, a_target_lasts_until_its_last_handle_goes)
+{
+	struct end *end = open_end(SETUP(), NULL);
+	struct ibv_xrcd *domain = CREATED(try_domain(end, -1, O_CREAT));
+	struct ibv_qp *first = connect_to_target(end, domain);
+	struct ibv_qp_open_attr name = {
+		.comp_mask = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE,
+		.qp_num = first->qp_num, .xrcd = domain, .qp_type = IBV_QPT_XRC_RECV,
+	};
+	struct ibv_qp *second = CREATED(ibv_open_qp(end->context, &name));
+	uint32_t srq = create_srq(end, domain);
+
+	EXPECT_OK(ibv_destroy_qp(first));
+	post_receive(end);
+	post_through(end, srq, REQUEST(.opcode = IBV_WR_SEND), IBV_WC_SUCCESS);
+	EXPECT_RECEIVED(end, 0);
+	EXPECT_ERRNO(ibv_close_xrcd(domain), EBUSY);
+	EXPECT_OK(ibv_destroy_qp(second));
+	EXPECT_REFUSED(ibv_open_qp(end->context, &name), EINVAL);
+	EXPECT_OK(ibv_destroy_srq(end->srq));
+	EXPECT_OK(ibv_close_xrcd(domain));
+}
+
+CASE(xrc, a_domain_opens_as_a_file_does)
+{
+	struct end *end = open_end(SETUP(), NULL);
+	int file = memfd_create("domain", 0);
+
+	EXPECT_REFUSED(try_domain(end, file, 0), EAGAIN);
+	CREATED(try_domain(end, file, O_CREAT | O_EXCL));
+	EXPECT_REFUSED(try_domain(end, file, O_CREAT | O_EXCL), EINVAL);
+	CREATED(try_domain(end, file, 0));
+}
