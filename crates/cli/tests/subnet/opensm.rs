@@ -89,3 +89,13 @@ fn the_builtin_manager_gives_way_and_comes_back() {
     wait_until("the built-in manager", || fabric.subnet()["sm"] == "builtin");
     assert_eq!(fabric.tool("sminfo").split(',').next(), builtin.split(',').next());
 }
+
+#[test]
+fn does_not_flood_its_log_when_the_fabric_goes() {
+    let fabric = Fabric::with("--sm external");
+    let (_opensm, start) = (fabric.opensm("node0", ""), std::time::Instant::now());
+    fabric.start("down").success();
+    fabric.wait_for_log("node0", "recv error", 2);
+    let errors = fabric.log("node0").matches("recv error").count();
+    assert!(errors as u64 <= start.elapsed().as_secs(), "{errors} errors");
+}

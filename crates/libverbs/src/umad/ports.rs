@@ -24,6 +24,8 @@ const USER_RMPP: u32 = 1;
 const OPENIB_OUI: u32 = 0x00_1405;
 /// Polls, of about 0.3 us: enough for a daemon that sleeps to wake and answer.
 const SPIN: u32 = 300;
+/// How long a receive that may wait takes to fail on a port whose fabric has gone.
+const PAUSE_MS: u32 = 1000;
 
 #[derive(Clone, Copy, Default)]
 struct OpenPort {
@@ -315,7 +317,16 @@ pub unsafe extern "C" fn umad_recv(
     let waited = if timeout_ms == 0 { Ok(()) } else { wait(id, timeout_ms) };
     let label = match waited.and_then(|()| take(id, buffer)) {
         Ok(label) => label,
-        Err(error) => return report(error),
+        Err(error) => {
+            // opensm logs the error and tries again at once, which would fill a disk.
+            if error == Errno::IO {
+                // SAFETY: there are no entries.
+                unsafe {
+                    libc::poll(std::ptr::null_mut(), 0, PAUSE_MS.min(timeout_ms as u32) as c_int)
+                };
+            }
+            return report(error);
+        }
     };
     let addr = ib_mad_addr {
         qpn: label.qpn.to_be(),
