@@ -74,12 +74,13 @@ impl Network {
             (pma::CLASS_VERSION, _) => return Err(status::UNSUPPORTED_ATTRIBUTE),
             _ => return Err(status::BAD_VERSION),
         };
-        // A program knows each port of an adapter as the first of a device.
+        // A program knows each port of an adapter as the first of a device, and
+        // `perfquery LID` names port 0.
         let is_own = |end: &End| {
             if self.node(at).is_switch() {
                 [end.port, pma::ALL_PORTS].contains(&port)
             } else {
-                *end == at && [1, at.port, pma::ALL_PORTS].contains(&port)
+                *end == at && [0, 1, at.port, pma::ALL_PORTS].contains(&port)
             }
         };
         let ends: Vec<_> = self.ends_of(at.node).filter(is_own).collect();

@@ -99,7 +99,7 @@ fn perfquery_counts_what_ib_write_bw_moved_at_every_hop() {
         };
         let (words, sender) = (65536 * 100 / 4, fabric.lid("node0"));
         assert_eq!(count(format!("{sender} 1"), "PortXmitData"), words);
-        assert_eq!(count(format!("{sender} 1"), "PortXmitPkts"), 1600);
+        assert_eq!(count(sender.to_string(), "PortXmitPkts"), 1600);
         assert_eq!(count(format!("{} 1", fabric.lid("node7")), "PortRcvData"), words);
         assert_eq!(count(format!("{} 2", fabric.switch_lid("leaf3")), "PortXmitData"), words);
         let mut spines = ["spine0", "spine1"]
