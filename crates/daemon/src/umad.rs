@@ -15,9 +15,10 @@ use softib_management::mad::{
     Address, Agent, AgentId, Claim, Completion, LONGEST_MESSAGE, MadEvent, Outcome, Outgoing,
     PortAddress, SendId,
 };
+use softib_subnet::Lane;
 use softib_transport::Link;
-use softib_wire::Gid;
 use softib_wire::mad::{Header, class};
+use softib_wire::{Gid, UNICAST_LIDS};
 
 use crate::management::address_of;
 use crate::registry::{Answer, Registry};
@@ -90,10 +91,11 @@ impl MadPorts {
         );
         let Some((handle, number, port)) = found else { return };
         match event {
-            MadEvent::Received { from: Address { port: peer, qpn }, message, .. } => {
+            MadEvent::Received { from: Address { port: peer, qpn }, message, request, .. } => {
                 let label = MadLabel { agent: number as u32, qpn, ..MadLabel::default() };
+                let asked = request.and_then(|send| port.sends.get(&send)).map(|(own, _)| own.lid);
                 let label = match peer {
-                    PortAddress::Lid(lid) => MadLabel { lid, ..label },
+                    PortAddress::Lid(lid) => MadLabel { lid: asked.unwrap_or(lid), ..label },
                     PortAddress::Gid(gid, _) => MadLabel { has_gid: 1, gid: gid.0, ..label },
                 };
                 self.give(handle, label, message);
@@ -236,7 +238,7 @@ impl Registry {
                 let local = self.subnet.find(|port| port.gid_index(gid).is_some());
                 local.map_or(PortAddress::Gid(gid, 0), |local| address_of(&self.subnet.port(local)))
             }
-            _ => PortAddress::Lid(label.lid),
+            _ => PortAddress::Lid(self.first_lid(adapter, label.lid)),
         };
         let outgoing = Outgoing {
             to: Address { port: peer, qpn: label.qpn },
@@ -253,6 +255,14 @@ impl Registry {
             ),
         }
         self.run_managers();
+    }
+
+    /// Of the port that `lid` leads to. Programs answer from that one, whichever was asked for.
+    fn first_lid(&self, adapter: usize, lid: u16) -> u16 {
+        let network = &self.subnet.topology.network;
+        let from = self.subnet.adapters[adapter].end.filter(|_| UNICAST_LIDS.contains(&lid));
+        from.and_then(|from| network.route(from, lid, Lane::Management).ok())
+            .map_or(lid, |at| network.lid_of(at))
     }
 
     fn close_mad_port(&mut self, handle: u32) {

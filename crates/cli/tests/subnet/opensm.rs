@@ -99,3 +99,14 @@ fn does_not_flood_its_log_when_the_fabric_goes() {
     let errors = fabric.log("node0").matches("recv error").count();
     assert!(errors as u64 <= start.elapsed().as_secs(), "{errors} errors");
 }
+
+#[test]
+fn programs_answer_at_every_lid_of_their_port() {
+    let fabric = Fabric::with(&format!("{SMALL_TREE} --sm external"));
+    let _opensm = fabric.opensm("node3", "--lmc 2");
+    let last = fabric.lid("node3") + 3;
+    assert_has(&fabric.tool(&format!("sminfo {last}")), "SMINFO_MASTER");
+    let _server = fabric.start("run --node node3 -- ibping -S");
+    let ping = || fabric.start(&format!("run -- ibping -f -c 1 {last}")).finish().stdout;
+    wait_until("the server", || ping().contains("1 received"));
+}
