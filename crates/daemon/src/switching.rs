@@ -77,7 +77,7 @@ impl Registry {
         // The way back is found first, as the answer leaves before a link that it takes down drops.
         let network = &mut self.subnet.topology.network;
         let back = network.way_back(at, source_lid, &smp);
-        if network.answer_smp(at, &mut smp)
+        if network.answer_smp([from, at], &mut smp)
             && let Some(back) = back
         {
             if header.class == class::SUBNET_DIRECTED {

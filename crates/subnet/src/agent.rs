@@ -48,7 +48,7 @@ impl Network {
     }
 
     /// Turns an SMP into its response. False if it gets none.
-    pub fn answer_smp(&mut self, at: End, smp: &mut Mad) -> bool {
+    pub fn answer_smp(&mut self, [from, at]: [End; 2], smp: &mut Mad) -> bool {
         let (Some(header), Some(route), own) =
             (Header::parse(smp), Route::parse(smp), self.addressed(at))
         else {
@@ -66,12 +66,18 @@ impl Network {
         }
         let hides_key =
             is_stranger && guard.m_key_protection == 1 && header.attribute == attribute::PORT_INFO;
+        // A program knows each port of its own adapter as the first of a device.
+        let means_own_port = from == at
+            && !self.node(at).is_switch()
+            && matches!(header.attribute, attribute::PORT_INFO | attribute::VENDOR_PORT_INFO)
+            && header.modifier as u8 == 1;
+        let meant = if means_own_port { Header { modifier: 0, ..header } } else { header };
         let refusal = match header.class_version {
-            smp::CLASS_VERSION if is_set => self.set(at, &header, &padded(&smp[smp::DATA])).err(),
+            smp::CLASS_VERSION if is_set => self.set(at, &meant, &padded(&smp[smp::DATA])).err(),
             smp::CLASS_VERSION => None,
             _ => Some(status::BAD_VERSION),
         };
-        let answer = self.get(at, &header);
+        let answer = self.get(at, &meant);
         smp[smp::DATA].copy_from_slice(&answer.unwrap_or([0; 64]));
         if hides_key {
             smp[smp::DATA][..size_of::<u64>()].fill(0);

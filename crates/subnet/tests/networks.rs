@@ -128,7 +128,7 @@ proptest! {
             let mut request: [u8; MAD_LENGTH] = std::array::from_fn(|index| bytes.as_flattened()[index] & sparseness >> 3);
             request[..Header::LENGTH].copy_from_slice(&header.emit());
             let (mut smp, mut query) = (request, request);
-            let is_answered = network.answer_smp(at, &mut smp);
+            let is_answered = network.answer_smp([at; 2], &mut smp);
             network.answer_performance(at, &mut query);
             network.settle();
             let record = network.administer(&mut groups, 16, &request).unwrap();

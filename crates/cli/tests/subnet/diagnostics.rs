@@ -185,3 +185,14 @@ fn a_roce_port_has_no_subnet() {
     assert!(!fabric.start("run -- ibnetdiscover").finish().status.success());
     assert_has(&fabric.start("up --topology star:2").finish().stderr, "has no subnet");
 }
+
+#[test]
+fn port_1_of_a_device_is_its_own_on_an_adapters_second_port() {
+    let fabric = Fabric::new();
+    fabric.ok(&format!("up --topology {}", fabric.cluster()));
+    let on = |device, line| fabric.ok(&format!("run --node head --device {device} -- {line}"));
+    assert_has(&on("softib0", "ibaddr"), "LID start 0x12 ");
+    on("softib0", "ibportstate -D 0 1 disable");
+    let state = |device| field(&on(device, "ibstat"), "State").to_owned();
+    assert_eq!(["mlx4_0", "softib0"].map(state), ["Active", "Down"]);
+}
