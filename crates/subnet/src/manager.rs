@@ -80,6 +80,10 @@ impl Network {
             for node in self.switches.clone() {
                 self.switch_mut(node).into_iter().for_each(|switch| switch.linear = None);
             }
+            // No lease ends, so another manager's M_Key would lock the tools out for good.
+            for port in self.nodes.iter_mut().flat_map(|node| &mut node.ports) {
+                (port.info.m_key, port.info.m_key_protection) = (0, 0);
+            }
             self.traps.clear();
             self.blocks = Default::default();
             self.has_changed = true;

@@ -110,3 +110,16 @@ fn programs_answer_at_every_lid_of_their_port() {
     let ping = || fabric.start(&format!("run -- ibping -f -c 1 {last}")).finish().stdout;
     wait_until("the server", || ping().contains("1 received"));
 }
+
+#[test]
+fn an_m_key_lasts_until_the_builtin_manager_is_back() {
+    let fabric = Fabric::with(SMALL_TREE);
+    std::fs::write(fabric.home().join("keyed"), "m_key 0x1234\nm_key_protection_level 2\n")
+        .unwrap();
+    let opensm = fabric.opensm("node2", "-F keyed");
+    assert_has(&fabric.tool("smpquery -y 0x1234 -D nodedesc 0,1"), "leaf0");
+    assert!(!fabric.start("run -- smpquery -t 20 -D nodedesc 0,1").finish().status.success());
+    drop(opensm);
+    wait_until("the built-in manager", || fabric.subnet()["sm"] == "builtin");
+    assert_has(&fabric.tool("smpquery -D nodedesc 0,1"), "leaf0");
+}
