@@ -10,8 +10,7 @@ use crate::{End, Kind, MOST_NODES, MOST_SWITCHES, Network, Node, Rate, Speed};
 pub const LONGEST_DUMP: u64 = 256 << 20;
 const MOST_PORTS: usize = 1 << 20;
 /// How the lines begin that group nodes, and the warnings that end up in a dump with `2>&1`.
-const ASIDES: [&str; 6] =
-    ["non-chassis nodes", "chassis ", "hostname:", "ibwarn:", "src/", "libibnetdisc/"];
+const ASIDES: [&str; 4] = ["non-chassis nodes", "chassis ", "hostname:", "ibwarn:"];
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("line {line}: {cause}")]
@@ -133,7 +132,8 @@ impl Reader {
             _ if line.is_empty()
                 || line.starts_with('#')
                 || ASIDES.iter().any(|aside| lower.starts_with(aside))
-                || lower.contains("query_smp.c:") => {}
+                // The library's warnings start with a source file, whose path depends on the build.
+                || first.contains(".c:") => {}
             _ if line.starts_with('[') => self.read_cable(number, line)?,
             "switch" => self.read_node(number, Kind::Switch, line)?,
             "ca" | "hca" => self.read_node(number, Kind::Adapter, line)?,

@@ -54,6 +54,8 @@ fn a_dump_reads_the_same_however_it_was_saved() {
         format!("\u{feff}{CLUSTER}").into_bytes(),
         CLUSTER.replace('\t', "    ").replace('\n', " \n  ").into_bytes(),
         format!("ibwarn: [7] mad_rpc: _do_madrpc failed\n{}", CLUSTER.trim_end()).into_bytes(),
+        format!("./libibnetdisc/ibnetdisc.c:348; Failed\nsrc/query_smp.c:197; umad\n{CLUSTER}")
+            .into_bytes(),
         utf16,
     ] {
         assert_eq!(picture(&variant), picture(CLUSTER.as_bytes()));
