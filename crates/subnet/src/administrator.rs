@@ -32,6 +32,7 @@ const NODE: &[Component] = &[
 const PORT: &[Component] = &[(0, 0..2), (1, 2..3), (5, 20..22), (6, 22..24)];
 const LINK: &[Component] = &[(0, 0..2), (1, 2..3), (2, 3..4), (3, 4..6)];
 const TABLE: &[Component] = &[(0, 0..2), (1, 2..4)];
+const PKEYS: &[Component] = &[(0, 0..2), (1, 2..4), (2, 4..5)];
 const BY_LID: &[Component] = &[(0, 0..2)];
 const MEMBER: &[Component] = &[(0, 0..16), (1, 16..32), (2, 32..36), (3, 36..38), (7, 40..42)];
 const PORT_CAPABILITIES: u64 = 1 << 7;
@@ -213,7 +214,7 @@ impl Network {
                 )
             }
             attribute::PKEY_TABLE => query.matching(
-                TABLE,
+                PKEYS,
                 named().map(|(lid, end)| {
                     TableRecord {
                         lid,

@@ -196,3 +196,11 @@ fn port_1_of_a_device_is_its_own_on_an_adapters_second_port() {
     let state = |device| field(&on(device, "ibstat"), "State").to_owned();
     assert_eq!(["mlx4_0", "softib0"].map(state), ["Active", "Down"]);
 }
+
+#[test]
+fn a_pkey_table_record_is_of_the_port_that_was_named() {
+    let fabric = Fabric::with(SMALL_TREE);
+    let lid = fabric.switch_lid("leaf3");
+    let has_keys = |port| fabric.tool(&format!("saquery PKTR {lid}/{port}")).contains("0xffff");
+    assert_eq!([0, 1].map(has_keys), [true, false]);
+}
