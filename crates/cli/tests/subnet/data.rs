@@ -179,3 +179,19 @@ fn rdma_cm_connects_across_the_tree_once_it_is_up() {
     client.expect("cm -> ESTABLISHED 0");
     server.expect("cm -> ESTABLISHED 0");
 }
+
+#[test]
+fn a_connection_ends_when_its_peer_gets_another_lid() {
+    for link in ["", "--faults drop=0"] {
+        let bench = Bench::up(&format!("{SMALL_TREE} {link}"));
+        let ([mut a, mut b], old) = (far_apart(&bench), bench.fabric.lid("node7"));
+        a.connect(&mut b, "rc", BRIEF);
+        a.reaches(&mut b, 0, 1);
+        bench.fabric.tool(&format!("ibportstate {old} 1 lid 900"));
+        b.expect("event -> LID_CHANGE; recv 0");
+        a.expect("send 0; poll 0 -> RETRY_EXC_ERR 2");
+        a.connect(&mut b, "rc", BRIEF);
+        a.reaches(&mut b, 1, 1);
+        assert_has(&a.exit().stderr, &format!("LID {old}"));
+    }
+}
