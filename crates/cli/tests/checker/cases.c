@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <pthread.h>
+#include <rdma/rdma_cma.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
@@ -227,6 +228,40 @@ CASE(acknowledged_after_destroying)
 {
 	destroy_end(&a);
 	ibv_ack_cq_events(a.cq, 1);
+}
+
+CASE(sent_to_a_destroyed_address)
+{
+	struct ibv_qp *qp = create_qp(IBV_QPT_UD, a.cq, NULL);
+	struct ibv_send_wr *bad, wr = { .opcode = IBV_WR_SEND };
+	CHECK(!ibv_modify_qp(qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_RTR }, IBV_QP_STATE));
+	CHECK(!ibv_modify_qp(qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_RTS }, IBV_QP_STATE | IBV_QP_SQ_PSN));
+	CHECK((wr.wr.ud.ah = ibv_create_ah(pd, &local_path)) && !ibv_destroy_ah(wr.wr.ud.ah));
+	CHECK(ibv_post_send(qp, &wr, &bad) == EINVAL);
+}
+
+CASE(used_a_closed_device)
+{
+	tear_down();
+	CHECK(!ibv_alloc_pd(context));
+}
+
+CASE(deregistered_after_closing)
+{
+	CHECK(!ibv_close_device(context) && ibv_dereg_mr(a.mr));
+}
+
+static struct rdma_cm_id *create_id(void)
+{
+	struct rdma_cm_id *id;
+	CHECK(rdma_create_id(rdma_create_event_channel(), &id, NULL, RDMA_PS_TCP) == 0);
+	return id;
+}
+
+CASE(destroyed_an_id_twice)
+{
+	struct rdma_cm_id *id = create_id();
+	CHECK(!rdma_destroy_id(id) && create_id() && rdma_destroy_id(id));
 }
 
 enum { WRITES = 20000 };

@@ -46,7 +46,7 @@ impl Run {
 }
 
 fn with_cases(fabric: Fabric, flags: &[&str]) -> Fabric {
-    fabric.compile_with("tests/checker/cases.c", &[flags, &["-libverbs"]].concat());
+    fabric.compile_with("tests/checker/cases.c", &[flags, &["-libverbs", "-lrdmacm"]].concat());
     fabric
 }
 
@@ -79,6 +79,20 @@ fn each_way_of_losing_a_buffer_is_found_on_each_link() {
             let run = Run::of(&fabric, &options, &format!("./cases {case}"));
             assert!(passes_through(run.error(rule), what, case));
         }
+    }
+}
+
+#[test]
+fn each_kind_of_object_is_known_after_its_end() {
+    let fabric = with_cases(Fabric::new(), &[]);
+    for case in [
+        "sent_to_a_destroyed_address",
+        "used_a_closed_device",
+        "deregistered_after_closing",
+        "destroyed_an_id_twice",
+    ] {
+        let run = Run::of(&fabric, "", &format!("./cases {case}"));
+        assert!(!frames(run.error("use-after-destroy"), "destroyed").is_empty());
     }
 }
 

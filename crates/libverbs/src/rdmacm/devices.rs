@@ -26,7 +26,7 @@ pub fn open(attachment: &Attachment, index: u32) -> Result<Opened, Failure> {
     let mut devices = lock(&attachment.cm.devices);
     let opened =
         devices.entry(index).or_insert(Opened { context: ptr::null_mut(), pd: ptr::null_mut() });
-    if Context::live(opened.context).is_err() {
+    if crate::scrutiny::unseen(|| Context::live(opened.context).is_err()) {
         // SAFETY: the device is the attachment's.
         opened.context = created(unsafe { ibv_open_device(device.pointer()) })?;
     }

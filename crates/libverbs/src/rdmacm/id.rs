@@ -12,6 +12,7 @@ use softib_wire::PortSpace;
 use super::channel::Channel;
 use super::multicast::Membership;
 use super::{lock, zero_on_success};
+use crate::scrutiny;
 use crate::verbs::attachment::Attachment;
 use crate::verbs::events::Unacknowledged;
 use crate::verbs::object::Object;
@@ -121,7 +122,7 @@ impl Id {
             space,
             qp_type,
             unacknowledged: Unacknowledged::default(),
-            site: crate::scrutiny::site(),
+            site: scrutiny::site(),
             private: Mutex::new(Private { channel: channel.handle, ..Private::default() }),
         });
         let mut tables = lock(&channel.attachment.cm.tables);
@@ -133,7 +134,10 @@ impl Id {
     pub fn live(pointer: *mut rdma_cm_id) -> Result<Arc<Self>, Failure> {
         let find =
             |attachment: &Attachment| lock(&attachment.cm.tables).ids.get(&pointer.addr()).cloned();
-        let unknown = || Failure::invalid("the id does not exist in this process");
+        let unknown = || {
+            scrutiny::missing(pointer.addr());
+            Failure::invalid("the id does not exist in this process")
+        };
         Attachment::current().and_then(find).ok_or_else(unknown)
     }
 
@@ -223,7 +227,9 @@ impl Id {
         self.acknowledge_own_event();
         self.unacknowledged.wait(format_args!("destroying an rdma_cm id"));
         // Until now a thread that held an event could still free the id's QP.
-        lock(&self.attachment.cm.tables).ids.remove(&self.pointer().addr());
+        let address = self.pointer().addr();
+        let remains = lock(&self.attachment.cm.tables).ids.remove(&address);
+        scrutiny::bury(self.attachment, address, format_args!("rdma_cm id"), Box::new(remains));
         let own_channel = self.private().own_channel.take();
         own_channel.inspect(|channel| channel.destroy());
     }

@@ -2,6 +2,8 @@
 
 use std::any::Any;
 use std::collections::HashMap;
+use std::fmt;
+use std::mem::MaybeUninit;
 
 use softib_adapter::control::{Call, Failure, Reply};
 use softib_adapter::member::complain;
@@ -16,18 +18,38 @@ use crate::verbs::object::{Object, State};
 const GRAVES: usize = 16_384;
 
 pub struct Grave {
-    remains: Box<dyn Any>,
+    /// As the program knows it.
+    address: usize,
+    _remains: Box<dyn Any>,
     name: String,
     site: Site,
 }
 
 /// Frees the memory of a destroyed object; under `--check`, only much later.
-pub fn bury(attachment: &Attachment, (kind, handle): (&str, u32), remains: Box<dyn Any>) {
+pub fn bury(
+    attachment: &Attachment,
+    address: usize,
+    name: fmt::Arguments<'_>,
+    remains: Box<dyn Any>,
+) {
     if let Some(observer) = Observer::checking() {
-        let grave = Grave { remains, name: format!("{kind} {handle:#x}"), site: observer.site() };
+        let grave =
+            Grave { address, _remains: remains, name: name.to_string(), site: observer.site() };
         let mut graves = lock(&attachment.scrutiny.graves);
         graves.push_front(grave);
         graves.truncate(GRAVES);
+    }
+}
+
+/// Drops a value, and keeps its memory for [`bury`].
+///
+/// # Safety
+/// `pointer` came from a box, and is not used afterwards.
+pub unsafe fn remains_of<T: 'static>(pointer: *mut T) -> Box<dyn Any> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        pointer.drop_in_place();
+        Box::from_raw(pointer.cast::<MaybeUninit<T>>())
     }
 }
 
@@ -36,7 +58,7 @@ pub fn bury(attachment: &Attachment, (kind, handle): (&str, u32), remains: Box<d
 pub fn missing(address: usize) -> bool {
     let Some(observer) = Observer::checking().filter(|_| !UNSEEN.get()) else { return false };
     let graves = lock(&observer.attachment.scrutiny.graves);
-    let grave = graves.iter().find(|grave| std::ptr::from_ref(&*grave.remains).addr() == address);
+    let grave = graves.iter().find(|grave| grave.address == address);
     let Some((name, destroyed)) = grave.map(|grave| (grave.name.clone(), grave.site)) else {
         return false;
     };

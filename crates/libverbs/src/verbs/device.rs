@@ -76,8 +76,10 @@ impl Context {
         if let Some(own) = Self::own(pointer) {
             return Ok(own);
         }
-        let inherited = Self::take_inherited(pointer)
-            .ok_or_else(|| Failure::invalid("the device is not open in this process"))?;
+        let inherited = Self::take_inherited(pointer).ok_or_else(|| {
+            scrutiny::missing(pointer.addr());
+            Failure::invalid("the device is not open in this process")
+        })?;
         Self::open(inherited.info, NonNull::new(pointer))
     }
 
@@ -256,11 +258,16 @@ pub unsafe extern "C" fn ibv_close_device(pointer: *mut ibv_context) -> c_int {
         if let Reply::Ranges(unused) = reply {
             crate::hooks::deregistered(0, 0, &unused);
         }
-        if let Some(address) = attachment.objects().contexts.remove(&pointer.addr()) {
+        let address = attachment.objects().contexts.remove(&pointer.addr());
+        if let Some(context) = address.map(std::ptr::with_exposed_provenance_mut::<Context>) {
             // SAFETY: it was leaked from a box, and its objects are gone.
-            drop(unsafe {
-                Box::from_raw(std::ptr::with_exposed_provenance_mut::<Context>(address))
-            });
+            let remains = unsafe { scrutiny::remains_of(context) };
+            scrutiny::bury(
+                attachment,
+                pointer.addr(),
+                format_args!("open device {handle:#x}"),
+                remains,
+            );
         }
         Ok(0)
     })

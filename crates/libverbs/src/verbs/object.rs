@@ -2,7 +2,6 @@
 
 use std::any::TypeId;
 use std::cell::UnsafeCell;
-use std::mem::MaybeUninit;
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -216,23 +215,34 @@ impl<T: State> Object<T> {
         if !last(object) {
             return;
         }
-        let (attachment, handle, pointer) =
-            (object.context.attachment, object.handle, pointer.cast::<Self>());
-        // SAFETY: it came from a box, and nothing can find it any more. Only its state needs dropping.
-        let remains = unsafe {
-            (&raw mut (*pointer).state).drop_in_place();
-            Box::from_raw(pointer.cast::<MaybeUninit<Self>>())
+        // SAFETY: nothing can find it any more.
+        unsafe { Self::bury(pointer.cast()) }
+    }
+
+    /// # Safety
+    /// `pointer` came from [`Self::create`], is out of the table, and is not used afterwards.
+    unsafe fn bury(pointer: *mut Self) {
+        // SAFETY: the caller's promise.
+        let (attachment, handle, remains) = unsafe {
+            ((*pointer).context.attachment, (*pointer).handle, scrutiny::remains_of(pointer))
         };
-        scrutiny::bury(attachment, (T::NAME, handle), remains);
+        scrutiny::bury(
+            attachment,
+            pointer.addr(),
+            format_args!("{} {handle:#x}", T::NAME),
+            remains,
+        );
     }
 
     /// # Safety
     /// `address` was an object of this kind, and has just been taken out of the table.
     unsafe fn drop_orphan(address: usize) {
+        let object = std::ptr::with_exposed_provenance_mut::<Self>(address);
         // SAFETY: the caller's promise.
-        let object =
-            unsafe { Box::from_raw(std::ptr::with_exposed_provenance_mut::<Self>(address)) };
-        object.state.orphan(object.handle);
+        unsafe {
+            (*object).state.orphan((*object).handle);
+            Self::bury(object);
+        }
     }
 }
 

@@ -67,7 +67,7 @@ pub unsafe fn datagram_operands(
     qpn: u32,
     qkey: u32,
 ) -> Result<[u64; 4], PostError> {
-    if ah.is_null() {
+    if ah.is_null() || (scrutiny::is_checking() && scrutiny::is_destroyed::<Ah, _>(ah)) {
         return Err(PostError::Address);
     }
     // SAFETY: the caller's promise.
