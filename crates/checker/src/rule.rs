@@ -65,7 +65,7 @@ rules! {
     UnackedEvents "unacked-events" Error
         "Acknowledge every event that was read, before destroying its object."
     SurplusAcks "surplus-acks" Error
-        "Count the events that ibv_get_cq_event gives for each CQ, and acknowledge just those."
+        "Acknowledge each event once: for a CQ, as many as ibv_get_cq_event gave for it."
     UseAfterDestroy "use-after-destroy" Error
         "Stop every thread that uses an object before destroying it, and destroy it once."
     ReceiverNotReady "receiver-not-ready" Warning

@@ -264,6 +264,19 @@ CASE(destroyed_an_id_twice)
 	CHECK(!rdma_destroy_id(id) && create_id() && rdma_destroy_id(id));
 }
 
+CASE(acknowledged_a_cm_event_twice)
+{
+	struct sockaddr_in peer = { .sin_family = AF_INET, .sin_addr = { htonl(INADDR_LOOPBACK) } };
+	struct rdma_cm_event *event;
+	/* Later events get the memory of earlier ones. */
+	for (int round = 0; round < 20; round++) {
+		struct rdma_cm_id *id = create_id();
+		CHECK(!rdma_resolve_addr(id, NULL, (struct sockaddr *)&peer, 1000));
+		CHECK(!rdma_get_cm_event(id->channel, &event) && !rdma_ack_cm_event(event));
+	}
+	CHECK(rdma_ack_cm_event(event) && errno == EINVAL);
+}
+
 enum { WRITES = 20000 };
 
 static void *reap(void *unused)

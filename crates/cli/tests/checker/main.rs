@@ -73,6 +73,7 @@ fn each_way_of_losing_a_buffer_is_found_on_each_link() {
             ("built_and_deregistered", "deregistered-while-posted", "deregistered"),
             ("built_and_never_signalled", "send-queue-full", "posted"),
             ("acknowledged_after_destroying", "use-after-destroy", "used"),
+            ("acknowledged_a_cm_event_twice", "surplus-acks", "called"),
         ] {
             // Also true of a send that the adapter gets to before its process has ended.
             let options = format!("{link} --suppress unmapped-while-registered");

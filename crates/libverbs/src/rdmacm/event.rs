@@ -11,6 +11,7 @@ use softib_wire::MULTICAST_QPN;
 use super::channel::Channel;
 use super::id::{Id, discard};
 use super::{devices, explain, lock, zero_on_success};
+use crate::scrutiny;
 use crate::verbs::address::address_to_c;
 use crate::verbs::attachment::Attachment;
 use crate::verbs::qp::ibv_modify_qp;
@@ -166,7 +167,11 @@ pub fn next_event(channel: *mut rdma_event_channel) -> Result<*mut rdma_cm_event
         match Event::of(attachment, &notice) {
             Some(event) => {
                 if let Some(event) = event.process(notice) {
-                    return Ok(Box::into_raw(event).cast());
+                    let event = Box::into_raw(event);
+                    if scrutiny::is_checking() {
+                        lock(&attachment.cm.tables).acknowledged.remove(&event.addr());
+                    }
+                    return Ok(event.cast());
                 }
             }
             // Its listener went just as we read it.
@@ -247,6 +252,12 @@ pub unsafe extern "C" fn rdma_get_cm_event(
 pub unsafe extern "C" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> c_int {
     zero_on_success(verb!(rdma_ack_cm_event), || {
         require(!event.is_null(), "the event is null")?;
+        if let Some(attachment) = Attachment::current().filter(|_| scrutiny::is_checking())
+            && !lock(&attachment.cm.tables).acknowledged.insert(event.addr())
+        {
+            scrutiny::acknowledged_twice();
+            return Err(Failure::invalid("the event has been acknowledged already"));
+        }
         // SAFETY: it came from `next_event`, and this is its last use.
         drop(unsafe { Box::from_raw(event.cast::<Event>()) });
         Ok(())

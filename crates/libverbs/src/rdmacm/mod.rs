@@ -21,7 +21,7 @@ mod sockaddr;
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use softib_adapter::control::{Failure, IdHandle};
 use softib_checker::Site;
 
@@ -47,6 +47,8 @@ struct Tables {
     channels: FxHashMap<usize, Arc<Channel>>,
     ids: FxHashMap<usize, Arc<Id>>,
     handles: FxHashMap<IdHandle, Arc<Id>>,
+    /// Under `--check`: the addresses of acknowledged events, until new events have them.
+    acknowledged: FxHashSet<usize>,
     last_number: u32,
 }
 

@@ -23,7 +23,8 @@ use softib_checker::{Finding, Journals, Rule, Site, Verb};
 pub use data_path::{poll, post_batch, post_recv, post_send, post_sends, post_srq_recv};
 pub use lifetimes::{bury, closing, is_destroyed, missing, object, remains_of};
 pub use rules::{
-    abandoning, deregistering, hasten, patience_for_acks, releasing, stuck, surplus_acks,
+    abandoning, acknowledged_twice, deregistering, hasten, patience_for_acks, releasing, stuck,
+    surplus_acks,
 };
 
 use crate::errno;

@@ -167,3 +167,14 @@ pub fn surplus_acks(cq: u32, surplus: u64) {
             .at("called", observer.site()),
     );
 }
+
+#[cold]
+pub fn acknowledged_twice() {
+    let Some(observer) = Observer::checking() else { return };
+    let message = "an rdma_cm event was acknowledged twice; with rdma-core, that frees it twice";
+    observer.report(
+        Finding::new(Rule::SurplusAcks, message.to_owned())
+            .about("rdma_cm event")
+            .at("called", observer.site()),
+    );
+}
