@@ -88,6 +88,12 @@ CASE(unmapped)
 	munmap(bytes, LARGE);
 }
 
+CASE(reregistered)
+{
+	struct ibv_mr *mr = start_send(malloc(MESSAGE));
+	CHECK(ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_TRANSLATION, NULL, a.buffer, MESSAGE, 0) == 0);
+}
+
 CASE(freed_receive)
 {
 	void *bytes = malloc(MESSAGE);

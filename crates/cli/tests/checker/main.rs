@@ -71,6 +71,7 @@ fn each_way_of_losing_a_buffer_is_found_on_each_link() {
             ("freed_receive", FREED, "freed"),
             ("built_and_freed", FREED, "freed"),
             ("built_and_deregistered", "deregistered-while-posted", "deregistered"),
+            ("reregistered", "deregistered-while-posted", "reregistered"),
             ("built_and_never_signalled", "send-queue-full", "posted"),
             ("acknowledged_after_destroying", "use-after-destroy", "used"),
             ("acknowledged_a_cm_event_twice", "surplus-acks", "called"),

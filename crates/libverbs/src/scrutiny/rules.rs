@@ -97,20 +97,14 @@ fn find_users(observer: Observer, bytes: Range<usize>, what: &str) {
     }
 }
 
-pub fn deregistering(key: u32) {
+/// `what` becomes of the region: "deregistered", "reregistered".
+pub fn deregistering(key: u32, what: &str) {
     let Some(observer) = Observer::checking() else { return };
     for qp in observer.qps(|_| true) {
         if let Some(send) = qp.find_queued(|send| uses(send, |sge| sge.key == key)) {
-            let message = format!(
-                "MR {key:#x} was deregistered while {} still used it",
-                describe(&qp, &send)
-            );
-            observer.report_send(
-                Rule::DeregisteredWhilePosted,
-                message,
-                (&qp, &send),
-                "deregistered",
-            );
+            let message =
+                format!("MR {key:#x} was {what} while {} still used it", describe(&qp, &send));
+            observer.report_send(Rule::DeregisteredWhilePosted, message, (&qp, &send), what);
         }
     }
 }

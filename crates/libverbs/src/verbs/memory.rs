@@ -248,6 +248,7 @@ pub extern "C" fn ibv_rereg_mr(
             check_pages(&new)?;
         }
         mr.context.attachment.limits.check(Limit::RegionBytes, "length", new.length)?;
+        scrutiny::deregistering(mr.handle, "reregistered");
         let reply = mr.session().call(&Call::Reregister {
             key: mr.handle,
             registration: new,
@@ -270,7 +271,7 @@ pub extern "C" fn ibv_rereg_mr(
 pub unsafe extern "C" fn ibv_dereg_mr(pointer: *mut ibv_mr) -> c_int {
     errno_of(verb!(ibv_dereg_mr), || {
         let mr = Object::<Mr>::live(pointer)?;
-        scrutiny::deregistering(mr.handle);
+        scrutiny::deregistering(mr.handle, "deregistered");
         let reply = mr.session().destroy(&Call::Deregister { key: mr.handle })?;
         // SAFETY: it is live, and this is its last use.
         unsafe {
