@@ -57,7 +57,7 @@ pub struct CompletionQueue {
     record: &'static CqRecord,
     /// Its owner may sleep after an empty poll, so an empty poll must be right.
     has_channel: bool,
-    overrun_explained: AtomicBool,
+    failure_explained: AtomicBool,
     polling: SpinLock<Polling>,
     has_stalled: AtomicBool,
     stalled: SpinLock<VecDeque<Arc<QueuePair>>>,
@@ -79,7 +79,7 @@ impl CompletionQueue {
             handle,
             record: view.record,
             has_channel: request.channel.is_some(),
-            overrun_explained: AtomicBool::new(false),
+            failure_explained: AtomicBool::new(false),
             polling: SpinLock::new(Polling {
                 readers,
                 qps: FxHashMap::default(),
@@ -175,7 +175,7 @@ impl CompletionQueue {
         polling.empty_polls = if count == 0 { polling.empty_polls.wrapping_add(1) } else { 0 };
         if polling.empty_polls & polling.yield_mask == polling.yield_mask {
             drop(guard);
-            self.explain_overrun();
+            self.explain_failure();
             if self.has_stalled.load(Relaxed) {
                 self.session.explain_lost_daemon();
             }
@@ -259,17 +259,20 @@ impl CompletionQueue {
         next.map(|view| *reader = Reader::new(view, self.record, side)).is_some()
     }
 
-    /// An overrun leaves no room for an error completion, so it is explained by itself.
+    /// A failed CQ gives no error completion, so it is explained by itself.
     #[cold]
-    pub fn explain_overrun(&self) {
+    pub fn explain_failure(&self) {
         if let Some(CqView { config, .. }) = CqView::open(self.session.fabric, self.handle)
-            && config.overran
-            && !self.overrun_explained.swap(true, Relaxed)
+            && config.failed
+            && !self.failure_explained.swap(true, Relaxed)
         {
             let (handle, depth) = (config.handle, config.depth);
-            self.session.explain(&format!(
-                "CQ {handle:#x}: overrun: a completion came while all its {depth} entries were waiting to be polled"
-            ));
+            self.session.explain(&match config.overran {
+                true => format!(
+                    "CQ {handle:#x}: overrun: a completion came while all its {depth} entries were waiting to be polled"
+                ),
+                false => format!("CQ {handle:#x}: the fault cq-fatal has failed it"),
+            });
         }
     }
 }

@@ -73,3 +73,11 @@ fn rdma_cm_works_again_once_a_failed_device_is_back() {
     server.expect("cm -> CONNECT_REQUEST 0; accept");
     client.expect("cm -> ESTABLISHED 0");
 }
+
+#[test]
+fn a_default_pd_that_cannot_be_had_is_explained() {
+    let bench = Bench::direct();
+    let mut client = bench.start("--faults fail=ibv_alloc_pd");
+    client.expect("id; resolve 127.0.0.1; cm -> ADDR_ERROR -12");
+    assert!(client.exit().stderr.contains("cannot allocate the device's default PD"));
+}

@@ -41,6 +41,7 @@ fn a_fatal_cq_takes_its_qps_with_it(bench: &Bench) {
     assert_eq!(events, ["QP_FATAL 0", "QP_FATAL 1"]);
     a.expect("peek-event -> none; close");
     b.expect("close");
+    assert!(a.exit().stderr.contains("the fault cq-fatal has failed it"));
 }
 
 fn a_fatal_device_is_good_only_for_closing(bench: &Bench) {

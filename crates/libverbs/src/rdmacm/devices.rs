@@ -31,7 +31,10 @@ pub fn open(attachment: &Attachment, index: u32) -> Result<Opened, Failure> {
         opened.context = created(unsafe { ibv_open_device(device.pointer()) })?;
     }
     if Object::<Pd>::find(opened.pd).is_none() {
-        opened.pd = created(ibv_alloc_pd(opened.context))?;
+        opened.pd = created(ibv_alloc_pd(opened.context)).map_err(|failure| Failure {
+            cause: format!("rdma_cm cannot allocate the device's default PD: {failure}"),
+            ..failure
+        })?;
     }
     Ok(*opened)
 }

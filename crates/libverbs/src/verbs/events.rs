@@ -190,7 +190,7 @@ fn element_of(
         }
         Subject::Cq => Object::<Cq>::with_subject(objects, handle, |cq| {
             cq.unacknowledged.add();
-            cq.queue.explain_overrun();
+            cq.queue.explain_failure();
             ibv_async_event_element { cq: cq.pointer().cast() }
         }),
         Subject::Srq => Object::<Srq>::with_subject(objects, handle, |srq| {
