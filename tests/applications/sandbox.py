@@ -7,8 +7,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,7 +90,7 @@ def isolate(
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env={"PATH": PATH, "LANG": "C.UTF-8", "PYTHONPATH": str(HERE)},
+        env={"PATH": PATH, "LANG": "C.UTF-8", "PYTHONPATH": f"{HERE}:{HERE.parent}/hosts"},
         umask=0o022,
         text=True,
     ) as process:
@@ -101,6 +103,29 @@ def isolate(
         finally:
             process.kill()
     return Outcome(process.returncode == 0, output)
+
+
+def run_all(
+    script: Path, softib: Path, names: list[str], concurrent: int, seconds: float = 150
+) -> dict[str, Outcome]:
+    """Isolates each of a script's tests, and prints how it went."""
+
+    def run(name: str) -> tuple[Outcome, float]:
+        start = time.monotonic()
+        with scratch() as directory:
+            outcome = isolate(softib, directory, [name], seconds, script)
+        return outcome, time.monotonic() - start
+
+    outcomes = {}
+    pool = ThreadPoolExecutor(concurrent)
+    try:
+        for name, (outcome, taken) in zip(names, pool.map(run, names), strict=True):
+            print(f"{name}: {'ok' if outcome.passed else 'FAILED'} ({taken:.1f} s)")
+            print(textwrap.indent(outcome.output, "    "), end="", flush=True)
+            outcomes[name] = outcome
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return outcomes
 
 
 class Sandbox:

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import pwd
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -81,10 +82,12 @@ class Host(Sandbox):
         return self.command("run", *self.options, "--", *line.split())
 
     @contextmanager
-    def start(self, command: list[str], stdin: int | None = None) -> Iterator[Program]:
+    def start(
+        self, command: list[str], stdin: int | None = None, user: pwd.struct_passwd = NOBODY
+    ) -> Iterator[Program]:
         with ExitStack() as stack:
             with self.entered():
-                started = stack.enter_context(self._started(command, NOBODY, stdin))
+                started = stack.enter_context(self._started(command, user, stdin))
             yield Program(*started)
 
     def succeed(self, command: list[str]) -> str:

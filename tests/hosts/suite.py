@@ -10,16 +10,12 @@ import shutil
 import signal
 import subprocess
 import sys
-import textwrap
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from catalogue import TESTS
-from sandbox import Outcome, isolate, scratch
+from sandbox import run_all, scratch
 
 HERE = Path(__file__).resolve().parent
-SECONDS = 150
 # Most tests wait for timers, or for a slow link.
 CONCURRENT = 3
 
@@ -48,32 +44,13 @@ def install(binary: Path, tools: Path) -> Path:
     return tools / "softib"
 
 
-def run_test(name: str, softib: Path) -> tuple[Outcome, float]:
-    start = time.monotonic()
-    with scratch() as directory:
-        outcome = isolate(softib, directory, [name], SECONDS, HERE / "catalogue.py")
-    return outcome, time.monotonic() - start
-
-
 def main() -> None:
     args = parse_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    failed = []
     with scratch() as tools:
         softib = install(args.softib, tools)
-        names = args.names or list(TESTS)
-        pool = ThreadPoolExecutor(CONCURRENT)
-        try:
-            jobs = [pool.submit(run_test, name, softib) for name in names]
-            for name, job in zip(names, jobs, strict=True):
-                outcome, seconds = job.result()
-                print(f"{name}: {'ok' if outcome.passed else 'FAILED'} ({seconds:.1f} s)")
-                print(textwrap.indent(outcome.output, "    "), end="", flush=True)
-                if not outcome.passed:
-                    failed.append(name)
-        finally:
-            pool.shutdown(cancel_futures=True)
-    if failed:
+        outcomes = run_all(HERE / "catalogue.py", softib, args.names or list(TESTS), CONCURRENT)
+    if failed := [name for name, outcome in outcomes.items() if not outcome.passed]:
         sys.exit(f"Failed: {', '.join(failed)}")
 
 

@@ -29,6 +29,8 @@ const NAMES: &[&str] = &[
     "ibv_dealloc_mw",
     "ibv_bind_mw",
     "ibv_advise_mr",
+    "ibv_alloc_buf",
+    "ibv_free_buf",
     "ibv_alloc_dm",
     "ibv_free_dm",
     "ibv_reg_dm_mr",

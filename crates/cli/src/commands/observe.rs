@@ -62,6 +62,7 @@ pub mod tests {
 
     pub fn idle_qp(qpn: u32) -> QpStatus {
         QpStatus {
+            xrc: None,
             qpn,
             pid: 7,
             node: "node0".into(),

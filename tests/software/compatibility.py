@@ -1,0 +1,89 @@
+"""Runs other people's RDMA software, unmodified, and can write the results as a table.
+
+Each test has namespaces of its own, as those between hosts do, and its programs run as nobody.
+"""
+
+import argparse
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from clients import TESTS
+from sandbox import Outcome, run_all, scratch
+
+HERE = Path(__file__).resolve().parent
+HEADING = "| Software | Version | What ran | Result |\n|---|---|---|---|\n"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="tests/software/run", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(TESTS)} (all)")
+    parser.add_argument("--softib", type=Path, metavar="BINARY", required=True)
+    parser.add_argument(
+        "--prepared",
+        type=Path,
+        metavar="DIRECTORY",
+        required=True,
+        help="as given to tests/software/prepare",
+    )
+    parser.add_argument("--table", type=Path, metavar="PAGE", help="rewrite the table in this page")
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(TESTS):
+        parser.error(f"no test is called {min(unknown)}; choose from {', '.join(TESTS)}")
+    if args.table and HEADING not in args.table.read_text():
+        parser.error(f"{args.table} has no table of results")
+    return args
+
+
+def install(binary: Path, prepared: Path, tools: Path) -> Path:
+    """Puts softib and the tests' own programs where nobody can run them."""
+    flags = ["-std=gnu11", "-O1", "-Wall", "-Wextra", "-Werror"]
+    for compiler, name in (("mpicc", "ranks"), ("cc", "late_binding")):
+        subprocess.run([compiler, *flags, HERE / f"{name}.c", "-o", tools / name], check=True)
+    for program in (binary, prepared / "debug/with-ibverbs", prepared / "debug/with-sideway"):
+        shutil.copy(program, tools / ("softib" if program == binary else program.name))
+    if (prepared / "newest").exists():
+        shutil.copytree(prepared / "newest", tools / "newest", symlinks=True)
+    subprocess.run(["chmod", "-R", "a+rX", tools], check=True)
+    return tools / "softib"
+
+
+def row(name: str, outcome: Outcome) -> str:
+    """A test that passes ends by printing its version and what ran."""
+    detail = outcome.output.splitlines()[-1] if outcome.passed else "|"
+    return f"| {TESTS[name].software} | {detail} | {'passes' if outcome.passed else 'FAILS'} |\n"
+
+
+def rewrite_table(page: Path, outcomes: dict[str, Outcome]) -> None:
+    before, _, rest = page.read_text().partition(HEADING)
+    rows = "".join(row(name, outcome) for name, outcome in outcomes.items())
+    after = rest[rest.index("\n#") :]
+    page.write_text(before + HEADING + rows + after)
+
+
+def main() -> None:
+    args = parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    names = args.names or list(TESTS)
+    if not args.names and not (args.prepared / "newest").exists():
+        print("Not run: the newest-* tests, whose programs only micromamba can install")
+        names = [name for name in names if not name.startswith("newest-")]
+    with scratch() as tools:
+        softib = install(args.softib, args.prepared, tools)
+        # Most of these programs busy-poll.
+        outcomes = run_all(HERE / "clients.py", softib, names, concurrent=1)
+    if args.table:
+        rewrite_table(args.table, outcomes)
+    if failed := [name for name, outcome in outcomes.items() if not outcome.passed]:
+        sys.exit(f"Failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (OSError, subprocess.CalledProcessError) as failure:
+        sys.exit(f"software: {failure}")
+    except KeyboardInterrupt:
+        sys.exit("software: interrupted")
