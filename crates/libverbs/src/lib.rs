@@ -26,3 +26,11 @@ use softib_preload::{Heap, Zone, errno};
 
 #[global_allocator]
 static HEAP: Heap = Heap::new(Zone::new(1));
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn() = at_load;
+
+extern "C" fn at_load() {
+    HEAP.show_to_leak_sanitizer();
+}

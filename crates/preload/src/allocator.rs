@@ -20,7 +20,7 @@ const SMALLEST: usize = 16;
 const LARGEST: usize = 128 << 10;
 const CLASSES: usize = (LARGEST / SMALLEST).ilog2() as usize + 1;
 const REFILL: usize = 64 << 10;
-/// What any mapping is aligned to.
+/// What any mapping is aligned to, however large the machine's pages are.
 const PAGE: usize = 4096;
 /// Unless a hint asks for it, Linux maps nothing above this.
 const ADDRESS_BITS: u32 = 48;
@@ -35,6 +35,19 @@ pub struct Heap {
 impl Heap {
     pub const fn new(zone: Zone) -> Self {
         Self { lists: [const { FreeList(AtomicU64::new(0)) }; CLASSES], zone }
+    }
+
+    /// Has LeakSanitizer, if the program uses it, look for pointers here too. A program's only
+    /// pointer to a block may be in an object of ours, such as a region's `addr`.
+    pub fn show_to_leak_sanitizer(&self) {
+        type Register = unsafe extern "C" fn(usize, usize);
+        let Some(register) = crate::next!(__lsan_register_root_region as Register) else { return };
+        let extent = self.zone.extent();
+        // SAFETY: it scans only what is mapped. An allocation starts it, if nothing has yet.
+        unsafe {
+            libc::free(std::hint::black_box(libc::malloc(1)));
+            register(extent.start, extent.len());
+        }
     }
 
     fn class(&self, layout: Layout) -> Option<(&FreeList, usize)> {

@@ -1,5 +1,6 @@
 //! Where our own mappings go.
 
+use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -17,8 +18,13 @@ impl Zone {
     }
 
     pub fn hint(&self, length: usize) -> usize {
+        let extent = self.extent();
+        extent.start + self.used.fetch_add(length, Relaxed) % extent.len()
+    }
+
+    pub fn extent(&self) -> Range<usize> {
         // Our own code lies near the top of the address space, however large that is.
         let width = (Self::hint as *const () as usize).next_power_of_two() / 16;
-        (4 + self.number) * width + self.used.fetch_add(length, Relaxed) % width
+        (4 + self.number) * width..(5 + self.number) * width
     }
 }
