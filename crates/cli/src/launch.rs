@@ -12,11 +12,17 @@ use softib_adapter::control::{Call, Connection, Reply, variables};
 use crate::findings::Findings;
 use crate::options::Choices;
 use crate::output::{Refusal, escape};
-use crate::{environment, signals};
+use crate::{environment, program, signals};
 
 /// Returns `Ok` only after a run that needed a verdict, and passed.
 pub fn on_fabric(mut command: Command, choices: &Choices) -> Result<()> {
     command.envs(environment::for_program(choices)?);
+    if !choices.quiet
+        && let Some(file) = program::find(command.get_program())
+        && let Some(obstacle) = program::obstacle(&file)
+    {
+        crate::output::warn(escape(&format!("{obstacle}. {}", obstacle.advice())));
+    }
     // A `softib run` within the program must not give a verdict of its own.
     for name in [variables::REQUIRE_TRAFFIC, variables::CHECK, variables::REPORT] {
         command.env_remove(name);

@@ -23,6 +23,8 @@ const SDP: &str = "libsdp.so.1";
 #[derive(Debug)]
 pub struct Libraries {
     dir: PathBuf,
+    /// A line for each better place that could not be used, after a line break.
+    pub passed_over: String,
 }
 
 impl Libraries {
@@ -111,7 +113,7 @@ fn install_in_first_usable(places: &[Place]) -> Result<Libraries> {
     let mut reasons = String::new();
     for place in places {
         match place.install() {
-            Ok(libraries) => return Ok(libraries),
+            Ok(libraries) => return Ok(Libraries { passed_over: reasons, ..libraries }),
             Err(error) => reasons += &format!("\n  {}: {error:#}", place.cache().display()),
         }
     }
@@ -145,7 +147,7 @@ impl Place {
         for (soname, bytes) in EMBEDDED {
             extract(&dir, soname, bytes).with_context(|| format!("cannot write {soname}"))?;
         }
-        Ok(Libraries { dir })
+        Ok(Libraries { dir, passed_over: String::new() })
     }
 }
 

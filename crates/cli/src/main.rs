@@ -7,16 +7,18 @@ mod launch;
 mod libraries;
 mod options;
 mod output;
+mod program;
 mod signals;
 mod symbols;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use softib_adapter::control::{DAEMON_SUBCOMMAND, Location, RELAY_SUBCOMMAND};
 
 use commands::{
-    bench, doctor, down, env, fault, install_libs, relay, run, sdp, stat, status, top, trace, up,
+    bench, completions, doctor, down, env, fault, install_libs, manual, relay, run, sdp, stat,
+    status, top, trace, up,
 };
 
 /// Runs unmodified RDMA programs on a software InfiniBand adapter
@@ -49,6 +51,10 @@ enum Command {
     Down(down::Args),
     /// Check what this machine allows
     Doctor(doctor::Args),
+    /// Print a shell's completion script
+    Completions(completions::Args),
+    /// Print a man page, or write them all
+    Manual(manual::Args),
 
     #[command(name = DAEMON_SUBCOMMAND, hide = true)]
     Daemon {
@@ -79,6 +85,8 @@ fn main() -> ExitCode {
         Command::Up(args) => up::main(args),
         Command::Down(args) => down::main(args),
         Command::Doctor(args) => doctor::main(args),
+        Command::Completions(args) => completions::main(args, Command::command()),
+        Command::Manual(args) => manual::main(args, Command::command()),
         Command::Probe { probe } => probe.main(),
     };
     outcome.map_or_else(|error| output::report(&error), |()| ExitCode::SUCCESS)

@@ -1,11 +1,13 @@
 //! The subcommands. Each has its `Args` and its `main`.
 
 pub mod bench;
+pub mod completions;
 pub mod doctor;
 pub mod down;
 pub mod env;
 pub mod fault;
 pub mod install_libs;
+pub mod manual;
 mod observe;
 pub mod relay;
 pub mod run;

@@ -13,6 +13,7 @@ use crate::options::{Options, default_fabric};
 pub struct Args {
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    #[arg(value_hint = clap::ValueHint::CommandWithArguments)]
     words: Vec<OsString>,
 
     #[command(flatten)]

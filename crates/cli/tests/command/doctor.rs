@@ -60,3 +60,61 @@ fn softibs_own_adapter_is_not_taken_for_a_real_one() {
     let inside = examine(&fabric, "softib run --device fake0", "real_adapters");
     assert_eq!(inside, examine(&fabric, "", "real_adapters"));
 }
+
+/// A prefix that runs the doctor after `mounting`, in namespaces of its own.
+fn after(mounting: &str) -> String {
+    format!("unshare -rm sh -ec '{mounting}; \"$@\"' -")
+}
+
+#[test]
+fn a_noexec_cache_a_small_cgroup_and_a_real_adapter_are_warnings() {
+    let fabric = Fabric::new();
+    let cgroup = "mount -t tmpfs none /sys/fs/cgroup; cd /sys/fs/cgroup; mkdir memory; \
+                  echo 67108864 | tee memory.max >memory/memory.limit_in_bytes";
+    for (mounting, name, detail) in [
+        ("mkdir -p .cache; mount -t tmpfs -o noexec none .cache", "library_cache", "noexec"),
+        (cgroup, "shared_memory", "64 MiB"),
+        (
+            "mount -t tmpfs none /sys/class; mkdir -p /sys/class/infiniband/mlx5_0",
+            "real_adapters",
+            "mlx5_0",
+        ),
+    ] {
+        let (_, check) = examine(&fabric, &after(mounting), name);
+        assert_eq!(check["result"], "warning", "{check}");
+        assert!(check["detail"].as_str().unwrap().contains(detail), "{check}");
+    }
+}
+
+#[test]
+fn programs_that_ignore_the_preload_are_named_by_doctor_and_run() {
+    let fabric = Fabric::new();
+    fabric.script(
+        r"echo 'int main(void) { return 0; }' >main.c
+          cc -static main.c -o static; cc -static-pie main.c -o pie
+          printf '#! ./static -x\n' >script; printf '#!./loop\n' >loop; chmod +x script loop
+          cp /bin/true foreign; printf '\1' | dd of=foreign bs=1 seek=4 conv=notrunc
+          cp /bin/true own; chmod u+s own",
+    );
+    for (program, reason) in [
+        ("./static", "./static is statically linked"),
+        ("pie", "pie is statically linked"),
+        ("./script", "./static is statically linked"),
+        ("./foreign", "is built for another architecture"),
+        ("mount", "mount is setuid"),
+    ] {
+        let warning = fabric.shell(&format!("softib run -- {program} --version")).finish().stderr;
+        assert!(warning.contains(reason), "{program}: {warning}");
+    }
+    for line in ["-- ./own", "-- ld.so /bin/true", "-- ldd /bin/true", "--quiet -- ./static"] {
+        assert_eq!(fabric.shell(&format!("softib run {line}")).success().stderr, "");
+    }
+
+    for (program, works) in [("./static", false), ("./absent", false), ("./loop", true)] {
+        let output = fabric.start(&format!("doctor --json {program}")).finish();
+        let report: Value = serde_json::from_str(&output.stdout).unwrap();
+        let check = report["checks"].as_array().unwrap().last().unwrap();
+        assert_eq!((&check["name"], &report["works"]), (&"program".into(), &works.into()));
+        assert_eq!(output.status.success(), works);
+    }
+}

@@ -6,6 +6,7 @@ mod doctor;
 mod env;
 mod fabrics;
 mod live_view;
+mod manual;
 mod require_traffic;
 mod run;
 mod status;

@@ -1,9 +1,11 @@
 //! What the doctor tries, and what it advises.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::path::Path;
 use std::{ptr, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use rustix::fs::{Dir, Mode, OFlags};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::process::{Resource, getrlimit};
@@ -13,10 +15,12 @@ use softib_shm::ARENA_BYTES;
 use super::probe::{self, Probe};
 use super::{Check, Finding};
 use crate::options::{Choices, private_fabric};
-use crate::{environment, libraries};
+use crate::{environment, libraries, program};
 
 /// The usual soft limit, which softib is made to fit.
 const ENOUGH_DESCRIPTORS: u64 = 1024;
+/// What the stages of a busy fabric grow to.
+const ENOUGH_MEMORY: u64 = 1 << 30;
 
 pub fn all(chosen: &Location) -> Vec<Check> {
     let private = private_fabric();
@@ -38,6 +42,20 @@ pub fn all(chosen: &Location) -> Vec<Check> {
         daemon.wait_for_close();
     }
     checks.into_iter().map(|(name, finding)| Check { name, finding }).collect()
+}
+
+pub fn program(name: &OsStr) -> Check {
+    let finding = match program::find(name).map(|file| (program::obstacle(&file), file)) {
+        None => Finding::failure(
+            anyhow!("found no program {} that you may run", name.display()),
+            "Give its path, or a name that is on PATH.",
+        ),
+        Some((Some(obstacle), _)) => Finding::failure(anyhow!("{obstacle}"), obstacle.advice()),
+        Some((None, file)) => {
+            Finding::ok(format!("nothing keeps the libraries out of {}", file.display()))
+        }
+    };
+    Check { name: "program", finding }
 }
 
 fn memory_access() -> Finding {
@@ -63,7 +81,7 @@ fn memory_access() -> Finding {
 }
 
 fn library_cache() -> Finding {
-    let attempt = || -> Result<String> {
+    let attempt = || -> Result<libraries::Libraries> {
         let libraries = libraries::install()?;
         for path in libraries.preload_paths(true) {
             let (file, rights) = (File::open(&path)?, ProtFlags::READ | ProtFlags::EXEC);
@@ -74,10 +92,17 @@ fn library_cache() -> Finding {
             }
             .with_context(|| format!("cannot map {} as code", path.display()))?;
         }
-        Ok(libraries.dir().display().to_string())
+        Ok(libraries)
     };
     let advice = "Set XDG_CACHE_HOME to a directory of yours from which programs may run.";
-    attempt().map_or_else(|error| Finding::failure(error, advice), Finding::ok)
+    match attempt() {
+        Ok(found) if found.passed_over.is_empty() => Finding::ok(found.dir().to_string_lossy()),
+        Ok(found) => Finding::warning(
+            format!("{}, for want of a better place:{}", found.dir().display(), found.passed_over),
+            advice,
+        ),
+        Err(error) => Finding::failure(error, advice),
+    }
 }
 
 fn fabric_directory(location: &Location) -> Finding {
@@ -104,6 +129,13 @@ fn shared_memory() -> Finding {
              and `ulimit -f`.",
         );
     }
+    if let Some(limit) = cgroup_memory_limit().filter(|limit| *limit < ENOUGH_MEMORY) {
+        return Finding::warning(
+            format!("this cgroup is limited to {} MiB, queues included", limit >> 20),
+            "Many busy queues can take 1 GiB: raise the container's memory limit. The size of \
+             /dev/shm does not matter.",
+        );
+    }
     match getrlimit(Resource::As).current {
         Some(limit) if limit <= ARENA_BYTES => Finding::warning(
             format!("a program is limited to {} MiB, and softib asks for {wanted}", limit >> 20),
@@ -111,6 +143,20 @@ fn shared_memory() -> Finding {
         ),
         _ => Finding::ok(format!("a program can reserve {wanted}")),
     }
+}
+
+/// The lowest limit of this process's cgroup and those above it, in either version's files.
+fn cgroup_memory_limit() -> Option<u64> {
+    let memberships = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let files = memberships.lines().filter_map(|line| {
+        let (root, name, group) = match line.split_once(':')?.1.split_once(":/")? {
+            ("", group) => ("/sys/fs/cgroup", "memory.max", group),
+            ("memory", group) => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
+            _ => return None,
+        };
+        Some(Path::new(group).ancestors().map(move |dir| Path::new(root).join(dir).join(name)))
+    });
+    files.flatten().filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok()).min()
 }
 
 fn descriptors() -> Finding {

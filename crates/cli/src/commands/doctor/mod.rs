@@ -3,6 +3,8 @@
 mod checks;
 pub mod probe;
 
+use std::ffi::OsString;
+
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
@@ -11,6 +13,10 @@ use crate::{output, signals};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Also check that this program will load softib's libraries
+    #[arg(value_hint = clap::ValueHint::CommandName)]
+    program: Option<OsString>,
+
     #[command(flatten)]
     fabric: FabricOption,
 
@@ -66,14 +72,15 @@ impl Finding {
 
 pub fn main(args: Args) -> Result<()> {
     signals::keep_child_statuses();
-    let checks = checks::all(&args.fabric.resolve()?);
+    let mut checks = checks::all(&args.fabric.resolve()?);
+    checks.extend(args.program.as_deref().map(checks::program));
     let works = checks.iter().all(|check| check.finding.result != Verdict::Failure);
     if args.json {
         output::print_json(&Report { works, checks })?;
     } else {
         output::print(output::align(&checks.iter().map(rows).collect::<String>()))?;
     }
-    ensure!(works, "this machine cannot run softib until the failures are mended");
+    ensure!(works, "softib cannot work here until the failures are mended");
     Ok(())
 }
 
