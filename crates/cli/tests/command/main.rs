@@ -7,6 +7,7 @@ mod env;
 mod fabrics;
 mod live_view;
 mod manual;
+mod packages;
 mod require_traffic;
 mod run;
 mod status;
