@@ -16,6 +16,7 @@ mod c_heap;
 mod hooks;
 mod paths;
 mod rdmacm;
+mod rsockets;
 mod scrutiny;
 mod stateless;
 mod umad;

@@ -1,9 +1,10 @@
 /* Calls a function of each library for each way of reporting failure. */
+#define _GNU_SOURCE
 #include <assert.h>
+#include <dlfcn.h>
 #include <infiniband/efadv.h>
 #include <infiniband/mlx5dv.h>
 #include <infiniband/verbs.h>
-#include <rdma/rsocket.h>
 #include <stdio.h>
 
 #define REFUSED(failure)                                                                           \
@@ -15,10 +16,12 @@
 
 int main(void)
 {
+    /* Older headers and libraries lack it. */
+    int (*create)(int) = dlsym(RTLD_DEFAULT, "repoll_create");
+
     REFUSED(ibv_import_device(-1) == NULL);
     REFUSED(ibv_query_ece(NULL, NULL) == EOPNOTSUPP);
-    REFUSED(rsocket(AF_INET, SOCK_STREAM, 0) == -1);
-    REFUSED(rsend(-1, "", 0, 0) == (ssize_t)-1);
+    REFUSED(create && create(1) == -1);
     REFUSED(!mlx5dv_is_supported(NULL));
     REFUSED(mlx5dv_open_device(NULL, NULL) == NULL);
     REFUSED(mlx5dv_query_device(NULL, NULL) == EOPNOTSUPP);

@@ -5,18 +5,18 @@
 //! channels are looked up, and a call keeps its id alive, because the event that it causes may
 //! make another thread destroy the id before the call has returned.
 
-mod addressing;
+pub mod addressing;
 mod addrinfo;
-mod channel;
-mod connection;
-mod devices;
+pub mod channel;
+pub mod connection;
+pub mod devices;
 mod endpoint;
-mod event;
-mod id;
+pub mod event;
+pub mod id;
 mod multicast;
-mod options;
-mod queues;
-mod sockaddr;
+pub mod options;
+pub mod queues;
+pub mod sockaddr;
 
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -39,6 +39,8 @@ pub struct Cm {
     removed_devices: Mutex<Vec<devices::Opened>>,
     /// A program that retries in a loop gets each explanation once.
     last_explanation: Mutex<String>,
+    /// They are here so that a forked child starts with none.
+    pub rsockets: crate::rsockets::Table,
 }
 
 #[derive(Default)]

@@ -1,0 +1,112 @@
+//! rsocket(7), as an ordinary client of this library's verbs and connection manager.
+//!
+//! An rsocket's descriptor is a kernel socket, which keeps its options and flags. A stream's is
+//! never bound or connected. System calls are made raw, because librspreload stands in for libc's.
+//!
+//! Exports rely on the caller for what the socket calls ask: pointers are null or valid.
+
+mod buffers;
+mod calls;
+mod datagram;
+mod endpoint;
+mod envelope;
+mod flow;
+mod listener;
+mod mappings;
+mod options;
+mod poll;
+mod socket;
+mod stream;
+mod transfer;
+mod verbs;
+mod wait;
+
+use std::ffi::c_int;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use rustix::io::Errno;
+
+use crate::errno;
+use crate::verbs::attachment::Attachment;
+use socket::Socket;
+
+type Result<T> = rustix::io::Result<T>;
+
+/// How long an exiting process waits for its last bytes to be acknowledged.
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+const PTHREAD_CANCEL_DISABLE: c_int = 1;
+
+unsafe extern "C" {
+    fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
+}
+
+/// A process's rsockets, by descriptor.
+#[derive(Default)]
+pub struct Table(Mutex<FxHashMap<c_int, Arc<Socket>>>);
+
+impl Table {
+    fn current() -> Result<&'static Self> {
+        Attachment::current().map(|attachment| &attachment.cm.rsockets).ok_or(Errno::BADF)
+    }
+
+    fn find(number: c_int) -> Result<Arc<Socket>> {
+        lock(&Self::current()?.0).get(&number).cloned().ok_or(Errno::BADF)
+    }
+
+    fn add(socket: Socket) -> Result<c_int> {
+        let number = socket.number();
+        let stale = lock(&Self::current()?.0).insert(number, Arc::new(socket));
+        // The program has given that one to `close`. Dropping it would close the new one.
+        std::mem::forget(stale);
+        Ok(number)
+    }
+
+    fn remove(number: c_int) -> Result<Arc<Socket>> {
+        lock(&Self::current()?.0).remove(&number).ok_or(Errno::BADF)
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn to_errno(code: c_int) -> Errno {
+    if (1..4096).contains(&code) { Errno::from_raw_os_error(code) } else { Errno::IO }
+}
+
+/// For a function that returns -1 and sets `errno`.
+fn checked<T: Into<i64> + Copy>(result: T) -> Result<T> {
+    if result.into() < 0 { Err(to_errno(errno::get())) } else { Ok(result) }
+}
+
+/// Runs the body of an export, which returns -1 and sets `errno` on failure.
+fn export<T: From<i8>>(body: impl FnOnce() -> Result<T>) -> T {
+    let mut state = 0;
+    // SAFETY: there is room for the old state. Reading an event is a cancellation point, and
+    // would leave a socket locked.
+    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state) };
+    let outcome = errno::preserved(body);
+    // SAFETY: as above.
+    unsafe { pthread_setcancelstate(state, &mut state) };
+    outcome.unwrap_or_else(|error| errno::fail(error.raw_os_error(), T::from(-1)))
+}
+
+/// The kernel would close the streams that a program leaves open, and deliver their bytes.
+#[used]
+// SAFETY: the section holds functions of this type.
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = {
+    extern "C" fn at_exit() {
+        // A signal handler may call `exit` while its thread has a lock, so none is waited for.
+        let Ok(Ok(table)) = Table::current().map(|table| table.0.try_lock()) else { return };
+        let deadline = Instant::now() + EXIT_PATIENCE;
+        while table.values().filter(|socket| !socket.try_part()).count() > 0
+            && Instant::now() < deadline
+        {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+    }
+    at_exit
+};
