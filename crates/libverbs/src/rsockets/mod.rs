@@ -94,19 +94,13 @@ fn export<T: From<i8>>(body: impl FnOnce() -> Result<T>) -> T {
 }
 
 /// The kernel would close the streams that a program leaves open, and deliver their bytes.
-#[used]
-// SAFETY: the section holds functions of this type.
-#[unsafe(link_section = ".fini_array")]
-static AT_EXIT: extern "C" fn() = {
-    extern "C" fn at_exit() {
-        // A signal handler may call `exit` while its thread has a lock, so none is waited for.
-        let Ok(Ok(table)) = Table::current().map(|table| table.0.try_lock()) else { return };
-        let deadline = Instant::now() + EXIT_PATIENCE;
-        while table.values().filter(|socket| !socket.try_part()).count() > 0
-            && Instant::now() < deadline
-        {
-            std::thread::sleep(Duration::from_micros(200));
-        }
+pub fn close_at_exit() {
+    // A signal handler may call `exit` while its thread has a lock, so none is waited for.
+    let Ok(Ok(table)) = Table::current().map(|table| table.0.try_lock()) else { return };
+    let deadline = Instant::now() + EXIT_PATIENCE;
+    while table.values().filter(|socket| !socket.try_part()).count() > 0
+        && Instant::now() < deadline
+    {
+        std::thread::sleep(Duration::from_micros(200));
     }
-    at_exit
-};
+}
