@@ -11,6 +11,11 @@ MPIRUN = (
     " --mca opal_common_ucx_tls any --mca opal_common_ucx_devices any"
     " --mca mpi_yield_when_idle 1 -x UCX_TLS=rc_verbs,ud_verbs,self"
 )
+SSH = b"""#!/bin/sh
+[ "$1" = -x ] && shift
+host=$1; shift
+echo "$*" | socat -t 100 - "TCP:$host:2222"
+"""
 
 
 def expect_ranks(output: str, ranks: int) -> None:
@@ -28,16 +33,13 @@ def one_host(network: Network) -> Report:
 def two_hosts(network: Network) -> Report:
     first, second = network.pair()
     # These two stand in for ssh and its server.
-    ssh = first.write(
-        "ssh",
-        b'#!/bin/sh\n[ "$1" = -x ] && shift\nh=$1; shift; echo "$*" | socat -t 100 - "TCP:$h:2222"\n',
-    )
+    ssh = first.write("ssh", SSH)
     ssh.chmod(0o755)
     command = f"{MPIRUN} --mca plm_rsh_agent {ssh}".split()
     for host in (first, second):
         command += ["-n", "1", "--host", host.ipv4, *host.verbs(f"{host.binary.parent}/ranks"), ":"]
     first.keep_up()
     sshd = ["socat", "TCP-LISTEN:2222", "EXEC:sh,stderr"]
-    with second.serve(sshd, 2222), crossing(first, 10 * MIB), through_device(first, 5 * MIB):
+    with second.serve(sshd, 2222), crossing(first, 8 * MIB), through_device(first, 4 * MIB):
         expect_ranks(first.succeed(command[:-1]), 2)
     return Report(debian_version("openmpi-bin"), f"2 hosts over RoCE: {RAN}")

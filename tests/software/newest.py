@@ -32,10 +32,9 @@ def rdma_core(network: Network) -> Report:
         theirs = exports(prefix(host) / "lib" / name)
         expect(theirs and theirs <= ours, f"softib lacks these of {name}: {sorted(theirs - ours)}")
     programs = prefix(host) / "bin"
-    source, against = Path(__file__).parent / "new_verbs.c", prefix(host)
-    administer(
-        f"cc -Wall -Werror -I{against}/include {source} -L{against}/lib -libverbs -o {host.home}/new_verbs"
-    )
+    source, program = Path(__file__).parent / "new_verbs.c", host.home / "new_verbs"
+    paths = f"-I{prefix(host)}/include -L{prefix(host)}/lib"
+    administer(f"cc -Wall -Werror {paths} {source} -libverbs -o {program}")
     expect_text(host.succeed(host.verbs("./new_verbs")), "as documented")
     expect_text(host.succeed(host.verbs(f"{programs}/ibv_devinfo -v")), "PORT_ACTIVE")
     for kind in ("rc", "uc", "ud", "srq", "xsrq"):

@@ -3,7 +3,7 @@
 use softib_wire::{GRH_LENGTH, Mtu, Psn};
 
 use crate::{
-    Access, AddressVector, KeyTable, KeyUser, Opcode, Port, QpType, QueuePair, Refusal, Sge,
+    Access, AddressVector, KeyTable, KeyUser, Link, Opcode, Port, QpType, QueuePair, Refusal, Sge,
     Silence, Span, Spans,
 };
 
@@ -145,6 +145,20 @@ impl QueuePair {
             address: whole.address.wrapping_add(segment.offset.into()),
             length: segment.length,
         })
+    }
+
+    /// The `sl` of a receive completion. RoCE has none, so there ConnectX adapters give a
+    /// datagram's kind of header instead, and middleware finds the addresses by it.
+    #[inline]
+    pub fn reported_sl(&self, sent_to: &AddressVector) -> u8 {
+        const UDP_IN_IPV6: u8 = 0b1001;
+        const UDP_IN_IPV4: u8 = 0b1010;
+        match sent_to.global {
+            Some(route) if self.qp_type == QpType::Ud && self.port.link == Link::Roce => {
+                if route.dgid.to_ipv4().is_some() { UDP_IN_IPV4 } else { UDP_IN_IPV6 }
+            }
+            _ => sent_to.sl,
+        }
     }
 
     /// The bytes at the start of each receive buffer that are kept for a GRH.

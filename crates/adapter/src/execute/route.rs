@@ -210,7 +210,7 @@ impl Route {
                 sender.number
             },
             source_lid: sender.port.lid,
-            sl: self.origin.destination.sl,
+            sl: self.config.qp.reported_sl(&self.origin.destination),
             ..Report::default()
         }
     }

@@ -22,12 +22,19 @@ fn passes(options: &str, groups: &str) {
 
 #[test]
 fn all_work_on_the_direct_link() {
-    passes("", "");
+    passes("", "dm. odp. parent_domain. atomic_write. xrc.");
 }
 
 #[test]
 fn memory_and_domains_work_on_the_packet_link() {
     passes("--faults drop=0", "dm. odp. parent_domain.");
+}
+
+#[test]
+fn a_roce_datagram_tells_its_kind_of_header() {
+    passes("--link roce", "-g 0 roce.");
+    passes("--link roce", "-g 1 roce.");
+    passes("--link roce --faults drop=0", "roce.");
 }
 
 #[test]

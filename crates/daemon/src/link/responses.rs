@@ -190,7 +190,7 @@ impl Program<'_> {
                     qp.attributes.dest_qpn
                 },
                 source_lid: self.envelope.source.lid,
-                sl: self.envelope.destination.sl,
+                sl: qp.reported_sl(&self.envelope.destination),
                 ..Report::default()
             },
         );

@@ -23,6 +23,7 @@ use crate::rdmacm::devices;
 use crate::verbs::address::{ibv_create_ah, ibv_destroy_ah};
 use crate::verbs::attachment::Attachment;
 use crate::verbs::qp::{ibv_create_qp, ibv_destroy_qp, ibv_modify_qp};
+use crate::verbs::query::{ibv_query_gid, ibv_query_port};
 
 const PORT: u8 = 1;
 const HOP_LIMIT: u8 = 64;
@@ -34,12 +35,6 @@ const MOST_ROUTES: usize = 1024;
 const LONGEST_UDP: usize = 65_507;
 /// Beyond this, datagrams that the program has not read are dropped.
 const MOST_QUEUED_BYTES: usize = 1 << 20;
-
-unsafe extern "C" {
-    fn ibv_query_port(context: *mut ibv_context, port: u8, out: *mut ibv_port_attr) -> c_int;
-    fn ibv_query_gid(context: *mut ibv_context, port: u8, index: c_int, out: *mut ibv_gid)
-    -> c_int;
-}
 
 struct Route {
     handle: *mut ibv_ah,

@@ -21,7 +21,7 @@ mod paging;
 pub mod post;
 pub mod qp;
 pub mod qp_attributes;
-mod query;
+pub mod query;
 pub mod srq;
 mod wr;
 mod xrc;
