@@ -106,7 +106,8 @@ impl Registry {
         count(&mut self.regions.owners(), |process| &mut process.mrs);
         count(&mut self.cqs.owners(), |process| &mut process.cqs);
         count(&mut self.srqs.owners(), |process| &mut process.srqs);
-        count(&mut self.qps.owners(), |process| &mut process.qps);
+        let mut qps = self.qps.values().filter(|qp| !qp.is_internal()).map(|qp| qp.owner.member);
+        count(&mut qps, |process| &mut process.qps);
         processes.into_values().collect()
     }
 
@@ -114,7 +115,7 @@ impl Registry {
         let mut statuses: Vec<_> =
             self.qps
                 .values()
-                .filter(|qp| !matches!(qp.config.xrc, Some(Xrc::Door(_))))
+                .filter(|qp| !qp.is_internal())
                 .map(|qp| {
                     let (config, record) = (&qp.config.qp, self.fabric.qp(qp.config.qp.number));
                     let adapter = &self.subnet.adapters[self.contexts[qp.owner.context].adapter];

@@ -30,6 +30,15 @@ pub enum Xrc {
     /// It stands for an XRC SRQ, whose number is this QP's. A request that names it gets the
     /// connection from its target, and all else from here.
     Door(u32),
+    /// It stays in RESET behind a process's handles on targets, and refuses their posts.
+    StandIn,
+}
+
+impl Xrc {
+    /// Whether the library made the QP for itself, so that the program knows nothing of it.
+    pub fn is_internal(self) -> bool {
+        matches!(self, Self::Door(_) | Self::StandIn)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

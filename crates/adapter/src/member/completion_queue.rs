@@ -221,11 +221,12 @@ impl CompletionQueue {
         if !placed {
             report.status = Status::LocalProtection;
         }
-        if report.status != Status::Success {
-            qp.explain(wr_id, report.status);
-        }
         let is_door = side == Side::Receive && qp.xrc.is_some();
-        Some(Completion { side, qpn: if is_door { report.source_qp } else { qp.number }, report })
+        let qpn = if is_door { report.source_qp } else { qp.number };
+        if report.status != Status::Success {
+            qp.explain(qpn, wr_id, report.status);
+        }
+        Some(Completion { side, qpn, report })
     }
 
     /// Whether the payload is ours to place, rather than placed by the daemon.

@@ -200,13 +200,13 @@ impl QueuePair {
         self.disconnected.store(true, Relaxed);
     }
 
-    /// Prints the cause of the QP's first error completion.
+    /// Prints the cause of the QP's first error completion, which shows the number `qpn`.
     #[cold]
-    pub(super) fn explain(&self, wr_id: u64, status: Status) {
+    pub(super) fn explain(&self, qpn: u32, wr_id: u64, status: Status) {
         if self.explained.swap(true, Relaxed) {
             return;
         }
-        let offset = self.record.explanation.load(Acquire);
+        let offset = self.session.fabric.qp(qpn).explanation.load(Acquire);
         let recorded = self.session.fabric.arena.get::<Explanation>(offset).filter(|_| offset != 0);
         let cause = recorded.and_then(|record| fabric::read::<String, 63>(record)?.0);
         let text = match (status, cause) {
@@ -219,6 +219,6 @@ impl QueuePair {
                     .to_owned()
             }
         };
-        self.session.explain(&format!("QP {:#x} wr_id {wr_id}: {text}", self.number));
+        self.session.explain(&format!("QP {qpn:#x} wr_id {wr_id}: {text}"));
     }
 }

@@ -26,6 +26,11 @@ fn all_work_on_the_direct_link() {
 }
 
 #[test]
+fn faults_pass_over_the_qps_that_xrc_makes_for_itself() {
+    passes("--faults qp-fatal@1,nth-qp=3", "xrc_faults.");
+}
+
+#[test]
 fn memory_and_domains_work_on_the_packet_link() {
     passes("--faults drop=0", "dm. odp. parent_domain.");
 }

@@ -145,6 +145,11 @@ CASE(parent_domain, shares_the_keys_of_its_pd)
 	EXPECT_TRANSFER(end, IBV_WR_RDMA_WRITE);
 	EXPECT_DELIVERY(end);
 	EXPECT_ERRNO(ibv_dealloc_td(td), EBUSY);
+	EXPECT_ERRNO(ibv_dealloc_pd(end->pd), EBUSY);
+	meet(end->peer);
+	EXPECT_OK(ibv_destroy_qp(end->qp));
+	EXPECT_OK(ibv_dealloc_pd(end->pd));
+	EXPECT_OK(ibv_dealloc_td(td));
 }
 
 static void write_atomically(struct end *end, size_t offset, uint64_t value, enum ibv_wc_status status)

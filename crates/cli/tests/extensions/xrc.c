@@ -2,6 +2,7 @@
 #include "end.h"
 
 #include <fcntl.h>
+#include <stdio.h>
 
 static struct ibv_xrcd *try_domain(const struct end *end, int file, int flags)
 {
@@ -138,4 +139,53 @@ CASE(xrc, a_domain_opens_as_a_file_does)
 	CREATED(try_domain(end, file, O_CREAT | O_EXCL));
 	EXPECT_REFUSED(try_domain(end, file, O_CREAT | O_EXCL), EINVAL);
 	CREATED(try_domain(end, file, 0));
+}
+
+CASE(xrc, a_new_file_is_not_the_domain_of_a_deleted_one)
+{
+	struct end *end = open_end(SETUP(), NULL);
+
+	for (int round = 0; round < 4; round++) {
+		FILE *file = CREATED(tmpfile());
+
+		CREATED(try_domain(end, fileno(file), O_CREAT | O_EXCL));
+		fclose(file);
+	}
+}
+
+CASE(xrc, events_reach_the_handle_that_is_left)
+{
+	struct end *end = open_end(SETUP(), NULL);
+	struct ibv_xrcd *domain = CREATED(try_domain(end, -1, O_CREAT));
+	struct ibv_qp *first = connect_to_target(end, domain);
+	struct ibv_qp_open_attr name = {
+		.comp_mask = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE,
+		.qp_num = first->qp_num, .xrcd = domain, .qp_type = IBV_QPT_XRC_RECV,
+	};
+	uint32_t srq = create_srq(end, domain);
+
+	EXPECT_OK(ibv_destroy_qp(CREATED(ibv_open_qp(end->context, &name))));
+	post_receive(end);
+	post_through(end, srq, REQUEST(.opcode = IBV_WR_SEND), IBV_WC_SUCCESS);
+	EXPECT_EVENT(end, IBV_EVENT_COMM_EST, first);
+}
+
+/* With the fault qp-fatal aimed at the third QP, which is the second connection's sender. */
+CASE(xrc_faults, count_only_the_programs_own_qps)
+{
+	struct end *end = open_end(SETUP(), NULL), *doomed = clone_end(end);
+	struct ibv_xrcd *domain = CREATED(try_domain(end, -1, O_CREAT));
+	uint32_t srq = create_srq(end, domain);
+	struct ibv_sge sge;
+	struct ibv_send_wr wr = build_send(end, REQUEST(.opcode = IBV_WR_SEND), &sge), *bad;
+
+	connect_to_target(end, domain);
+	connect_to_target(doomed, domain);
+	post_receive(end);
+	post_receive(end);
+	post_through(end, srq, REQUEST(.opcode = IBV_WR_SEND), IBV_WC_SUCCESS);
+	wr.qp_type.xrc.remote_srqn = srq;
+	EXPECT_OK(ibv_post_send(doomed->qp, &wr, &bad));
+	AWAIT(query_qp(doomed).qp_state == IBV_QPS_ERR);
+	EXPECT_STATE(end, IBV_QPS_RTS);
 }

@@ -93,6 +93,9 @@ impl Registry {
 
     fn aims_at_qp(&self, plan: &Plan, qpn: u32) -> bool {
         let (target, qp) = (&plan.fault.target, &self.qps[qpn]);
+        if qp.is_internal() {
+            return false;
+        }
         let is_possible = match plan.fault.harm {
             Harm::FailRequest(status) => {
                 qp.config.qp.qp_type == QpType::Rc || !effects::needs_acknowledgements(status)

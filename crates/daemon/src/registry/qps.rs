@@ -43,6 +43,10 @@ pub struct Qp {
 }
 
 impl Qp {
+    pub fn is_internal(&self) -> bool {
+        self.config.xrc.is_some_and(Xrc::is_internal)
+    }
+
     /// Garbage in the record counts as an empty queue.
     pub fn queued(&self, record: &QpRecord) -> u32 {
         Some(record.requester.queued())
@@ -122,7 +126,9 @@ impl Registry {
 
         let adapter = self.contexts[owner.context].adapter;
         let port = self.subnet.port(adapter);
-        self.members.entry(member).and_modify(|member| member.qps_created += 1);
+        if !xrc.is_some_and(Xrc::is_internal) {
+            self.members.entry(member).and_modify(|member| member.qps_created += 1);
+        }
         let config = QpConfig {
             qp: QueuePair {
                 number,

@@ -55,7 +55,7 @@ impl XrcDomains {
     pub fn resolve(&self, owner: Owner, role: Xrc) -> Result<Xrc, Failure> {
         let domain = |opening| self.openings.beside(owner, opening).map(|opening| opening.domain);
         Ok(match role {
-            Xrc::Initiator => role,
+            Xrc::Initiator | Xrc::StandIn => role,
             Xrc::Target(opening) => Xrc::Target(domain(opening)?),
             Xrc::Door(opening) => Xrc::Door(domain(opening)?),
         })
@@ -64,7 +64,7 @@ impl XrcDomains {
     /// For a new QP, with the role that its program asked for.
     pub fn add(&mut self, qpn: u32, role: Xrc) {
         match role {
-            Xrc::Initiator => {}
+            Xrc::Initiator | Xrc::StandIn => {}
             Xrc::Target(opening) => self.holders.entry(qpn).or_default().push(opening),
             Xrc::Door(opening) => {
                 self.domains

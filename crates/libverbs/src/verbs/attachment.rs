@@ -27,6 +27,7 @@ pub struct Attachment {
     pub scrutiny: Scrutiny,
     sysfs_root: CString,
     objects: Mutex<Objects>,
+    reopening: Mutex<()>,
     /// Credentials can change, and then the fabric is another user's.
     uid: u32,
     ancestor: Option<&'static Self>,
@@ -99,6 +100,7 @@ impl Attachment {
             limits: settings.limits,
             scrutiny: Scrutiny::new(settings),
             objects: Mutex::default(),
+            reopening: Mutex::default(),
             uid: rustix::process::geteuid().as_raw(),
             ancestor: Self::ancestors().next(),
         }));
@@ -128,6 +130,11 @@ impl Attachment {
     /// An ancestor's table, unless a thread that did not survive the fork was changing it.
     pub fn abandoned_objects(&self) -> Option<MutexGuard<'_, Objects>> {
         self.objects.try_lock().ok()
+    }
+
+    /// Lets one thread at a time open an inherited device anew.
+    pub fn begin_reopening(&self) -> MutexGuard<'_, ()> {
+        self.reopening.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn objects(&self) -> MutexGuard<'_, Objects> {

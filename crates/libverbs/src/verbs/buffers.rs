@@ -137,12 +137,8 @@ pub unsafe extern "C" fn ibv_reg_mr_ex(
         require(asked.comp_mask & HAS_ADDR != 0, "comp_mask must name addr")?;
         if asked.comp_mask & HAS_BUF != 0 {
             // SAFETY: a program that sets the bit has the field.
-            check_within(
-                unsafe { (*attributes.cast::<WithBuffer>()).buf },
-                pd,
-                asked.addr,
-                asked.length,
-            )?;
+            let buffer = unsafe { (*attributes.cast::<WithBuffer>()).buf };
+            check_within(buffer, pd, asked.addr, asked.length)?;
         }
         Ok(asked)
     };

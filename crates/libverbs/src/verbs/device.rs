@@ -76,11 +76,20 @@ impl Context {
         if let Some(own) = Self::own(pointer) {
             return Ok(own);
         }
-        let inherited = Self::take_inherited(pointer).ok_or_else(|| {
+        let not_open = || {
             scrutiny::missing(pointer.addr());
             Failure::invalid("the device is not open in this process")
-        })?;
+        };
+        if Attachment::ancestors().next().is_none() {
+            return Err(not_open());
+        }
+        let _alone = Attachment::get()?.begin_reopening();
+        if let Some(own) = Self::own(pointer) {
+            return Ok(own);
+        }
+        let inherited = Self::find_inherited(pointer).ok_or_else(not_open)?;
         Self::open(inherited.info, NonNull::new(pointer))
+            .inspect(|_| _ = Self::forget_inherited(pointer))
     }
 
     fn own(pointer: *mut ibv_context) -> Option<&'static Self> {
@@ -89,11 +98,17 @@ impl Context {
         Some(unsafe { &*std::ptr::with_exposed_provenance(address) })
     }
 
-    fn take_inherited(pointer: *mut ibv_context) -> Option<&'static Self> {
-        let address = Attachment::ancestors()
-            .find_map(|ancestor| ancestor.abandoned_objects()?.contexts.remove(&pointer.addr()))?;
+    fn find_inherited(pointer: *mut ibv_context) -> Option<&'static Self> {
+        let address = Attachment::ancestors().find_map(|ancestor| {
+            ancestor.abandoned_objects()?.contexts.get(&pointer.addr()).copied()
+        })?;
         // SAFETY: it was open at the fork, and nothing frees it in this process.
         Some(unsafe { &*std::ptr::with_exposed_provenance(address) })
+    }
+
+    fn forget_inherited(pointer: *mut ibv_context) -> bool {
+        let mut tables = Attachment::ancestors().filter_map(Attachment::abandoned_objects);
+        tables.any(|mut objects| objects.contexts.remove(&pointer.addr()).is_some())
     }
 
     /// `info` may be from a parent's list.
@@ -248,7 +263,7 @@ pub unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_co
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_close_device(pointer: *mut ibv_context) -> c_int {
     minus_one_on_failure(verb!(ibv_close_device), || {
-        if Context::own(pointer).is_none() && Context::take_inherited(pointer).is_some() {
+        if Context::own(pointer).is_none() && Context::forget_inherited(pointer) {
             return Ok(0);
         }
         let Context { attachment, handle, .. } = *Context::live(pointer)?;

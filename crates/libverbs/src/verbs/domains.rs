@@ -12,7 +12,9 @@ use softib_abi::*;
 use softib_adapter::control::{Call, Failure, Limit};
 
 use super::device::Context;
-use super::object::{Object, State, Users};
+use super::object::{Object, Objects, State, Users};
+use super::qp::Qp;
+use super::srq::Srq;
 use super::{argument, errno_of, null_on_failure, require};
 
 #[derive(Default)]
@@ -62,6 +64,11 @@ pub extern "C" fn ibv_alloc_pd(pointer: *mut ibv_context) -> *mut ibv_pd {
     })
 }
 
+fn has_queues(objects: &Objects, pd: *mut ibv_pd) -> bool {
+    objects.all::<Qp>().any(|qp| qp.public().qp_base.pd == pd)
+        || objects.all::<Srq>().any(|srq| srq.public().pd == pd)
+}
+
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_dealloc_pd(pointer: *mut ibv_pd) -> c_int {
     errno_of(verb!(ibv_dealloc_pd), || {
@@ -72,6 +79,8 @@ pub unsafe extern "C" fn ibv_dealloc_pd(pointer: *mut ibv_pd) -> c_int {
         pd.parents.check_none("the PD is still in a parent domain")?;
         if !pd.is_parent_domain() {
             pd.session().destroy(&Call::DeallocatePd { pd: pd.handle })?;
+        } else if has_queues(&pd.context.attachment.objects(), pointer) {
+            return Err(Failure::new(libc::EBUSY, "the parent domain still has a QP or an SRQ"));
         }
         // SAFETY: it is live, and this is its last use.
         unsafe { Object::<Pd>::destroy(pointer, |_| true) };

@@ -146,8 +146,7 @@ pub unsafe extern "C" fn ibv_get_cq_event(
     // A token may name a CQ that has been destroyed since.
     while let Some(token) = read_token(channel.session(), channel.events.as_raw_fd()) {
         let found = scrutiny::busy(|| {
-            let objects = channel.context.attachment.objects();
-            Object::<Cq>::with_subject(&objects, token as u32, |found| {
+            Object::<Cq>::with_subject(channel.context, token as u32, |found| {
                 found.unacknowledged.add();
                 (found.pointer().cast(), found.public().cq_context)
             })
@@ -181,23 +180,22 @@ fn element_of(
     event: AsyncEvent,
     handle: u32,
 ) -> Option<ibv_async_event_element> {
-    let objects = &context.attachment.objects();
     match event.subject() {
         Subject::Device => {
             let mut element = ibv_async_event_element::default();
             element.port_num = handle as c_int;
             Some(element)
         }
-        Subject::Cq => Object::<Cq>::with_subject(objects, handle, |cq| {
+        Subject::Cq => Object::<Cq>::with_subject(context, handle, |cq| {
             cq.unacknowledged.add();
             cq.queue.explain_failure();
             ibv_async_event_element { cq: cq.pointer().cast() }
         }),
-        Subject::Srq => Object::<Srq>::with_subject(objects, handle, |srq| {
+        Subject::Srq => Object::<Srq>::with_subject(context, handle, |srq| {
             srq.unacknowledged.add();
             ibv_async_event_element { srq: srq.pointer() }
         }),
-        Subject::Qp => Object::<Qp>::with_subject(objects, handle, |qp| {
+        Subject::Qp => Object::<Qp>::with_subject(context, handle, |qp| {
             qp.unacknowledged.add();
             ibv_async_event_element { qp: qp.pointer().cast() }
         }),

@@ -2,6 +2,7 @@
 
 use std::any::TypeId;
 use std::cell::UnsafeCell;
+use std::collections::hash_map;
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -82,7 +83,8 @@ struct Entry {
 #[derive(Default)]
 pub struct Objects {
     live: FxHashMap<usize, Entry>,
-    subjects: FxHashMap<(Subject, u32), usize>,
+    /// Only an XRC target can have several.
+    subjects: FxHashMap<(Subject, u32), Vec<usize>>,
     counts: FxHashMap<TypeId, u64>,
     /// Open devices, by the address of their `ibv_context`.
     pub contexts: FxHashMap<usize, usize>,
@@ -97,8 +99,9 @@ impl Objects {
     pub fn all<T: State>(&self) -> impl Iterator<Item = &Object<T>> {
         let subjects =
             self.subjects.iter().filter(|((subject, _), _)| Some(*subject) == T::SUBJECT);
+        let addresses = subjects.flat_map(|(_, addresses)| addresses);
         // SAFETY: each subject is of one kind, and it is live while the table is locked.
-        subjects.map(|(_, address)| unsafe { &*std::ptr::with_exposed_provenance(*address) })
+        addresses.map(|address| unsafe { &*std::ptr::with_exposed_provenance(*address) })
     }
 
     /// The address, kind and site of each, with the handle of its open device.
@@ -132,7 +135,9 @@ impl<T: State> Object<T> {
         let mut objects = context.attachment.objects();
         objects.live.insert(address, entry);
         *objects.counts.entry(TypeId::of::<T>()).or_default() += 1;
-        objects.subjects.extend(T::SUBJECT.map(|subject| ((subject, handle), address)));
+        if let Some(subject) = T::SUBJECT {
+            objects.subjects.entry((subject, handle)).or_default().push(address);
+        }
         object.cast()
     }
 
@@ -169,13 +174,16 @@ impl<T: State> Object<T> {
 
     /// Runs `found` on the object that an event names, while it cannot be destroyed.
     pub fn with_subject<R>(
-        objects: &Objects,
+        context: &Context,
         handle: u32,
         found: impl FnOnce(&Self) -> R,
     ) -> Option<R> {
-        let address = *objects.subjects.get(&(T::SUBJECT?, handle))?;
+        let objects = context.attachment.objects();
+        let addresses = objects.subjects.get(&(T::SUBJECT?, handle))?.iter();
         // SAFETY: each subject is of one kind, and it is live while the table is locked.
-        Some(found(unsafe { &*std::ptr::with_exposed_provenance::<Self>(address) }))
+        let mut named = addresses
+            .map(|address| unsafe { &*std::ptr::with_exposed_provenance::<Self>(*address) });
+        named.find(|object| object.context.handle == context.handle).map(found)
     }
 
     pub fn session(&self) -> &'static Session {
@@ -210,7 +218,15 @@ impl<T: State> Object<T> {
         let mut objects = object.context.attachment.objects();
         objects.live.remove(&pointer.addr());
         objects.counts.entry(TypeId::of::<T>()).and_modify(|count| *count -= 1);
-        T::SUBJECT.map(|subject| objects.subjects.remove(&(subject, object.handle)));
+        if let Some(subject) = T::SUBJECT
+            && let hash_map::Entry::Occupied(mut addresses) =
+                objects.subjects.entry((subject, object.handle))
+        {
+            addresses.get_mut().retain(|address| *address != pointer.addr());
+            if addresses.get().is_empty() {
+                addresses.remove();
+            }
+        }
         drop(objects);
         if !last(object) {
             return;
@@ -260,7 +276,10 @@ pub fn drop_orphans(attachment: &Attachment, context: u32) {
     let mut guard = attachment.objects();
     let objects = &mut *guard;
     let orphans: Vec<_> = objects.live.extract_if(|_, entry| entry.context == context).collect();
-    objects.subjects.retain(|_, address| objects.live.contains_key(address));
+    objects.subjects.retain(|_, addresses| {
+        addresses.retain(|address| objects.live.contains_key(address));
+        !addresses.is_empty()
+    });
     for (_, entry) in &orphans {
         objects.counts.entry(entry.kind).and_modify(|count| *count -= 1);
     }

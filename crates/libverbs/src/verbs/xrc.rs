@@ -1,9 +1,10 @@
 //! XRC domains, the QPs that receive for them, and the doors of their SRQs.
 
 use std::ffi::{c_int, c_void};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+use rustix::fs::{Mode, OFlags};
 use softib_abi::*;
 use softib_adapter::control::{Call, CqRequest, Failure, QpRequest};
 use softib_adapter::fabric::{Capacities, Xrc};
@@ -19,9 +20,10 @@ pub struct Xrcd {
     /// A target is an RC QP to the daemon, and so needs a PD and a CQ.
     pd: u32,
     cq: Arc<CompletionQueue>,
-    /// Stays in RESET. It stands behind this process's handles on targets, and refuses their posts.
     stand_in: Arc<QueuePair>,
     users: Users,
+    /// Keeps the file's inode number, which names the domain, from going to another file.
+    _file: Option<OwnedFd>,
 }
 
 /// A handle on a target: the opening of the domain that holds it.
@@ -52,7 +54,7 @@ pub fn check_offered(session: &Session) -> Result<(), Failure> {
     if session.welcome.has_packets { Err(unsupported("XRC on the packet link")) } else { Ok(()) }
 }
 
-fn without_queues(pd: u32, cq: u32, xrc: Option<Xrc>) -> QpRequest {
+fn without_queues(pd: u32, cq: u32, role: Xrc) -> QpRequest {
     QpRequest {
         pd,
         qp_type: QpType::Rc,
@@ -60,7 +62,7 @@ fn without_queues(pd: u32, cq: u32, xrc: Option<Xrc>) -> QpRequest {
         receive_cq: cq,
         srq: None,
         capacities: Capacities::default(),
-        xrc,
+        xrc: Some(role),
     }
 }
 
@@ -72,6 +74,12 @@ fn open_own(
 ) -> Result<Arc<QueuePair>, Failure> {
     let number = session.create(&Call::CreateQp(request))?;
     Ok(QueuePair::open(session, number, request, [cq.clone(), cq.clone()], srq)?.0)
+}
+
+/// Closing a duplicate would drop the program's record locks; closing this does not.
+fn hold_inode(fd: c_int) -> Option<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    rustix::fs::open(format!("/proc/self/fd/{fd}"), flags, Mode::empty()).ok()
 }
 
 pub unsafe extern "C" fn open_xrcd(
@@ -115,12 +123,13 @@ pub unsafe extern "C" fn open_xrcd(
                 must_create,
             })?;
             undo.push(Call::CloseXrcDomain { opening });
-            let stand_in = open_own(session, without_queues(pd, cq.handle, None), &cq, None)?;
+            let stand_in =
+                open_own(session, without_queues(pd, cq.handle, Xrc::StandIn), &cq, None)?;
             Ok(Object::create(
                 context,
                 opening,
                 ibv_xrcd { context: pointer },
-                Xrcd { pd, cq, stand_in, users: Users::default() },
+                Xrcd { pd, cq, stand_in, users: Users::default(), _file: hold_inode(fd) },
             ))
         };
         open().inspect_err(|_| undo.iter().rev().for_each(|call| drop(session.call(call))))
@@ -147,7 +156,7 @@ pub unsafe extern "C" fn close_xrcd(pointer: *mut ibv_xrcd) -> c_int {
 
 impl Object<Xrcd> {
     pub fn create_target(&self, qp_context: *mut c_void) -> Result<*mut ibv_qp, Failure> {
-        let request = without_queues(self.pd, self.cq.handle, Some(Xrc::Target(self.handle)));
+        let request = without_queues(self.pd, self.cq.handle, Xrc::Target(self.handle));
         Ok(self.handle_on(self.session().create(&Call::CreateQp(request))?, qp_context))
     }
 
@@ -172,7 +181,7 @@ impl Object<Xrcd> {
     ) -> Result<Door, Failure> {
         let request = QpRequest {
             srq: Some(srq.place.id),
-            ..without_queues(pd, cq.handle, Some(Xrc::Door(self.handle)))
+            ..without_queues(pd, cq.handle, Xrc::Door(self.handle))
         };
         Ok(Door {
             qp: open_own(self.session(), request, cq, Some(srq.clone()))?,
