@@ -319,7 +319,10 @@ static const char *try_size(const char *what, int size)
 	} else {
 		outcome = ATTEMPT("qps", ibv_create_qp(pd, &init), ibv_destroy_qp);
 	}
-	/* More than was asked for could be more than the limit. */
+	/* More than was asked for could be more than the limit. Inline data gets the scatter list's
+	 * room, if the limit allows it. */
+	if (asked.max_inline_data || !IS("inline"))
+		init.cap.max_inline_data = asked.max_inline_data;
 	assert(!memcmp(&asked, &init.cap, sizeof asked) && !ibv_destroy_cq(cq));
 	return outcome;
 }

@@ -45,7 +45,7 @@ fn what_a_reliable_requester_retries_an_unreliable_one_loses() {
 
 #[test]
 fn an_operation_needs_its_right_resources_and_alignment() {
-    use Opcode::{CompareSwap, FetchAdd, Read, Write, WriteWithImmediate};
+    use Opcode::{AtomicWrite, CompareSwap, FetchAdd, Read, Write, WriteWithImmediate};
     let refused = |access, resources, address| {
         let mut qp = queue_pair(QpType::Rc);
         (qp.attributes.access, qp.attributes.max_dest_rd_atomic) = (access, resources);
@@ -55,9 +55,9 @@ fn an_operation_needs_its_right_resources_and_alignment() {
             qp.check_operation(&segment).is_err()
         }))
     };
-    assert_eq!(refused(!Access::REMOTE_WRITE, 1, 8), [Write, WriteWithImmediate]);
+    assert_eq!(refused(!Access::REMOTE_WRITE, 1, 8), [Write, WriteWithImmediate, AtomicWrite]);
     assert_eq!(refused(!Access::REMOTE_READ, 1, 8), [Read]);
     assert_eq!(refused(!Access::REMOTE_ATOMIC, 1, 8), [CompareSwap, FetchAdd]);
     assert_eq!(refused(Access::REMOTE, 0, 8), [Read, CompareSwap, FetchAdd]);
-    assert_eq!(refused(Access::REMOTE, 1, 4), [CompareSwap, FetchAdd]);
+    assert_eq!(refused(Access::REMOTE, 1, 4), [CompareSwap, FetchAdd, AtomicWrite]);
 }
