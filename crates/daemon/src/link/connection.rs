@@ -15,6 +15,7 @@ use crate::timers::Timer;
 const LAPSE: Duration = Duration::from_millis(20);
 /// A QP waits rather than send in driblets.
 const LEAST_ALLOWANCE: u32 = 8;
+const LEAST_SHARE: u32 = 32;
 
 pub struct Connection {
     pub requester: Requester,
@@ -29,6 +30,9 @@ pub struct Connection {
 #[derive(Default)]
 pub struct Share {
     in_flight: u32,
+    /// How far it stays below the socket's capacity. It halves its room when packets are repeated:
+    /// a repeated READ costs a slow peer all its work again, so repeats breed more.
+    restraint: u32,
     waiting: VecDeque<u32>,
 }
 
@@ -79,7 +83,7 @@ impl Registry {
             (self.link.shares.entry(host).or_default(), connection.requester.in_flight());
         share.in_flight = (share.in_flight + in_flight).saturating_sub(connection.counted);
         connection.counted = in_flight;
-        let allowance = capacity.saturating_sub(share.in_flight);
+        let allowance = capacity.saturating_sub(share.restraint.saturating_add(share.in_flight));
         if allowance >= LEAST_ALLOWANCE {
             return allowance;
         }
@@ -94,11 +98,20 @@ impl Registry {
 
     /// Gives back what the QP no longer has under way, to those that wait, and sets its timer.
     pub fn conclude_sending(&mut self, qp: &QueuePair, connection: &mut Connection) {
-        self.link.counters.repeated += std::mem::take(&mut connection.requester.repeated_packets);
+        let repeated = std::mem::take(&mut connection.requester.repeated_packets);
+        self.link.counters.repeated += repeated;
         if let Some(deadline) = connection.requester.deadline(qp) {
             self.timers.set_at(Timer::Sends(qp.number), self.link.origin + deadline);
         }
         let Some(host) = connection.host(qp) else { return };
+        let spare = self.link.capacity().saturating_sub(LEAST_SHARE);
+        if let Some(Share { restraint, waiting, .. }) = self.link.shares.get_mut(&host) {
+            *restraint = if repeated > 0 && !waiting.is_empty() {
+                restraint.midpoint(spare)
+            } else {
+                restraint.saturating_sub(1)
+            };
+        }
         let has_room = self.allowance(qp, connection) > 0;
         let Some(share) = self.link.shares.get_mut(&host) else { return };
         match share.waiting.pop_front() {
@@ -116,6 +129,9 @@ impl Registry {
     /// Lets those that have waited for that long go on.
     pub fn lapse_share(&mut self, host: Gid) {
         let share = self.link.shares.get_mut(&host).filter(|share| !share.waiting.is_empty());
-        self.link.touched.extend(share.map(std::mem::take).unwrap_or_default().waiting);
+        if let Some(share) = share {
+            share.in_flight = 0;
+            self.link.touched.extend(share.waiting.drain(..));
+        }
     }
 }
