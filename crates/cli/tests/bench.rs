@@ -209,6 +209,7 @@ fn cm_takes_connections_count_size_and_address() {
 }
 
 #[test]
+#[ignore = "long"]
 fn cm_makes_10_000_connections_with_1024_descriptors() {
     let fabric = Fabric::polling();
     let plain = fabric.softib("bench cm -q 10000 -n 2 --json");

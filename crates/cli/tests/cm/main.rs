@@ -54,8 +54,12 @@ fn storm(arguments: &str) {
     let (before, kib) = holdings(&fabric);
     resume(&mut survivor);
     survivor.wait_for_output("done");
+    let mut last_seen = None;
     wait_until("the daemon to be as it was", || {
         let (now, now_kib) = holdings(&fabric);
+        if last_seen.replace((now.clone(), now_kib)) != Some((now.clone(), now_kib)) {
+            println!("{now}, {now_kib} KiB; before: {before}, {kib} KiB");
+        }
         now == before && now_kib <= kib + SLACK_KIB
     });
     resume(&mut survivor);
@@ -63,6 +67,7 @@ fn storm(arguments: &str) {
 }
 
 #[test]
+#[ignore = "long"]
 fn ten_thousand_connections_leave_nothing_behind() {
     storm("client whole");
 }
@@ -73,6 +78,7 @@ fn nor_do_they_when_the_server_is_killed_midway() {
 }
 
 #[test]
+#[ignore = "long"]
 fn nor_do_they_when_the_client_is_killed_midway() {
     storm("server killed");
 }

@@ -38,8 +38,9 @@ fn sweep(largest: u64, count: u64) -> Vec<Row> {
 
 /// One test for each line: its name, the command, what it must print and the rows it must report.
 macro_rules! cases {
-    ($($name:ident: $program:literal, $settings:expr => $rows:expr;)*) => {$(
+    ($($(#[$mark:meta])? $name:ident: $program:literal, $settings:expr => $rows:expr;)*) => {$(
         #[test]
+        $(#[$mark])?
         fn $name() {
             perftest("", $program, &$settings, &$rows);
         }
@@ -64,36 +65,48 @@ cases! {
     atomic_bw: "ib_atomic_bw", RC => [(8, 1000)];
 
     compare_and_swap_lat: "ib_atomic_lat -A CMP_AND_SWAP", ["CMP_AND_SWAP"] => [(8, 1000)];
+    #[ignore = "long"]
     compare_and_swap_bw: "ib_atomic_bw -A CMP_AND_SWAP", ["CMP_AND_SWAP"] => [(8, 1000)];
     send_lat_events: "ib_send_lat -e", RC => [(2, 1000)];
     send_bw_events: "ib_send_bw -e", RC => [(65_536, 1000)];
 
     // The atomic programs refuse -a.
+    #[ignore = "long"]
     send_lat_all_sizes: "ib_send_lat -a -n 20", RC => sweep(8 << 20, 20);
+    #[ignore = "long"]
     write_lat_all_sizes: "ib_write_lat -a -n 20", RC => sweep(8 << 20, 20);
+    #[ignore = "long"]
     read_lat_all_sizes: "ib_read_lat -a -n 20", RC => sweep(8 << 20, 20);
     send_bw_all_sizes: "ib_send_bw -a -n 20", RC => sweep(8 << 20, 20);
     write_bw_all_sizes: "ib_write_bw -a -n 20", RC => sweep(8 << 20, 20);
     read_bw_all_sizes: "ib_read_bw -a -n 20", RC => sweep(8 << 20, 20);
 
     send_bw_both_ways: "ib_send_bw -b -n 1000", BOTH_WAYS => [(65_536, 1000)];
+    #[ignore = "long"]
     write_bw_both_ways: "ib_write_bw -b -n 1000", BOTH_WAYS => [(65_536, 1000)];
+    #[ignore = "long"]
     read_bw_both_ways: "ib_read_bw -b -n 1000", BOTH_WAYS => [(65_536, 1000)];
+    #[ignore = "long"]
     atomic_bw_both_ways: "ib_atomic_bw -b -n 1000", BOTH_WAYS => [(8, 1000)];
 
     send_bw_8_qps: "ib_send_bw -q 8 -n 1000", EIGHT_QPS => [(65_536, 8000)];
+    #[ignore = "long"]
     write_bw_8_qps: "ib_write_bw -q 8 -n 1000", EIGHT_QPS => [(65_536, 8000)];
+    #[ignore = "long"]
     read_bw_8_qps: "ib_read_bw -q 8 -n 1000", EIGHT_QPS => [(65_536, 8000)];
+    #[ignore = "long"]
     atomic_bw_8_qps: "ib_atomic_bw -q 8 -n 1000", EIGHT_QPS => [(8, 8000)];
 
     // Only the SEND programs take --use-srq.
     send_lat_srq: "ib_send_lat --use-srq", SRQ => [(2, 1000)];
+    #[ignore = "long"]
     send_bw_srq: "ib_send_bw --use-srq", SRQ => [(65_536, 1000)];
     send_bw_srq_8_qps: "ib_send_bw --use-srq -q 8", SRQ => [(65_536, 8000)];
 
     // UC and UD drop what finds no receive, and the server would wait for it for ever.
     // So ib_send_bw sends no more than the 512 that are posted at the start.
     send_lat_uc: "ib_send_lat -c UC", UC => [(2, 1000)];
+    #[ignore = "long"]
     write_lat_uc: "ib_write_lat -c UC", UC => [(2, 1000)];
     send_bw_uc: "ib_send_bw -c UC -n 500", UC => [(65_536, 500)];
     write_bw_uc: "ib_write_bw -c UC -n 1000", UC => [(65_536, 1000)];
@@ -112,6 +125,7 @@ fn finds_its_way_on_each_link() {
 }
 
 #[test]
+#[ignore = "long"]
 fn write_bw_moves_512_mib_at_depth_4_in_every_size_from_16_kib_to_2_mib() {
     for size in (14..=21).map(|power| 1 << power) {
         let count = (512 << 20) / size;

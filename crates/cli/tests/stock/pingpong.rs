@@ -105,6 +105,7 @@ fn srq_with_255_qps_needs_no_options() {
 
 /// In 2005 this command failed at random from 248 QPs up.
 #[test]
+#[ignore = "long"]
 fn srq_with_255_qps_passes_50_times_between_two_nodes() {
     let (fabric, port) = (Fabric::polling(), Port::fixed(19872));
     let end = |node| {

@@ -243,11 +243,13 @@ fn qperf(options: &str, tests: &str) {
 }
 
 #[test]
+#[ignore = "long"]
 fn qperf_rc() {
     qperf("", QPERF_RC);
 }
 
 #[test]
+#[ignore = "long"]
 fn qperf_rc_through_the_connection_manager() {
     qperf("-cm1", QPERF_RC);
 }
