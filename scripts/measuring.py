@@ -112,14 +112,16 @@ def running_fabric(binary: Path, cores: list[int]) -> Iterator[Rig]:
 
 
 def perftest(program: str, size: int, count: int, rig: Rig) -> float:
-    """Average microseconds for a latency program, else messages a second."""
+    """Average microseconds for a latency program, else messages a second. Options may follow
+    the program's name."""
+    program, *extra = program.split()
     latency = program.endswith("_lat")
     # --output prints six decimals where the table has two, and a rate has no MB to misread.
     report = ["--output=latency"] if latency else ["--output=message_rate", "--noPeak"]
     # perftest reports 0 or inf when it was preempted while it calibrated its clock.
     for _ in range(5):
         port = free_port()
-        options = ["-F", "-p", str(port), "-s", str(size), "-n", str(count), *report]
+        options = ["-F", "-p", str(port), "-s", str(size), "-n", str(count), *report, *extra]
         server, client = (rig.verbs(end, program, *options) for end in range(2))
         output = rig.pair(server, [*client, rig.address], port)
         value = figure(r"^\s*(\d+\.\d+|inf|-?nan)\s*$", output)
@@ -167,7 +169,13 @@ class Unit:
 
 LATENCY = Unit("µs", 1, lower_is_better=True)
 RATE = Unit("M/s", 1e-6)
-BANDWIDTH = Unit("GB/s", BULK / 1e9)
+
+
+def bandwidth(size: int) -> Unit:
+    return Unit("GB/s", size / 1e9)
+
+
+BANDWIDTH = bandwidth(BULK)
 
 
 def table_row(
