@@ -58,6 +58,7 @@ pub fn for_program(choices: &Choices) -> Result<Vec<Variable>> {
         (variables::LIMITS, choices.limits.map(|limits| limits.to_string())),
         (variables::MODE, choices.sdp.as_ref().and_then(|sdp| Some(sdp.mode?.to_string()))),
         (variables::EAGER, choices.sdp.as_ref().filter(|sdp| sdp.eager).map(|_| "1".to_owned())),
+        (variables::SHARE_MEMORY, choices.shares_memory.then(|| "1".to_owned())),
         (variables::QUIET, choices.quiet.then(|| "1".to_owned())),
     ];
     settings.extend(optional.into_iter().filter_map(|(name, value)| Some((name, value?.into()))));

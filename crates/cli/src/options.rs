@@ -167,6 +167,11 @@ pub struct Options {
     #[arg(long, value_name = "SPEC")]
     limits: Option<Limits>,
 
+    /// Move registered pages to shared memory, so that peers' WRITEs and READs need no system call
+    /// [env: SOFTIB_SHARE_MEMORY]
+    #[arg(long)]
+    share_memory: bool,
+
     /// Do not explain error completions on standard error [env: SOFTIB_QUIET]
     #[arg(long)]
     quiet: bool,
@@ -199,6 +204,7 @@ impl Options {
             limits: or_variable(self.limits, variables::LIMITS, str::parse)?,
             checking: self.check.resolve()?,
             sdp: None,
+            shares_memory: switch(self.share_memory, variables::SHARE_MEMORY)?,
             quiet: switch(self.quiet, variables::QUIET)?,
             require_traffic: switch(self.require_traffic, variables::REQUIRE_TRAFFIC)?,
         })
@@ -219,6 +225,7 @@ pub struct Choices {
     pub checking: Checking,
     /// Set if libsdp is loaded.
     pub sdp: Option<SdpOptions>,
+    pub shares_memory: bool,
     pub quiet: bool,
     pub require_traffic: bool,
 }
@@ -238,6 +245,7 @@ impl Choices {
             checking,
             sdp,
             faults_are_inherited: false,
+            shares_memory: false,
             quiet: false,
             require_traffic: false,
         }

@@ -24,6 +24,8 @@ pub struct Member {
     pub qps_created: u64,
     pub by_pid: Option<PeerMemory>,
     pub by_descriptor: PeerMemory,
+    /// Under `--share-memory`. Only its peers look inside.
+    pub page_file: Option<std::os::fd::OwnedFd>,
     pub displaced: Displaced,
     pub aliases: Aliases,
 }

@@ -287,11 +287,10 @@ impl Server {
                         "the daemon has no descriptor left (raise `ulimit -Hn`)",
                     )
                 };
-                let (member, answer) = registry.join(
-                    hello,
-                    client.pid,
-                    message.descriptors.pop().ok_or_else(no_memory)?,
-                )?;
+                let mut descriptors = message.descriptors.drain(..);
+                let memory = descriptors.next().ok_or_else(no_memory)?;
+                let (member, answer) =
+                    registry.join(hello, client.pid, memory, descriptors.next())?;
                 client.member = Some(member);
                 answer
             }

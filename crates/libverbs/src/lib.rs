@@ -18,6 +18,7 @@ mod paths;
 mod rdmacm;
 mod rsockets;
 mod scrutiny;
+mod signals;
 mod stateless;
 mod umad;
 mod unsupported;

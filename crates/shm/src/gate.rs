@@ -35,6 +35,7 @@ shared_struct! {
 
 impl Gates {
     /// Runs `copy` with a gate of its own. `None` if all are in use.
+    #[inline(always)]
     pub fn with<T>(&self, thread: u32, subject: u64, copy: impl FnOnce(&Gate) -> T) -> Option<T> {
         let free = |busy: u32| Some(busy.trailing_ones()).filter(|index| *index < GATES as u32);
         let before =
@@ -84,11 +85,29 @@ impl Gate {
     ) -> Option<(T, bool)> {
         let cells = self.vectors.as_flattened().iter().zip(vectors.into_iter().flatten());
         cells.clone().for_each(|(cell, word)| cell.store(word, Relaxed));
+        let result = self.open(allowed, || copy(&self.vectors))?;
+        Some((result, cells.into_iter().any(|(cell, word)| cell.load(Relaxed) != word)))
+    }
+
+    /// For a copy without a system call, which stops by itself once its guard has the sign bit.
+    #[inline(always)]
+    pub(crate) fn guard<T>(
+        &self,
+        allowed: impl Fn() -> bool,
+        copy: impl FnOnce(&AtomicU64) -> T,
+    ) -> Option<T> {
+        let [[_, guard], _] = &self.vectors;
+        guard.store(0, Relaxed);
+        self.open(allowed, || copy(guard))
+    }
+
+    #[inline(always)]
+    fn open<T>(&self, allowed: impl Fn() -> bool, copy: impl FnOnce() -> T) -> Option<T> {
         let passage = self.passage.load(Relaxed) | 1;
         self.passage.swap(passage, SeqCst);
         fence_after_update();
-        let result = allowed().then(|| copy(&self.vectors));
+        let result = allowed().then(copy);
         self.passage.store(passage.wrapping_add(1), Release);
-        Some((result?, cells.into_iter().any(|(cell, word)| cell.load(Relaxed) != word)))
+        result
     }
 }

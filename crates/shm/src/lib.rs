@@ -18,11 +18,13 @@ mod lock;
 #[cfg(loom)]
 mod modelled;
 mod notify;
+mod page_file;
 mod patience;
 mod peer;
 mod prefetch;
 mod published;
 pub mod receive_ring;
+mod restartable;
 mod shared;
 
 pub use arena::{ARENA_BYTES, Arena};
@@ -32,6 +34,7 @@ pub use gate::{Gate, Gates};
 pub use lease::{Holder, Lease};
 pub use lock::{SpinGuard, SpinLock, elide_locks_while_single_threaded, is_single_threaded};
 pub use notify::{Firing, Notifier};
+pub use page_file::{MappedShare, PAGE_FILE_BYTES, PageFile, SHARES, Share};
 pub use patience::Patience;
 pub use peer::{CopyError, Direction, Identity, PeerMemory, Transfer};
 pub use prefetch::{prefetch, prefetch_for_write};

@@ -12,7 +12,7 @@ use crate::descriptor::GuardedFd;
 use crate::{Buffer, Gate};
 
 /// The most that one system call copies, which bounds how long a revocation waits.
-const CHUNK: u64 = 4 << 20;
+pub(crate) const CHUNK: u64 = 4 << 20;
 const CACHE_LINE: u64 = 64;
 
 /// Lets others prove that a pid is this process, in their pid namespace too.
@@ -47,6 +47,18 @@ pub struct Transfer<'a> {
     pub peer_address: u64,
     /// Whether the last byte must land after all the others.
     pub ordered: bool,
+}
+
+impl Transfer<'_> {
+    /// The parts before, within and after these addresses of the peer's. Any may be empty.
+    pub fn cut(mut self, within: std::ops::Range<u64>) -> [Self; 3] {
+        [within.start, within.end, u64::MAX].map(|end| {
+            let own = self.own.split_off(end.saturating_sub(self.peer_address) as usize);
+            let part = Self { own, ordered: self.ordered && self.own.length() == 0, ..self };
+            self.peer_address = self.peer_address.wrapping_add(own.length() as u64);
+            part
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -130,6 +130,8 @@ pub enum Call {
     WriteCounters,
     /// Answered with that member's /proc/self/mem.
     MemoryOf(MemberId),
+    /// Answered with that member's page file.
+    PagesOf(MemberId),
     /// Answered with the descriptor for asynchronous events.
     OpenDevice {
         adapter: u32,

@@ -24,6 +24,7 @@ pub mod variables {
     pub const SUPPRESS: &str = "SOFTIB_SUPPRESS";
     pub const MODE: &str = "SOFTIB_MODE";
     pub const EAGER: &str = "SOFTIB_EAGER";
+    pub const SHARE_MEMORY: &str = "SOFTIB_SHARE_MEMORY";
     pub const QUIET: &str = "SOFTIB_QUIET";
     pub const REQUIRE_TRAFFIC: &str = "SOFTIB_REQUIRE_TRAFFIC";
     /// The `softib` binary, from which the library starts the daemon.
@@ -88,6 +89,7 @@ pub struct Settings {
     pub seat: Seat,
     /// If there are none, the node's usual ones.
     pub devices: Vec<String>,
+    pub shares_memory: bool,
     pub quiet: bool,
     pub executable: PathBuf,
     pub runs: Vec<u64>,
@@ -134,6 +136,7 @@ impl Settings {
                 },
             ),
             devices: optional(variables::DEVICE, parse_devices)?.unwrap_or_default(),
+            shares_memory: parse(variables::SHARE_MEMORY, "0", parse_switch)?,
             quiet: parse(variables::QUIET, "0", parse_switch)?,
             executable: env::var_os(variables::EXECUTABLE).map_or_else(installer, PathBuf::from),
             runs: parse(variables::RUNS, "", runs)?,

@@ -1,6 +1,8 @@
 //! What differs between executing in the requester's process and in the daemon.
 
-use softib_shm::{Buffer, CopyError, Direction, Firing};
+use std::sync::Arc;
+
+use softib_shm::{Buffer, CopyError, Direction, Firing, MappedShare, Transfer};
 use softib_transport::{LocalFault, Refusal, Silence, Span};
 
 use super::{Chore, Halt};
@@ -48,6 +50,22 @@ pub trait Agent {
     /// The requester's memory itself, if this is its process.
     fn borrow(&self, _address: u64, _length: usize) -> Option<Buffer<'static>> {
         None
+    }
+
+    /// Shared pages of `member`'s that have some of these bytes, if this agent maps such.
+    fn share(&self, _member: MemberId, _address: u64, _length: usize) -> Option<Arc<MappedShare>> {
+        None
+    }
+
+    /// Copies to or from a share of `member`'s. False unless all was copied.
+    fn copy_shared(
+        &self,
+        _share: &MappedShare,
+        _member: MemberId,
+        _transfer: Transfer<'_>,
+        _allowed: impl Fn() -> bool,
+    ) -> bool {
+        false
     }
 
     /// Fills `into` from the requester's memory.

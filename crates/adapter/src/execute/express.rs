@@ -1,15 +1,18 @@
-//! The commonest request, without loops or lists: a SEND from one buffer into one buffer.
+//! The commonest requests, without loops or lists: a SEND from one buffer into one buffer, and a
+//! WRITE from one buffer to shared pages.
 //!
-//! It applies the same checks and takes the same steps as [`Attempt`](super::attempt::Attempt),
-//! but reports nothing: at the first thing that is not plain sailing it stops, and the general
+//! They apply the same checks and take the same steps as [`Attempt`](super::attempt::Attempt),
+//! but report nothing: at the first thing that is not plain sailing they stop, and the general
 //! path goes on from there.
 
-use softib_shm::Buffer;
 use softib_shm::atomic::Ordering::Relaxed;
-use softib_transport::{Access, KeyUser, Opcode, SendFlags, Sge};
+use softib_shm::{Buffer, Direction, Transfer};
+use softib_transport::{Access, KeyUser, Opcode, QueuePair, SendFlags, Sge};
 
+use super::attempt::LONGEST_SEARCH;
+use super::route::Route;
 use super::{Agent, Executor, Halt, announce, segment_of};
-use crate::fabric::{DISPLACED, Note, Report, Request, unpack_sge};
+use crate::fabric::{DISPLACED, Fabric, Note, Report, Request, Unplaced, unpack_sge};
 
 impl Executor {
     /// The length of the request, if it was executed.
@@ -20,22 +23,25 @@ impl Executor {
         request: &Request,
         list: &[Sge],
     ) -> Option<u32> {
+        match (list, request.opcode) {
+            (&[sge], Opcode::Send | Opcode::SendWithImmediate) => {
+                self.express_send(agent, request, sge)
+            }
+            (&[sge], Opcode::Write) => self.express_write(agent, request, sge),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    fn express_send(&mut self, agent: &mut impl Agent, request: &Request, sge: Sge) -> Option<u32> {
         let (qp, requester, fabric) = (&self.own.config.qp, &*self.record.requester, self.fabric);
-        let (&[sge], Opcode::Send | Opcode::SendWithImmediate) = (list, request.opcode) else {
-            return None;
-        };
         let route = self.route.as_deref_mut()?;
         require(
             sge.length.wrapping_sub(1) < route.express_limit && requester.held.load(Relaxed) == 0,
         )?;
         require(route.is_current())?;
 
-        let source = match request.flags.contains(SendFlags::INLINE) {
-            true => sge.address,
-            false => {
-                route.source_key.resolve(fabric, qp.local_user(), Access::empty(), sge, None)?
-            }
-        };
+        let payload = route.payload(fabric, agent, qp, request, sge)?;
         let (peer, segment) = (&route.config.qp, segment_of(qp, requester, request, sge.length));
         peer.check_sequence(&segment, route.expected_psn()).ok()?;
         let offer = route.receives.ring.peek().ok()?;
@@ -51,7 +57,6 @@ impl Executor {
             Some(route.cq.config.handle),
         )?;
         require(target & DISPLACED == 0)?;
-        let payload = agent.borrow(source, sge.length as usize)?;
 
         require(route.take(requester, qp.number, offer))?;
         let mut report = Report {
@@ -75,6 +80,55 @@ impl Executor {
         announce(agent, &route.cq, request.flags.contains(SendFlags::SOLICITED));
         requester.psn.store(route.served(&segment).value(), Relaxed);
         Some(sge.length)
+    }
+
+    #[inline(never)]
+    fn express_write(&mut self, agent: &impl Agent, request: &Request, sge: Sge) -> Option<u32> {
+        let (qp, requester, fabric) = (&self.own.config.qp, &*self.record.requester, self.fabric);
+        let route = self.route.as_deref_mut()?;
+        require(sge.length.wrapping_sub(1) < route.express_limit && route.is_current())?;
+
+        let own = route.payload(fabric, agent, qp, request, sge)?;
+        let (peer, segment) = (&route.config.qp, segment_of(qp, requester, request, sge.length));
+        peer.check_sequence(&segment, route.expected_psn()).ok()?;
+        peer.check_operation(&segment).ok()?;
+        let (user, need) = (peer.remote_user(), Access::REMOTE_WRITE);
+        let target = route.written_key.resolve(fabric, user, need, segment.remote, None)?;
+        require(target & DISPLACED == 0)?;
+        if !route.share.as_ref().is_some_and(|it| it.is_current() && it.range().contains(&target)) {
+            route.share = agent.share(route.config.owner, target, own.length());
+        }
+        let share = route.share.as_deref()?;
+        require(route.written_key.stages_only_in(fabric, route.cq.config.handle))?;
+        require(route.cq.unplaced(LONGEST_SEARCH, |_| true) == Unplaced::None)?;
+
+        let transfer =
+            Transfer { direction: Direction::ToPeer, own, peer_address: target, ordered: true };
+        let allowed = || route.version.is_current() && route.written_key.is_current();
+        require(agent.copy_shared(share, route.config.owner, transfer, allowed))?;
+        requester.psn.store(route.served(&segment).value(), Relaxed);
+        Some(sge.length)
+    }
+}
+
+impl Route {
+    /// The requester's own buffer.
+    #[inline(always)]
+    fn payload(
+        &mut self,
+        fabric: &'static Fabric,
+        agent: &impl Agent,
+        qp: &QueuePair,
+        request: &Request,
+        sge: Sge,
+    ) -> Option<Buffer<'static>> {
+        let address = match request.flags.contains(SendFlags::INLINE) {
+            true => sge.address,
+            false => {
+                self.source_key.resolve(fabric, qp.local_user(), Access::empty(), sge, None)?
+            }
+        };
+        agent.borrow(address, sge.length as usize)
     }
 }
 

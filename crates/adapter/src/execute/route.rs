@@ -1,11 +1,13 @@
 //! What an executor remembers about both ends, for as long as their records don't change, and
 //! the steps by which it changes the responder.
 
-use softib_shm::Buffer;
+use std::sync::Arc;
+
 use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::{Relaxed, Release};
 use softib_shm::completion_ring::Body;
 use softib_shm::receive_ring::{Offer, Receive};
+use softib_shm::{Buffer, MappedShare};
 use softib_transport::{
     CompletionFlags, Opcode, Origin, QpType, QueuePair, Refusal, Segment, Silence,
 };
@@ -57,6 +59,9 @@ pub(super) struct Route {
     pub express_limit: u32,
     pub source_key: RecentKey,
     pub target_key: RecentKey,
+    pub written_key: RecentKey,
+    /// The shared pages that were last written to.
+    pub share: Option<Arc<MappedShare>>,
 }
 
 /// The door of SRQ `srqn`, with the connection of `target`. The daemon publishes a domain's doors
@@ -150,6 +155,8 @@ impl Route {
             express_limit,
             source_key: RecentKey::default(),
             target_key: RecentKey::default(),
+            written_key: RecentKey::default(),
+            share: None,
         })
     }
 

@@ -220,7 +220,7 @@ impl KeyTable for PlacementKeys {
 
 /// The last key that passed its checks for one user and one kind of access.
 #[derive(Default)]
-pub struct RecentKey(Option<(Region, Version<'static>)>);
+pub struct RecentKey(Option<(Region, Used)>);
 
 impl RecentKey {
     /// The address of `sge`, or `None` if there is anything to say about it. With `staging_cq`,
@@ -235,7 +235,7 @@ impl RecentKey {
         staging_cq: Option<u32>,
     ) -> Option<u64> {
         let region = match &self.0 {
-            Some((region, version)) if region.key == sge.key && version.is_current() => region,
+            Some((region, used)) if region.key == sge.key && used.version.is_current() => region,
             _ => self.look_up(fabric, user, need, sge.key, staging_cq)?,
         };
         region.translate(sge.address, sge.length.into())
@@ -255,12 +255,21 @@ impl RecentKey {
         let usable = region.filter(|_| {
             !keys.are_on_demand() && staging_cq.is_none_or(|cq| keys.allow_staging(cq))
         });
-        self.0 = usable.zip(keys.used.first().map(|used| used.version));
+        self.0 = usable.zip(keys.used.first().copied());
         self.0.as_ref().map(|(region, _)| region)
     }
 
     #[inline(always)]
     pub fn is_current(&self) -> bool {
-        self.0.as_ref().is_some_and(|(_, version)| version.is_current())
+        self.0.as_ref().is_some_and(|(_, used)| used.version.is_current())
+    }
+
+    /// Whether no CQ but `cq` may hold payloads for its memory.
+    #[inline(always)]
+    pub fn stages_only_in(&self, fabric: &Fabric, cq: u32) -> bool {
+        self.0.as_ref().is_some_and(|(_, used)| {
+            let handles = &fabric.key(used.parent).staging_cqs;
+            handles.iter().all(|handle| [0, cq].contains(&handle.load(Acquire)))
+        })
     }
 }

@@ -76,6 +76,7 @@ pub struct MemberConfig {
     pub pids: [i32; 2],
     pub cookie_address: u64,
     pub cookie: u64,
+    pub has_page_file: bool,
 }
 
 impl MemberConfig {
@@ -91,9 +92,9 @@ shared_struct! {
     pub struct MemberRecord {
         pub config: Line<Published<7>>,
         pub gates: Gates,
-pub attention: Line<Attention>,
-/// Where the program made the call that the daemon is answering, under `--check`.
-pub site: Line<AtomicU32>,
+        pub attention: Line<Attention>,
+        /// Where the program made the call that the daemon is answering, under `--check`.
+        pub site: Line<AtomicU32>,
     }
 }
 

@@ -1,12 +1,17 @@
 //! Executing requests in the process that posted them.
 
+use std::sync::Arc;
+
 use rustix::mm::Advice;
-use softib_shm::{Buffer, CopyError, Direction, Transfer};
+use softib_shm::{Buffer, CopyError, Direction, MappedShare, Transfer};
 use softib_transport::Span;
 
 use super::Session;
 use crate::execute::{Agent, MoveError, Peer};
 use crate::fabric::{Bell, DISPLACED, MemberId};
+
+/// Less than this is not worth cutting out of a copy that needs system calls for its ends.
+const SHORTEST_SHARED_PART: usize = 32 << 10;
 
 pub(super) struct OwnAgent(pub &'static Session);
 
@@ -31,6 +36,30 @@ pub fn page_in(address: u64, length: u64, for_writing: bool) -> rustix::io::Resu
     }
 }
 
+impl OwnAgent {
+    fn copy_by_kernel(&self, transfer: Transfer<'_>, peer: Peer<'_>) -> Result<(), MoveError> {
+        if transfer.own.length() == 0 {
+            return Ok(());
+        }
+        let session = self.0;
+        let memory = session.peer(peer.member).ok_or(MoveError::OutOfReach)?;
+        let subject = u64::from(peer.member.0) | if peer.atomic { MemberId::ATOMIC } else { 0 };
+        match session.gates.with(super::thread_id(session), subject, |gate| {
+            memory.copy(transfer, gate, peer.allowed)
+        }) {
+            Some(Ok(())) => Ok(()),
+            // Only the daemon can tell whether the process is gone, or just its main thread.
+            Some(Err(CopyError::Forbidden | CopyError::Gone)) => {
+                session.set_peer(peer.member, None);
+                Err(MoveError::OutOfReach)
+            }
+            // The kernel does not say at which end; the daemon's two copies will.
+            None | Some(Err(CopyError::Unmapped)) => Err(MoveError::OutOfReach),
+            Some(Err(error)) => Err(MoveError::Responder(error)),
+        }
+    }
+}
+
 impl Agent for OwnAgent {
     fn pages_in(&self, span: Span, for_writing: bool) -> bool {
         page_in(span.address, span.length.into(), for_writing).is_ok()
@@ -40,6 +69,24 @@ impl Agent for OwnAgent {
     fn borrow(&self, address: u64, length: usize) -> Option<Buffer<'static>> {
         own_buffer(address, length).ok()
     }
+
+    fn share(&self, member: MemberId, address: u64, length: usize) -> Option<Arc<MappedShare>> {
+        self.0.share_of(member, address, length)
+    }
+
+    #[inline(always)]
+    fn copy_shared(
+        &self,
+        share: &MappedShare,
+        member: MemberId,
+        transfer: Transfer<'_>,
+        allowed: impl Fn() -> bool,
+    ) -> bool {
+        let (thread, subject) = (super::thread_id(self.0), member.0.into());
+        self.0.gates.with(thread, subject, |gate| share.copy(transfer, gate, allowed))
+            == Some(Ok(()))
+    }
+
     #[inline]
     fn load(&mut self, address: u64, into: Buffer<'_>) -> Result<(), MoveError> {
         own_buffer(address, into.length()).map(|own| into.copy_from(own))
@@ -55,28 +102,22 @@ impl Agent for OwnAgent {
         here: Buffer<'_>,
         peer: Peer<'_>,
     ) -> Result<(), MoveError> {
-        let session = self.0;
-        let memory = session
-            .peer(peer.member)
-            .filter(|_| peer.address & DISPLACED == 0)
-            .ok_or(MoveError::OutOfReach)?;
-        let transfer =
-            Transfer { direction, own: here, peer_address: peer.address, ordered: peer.ordered };
-        let subject = u64::from(peer.member.0) | if peer.atomic { MemberId::ATOMIC } else { 0 };
-        let gates = &session.fabric.member(session.welcome.member).gates;
-        match gates.with(super::thread_id(session), subject, |gate| {
-            memory.copy(transfer, gate, peer.allowed)
-        }) {
-            Some(Ok(())) => Ok(()),
-            // Only the daemon can tell whether the process is gone, or just its main thread.
-            Some(Err(CopyError::Forbidden | CopyError::Gone)) => {
-                session.set_peer(peer.member, None);
-                Err(MoveError::OutOfReach)
-            }
-            // The kernel does not say at which end; the daemon's two copies will.
-            None | Some(Err(CopyError::Unmapped)) => Err(MoveError::OutOfReach),
-            Some(Err(error)) => Err(MoveError::Responder(error)),
+        if peer.address & DISPLACED != 0 {
+            return Err(MoveError::OutOfReach);
         }
+        let whole =
+            Transfer { direction, own: here, peer_address: peer.address, ordered: peer.ordered };
+        let share = self.share(peer.member, peer.address, here.length()).filter(|_| !peer.atomic);
+        let Some(share) = share else { return self.copy_by_kernel(whole, peer) };
+        let [head, middle, tail] = whole.cut(share.range());
+        if middle.own.length() < here.length().min(SHORTEST_SHARED_PART) {
+            return self.copy_by_kernel(whole, peer);
+        }
+        self.copy_by_kernel(head, peer)?;
+        if !self.copy_shared(&share, peer.member, middle, peer.allowed) {
+            self.copy_by_kernel(middle, peer)?;
+        }
+        self.copy_by_kernel(tail, peer)
     }
 
     fn transfer(

@@ -155,6 +155,7 @@ impl QueuePair {
         let sender = self.sender.lock();
         self.session.destroy(&Call::DestroyQp { qpn: self.number })?;
         self.destroyed.store(true, Relaxed);
+        self.session.forget_departed_pages();
         self.detach(sender.executor.own().config.tag);
         if self.has_srq {
             self.receives.discard(self.number, false);

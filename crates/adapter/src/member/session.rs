@@ -12,13 +12,15 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{Mode, OFlags};
 use softib_checker::Site;
 use softib_shm::descriptor::GuardedFd;
-use softib_shm::{Identity, PeerMemory, SpinLock};
+use softib_shm::{Gates, Identity, MappedShare, PageFile, PeerMemory, SpinLock};
 
 use crate::control::{Call, Connection, Failure, Hello, Location, Reply, Settings, Welcome};
 use crate::fabric::{Bell, Fabric, MemberId};
 
 /// How many channels of other processes are kept open. Users have only 1,024 descriptors.
 const OPEN_CHANNELS: usize = 64;
+/// The same for their page files.
+const OPEN_PAGE_FILES: usize = 128;
 
 /// Lasts as long as the process: the daemon cleans up when the connection closes.
 pub struct Session {
@@ -26,6 +28,9 @@ pub struct Session {
     pub welcome: Welcome,
     /// The fabric's directory.
     pub home: PathBuf,
+    /// Under `--share-memory`.
+    pub page_file: Option<PageFile>,
+    pub(super) gates: &'static Gates,
     quiet: bool,
     inherited: AtomicBool,
     loss_explained: AtomicBool,
@@ -33,6 +38,7 @@ pub struct Session {
     doorbell: GuardedFd,
     /// `None` for a process whose memory only the daemon can reach.
     peers: SpinLock<FxHashMap<MemberId, Option<Arc<PeerMemory>>>>,
+    peer_pages: SpinLock<FxHashMap<MemberId, Arc<PageFile>>>,
     channels: SpinLock<FxHashMap<u32, Arc<GuardedFd>>>,
 }
 
@@ -79,7 +85,13 @@ impl Session {
         let memory = PeerMemory::open_own().map_err(|error| {
             Failure::new(libc::ENODEV, format!("cannot open /proc/self/mem: {error}"))
         })?;
-        let (reply, descriptors) = control.take_seat(&Call::Join(hello), &[memory.as_fd()])?;
+        let page_file = settings.shares_memory.then(PageFile::create).and_then(|created| {
+            let explain = |error: &_| complain(&format!("--share-memory has no effect: {error}"));
+            created.inspect_err(explain).ok()
+        });
+        let offered: Vec<_> =
+            [memory.as_fd()].into_iter().chain(page_file.as_ref().map(AsFd::as_fd)).collect();
+        let (reply, descriptors) = control.take_seat(&Call::Join(hello), &offered)?;
         let Reply::Welcome(welcome) = reply else { return Err(Failure::unexpected(&reply)) };
         let [arena, doorbell] =
             <[OwnedFd; 2]>::try_from(descriptors).map_err(|_| rustix::io::Errno::MFILE)?;
@@ -88,7 +100,9 @@ impl Session {
         })?;
         Ok(Box::leak(Box::new(Self {
             fabric,
+            gates: &fabric.member(welcome.member).gates,
             welcome,
+            page_file,
             home: settings.location.home(),
             quiet: settings.quiet,
             inherited: AtomicBool::new(false),
@@ -96,6 +110,7 @@ impl Session {
             control: Mutex::new(control),
             doorbell: GuardedFd::new(doorbell)?,
             peers: SpinLock::default(),
+            peer_pages: SpinLock::default(),
             channels: SpinLock::default(),
         })))
     }
@@ -221,6 +236,38 @@ impl Session {
         {
             self.set_peer(config.owner, Some(Arc::new(PeerMemory::Descriptor(descriptor))));
         }
+        self.fetch_page_file(config.owner);
+    }
+
+    /// Never our own: a second mapping of a share would pass for one that the program has moved.
+    fn fetch_page_file(&self, member: MemberId) {
+        self.forget_departed_pages();
+        let is_wanted =
+            |known: &FxHashMap<_, _>| known.len() < OPEN_PAGE_FILES && !known.contains_key(&member);
+        if member != self.welcome.member
+            && self.fabric.member_config(member).is_some_and(|config| config.has_page_file)
+            && { is_wanted(&self.peer_pages.lock()) }
+            && let Ok((_, mut descriptors)) = self.exchange(&Call::PagesOf(member))
+            && let Some(Ok(file)) = descriptors.pop().map(PageFile::open)
+        {
+            self.peer_pages.lock().insert(member, Arc::new(file));
+        }
+    }
+
+    /// An open page file keeps a dead process's pages in memory.
+    pub(super) fn forget_departed_pages(&self) {
+        self.peer_pages.lock().retain(|member, _| self.fabric.member_config(*member).is_some());
+    }
+
+    /// A share of a peer's that has some of these bytes.
+    pub(super) fn share_of(
+        &self,
+        member: MemberId,
+        address: u64,
+        length: usize,
+    ) -> Option<Arc<MappedShare>> {
+        let file = self.peer_pages.lock().get(&member)?.clone();
+        file.find(address, length as u64)
     }
 
     pub(super) fn send_event(&self, channel: u32, cq: u32) -> bool {

@@ -15,7 +15,7 @@ pub struct Args {
     bench: BenchArgs,
 
     /// Use the system's libibverbs and devices
-    #[arg(long, conflicts_with_all = ["fabric", "node", "addr", "device", "link", "capture", "faults", "limits", "quiet", "require_traffic", "check", "report", "suppress"])]
+    #[arg(long, conflicts_with_all = ["fabric", "node", "addr", "device", "link", "capture", "faults", "limits", "share_memory", "quiet", "require_traffic", "check", "report", "suppress"])]
     native: bool,
 
     /// The environment is final. The second end inherits both it and this flag, and so neither

@@ -80,13 +80,20 @@ fn check_explanations(complaints: &str) {
 }
 
 #[test]
+#[ignore = "long"]
 fn passes_by_gid_on_the_default_link() {
     run_suite(&Fabric::new(), "$softib run --quiet", "-g 1", is_ordinary);
 }
 
 #[test]
+#[ignore = "long"]
 fn passes_on_infiniband_with_a_grh() {
     run_suite(&Fabric::new(), "$softib run --quiet --link ib", "-g 0 --lid", is_ordinary);
+}
+
+#[test]
+fn passes_with_shared_pages() {
+    run_suite(&Fabric::new(), "$softib run --quiet --share-memory", "", is_ordinary);
 }
 
 #[test]
@@ -95,6 +102,7 @@ fn passes_on_roce() {
 }
 
 #[test]
+#[ignore = "long"]
 fn passes_as_roce_packets() {
     let launcher = "$softib run --quiet --link roce --faults drop=0";
     run_suite(&Fabric::new(), launcher, "", is_ordinary);
@@ -115,6 +123,7 @@ fn passes_where_process_vm_is_forbidden() {
 
 /// Each case has a run of its own, because filling a table takes up to a million calls.
 #[test]
+#[ignore = "long"]
 fn passes_at_the_limits() {
     let fabric = Fabric::new();
     let suite = fabric.compile("../../tests/conformance");

@@ -7,17 +7,22 @@ use std::process::Command;
 
 use support::Fabric;
 
-/// A test for each named case of a C file.
+/// A test for each named case of a C file, under the options of `softib run` if any are given.
 macro_rules! cases {
-    ($file:ident: $($case:ident)+) => {
-        mod $file {$(
+    ($file:ident: $($case:ident)+) => { cases! { $file "": $($case)+ } };
+    ($file:ident $options:literal: $($case:ident)+) => {
+        mod $file {
+            #[allow(dead_code)]
+            pub const CASES: &[&str] = &[$(stringify!($case)),+];
+            $(
             #[test]
             fn $case() {
                 let fabric = super::Fabric::new();
                 let program = fabric.compile(concat!("tests/hooks/", stringify!($file), ".c"));
-                fabric.ok(&format!("run -- {program} {}", stringify!($case)));
+                fabric.ok(&format!("run {} -- {program} {}", $options, stringify!($case)));
             }
-        )+}
+            )+
+        }
     };
 }
 
@@ -55,6 +60,45 @@ cases! { heap:
     a_trimmed_block_is_kept
     a_block_trimmed_later_is_replaced
     an_untrimmed_block_stays_in_place
+}
+
+cases! { sharing "--share-memory":
+    a_peer_maps_the_pages_until_they_are_deregistered
+    only_whole_pages_move
+    the_heap_can_be_shared_and_grown
+    a_growing_mremap
+    a_child_gets_a_copy
+    a_child_made_without_handlers_cannot_change_its_parent
+    discarded_pages_read_as_zeros
+    unmapped_pages_stay_with_their_key
+    pages_unmapped_unseen_do_not_serve_a_new_key
+    a_second_region_outlives_the_first
+    no_store_of_a_signal_handler_is_lost
+    no_store_of_a_thread_is_lost
+    a_stopped_writer_does_not_write_after_deregistration
+    unusual_memory_is_left_alone
+}
+
+#[test]
+fn a_region_that_is_not_shared_says_why_once() {
+    let fabric = Fabric::new();
+    let program = fabric.compile("tests/hooks/sharing.c");
+    let command = format!("run --share-memory -- {program} unusual_memory_is_left_alone");
+    let said = fabric.start(&command).success().stderr;
+    for cause in ["it is locked", "it is not ordinary private", "other threads"] {
+        assert_eq!(said.matches(cause).count(), 1, "{said}");
+    }
+}
+
+#[test]
+fn keys_keep_their_pages_when_those_are_shared() {
+    let fabric = Fabric::new();
+    for (file, cases) in [("mappings", mappings::CASES), ("heap", heap::CASES)] {
+        let program = fabric.compile(&format!("tests/hooks/{file}.c"));
+        for case in cases {
+            fabric.ok(&format!("run --share-memory -- {program} {case}"));
+        }
+    }
 }
 
 /// A fabric in whose home `./allocators` has been built with `option`.

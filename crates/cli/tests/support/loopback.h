@@ -57,18 +57,24 @@ static inline struct ibv_mr *pin(void *bytes, size_t length)
 	return mr;
 }
 
-static inline void connect_thread(void)
+static inline struct ibv_qp *create_qp(void)
+{
+	struct ibv_cq *cq = ibv_create_cq(context, 1, NULL, NULL, 0);
+	CHECK(cq);
+	struct ibv_qp_init_attr wanted = { .send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_RC,
+					   .sq_sig_all = 1, .cap = { 1, 1, 1, 1, 0 } };
+	struct ibv_qp *created = ibv_create_qp(pd, &wanted);
+	CHECK(created);
+	return created;
+}
+
+static inline void connect_qp(struct ibv_qp *qp, uint32_t peer)
 {
 	struct ibv_port_attr port;
-	struct ibv_cq *cq = ibv_create_cq(context, 1, NULL, NULL, 0);
-	CHECK(cq && ibv_query_port(context, 1, &port) == 0);
-	qp = ibv_create_qp(pd, &(struct ibv_qp_init_attr){ .send_cq = cq, .recv_cq = cq,
-							   .qp_type = IBV_QPT_RC, .sq_sig_all = 1,
-							   .cap = { 1, 1, 1, 1, 0 } });
-	CHECK(qp);
+	CHECK(ibv_query_port(context, 1, &port) == 0);
 	struct ibv_qp_attr to = {
 		.port_num = 1, .qp_access_flags = ACCESS, .path_mtu = IBV_MTU_1024,
-		.dest_qp_num = qp->qp_num, .ah_attr = { .dlid = port.lid, .port_num = 1 },
+		.dest_qp_num = peer, .ah_attr = { .dlid = port.lid, .port_num = 1 },
 		.max_dest_rd_atomic = 1, .max_rd_atomic = 1, .timeout = 18, .retry_cnt = 7,
 	};
 	/* So that the cases also run on Soft-RoCE, where pages are really pinned. */
@@ -87,6 +93,12 @@ static inline void connect_thread(void)
 	to.qp_state = IBV_QPS_RTS;
 	CHECK(!ibv_modify_qp(qp, &to, IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC |
 					      IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_TIMEOUT));
+}
+
+static inline void connect_thread(void)
+{
+	qp = create_qp();
+	connect_qp(qp, qp->qp_num);
 	staging = pin(map(MIB), MIB);
 }
 

@@ -20,6 +20,7 @@ impl Registry {
         hello: Hello,
         pid: i32,
         memory: OwnedFd,
+        page_file: Option<OwnedFd>,
     ) -> Result<(MemberId, Answer), Failure> {
         let devices = self.subnet.devices_of(&hello.seat.node, &hello.devices)?;
         self.take_seat(&hello.seat, false)?;
@@ -38,6 +39,7 @@ impl Registry {
             pids: [hello.pid, pid],
             cookie_address: hello.cookie_address,
             cookie: hello.cookie,
+            has_page_file: page_file.is_some(),
         };
         self.fabric.member(id).gates.reset();
         self.fabric.key(id.alias_key()).forget_staging_cqs();
@@ -56,6 +58,7 @@ impl Registry {
             qps_created: 0,
             by_pid: config.memory_by_pid(),
             by_descriptor,
+            page_file,
             displaced: Displaced::default(),
             aliases: Aliases::default(),
         };
@@ -100,6 +103,12 @@ impl Registry {
             }),
             _ => Err(Failure::new(libc::ESRCH, "that process has left")),
         }
+    }
+
+    pub(super) fn pages_of(&self, id: MemberId) -> Result<Answer, Failure> {
+        let file = self.members.get(&id).and_then(|member| member.page_file.as_ref());
+        let file = file.ok_or_else(|| Failure::new(libc::ESRCH, "that process shares no pages"))?;
+        Ok(Answer { reply: Reply::Done, descriptors: vec![file.try_clone()?] })
     }
 
     /// Ends every copy to or from a member's memory that a change just published has forbidden.

@@ -217,6 +217,7 @@ impl Registry {
             }
             Call::WriteCounters => self.write_counters(member).map(done)?,
             Call::MemoryOf(peer) => return self.memory_of(peer),
+            Call::PagesOf(peer) => return self.pages_of(peer),
             Call::OpenDevice { adapter } => return self.open_device(member, adapter),
             Call::CreateChannel { context } => return self.create_channel(member, context),
             Call::CreateEventChannel => return self.create_event_channel(member),

@@ -65,8 +65,14 @@ pub struct Freeze {
 }
 
 impl Freeze {
-    /// `None` if no key uses any of the ranges.
+    /// `None` if no key uses any of the ranges. They are private pages from here on.
     pub fn begin(ranges: &[&Pages]) -> Option<Self> {
+        ranges.iter().for_each(|pages| super::sharing::withdraw(pages));
+        Self::keys(ranges)
+    }
+
+    /// Only stops the keys.
+    pub fn keys(ranges: &[&Pages]) -> Option<Self> {
         errno::preserved(|| {
             let watched =
                 ranges.iter().filter_map(|&pages| Some((Watch::over(pages)?, pages.clone())));

@@ -1,10 +1,10 @@
 //! Hooks on the calls that unmap, replace, move or empty pages.
 
 use libc::{MAP_FAILED, c_int, c_void, off_t};
-use rustix::mm::MsyncFlags;
 
 use super::freeze::{self, Freeze};
-use super::pages::{self, Pages};
+use super::pages;
+use super::sharing;
 use super::watch::{self, Watch};
 
 type Map = unsafe extern "C" fn(*mut c_void, usize, c_int, c_int, c_int, off_t) -> *mut c_void;
@@ -76,7 +76,7 @@ pub unsafe extern "C" fn mremap(
     target: *mut c_void,
 ) -> *mut c_void {
     // SAFETY: the caller's arguments, unchanged.
-    let remap = || unsafe {
+    let once = || unsafe {
         match next!(mremap as Remap) {
             Some(next) => next(address, old_length, new_length, flags, target),
             None => {
@@ -84,10 +84,19 @@ pub unsafe extern "C" fn mremap(
             }
         }
     };
+    let old = pages::named(address, old_length);
+    let remap = || match once() {
+        // SAFETY: the program is moving these pages.
+        MAP_FAILED
+            if crate::errno::get() == libc::EFAULT && unsafe { sharing::mend_remnants(&old) } =>
+        {
+            once()
+        }
+        result => result,
+    };
     if !watch::is_active() || new_length == 0 {
         return remap();
     }
-    let old = pages::named(address, old_length);
     let staying = pages::named(address, old_length.min(new_length));
     let cut_off = staying.end..old.end;
     let replaced =
@@ -123,13 +132,21 @@ pub unsafe extern "C" fn madvise(address: *mut c_void, length: usize, advice: c_
             None => libc::syscall(libc::SYS_madvise, address, length, advice) as c_int,
         }
     };
+    let pages = pages::named(address, length);
+    match advice {
+        libc::MADV_WIPEONFORK => sharing::wiping_on_fork(&pages),
+        // These would act on shared pages as they never do on private ones.
+        libc::MADV_REMOVE | libc::MADV_DOFORK => sharing::withdraw(&pages),
+        _ => {}
+    }
     if !watch::is_active() {
         return advise();
     }
-    let pages = pages::named(address, length);
     match advice {
         // The kernel refuses this, but would not once the pages had been moved.
-        libc::MADV_DONTNEED if Watch::over(&pages).is_some() && any_locked(&pages) => advise(),
+        libc::MADV_DONTNEED if Watch::over(&pages).is_some() && pages::any_locked(&pages) => {
+            advise()
+        }
         libc::MADV_DONTNEED | libc::MADV_DONTNEED_LOCKED => {
             // ENOMEM reports a hole, but the advice has been followed around it.
             let followed = |result: &c_int| *result == 0 || crate::errno::get() == libc::ENOMEM;
@@ -140,11 +157,4 @@ pub unsafe extern "C" fn madvise(address: *mut c_void, length: usize, advice: c_
         libc::MADV_FREE if Watch::over(&pages).is_some() => 0,
         _ => advise(),
     }
-}
-
-fn any_locked(pages: &Pages) -> bool {
-    // SAFETY: on Linux this flag does nothing but report locked pages.
-    let outcome =
-        unsafe { rustix::mm::msync(pages.start as _, pages.len(), MsyncFlags::INVALIDATE) };
-    outcome == Err(rustix::io::Errno::BUSY)
 }

@@ -15,9 +15,12 @@ mod freeze;
 mod glibc;
 mod heap;
 mod mappings;
+mod maps;
 mod pages;
+mod rehome;
 mod shared_segments;
+pub mod sharing;
 mod watch;
 
-pub use pages::own_maps;
+pub use maps::is_mapped;
 pub use watch::{after_fork_in_child, check_release, deregistered, registered};

@@ -4,9 +4,11 @@ use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::mm::MsyncFlags;
 
 pub type Pages = Range<usize>;
+
+pub const ALL: Pages = 0..usize::MAX;
 
 /// Remembered, as asking libc takes longer than a `free`.
 pub fn size() -> usize {
@@ -41,16 +43,9 @@ pub fn common(one: &Pages, other: &Pages) -> Option<Pages> {
     Some(one.start.max(other.start)..one.end.min(other.end)).filter(|pages| !pages.is_empty())
 }
 
-/// The kernel's list of this process's mappings. `std::fs` would be a cancellation point.
-pub fn own_maps() -> rustix::io::Result<Vec<u8>> {
-    let open = |path| rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty());
-    // The second is empty once the main thread has exited.
-    let file = open(c"/proc/thread-self/maps").or_else(|_| open(c"/proc/self/maps"))?;
-    let mut maps = Vec::new();
-    loop {
-        maps.reserve(4096);
-        if rustix::io::read(&file, rustix::buffer::spare_capacity(&mut maps))? == 0 {
-            return Ok(maps);
-        }
-    }
+pub fn any_locked(pages: &Pages) -> bool {
+    // SAFETY: on Linux this flag does nothing but report locked pages.
+    let outcome =
+        unsafe { rustix::mm::msync(pages.start as _, pages.len(), MsyncFlags::INVALIDATE) };
+    outcome == Err(rustix::io::Errno::BUSY)
 }

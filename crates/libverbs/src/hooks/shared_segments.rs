@@ -2,7 +2,8 @@
 
 use libc::{c_int, c_void};
 
-use super::pages::{Pages, own_maps};
+use super::maps::{self, Detail};
+use super::pages::{self, Pages};
 use super::{freeze, watch};
 use crate::errno;
 
@@ -11,9 +12,7 @@ use crate::errno;
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn shmdt(address: *const c_void) -> c_int {
     if watch::is_active() {
-        // Nothing else tells how large the segment at an address is.
-        let maps = errno::preserved(own_maps).unwrap_or_default();
-        for pages in attached_at(address as usize, &String::from_utf8_lossy(&maps)) {
+        for pages in errno::preserved(|| attached_at(address as usize)) {
             // SAFETY: the call is about to unmap them.
             unsafe { freeze::set_aside(&pages) };
         }
@@ -28,20 +27,14 @@ pub unsafe extern "C" fn shmdt(address: *const c_void) -> c_int {
 }
 
 /// What is left of the segment that was attached at `address`.
-fn attached_at(address: usize, maps: &str) -> Vec<Pages> {
+/// Nothing but the list of mappings tells how large it is.
+fn attached_at(address: usize) -> Vec<Pages> {
     let mut segment = None;
-    let parts = maps.lines().filter_map(|line| {
-        let hex = |text| usize::from_str_radix(text, 16).ok();
-        let [range, _, offset, _, id, name, ..] = line.split_whitespace().collect::<Vec<_>>()[..]
-        else {
-            return None;
-        };
-        let (start, end) = range.split_once('-')?;
-        let pages = hex(start)?..hex(end)?;
-        let belongs = name.starts_with("/SYSV")
-            && pages.start.checked_sub(address) == hex(offset)
-            && *segment.get_or_insert(id) == id;
-        belongs.then_some(pages)
+    let mappings = maps::within(&pages::ALL, Detail::Plain).unwrap_or_default();
+    let parts = mappings.into_iter().filter(|mapping| {
+        mapping.name.starts_with("/SYSV")
+            && mapping.pages.start.checked_sub(address) == Some(mapping.offset as usize)
+            && *segment.get_or_insert(mapping.file) == mapping.file
     });
-    parts.collect()
+    parts.map(|mapping| mapping.pages).collect()
 }

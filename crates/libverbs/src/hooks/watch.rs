@@ -166,6 +166,10 @@ impl Inside {
     pub fn enter() -> Option<Self> {
         (!INSIDE.replace(true)).then(|| Self(()))
     }
+
+    pub fn is_entered() -> bool {
+        INSIDE.get()
+    }
 }
 
 impl Drop for Inside {

@@ -4,7 +4,6 @@
 //! an eventfd with its sockets, which whoever changes one of them writes to.
 
 use std::ffi::c_long;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::ptr;
 use std::sync::Arc;
@@ -112,13 +111,6 @@ pub fn restarts() -> bool {
 
 /// Runs `work` on a thread that takes none of the program's signals, if one can be had.
 pub fn in_background(work: impl FnOnce() + Send + 'static) {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
-    let _ = std::thread::Builder::new().name("rsocket".into()).spawn(work);
-    // SAFETY: the first call has filled it.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    let _ =
+        crate::signals::blocked(|| std::thread::Builder::new().name("rsocket".into()).spawn(work));
 }

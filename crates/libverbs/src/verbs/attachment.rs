@@ -15,6 +15,7 @@ use softib_adapter::member::{Session, complain};
 use super::device::Device;
 use super::object::{Objects, State};
 use crate::errno;
+use crate::hooks::sharing;
 use crate::rdmacm::Cm;
 use crate::scrutiny::{self, Scrutiny};
 
@@ -76,8 +77,8 @@ impl Attachment {
         static HAS_FORK_HANDLER: AtomicBool = AtomicBool::new(false);
         static HAS_COMPLAINED: AtomicBool = AtomicBool::new(false);
         if !HAS_FORK_HANDLER.swap(true, Relaxed) {
-            // SAFETY: the handler is ours, and the library is never unloaded.
-            unsafe { libc::pthread_atfork(None, None, Some(detach_child)) };
+            // SAFETY: the handlers are ours, and the library is never unloaded.
+            unsafe { libc::pthread_atfork(Some(sharing::withdraw_all), None, Some(detach_child)) };
         }
         detach();
         // The program would only say that there is no device.
@@ -144,6 +145,7 @@ impl Attachment {
 
 fn detach() {
     if let Some(old) = Attachment::current() {
+        sharing::withdraw_all();
         FORMER.store(CURRENT.swap(ptr::null_mut(), Release), Release);
         scrutiny::follow(None);
         old.session.disown();

@@ -7,13 +7,14 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use softib_abi::*;
 use softib_adapter::control::{Call, Failure, Limit, Registration, Reply};
-use softib_adapter::member::page_in;
+use softib_adapter::member::{Session, page_in};
 use softib_transport::{Access, WindowType};
 
 use super::device_memory::Words;
 use super::domains::Pd;
 use super::object::{Object, State};
 use super::{errno_of, null_on_failure, require};
+use crate::hooks::sharing::{self, Ticket};
 use crate::{hooks, scrutiny};
 
 /// Flags that a device may ignore, such as relaxed ordering.
@@ -25,6 +26,7 @@ const ADDRESS_SPACE: u64 = 1 << 57;
 pub struct Mr {
     registration: Cell<Registration>,
     device_memory: Option<Arc<Words>>,
+    share: Cell<Option<Ticket>>,
 }
 
 impl Mr {
@@ -39,6 +41,15 @@ impl Mr {
         }
     }
 
+    fn release(&self, reply: &Reply) {
+        self.replace_share(None);
+        self.unpin(self.registration.get(), reply);
+    }
+
+    fn replace_share(&self, new: Option<Ticket>) {
+        self.share.replace(new).into_iter().for_each(sharing::release);
+    }
+
     fn unpin(&self, old: Registration, reply: &Reply) {
         if self.is_pinned(&old) {
             hooks::deregistered(
@@ -48,6 +59,22 @@ impl Mr {
             );
         }
     }
+}
+
+/// Makes a registration's `call`. Pages can move to shared memory only before they have a key.
+fn sharing_pages<T>(
+    session: &'static Session,
+    &Registration { address, length, access, .. }: &Registration,
+    call: impl FnOnce() -> Result<T, Failure>,
+) -> Result<(T, Option<Ticket>), Failure> {
+    let ticket = if access.contains(Access::ON_DEMAND) {
+        sharing::registering_on_demand();
+        None
+    } else {
+        let is_remote = access.intersects(Access::REMOTE | Access::MW_BIND);
+        sharing::registering(session, address as usize..(address + length) as usize, is_remote)
+    };
+    Ok((call().inspect_err(|_| ticket.into_iter().for_each(sharing::release))?, ticket))
 }
 
 pub struct Mw;
@@ -61,7 +88,7 @@ impl State for Mr {
     }
 
     fn orphan(&self, _key: u32) {
-        self.unpin(self.registration.get(), &Reply::Done);
+        self.release(&Reply::Done);
     }
 }
 
@@ -104,7 +131,7 @@ fn check_pages(
     match page_in(start, end - start, writable) {
         Ok(()) => Ok(()),
         // Either the rights are missing, or the kernel is older than 5.14.
-        Err(Errno::INVAL) if is_mapped(start, end, writable) => Ok(()),
+        Err(Errno::INVAL) if hooks::is_mapped(&(start as usize..end as usize), writable) => Ok(()),
         Err(_) => {
             let needed = if writable { "writable, as the access flags need" } else { "readable" };
             Err(Failure::new(
@@ -115,21 +142,6 @@ fn check_pages(
     }
 }
 
-fn is_mapped(mut start: u64, end: u64, writable: bool) -> bool {
-    let maps = hooks::own_maps().unwrap_or_default();
-    for line in String::from_utf8_lossy(&maps).lines() {
-        let mut fields = line.split([' ', '-']).map(|field| u64::from_str_radix(field, 16));
-        let rights = line.split(' ').nth(1).unwrap_or_default();
-        if let (Some(Ok(from)), Some(Ok(to))) = (fields.next(), fields.next())
-            && (from..to).contains(&start)
-            && rights.starts_with(if writable { "rw" } else { "r" })
-        {
-            start = to;
-        }
-    }
-    start >= end
-}
-
 /// `public` has the address and the length that the program is to see.
 pub fn register(
     pd: &Object<Pd>,
@@ -138,8 +150,12 @@ pub fn register(
     device_memory: Option<Arc<Words>>,
 ) -> Result<*mut ibv_mr, Failure> {
     pd.context.attachment.check_room::<Mr>(Limit::Regions)?;
-    let key = pd.session().create(&Call::Register(registration))?;
-    let mr = Mr { registration: Cell::new(registration), device_memory };
+    let create = || pd.session().create(&Call::Register(registration));
+    let (key, share) = match device_memory {
+        Some(_) => (create()?, None),
+        None => sharing_pages(pd.session(), &registration, create)?,
+    };
+    let mr = Mr { registration: Cell::new(registration), device_memory, share: Cell::new(share) };
     mr.pin();
     let public = ibv_mr {
         context: pd.context.pointer(),
@@ -249,11 +265,15 @@ pub extern "C" fn ibv_rereg_mr(
         }
         mr.context.attachment.limits.check(Limit::RegionBytes, "length", new.length)?;
         scrutiny::deregistering(mr.handle, "reregistered");
-        let reply = mr.session().call(&Call::Reregister {
-            key: mr.handle,
-            registration: new,
-            same_pages: !moves,
-        })?;
+        let change = Call::Reregister { key: mr.handle, registration: new, same_pages: !moves };
+        let call = || mr.session().call(&change);
+        let reply = if moves {
+            let (reply, share) = sharing_pages(mr.session(), &new, call)?;
+            mr.replace_share(share);
+            reply
+        } else {
+            call()?
+        };
         mr.registration.set(new);
         mr.pin();
         mr.unpin(old, &reply);
@@ -276,7 +296,7 @@ pub unsafe extern "C" fn ibv_dereg_mr(pointer: *mut ibv_mr) -> c_int {
         // SAFETY: it is live, and this is its last use.
         unsafe {
             Object::<Mr>::destroy(pointer, |mr| {
-                mr.unpin(mr.registration.get(), &reply);
+                mr.release(&reply);
                 true
             })
         };

@@ -1,0 +1,286 @@
+//! `--share-memory`: which registered pages are on the process's page file, and for how long.
+//!
+//! Pages move there only while nothing else can store to them, and come back before anything
+//! happens in which shared pages differ from private ones. A peer that finds no share for an
+//! address copies with a system call, so a share can go at any time.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rustix::mm::ProtFlags;
+use rustix::process::{Pid, Resource, getpid, getrlimit};
+use softib_adapter::member::Session;
+use softib_shm::{Arena, PAGE_FILE_BYTES, PageFile, SHARES, Share};
+
+use super::freeze::Freeze;
+use super::maps::{self, Detail, Mapping};
+use super::pages::{self, ALL, Pages, common};
+use super::rehome;
+use super::watch::{Inside, Watch};
+use crate::{errno, signals};
+
+/// Each share has this much of the file, for good: a mapping that the program grows finds zeros.
+const STRIDE: u64 = 1 << 40;
+
+static SHARING: Mutex<Sharing> = Mutex::new(Sharing { shares: Vec::new(), made: 0 });
+/// The process that has shares, or 0. A child made without fork handlers has its parent's.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+/// Whether private mappings of a page file may exist: this process's, or an ancestor's.
+static HAS_REMNANTS: AtomicBool = AtomicBool::new(false);
+static HAS_WIPED_PAGES: AtomicBool = AtomicBool::new(false);
+static HAS_PAGED_REGION: AtomicBool = AtomicBool::new(false);
+
+struct Sharing {
+    /// By their index in the file's table.
+    shares: Vec<Option<Shared>>,
+    made: u64,
+}
+
+struct Shared {
+    file: &'static PageFile,
+    pages: Pages,
+    offset: u64,
+}
+
+/// Names a share, for the region that made it.
+#[derive(Clone, Copy)]
+pub struct Ticket(u64);
+
+#[derive(Clone, Copy)]
+enum Obstacle {
+    Threads,
+    Pinned,
+    NotAnonymous,
+    Registered,
+    OnDemand,
+    TooMany,
+    Refused,
+}
+
+impl Obstacle {
+    fn explain_once(self, session: &Session, pages: &Pages) {
+        static EXPLAINED: AtomicU32 = AtomicU32::new(0);
+        let cause = match self {
+            Self::Threads => "the process has other threads, whose stores would be lost",
+            Self::Pinned => "it is locked, or the process has memory that a device may write",
+            Self::NotAnonymous => "it is not ordinary private, anonymous, writable memory",
+            Self::Registered => "part of it is registered already",
+            Self::OnDemand => "the process uses on-demand paging",
+            Self::TooMany => "the process has as many shared regions as it can",
+            Self::Refused => "the kernel refused, for lack of memory or by a limit",
+        };
+        if EXPLAINED.fetch_or(1 << self as u32, Relaxed) & 1 << self as u32 == 0 {
+            session.explain(&format!("the region at {:#x} is not shared: {cause}", pages.start));
+        }
+    }
+}
+
+fn own_pid() -> u32 {
+    Pid::as_raw(Some(getpid())) as u32
+}
+
+fn lock() -> MutexGuard<'static, Sharing> {
+    SHARING.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A signal handler must not store to pages that are on their way.
+fn undisturbed<T>(work: impl FnOnce() -> T) -> T {
+    errno::preserved(|| signals::blocked(work))
+}
+
+fn identity(file: &PageFile) -> Option<(u64, u64)> {
+    rustix::fs::fstat(file).ok().map(|status| (status.st_dev, status.st_ino))
+}
+
+fn is_remnant(mapping: &Mapping) -> bool {
+    !mapping.is_shared && mapping.name.strip_prefix("/memfd:") == Some(PageFile::NAME)
+}
+
+fn is_alone() -> bool {
+    maps::status(["Threads:"]) == [Some(1)]
+}
+
+/// For a region that is about to be registered. Shares its whole pages if peers may reach it.
+pub fn registering(session: &'static Session, bytes: Pages, is_remote: bool) -> Option<Ticket> {
+    let file = session.page_file.as_ref()?;
+    let touched = pages::touched(bytes.start, bytes.len());
+    // Pages that have gone unseen must not serve a new key for their address.
+    withdraw_where(|shared| common(&shared.pages, &touched).is_some() && !shared.is_in_place());
+    let whole = pages::round_up(bytes.start)..pages::round_down(bytes.end);
+    if !is_remote || whole.is_empty() {
+        return None;
+    }
+    let is_registered = Watch::over(&whole).is_some();
+    let outcome = undisturbed(|| {
+        let _inside = Inside::enter()?;
+        // Its holder is another thread, or was one before a fork.
+        let Ok(mut sharing) = SHARING.try_lock() else { return Some(Err(Obstacle::Threads)) };
+        let has_all = |shared: &Shared| common(&shared.pages, &whole) == Some(whole.clone());
+        match is_registered {
+            true if sharing.shares.iter().flatten().any(has_all) => None,
+            true => Some(Err(Obstacle::Registered)),
+            false => Some(sharing.share(file, &whole)),
+        }
+    });
+    outcome?.inspect_err(|obstacle| obstacle.explain_once(session, &whole)).ok()
+}
+
+pub extern "C" fn withdraw_all() {
+    withdraw(&ALL);
+}
+
+/// Such a region follows the program's mappings, which the hooks do not watch for it.
+pub fn registering_on_demand() {
+    HAS_PAGED_REGION.store(true, Relaxed);
+    withdraw_all();
+}
+
+/// The program is about to ask for pages that a child sees as zeros, which shared ones can't be.
+pub fn wiping_on_fork(pages: &Pages) {
+    HAS_WIPED_PAGES.store(true, Relaxed);
+    withdraw(pages);
+}
+
+pub fn release(Ticket(offset): Ticket) {
+    withdraw_where(|shared| shared.offset == offset);
+}
+
+/// Makes private again each share that has any of `pages`.
+pub fn withdraw(pages: &Pages) {
+    withdraw_where(|shared| common(&shared.pages, pages).is_some());
+}
+
+fn withdraw_where(chosen: impl Fn(&Shared) -> bool) {
+    let owner = OWNER.load(Relaxed);
+    if owner == 0 || owner != own_pid() || Inside::is_entered() {
+        return;
+    }
+    undisturbed(|| {
+        let mut sharing = lock();
+        for (index, slot) in sharing.shares.iter_mut().enumerate() {
+            if let Some(shared) = slot.take_if(|shared| chosen(shared)) {
+                let freeze = Freeze::keys(&[&shared.pages]);
+                let _inside = freeze.is_none().then(Inside::enter);
+                shared.file.publish(index, None);
+                // SAFETY: every key for the pages is frozen.
+                unsafe { shared.make_private() };
+            }
+        }
+        if sharing.shares.iter().all(Option::is_none) {
+            OWNER.store(0, Relaxed);
+        }
+    });
+}
+
+/// One `mremap` cannot span unlike mappings. True if there were such remnants of shares in `pages`.
+///
+/// # Safety
+/// The program is moving these pages, so no thread touches them.
+pub unsafe fn mend_remnants(pages: &Pages) -> bool {
+    HAS_REMNANTS.load(Relaxed)
+        && undisturbed(|| {
+            let mut remnants = maps::within(pages, Detail::Plain).unwrap_or_default();
+            remnants.retain(is_remnant);
+            // SAFETY: the caller's promise.
+            remnants.iter().for_each(|remnant| unsafe { rehome::make_anonymous(remnant) });
+            !remnants.is_empty()
+        })
+}
+
+impl Sharing {
+    fn share(&mut self, file: &'static PageFile, pages: &Pages) -> Result<Ticket, Obstacle> {
+        let index = self.shares.iter().position(Option::is_none).unwrap_or(self.shares.len());
+        let offset = (self.made + 1) * STRIDE;
+        if index == SHARES || offset == PAGE_FILE_BYTES || pages.len() as u64 > STRIDE {
+            return Err(Obstacle::TooMany);
+        }
+        check(pages)?;
+        self.made += 1;
+        let shared = Shared { file, pages: pages.clone(), offset };
+        // SAFETY: the pages have no key, there is no other thread, and signals are blocked.
+        unsafe {
+            if rehome::share(file, pages, offset).is_err() {
+                shared.make_private();
+                return Err(Obstacle::Refused);
+            }
+        }
+        let (address, length) = (pages.start as u64, pages.len() as u64);
+        file.publish(index, Some(Share { address, length, offset }));
+        self.shares.resize_with(self.shares.len().max(index + 1), || None);
+        self.shares[index] = Some(shared);
+        OWNER.store(own_pid(), Relaxed);
+        Ok(Ticket(offset))
+    }
+}
+
+fn check(pages: &Pages) -> Result<(), Obstacle> {
+    let require = |condition: bool, obstacle| if condition { Ok(()) } else { Err(obstacle) };
+    require(!HAS_PAGED_REGION.load(Relaxed), Obstacle::OnDemand)?;
+    let [threads, pinned] = maps::status(["Threads:", "VmPin:"]);
+    require(threads.ok_or(Obstacle::Refused)? == 1, Obstacle::Threads)?;
+    require(pinned.unwrap_or(0) == 0 && !pages::any_locked(pages), Obstacle::Pinned)?;
+    require(getrlimit(Resource::Fsize).current.is_none(), Obstacle::Refused)?;
+    let detail = if HAS_WIPED_PAGES.load(Relaxed) { Detail::WithFlags } else { Detail::Plain };
+    let mappings = maps::within(pages, detail).map_err(|_| Obstacle::Refused)?;
+    let is_ordinary = |mapping: &Mapping| {
+        (mapping.is_anonymous() || is_remnant(mapping))
+            && !(mapping.is_shared || mapping.wipes_on_fork)
+            && mapping.access == ProtFlags::READ | ProtFlags::WRITE
+    };
+    // A coroutine's stack is ordinary memory.
+    let stack = (&raw const mappings).addr();
+    let is_stack = common(pages, &(stack - (16 << 10)..stack + 1)).is_some();
+    require(
+        maps::fill(&mappings, pages) && mappings.iter().all(is_ordinary) && !is_stack,
+        Obstacle::NotAnonymous,
+    )
+}
+
+impl Shared {
+    /// Its mappings, wherever the program has moved them.
+    fn mappings(&self, within: &Pages) -> Option<Vec<Mapping>> {
+        let (file, mut mappings) =
+            (identity(self.file)?, maps::within(within, Detail::Plain).ok()?);
+        mappings.retain(|mapping| {
+            mapping.is_shared
+                && mapping.file == file
+                && mapping.offset.wrapping_sub(self.offset) < STRIDE
+        });
+        Some(mappings)
+    }
+
+    fn is_in_place(&self) -> bool {
+        let is_home = |mapping: &Mapping| {
+            mapping.offset - self.offset == (mapping.pages.start - self.pages.start) as u64
+        };
+        let mappings = self.mappings(&self.pages).unwrap_or_default();
+        maps::fill(&mappings, &self.pages) && mappings.iter().all(is_home)
+    }
+
+    /// # Safety
+    /// No other process writes to the pages, and signals are blocked.
+    unsafe fn make_private(&self) {
+        // Without a descriptor to spare the list can't be read. The hooks have then seen no change.
+        let unchanged = || Mapping {
+            pages: self.pages.clone(),
+            access: ProtFlags::READ | ProtFlags::WRITE,
+            is_shared: true,
+            offset: self.offset,
+            file: (0, 0),
+            name: String::new(),
+            wipes_on_fork: false,
+        };
+        let is_alone = softib_shm::is_single_threaded() || is_alone();
+        HAS_REMNANTS.fetch_or(!is_alone, Relaxed);
+        let mut all_moved = true;
+        for mapping in self.mappings(&ALL).unwrap_or_else(|| vec![unchanged()]) {
+            // SAFETY: the caller's promise.
+            all_moved &= unsafe { rehome::unshare(self.file, &mapping, is_alone) };
+        }
+        // This frees the pages that were unmapped unseen.
+        if all_moved {
+            let _ = Arena::clear(self.file, self.offset, STRIDE);
+        }
+    }
+}
