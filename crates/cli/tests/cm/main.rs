@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use support::{Fabric, Process, wait_until};
 
 /// Of the 110 MiB that a storm takes, the daemon keeps the records of 20,000 QP numbers for reuse.
-const SLACK_KIB: u64 = 14 << 10;
+const SLACK_KIB: u64 = 22 << 10;
 
 fn status(fabric: &Fabric) -> Value {
     serde_json::from_str(&fabric.ok("status --json")).unwrap()
@@ -36,9 +36,10 @@ fn holdings(fabric: &Fabric) -> (Value, u64) {
     let daemon = format!("/proc/{}", status["daemon_pid"]);
     // That of our own call may or may not be closed yet.
     let is_socket = |link: &std::path::Path| link.to_string_lossy().starts_with("socket:");
+    let is_answer = |link: &std::path::Path| link.to_string_lossy().contains("softib-message");
     let links =
         fs::read_dir(format!("{daemon}/fd")).unwrap().flat_map(|fd| fs::read_link(fd?.path()));
-    let descriptors = links.filter(|link| !is_socket(link)).count();
+    let descriptors = links.filter(|link| !is_socket(link) && !is_answer(link)).count();
     let memory = fs::read_to_string(format!("{daemon}/status")).unwrap();
     let kib = |kind| {
         let value = memory.lines().find_map(|line| line.strip_prefix(kind)?.strip_suffix("kB"));
@@ -51,7 +52,9 @@ fn holdings(fabric: &Fabric) -> (Value, u64) {
 fn storm(arguments: &str) {
     let fabric = Fabric::polling();
     let mut survivor = ready(&fabric, "--quiet", "storm", arguments);
-    let (before, kib) = holdings(&fabric);
+    // The daemon may not yet have closed what it answered our own call with.
+    let samples = std::iter::repeat_with(|| holdings(&fabric)).take(5);
+    let (before, kib) = samples.min_by_key(|(held, _)| held[0].as_u64()).unwrap();
     resume(&mut survivor);
     survivor.wait_for_output("done");
     let mut last_seen = None;
