@@ -119,6 +119,7 @@ fn parse(bytes: &[u8]) -> Option<(Header, &[u8])> {
 }
 
 fn check_raw(bytes: &[u8]) {
+    bytes.first_chunk().and_then(Grh::parse);
     let grh =
         |gid| Grh { source: gid, destination: gid, traffic_class: 0, flow_label: 0, hop_limit: 1 };
     let (v4, v6) = (grh(Gid::from_ipv4(Ipv4Addr::LOCALHOST)), grh(Gid::link_local(1)));
@@ -267,7 +268,7 @@ impl End {
         let (opcode, qp) = (*input.choose(&Opcode::ALL)?, &self.qp);
         let length = if opcode.is_atomic() { 8 } else { number(input, qp.mtu())? as u32 };
         let flags = SendFlags::from_bits_truncate(input.arbitrary()?);
-        if qp.qp_type != QpType::Ud && opcode.is_allowed_on(qp.qp_type) && !opcode.is_local() {
+        if qp.qp_type != QpType::Ud && opcode.is_allowed_on(qp.qp_type) && opcode.operation().is_some() {
             let work = Work { opcode, flags, length: length.min(1 << 31), ..Work::default() };
             self.requester.push(qp, work);
             self.posted.push_back((work, 0));

@@ -2,8 +2,6 @@
 //! RMPP server. Nothing may panic, what parses must survive a round trip, and nothing may be left
 //! once the timers have run out.
 
-#![no_main]
-
 use std::time::Duration;
 
 use softib_management::cm::{CmEvent, CommId};
@@ -51,7 +49,7 @@ fn busy_port() -> (Manager, CommId) {
     (port, id)
 }
 
-libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+pub fn check(data: &[u8]) {
     let (mut port, id) = busy_port();
     let (mut now, mut ids, mut rest) = (Time::ZERO, vec![id], data);
     run(&mut port, now, &mut ids);
@@ -62,6 +60,10 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         let mut mad = front.to_vec();
         if control & 1 == 0 {
             mad.resize(MAD_LENGTH, 0);
+        }
+        // Few mutations would get past the four bytes that make a MAD the CM's.
+        if control & 0xf8 == 0x08 && mad.len() >= Header::LENGTH {
+            mad[..4].copy_from_slice(&[1, class::CM, 2, method::SEND]);
         }
         if let Some(message) = Message::parse(&mad) {
             assert_eq!(Message::parse(&message.emit()), Some(message));
@@ -82,4 +84,4 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         run(&mut port, deadline, &mut ids);
     }
     assert!(port.is_empty());
-});
+}
