@@ -87,7 +87,7 @@ impl Config {
             let Some((first, rest)) = words.split_first() else { continue };
             let outcome = match first.to_ascii_lowercase().as_str() {
                 "use" => Rule::parse(rest).map(|rule| config.rules.push(rule)),
-                "log" => config.with_log(rest).map(|changed| config = changed),
+                "log" => config.set_log(rest),
                 _ => Err(format!("{first:?} is not a statement: a line starts with use or log")),
             };
             bad.extend(outcome.err().map(|cause| BadLine { line, cause }));
@@ -95,16 +95,16 @@ impl Config {
         (config, bad)
     }
 
-    fn with_log(&self, words: &[&str]) -> Result<Self, String> {
-        let (mut config, mut words) = (self.clone(), words.iter().copied());
+    fn set_log(&mut self, words: &[&str]) -> Result<(), String> {
+        let (mut destination, mut level, mut words) = (None, self.log_level, words.iter().copied());
         while let Some(word) = words.next() {
             let value = words.next().unwrap_or("");
             match (word.to_ascii_lowercase().as_str(), value.to_ascii_lowercase().as_str()) {
-                ("destination", "stderr") => config.log_destination = LogDestination::Stderr,
-                ("destination", "syslog") => config.log_destination = LogDestination::Syslog,
+                ("destination", "stderr") => destination = Some(LogDestination::Stderr),
+                ("destination", "syslog") => destination = Some(LogDestination::Syslog),
                 ("destination", "file") => {
                     let name = words.next().ok_or("the log file has no name")?;
-                    config.log_destination = LogDestination::File(name.into());
+                    destination = Some(LogDestination::File(name.into()));
                 }
                 ("destination", _) => {
                     return Err(format!(
@@ -112,9 +112,8 @@ impl Config {
                     ));
                 }
                 ("min-level", _) => {
-                    let level = value.parse().ok().filter(|level| (1..=9).contains(level));
-                    config.log_level =
-                        level.ok_or(format!("{value:?} is not a level from 1 to 9"))?;
+                    let given = value.parse().ok().filter(|level| (1..=9).contains(level));
+                    level = given.ok_or(format!("{value:?} is not a level from 1 to 9"))?;
                 }
                 _ => {
                     return Err(format!(
@@ -123,7 +122,11 @@ impl Config {
                 }
             }
         }
-        Ok(config)
+        self.log_level = level;
+        if let Some(destination) = destination {
+            self.log_destination = destination;
+        }
+        Ok(())
     }
 
     /// That of the first rule that matches. `program` is the executable's base name.

@@ -76,3 +76,9 @@ fn a_wrong_line_is_named_with_its_cause_and_has_no_effect() {
         assert_eq!(config, parse(CLEAN));
     }
 }
+
+/// It would take minutes if each line cost as much as those before it.
+#[test]
+fn a_long_file_is_read_in_linear_time() {
+    assert_eq!(parse(CLEAN.repeat(20_000)).log_level, 7);
+}

@@ -279,13 +279,16 @@ impl Reader {
 
     fn check_port_guids(&self) -> Result<(), DumpError> {
         let mut owners = HashMap::new();
-        for Cable { line, end, .. } in &self.cables {
-            let own = self.network.addressed(*end);
+        // A cable may be listed at only one of its ends.
+        let listed = self.cables.iter().map(|cable| (cable.line, cable.end));
+        let peers = listed.clone().filter_map(|(line, end)| Some((line, self.network[end].peer?)));
+        for (line, end) in listed.chain(peers) {
+            let own = self.network.addressed(end);
             if let Some(other) =
                 owners.insert(self.network[own].guid, own).filter(|other| *other != own)
             {
                 return Err(DumpError {
-                    line: *line,
+                    line,
                     cause: format!(
                         "{} has the GUID of {}",
                         self.network.name(own),

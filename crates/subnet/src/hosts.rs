@@ -1,6 +1,6 @@
 //! Which host an adapter of a topology is in, and what its device is called there.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{HashMap, HashSet};
 
 use crate::{End, Kind, Network};
 
@@ -24,7 +24,7 @@ impl Network {
         let adapters = || (0..).zip(&self.nodes).filter(|(_, node)| node.kind == Kind::Adapter);
         let mut repeats = HashMap::<&str, u32>::new();
         adapters().for_each(|(_, node)| *repeats.entry(&node.description).or_default() += 1);
-        let (mut hosts, mut places) = (Vec::<Host>::new(), BTreeMap::new());
+        let (mut hosts, mut places) = (Vec::<Host>::new(), HashMap::new());
         for (number, node) in adapters() {
             let words: Vec<_> = node.description.split_whitespace().collect();
             let is_named = matches!(words.len(), 1 | 2)
@@ -32,11 +32,10 @@ impl Network {
                 && repeats[&*node.description] == 1;
             let name = if is_named { words[0].to_owned() } else { format!("H-{:016x}", node.guid) };
             for end in self.ends_of(number).filter(|end| self[*end].peer.is_some()) {
-                let place = *places.entry(name.clone()).or_insert_with(|| {
+                let (place, taken, numbers) = places.entry(name.clone()).or_insert_with(|| {
                     hosts.push(Host { name: name.clone(), devices: Vec::new() });
-                    hosts.len() - 1
+                    (hosts.len() - 1, HashSet::new(), 0..)
                 });
-                let devices = &mut hosts[place].devices;
                 // Drivers name devices in lower case: `HCA-1` is none.
                 let given = words
                     .get(1)
@@ -44,9 +43,9 @@ impl Network {
                 let mut names = given
                     .map(ToString::to_string)
                     .into_iter()
-                    .chain((0..).map(|index| format!("softib{index}")));
-                let free = names.find(|name| devices.iter().all(|(taken, _)| taken != name));
-                devices.push((free.unwrap_or_default(), end));
+                    .chain(numbers.map(|index: u32| format!("softib{index}")));
+                let free = names.find(|name| taken.insert(name.clone()));
+                hosts[*place].devices.push((free.unwrap_or_default(), end));
             }
         }
         hosts

@@ -80,6 +80,22 @@ fn a_wrong_dump_is_refused_with_its_line_and_cause() {
 }
 
 #[test]
+fn a_shared_guid_is_refused_where_only_the_switch_lists_the_cables() {
+    let dump = b"Switch 2 \"s\"\n[1] \"a\"[1](7)\n[2] \"b\"[1](7)\nCa 1 \"a\"\nCa 1 \"b\"\n";
+    let error = Network::from_dump(dump).unwrap_err();
+    assert!(error.line == 3 && error.cause.contains("has the GUID of"), "{error}");
+}
+
+/// It would take an hour if each name were compared with all those before it.
+#[test]
+fn one_host_can_have_thousands_of_adapters() {
+    let pair = |n| format!("Ca 1 \"h A{n}\"\n[1] \"h B{n}\"[1]\nCa 1 \"h B{n}\"\n");
+    let dump: String = (0..5000).map(pair).collect();
+    let hosts = Network::from_dump(dump.as_bytes()).unwrap().hosts();
+    assert_eq!((hosts.len(), &*hosts[0].devices[9999].0), (1, "softib9999"));
+}
+
+#[test]
 fn a_network_that_grows_on_demand_keeps_all_its_adapters_in_reach() {
     let mut network = managed(Network::empty());
     let ends: Vec<_> =

@@ -141,7 +141,6 @@ pub mod rmpp_status {
     pub const SEGMENT_TOO_BIG: u8 = 123;
     pub const BAD_STATUS: u8 = 124;
     pub const BAD_VERSION: u8 = 125;
-    pub const TOO_MANY_RETRIES: u8 = 126;
 }
 
 /// The OUI of a MAD in a vendor class.

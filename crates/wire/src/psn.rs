@@ -4,7 +4,14 @@ use serde::{Deserialize, Serialize};
 
 /// A packet sequence number: 24 bits, wrapping.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "u32")]
 pub struct Psn(u32);
+
+impl From<u32> for Psn {
+    fn from(value: u32) -> Self {
+        Self::new(value)
+    }
+}
 
 impl Psn {
     /// Drops the upper eight bits, as adapters do.
@@ -44,5 +51,17 @@ impl Psn {
 impl fmt::Display for Psn {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{:#08x}", self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde::de::value::{Error, U32Deserializer};
+
+    use super::*;
+
+    #[test]
+    fn one_from_another_process_has_24_bits_too() {
+        assert_eq!(Psn::deserialize(U32Deserializer::<Error>::new(0x100_0007)), Ok(Psn::new(7)));
     }
 }

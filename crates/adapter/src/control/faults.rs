@@ -216,6 +216,8 @@ mod tests {
             "fail=ibv_reg_mr@3:ENOMEM,port-down,fail=request@1:REM_OP_ERR"
         );
         assert_eq!(spec.packets, None);
+        let spec: FaultSpec = "qp-fatal,program=./fourteen-bytes and more".parse().unwrap();
+        assert_eq!(spec.to_string(), "qp-fatal,program=fourteen-bytes");
     }
 
     #[test]
@@ -242,6 +244,9 @@ mod tests {
             ("partition=a", "two nodes"),
             ("qp-fatal=1", "takes no value"),
             ("cm-reject@1s", "not a time"),
+            ("port-down@1@2", "\"@1\" is out of place"),
+            ("cm-reject:1:8", "\":1\" is out of place"),
+            ("qp-fatal,program=bin/", "is not a program's name"),
         ] {
             let refusal = spec.parse::<FaultSpec>().unwrap_err();
             assert!(refusal.contains(cause), "{spec}: {refusal}");

@@ -165,7 +165,11 @@ impl Provocation {
                 (_, Some(when)) if when.contains('/') => (rest, None),
                 parts => parts,
             };
-            let harm = Self::parse_harm(name, rest.strip_prefix('=').map(str::trim), how)?;
+            let value = rest.strip_prefix('=').map(str::trim);
+            if value.is_none() && !rest.is_empty() {
+                return Err(format!("{rest:?} is out of place: the form is NAME=WHAT@WHEN:HOW"));
+            }
+            let harm = Self::parse_harm(name, value, how)?;
             let trigger = match (when.map(parse_trigger).transpose()?, &harm) {
                 (Some(Trigger::After(_)), _) if harm.needs_occasion() => {
                     return Err("it waits for a count or a rate, not a time".into());
@@ -233,9 +237,13 @@ impl Provocation {
         match name {
             "pid" => target.pid = Some(value.parse().map_err(|_| number())?),
             "program" => {
-                let mut name = value.rsplit('/').next().unwrap_or(value).to_owned();
-                while name.len() > PROGRAM_BYTES {
+                let mut name = value.rsplit('/').next().unwrap_or(value).trim().to_owned();
+                // A process reports its name without space at the end.
+                while name.len() > PROGRAM_BYTES || name.ends_with(char::is_whitespace) {
                     name.pop();
+                }
+                if name.is_empty() {
+                    return Err(format!("{value:?} is not a program's name"));
                 }
                 target.program = Some(name);
             }
