@@ -11,7 +11,8 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     assert!((1..=9).contains(&config.log_level));
     assert!(bad.is_sorted_by(|one, next| one.line < next.line));
     for role in [Role::Client, Role::Server] {
-        for (program, address) in [("sshd", "10.0.0.1:22"), ("aaaaaaaaaaaaaaab", "[fd00::1]:5001")] {
+        for (program, address) in [("sshd", "10.0.0.1:22"), ("aaaaaaaaaaaaaaab", "[fd00::1]:5001")]
+        {
             let mode = config.mode(role, program, address.parse().unwrap());
             assert!(mode.is_none() || config.has_rules(role));
         }
