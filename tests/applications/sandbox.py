@@ -4,12 +4,13 @@ import os
 import pwd
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import textwrap
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -126,6 +127,17 @@ def run_all(
     finally:
         pool.shutdown(cancel_futures=True)
     return outcomes
+
+
+def run_suite(name: str, main: Callable[[], None]) -> None:
+    """Lets SIGTERM clean up as Ctrl-C does, and ends with a sentence in place of a traceback."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        main()
+    except (OSError, subprocess.CalledProcessError) as failure:
+        sys.exit(f"{name}: {failure}")
+    except KeyboardInterrupt:
+        sys.exit(f"{name}: interrupted")
 
 
 class Sandbox:

@@ -7,13 +7,12 @@ sudo.
 
 import argparse
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 from catalogue import TESTS
-from sandbox import run_all, scratch
+from sandbox import run_all, run_suite, scratch
 
 HERE = Path(__file__).resolve().parent
 # Most tests wait for timers, or for a slow link.
@@ -46,7 +45,6 @@ def install(binary: Path, tools: Path) -> Path:
 
 def main() -> None:
     args = parse_arguments()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with scratch() as tools:
         softib = install(args.softib, tools)
         outcomes = run_all(HERE / "catalogue.py", softib, args.names or list(TESTS), CONCURRENT)
@@ -55,9 +53,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (OSError, subprocess.CalledProcessError) as failure:
-        sys.exit(f"hosts: {failure}")
-    except KeyboardInterrupt:
-        sys.exit("hosts: interrupted")
+    run_suite("hosts", main)

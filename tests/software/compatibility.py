@@ -5,13 +5,12 @@ Each test has namespaces of its own, as those between hosts do, and its programs
 
 import argparse
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 from clients import TESTS
-from sandbox import Outcome, run_all, scratch
+from sandbox import Outcome, run_all, run_suite, scratch
 
 HERE = Path(__file__).resolve().parent
 HEADING = "| Software | Version | What ran | Result |\n|---|---|---|---|\n"
@@ -65,7 +64,6 @@ def rewrite_table(page: Path, outcomes: dict[str, Outcome]) -> None:
 
 def main() -> None:
     args = parse_arguments()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     names = args.names or list(TESTS)
     if not args.names and not (args.prepared / "newest").exists():
         print("Not run: the newest-* tests, whose programs only micromamba can install")
@@ -81,9 +79,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (OSError, subprocess.CalledProcessError) as failure:
-        sys.exit(f"software: {failure}")
-    except KeyboardInterrupt:
-        sys.exit("software: interrupted")
+    run_suite("software", main)

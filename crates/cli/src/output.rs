@@ -48,17 +48,22 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
     print(serde_json::to_string_pretty(value)? + "\n")
 }
 
-/// Keeps text that a program chose from driving the terminal or breaking a table.
+/// False for controls, and for what is invisible or changes its neighbours, such as bidi overrides.
+pub fn is_plain(character: char) -> bool {
+    matches!(character, ' '..='~') || character.escape_debug().len() == 1
+}
+
+/// Keeps text that a program chose from driving a terminal, or from disguising what is next to it.
 pub fn escape(text: &str) -> String {
-    let mut escaped = String::new();
+    let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
-        if character.is_control() {
-            escaped.extend(character.escape_default());
+        if is_plain(character) {
+            shown.push(character);
         } else {
-            escaped.push(character);
+            shown.extend(character.escape_debug());
         }
     }
-    escaped
+    shown
 }
 
 /// Pads tab-separated columns.

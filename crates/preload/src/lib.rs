@@ -8,3 +8,8 @@ mod zone;
 
 pub use allocator::Heap;
 pub use zone::Zone;
+
+/// A panic aborts these libraries, so none of their locks is ever poisoned.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

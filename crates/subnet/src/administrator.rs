@@ -127,111 +127,51 @@ impl Network {
         attribute: u16,
         query: &Query<'_>,
     ) -> Result<Table, u16> {
-        let owners = || manager.owners.iter().map(|(lid, end)| (*lid, *end));
         // Most queries name a LID, and a switch's tables take time to work out.
-        let named = || {
-            owners().filter(|(lid, _)| {
-                query.components & 1 == 0 || lid.to_be_bytes() == query.record[..2]
-            })
-        };
-        let switches = || {
-            named().filter_map(|(lid, end)| {
-                Some((lid, end.node, self.node(end).switch.as_ref()?.info))
-            })
-        };
-        let ports = || {
-            named().flat_map(|(lid, own)| {
-                self.ends_of(own.node)
-                    .filter(move |end| own.port == 0 || *end == own)
-                    .map(move |end| (lid, end))
-            })
-        };
+        let is_named =
+            |lid: u16| query.components & 1 == 0 || lid.to_be_bytes() == query.record[..2];
+        let named =
+            manager.owners.iter().map(|(lid, end)| (*lid, *end)).filter(|(lid, _)| is_named(*lid));
+        let switches = named
+            .clone()
+            .filter_map(|(lid, end)| Some((lid, end.node, self.node(end).switch.as_ref()?.info)));
+        let ports = named.clone().flat_map(|(lid, own)| {
+            self.ends_of(own.node)
+                .filter(move |end| own.port == 0 || *end == own)
+                .map(move |end| (lid, end))
+        });
         Ok(match attribute {
-            attribute::NODE => query.matching(
-                NODE,
-                named().map(|(lid, end)| {
-                    NodeRecord {
-                        lid,
-                        info: self.node_info(end),
-                        description: Padded(self.description(end)),
-                    }
-                    .emit()
-                }),
-            ),
+            attribute::NODE => query.matching(NODE, named.map(|at| self.node_record(at).emit())),
             attribute::PORT => {
                 let wanted = PortRecord::parse(query.record)
                     .filter(|_| query.components & PORT_CAPABILITIES != 0)
                     .map_or(0, |record| record.info.capabilities);
                 let capable =
-                    ports().filter(|(_, end)| self[*end].info.capabilities & wanted == wanted);
-                query.matching(
-                    PORT,
-                    capable.map(|(lid, end)| {
-                        PortRecord {
-                            lid,
-                            port: end.port,
-                            info: PortInfo { m_key: 0, local_port: end.port, ..self[end].info },
-                        }
-                        .emit()
-                    }),
-                )
+                    ports.filter(|(_, end)| self[*end].info.capabilities & wanted == wanted);
+                query.matching(PORT, capable.map(|at| self.port_record(at).emit()))
             }
             attribute::LINK => {
-                let link = |(from_lid, end): (u16, End)| {
-                    let peer = self.cross(end, Lane::Management).ok()?;
-                    Some(
-                        LinkRecord {
-                            from_lid,
-                            from_port: end.port,
-                            to_port: peer.port,
-                            to_lid: self[self.addressed(peer)].info.lid,
-                        }
-                        .emit(),
-                    )
-                };
-                query.matching(LINK, ports().filter_map(link))
+                query.matching(LINK, ports.filter_map(|at| Some(self.link_record(at)?.emit())))
             }
-            attribute::SWITCH => query.matching(
-                BY_LID,
-                switches().map(|(lid, _, info)| SwitchRecord { lid, info }.emit()),
-            ),
+            attribute::SWITCH => query
+                .matching(BY_LID, switches.map(|(lid, _, info)| SwitchRecord { lid, info }.emit())),
             attribute::LINEAR_TABLE => {
-                let blocks = switches().flat_map(|(lid, node, info)| {
-                    (0..=info.linear_top / LIDS_PER_BLOCK as u16)
-                        .map(move |block| (lid, node, block))
+                let blocks = switches.flat_map(|(lid, node, info)| {
+                    (0..=info.linear_top / LIDS_PER_BLOCK as u16).map(move |block| {
+                        let entries = Padded(self.linear_block(node, block));
+                        TableRecord { lid, block, port: 0, entries }.emit()
+                    })
                 });
-                query.matching(
-                    TABLE,
-                    blocks.map(|(lid, node, block)| {
-                        TableRecord {
-                            lid,
-                            block,
-                            port: 0,
-                            entries: Padded(self.linear_block(node, block)),
-                        }
-                        .emit()
-                    }),
-                )
+                query.matching(TABLE, blocks)
             }
-            attribute::PKEY_TABLE => query.matching(
-                PKEYS,
-                named().map(|(lid, end)| {
-                    TableRecord {
-                        lid,
-                        block: 0,
-                        port: end.port,
-                        entries: Padded(self.pkey_block(end)),
-                    }
-                    .emit()
-                }),
-            ),
+            attribute::PKEY_TABLE => {
+                query.matching(PKEYS, named.map(|at| self.pkey_record(at).emit()))
+            }
             attribute::SM => {
                 let own = self.manager_port().zip(self.sm_info());
-                query.matching(
-                    BY_LID,
-                    own.into_iter()
-                        .map(|(end, info)| SmRecord { lid: self[end].info.lid, info }.emit()),
-                )
+                let record =
+                    own.map(|(end, info)| SmRecord { lid: self[end].info.lid, info }.emit());
+                query.matching(BY_LID, record.into_iter())
             }
             attribute::MEMBER => {
                 query.matching(MEMBER, groups.records().map(|record| record.emit()))
@@ -246,6 +186,25 @@ impl Network {
             }
             _ => return Err(mad::status::UNSUPPORTED_ATTRIBUTE),
         })
+    }
+
+    fn node_record(&self, (lid, end): (u16, End)) -> NodeRecord {
+        NodeRecord { lid, info: self.node_info(end), description: Padded(self.description(end)) }
+    }
+
+    fn port_record(&self, (lid, end): (u16, End)) -> PortRecord {
+        let info = PortInfo { m_key: 0, local_port: end.port, ..self[end].info };
+        PortRecord { lid, port: end.port, info }
+    }
+
+    fn link_record(&self, (from_lid, end): (u16, End)) -> Option<LinkRecord> {
+        let peer = self.cross(end, Lane::Management).ok()?;
+        let to_lid = self.lid_of(peer);
+        Some(LinkRecord { from_lid, from_port: end.port, to_port: peer.port, to_lid })
+    }
+
+    fn pkey_record(&self, (lid, end): (u16, End)) -> TableRecord {
+        TableRecord { lid, block: 0, port: end.port, entries: Padded(self.pkey_block(end)) }
     }
 }
 

@@ -1,4 +1,4 @@
-//! What `status`, `stat`, `top` and `trace` share: reaching a fabric, and showing names safely.
+//! What `status`, `stat`, `top` and `trace` share: reaching a fabric, and JSON that is safe to show.
 
 use std::collections::HashMap;
 use std::fmt::Write as _;
@@ -6,6 +6,8 @@ use std::fmt::Write as _;
 use anyhow::{Context, Result};
 use serde::Serialize;
 use softib_adapter::control::{Connection, FabricStatus, Location};
+
+use crate::output::is_plain;
 
 pub fn connect(location: &Location) -> Result<Connection> {
     Connection::open(location)?.with_context(|| {
@@ -18,24 +20,6 @@ pub fn connect(location: &Location) -> Result<Connection> {
 /// By pid.
 pub fn programs(status: &FabricStatus) -> HashMap<i32, &str> {
     status.processes.iter().map(|process| (process.pid, process.program.as_str())).collect()
-}
-
-/// False for controls, and for what is invisible or changes its neighbours, such as bidi overrides.
-fn is_plain(character: char) -> bool {
-    matches!(character, ' '..='~') || character.escape_debug().len() == 1
-}
-
-/// Keeps text that a program chose from driving a terminal, or from disguising what is next to it.
-pub fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for character in text.chars() {
-        if is_plain(character) {
-            shown.push(character);
-        } else {
-            shown.extend(character.escape_debug());
-        }
-    }
-    shown
 }
 
 /// JSON with exact values, which is also safe on a terminal: serde escapes only the C0 controls.
@@ -59,6 +43,7 @@ pub mod tests {
     use softib_transport::{QpState, QpType};
 
     use super::*;
+    use crate::output::escape;
 
     pub fn idle_qp(qpn: u32) -> QpStatus {
         QpStatus {
@@ -93,7 +78,7 @@ pub mod tests {
     fn only_what_could_mislead_is_escaped() {
         let name = "é名\"\\\n\x1b\x7f\u{9b}\u{202e}\u{2066}\u{2028}\u{e0001}";
         let shown = r#"é名"\\n\u{1b}\u{7f}\u{9b}\u{202e}\u{2066}\u{2028}\u{e0001}"#;
-        assert_eq!(printable(name), shown);
+        assert_eq!(escape(name), shown);
         let json = json_text(&name).unwrap();
         assert!(json.trim_end().chars().all(is_plain), "{json:?}");
         assert_eq!(serde_json::from_str::<String>(&json).unwrap(), name);

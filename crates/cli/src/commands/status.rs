@@ -7,9 +7,9 @@ use softib_adapter::control::{
     ProcessStatus, QpStatus, SocketStatus, SubnetStatus,
 };
 
-use super::observe::{connect, json_text, printable};
+use super::observe::{connect, json_text};
 use crate::options::FabricOption;
-use crate::output;
+use crate::output::{self, escape};
 
 /// Of each list, in the text form.
 const ROWS_SHOWN: usize = 40;
@@ -80,7 +80,7 @@ fn describe(fabric: &str, mut status: FabricStatus) -> String {
 pub fn describe_subnet(subnet: &SubnetStatus) -> String {
     let SubnetStatus { sm, adapters, switches, links, active_links, .. } = subnet;
     let name =
-        subnet.topology.as_ref().map(|name| format!(" {}", printable(name))).unwrap_or_default();
+        subnet.topology.as_ref().map(|name| format!(" {}", escape(name))).unwrap_or_default();
     format!(
         "Subnet{name}: adapters {adapters}, switches {switches}, links active {active_links} of {links}, manager {sm}.\n"
     )
@@ -101,7 +101,7 @@ fn packet_link(status: &FabricStatus) -> String {
     let counters: Vec<_> =
         counters.map(|(name, count)| format!("{count} {}", name.replace('_', " "))).collect();
     let lines = [
-        status.capture.as_ref().map(|path| format!("Capturing to {}", printable(path))),
+        status.capture.as_ref().map(|path| format!("Capturing to {}", escape(path))),
         status.capture_error.as_ref().map(|error| format!("The capture has ended early: {error}")),
         status.faults.as_ref().map(|faults| format!("Faults: {faults}")),
         (!counters.is_empty()).then(|| format!("Packets: {}", counters.join(", "))),
@@ -121,21 +121,21 @@ fn table(what: &str, heading: &str, mut rows: impl Iterator<Item = String>) -> S
 }
 
 fn outage(AdapterStatus { node, device, state, .. }: &AdapterStatus) -> Option<String> {
-    let port = printable(&format!("{node}/{device}"));
+    let port = escape(&format!("{node}/{device}"));
     (state != "active")
         .then(|| format!("Port {port} is {}.\n", if state == "init" { "in INIT" } else { state }))
 }
 
 fn fault_row(FaultStatus { spec, pid, fired }: &FaultStatus) -> String {
     let origin = pid.map_or("softib fault".into(), |pid| format!("pid {pid}"));
-    format!("{}\t{origin}\t{fired}", printable(spec))
+    format!("{}\t{origin}\t{fired}", escape(spec))
 }
 
 const ADAPTER_HEADING: &str = "NODE\tDEVICE\tGUID\tLID\tADDR\tMADS IN\tMALFORMED\tGIDS";
 
 fn adapter_row(adapter: &AdapterStatus) -> String {
     let AdapterStatus { node, device, guid, lid, gids, addr, mads, .. } = adapter;
-    let (node, device, addr) = (printable(node), printable(device), addr.as_deref().unwrap_or("-"));
+    let (node, device, addr) = (escape(node), escape(device), addr.as_deref().unwrap_or("-"));
     let (received, malformed, gids) = (mads.received, mads.malformed, gids.join(" "));
     format!("{node}\t{device}\t{guid}\t{lid}\t{addr}\t{received}\t{malformed}\t{gids}")
 }
@@ -144,7 +144,7 @@ const PROCESS_HEADING: &str = "PID\tPROGRAM\tNODE\tMEMORY ACCESS\tPDS\tMRS\tCQS\
 
 fn process_row(process: &ProcessStatus) -> String {
     let ProcessStatus { pid, program, node, memory_access, pds, mrs, cqs, srqs, qps } = process;
-    let (program, node) = (printable(program), printable(node));
+    let (program, node) = (escape(program), escape(node));
     format!("{pid}\t{program}\t{node}\t{memory_access}\t{pds}\t{mrs}\t{cqs}\t{srqs}\t{qps}")
 }
 
@@ -155,7 +155,7 @@ fn qp_row(qp: &QpStatus) -> String {
     [
         format!("{:#x}", qp.qpn),
         qp.pid.to_string(),
-        printable(&format!("{}/{}", qp.node, qp.device)),
+        escape(&format!("{}/{}", qp.node, qp.device)),
         qp.qp_type.to_string(),
         qp.state.to_string(),
         qp.peer_qpn.map_or("-".into(), |qpn| format!("{qpn:#x}")),
@@ -177,7 +177,7 @@ fn endpoint(address: &str, port: u16) -> String {
 
 fn id_row(id: &IdStatus) -> String {
     let IdStatus { pid, node, port_space, address, port } = id;
-    format!("{pid}\t{}\t{port_space}\t{}", printable(node), endpoint(address, *port))
+    format!("{pid}\t{}\t{port_space}\t{}", escape(node), endpoint(address, *port))
 }
 
 fn connection_row(connection: &ConnectionStatus) -> String {
@@ -198,7 +198,7 @@ fn socket_row(socket: &SocketStatus) -> String {
 }
 
 fn error_row(qp: &QpStatus) -> Option<String> {
-    Some(format!("{:#x}\t{}", qp.qpn, printable(qp.error.as_ref()?)))
+    Some(format!("{:#x}\t{}", qp.qpn, escape(qp.error.as_ref()?)))
 }
 
 #[cfg(test)]

@@ -19,11 +19,12 @@ pub mod queues;
 pub mod sockaddr;
 
 use std::ffi::c_int;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use softib_adapter::control::{Failure, IdHandle};
 use softib_checker::Site;
+use softib_preload::lock;
 
 use crate::verbs::attachment::Attachment;
 use crate::verbs::minus_one_on_failure;
@@ -70,10 +71,6 @@ impl Cm {
         let channels = tables.channels.values().map(|channel| ("event channel", channel.site));
         channels.chain(tables.ids.values().map(|id| ("rdma_cm id", id.site))).collect()
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn explain(attachment: &Attachment, cause: &str) {

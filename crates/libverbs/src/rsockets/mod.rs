@@ -22,11 +22,12 @@ mod verbs;
 mod wait;
 
 use std::ffi::c_int;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use rustix::io::Errno;
+use softib_preload::lock;
 
 use crate::errno;
 use crate::verbs::attachment::Attachment;
@@ -66,10 +67,6 @@ impl Table {
     fn remove(number: c_int) -> Result<Arc<Socket>> {
         lock(&Self::current()?.0).remove(&number).ok_or(Errno::BADF)
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn to_errno(code: c_int) -> Errno {

@@ -12,13 +12,14 @@ use std::collections::VecDeque;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU32};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 use softib_adapter::control::{Call, Failure, Occasion, Settings, errno_name, variables};
 use softib_adapter::fabric::{Attention, Interest, Step, Traced, timestamp};
 use softib_adapter::member::{QueuePair, Session, complain, set_call_site, thread_id};
 use softib_checker::{Finding, Journals, Rule, Site, Verb};
+use softib_preload::lock;
 
 pub use data_path::{poll, post_batch, post_recv, post_send, post_sends, post_srq_recv};
 pub use lifetimes::{bury, closing, is_destroyed, missing, object, remains_of};
@@ -49,10 +50,6 @@ pub struct Scrutiny {
     /// The QPs whose requests wait for a poll that finds nothing, by number.
     late: Mutex<FxHashMap<u32, Arc<QueuePair>>>,
     graves: Mutex<VecDeque<lifetimes::Grave>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Scrutiny {

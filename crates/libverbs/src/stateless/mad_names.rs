@@ -3,23 +3,19 @@
 use std::ffi::CStr;
 
 use libc::c_char;
-
-const SUBNET_LID_ROUTED: u8 = 0x01;
-const SUBNET_ADMINISTRATION: u8 = 0x03;
-const CONNECTION_MANAGEMENT: u8 = 0x07;
-const SUBNET_DIRECTED_ROUTE: u8 = 0x81;
+use softib_wire::mad::class::{CM, SUBNET, SUBNET_ADMINISTRATION, SUBNET_DIRECTED};
 
 const UNKNOWN: &CStr = c"<unknown>";
 
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_class_str(class: u8) -> *const c_char {
     let name = match class {
-        SUBNET_LID_ROUTED | SUBNET_DIRECTED_ROUTE => c"Subn",
+        SUBNET | SUBNET_DIRECTED => c"Subn",
         SUBNET_ADMINISTRATION => c"SubnAdm",
         0x04 => c"Perf",
         0x05 => c"BM",
         0x06 => c"DevMgt",
-        CONNECTION_MANAGEMENT => c"ComMgt",
+        CM => c"ComMgt",
         0x08 => c"SNMP",
         0x09..=0x0f | 0x30..=0x4f => c"Vendor",
         0x10 => c"DevAdm",
@@ -62,9 +58,9 @@ pub extern "C" fn umad_attribute_str(class: u8, big_endian_id: u16) -> *const c_
         (_, 0x01) => c"Class Port Info",
         (_, 0x02) => c"Notice",
         (_, 0x03) => c"Inform Info",
-        (SUBNET_LID_ROUTED | SUBNET_DIRECTED_ROUTE, id) => subnet_attribute(id),
+        (SUBNET | SUBNET_DIRECTED, id) => subnet_attribute(id),
         (SUBNET_ADMINISTRATION, id) => administration_attribute(id),
-        (CONNECTION_MANAGEMENT, id) => connection_attribute(id),
+        (CM, id) => connection_attribute(id),
         _ => UNKNOWN,
     };
     name.as_ptr()

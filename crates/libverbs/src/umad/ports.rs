@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int, c_ulong};
 use std::io::ErrorKind;
 use std::os::fd::{BorrowedFd, IntoRawFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
@@ -38,7 +38,7 @@ struct OpenPort {
 /// By descriptor. Holding it also makes looking at a message and taking it one step.
 fn ports() -> MutexGuard<'static, BTreeMap<c_int, OpenPort>> {
     static PORTS: Mutex<BTreeMap<c_int, OpenPort>> = Mutex::new(BTreeMap::new());
-    PORTS.lock().unwrap_or_else(PoisonError::into_inner)
+    softib_preload::lock(&PORTS)
 }
 
 fn find(id: c_int) -> Result<(OpenPort, BorrowedFd<'static>), Errno> {

@@ -9,9 +9,9 @@ use softib_adapter::control::{
     Call, FabricStatus, PacketCounters, PortCounters, QpStatus, SdpQuery,
 };
 
-use super::observe::{connect, json_text, printable, programs};
+use super::observe::{connect, json_text, programs};
 use crate::options::FabricOption;
-use crate::output;
+use crate::output::{self, escape};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -102,7 +102,7 @@ fn port_table(ports: &[Port]) -> String {
         let row = |name: &str, cell: &dyn Fn(&Port) -> String| {
             format!("{name}\t{}\n", ports.iter().map(cell).collect::<Vec<_>>().join("\t"))
         };
-        let mut table = row("PORT", &|port| printable(&format!("{}/{}", port.node, port.device)));
+        let mut table = row("PORT", &|port| escape(&format!("{}/{}", port.node, port.device)));
         table += &row("state", &|port| port.state.into());
         for metric in metrics::PORT {
             table += &row(metric.name, &|port| (metric.read)(&port.counters).to_string());
@@ -120,7 +120,7 @@ fn qp_table(qps: &[Qp]) -> String {
         let cells = [
             format!("{:#x}", qp.qpn),
             qp.pid.to_string(),
-            printable(program),
+            escape(program),
             qp.state.to_string(),
             qp.requests_completed.to_string(),
             qp.request_bytes.to_string(),

@@ -6,7 +6,7 @@ use std::fmt::Display;
 
 use super::metrics::{self, Metric};
 use super::{Port, Qp, Report};
-use crate::commands::observe::printable;
+use crate::output::escape;
 
 pub fn exposition(Report { fabric, ports, qps, .. }: &Report) -> String {
     let port_labels = |Port { node, device, .. }: &Port| {
@@ -69,7 +69,7 @@ fn family(
 
 fn labels(pairs: &[(&str, &dyn Display)]) -> String {
     let label = |(name, value): &(&str, &dyn Display)| {
-        let value = printable(&value.to_string()).replace('\\', r"\\").replace('"', r#"\""#);
+        let value = escape(&value.to_string()).replace('\\', r"\\").replace('"', r#"\""#);
         format!("{name}=\"{value}\"")
     };
     pairs.iter().map(label).collect::<Vec<_>>().join(",")

@@ -8,7 +8,7 @@ use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span, Text};
 
 use super::sheets::{ALARM, Snapshot};
-use crate::commands::observe::printable;
+use crate::output::escape;
 
 const TITLES: [&str; PANES] = ["Processes", "QPs", "SDP sockets", "Errors"];
 const PANES: usize = 4;
@@ -34,7 +34,7 @@ pub struct Screen {
 impl Screen {
     pub fn new(fabric: &str) -> Self {
         let (snapshot, absence, is_zoomed, offsets, pages) = Default::default();
-        Self { fabric: printable(fabric), snapshot, absence, focus: QPS, is_zoomed, offsets, pages }
+        Self { fabric: escape(fabric), snapshot, absence, focus: QPS, is_zoomed, offsets, pages }
     }
 
     pub fn show(&mut self, snapshot: Snapshot) {
@@ -43,7 +43,7 @@ impl Screen {
 
     pub fn lose_fabric(&mut self, reason: Option<String>) {
         self.absence = Some(match reason {
-            Some(reason) => printable(&reason),
+            Some(reason) => escape(&reason),
             None if self.snapshot.is_some() => {
                 "The fabric has ended; this was its last state. Waiting for a new one.".into()
             }

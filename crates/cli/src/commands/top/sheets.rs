@@ -1,4 +1,4 @@
-//! What `top` says about one status. Every name is made printable here.
+//! What `top` says about one status. Every name is made escape here.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use softib_transport::QpState;
 
 use super::rates::{Rates, abbreviate};
 use super::table::{Column, Row, Table};
-use crate::commands::observe::printable;
+use crate::output::escape;
 
 pub const ALARM: Style = Style::new().red().bold();
 const WARNING: Style = Style::new().yellow();
@@ -115,7 +115,7 @@ fn ports(status: &FabricStatus, rates: &Rates) -> Vec<Span<'static>> {
     ports
         .sort_by_key(|(port, [sent, received])| (port.state == "active", busiest(sent + received)));
     let spans = ports.into_iter().map(|(port, rates)| {
-        let name = printable(&format!("{}/{}", port.node, port.device));
+        let name = escape(&format!("{}/{}", port.node, port.device));
         let [sent, received] = rates.map(abbreviate);
         match port.state.as_str() {
             "active" => Span::raw(format!("{name} out {sent} in {received} B/s")),
@@ -131,14 +131,14 @@ fn faults(status: &FabricStatus) -> Vec<Span<'static>> {
         fired => format!("{} (fired {fired})", fault.spec),
     });
     let all = provoked.chain(status.faults.clone());
-    all.map(|fault| Span::styled(printable(&fault), WARNING)).collect()
+    all.map(|fault| Span::styled(escape(&fault), WARNING)).collect()
 }
 
 fn processes(status: &FabricStatus, rates: &Rates) -> Processes {
     let mut processes = Processes::new();
     for member in &status.processes {
         let process = processes.entry(member.pid).or_default();
-        (process.program, process.node) = (printable(&member.program), printable(&member.node));
+        (process.program, process.node) = (escape(&member.program), escape(&member.node));
         process.counts = [member.qps, member.cqs, member.mrs, 0];
     }
     for (qp, [messages, bytes]) in status.qps.iter().zip(&rates.qps) {
@@ -150,7 +150,7 @@ fn processes(status: &FabricStatus, rates: &Rates) -> Processes {
         // The daemon has no name for a process that only uses SDP.
         let process = processes.entry(socket.pid as i32).or_insert_with(|| {
             let name = std::fs::read(format!("/proc/{}/comm", socket.pid)).unwrap_or("?".into());
-            let program = printable(&String::from_utf8_lossy(name.trim_ascii_end()));
+            let program = escape(&String::from_utf8_lossy(name.trim_ascii_end()));
             Process { program, node: "-".into(), ..Process::default() }
         });
         process.counts[3] += 1;
@@ -190,7 +190,7 @@ fn qp_table(status: &FabricStatus, rates: &Rates, processes: &Processes) -> Tabl
             format!("{:#x}", qp.qpn),
             qp.pid.to_string(),
             processes[&qp.pid].program.clone(),
-            printable(&format!("{}/{}", qp.node, qp.device)),
+            escape(&format!("{}/{}", qp.node, qp.device)),
             qp.qp_type.to_string(),
             qp.state.to_string(),
             qp.peer_qpn.map_or("-".into(), |qpn| format!("{qpn:#x}")),
@@ -254,5 +254,5 @@ fn error(ErrorStatus { age_ms, pid, program, qpn, cause }: &ErrorStatus) -> (Str
         seconds => format!("{}h", seconds / 3600),
     };
     let qp = qpn.map(|qpn| format!(" QP {qpn:#x}")).unwrap_or_default();
-    (format!("{age} ago, {} ({pid}){qp}:", printable(program)), printable(cause))
+    (format!("{age} ago, {} ({pid}){qp}:", escape(program)), escape(cause))
 }

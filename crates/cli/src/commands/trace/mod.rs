@@ -15,9 +15,10 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use softib_adapter::control::{Call, Connection, SdpQuery, TraceLog, parse_time};
 
-use super::observe::{connect, json_text, printable};
+use super::observe::{connect, json_text};
 use crate::options::FabricOption;
-use crate::{environment, output, signals};
+use crate::output::{self, escape};
+use crate::{environment, signals};
 
 /// SDP's log holds 65,536 events, a few of which may be half written when it is read.
 const FULL_SDP_LOG: usize = (1 << 16) - 64;
@@ -169,7 +170,7 @@ fn show(
 
 impl Destination {
     fn create(path: PathBuf) -> Result<Self> {
-        let name = printable(&path.to_string_lossy());
+        let name = escape(&path.to_string_lossy());
         let file = File::create(path).with_context(|| format!("cannot create {name}"))?;
         Ok(Self { name, file })
     }

@@ -7,7 +7,7 @@ use serde_json::json;
 use softib_adapter::control::{TraceEvent, TraceLog};
 
 use super::requests::{self, Request};
-use crate::commands::observe::printable;
+use crate::output::escape;
 
 /// Times are in microseconds.
 #[derive(Serialize)]
@@ -64,7 +64,7 @@ pub fn timeline(TraceLog { events, lost, .. }: &TraceLog, daemon_pid: i32) -> St
     let record = |phase, name: &str, cat, event: &TraceEvent, args| {
         let pid = pid_of(event);
         let tid = if event.tid == 0 { pid as u32 } else { event.tid };
-        let (name, ts) = (printable(name), micros(event.time_ns - origin));
+        let (name, ts) = (escape(name), micros(event.time_ns - origin));
         serde_json::to_string(&Record { phase, name, cat, ts, pid, tid, args })
             .expect("a record is plain data")
     };
@@ -72,7 +72,7 @@ pub fn timeline(TraceLog { events, lost, .. }: &TraceLog, daemon_pid: i32) -> St
     let named = events.iter().filter(|event| event.pid == 0 || !event.program.is_empty());
     let programs: BTreeMap<_, _> = named.map(|event| (pid_of(event), &event.program)).collect();
     let names = programs.into_iter().map(|(pid, program)| {
-        let name = if pid == daemon_pid { "softib fabric".into() } else { printable(program) };
+        let name = if pid == daemon_pid { "softib fabric".into() } else { escape(program) };
         json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}).to_string()
     });
     let steps = events.iter().map(|event| {
@@ -113,7 +113,7 @@ fn arguments(event: &TraceEvent) -> Arguments {
         qpn: event.qpn.map(|qpn| format!("{qpn:#x}")),
         wr_id: event.wr_id.map(|wr_id| format!("{wr_id:#x}")),
         bytes: event.bytes,
-        detail: printable(&event.detail),
+        detail: escape(&event.detail),
         outcome: String::new(),
     }
 }

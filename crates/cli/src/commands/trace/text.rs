@@ -2,7 +2,7 @@
 
 use softib_adapter::control::TraceEvent;
 
-use crate::commands::observe::printable;
+use crate::output::escape;
 
 pub fn listing(events: &[TraceEvent]) -> String {
     let Some(first) = events.first() else { return "No events.\n".into() };
@@ -12,7 +12,7 @@ pub fn listing(events: &[TraceEvent]) -> String {
         let (pid, program) = match (event.pid, event.program.as_str()) {
             (0, _) => ("-".into(), "(fabric)".into()),
             (pid, "") => (pid.to_string(), "?".into()),
-            (pid, program) => (pid.to_string(), printable(program)),
+            (pid, program) => (pid.to_string(), escape(program)),
         };
         let (category, what) = (&event.category, describe(event));
         format!("{seconds:3}.{nanoseconds:09} {pid:>7} {program:15} {category:7} {what}\n")
@@ -33,5 +33,5 @@ fn describe(event: &TraceEvent) -> String {
             .map(|time| format!("{:.1} us", time as f64 / 1e3)),
     ];
     let parts: Vec<_> = parts.into_iter().flatten().collect();
-    printable(format!("{}  {}", event.name, parts.join(", ")).trim_end())
+    escape(format!("{}  {}", event.name, parts.join(", ")).trim_end())
 }
