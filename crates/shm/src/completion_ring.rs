@@ -9,12 +9,13 @@ use std::collections::VecDeque;
 
 use crate::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::atomic::{AtomicU32, AtomicU64, fence_after_update};
-use crate::{Line, prefetch_for_write, shared_struct};
+use crate::{Line, prefetch, prefetch_for_write, shared_struct};
 
 pub type Body = [u64; 7];
 
 /// The stage is handed out in cache lines.
 const UNIT: u32 = 64;
+const BATCH: u32 = 8;
 const STAGE_MASK: u32 = 0xff_ffff;
 
 shared_struct! {
@@ -259,12 +260,21 @@ impl<'a> Ring<'a> {
             match producers.head.compare_exchange(head.0, next.0, SeqCst, Acquire) {
                 Ok(_) => {
                     fence_after_update();
-                    prefetch_for_write(self.slot(head.position().wrapping_add(4)));
                     let stamp = Mark::new(head.position(), stage_end, UNWRITTEN);
                     return Ok(Reservation { slot: self.slot(head.position()), stamp });
                 }
                 Err(now) => head = Mark(now),
             }
+        }
+    }
+
+    /// For a producer that has published. A locked instruction waits for prefetches, so they
+    /// come in batches, whose misses overlap.
+    #[inline(always)]
+    pub fn prefetch_slots(&self) {
+        let head = self.head();
+        if head.is_multiple_of(BATCH) {
+            (1..=BATCH).for_each(|step| prefetch_for_write(self.slot(head.wrapping_add(step))));
         }
     }
 
@@ -499,6 +509,15 @@ impl<'a> Consumer<'a> {
             self.tainted.pop_front();
         }
         None
+    }
+
+    /// How many slots are reserved. It starts to fetch those that must be complete.
+    pub fn fetch_backlog(&self) -> u32 {
+        let backlog = self.ring.head().wrapping_sub(self.position);
+        for step in 0..backlog.saturating_sub(1).min(4 * BATCH) {
+            prefetch(self.ring.slot(self.position.wrapping_add(step)));
+        }
+        backlog
     }
 
     /// Whether the oldest slot, which [`Self::peek`] found empty, holds up later ones.

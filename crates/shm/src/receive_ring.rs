@@ -205,16 +205,24 @@ impl<'a> Ring<'a> {
         }
         fence_after_update();
         self.taken.store(sequence.0, Release);
-        self.prefetch_after(offer.receive, prefetch);
         true
     }
 
-    /// Slots are mostly reused in turn.
+    /// For a sender that is done with `receive`.
+    #[inline(always)]
+    pub fn prefetch_offers(&self, receive: Receive) {
+        self.prefetch_after(receive, prefetch);
+    }
+
+    /// Slots are mostly reused in turn. The misses of one batch overlap.
     #[inline(always)]
     fn prefetch_after(&self, receive: Receive, fetch: impl Fn(&AtomicU64)) {
-        fetch(self.order(receive.sequence().offset(16)));
-        if let Some(word) = self.lists.get((receive.slot() + 8) * self.max_sges * 2) {
-            fetch(word);
+        const BATCH: usize = 16;
+        if (receive.sequence().0 as usize).is_multiple_of(BATCH) {
+            for ahead in (4..BATCH + 4).step_by(4) {
+                fetch(self.order(receive.sequence().offset(ahead as i32 + 4)));
+                self.list_words(receive.slot() + ahead, 1).first().map(&fetch);
+            }
         }
     }
 

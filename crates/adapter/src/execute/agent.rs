@@ -68,6 +68,9 @@ pub trait Agent {
         false
     }
 
+    /// Waits a few microseconds, if this agent has nothing else to do.
+    fn let_receiver_catch_up(&self) {}
+
     /// Fills `into` from the requester's memory.
     fn load(&mut self, address: u64, into: Buffer<'_>) -> Result<(), MoveError>;
 

@@ -6,13 +6,16 @@
 //! path goes on from there.
 
 use softib_shm::atomic::Ordering::Relaxed;
+use softib_shm::receive_ring::Offer;
 use softib_shm::{Buffer, Direction, Transfer};
 use softib_transport::{Access, KeyUser, Opcode, QueuePair, SendFlags, Sge};
 
 use super::attempt::LONGEST_SEARCH;
 use super::route::Route;
 use super::{Agent, Executor, Halt, announce, segment_of};
-use crate::fabric::{DISPLACED, Fabric, Note, Report, Request, Unplaced, unpack_sge};
+use crate::fabric::{DISPLACED, Fabric, Note, Report, Request, Side, Unplaced, unpack_sge};
+
+const LONG_BACKLOG: u32 = 64;
 
 impl Executor {
     /// The length of the request, if it was executed.
@@ -42,9 +45,12 @@ impl Executor {
         require(route.is_current())?;
 
         let payload = route.payload(fabric, agent, qp, request, sge)?;
+        let offer = match route.receives.ring.peek() {
+            Ok(offer) => offer,
+            Err(_) => route.await_offer(agent)?,
+        };
         let (peer, segment) = (&route.config.qp, segment_of(qp, requester, request, sge.length));
         peer.check_sequence(&segment, route.expected_psn()).ok()?;
-        let offer = route.receives.ring.peek().ok()?;
         let room = unpack_sge(route.receives.ring.first_sge(offer.receive)?);
         require(sge.length <= room.length && !route.receives.falls_below_limit(offer.receive))?;
         let (user, used) =
@@ -78,6 +84,8 @@ impl Executor {
             .deliver(requester, report.pack(), Some(staged), || route.target_key.is_current(), fill)
             .ok()?;
         announce(agent, &route.cq, request.flags.contains(SendFlags::SOLICITED));
+        route.cq.ring(Side::Receive).ring.prefetch_slots();
+        route.receives.ring.prefetch_offers(offer.receive);
         requester.psn.store(route.served(&segment).value(), Relaxed);
         Some(sge.length)
     }
@@ -112,6 +120,17 @@ impl Executor {
 }
 
 impl Route {
+    /// A responder that is working through a backlog is about to post more receives. Waiting for a
+    /// batch of them is quicker than queueing, and than taking each from under its hands.
+    #[cold]
+    fn await_offer(&mut self, agent: &impl Agent) -> Option<Offer> {
+        let polled = self.cq.record.side(Side::Receive).progress.consumed();
+        let has_moved = std::mem::replace(&mut self.polled_when_dry, polled) != polled;
+        require(has_moved && self.cq.occupied(Side::Receive) >= LONG_BACKLOG)?;
+        agent.let_receiver_catch_up();
+        self.receives.ring.peek().ok()
+    }
+
     /// The requester's own buffer.
     #[inline(always)]
     fn payload(

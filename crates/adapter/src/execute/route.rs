@@ -60,6 +60,8 @@ pub(super) struct Route {
     pub source_key: RecentKey,
     pub target_key: RecentKey,
     pub written_key: RecentKey,
+    /// How far the responder had polled when it last had no receive.
+    pub polled_when_dry: u32,
     /// The shared pages that were last written to.
     pub share: Option<Arc<MappedShare>>,
 }
@@ -157,6 +159,7 @@ impl Route {
             target_key: RecentKey::default(),
             written_key: RecentKey::default(),
             share: None,
+            polled_when_dry: 0,
         })
     }
 

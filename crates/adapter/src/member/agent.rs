@@ -70,6 +70,10 @@ impl Agent for OwnAgent {
         own_buffer(address, length).ok()
     }
 
+    fn let_receiver_catch_up(&self) {
+        super::moderation::let_receiver_catch_up();
+    }
+
     fn share(&self, member: MemberId, address: u64, length: usize) -> Option<Arc<MappedShare>> {
         self.0.share_of(member, address, length)
     }

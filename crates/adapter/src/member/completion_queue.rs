@@ -12,6 +12,7 @@ use softib_shm::completion_ring::{Consumer, Placing};
 use softib_shm::receive_ring::Receive;
 use softib_transport::Status;
 
+use super::moderation::Moderation;
 use super::{QueuePair, Session};
 use crate::control::{Call, CqRequest, Failure};
 use crate::fabric::{CqRecord, CqView, Kind, QpTag, Report, RingPlace, RingView, Side};
@@ -47,6 +48,7 @@ struct Polling {
     /// Counts completions. Sends go first, except in every other run.
     served: u32,
     empty_polls: u32,
+    moderation: Moderation,
     /// A power of two, less one.
     yield_mask: u32,
 }
@@ -85,6 +87,7 @@ impl CompletionQueue {
                 qps: FxHashMap::default(),
                 served: 0,
                 empty_polls: 0,
+                moderation: Moderation::default(),
                 yield_mask: POLLS_PER_YIELD - 1,
             }),
             has_stalled: AtomicBool::new(false),
@@ -156,6 +159,10 @@ impl CompletionQueue {
                 } else if receives.consumer.is_ready() {
                     polling.served = if sends_first { 0 } else { polling.served.wrapping_add(1) };
                     self.consume(receives, &polling.qps, Side::Receive)
+                } else if count == 0 && polling.moderation.is_due(receives.consumer.position()) {
+                    let consumer = &receives.consumer;
+                    polling.moderation.pause(consumer.position(), || consumer.fetch_backlog());
+                    continue;
                 } else {
                     let inspect = count == 0
                         && polling.empty_polls % POLLS_PER_INSPECTION == POLLS_PER_INSPECTION - 1;

@@ -4,6 +4,7 @@
 mod agent;
 mod completion_queue;
 mod late;
+mod moderation;
 mod queue_pair;
 mod receive_queue;
 mod sender;
