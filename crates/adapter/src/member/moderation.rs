@@ -56,9 +56,8 @@ pub(super) fn let_receiver_catch_up() {
 
 fn spin(time: Duration) {
     let start = Instant::now();
-    while start.elapsed() < time {
-        std::hint::spin_loop();
-    }
+    // Counted too, because a program may have frozen its clock.
+    (0..1000).take_while(|_| start.elapsed() < time).for_each(|_| std::hint::spin_loop());
 }
 
 #[cfg(test)]

@@ -67,6 +67,7 @@ cases! { sharing "--share-memory":
     only_whole_pages_move
     the_heap_can_be_shared_and_grown
     a_growing_mremap
+    a_coroutine_can_take_back_its_own_stack
     a_child_gets_a_copy
     a_child_made_without_handlers_cannot_change_its_parent
     discarded_pages_read_as_zeros

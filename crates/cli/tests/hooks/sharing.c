@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
+#include <ucontext.h>
 
 /* A process never maps its own shares, so these cases have another as their peer. */
 struct order {
@@ -165,9 +166,34 @@ static char *grow(char *bytes, size_t length, char value)
 CASE(a_growing_mremap)
 {
 	start_peer();
-	char *bytes = memset(map(MIB), OLD, MIB);
-	struct ibv_mr *mr = share(bytes + MIB / 4, MIB / 2);
-	check_reachable(mr, grow(bytes, MIB, OLD) + MIB / 4);
+	/* New pages do not join a mapping of the second kind. */
+	for (int kind = 0; kind < 2; kind++) {
+		char *bytes = memset(map_at(NULL, MIB, kind * MAP_NORESERVE), OLD, MIB);
+		struct ibv_mr *mr = share(bytes + MIB / 4, MIB / 2);
+		check_reachable(mr, grow(bytes, MIB, OLD) + MIB / 4);
+		CHECK(ibv_dereg_mr(mr) == 0);
+	}
+}
+
+static struct ibv_mr *pool;
+
+static void deregister_pool(void)
+{
+	CHECK(ibv_dereg_mr(pool) == 0);
+}
+
+CASE(a_coroutine_can_take_back_its_own_stack)
+{
+	start_peer();
+	char *volatile shared = map(MIB);
+	pool = share(shared, MIB);
+	ucontext_t caller, coroutine;
+	CHECK(getcontext(&coroutine) == 0);
+	coroutine.uc_stack = (stack_t){ .ss_sp = shared + MIB / 2, .ss_size = MIB / 2 };
+	coroutine.uc_link = &caller;
+	makecontext(&coroutine, deregister_pool, 0);
+	CHECK(swapcontext(&caller, &coroutine) == 0);
+	CHECK(!is_shared(shared) && holds(shared, MIB / 2, OLD));
 }
 
 CASE(a_child_gets_a_copy)

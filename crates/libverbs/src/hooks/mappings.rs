@@ -87,9 +87,7 @@ pub unsafe extern "C" fn mremap(
     let old = pages::named(address, old_length);
     let remap = || match once() {
         // SAFETY: the program is moving these pages.
-        MAP_FAILED
-            if crate::errno::get() == libc::EFAULT && unsafe { sharing::mend_remnants(&old) } =>
-        {
+        MAP_FAILED if crate::errno::get() == libc::EFAULT && unsafe { sharing::mend(&old) } => {
             once()
         }
         result => result,

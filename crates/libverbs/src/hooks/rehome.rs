@@ -90,12 +90,21 @@ pub unsafe fn unshare(file: &PageFile, mapping: &Mapping, is_alone: bool) -> boo
     all_moved
 }
 
-/// Makes a private mapping of the file anonymous, so that it joins its neighbours again.
+/// The kernel makes a second view only of a shared mapping.
+pub fn is_shared_page(page: usize) -> bool {
+    // SAFETY: an old length of 0 leaves the page alone, and the view is ours.
+    unsafe {
+        let view = mm::mremap(page as _, 0, pages::size(), mm::MremapFlags::MAYMOVE);
+        view.and_then(|view| mm::munmap(view, pages::size())).is_ok()
+    }
+}
+
+/// Makes private pages one anonymous mapping. Those that hold only zeros take no memory.
 ///
 /// # Safety
 /// Nothing touches the pages meanwhile.
 pub unsafe fn make_anonymous(mapping: &Mapping) {
-    let flags = MapFlags::PRIVATE | MapFlags::FIXED;
+    let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
     keeping_attributes(mapping, || {
         let mut saved = vec![0u8; STEP.min(mapping.pages.len())];
         for (start, length, _) in steps(&mapping.pages, 0) {
@@ -104,7 +113,14 @@ pub unsafe fn make_anonymous(mapping: &Mapping) {
                 if mm::mprotect(start, length, MprotectFlags::READ).is_ok() {
                     start.cast::<u8>().copy_to(saved.as_mut_ptr(), length);
                     if mm::mmap_anonymous(start, length, READ_WRITE, flags).is_ok() {
-                        start.cast::<u8>().copy_from(saved.as_ptr(), length);
+                        for (index, page) in saved[..length].chunks(pages::size()).enumerate() {
+                            if page.iter().any(|byte| *byte != 0) {
+                                start
+                                    .cast::<u8>()
+                                    .add(index * page.len())
+                                    .copy_from(page.as_ptr(), page.len());
+                            }
+                        }
                     }
                 }
             }

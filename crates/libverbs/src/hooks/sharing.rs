@@ -26,8 +26,8 @@ const STRIDE: u64 = 1 << 40;
 static SHARING: Mutex<Sharing> = Mutex::new(Sharing { shares: Vec::new(), made: 0 });
 /// The process that has shares, or 0. A child made without fork handlers has its parent's.
 static OWNER: AtomicU32 = AtomicU32::new(0);
-/// Whether private mappings of a page file may exist: this process's, or an ancestor's.
-static HAS_REMNANTS: AtomicBool = AtomicBool::new(false);
+/// Whether this process or an ancestor has made a share private again.
+static HAS_WITHDRAWN: AtomicBool = AtomicBool::new(false);
 static HAS_WIPED_PAGES: AtomicBool = AtomicBool::new(false);
 static HAS_PAGED_REGION: AtomicBool = AtomicBool::new(false);
 
@@ -93,8 +93,16 @@ fn identity(file: &PageFile) -> Option<(u64, u64)> {
     rustix::fs::fstat(file).ok().map(|status| (status.st_dev, status.st_ino))
 }
 
-fn is_remnant(mapping: &Mapping) -> bool {
-    !mapping.is_shared && mapping.name.strip_prefix("/memfd:") == Some(PageFile::NAME)
+/// Anonymous memory, or what a share leaves that is withdrawn among threads.
+fn is_private(mapping: &Mapping) -> bool {
+    let is_remnant = mapping.name.strip_prefix("/memfd:") == Some(PageFile::NAME);
+    !mapping.is_shared && (mapping.is_anonymous() || is_remnant)
+}
+
+/// A coroutine's stack is ordinary memory.
+fn holds_our_stack(pages: &Pages) -> bool {
+    let here = (&raw const pages).addr();
+    common(pages, &(here - (16 << 10)..here + (16 << 10))).is_some()
 }
 
 fn is_alone() -> bool {
@@ -173,18 +181,24 @@ fn withdraw_where(chosen: impl Fn(&Shared) -> bool) {
     });
 }
 
-/// One `mremap` cannot span unlike mappings. True if there were such remnants of shares in `pages`.
+/// One `mremap` cannot span several mappings, and a former share may not have joined its
+/// neighbours. True if `pages` were such pieces, and are one mapping now.
 ///
 /// # Safety
 /// The program is moving these pages, so no thread touches them.
-pub unsafe fn mend_remnants(pages: &Pages) -> bool {
-    HAS_REMNANTS.load(Relaxed)
+pub unsafe fn mend(pages: &Pages) -> bool {
+    HAS_WITHDRAWN.load(Relaxed)
         && undisturbed(|| {
-            let mut remnants = maps::within(pages, Detail::Plain).unwrap_or_default();
-            remnants.retain(is_remnant);
-            // SAFETY: the caller's promise.
-            remnants.iter().for_each(|remnant| unsafe { rehome::make_anonymous(remnant) });
-            !remnants.is_empty()
+            let mut pieces = maps::within(pages, Detail::Plain).unwrap_or_default();
+            let is_alike = |piece: &Mapping| is_private(piece) && piece.access == pieces[0].access;
+            let can_mend =
+                pieces.len() > 1 && maps::fill(&pieces, pages) && pieces.iter().all(is_alike);
+            if can_mend {
+                let whole = Mapping { pages: pages.clone(), ..pieces.swap_remove(0) };
+                // SAFETY: the caller's promise.
+                unsafe { rehome::make_anonymous(&whole) };
+            }
+            can_mend
         })
 }
 
@@ -224,15 +238,12 @@ fn check(pages: &Pages) -> Result<(), Obstacle> {
     let detail = if HAS_WIPED_PAGES.load(Relaxed) { Detail::WithFlags } else { Detail::Plain };
     let mappings = maps::within(pages, detail).map_err(|_| Obstacle::Refused)?;
     let is_ordinary = |mapping: &Mapping| {
-        (mapping.is_anonymous() || is_remnant(mapping))
-            && !(mapping.is_shared || mapping.wipes_on_fork)
+        is_private(mapping)
+            && !mapping.wipes_on_fork
             && mapping.access == ProtFlags::READ | ProtFlags::WRITE
     };
-    // A coroutine's stack is ordinary memory.
-    let stack = (&raw const mappings).addr();
-    let is_stack = common(pages, &(stack - (16 << 10)..stack + 1)).is_some();
     require(
-        maps::fill(&mappings, pages) && mappings.iter().all(is_ordinary) && !is_stack,
+        maps::fill(&mappings, pages) && mappings.iter().all(is_ordinary) && !holds_our_stack(pages),
         Obstacle::NotAnonymous,
     )
 }
@@ -261,7 +272,7 @@ impl Shared {
     /// # Safety
     /// No other process writes to the pages, and signals are blocked.
     unsafe fn make_private(&self) {
-        // Without a descriptor to spare the list can't be read. The hooks have then seen no change.
+        // Without a descriptor to spare the list can't be read, and the ends must tell.
         let unchanged = || Mapping {
             pages: self.pages.clone(),
             access: ProtFlags::READ | ProtFlags::WRITE,
@@ -271,10 +282,14 @@ impl Shared {
             name: String::new(),
             wipes_on_fork: false,
         };
-        let is_alone = softib_shm::is_single_threaded() || is_alone();
-        HAS_REMNANTS.fetch_or(!is_alone, Relaxed);
+        let ends = [self.pages.start, self.pages.end - pages::size()];
+        let guess = || ends.into_iter().all(rehome::is_shared_page).then(|| vec![unchanged()]);
+        let Some(mappings) = self.mappings(&ALL).or_else(guess) else { return };
+        let is_alone =
+            !holds_our_stack(&self.pages) && (softib_shm::is_single_threaded() || is_alone());
+        HAS_WITHDRAWN.store(true, Relaxed);
         let mut all_moved = true;
-        for mapping in self.mappings(&ALL).unwrap_or_else(|| vec![unchanged()]) {
+        for mapping in mappings {
             // SAFETY: the caller's promise.
             all_moved &= unsafe { rehome::unshare(self.file, &mapping, is_alone) };
         }
