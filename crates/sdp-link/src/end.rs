@@ -285,7 +285,9 @@ impl<'a> Handle<'a> {
     #[inline]
     pub fn link(&self) -> Option<(Link, usize)> {
         let (index, side) = self.end.link()?;
-        Some((self.region.link(index)?, side))
+        let link = self.region.link(index)?;
+        // Garbage in the record must not lead into another connection.
+        (link.side(side).end.load(Relaxed) == u64::from(self.id)).then_some((link, side))
     }
 
     /// The two ends of a link are freed together.

@@ -113,6 +113,10 @@ impl<'a> Handle<'a> {
                 state,
                 peer_phase,
             });
+            if !session.state.stream.is_sound() {
+                session.state = State::default();
+                session.abort();
+            }
             if peer_phase != Phase::Tcp && session.own().knows_peer_moved.load(Relaxed) == 0 {
                 session.own().knows_peer_moved.store(1, Release);
             }
@@ -266,6 +270,11 @@ impl Session<'_> {
             self.record(Histogram::CreditsBeforeUpdate, credits.into());
             self.count(Counter::PostRecv, 1);
             self.trace(EventKind::Received, &message, credits);
+        }
+        // Such a stamp would fire every watch, and never be taken.
+        let next = self.state.stream.received.wrapping_add(1);
+        if (self.link.stamp(sender, next).load(Relaxed) as u32).wrapping_sub(next) as i32 > 0 {
+            self.abort();
         }
     }
 

@@ -100,6 +100,15 @@ impl Stream {
         self.flags & flags != 0
     }
 
+    /// Whether a copy from shared memory is one that the other functions can work with.
+    #[inline]
+    pub fn is_sound(&self) -> bool {
+        (self.arrived_bytes | self.read_bytes) >> 63 == 0
+            && self.arrived_bytes.wrapping_sub(self.read_bytes) <= crate::WINDOW.into()
+            && self.credits <= BUFFERS
+            && self.send_size.max(self.receive_size).max(self.wanted_size) <= LARGEST_PAYLOAD
+    }
+
     pub fn credits(&self) -> u32 {
         self.credits
     }
