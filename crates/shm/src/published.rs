@@ -4,7 +4,8 @@ use crate::Shared;
 use crate::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::atomic::{AtomicU64, fence};
 
-/// A sequence lock over `N` words. The version is odd during a write, and never repeats.
+/// A sequence lock over `N` words. The version's lower half counts the writes, and is odd during
+/// one. Its upper half is a checksum, because readers take addresses from the words.
 #[repr(C)]
 pub struct Published<const N: usize> {
     version: AtomicU64,
@@ -20,6 +21,16 @@ impl<const N: usize> Default for Published<N> {
     }
 }
 
+const COUNT: u64 = u32::MAX as u64;
+
+#[inline(always)]
+fn checksum<const N: usize>(words: &[u64; N]) -> u64 {
+    let terms = words.iter().enumerate().map(|(index, word)| {
+        word.wrapping_mul(0x9e37_79b9_7f4a_7c15_u64.wrapping_mul(2 * index as u64 + 1))
+    });
+    terms.fold(0, u64::wrapping_add) & !COUNT
+}
+
 impl<const N: usize> Published<N> {
     /// Everybody can see the new version before the writer's next load.
     pub fn write(&self, words: [u64; N]) {
@@ -29,16 +40,17 @@ impl<const N: usize> Published<N> {
         for (cell, word) in self.words.iter().zip(words) {
             cell.store(word, Relaxed);
         }
-        self.version.store(writing.wrapping_add(1), Release);
+        self.version.store(writing.wrapping_add(1) & COUNT | checksum(&words), Release);
         fence(SeqCst);
     }
 
-    /// The words and their version, or `None` if a write was under way.
+    /// The words and their version, or `None` if a write was under way. Damaged words read as zeros.
     #[inline]
     pub fn read(&self) -> Option<([u64; N], u64)> {
         let version = self.version.load(Acquire);
         let words = self.words.each_ref().map(|cell| cell.load(Relaxed));
         fence(Acquire);
+        let words = if checksum(&words) == version & !COUNT { words } else { [0; N] };
         (version & 1 == 0 && self.version.load(Relaxed) == version).then_some((words, version))
     }
 

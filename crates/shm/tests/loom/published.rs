@@ -12,9 +12,12 @@ fn a_copy_is_whole_and_belongs_to_its_version() {
         let record = Rc::new(Published::<2>::default());
         let writer = spawn(&record, |record| (1..=2).for_each(|round| record.write([round; 2])));
         if let Some((words, version)) = record.read() {
-            assert_eq!((words, version % 2), ([version / 2; 2], 0));
+            assert_eq!((words, version % 2), ([u64::from(version as u32) / 2; 2], 0));
         }
         writer.join().unwrap();
-        assert_eq!(record.read(), Some(([2; 2], 4)));
+        assert_eq!(
+            record.read().map(|(words, version)| (words, version as u32)),
+            Some(([2; 2], 4))
+        );
     });
 }
