@@ -4,15 +4,26 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
-use range_alloc::RangeAllocator;
 use softib_adapter::control::Failure;
 use softib_shm::atomic::AtomicU64;
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::{ARENA_BYTES, Arena};
 
+use crate::gaps::Gaps;
+
 /// A freed number rests behind this many others, so that a stale one rarely names a new object.
 const RESTING: usize = 1024;
 const SMALL: u64 = 4096;
+/// What new queues leave of the shared memory.
+const KEPT_FOR_UPKEEP: u64 = 256 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// A call makes or enlarges a queue, and can fail.
+    Growth,
+    /// A queue that exists needs it, and should not suffer for another program's greed.
+    Upkeep,
+}
 
 /// Indices into a table, each with a count of its uses.
 pub struct Indices {
@@ -57,47 +68,63 @@ fn held_up(what: &str) -> Failure {
 pub struct Heap {
     pub file: OwnedFd,
     arena: &'static Arena,
-    ranges: RangeAllocator<u64>,
+    gaps: Gaps,
+    capacity: u64,
     pub reserved: u64,
 }
 
 impl Heap {
     pub fn new(file: OwnedFd, arena: &'static Arena, start: u64) -> Self {
-        Self { file, arena, ranges: RangeAllocator::new(start..ARENA_BYTES), reserved: 0 }
+        Self {
+            file,
+            arena,
+            gaps: Gaps::new(start..ARENA_BYTES),
+            capacity: ARENA_BYTES - start,
+            reserved: 0,
+        }
     }
 
-    pub fn allocate(&mut self, bytes: u64) -> Result<u64, Failure> {
-        let range = self
-            .ranges
-            .allocate_range(Self::rounded(bytes))
-            .map_err(|_| held_up("shared memory"))?;
-        self.reserved += Self::rounded(bytes);
-        Ok(range.start)
+    pub fn allocate(&mut self, bytes: u64, purpose: Purpose) -> Result<u64, Failure> {
+        let bytes = Self::rounded(bytes);
+        let fits =
+            purpose == Purpose::Upkeep || self.reserved + bytes + KEPT_FOR_UPKEEP <= self.capacity;
+        let offset = fits.then(|| self.gaps.take(bytes)).flatten().ok_or_else(|| {
+            let cause = format!(
+                "the fabric's shared memory has no room for {bytes} more bytes: queues take {} MiB of it",
+                self.reserved >> 20
+            );
+            Failure::new(libc::ENOMEM, cause)
+        })?;
+        // Not earlier, because a buggy program can write to free memory too.
+        self.zero(offset, bytes).inspect_err(|_| self.gaps.give_back(offset..offset + bytes))?;
+        self.reserved += bytes;
+        Ok(offset)
+    }
+
+    fn zero(&self, offset: u64, bytes: u64) -> std::io::Result<()> {
+        // A hole costs a system call.
+        let small = (bytes < SMALL).then(|| self.arena.slice(offset, bytes as usize / 8));
+        let Some(words) = small.flatten() else { return Arena::clear(&self.file, offset, bytes) };
+        words.iter().for_each(|word: &AtomicU64| word.store(0, Relaxed));
+        Ok(())
     }
 
     pub fn free(&mut self, offset: u64, bytes: u64) {
         let bytes = Self::rounded(bytes);
-        // A hole frees only whole pages, and costs a system call.
-        let small =
-            (bytes < SMALL).then(|| self.arena.slice::<AtomicU64>(offset, bytes as usize / 8));
-        let zeroed =
-            small.flatten().map(|words| words.iter().for_each(|word| word.store(0, Relaxed)));
-        // Memory that cannot be zeroed is better lost than reused.
-        if zeroed.is_some() || Arena::clear(&self.file, offset, bytes).is_ok() {
-            self.ranges.free_range(offset..offset + bytes);
-            self.reserved -= bytes;
+        // A hole frees only whole pages.
+        if bytes >= SMALL {
+            let _ = Arena::clear(&self.file, offset, bytes);
         }
+        self.gaps.give_back(offset..offset + bytes);
+        self.reserved -= bytes;
     }
 
     /// Gives back the pages that small blocks shared, which freeing any one of them could not.
     pub fn trim(&self) {
-        let mut gap_start = self.ranges.initial_range().start;
-        for used in self.ranges.allocated_ranges().chain(std::iter::once(ARENA_BYTES..ARENA_BYTES))
-        {
-            if used.start - gap_start >= rustix::param::page_size() as u64 {
-                let _ = Arena::clear(&self.file, gap_start, used.start - gap_start);
+        for Range { start, end } in self.gaps.iter() {
+            if end - start >= rustix::param::page_size() as u64 {
+                let _ = Arena::clear(&self.file, start, end - start);
             }
-            gap_start = used.end;
         }
     }
 

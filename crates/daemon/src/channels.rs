@@ -1,7 +1,7 @@
 //! FIFOs that carry events. Reading one behaves as reading the kernel's event file does: it can
 //! be polled, made non-blocking, interrupted and cancelled.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -9,11 +9,17 @@ use std::path::{Path, PathBuf};
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::fs::{CWD, FileType, Mode, OFlags};
 use softib_adapter::control::Location;
+use zerocopy::IntoBytes;
+
+/// A write of up to PIPE_BUF bytes goes in whole or not at all.
+const TOKENS_PER_WRITE: usize = libc::PIPE_BUF / size_of::<u64>();
 
 struct Channel {
     fifo: OwnedFd,
-    /// Events that did not fit yet.
-    backlog: VecDeque<u64>,
+    /// Events that did not fit yet, by their turn.
+    backlog: BTreeMap<i64, u64>,
+    /// Their turns by their object's handle, which is a token's lower half.
+    turns: BTreeSet<(u32, i64)>,
 }
 
 pub struct Channels {
@@ -43,7 +49,8 @@ impl Channels {
     /// Gives the end that the program reads.
     pub fn create(&mut self, id: u32) -> io::Result<OwnedFd> {
         let (fifo, reader) = open_fifo(&Location::channel_path(&self.home, id))?;
-        self.channels.insert(id, Channel { fifo, backlog: VecDeque::new() });
+        self.channels
+            .insert(id, Channel { fifo, backlog: BTreeMap::new(), turns: BTreeSet::new() });
         Ok(reader)
     }
 
@@ -54,7 +61,11 @@ impl Channels {
 
     pub fn send(&mut self, id: u32, token: u64) {
         if let Some(channel) = self.channels.get_mut(&id) {
-            channel.backlog.push_back(token);
+            let last = channel.backlog.keys().next_back().copied();
+            if last.is_none() && channel.write(&[token]) {
+                return;
+            }
+            channel.keep(last.unwrap_or(0) + 1, token);
             if !channel.flush() {
                 self.backlogged.insert(id);
             }
@@ -62,14 +73,15 @@ impl Channels {
     }
 
     /// Takes back the unread events of an object that is being destroyed.
-    pub fn withdraw(&mut self, id: u32, unwanted: impl Fn(u64) -> bool) {
+    pub fn withdraw(&mut self, id: u32, handle: u32, unwanted: impl Fn(u64) -> bool) {
         let Some(channel) = self.channels.get_mut(&id) else { return };
-        let mut unread = vec![0; rustix::io::ioctl_fionread(&channel.fifo).unwrap_or(0) as usize];
-        let length = rustix::io::read(&channel.fifo, &mut unread[..]).unwrap_or(0);
-        for token in unread[..length].as_chunks().0.iter().rev() {
-            channel.backlog.push_front(u64::from_ne_bytes(*token));
+        let turns = channel.turns.range((handle, i64::MIN)..=(handle, i64::MAX));
+        for turn in turns.map(|(_, turn)| *turn).collect::<Vec<_>>() {
+            if unwanted(channel.backlog[&turn]) {
+                channel.forget(turn);
+            }
         }
-        channel.backlog.retain(|token| !unwanted(*token));
+        channel.sift(|token| token as u32 == handle && unwanted(token));
         if !channel.flush() {
             self.backlogged.insert(id);
         }
@@ -86,22 +98,72 @@ impl Channels {
 }
 
 impl Channel {
+    fn keep(&mut self, turn: i64, token: u64) {
+        self.backlog.insert(turn, token);
+        self.turns.insert((token as u32, turn));
+    }
+
+    fn forget(&mut self, turn: i64) {
+        if let Some(token) = self.backlog.remove(&turn) {
+            self.turns.remove(&(token as u32, turn));
+        }
+    }
+
+    fn write(&self, tokens: &[u64]) -> bool {
+        rustix::io::write(&self.fifo, tokens.as_bytes()).is_ok()
+    }
+
+    /// Takes tokens out of the FIFO. Senders may fill it meanwhile.
+    fn sift(&mut self, unwanted: impl Fn(u64) -> bool) {
+        let bytes = rustix::io::ioctl_fionread(&self.fifo).unwrap_or(0) as usize;
+        let mut unread = vec![0u64; bytes / size_of::<u64>()];
+        let bytes = rustix::io::read(&self.fifo, unread.as_mut_bytes()).unwrap_or(0);
+        unread.truncate(bytes / size_of::<u64>());
+        unread.retain(|token| !unwanted(*token));
+        let writes = unread.chunks(TOKENS_PER_WRITE).take_while(|tokens| self.write(tokens));
+        let left = &unread[writes.map(<[u64]>::len).sum()..];
+        let first = self.backlog.keys().next().copied().unwrap_or(0) - left.len() as i64;
+        (first..).zip(left).for_each(|(turn, token)| self.keep(turn, *token));
+    }
+
     /// True if the backlog is empty afterwards.
     fn flush(&mut self) -> bool {
-        // A write of up to PIPE_BUF bytes goes in whole or not at all.
-        const TOKENS_PER_WRITE: usize = libc::PIPE_BUF / size_of::<u64>();
         while !self.backlog.is_empty() {
-            let bytes: Vec<u8> = self
-                .backlog
-                .iter()
-                .take(TOKENS_PER_WRITE)
-                .flat_map(|token| token.to_ne_bytes())
-                .collect();
-            if rustix::io::write(&self.fifo, &bytes).is_err() {
+            let (turns, tokens): (Vec<i64>, Vec<u64>) =
+                self.backlog.iter().take(TOKENS_PER_WRITE).unzip();
+            if !self.write(&tokens) {
                 return false;
             }
-            self.backlog.drain(..bytes.len() / size_of::<u64>());
+            turns.into_iter().for_each(|turn| self.forget(turn));
         }
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn events_keep_their_order_through_the_backlog_and_withdrawals() {
+        let home = tempfile::tempdir().unwrap();
+        let mut channels = Channels::new(home.path());
+        let reader = channels.create(1).unwrap();
+        let tokens = (0..30_000).map(|number| (number % 3) << 32 | (number % 1000));
+        tokens.clone().for_each(|token| channels.send(1, token));
+        assert!(channels.has_backlog());
+        (0..10).for_each(|handle| channels.withdraw(1, handle, |token| token >> 32 != 0));
+
+        let (mut read, mut token) = (Vec::new(), [0; 8]);
+        while rustix::io::ioctl_fionread(&reader).unwrap() > 0 {
+            rustix::io::read(&reader, &mut token).unwrap();
+            read.push(u64::from_ne_bytes(token));
+            if read.len() % 1000 == 0 {
+                channels.flush_backlogs();
+            }
+        }
+        assert!(
+            read.into_iter().eq(tokens.filter(|token| token >> 32 == 0 || *token as u32 >= 10))
+        );
     }
 }

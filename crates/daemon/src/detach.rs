@@ -11,6 +11,7 @@ use rustix::process::{Resource, Rlimit};
 use softib_adapter::control::Location;
 
 use crate::server::Server;
+use crate::undertaker::Undertaker;
 
 /// The fabric's directory, locked for as long as the daemon lives.
 struct Home {
@@ -38,16 +39,17 @@ pub fn start(location: &Location) -> io::Result<()> {
         _ => return Err(io::Error::last_os_error()).inspect_err(|_| home.remove()),
     }
     // Whoever started us reads stderr until it closes, so errors up to that point reach the user.
-    let outcome = leave_caller()
-        .and_then(|signals| Server::new(&home.path, listener, signals))
-        .and_then(|mut server| {
-            rustix::stdio::dup2_stderr(fs::File::options().write(true).open("/dev/null")?)?;
-            let outcome = server.run();
-            home.remove();
-            // Unlock first: a client that sees its connection close may start the next daemon at once.
-            let _ = rustix::fs::flock(&home.directory, FlockOperation::Unlock);
-            outcome
-        });
+    let outcome = leave_caller().and_then(|signals| {
+        let undertaker = Undertaker::hire(&home.directory, &listener)?;
+        let mut server = Server::new(&home.path, listener, signals)?;
+        rustix::stdio::dup2_stderr(fs::File::options().write(true).open("/dev/null")?)?;
+        let outcome = server.run();
+        undertaker.dismiss(&home.directory);
+        home.remove();
+        // Unlock first: a client that sees its connection close may start the next daemon at once.
+        let _ = rustix::fs::flock(&home.directory, FlockOperation::Unlock);
+        outcome
+    });
     if let Err(error) = &outcome {
         home.remove();
         eprintln!("{error}");

@@ -95,6 +95,11 @@ impl Displaced {
         pieces.filter_map(|(_, piece)| intersect((piece.real, piece.length), range)).collect()
     }
 
+    /// Only regions that are far larger than any memory can use the addresses up.
+    pub fn has_room_for(&self, length: u64) -> bool {
+        self.addresses_used.saturating_add(length) < DISPLACED / 2
+    }
+
     /// Gives a region its own address, with the same offset in the page.
     pub fn add(&mut self, (real, length): Extent) -> u64 {
         const ALIGNMENT: u64 = 1 << 16;

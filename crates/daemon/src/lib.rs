@@ -12,6 +12,7 @@ mod counters;
 mod deferred;
 mod detach;
 mod displaced;
+mod gaps;
 mod link;
 mod management;
 mod members;
@@ -28,5 +29,6 @@ mod sysfs;
 mod timers;
 mod topology;
 mod umad;
+mod undertaker;
 
 pub use detach::{fork_into_background, start};

@@ -162,6 +162,16 @@ impl Registry {
         }
     }
 
+    /// For QPs that cannot reach each other. Garbage must not cut their adapters off for good.
+    pub fn recheck_route(&self, qpn: u32, peer: u32) {
+        let adapter = |qpn| self.qps.get(qpn).map(|qp| usize::from(qp.config.adapter));
+        if let Some((own, far)) = adapter(qpn).zip(adapter(peer))
+            && self.follow_routes([(own, far), (far, own)].into_iter())
+        {
+            self.renew_routes();
+        }
+    }
+
     /// Whether any of these ways has opened or closed.
     fn follow_routes(&self, pairs: impl Iterator<Item = (usize, usize)>) -> bool {
         pairs.fold(false, |has_changed, (from, to)| {

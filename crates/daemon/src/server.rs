@@ -203,6 +203,11 @@ impl Server {
         let served = control::receive(&client.socket, &mut self.scratch).and_then(|message| {
             let (reply, descriptors) = match self.answer(&mut client, message) {
                 Ok(Answer { reply, descriptors }) => (Ok(reply), descriptors),
+                // The program would take it for a shortage of its own.
+                Err(Failure { errno: errno @ libc::EMFILE, .. }) => {
+                    let cause = "the daemon has no descriptor left (raise `ulimit -Hn`)";
+                    (Err(Failure::new(errno, cause)), Vec::new())
+                }
                 Err(failure) => (Err(failure), Vec::new()),
             };
             let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();

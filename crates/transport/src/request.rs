@@ -213,7 +213,7 @@ impl QueuePair {
             return Err(LocalFault::AtomicLength(length));
         }
         let length = length as u32;
-        if flags.contains(SendFlags::INLINE) {
+        if flags.contains(SendFlags::INLINE) && !opcode.fetches() {
             let used = list.iter().take(limits::SGES).filter(|sge| sge.length > 0);
             spans.extend(used.map(|sge| Span { address: sge.address, length: sge.length }));
         } else {

@@ -23,7 +23,7 @@ pub use connection::{Connection, DAEMON_SUBCOMMAND};
 pub use errno::errno_name;
 pub use faults::{FaultSpec, Faults, Rate, parse_time};
 pub use limits::{Limit, Limits};
-pub use location::Location;
+pub use location::{LAST_TOKEN, Location};
 pub use mads::{MadLabel, in_file};
 pub use messages::{
     Call, CqRequest, Failure, Hello, Move, QpRequest, Registration, Reply, Welcome,

@@ -27,6 +27,7 @@ const POLLS_PER_YIELD: u32 = 2048;
 const POLLS_PER_YIELD_TO_DAEMON: u32 = 32;
 /// How long a producer may hold up the completions behind its own: a few of the largest copies.
 const PATIENCE: Duration = Duration::from_micros(250);
+const YIELDS_TO_PLACER: usize = 100;
 const RETRIES_PER_POLL: usize = 4;
 
 /// A polled completion. The report's token is the `wr_id`.
@@ -35,6 +36,34 @@ pub struct Completion {
     pub side: Side,
     pub qpn: u32,
     pub report: Report,
+}
+
+/// Why a CQ cannot be polled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PollError {
+    /// This is a forked child, and the CQ is its parent's.
+    Inherited,
+    /// It is empty, and without the daemon it may stay so for ever.
+    DaemonGone,
+}
+
+impl PollError {
+    pub fn errno(self) -> i32 {
+        match self {
+            Self::Inherited => libc::EACCES,
+            Self::DaemonGone => libc::EIO,
+        }
+    }
+}
+
+impl From<PollError> for Failure {
+    fn from(error: PollError) -> Self {
+        let cause = match error {
+            PollError::Inherited => "the CQ was created before fork",
+            PollError::DaemonGone => "the fabric's daemon is gone",
+        };
+        Self::new(error.errno(), cause)
+    }
 }
 
 struct Reader {
@@ -137,11 +166,15 @@ impl CompletionQueue {
         Ok(())
     }
 
-    /// Hands up to `most` completions to `each`, and counts them. `None` in a forked child.
+    /// Hands up to `most` completions to `each`, and counts them.
     #[inline(always)]
-    pub fn poll(&self, most: usize, mut each: impl FnMut(usize, &Completion)) -> Option<usize> {
+    pub fn poll(
+        &self,
+        most: usize,
+        mut each: impl FnMut(usize, &Completion),
+    ) -> Result<usize, PollError> {
         if self.session.is_inherited() {
-            return None;
+            return Err(PollError::Inherited);
         }
         if self.has_stalled.load(Relaxed) {
             self.retry_stalled();
@@ -181,14 +214,24 @@ impl CompletionQueue {
         }
         polling.empty_polls = if count == 0 { polling.empty_polls.wrapping_add(1) } else { 0 };
         if polling.empty_polls & polling.yield_mask == polling.yield_mask {
+            let is_long_idle = polling.empty_polls % POLLS_PER_YIELD == POLLS_PER_YIELD - 1;
             drop(guard);
-            self.explain_failure();
-            if self.has_stalled.load(Relaxed) {
-                self.session.explain_lost_daemon();
-            }
-            rustix::thread::sched_yield();
+            self.pause(is_long_idle)?;
         }
-        Some(count)
+        Ok(count)
+    }
+
+    #[cold]
+    fn pause(&self, is_long_idle: bool) -> Result<(), PollError> {
+        self.explain_failure();
+        if is_long_idle && self.session.daemon_is_gone() {
+            self.session.explain_lost_daemon();
+            // So that the next empty poll comes here again.
+            self.polling.lock().empty_polls = POLLS_PER_YIELD - 2;
+            return Err(PollError::DaemonGone);
+        }
+        rustix::thread::sched_yield();
+        Ok(())
     }
 
     pub(super) fn expect_packets(&self) {
@@ -239,13 +282,23 @@ impl CompletionQueue {
     /// Whether the payload is ours to place, rather than placed by the daemon.
     #[inline(always)]
     fn begin_placing(&self, consumer: &Consumer<'_>) -> bool {
-        loop {
-            match consumer.begin_placing() {
-                Placing::Done => return false,
-                Placing::Wait if !self.session.daemon_is_gone() => rustix::thread::sched_yield(),
-                Placing::Mine | Placing::Wait => return true,
-            }
+        match consumer.begin_placing() {
+            Placing::Wait => self.wait_for_placing(consumer),
+            placing => placing == Placing::Mine,
         }
+    }
+
+    #[cold]
+    fn wait_for_placing(&self, consumer: &Consumer<'_>) -> bool {
+        let is_over = (0..YIELDS_TO_PLACER).any(|_| {
+            rustix::thread::sched_yield();
+            consumer.begin_placing() != Placing::Wait
+        });
+        // Once the daemon has answered or is gone, a mark that is still there means nothing.
+        if !is_over {
+            let _ = self.session.call(&Call::Ping);
+        }
+        consumer.begin_placing() != Placing::Done
     }
 
     /// Gets past the end of a ring, or past a stalled producer. True if it did.

@@ -11,7 +11,7 @@ mod sender;
 mod session;
 
 pub use agent::page_in;
-pub use completion_queue::{Completion, CompletionQueue};
+pub use completion_queue::{Completion, CompletionQueue, PollError};
 pub use late::{Lateness, QueuedSend};
 pub use queue_pair::QueuePair;
 pub use receive_queue::{PostedReceive, ReceivePosting, ReceiveQueue};

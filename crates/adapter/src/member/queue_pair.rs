@@ -131,7 +131,8 @@ impl QueuePair {
         let old = sender.executor.own().config;
         let outcome = self.session.call(call);
         while !sender.executor.refresh() && !self.session.daemon_is_gone() {
-            rustix::thread::sched_yield();
+            // It is answered once the records are whole, even if they were damaged.
+            let _ = self.session.call(&Call::QueryQp { qpn: self.number });
         }
         let config = sender.executor.own().config;
         self.in_reset.store(config.qp.state() == QpState::Reset, Relaxed);

@@ -136,7 +136,11 @@ impl Sender {
             let (head, mut list) = (requester.head.load(Relaxed), SgeList::new());
             let (request, remark) = (self.ring.read(head, &mut list), self.ring.remark(head));
             self.executor.site = remark.site;
-            mode = match request.filter(|_| self.queued(qp) <= qp.capacities.send_depth) {
+            let is_sound = |request: &Request| {
+                self.queued(qp) <= qp.capacities.send_depth
+                    && (!request.flags.contains(SendFlags::INLINE) || self.holds_inline(&list))
+            };
+            mode = match request.filter(is_sound) {
                 Some(_) if remark.wait().is_some() => Mode::Waiting,
                 // The daemon reports a change, and carries out a fault.
                 Some(request)
@@ -157,6 +161,14 @@ impl Sender {
             }
         }
         mode
+    }
+
+    /// No key vouches for the addresses of inline data, and these have been in shared memory.
+    fn holds_inline(&self, list: &[Sge]) -> bool {
+        list.iter().all(|sge| {
+            let offset = sge.address.wrapping_sub(self.inline.as_ptr().addr() as u64);
+            offset.saturating_add(sge.length.into()) <= self.inline.len() as u64
+        })
     }
 
     #[inline(always)]

@@ -139,7 +139,18 @@ impl Session {
         self.check_not_inherited()?;
         let mut control = self.control.lock().unwrap_or_else(PoisonError::into_inner);
         self.fabric.member(self.welcome.member).site.store(CALL_SITE.get().0, Relaxed);
-        control.exchange(call, &[])
+        control.exchange(call, &[]).inspect_err(|failure| self.explain_shortage(call, failure))
+    }
+
+    /// The errno alone would point at this process, or at the machine.
+    fn explain_shortage(&self, call: &Call, failure: &Failure) {
+        static EXPLAINED: AtomicBool = AtomicBool::new(false);
+        if [libc::ENOMEM, libc::EMFILE].contains(&failure.errno)
+            && !matches!(call, Call::Consult(_))
+            && !EXPLAINED.swap(true, Relaxed)
+        {
+            self.explain(&format!("cannot have more: {failure}"));
+        }
     }
 
     pub fn call(&self, call: &Call) -> Result<Reply, Failure> {

@@ -10,7 +10,7 @@ use rustix::process::{Pid, kill_process};
 use crate::is_alive;
 use crate::support::{Fabric, Signal, wait_until};
 
-/// The live processes that were started as this fabric's daemon.
+/// The live processes that were started as this fabric's daemon, and the watchers of their ends.
 fn daemons(fabric: &Fabric) -> Vec<i32> {
     let arguments = format!("\0daemon\0{}\0", fabric.dir().display());
     let pids = fs::read_dir("/proc").unwrap().flatten();
@@ -38,7 +38,8 @@ fn fifty_programs_that_start_at_once_share_one_daemon() {
         let processes = status["processes"].as_array().unwrap();
         let pids: BTreeSet<_> = processes.iter().map(|process| process["pid"].as_i64()).collect();
         assert_eq!((pids.len(), status["adapters"].as_array().unwrap().len()), (50, 1));
-        wait_until("the surplus daemons to leave", || daemons(&fabric) == [fabric.daemon_pid()]);
+        wait_until("the surplus daemons to leave", || daemons(&fabric).len() == 2);
+        assert!(daemons(&fabric).contains(&fabric.daemon_pid()));
         assert!(programs.is_running());
     }
 }
@@ -47,7 +48,7 @@ fn fifty_programs_that_start_at_once_share_one_daemon() {
 fn it_leaves_no_process_or_file_behind() {
     let fabric = Fabric::new();
     let program = fabric.attach("");
-    assert_eq!(daemons(&fabric).len(), 1);
+    assert_eq!(daemons(&fabric).len(), 2);
     assert!(!fabric.files().is_empty());
     drop(program);
     wait_until("the daemon to leave", || daemons(&fabric).is_empty());
@@ -81,7 +82,7 @@ fn a_killed_daemon_is_replaced_by_the_next_run() {
     let _orphan = fabric.attach("--device old0");
     let killed = fabric.daemon_pid();
     kill_process(Pid::from_raw(killed).unwrap(), Signal::KILL).unwrap();
-    wait_until("the daemon to die", || !is_alive(killed));
+    wait_until("the daemon to die", || daemons(&fabric).is_empty());
     assert_eq!(fabric.status()["running"], false);
 
     let _program = fabric.attach("");
@@ -95,14 +96,14 @@ fn a_killed_daemon_is_replaced_by_the_next_run() {
 fn a_program_that_waits_for_a_killed_daemon_is_told() {
     let fabric = Fabric::new();
     let program = fabric.compile("tests/command/stalled_send.c");
-    let mut command = fabric.softib(&format!("run -- {program} polls_for_ever"));
+    let mut command = fabric.softib(&format!("run -- {program} polls_in_vain"));
     let mut program = fabric.spawn(command.stdin(Stdio::piped()));
     program.wait_for_output("ready");
     let killed = fabric.daemon_pid();
     kill_process(Pid::from_raw(killed).unwrap(), Signal::KILL).unwrap();
     wait_until("the daemon to die", || !is_alive(killed));
     program.stdin().write_all(b"\n").unwrap();
-    wait_until("the explanation", || program.stderr().contains("the fabric's daemon is gone"));
+    assert!(program.success().stderr.contains("the fabric's daemon is gone"));
 
     // The next daemon clears away the files of the last.
     fabric.ok("up");

@@ -1,7 +1,7 @@
 /* Prints "ready", waits for a line, and polls for a SEND that only the daemon can fail. */
 #include "../support/loopback.h"
 
-CASE(polls_for_ever)
+CASE(polls_in_vain)
 {
 	struct ibv_send_wr *bad, wr = { .opcode = IBV_WR_SEND };
 	struct ibv_wc wc;
@@ -10,4 +10,5 @@ CASE(polls_for_ever)
 	CHECK(ibv_post_send(qp, &wr, &bad) == 0);
 	while (ibv_poll_cq(qp->send_cq, 1, &wc) == 0)
 		;
+	CHECK(errno == EIO);
 }

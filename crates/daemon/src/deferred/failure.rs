@@ -6,6 +6,7 @@ use softib_shm::atomic::Ordering::{Relaxed, Release};
 use softib_shm::receive_ring::Receive;
 use softib_transport::{AsyncEvent, Fault, QpState, QpType, Reaction, Refusal, Status};
 
+use crate::allocation::Purpose;
 use crate::registry::Registry;
 use crate::timers::Timer;
 
@@ -87,7 +88,7 @@ impl Registry {
             cause.pop();
         }
         self.recorder.note_error(self.qps[qpn].owner.member, Some(qpn), &cause);
-        let offset = self.allocate(size_of::<Explanation>() as u64).ok();
+        let offset = self.allocate(size_of::<Explanation>() as u64, Purpose::Upkeep).ok();
         if let Some((offset, record)) =
             offset.and_then(|offset| Some((offset, self.fabric.arena.get::<Explanation>(offset)?)))
         {

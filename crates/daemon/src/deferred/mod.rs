@@ -21,6 +21,7 @@ use softib_transport::{AsyncEvent, Fault, LocalFault, QpState, Retries, Sge, Sta
 use softib_wire::mad::GSI_QPN;
 
 pub use failure::heading;
+pub use receives::Waiters;
 
 use crate::registry::Registry;
 use crate::timers::Timer;

@@ -6,7 +6,9 @@ use softib_adapter::execute::{Chore, Executor, Wait, Waivers};
 use softib_adapter::fabric::{MemberId, Request};
 use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
 use softib_shm::atomic::fence;
-use softib_transport::{AsyncEvent, Fault, LocalFault, Opcode, QpType, Refusal, Retry, Status};
+use softib_transport::{
+    AsyncEvent, Fault, LocalFault, Opcode, QpType, Refusal, Retry, Silence, Status,
+};
 
 use super::{Next, Parked};
 use crate::registry::Registry;
@@ -171,6 +173,9 @@ impl Registry {
         let (status, cause) = (fault.status(qp.qp_type), self.describe(qpn, peer, fault));
         if let Fault::Refused(refusal) = fault {
             self.refuse(qpn, peer, refusal);
+        }
+        if let Fault::Unanswered(Silence::Unreachable) = fault {
+            self.recheck_route(qpn, peer);
         }
         if status == Status::Success {
             self.give_back_receive(qpn);

@@ -1,8 +1,10 @@
 //! Receives that are waited for, flushed, or taken by a sender that will not finish.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
-use softib_adapter::fabric::{Kind, Report, Side, index_of};
+use rustc_hash::FxHashSet;
+use softib_adapter::fabric::{Kind, ReceiveView, Report, Side, index_of};
 use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
 use softib_shm::atomic::fence;
 use softib_shm::receive_ring::Receive;
@@ -14,16 +16,36 @@ use crate::timers::Timer;
 /// Far longer than a store stays in a processor's buffer.
 const RECHECK: Duration = Duration::from_micros(200);
 
+/// The QPs that wait for a receive queue, the earliest first.
+#[derive(Default)]
+pub struct Waiters {
+    order: VecDeque<u32>,
+    known: FxHashSet<u32>,
+}
+
+impl Waiters {
+    fn push(&mut self, qpn: u32) {
+        if self.known.insert(qpn) {
+            self.order.push_back(qpn);
+        }
+    }
+
+    fn pop(&mut self) -> Option<u32> {
+        self.order.pop_front().inspect(|qpn| _ = self.known.remove(qpn))
+    }
+}
+
 impl Registry {
     /// Has the next post to QP `receiver` bring the daemon back to QP `waiter`.
     pub fn wake_when_posted(&mut self, receiver: u32, waiter: u32) {
         let Some(qp) = self.qps.get(receiver) else { return };
-        let waiters = self.receive_waiters.entry(qp.config.receives.id).or_default();
-        if !waiters.contains(&waiter) {
-            waiters.push(waiter);
-        }
-        if qp.receives.watch.wanted.swap(1, SeqCst) == 0 {
-            self.timers.set(Timer::Receives(qp.config.receives.id), RECHECK);
+        self.receive_waiters.entry(qp.config.receives.id).or_default().push(waiter);
+        self.want_posts(qp.config.receives.id, qp.receives);
+    }
+
+    fn want_posts(&mut self, id: u32, receives: ReceiveView) {
+        if receives.watch.wanted.swap(1, SeqCst) == 0 {
+            self.timers.set(Timer::Receives(id), RECHECK);
         }
         fence(SeqCst);
     }
@@ -39,7 +61,12 @@ impl Registry {
     }
 
     pub fn receives_posted(&mut self, id: u32) {
-        for qpn in self.receive_waiters.remove(&id).unwrap_or_default() {
+        for _ in 0..self.receive_waiters.get(&id).map_or(0, |waiters| waiters.order.len()) {
+            // Thousands may wait for an SRQ, and most would only find it empty again.
+            if let Some(srq) = self.srqs.get(id).filter(|srq| srq.view.ring.peek().is_err()) {
+                return self.want_posts(id, srq.view);
+            }
+            let Some(qpn) = self.receive_waiters.get_mut(&id).and_then(Waiters::pop) else { break };
             if self
                 .qps
                 .get(qpn)

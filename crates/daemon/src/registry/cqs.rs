@@ -12,6 +12,7 @@ use softib_shm::atomic::Ordering::{Acquire, Relaxed};
 use softib_transport::{AsyncEvent, Subject, limits};
 
 use super::{Part, Registry, Retired};
+use crate::allocation::Purpose;
 use crate::timers::Timer;
 
 const STAGE_PER_ENTRY: u32 = 64 << 10;
@@ -35,7 +36,12 @@ fn check_depth(depth: u32) -> Result<(), Failure> {
 }
 
 impl Registry {
-    fn allocate_ring(&mut self, side: Side, slots: u32) -> Result<RingView, Failure> {
+    fn allocate_ring(
+        &mut self,
+        side: Side,
+        slots: u32,
+        purpose: Purpose,
+    ) -> Result<RingView, Failure> {
         // Stages shrink as they get many, so that they never use up the arena.
         let largest = match self.staged_bytes >> 30 {
             _ if side == Side::Send => 0,
@@ -44,7 +50,7 @@ impl Registry {
             _ => 16 << 10,
         };
         let place = RingPlace::sized(slots, slots.saturating_mul(STAGE_PER_ENTRY).min(largest));
-        let place = place.at(self.allocate(place.bytes())?);
+        let place = place.at(self.allocate(place.bytes(), purpose)?);
         let Some(view) = RingView::open(&self.fabric.arena, place) else {
             self.heap.free(place.offset(), place.bytes());
             return Err(rustix::io::Errno::NOMEM.into());
@@ -63,10 +69,11 @@ impl Registry {
     }
 
     fn allocate_rings(&mut self, cq: u32, depth: u32) -> Result<[RingView; 2], Failure> {
-        let send = self.allocate_ring(Side::Send, depth)?;
+        let send = self.allocate_ring(Side::Send, depth, Purpose::Growth)?;
         Ok([
             send,
-            self.allocate_ring(Side::Receive, depth).inspect_err(|_| self.retire_ring(cq, send))?,
+            self.allocate_ring(Side::Receive, depth, Purpose::Growth)
+                .inspect_err(|_| self.retire_ring(cq, send))?,
         ])
     }
 
@@ -159,7 +166,7 @@ impl Registry {
         self.fabric.cq(handle).status.handle.store(0, Relaxed);
         if let Some(channel) = cq.config.channel {
             self.completion_channels[channel].users -= 1;
-            self.channels.withdraw(channel, |token| token == u64::from(handle));
+            self.channels.withdraw(channel, handle, |_| true);
         }
         if cq.config.failed {
             self.withdraw_events(cq.owner.context, Subject::Cq, handle);
@@ -242,7 +249,7 @@ impl Registry {
     /// Chains a fresh ring if the newest has no slot to give.
     pub fn make_slot(&mut self, handle: u32, side: Side) -> Result<(), Failure> {
         if !self.newest_ring(handle, side).ring.has_slot() {
-            let ring = self.allocate_ring(side, self.cqs[handle].config.depth)?;
+            let ring = self.allocate_ring(side, self.cqs[handle].config.depth, Purpose::Upkeep)?;
             self.chain(handle, side, ring);
         }
         Ok(())

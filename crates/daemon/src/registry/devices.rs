@@ -77,6 +77,9 @@ impl Registry {
 
     /// Destroys whatever is left. Gives the ranges that its regions had set aside.
     pub(super) fn close_device(&mut self, context: u32) -> Vec<(u64, u64)> {
+        // First, so that no object has events to withdraw.
+        let channels = self.completion_channels.handles_in(context);
+        channels.iter().chain([&context]).for_each(|channel| self.channels.destroy(*channel));
         self.xrc
             .openings
             .handles_in(context)
@@ -85,10 +88,7 @@ impl Registry {
         self.qps.handles_in(context).into_iter().for_each(|qpn| self.destroy_qp(qpn));
         self.srqs.handles_in(context).into_iter().for_each(|srq| self.destroy_srq(srq));
         self.cqs.handles_in(context).into_iter().for_each(|cq| self.destroy_cq(cq));
-        self.completion_channels
-            .handles_in(context)
-            .into_iter()
-            .for_each(|channel| self.destroy_channel(channel));
+        channels.into_iter().for_each(|channel| self.destroy_channel(channel));
         self.windows
             .handles_in(context)
             .into_iter()
@@ -100,7 +100,6 @@ impl Registry {
             .flat_map(|region| self.deregister(region))
             .collect();
         self.pds.handles_in(context).into_iter().for_each(|pd| self.deallocate_pd(pd));
-        self.channels.destroy(context);
         self.contexts.remove(context);
         fit_for_answer(unused)
     }
@@ -157,10 +156,8 @@ impl Registry {
     }
 
     pub(super) fn withdraw_events(&mut self, context: u32, subject: Subject, handle: u32) {
-        let concerns = |token| {
-            decode_async_event(token)
-                .is_some_and(|(event, named)| (event.subject(), named) == (subject, handle))
-        };
-        self.channels.withdraw(context, concerns);
+        let concerns =
+            |token| decode_async_event(token).is_some_and(|(event, _)| event.subject() == subject);
+        self.channels.withdraw(context, handle, concerns);
     }
 }

@@ -35,6 +35,7 @@ use crate::allocation::{Heap, Indices};
 use crate::channels::Channels;
 use crate::cm::Cm;
 use crate::counters::Meter;
+use crate::deferred::Waiters;
 use crate::link::PacketLink;
 use crate::management::Managers;
 use crate::members::Member;
@@ -98,7 +99,7 @@ pub struct Registry {
     /// By the same index.
     pub meters: FxHashMap<u32, Meter>,
     /// For each receive queue, the QPs that the next post concerns.
-    pub receive_waiters: FxHashMap<u32, Vec<u32>>,
+    pub receive_waiters: FxHashMap<u32, Waiters>,
     pub groups: multicast::Groups,
     /// Carries bytes from one member to another.
     pub bounce: Vec<u8>,

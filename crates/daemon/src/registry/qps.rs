@@ -15,6 +15,7 @@ use softib_wire::{Psn, QPN_MASK};
 
 use super::srqs::check_queue_size;
 use super::{Part, Registry, Retired};
+use crate::allocation::Purpose;
 use crate::checking::History;
 use crate::counters::Meter;
 use crate::deferred::{Drain, Progress};
@@ -108,7 +109,7 @@ impl Registry {
         let index = index_of(number);
         let mut sends =
             SendPlace { offset: 0, depth: sizes.send_depth, sges: sizes.send_sges.max(1) as u8 };
-        let receives = self.allocate(sends.bytes()).and_then(|offset| {
+        let receives = self.allocate(sends.bytes(), Purpose::Growth).and_then(|offset| {
             sends.offset = offset;
             shared.map(Ok).unwrap_or_else(|| {
                 match self.allocate_receives(sizes.receive_depth, sizes.receive_sges) {
@@ -222,7 +223,8 @@ impl Registry {
             QpState::Err => self.enter_error(qpn),
             state => {
                 if change.mask.contains(AttributeMask::RQ_PSN) {
-                    self.qps[qpn].config.expected_psn = self.allocate(PSN_BYTES)?;
+                    self.qps[qpn].config.expected_psn =
+                        self.allocate(PSN_BYTES, Purpose::Upkeep)?;
                     self.expected_psn(qpn)
                         .inspect(|psn| psn.store(attributes.rq_psn.value(), Relaxed));
                 }
@@ -311,6 +313,7 @@ impl Registry {
 
     pub(super) fn query_qp(&self, member: MemberId, qpn: u32) -> Result<Reply, Failure> {
         let (qp, record) = (self.qps.owned(member, qpn)?, self.fabric.qp(qpn));
+        self.check_own_records(qpn);
         let attributes = QpAttributes {
             sq_psn: Psn::new(record.requester.psn.load(Relaxed)),
             rq_psn: Psn::new(self.expected_psn(qpn).map_or(0, |psn| psn.load(Relaxed))),

@@ -8,15 +8,21 @@
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
+use softib_adapter::control::Failure;
 use softib_adapter::fabric::{INDEX_BITS, QpConfig, index_of};
 use softib_transport::QpType;
 
 use super::Registry;
+use crate::allocation::Purpose;
 use crate::timers::Timer;
 
 /// Each round looks at every QP, so retirements are gathered.
 const PERIOD: Duration = Duration::from_millis(20);
-const PERIOD_WHEN_HELD_UP: Duration = Duration::from_millis(500);
+/// For what is held up, or too little to be worth a round.
+const LONG_PERIOD: Duration = Duration::from_millis(500);
+/// A round may look at this many QPs in any case, and at this many more for each retirement.
+const FEW_QPS: usize = 1024;
+const QPS_PER_RETIREMENT: usize = 16;
 
 /// An object that executors keep pointers into.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -72,7 +78,9 @@ impl Graveyard {
 impl Registry {
     pub fn retire(&mut self, retired: Retired) {
         self.graveyard.gathered.push(retired);
-        self.timers.set(Timer::Reclaim, PERIOD);
+        let affordable = FEW_QPS + QPS_PER_RETIREMENT * self.graveyard.gathered.len();
+        let delay = if self.qps.count() <= affordable { PERIOD } else { LONG_PERIOD };
+        self.timers.set(Timer::Reclaim, delay);
     }
 
     pub(super) fn retire_qp(&mut self, config: &QpConfig, incarnation: u32) {
@@ -131,7 +139,7 @@ impl Registry {
         });
         let mut free: Vec<_> = released.flat_map(|batch| batch.retired).collect();
         if !waiting.is_empty() {
-            self.timers.set(Timer::Reclaim, PERIOD_WHEN_HELD_UP);
+            self.timers.set(Timer::Reclaim, LONG_PERIOD);
         }
         self.graveyard.waiting = waiting;
         free.extend(self.sort_gathered());
@@ -152,10 +160,10 @@ impl Registry {
     }
 
     /// Heap memory, reclaiming early if that is what it takes.
-    pub fn allocate(&mut self, bytes: u64) -> Result<u64, softib_adapter::control::Failure> {
-        self.heap.allocate(bytes).or_else(|_| {
+    pub fn allocate(&mut self, bytes: u64, purpose: Purpose) -> Result<u64, Failure> {
+        self.heap.allocate(bytes, purpose).or_else(|_| {
             self.reclaim();
-            self.heap.allocate(bytes)
+            self.heap.allocate(bytes, purpose)
         })
     }
 }

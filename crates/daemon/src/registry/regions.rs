@@ -29,11 +29,13 @@ impl MemoryRegion {
     }
 }
 
+fn can_be_mapped((address, length): (u64, u64)) -> bool {
+    address.checked_add(length).is_some_and(|end| end & DISPLACED == 0)
+}
+
 fn region_for(key: u32, registration: Registration) -> Result<Region, Failure> {
     let Registration { pd, address, length, iova, access } = registration;
-    if address.checked_add(length).is_none_or(|end| end & DISPLACED != 0)
-        || iova.checked_add(length).is_none()
-    {
+    if !can_be_mapped((address, length)) || iova.checked_add(length).is_none() {
         return Err(Failure::invalid("the region wraps around the address space"));
     }
     Ok(Region { key, kind: RegionKind::Memory, pd, access, iova, length, address })
@@ -201,8 +203,9 @@ impl Registry {
             known.owner.member == member && !known.region.access.contains(Access::ON_DEMAND)
         }) {
             let Region { key, address, length, .. } = self.regions[index].region;
-            let used = self.members[&member].displaced.used_within((address, length), range);
-            if used.is_empty() {
+            let displaced = &self.members[&member].displaced;
+            let used = displaced.used_within((address, length), range);
+            if used.is_empty() || (address & DISPLACED == 0 && !displaced.has_room_for(length)) {
                 continue;
             }
             frozen.push(key);
@@ -234,6 +237,7 @@ impl Registry {
             return;
         }
         let mut moves = std::mem::take(&mut displaced.reported);
+        moves.retain(|moved| can_be_mapped((moved.to, moved.length)));
         moves.sort_by_key(|moved| moved.from);
         for key in std::mem::take(&mut displaced.frozen) {
             let region = self

@@ -6,6 +6,7 @@ use softib_shm::atomic::Ordering::Relaxed;
 use softib_transport::{AsyncEvent, Subject, limits};
 
 use super::{Part, Registry, Retired};
+use crate::allocation::Purpose;
 
 pub struct Srq {
     pub pd: u32,
@@ -35,7 +36,7 @@ impl Registry {
         sges: u32,
     ) -> Result<(ReceivePlace, ReceiveView), Failure> {
         let mut place = ReceivePlace { id: 0, offset: 0, depth, sges: sges.max(1) as u8 };
-        place.offset = self.allocate(place.bytes())?;
+        place.offset = self.allocate(place.bytes(), Purpose::Growth)?;
         let Some(view) = ReceiveView::open(&self.fabric.arena, place) else {
             self.heap.free(place.offset, place.bytes());
             return Err(rustix::io::Errno::NOMEM.into());

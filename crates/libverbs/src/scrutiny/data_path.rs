@@ -6,7 +6,7 @@ use std::time::Duration;
 use softib_abi::*;
 use softib_adapter::control::{Call, Failure, Occasion, Reply};
 use softib_adapter::fabric::{Interest, Remark, Request, Side, Step, timestamp};
-use softib_adapter::member::{Completion, Lateness, ReceiveQueue};
+use softib_adapter::member::{Completion, Lateness, PollError, ReceiveQueue};
 use softib_checker::{Finding, Rule, Site, Verb};
 use softib_transport::{PostError, Sge, Status};
 
@@ -299,8 +299,7 @@ fn poll_observed(
     most: usize,
     mut each: impl FnMut(usize, ibv_wc, &Completion),
 ) -> Result<usize, Failure> {
-    let inherited = || Failure::new(libc::EACCES, "the CQ was created before fork");
-    let observer = Observer::current().ok_or_else(inherited)?;
+    let observer = Observer::current().ok_or(PollError::Inherited)?;
     observer.consult(verb!(ibv_poll_cq), None)?;
     let is_checked = observer.interest.contains(Interest::CHECK);
     let count = cq.queue.poll(most, |index, completion| {
@@ -319,8 +318,8 @@ fn poll_observed(
             completion,
         );
     });
-    if is_checked && count == Some(0) {
+    if is_checked && count == Ok(0) {
         observer.end_lateness();
     }
-    count.ok_or_else(inherited)
+    Ok(count?)
 }

@@ -161,7 +161,7 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, out: *mut ibv_wc)
             |index, completion: &Completion| out.add(index).write(completion_to_c(completion));
         Object::<Cq>::trusted(cq).queue.poll(most.max(0) as usize, store)
     };
-    polled.map_or_else(|| errno::fail(libc::EACCES, -libc::EACCES), |count| count as c_int)
+    polled.map_or_else(|error| errno::fail(error.errno(), -error.errno()), |count| count as c_int)
 }
 
 pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use softib_abi::*;
 use softib_adapter::fabric::{Note, timestamp};
-use softib_adapter::member::Completion;
+use softib_adapter::member::{Completion, PollError};
 
 use super::cq::{self, Cq, completion_to_c};
 use super::domains::Pd;
@@ -134,7 +134,10 @@ unsafe extern "C" fn next_poll(pointer: *mut ibv_cq_ex) -> c_int {
             false => cq
                 .queue
                 .poll(1, |index, completion| store(index, completion_to_c(completion), completion))
-                .ok_or(libc::EINVAL),
+                .map_err(|error| match error {
+                    PollError::Inherited => libc::EINVAL,
+                    PollError::DaemonGone => error.errno(),
+                }),
         }
     };
     // SAFETY: the caller is between `start_poll` and `end_poll`.

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Condvar, Mutex, PoisonError};
 
 use softib_abi::*;
-use softib_adapter::control::{Call, decode_async_event};
+use softib_adapter::control::{Call, LAST_TOKEN, decode_async_event};
 use softib_adapter::member::Session;
 use softib_transport::{AsyncEvent, Subject};
 
@@ -100,7 +100,11 @@ pub fn read_record(session: &Session, events: c_int, record: &mut [u8]) -> Optio
 
 fn read_token(session: &Session, events: c_int) -> Option<u64> {
     let mut token = [0; size_of::<u64>()];
-    read_record(session, events, &mut token).map(|()| u64::from_ne_bytes(token))
+    read_record(session, events, &mut token)?;
+    match u64::from_ne_bytes(token) {
+        LAST_TOKEN => errno::fail(libc::EIO, None),
+        token => Some(token),
+    }
 }
 
 #[unsafe(no_mangle)]
