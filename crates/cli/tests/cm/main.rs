@@ -3,12 +3,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
-use std::fs;
 use std::io::Write;
 use std::process::Stdio;
 
 use serde_json::{Value, json};
-use support::{Fabric, Process, wait_until};
+use support::{Fabric, Holdings, Process, wait_until};
 
 /// Of the 110 MiB that a storm takes, the daemon keeps the records of 20,000 QP numbers for reuse.
 const SLACK_KIB: u64 = 22 << 10;
@@ -30,41 +29,13 @@ fn resume(process: &mut Process) {
     writeln!(process.stdin()).unwrap();
 }
 
-/// What must be the same after a storm, and the daemon's resident memory.
-fn holdings(fabric: &Fabric) -> (Value, u64) {
-    let status = status(fabric);
-    let daemon = format!("/proc/{}", status["daemon_pid"]);
-    // That of our own call may or may not be closed yet.
-    let is_socket = |link: &std::path::Path| link.to_string_lossy().starts_with("socket:");
-    let is_answer = |link: &std::path::Path| link.to_string_lossy().contains("softib-message");
-    let links =
-        fs::read_dir(format!("{daemon}/fd")).unwrap().flat_map(|fd| fs::read_link(fd?.path()));
-    let descriptors = links.filter(|link| !is_socket(link) && !is_answer(link)).count();
-    let memory = fs::read_to_string(format!("{daemon}/status")).unwrap();
-    let kib = |kind| {
-        let value = memory.lines().find_map(|line| line.strip_prefix(kind)?.strip_suffix("kB"));
-        value.unwrap().trim().parse::<u64>().unwrap()
-    };
-    let fields = ["reserved_bytes", "cm_ids", "communication_ids", "listeners", "processes", "qps"];
-    (json!([descriptors, fields.map(|field| &status[field])]), kib("RssAnon:") + kib("RssShmem:"))
-}
-
 fn storm(arguments: &str) {
     let fabric = Fabric::polling();
     let mut survivor = ready(&fabric, "--quiet", "storm", arguments);
-    // The daemon may not yet have closed what it answered our own call with.
-    let samples = std::iter::repeat_with(|| holdings(&fabric)).take(5);
-    let (before, kib) = samples.min_by_key(|(held, _)| held[0].as_u64()).unwrap();
+    let before = Holdings::baseline(&fabric);
     resume(&mut survivor);
     survivor.wait_for_output("done");
-    let mut last_seen = None;
-    wait_until("the daemon to be as it was", || {
-        let (now, now_kib) = holdings(&fabric);
-        if last_seen.replace((now.clone(), now_kib)) != Some((now.clone(), now_kib)) {
-            println!("{now}, {now_kib} KiB; before: {before}, {kib} KiB");
-        }
-        now == before && now_kib <= kib + SLACK_KIB
-    });
+    before.wait_for_return(&fabric, |now| now.resident_kib <= before.resident_kib + SLACK_KIB);
     resume(&mut survivor);
     survivor.success();
 }

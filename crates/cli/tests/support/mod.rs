@@ -13,6 +13,7 @@
 
 #![allow(dead_code, unused_imports, reason = "each test binary uses a different part")]
 
+mod holdings;
 mod port;
 mod process;
 pub mod steered;
@@ -29,6 +30,7 @@ use std::sync::{Mutex, PoisonError};
 
 use tempfile::TempDir;
 
+pub use holdings::Holdings;
 pub use port::Port;
 use process::Log;
 pub use process::{Output, Process, wait_until};

@@ -63,8 +63,13 @@ impl Process<'_> {
     }
 
     /// For a run of one of the C suites, which ends a case that hangs by itself.
-    pub fn for_suite(mut self) -> Self {
-        self.patience = SUITE_PATIENCE;
+    pub fn for_suite(self) -> Self {
+        self.lasting(SUITE_PATIENCE - PATIENCE)
+    }
+
+    /// For a program that is meant to run this long.
+    pub fn lasting(mut self, time: Duration) -> Self {
+        self.patience = PATIENCE + time;
         self
     }
 
