@@ -4,10 +4,11 @@
 //! its address for as long as its entry stands, so a peer may take either way to those bytes.
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
@@ -31,9 +32,32 @@ static MAPPINGS: AtomicUsize = AtomicUsize::new(0);
 
 shared_struct! {
     struct Table {
+        /// A robust mutex that the owner never unlocks, so that the kernel marks its death.
+        life: [AtomicU64; 8],
         /// No entry from here on has ever been used.
         used: AtomicU64,
         entries: [Published<3>; SHARES],
+    }
+}
+
+impl Table {
+    /// If this thread ends before its process, peers only lose the fast way.
+    fn begin_life(&self) {
+        let (mutex, mut attributes) = (self.life.as_ptr().cast_mut().cast(), MaybeUninit::uninit());
+        // SAFETY: there is room for a mutex, and the owner keeps the table mapped for good.
+        unsafe {
+            libc::pthread_mutexattr_init(attributes.as_mut_ptr());
+            libc::pthread_mutexattr_setrobust(attributes.as_mut_ptr(), libc::PTHREAD_MUTEX_ROBUST);
+            libc::pthread_mutex_init(mutex, attributes.as_ptr());
+            libc::pthread_mutex_trylock(mutex);
+        }
+    }
+
+    /// The daemon hears of a death later than a parent does, whose next WRITE must fail.
+    #[inline(always)]
+    fn is_owner_alive(&self) -> bool {
+        const FUTEX_OWNER_DIED: u64 = 1 << 30;
+        self.life[0].load(Relaxed) & FUTEX_OWNER_DIED == 0
     }
 }
 
@@ -86,6 +110,7 @@ impl Drop for Mapping {
 pub struct PageFile {
     file: GuardedFd,
     table: Arc<Mapping>,
+    has_published: AtomicBool,
     mapped: SpinLock<Vec<Arc<MappedShare>>>,
 }
 
@@ -119,13 +144,21 @@ impl PageFile {
             return Err(io::Error::other("not a file of shared pages"));
         }
         let table = Arc::new(Mapping::new(file.as_fd(), 0, size_of::<Table>() as u64)?);
-        Ok(Self { file: GuardedFd::new(file)?, table, mapped: SpinLock::default() })
+        Ok(Self {
+            file: GuardedFd::new(file)?,
+            table,
+            has_published: AtomicBool::new(false),
+            mapped: SpinLock::default(),
+        })
     }
 
     /// For the owner. It ends every copy through a share before it takes that off the table.
     pub fn publish(&self, index: usize, share: Option<Share>) {
         let (table, Share { address, length, offset }) =
             (self.table.table(), share.unwrap_or_default());
+        if !self.has_published.swap(true, Relaxed) {
+            table.begin_life();
+        }
         table.entries[index].write([address, length, offset]);
         table.used.store(table.used.load(Relaxed).max(index as u64 + 1), Release);
     }
@@ -167,7 +200,9 @@ pub struct MappedShare {
 impl MappedShare {
     #[inline(always)]
     pub fn is_current(&self) -> bool {
-        self.table.table().entries[self.index % SHARES].version().load(Acquire) == self.version
+        let table = self.table.table();
+        table.entries[self.index % SHARES].version().load(Acquire) == self.version
+            && table.is_owner_alive()
     }
 
     /// Its addresses in the process that owns it.
