@@ -111,8 +111,12 @@ impl Agent for OwnAgent {
         }
         let whole =
             Transfer { direction, own: here, peer_address: peer.address, ordered: peer.ordered };
-        let share = self.share(peer.member, peer.address, here.length()).filter(|_| !peer.atomic);
-        let Some(share) = share else { return self.copy_by_kernel(whole, peer) };
+        if peer.atomic {
+            return self.copy_by_kernel(whole, peer);
+        }
+        let Some(share) = self.share(peer.member, peer.address, here.length()) else {
+            return self.copy_by_kernel(whole, peer);
+        };
         let [head, middle, tail] = whole.cut(share.range());
         if middle.own.length() < here.length().min(SHORTEST_SHARED_PART) {
             return self.copy_by_kernel(whole, peer);
