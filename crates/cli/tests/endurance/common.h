@@ -28,6 +28,8 @@
 	 _exit(1))
 #define CHECK(condition) ((condition) ? (void)0 : FAIL("%s (%m)", #condition))
 
+#include "../support/ready_to_send.h"
+
 enum {
 	ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
 		 IBV_ACCESS_REMOTE_ATOMIC,
@@ -137,16 +139,7 @@ static inline void connect_rc(struct ibv_qp *qp, uint32_t peer)
 		.max_dest_rd_atomic = 1, .max_rd_atomic = 1, .min_rnr_timer = 1,
 		.timeout = ACK_TIMEOUT, .retry_cnt = RETRIES, .rnr_retry = 7,
 	};
-	to.qp_state = IBV_QPS_INIT;
-	CHECK(!ibv_modify_qp(qp, &to, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT |
-					      IBV_QP_ACCESS_FLAGS));
-	to.qp_state = IBV_QPS_RTR;
-	CHECK(!ibv_modify_qp(qp, &to, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
-					      IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
-					      IBV_QP_MIN_RNR_TIMER));
-	to.qp_state = IBV_QPS_RTS;
-	CHECK(!ibv_modify_qp(qp, &to, IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC |
-					      IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_TIMEOUT));
+	make_ready_to_send(qp, to);
 }
 
 static inline void fail_qp(struct ibv_qp *qp)

@@ -20,6 +20,8 @@
 	((condition) ? (void)0                                                                 \
 		     : (fprintf(stderr, "%s:%d: %s (%m)\n", __FILE__, __LINE__, #condition), _exit(1)))
 
+#include "ready_to_send.h"
+
 enum { ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ };
 /* What memory holds at first, what is written through a key, and what the program writes later. */
 enum { OLD = 0x11, REMOTE = 0x22, NEW = 0x33 };
@@ -83,16 +85,7 @@ static inline void connect_qp(struct ibv_qp *qp, uint32_t peer)
 		to.ah_attr.grh = (struct ibv_global_route){ .sgid_index = 1, .hop_limit = 1 };
 		CHECK(ibv_query_gid(context, 1, 1, &to.ah_attr.grh.dgid) == 0);
 	}
-	to.qp_state = IBV_QPS_INIT;
-	CHECK(!ibv_modify_qp(qp, &to, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT |
-					      IBV_QP_ACCESS_FLAGS));
-	to.qp_state = IBV_QPS_RTR;
-	CHECK(!ibv_modify_qp(qp, &to, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
-					      IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
-					      IBV_QP_MIN_RNR_TIMER));
-	to.qp_state = IBV_QPS_RTS;
-	CHECK(!ibv_modify_qp(qp, &to, IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC |
-					      IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_TIMEOUT));
+	make_ready_to_send(qp, to);
 }
 
 static inline void connect_thread(void)
