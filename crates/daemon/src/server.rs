@@ -286,14 +286,8 @@ impl Server {
             }
             (Call::Trace { switch, clear }, _) => registry.answer_trace(switch, clear)?,
             (Call::Join(hello), None) => {
-                let no_memory = || {
-                    Failure::new(
-                        libc::EMFILE,
-                        "the daemon has no descriptor left (raise `ulimit -Hn`)",
-                    )
-                };
                 let mut descriptors = message.descriptors.drain(..);
-                let memory = descriptors.next().ok_or_else(no_memory)?;
+                let memory = descriptors.next().ok_or(rustix::io::Errno::MFILE)?;
                 let (member, answer) =
                     registry.join(hello, client.pid, memory, descriptors.next())?;
                 client.member = Some(member);

@@ -2,60 +2,49 @@
 //!
 //! Nothing wakes a sleeper then. So while the daemon has messages to carry, sleeps are short.
 
-use std::sync::atomic::AtomicU64;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
+use rustix::fs::{FlockOperation, flock};
 use rustix::time::{ClockId, clock_gettime};
-use softib_shm::shared_struct;
 
 use crate::crossing::Crossing;
 use crate::end::{EndState, Reason, flag};
-use crate::mutex::RobustMutex;
 use crate::region::Region;
 
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 /// Longer than a Hello can take.
 const BUSY_TIME: Duration = Duration::from_secs(5);
 
-shared_struct! {
-    pub struct Carrier {
-        /// The daemon holds it for as long as it lives.
-        life: RobustMutex,
-        /// The second in which a bridge last had something to do.
-        busy_at: AtomicU64,
-    }
-}
-
 fn seconds() -> u64 {
     clock_gettime(ClockId::MonotonicCoarse).tv_sec as u64
 }
 
 impl Region {
+    /// The daemon counts as alive until this is closed.
+    pub fn open_life_sign(file: &OwnedFd) -> io::Result<OwnedFd> {
+        // A lock belongs to an opening of the file, and programs share the first.
+        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        let opening = std::fs::File::open(path)?;
+        flock(&opening, FlockOperation::NonBlockingLockExclusive)?;
+        Ok(opening.into())
+    }
+
     /// For the daemon, before each bridge.
     pub fn start_carrying(&self) {
-        let (has_bridges, life) = (&self.tables.header.has_bridges, &self.tables.carrier.life);
-        if has_bridges.load(Relaxed) == 0 {
-            life.initialise();
-            has_bridges.store(life.try_lock().is_some().into(), Release);
-        }
+        self.tables.header.has_bridges.store(1, Release);
         self.note_carrying();
     }
 
-    /// libc keeps a list of the locks that are held, which must not lead into unmapped memory.
-    pub(crate) fn stop_carrying(&self) {
-        if self.tables.header.has_bridges.load(Relaxed) != 0 {
-            self.tables.carrier.life.unlock();
-        }
-    }
-
     pub fn note_carrying(&self) {
-        self.tables.carrier.busy_at.store(seconds(), Relaxed);
+        self.tables.bridges_busy_at.store(seconds(), Relaxed);
     }
 
     /// For how long no bridge has had anything to do, or the daemon has been stopped.
     pub fn bridges_idle_for(&self) -> Duration {
-        Duration::from_secs(seconds().abs_diff(self.tables.carrier.busy_at.load(Relaxed)))
+        Duration::from_secs(seconds().abs_diff(self.tables.bridges_busy_at.load(Relaxed)))
     }
 
     /// Fails the bridged connections if the daemon is dead. Otherwise says when to ask again.
@@ -64,9 +53,8 @@ impl Region {
         if self.tables.header.has_bridges.load(Acquire) == 0 {
             return None;
         }
-        if self.tables.carrier.life.try_lock().is_some() {
+        if flock(self.file(), FlockOperation::NonBlockingLockShared).is_ok() {
             self.abandon_bridges();
-            self.tables.carrier.life.unlock();
         }
         (self.bridges_idle_for() <= BUSY_TIME).then_some(LONGEST_SLEEP)
     }

@@ -148,7 +148,7 @@ shared_struct! {
         /// The `--require-traffic` run that it counts for.
         pub run: AtomicU64,
         pub(crate) subscribers: Line<Subscribers>,
-        pub(crate) lock: RobustMutex,
+        pub(crate) lock: Line<RobustMutex>,
         /// The local address and the peer's, and then both ports.
         addresses: [AtomicU64; 5],
         /// SO_RCVTIMEO and SO_SNDTIMEO, in microseconds.

@@ -11,7 +11,6 @@ use rustix::mm::{Advice, MapFlags, ProtFlags};
 use softib_shm::descriptor::GuardedFd;
 use softib_shm::{Doorbell, Line, shared_struct};
 
-use crate::carrier::Carrier;
 use crate::end::{End, EndId, EndState, Handle};
 use crate::link::{LINK_BYTES, Link};
 use crate::trace::Trace;
@@ -45,7 +44,8 @@ shared_struct! {
     pub struct Tables {
         pub header: Line<Header>,
         pub allocator: Line<Allocator>,
-        pub(crate) carrier: Carrier,
+        /// The second in which a bridge last had something to do.
+        pub(crate) bridges_busy_at: Line<AtomicU64>,
         /// A bit for each port that has a listener whose rule is `sdp`.
         pub sdp_ports: [AtomicU64; 1 << 10],
         /// By the client's port: the ends, plus one, that wait for their accept.
@@ -170,7 +170,6 @@ impl Region {
     /// # Safety
     /// Nothing that was got from the region is used afterwards.
     pub unsafe fn unmap(self) {
-        self.stop_carrying();
         // SAFETY: the caller's promise.
         self.mapped().for_each(|(start, length)| _ = unsafe { rustix::mm::munmap(start, length) });
     }
@@ -201,14 +200,8 @@ impl Region {
             let next = self.end((head as u32).checked_sub(1)?)?.next_free.load(Relaxed);
             Some((head >> 32).wrapping_add(1) << 32 | u64::from(next))
         });
-        let fresh = || {
-            let index = allocator
-                .used
-                .fetch_update(AcqRel, Acquire, |used| (used < ENDS).then_some(used + 1))
-                .ok()?;
-            self.end(index)?.lock.initialise();
-            Some(index)
-        };
+        let next = |used| (used < ENDS).then_some(used + 1);
+        let fresh = || allocator.used.fetch_update(AcqRel, Acquire, next).ok();
         let index = popped.ok().map(|head| head as u32 - 1).or_else(fresh)?;
         self.end(index)?.reset();
         self.current(index)
@@ -217,12 +210,10 @@ impl Region {
     /// False if somebody holds its lock.
     pub fn free(&self, handle: Handle) -> bool {
         let end = handle.end;
-        if end.lock.try_lock().is_none() {
-            return false;
-        }
+        let Some(locked) = end.lock.try_lock() else { return false };
         end.set_state(EndState::Free);
         end.generation.fetch_add(1, Release);
-        end.lock.unlock();
+        drop(locked);
         let _ = self.tables.allocator.free.fetch_update(AcqRel, Acquire, |head| {
             end.next_free.store(head as u32, Relaxed);
             Some((head >> 32).wrapping_add(1) << 32 | u64::from(handle.id.index + 1))

@@ -15,7 +15,7 @@ use softib_wire::sdp::mid;
 
 use crate::end::{Handle, flag};
 use crate::link::{INLINE_BYTES, Link, Phase, Posted, RING_BYTES, Side, State, should_rewind};
-use crate::mutex::Taken;
+use crate::mutex::Locked;
 use crate::statistics::{Counter, Histogram};
 use crate::trace::EventKind;
 use crate::waker::Interest;
@@ -31,6 +31,7 @@ pub struct Guard<'a> {
     pub handle: Handle<'a>,
     /// `None` until it is linked.
     pub session: Option<Session<'a>>,
+    locked: Option<Locked<'static>>,
 }
 
 pub struct Session<'a> {
@@ -70,18 +71,18 @@ impl<'a> Handle<'a> {
     /// `None` if the end has been freed.
     #[inline]
     pub fn lock(self) -> Option<Guard<'a>> {
-        self.enter(self.end.lock.lock()?)
+        self.enter(self.end.lock.lock())
     }
 
     /// For a caller that must not hang with a peer that was stopped while it acted for this end.
     #[inline]
     pub fn lock_unless_stalled(self) -> Result<Option<Guard<'a>>, Stalled> {
-        let taken = self.end.lock.try_lock().or_else(|| self.wait_for_lock());
-        Ok(self.enter(taken.ok_or(Stalled)?))
+        let locked = self.end.lock.try_lock().or_else(|| self.wait_for_lock());
+        Ok(self.enter(locked.ok_or(Stalled)?))
     }
 
     #[cold]
-    fn wait_for_lock(self) -> Option<Taken> {
+    fn wait_for_lock(self) -> Option<Locked<'static>> {
         let (end, lock) = (self.end, &self.end.lock);
         (!end.has(flag::STALLED)).then(|| lock.lock_within(PATIENCE)).flatten().or_else(|| {
             end.set_flag(flag::STALLED, true);
@@ -95,8 +96,9 @@ impl<'a> Handle<'a> {
     }
 
     #[inline]
-    fn enter(self, taken: Taken) -> Option<Guard<'a>> {
-        let mut guard = Guard { handle: self, session: None };
+    fn enter(self, locked: Locked<'static>) -> Option<Guard<'a>> {
+        let was_abandoned = locked.was_abandoned;
+        let mut guard = Guard { handle: self, session: None, locked: Some(locked) };
         if !self.is_live() {
             return None;
         }
@@ -120,7 +122,7 @@ impl<'a> Handle<'a> {
             if peer_phase != Phase::Tcp && session.own().knows_peer_moved.load(Relaxed) == 0 {
                 session.own().knows_peer_moved.store(1, Release);
             }
-            if taken == Taken::FromTheDead {
+            if was_abandoned {
                 session.recover();
             }
             session.take_arrivals();
@@ -195,7 +197,7 @@ impl Drop for Guard<'_> {
             }
             session.finish();
         }
-        end.lock.unlock();
+        self.locked = None;
         if was_asked && end.has(flag::STALLED) {
             end.set_flag(flag::STALLED, false);
             self.handle.stir();

@@ -71,8 +71,12 @@ fn it_is_outside_its_starters_session_and_directory() {
     let fabric = Fabric::new();
     let _program = fabric.attach("");
     let daemon = fabric.daemon_pid();
-    let session = |pid| rustix::process::getsid(pid).unwrap();
-    assert_ne!(session(Pid::from_raw(daemon)), session(None));
+    // A session whose leader is outside the pid namespace reads as 0, which `getsid` cannot return.
+    let session = |process: &str| {
+        let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
+        status.lines().find(|line| line.starts_with("NSsid:")).unwrap().to_owned()
+    };
+    assert_ne!(session(&daemon.to_string()), session("self"));
     assert_ne!(fs::read_link(format!("/proc/{daemon}/cwd")).unwrap(), fabric.home());
 }
 

@@ -82,6 +82,12 @@ fn garbage_in_an_sdp_connection_harms_no_other() {
 }
 
 #[test]
+#[ignore = "long"]
+fn garbage_in_sdp_s_locks_and_tables_crashes_nobody() {
+    scribble("sdp --mode sdp", "sdp anywhere", 1 << 20);
+}
+
+#[test]
 fn the_daemons_end_reaches_those_who_poll_and_those_who_sleep() {
     for is_killed in [true, false] {
         let fabric = Fabric::polling();

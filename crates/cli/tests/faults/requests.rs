@@ -1,5 +1,6 @@
 //! `fail=request` and `delay-completions`.
 
+use crate::support::Fabric;
 use crate::{BRIEF, Bench, on_both_links};
 
 on_both_links! {
@@ -68,4 +69,15 @@ fn a_delayed_request_holds_back_those_behind_it(bench: &Bench) {
     a.expect("poll 0 -> SUCCESS 0; peek 0 -> none; state 0 -> RTS");
     bench.fault("qp-fatal --node a");
     a.expect("poll 0 -> WR_FLUSH_ERR 2; poll 0 -> WR_FLUSH_ERR 3");
+}
+
+/// `ib_send_lat -e` relies on it. On one core, a wake-up often takes the processor from the daemon.
+#[test]
+fn a_delayed_send_completes_before_its_receiver_wakes() {
+    let fabric = Fabric::new();
+    let program = fabric.compile("tests/faults/overtaking.c");
+    let mut command = fabric.command("taskset");
+    command.args(["-c", &rustix::thread::sched_getcpu().to_string()]).arg(fabric.binary());
+    command.args(["run", "--faults", "delay-completions=200us", "--fabric"]).arg(fabric.dir());
+    fabric.spawn(command.arg(program)).success();
 }

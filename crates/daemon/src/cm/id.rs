@@ -7,7 +7,7 @@ use softib_adapter::fabric::MemberId;
 use softib_management::cm::{CommId, Terms};
 use softib_transport::{AddressVector, GlobalRoute, Link, Port, QpAttributes, QpType};
 use softib_wire::cm::Path;
-use softib_wire::{Endpoint, Gid, Host, Mtu, PortSpace, Psn};
+use softib_wire::{Endpoint, Gid, Host, Mtu, PERMISSIVE_LID, PortSpace, Psn};
 
 use crate::management::random;
 use crate::registry::Registry;
@@ -17,8 +17,6 @@ const ACK_TIMEOUT: u8 = 17;
 /// 100 Gb/s, the port's speed.
 const RATE: u8 = 16;
 const ROCE_HOP_LIMIT: u8 = 64;
-/// What a REQ has for LIDs on RoCE.
-const PERMISSIVE_LID: u16 = 0xffff;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {

@@ -19,6 +19,15 @@ pub struct DaemonAgent<'a> {
     channels: &'a mut Channels,
     bounce: Buffer<'a>,
     requester: MemberId,
+    /// Channels and CQs whose events wait for the end of the request. A receiver that woke before
+    /// the sender had its completion could overtake that with a reply, which on a wire it cannot.
+    events: Vec<(u32, u32)>,
+}
+
+impl Drop for DaemonAgent<'_> {
+    fn drop(&mut self) {
+        self.events.iter().for_each(|&(channel, cq)| self.channels.send(channel, cq.into()));
+    }
 }
 
 impl Registry {
@@ -30,6 +39,7 @@ impl Registry {
             channels: &mut self.channels,
             bounce: self.bounce.as_mut_slice().into(),
             requester: self.qps[qpn].owner.member,
+            events: Vec::new(),
         }
     }
 }
@@ -97,7 +107,7 @@ impl Agent for DaemonAgent<'_> {
     }
 
     fn send_event(&mut self, channel: u32, cq: u32) -> bool {
-        self.channels.send(channel, cq.into());
+        self.events.push((channel, cq));
         true
     }
 

@@ -29,7 +29,8 @@ impl Registry {
         for span in &spans {
             let start = mad.len();
             mad.resize(start + span.length as usize, 0);
-            match self.agent(qp.number).load(span.address, (&mut mad[start..]).into()) {
+            let loaded = self.agent(qp.number).load(span.address, (&mut mad[start..]).into());
+            match loaded {
                 Ok(()) => {}
                 Err(MoveError::OutOfReach) => return self.let_owner_try(qp.number),
                 Err(_) => {

@@ -233,12 +233,12 @@ impl Registry {
         if matches!(copy, Some(None)) {
             self.fabric.qp(qpn).requester.set_stage(Stage::Executed);
         }
-        let mut agent = self.agent(qpn);
         let (request, outcome) = match copy.flatten() {
             Some(copy) => {
-                (copy, executor.execute(&mut agent, &copy, list).map(|_| self.pass_over(qpn)))
+                let outcome = executor.execute(&mut self.agent(qpn), &copy, list);
+                (copy, outcome.map(|_| self.pass_over(qpn)))
             }
-            None => (*request, executor.run(&mut agent, request, list)),
+            None => (*request, executor.run(&mut self.agent(qpn), request, list)),
         };
         match outcome {
             Ok(()) | Err(Halt::Restart) => Next::Continue,

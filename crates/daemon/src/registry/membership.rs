@@ -1,6 +1,6 @@
 //! Processes joining and leaving.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use softib_adapter::control::{Failure, Hello, Reply, Welcome};
@@ -97,18 +97,16 @@ impl Registry {
 
     pub(super) fn memory_of(&self, id: MemberId) -> Result<Answer, Failure> {
         match self.members.get(&id).map(|member| &member.by_descriptor) {
-            Some(PeerMemory::Descriptor(file)) => Ok(Answer {
-                reply: Reply::Done,
-                descriptors: vec![file.as_fd().try_clone_to_owned()?],
-            }),
+            Some(PeerMemory::Descriptor(file)) => Answer::lending(file),
             _ => Err(Failure::new(libc::ESRCH, "that process has left")),
         }
     }
 
     pub(super) fn pages_of(&self, id: MemberId) -> Result<Answer, Failure> {
-        let file = self.members.get(&id).and_then(|member| member.page_file.as_ref());
-        let file = file.ok_or_else(|| Failure::new(libc::ESRCH, "that process shares no pages"))?;
-        Ok(Answer { reply: Reply::Done, descriptors: vec![file.try_clone()?] })
+        match self.members.get(&id).and_then(|member| member.page_file.as_ref()) {
+            Some(file) => Answer::lending(file),
+            None => Err(Failure::new(libc::ESRCH, "that process shares no pages")),
+        }
     }
 
     /// Ends every copy to or from a member's memory that a change just published has forbidden.

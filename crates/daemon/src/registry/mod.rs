@@ -1,5 +1,6 @@
 //! Every object on the fabric. This is the truth; shared memory holds copies of it.
 
+mod calls;
 mod cqs;
 mod devices;
 mod membership;
@@ -22,12 +23,12 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use rustix::event::EventfdFlags;
-use softib_adapter::control::{Call, Failure, Reply};
 use softib_adapter::fabric::{
     Bell, Fabric, INDEX_BITS, KEY_INDEX_BITS, MEMBER_INDEX_BITS, MemberId,
 };
 use softib_shm::Arena;
 
+pub use calls::Answer;
 pub use qps::Qp;
 pub use reclaim::{Part, Retired};
 
@@ -49,17 +50,6 @@ pub use table::Owner;
 use table::Table;
 
 const BACKLOG_PERIOD: Duration = Duration::from_millis(50);
-
-pub struct Answer {
-    pub reply: Reply,
-    pub descriptors: Vec<OwnedFd>,
-}
-
-impl From<Reply> for Answer {
-    fn from(reply: Reply) -> Self {
-        Self { reply, descriptors: Vec::new() }
-    }
-}
 
 pub struct Registry {
     pub fabric: &'static Fabric,
@@ -189,141 +179,6 @@ impl Registry {
                 return handle;
             }
         }
-    }
-
-    pub fn answer(&mut self, member: MemberId, call: Call) -> Result<Answer, Failure> {
-        let done = |()| Reply::Done;
-        self.check_device(&call)?;
-        let reply = match call {
-            Call::Ping => Reply::Done,
-            Call::Consult(occasion) => self.consult(member, occasion)?,
-            Call::Unfired => Reply::Texts(self.unfired_faults(member)),
-            Call::Adapters => {
-                let adapters = self.members[&member].adapters.iter();
-                Reply::Adapters(
-                    adapters.map(|adapter| self.subnet.adapters[*adapter].info.clone()).collect(),
-                )
-            }
-            Call::OpenMadPort { adapter } => {
-                return self.open_mad_port(self.present_adapter(member, adapter)?);
-            }
-            Call::ClaimSm { adapter } => {
-                return self.claim_sm(self.present_adapter(member, adapter)?);
-            }
-            Call::RegisterAgent { port, request } => {
-                Reply::Handle(self.register_agent(port, request)?)
-            }
-            Call::UnregisterAgent { port, agent } => {
-                self.unregister_agent(port, agent).map(done)?
-            }
-            Call::WriteCounters => self.write_counters(member).map(done)?,
-            Call::MemoryOf(peer) => return self.memory_of(peer),
-            Call::PagesOf(peer) => return self.pages_of(peer),
-            Call::OpenDevice { adapter } => return self.open_device(member, adapter),
-            Call::CreateChannel { context } => return self.create_channel(member, context),
-            Call::CreateEventChannel => return self.create_event_channel(member),
-            Call::DestroyEventChannel { channel } => {
-                self.destroy_event_channel(member, channel).map(done)?
-            }
-            Call::Id { id, new, request } => self.answer_id(member, (id, new), request)?,
-            Call::CloseDevice { context } => {
-                self.contexts.owned(member, context)?;
-                Reply::Ranges(self.close_device(context))
-            }
-            Call::AllocatePd { context } => Reply::Handle(self.allocate_pd(member, context)?),
-            Call::DeallocatePd { pd } => {
-                self.pds.check_unused(member, pd).map(|()| self.deallocate_pd(pd)).map(done)?
-            }
-            Call::Register(registration) => Reply::Handle(self.register(member, registration)?),
-            Call::Reregister { key, registration, same_pages } => {
-                Reply::Ranges(self.reregister(member, key, registration, same_pages)?)
-            }
-            Call::Deregister { key } => {
-                self.regions.check_unused(member, key >> 8)?;
-                Reply::Ranges(self.deregister(key >> 8))
-            }
-            Call::AllocateWindow { pd, window_type } => {
-                Reply::Handle(self.allocate_window(member, pd, window_type)?)
-            }
-            Call::DeallocateWindow { key } => self
-                .windows
-                .check_unused(member, key >> 8)
-                .map(|()| self.deallocate_window(key >> 8))
-                .map(done)?,
-            Call::Freeze { address, length } => {
-                Reply::Ranges(self.freeze(member, (address, length)))
-            }
-            Call::Thaw(moves) => {
-                self.thaw(member, moves);
-                Reply::Done
-            }
-            Call::DestroyChannel { channel } => self
-                .completion_channels
-                .check_unused(member, channel)
-                .map(|()| self.destroy_channel(channel))
-                .map(done)?,
-            Call::CreateCq(request) => Reply::Handle(self.create_cq(member, request)?),
-            Call::ResizeCq { cq, depth } => self.resize_cq(member, cq, depth).map(done)?,
-            Call::DestroyCq { cq } => {
-                self.cqs.check_unused(member, cq).map(|()| self.destroy_cq(cq)).map(done)?
-            }
-            Call::CreateSrq { pd, depth, sges } => {
-                Reply::Srq(self.create_srq(member, pd, depth, sges)?)
-            }
-            Call::ArmSrq { srq, limit } => self.arm_srq(member, srq, limit).map(done)?,
-            Call::DestroySrq { srq } => {
-                self.srqs.check_unused(member, srq).map(|()| self.destroy_srq(srq)).map(done)?
-            }
-            Call::CreateQp(request) => Reply::Handle(self.create_qp(member, request)?),
-            Call::ModifyQp { qpn, change } => {
-                self.modify_qp(self.acting_for(member, qpn), qpn, &change).map(done)?
-            }
-            Call::QueryQp { qpn } => self.query_qp(self.acting_for(member, qpn), qpn)?,
-            Call::OpenXrcDomain { pd, cq, file, may_create, must_create } => Reply::Handle(
-                self.open_xrc_domain(member, (pd, cq), file, (may_create, must_create))?,
-            ),
-            Call::CloseXrcDomain { opening } => self
-                .xrc
-                .openings
-                .check_unused(member, opening)
-                .map(|()| self.close_xrc_domain(opening))
-                .map(done)?,
-            Call::HoldXrcTarget { opening, qpn } => {
-                self.hold_xrc_target(member, opening, qpn).map(done)?
-            }
-            Call::ReleaseXrcTarget { opening, qpn } => self
-                .xrc
-                .openings
-                .check_unused(member, opening)
-                .map(|()| self.release_xrc_target(opening, qpn))
-                .map(done)?,
-            Call::DestroyQp { qpn } => {
-                self.qps.check_unused(member, qpn).map(|()| self.destroy_qp(qpn)).map(done)?
-            }
-            Call::AttachMulticast { qpn, gid, lid } => {
-                self.attach_multicast(member, qpn, gid, lid).map(done)?
-            }
-            Call::DetachMulticast { qpn, gid, lid } => {
-                self.detach_multicast(member, qpn, gid, lid).map(done)?
-            }
-            Call::Status
-            | Call::Up(..)
-            | Call::Draw
-            | Call::Down
-            | Call::Check(_)
-            | Call::Traffic { .. }
-            | Call::Conclude(_)
-            | Call::Provoke { .. }
-            | Call::Trace { .. }
-            | Call::AttachSdp { .. }
-            | Call::Sdp(_)
-            | Call::QuerySdp(_)
-            | Call::WriteSdpFile(_)
-            | Call::Join(_) => {
-                return Err(Failure::new(libc::EPROTO, "this process has joined already"));
-            }
-        };
-        Ok(reply.into())
     }
 
     pub fn answer_bells(&mut self) {

@@ -42,6 +42,7 @@ pub struct Linked {
 
 pub struct Namespace {
     pub region: ManuallyDrop<Region>,
+    _life_sign: OwnedFd,
     pub nonce: u64,
     /// Epoll instances to which programs add their connections and their listeners. The kernel
     /// drops an entry with its socket's last descriptor, in whichever process that was.
@@ -77,8 +78,10 @@ impl Namespace {
         };
         let (registries, nonce) =
             ([registry()?, registry()?], u64::from(random()) << 32 | u64::from(random()));
+        let file = Region::create_file()?;
         let namespace = Self {
-            region: ManuallyDrop::new(Region::open(Region::create_file()?, sender, doorbell)?),
+            _life_sign: Region::open_life_sign(&file)?,
+            region: ManuallyDrop::new(Region::open(file, sender, doorbell)?),
             nonce,
             registries,
             clients: Vec::new(),

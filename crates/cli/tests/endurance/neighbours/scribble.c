@@ -35,19 +35,12 @@ static void find_lines(const char *file)
 	fclose(maps);
 }
 
-/* SDP's locks are glibc's, which garbage can wedge. They escape by being free at every look. */
 static void stream_a_while(struct pair *pair)
 {
 	unsigned long goal = pair->ends[1].received + 32;
 
-	pair->should_pause = false;
-	AWAIT(!pair->ends[0].is_paused);
 	for (int steps = 0; steps < STEPS || pair->ends[1].received < goal; steps++)
 		step();
-	if (pair->over_sdp) {
-		pair->ends[1].is_paused = true;
-		pause_pair(pair);
-	}
 }
 
 /* Gives how many of the first lines have changed, and moves those to the front. */
@@ -98,7 +91,6 @@ static void meddle(struct pair *pair)
 		own = find_changing_lines(pair, own);
 	CHECK(own > 0 || hits_anything);
 	pair->is_damaged = true;
-	pair->should_pause = false;
 	if (bystanders)
 		bystanders->should_pause = false;
 	for (int steps = 0; steps < STEPS; steps++) {

@@ -1,0 +1,143 @@
+//! Answering a member's calls.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use softib_adapter::control::{Call, Failure, Reply};
+use softib_adapter::fabric::MemberId;
+
+use super::Registry;
+
+pub struct Answer {
+    pub reply: Reply,
+    pub descriptors: Vec<OwnedFd>,
+}
+
+impl From<Reply> for Answer {
+    fn from(reply: Reply) -> Self {
+        Self { reply, descriptors: Vec::new() }
+    }
+}
+
+impl Answer {
+    pub(super) fn lending(file: impl AsFd) -> Result<Self, Failure> {
+        Ok(Self { reply: Reply::Done, descriptors: vec![file.as_fd().try_clone_to_owned()?] })
+    }
+}
+
+impl Registry {
+    pub fn answer(&mut self, member: MemberId, call: Call) -> Result<Answer, Failure> {
+        self.check_device(&call)?;
+        match call {
+            Call::OpenMadPort { adapter } => {
+                self.open_mad_port(self.present_adapter(member, adapter)?)
+            }
+            Call::ClaimSm { adapter } => self.claim_sm(self.present_adapter(member, adapter)?),
+            Call::MemoryOf(peer) => self.memory_of(peer),
+            Call::PagesOf(peer) => self.pages_of(peer),
+            Call::OpenDevice { adapter } => self.open_device(member, adapter),
+            Call::CreateChannel { context } => self.create_channel(member, context),
+            Call::CreateEventChannel => self.create_event_channel(member),
+            call => self.reply(member, call).map(Answer::from),
+        }
+    }
+
+    /// The calls that are answered without a descriptor.
+    fn reply(&mut self, member: MemberId, call: Call) -> Result<Reply, Failure> {
+        Ok(match call {
+            Call::Consult(occasion) => self.consult(member, occasion)?,
+            Call::Unfired => Reply::Texts(self.unfired_faults(member)),
+            Call::Adapters => {
+                let info = |adapter: &usize| self.subnet.adapters[*adapter].info.clone();
+                Reply::Adapters(self.members[&member].adapters.iter().map(info).collect())
+            }
+            Call::RegisterAgent { port, request } => {
+                Reply::Handle(self.register_agent(port, request)?)
+            }
+            Call::Id { id, new, request } => self.answer_id(member, (id, new), request)?,
+            Call::CloseDevice { context } => {
+                self.contexts.owned(member, context)?;
+                Reply::Ranges(self.close_device(context))
+            }
+            Call::AllocatePd { context } => Reply::Handle(self.allocate_pd(member, context)?),
+            Call::Register(registration) => Reply::Handle(self.register(member, registration)?),
+            Call::Reregister { key, registration, same_pages } => {
+                Reply::Ranges(self.reregister(member, key, registration, same_pages)?)
+            }
+            Call::Deregister { key } => {
+                self.regions.check_unused(member, key >> 8)?;
+                Reply::Ranges(self.deregister(key >> 8))
+            }
+            Call::AllocateWindow { pd, window_type } => {
+                Reply::Handle(self.allocate_window(member, pd, window_type)?)
+            }
+            Call::Freeze { address, length } => {
+                Reply::Ranges(self.freeze(member, (address, length)))
+            }
+            Call::CreateCq(request) => Reply::Handle(self.create_cq(member, request)?),
+            Call::CreateSrq { pd, depth, sges } => {
+                Reply::Srq(self.create_srq(member, pd, depth, sges)?)
+            }
+            Call::CreateQp(request) => Reply::Handle(self.create_qp(member, request)?),
+            Call::QueryQp { qpn } => self.query_qp(self.acting_for(member, qpn), qpn)?,
+            Call::OpenXrcDomain { pd, cq, file, may_create, must_create } => Reply::Handle(
+                self.open_xrc_domain(member, (pd, cq), file, (may_create, must_create))?,
+            ),
+            call => self.obey(member, call).map(|()| Reply::Done)?,
+        })
+    }
+
+    /// The calls that only succeed or fail.
+    fn obey(&mut self, member: MemberId, call: Call) -> Result<(), Failure> {
+        match call {
+            Call::Ping => Ok(()),
+            Call::UnregisterAgent { port, agent } => self.unregister_agent(port, agent),
+            Call::WriteCounters => self.write_counters(member),
+            Call::DestroyEventChannel { channel } => self.destroy_event_channel(member, channel),
+            Call::DeallocatePd { pd } => {
+                self.pds.check_unused(member, pd).map(|()| self.deallocate_pd(pd))
+            }
+            Call::DeallocateWindow { key } => {
+                let index = key >> 8;
+                self.windows.check_unused(member, index).map(|()| self.deallocate_window(index))
+            }
+            Call::Thaw(moves) => {
+                self.thaw(member, moves);
+                Ok(())
+            }
+            Call::DestroyChannel { channel } => {
+                let unused = self.completion_channels.check_unused(member, channel);
+                unused.map(|()| self.destroy_channel(channel))
+            }
+            Call::ResizeCq { cq, depth } => self.resize_cq(member, cq, depth),
+            Call::DestroyCq { cq } => {
+                self.cqs.check_unused(member, cq).map(|()| self.destroy_cq(cq))
+            }
+            Call::ArmSrq { srq, limit } => self.arm_srq(member, srq, limit),
+            Call::DestroySrq { srq } => {
+                self.srqs.check_unused(member, srq).map(|()| self.destroy_srq(srq))
+            }
+            Call::ModifyQp { qpn, change } => {
+                // What was posted before the call must meet the QP as it was.
+                self.answer_bells();
+                self.carry_packets();
+                self.modify_qp(self.acting_for(member, qpn), qpn, &change)
+            }
+            Call::DestroyQp { qpn } => {
+                self.qps.check_unused(member, qpn).map(|()| self.destroy_qp(qpn))
+            }
+            Call::CloseXrcDomain { opening } => {
+                let unused = self.xrc.openings.check_unused(member, opening);
+                unused.map(|()| self.close_xrc_domain(opening))
+            }
+            Call::HoldXrcTarget { opening, qpn } => self.hold_xrc_target(member, opening, qpn),
+            Call::ReleaseXrcTarget { opening, qpn } => {
+                let unused = self.xrc.openings.check_unused(member, opening);
+                unused.map(|()| self.release_xrc_target(opening, qpn))
+            }
+            Call::AttachMulticast { qpn, gid, lid } => self.attach_multicast(member, qpn, gid, lid),
+            Call::DetachMulticast { qpn, gid, lid } => self.detach_multicast(member, qpn, gid, lid),
+            // The server answers the rest, but for a second join.
+            _ => Err(Failure::new(libc::EPROTO, "this process has joined already")),
+        }
+    }
+}
