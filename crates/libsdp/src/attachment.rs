@@ -93,14 +93,15 @@ impl Attachment {
         let Some(mut control) = connection.map(with_patience).transpose()? else { return Ok(None) };
         let namespace = rustix::fs::stat("/proc/thread-self/ns/net")?.st_ino;
         let sender = datagram_socket()?;
-        let (_, descriptors) = control.0.take_seat(
+        let (reply, descriptors) = control.0.take_seat(
             &Call::AttachSdp { namespace, seat: settings.seat.clone() },
             &[sender.as_fd()],
         )?;
+        let Reply::Count(nonce) = reply else { return Err(Failure::unexpected(&reply)) };
         let [file, doorbell, connections, listeners] =
             <[OwnedFd; 4]>::try_from(descriptors).map_err(|_| rustix::io::Errno::MFILE)?;
         let attachment = Self {
-            region: Region::open(file, sender, doorbell)?,
+            region: Region::open(nonce, file, sender, doorbell)?,
             registries: [GuardedFd::new(connections)?, GuardedFd::new(listeners)?],
             settings,
             uid: rustix::process::geteuid().as_raw(),
@@ -137,7 +138,7 @@ impl Attachment {
             }
             let (node, device) =
                 (self.settings.seat.node.clone(), self.settings.devices.first().cloned());
-            let call = Call::Sdp(SdpCall { region: self.region.nonce(), node, device, request });
+            let call = Call::Sdp(SdpCall { region: self.region.nonce, node, device, request });
             control.as_mut().ok_or_else(gone)?.0.call(&call)
         };
         errno::preserved(|| signals::deferring(exchange)).inspect_err(|failure| {

@@ -173,7 +173,6 @@ impl End {
         }
         self.addresses.iter().chain(&self.timeouts).for_each(|word| word.store(0, Relaxed));
         self.subscribers.clear();
-        self.set_state(EndState::Allocated);
     }
 
     #[inline]

@@ -25,8 +25,6 @@ const TABLE_BYTES: usize = size_of::<Tables>().next_multiple_of(1 << 20);
 
 shared_struct! {
     pub struct Header {
-        /// Tells this region from any other, also from an earlier daemon's.
-        pub nonce: AtomicU64,
         /// Nonzero once any connection has been made before its accept.
         pub has_claims: AtomicU32,
         /// Nonzero while the daemon knows that there is something to sweep or trim.
@@ -60,6 +58,8 @@ shared_struct! {
 
 pub struct Region {
     pub tables: &'static Tables,
+    /// Tells this region from any other, also from an earlier daemon's.
+    pub nonce: u64,
     file: GuardedFd,
     /// An unbound socket of the region's network namespace, for waking sleepers.
     pub(crate) sender: GuardedFd,
@@ -91,7 +91,7 @@ impl Region {
         Ok(file)
     }
 
-    pub fn open(file: OwnedFd, sender: OwnedFd, doorbell: OwnedFd) -> io::Result<Self> {
+    pub fn open(nonce: u64, file: OwnedFd, sender: OwnedFd, doorbell: OwnedFd) -> io::Result<Self> {
         if (rustix::fs::fstat(&file)?.st_size as u64) < Self::link_offset(LINKS) {
             return Err(io::ErrorKind::InvalidData.into());
         }
@@ -101,15 +101,11 @@ impl Region {
         // `unmap` takes them away.
         let tables = unsafe { &*map(&file, 0, TABLE_BYTES)?.cast() };
         let mappings = (0..LINKS / LINKS_PER_MAPPING).map(|_| AtomicPtr::default()).collect();
-        Ok(Self { tables, file, sender, doorbell, mappings })
+        Ok(Self { tables, nonce, file, sender, doorbell, mappings })
     }
 
     pub fn file(&self) -> &GuardedFd {
         &self.file
-    }
-
-    pub fn nonce(&self) -> u64 {
-        self.tables.header.nonce.load(Relaxed)
     }
 
     fn link_offset(index: u32) -> u64 {
@@ -196,13 +192,19 @@ impl Region {
     /// An end in the state [`EndState::Allocated`].
     pub fn allocate(&self) -> Option<Handle<'_>> {
         let allocator = &*self.tables.allocator;
-        let popped = allocator.free.fetch_update(AcqRel, Acquire, |head| {
+        let after = |head: u64| {
             let next = self.end((head as u32).checked_sub(1)?)?.next_free.load(Relaxed);
             Some((head >> 32).wrapping_add(1) << 32 | u64::from(next))
-        });
+        };
+        let pop = || Some(allocator.free.fetch_update(AcqRel, Acquire, after).ok()? as u32 - 1);
         let next = |used| (used < ENDS).then_some(used + 1);
         let fresh = || allocator.used.fetch_update(AcqRel, Acquire, next).ok();
-        let index = popped.ok().map(|head| head as u32 - 1).or_else(fresh)?;
+        // Garbage in the list or the count must neither give a live end away nor hide the rest.
+        let mut candidates = pop().into_iter().chain(std::iter::from_fn(fresh)).chain(0..ENDS);
+        let index = candidates.find(|index| {
+            self.end(*index)
+                .is_some_and(|end| end.change_state(EndState::Free, EndState::Allocated))
+        })?;
         self.end(index)?.reset();
         self.current(index)
     }

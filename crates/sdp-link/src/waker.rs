@@ -97,7 +97,7 @@ impl Region {
         let mut rest = &mut name[..];
         let _ = io::Write::write_fmt(
             &mut rest,
-            format_args!("softib-sdp-{:016x}-{index:04x}", self.nonce()),
+            format_args!("softib-sdp-{:016x}-{index:04x}", self.nonce),
         );
         let length = 40 - rest.len();
         SocketAddrUnix::new_abstract_name(&name[..length])

@@ -108,8 +108,8 @@ pub enum Call {
     /// Comes with the caller's /proc/self/mem; answered with the arena and the doorbell.
     Join(Hello),
 
-    /// Comes with a datagram socket of that network namespace; answered with its SDP memory, the
-    /// doorbell, and the registries of connections and of listeners.
+    /// Comes with a datagram socket of that network namespace; answered with a nonce, its SDP memory,
+    /// the doorbell, and the registries of connections and of listeners.
     AttachSdp {
         namespace: u64,
         seat: Seat,

@@ -90,13 +90,13 @@ impl Registry {
         let doorbell = self.sdp.doorbell.try_clone()?;
         let namespace = self.sdp.namespace(key);
         let descriptors = namespace.descriptors(doorbell)?;
-        Ok(Answer { reply: Reply::Done, descriptors })
+        Ok(Answer { reply: Reply::Count(namespace.region.nonce), descriptors })
     }
 
     /// The key of the namespace that a call is about.
     pub fn sdp_namespace(&self, call: &SdpCall) -> Result<u64, Failure> {
         let found =
-            self.sdp.namespaces.iter().find(|(_, namespace)| namespace.nonce == call.region);
+            self.sdp.namespaces.iter().find(|(_, namespace)| namespace.region.nonce == call.region);
         found
             .map(|(key, _)| *key)
             .ok_or_else(|| Failure::new(libc::EIO, "the fabric has been restarted"))

@@ -43,7 +43,6 @@ pub struct Linked {
 pub struct Namespace {
     pub region: ManuallyDrop<Region>,
     _life_sign: OwnedFd,
-    pub nonce: u64,
     /// Epoll instances to which programs add their connections and their listeners. The kernel
     /// drops an entry with its socket's last descriptor, in whichever process that was.
     registries: [OwnedFd; 2],
@@ -81,8 +80,7 @@ impl Namespace {
         let file = Region::create_file()?;
         let namespace = Self {
             _life_sign: Region::open_life_sign(&file)?,
-            region: ManuallyDrop::new(Region::open(file, sender, doorbell)?),
-            nonce,
+            region: ManuallyDrop::new(Region::open(nonce, file, sender, doorbell)?),
             registries,
             clients: Vec::new(),
             offers: BTreeMap::new(),
@@ -90,7 +88,6 @@ impl Namespace {
             links: BTreeMap::new(),
             link_indices: Indices::new("SDP connections", 0..LINKS),
         };
-        namespace.region.tables.header.nonce.store(nonce, Relaxed);
         namespace.open_sockets().map(|_| namespace)
     }
 
