@@ -103,7 +103,6 @@ class Rig:
 def running_fabric(binary: Path, cores: list[int]) -> Iterator[Rig]:
     with tempfile.TemporaryDirectory(prefix="softib-benchmark-") as fabric:
         rig = Rig(binary, Path(fabric), cores)
-        # Started here, the daemon inherits neither end's pinning.
         capture(rig.softib("up"))
         try:
             yield rig
@@ -182,7 +181,7 @@ def table_row(
     first: tuple[str, Callable[[], float]],
     second: tuple[str, Callable[[], float]],
     unit: Unit,
-    target: float,
+    target: float | None,
     rounds: int,
 ) -> str:
     """Compares two named measurements. The target is for the first's figure over the second's."""
@@ -191,16 +190,19 @@ def table_row(
     )
     ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]
     ratio = statistics.median(ratios)
-    met = ratio <= target if unit.lower_is_better else ratio >= target
     cells = [
         first[0],
         spread(ours, f" {unit.name}"),
         second[0],
         spread(theirs, f" {unit.name}"),
         spread(ratios, "x"),
-        f"{'at most' if unit.lower_is_better else 'at least'} {target}x",
-        "met" if met else "missed",
     ]
+    if target is None:
+        cells += ["", ""]
+    elif unit.lower_is_better:
+        cells += [f"at most {target}x", "met" if ratio <= target else "missed"]
+    else:
+        cells += [f"at least {target}x", "met" if ratio >= target else "missed"]
     return f"| {' | '.join(cells)} |"
 
 

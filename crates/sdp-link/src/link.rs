@@ -93,7 +93,7 @@ shared_struct! {
         status: Line<AtomicU32>,
         sides: [Side; 2],
         /// By sender.
-        slots: [[Line<Slot>; BUFFERS as usize]; 2],
+        slots: Line<[[Slot; BUFFERS as usize]; 2]>,
     }
 }
 

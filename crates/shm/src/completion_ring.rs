@@ -260,8 +260,11 @@ impl<'a> Ring<'a> {
             match producers.head.compare_exchange(head.0, next.0, SeqCst, Acquire) {
                 Ok(_) => {
                     fence_after_update();
+                    let slot = self.slot(head.position());
+                    // Publishing reads first, which would fetch a polled line twice.
+                    prefetch_for_write(slot);
                     let stamp = Mark::new(head.position(), stage_end, UNWRITTEN);
-                    return Ok(Reservation { slot: self.slot(head.position()), stamp });
+                    return Ok(Reservation { slot, stamp });
                 }
                 Err(now) => head = Mark(now),
             }

@@ -6,7 +6,7 @@
 use crate::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::atomic::{AtomicU32, AtomicU64, fence, fence_after_update};
 use crate::doorbell::set_bits;
-use crate::{Line, shared_struct};
+use crate::{Line, is_single_threaded, shared_struct};
 
 /// How many threads of one process can copy at once. Further ones leave the work to the daemon.
 const GATES: usize = 15;
@@ -37,15 +37,25 @@ impl Gates {
     /// Runs `copy` with a gate of its own. `None` if all are in use.
     #[inline(always)]
     pub fn with<T>(&self, thread: u32, subject: u64, copy: impl FnOnce(&Gate) -> T) -> Option<T> {
-        let free = |busy: u32| Some(busy.trailing_ones()).filter(|index| *index < GATES as u32);
-        let before =
-            self.busy.fetch_update(SeqCst, Relaxed, |busy| Some(busy | 1 << free(busy)?)).ok()?;
+        // The barrier that opens the gate also covers a plain store.
+        let (is_alone, mut before) = (is_single_threaded(), self.busy.load(Relaxed));
+        let with_next =
+            |busy: u32| (busy.trailing_ones() < GATES as u32).then(|| busy | (busy + 1));
+        if is_alone {
+            self.busy.store(with_next(before)?, Relaxed);
+        } else {
+            before = self.busy.fetch_update(SeqCst, Relaxed, with_next).ok()?;
+        }
         let index = before.trailing_ones();
         let gate = &self.gates[index as usize];
         gate.thread.store(thread, Relaxed);
         gate.subject.store(subject, Relaxed);
         let result = copy(gate);
-        self.busy.fetch_and(!(1 << index), Release);
+        if is_alone {
+            self.busy.store(before, Release);
+        } else {
+            self.busy.fetch_and(!(1 << index), Release);
+        }
         Some(result)
     }
 

@@ -18,9 +18,9 @@ unsafe impl<T: Shared, const N: usize> Shared for [T; N] {}
 // SAFETY: `repr(C)` around one shared field.
 unsafe impl<T: Shared> Shared for Line<T> {}
 
-/// Starts a cache line, so that data with different writers never share one.
+/// Keeps data with different writers apart. It takes two cache lines, which processors fetch in pairs.
 #[derive(Default)]
-#[repr(C, align(64))]
+#[repr(C, align(128))]
 pub struct Line<T>(T);
 
 impl<T> std::ops::Deref for Line<T> {

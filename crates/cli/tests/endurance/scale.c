@@ -89,6 +89,17 @@ static double time_sends(struct link *links, struct words *words, unsigned sprea
 	return (now() - start) / SENDS;
 }
 
+/* The shared CQ grows with the QPs, and a longer ring of completions is slower to walk. */
+static double time_sends_apart(struct ibv_pd *pd)
+{
+	static struct words words;
+	struct link link = { create_rc(pd, create_cq(pd, 64, false), 2),
+			     pin(pd, &words, sizeof words, ACCESS) };
+
+	connect_rc(link.qp, link.qp->qp_num);
+	return time_sends(&link, &words, 1);
+}
+
 static double time_empty_polls(struct ibv_cq *cq)
 {
 	enum { POLLS = 2000000 };
@@ -143,6 +154,7 @@ static void mesh(unsigned processes, unsigned each)
 	meet("exchange");
 
 	if (processes == 1) {
+		printf("send_apart %.12f\n", time_sends_apart(pd));
 		printf("send_on_one %.12f\n", time_sends(links, words, 1));
 		printf("send_on_each %.12f\n", time_sends(links, words, each));
 		printf("empty_poll %.12f\n", time_empty_polls(cq));
