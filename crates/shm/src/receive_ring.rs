@@ -170,7 +170,23 @@ impl<'a> Ring<'a> {
     /// The oldest receive on offer, or else the sequence number that the next one will have.
     #[inline(always)]
     pub fn peek(&self) -> Result<Offer, Sequence> {
-        let mut sequence = Sequence::new(self.taken.load(Acquire)).offset(1);
+        let next = Sequence::new(self.taken.load(Acquire)).offset(1);
+        let receive = Receive(self.order(next).load(Acquire));
+        match self.offer(receive) {
+            Some(offer) if receive.sequence() == next => Ok(offer),
+            _ => self.search_from(next),
+        }
+    }
+
+    #[inline(always)]
+    fn offer(&self, receive: Receive) -> Option<Offer> {
+        let previous_claim = self.claims.get(receive.slot())?.load(Acquire);
+        let is_free = Claim::unpack(previous_claim).sequence.since(receive.sequence()) < 0;
+        is_free.then_some(Offer { receive, previous_claim })
+    }
+
+    #[cold]
+    fn search_from(&self, mut sequence: Sequence) -> Result<Offer, Sequence> {
         for _ in 0..2 * self.order.len() + 2 {
             let receive = Receive(self.order(sequence).load(Acquire));
             let lead = receive.sequence().since(sequence);
@@ -184,12 +200,11 @@ impl<'a> Ring<'a> {
                 sequence = receive.sequence().offset(1 - lap);
                 continue;
             }
-            let Some(claim) = self.claims.get(receive.slot()) else { break };
-            let previous_claim = claim.load(Acquire);
-            if Claim::unpack(previous_claim).sequence.since(sequence) < 0 {
-                return Ok(Offer { receive, previous_claim });
+            match self.offer(receive) {
+                Some(offer) => return Ok(offer),
+                None if receive.slot() >= self.depth() => break,
+                None => sequence = sequence.offset(1),
             }
-            sequence = sequence.offset(1);
         }
         Err(sequence)
     }

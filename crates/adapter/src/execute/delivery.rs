@@ -211,7 +211,7 @@ impl<A: Agent> Attempt<'_, A> {
     fn report(&self, receive: Receive) -> Report {
         let header_room = self.route.config.qp.header_room();
         let mut report =
-            self.route.report(self.qp, self.request, receive, header_room + self.segment.length);
+            self.route.report(self.request, receive, header_room + self.segment.length);
         if self.has_grh() {
             report.flags |= CompletionFlags::GRH;
         } else if header_room > 0 {

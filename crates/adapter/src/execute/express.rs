@@ -13,7 +13,7 @@ use softib_transport::{Access, KeyUser, Opcode, QueuePair, SendFlags, Sge};
 use super::attempt::LONGEST_SEARCH;
 use super::route::Route;
 use super::{Agent, Executor, Halt, announce, segment_of};
-use crate::fabric::{DISPLACED, Fabric, Note, Report, Request, Side, Unplaced, unpack_sge};
+use crate::fabric::{DISPLACED, Fabric, Note, Report, Request, Side, Stage, Unplaced, unpack_sge};
 
 const LONG_BACKLOG: u32 = 64;
 
@@ -26,11 +26,14 @@ impl Executor {
         request: &Request,
         list: &[Sge],
     ) -> Option<u32> {
+        require(self.record.requester.stage() == Stage::Fresh)?;
         match (list, request.opcode) {
             (&[sge], Opcode::Send | Opcode::SendWithImmediate) => {
                 self.express_send(agent, request, sge)
             }
-            (&[sge], Opcode::Write) => self.express_write(agent, request, sge),
+            (&[sge], Opcode::Write) => {
+                self.express_write(agent, request.flags, sge, request.remote(sge.length))
+            }
             _ => None,
         }
     }
@@ -67,7 +70,7 @@ impl Executor {
         require(route.take(requester, qp.number, offer))?;
         let mut report = Report {
             note: Note::Destination(target),
-            ..route.report(qp, request, offer.receive, sge.length)
+            ..route.report(request, offer.receive, sge.length)
         };
         let staged = match payload.pack() {
             Some(words) => {
@@ -91,7 +94,15 @@ impl Executor {
     }
 
     #[inline(never)]
-    fn express_write(&mut self, agent: &impl Agent, request: &Request, sge: Sge) -> Option<u32> {
+    fn express_write(
+        &mut self,
+        agent: &impl Agent,
+        flags: SendFlags,
+        sge: Sge,
+        remote: Sge,
+    ) -> Option<u32> {
+        let operands = Request::memory_operands(remote.address, remote.key);
+        let request = &Request { opcode: Opcode::Write, flags, operands, ..Request::default() };
         let (qp, requester, fabric) = (&self.own.config.qp, &*self.record.requester, self.fabric);
         let route = self.route.as_deref_mut()?;
         require(sge.length.wrapping_sub(1) < route.express_limit && route.is_current())?;

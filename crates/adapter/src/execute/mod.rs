@@ -18,7 +18,8 @@ use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::completion_ring::Unavailable;
 use softib_shm::receive_ring::Sequence;
 use softib_transport::{
-    Fault, LocalFault, QpType, QueuePair, Refusal, Segment, SendFlags, Sge, Silence, Spans, Status,
+    Fault, LocalFault, Opcode, QpType, QueuePair, Refusal, Segment, SendFlags, Sge, Silence, Spans,
+    Status,
 };
 
 pub use agent::{Agent, MoveError, Peer, announce};
@@ -167,19 +168,33 @@ impl Executor {
         request: &Request,
         list: &[Sge],
     ) -> Result<(), Halt> {
-        let requester = &*self.record.requester;
-        let express = if requester.stage() == Stage::Fresh {
-            self.express(agent, request, list)
-        } else {
-            None
-        };
-        let length = match express {
+        let length = match self.express(agent, request, list) {
             Some(length) => length,
-            None if requester.stage() == Stage::Executed => Sge::total_length(list) as u32,
+            None if self.record.requester.stage() == Stage::Executed => {
+                Sge::total_length(list) as u32
+            }
             None => self.execute(agent, request, list)?,
         };
+        self.finish(agent, request, length)
+    }
+
+    /// As [`Self::run`], for the commonest requests only. If it gives false, that must follow.
+    #[inline(always)]
+    pub fn run_express(&mut self, agent: &mut impl Agent, request: &Request, sge: Sge) -> bool {
+        self.express(agent, request, &[sge])
+            .is_some_and(|length| self.finish(agent, request, length).is_ok())
+    }
+
+    #[inline(always)]
+    fn finish(
+        &mut self,
+        agent: &mut impl Agent,
+        request: &Request,
+        length: u32,
+    ) -> Result<(), Halt> {
+        let requester = &*self.record.requester;
         if request.flags.contains(SendFlags::SIGNALED) {
-            self.complete(agent, request, length)
+            self.complete(agent, (request.wr_id, request.opcode), length)
                 .inspect_err(|_| requester.set_stage(Stage::Executed))?;
         }
         requester.traffic.count(length, request.opcode.fetches(), self.own.config.qp.mtu());
@@ -298,9 +313,11 @@ impl Executor {
     fn complete(
         &mut self,
         agent: &mut impl Agent,
-        request: &Request,
+        (wr_id, opcode): (u64, Opcode),
         length: u32,
     ) -> Result<(), Halt> {
+        // A reference would make every post build its request in memory.
+        let request = &Request { wr_id, opcode, ..Request::default() };
         for _ in 0..RESTARTS {
             let cq = &self.own.send_cq;
             if cq.config.failed {

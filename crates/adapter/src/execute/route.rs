@@ -53,6 +53,9 @@ pub(super) struct Route {
     pub receives: ReceiveView,
     pub cq: CqView,
     pub origin: Origin,
+    /// How the responder's completions show the requester.
+    source_qp: u32,
+    sl: u8,
     /// The operands of the datagram that it was found for.
     found_for: [u64; 4],
     /// The longest SEND for which neither the QPs nor the CQ give cause to look closer.
@@ -153,6 +156,9 @@ impl Route {
             receives,
             cq,
             origin,
+            // A door's completions show the target's number.
+            source_qp: if config.xrc.is_some() { qp.attributes.dest_qpn } else { qp.number },
+            sl: config.qp.reported_sl(&destination),
             found_for: request.operands,
             express_limit,
             source_key: RecentKey::default(),
@@ -194,13 +200,7 @@ impl Route {
 
     /// The completion of `receive` for a message of `length` bytes on a connection.
     #[inline(always)]
-    pub fn report(
-        &self,
-        sender: &QueuePair,
-        request: &Request,
-        receive: Receive,
-        length: u32,
-    ) -> Report {
+    pub fn report(&self, request: &Request, receive: Receive, length: u32) -> Report {
         let (flags, immediate) = match request.opcode {
             Opcode::Send => (CompletionFlags::empty(), 0),
             Opcode::SendWithInvalidate => (CompletionFlags::WITH_INVALIDATE, request.immediate),
@@ -213,14 +213,9 @@ impl Route {
             flags,
             length,
             immediate,
-            // A door's completions show the target's number.
-            source_qp: if self.config.xrc.is_some() {
-                sender.attributes.dest_qpn
-            } else {
-                sender.number
-            },
-            source_lid: sender.port.lid,
-            sl: self.config.qp.reported_sl(&self.origin.destination),
+            source_qp: self.source_qp,
+            source_lid: self.origin.port.lid,
+            sl: self.sl,
             ..Report::default()
         }
     }

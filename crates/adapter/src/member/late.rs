@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use softib_shm::atomic::Ordering::{Acquire, Relaxed, Release};
+use softib_shm::atomic::Ordering::{Acquire, Relaxed};
 use softib_transport::{PostError, QpState, SendFlags, Sge};
 
 use super::agent::OwnAgent;
@@ -63,8 +63,7 @@ impl SendPosting<'_> {
         // SAFETY: the caller's promise.
         unsafe { sender.enqueue(qp, request, list) };
         sender.ring.set_remark(sender.tail, remark);
-        sender.tail = sender.tail.wrapping_add(1);
-        qp.record.requester.tail.store(sender.tail, Release);
+        sender.advance_tail(qp);
         if self.mode == Mode::Executing {
             self.mode = sender.run_queued(qp, self.mode);
         }

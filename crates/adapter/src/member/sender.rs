@@ -97,7 +97,6 @@ impl<'a> SendPosting<'a> {
     #[inline(always)]
     pub unsafe fn post(&mut self, request: &Request, list: &[Sge]) -> Result<(), PostError> {
         self.check(request, list, 0)?;
-        let position = self.sender.tail;
         if self.mode == Mode::Executing {
             self.mode = self.sender.run(self.qp, request, list);
         }
@@ -105,9 +104,24 @@ impl<'a> SendPosting<'a> {
             // SAFETY: the caller's promise.
             unsafe { self.sender.enqueue(self.qp, request, list) };
         }
-        self.sender.tail = position.wrapping_add(1);
-        self.qp.record.requester.tail.store(self.sender.tail, Release);
+        self.sender.advance_tail(self.qp);
         Ok(())
+    }
+
+    /// Posts and executes one of the commonest requests. If it gives false, [`Self::post`] must
+    /// come next, with the same request.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub unsafe fn post_express(&mut self, request: &Request, sge: Sge) -> bool {
+        let is_done = self.mode == Mode::Executing
+            && self.check(request, &[sge], 0).is_ok()
+            && self.sender.executor.run_express(&mut OwnAgent(self.qp.session), request, sge);
+        if is_done {
+            self.sender.advance_tail(self.qp);
+        }
+        is_done
     }
 }
 
@@ -126,6 +140,12 @@ impl Sender {
     #[inline(always)]
     pub(super) fn queued(&self, qp: &QueuePair) -> u32 {
         self.tail.wrapping_sub(qp.record.requester.head.load(Relaxed))
+    }
+
+    #[inline(always)]
+    pub(super) fn advance_tail(&mut self, qp: &QueuePair) {
+        self.tail = self.tail.wrapping_add(1);
+        qp.record.requester.tail.store(self.tail, Release);
     }
 
     #[cold]

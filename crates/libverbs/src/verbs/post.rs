@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use softib_abi::*;
 use softib_adapter::control::Failure;
-use softib_adapter::fabric::Request;
+use softib_adapter::fabric::{Report, Request};
 use softib_adapter::member::{ReceiveQueue, SendPosting};
 use softib_checker::Site;
 use softib_transport::{Access, Binding, Opcode, PostError, QpType, SendFlags, Sge};
@@ -173,7 +173,7 @@ unsafe fn refuse<T>(error: PostError, wr: *mut T, bad: *mut *mut T) -> c_int {
 
 pub unsafe extern "C" fn post_send(
     qp: *mut ibv_qp,
-    mut wr: *mut ibv_send_wr,
+    wr: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
 ) -> c_int {
     // SAFETY: the caller passes a QP and a valid list, whose buffers are ours until they complete.
@@ -185,7 +185,55 @@ pub unsafe extern "C" fn post_send(
         if !qp.queues.is_ours() {
             return refuse(PostError::Inherited, wr, bad);
         }
-        let (mut posting, mut request) = (qp.queues.begin_sends(), Request::default());
+        let mut posting = qp.queues.begin_sends();
+        if post_express(qp, &mut posting, wr) { 0 } else { post_list(qp, posting, wr, bad) }
+    }
+}
+
+/// A lone WRITE or short SEND. With its opcode known, most of the code folds away.
+///
+/// # Safety
+/// As for [`post_list`].
+#[inline(always)]
+unsafe fn post_express(qp: &Qp, posting: &mut SendPosting<'_>, wr: *const ibv_send_wr) -> bool {
+    // SAFETY: the caller's promise, and these fields are in every version of the struct.
+    unsafe {
+        if wr.is_null() || !(*wr).next.is_null() || (*wr).num_sge != 1 {
+            return false;
+        }
+        let Some(&sge) = (*wr).sg_list.cast::<Sge>().as_ref() else { return false };
+        let request = |opcode| Request {
+            wr_id: (*wr).wr_id,
+            opcode,
+            flags: send_flags(qp, opcode, (*wr).send_flags),
+            ..Request::default()
+        };
+        match ((*wr).opcode, sge.length) {
+            (IBV_WR_SEND, 1..=Report::INLINE_BYTES) => {
+                posting.post_express(&request(Opcode::Send), sge)
+            }
+            (IBV_WR_RDMA_WRITE, _) => {
+                let target = (*wr).wr.rdma;
+                let operands = Request::memory_operands(target.remote_addr, target.rkey);
+                posting.post_express(&Request { operands, ..request(Opcode::Write) }, sge)
+            }
+            _ => false,
+        }
+    }
+}
+
+/// # Safety
+/// `wr` is a valid list, whose buffers are ours until they complete. `bad` is null or valid.
+#[inline(never)]
+unsafe fn post_list(
+    qp: &Qp,
+    mut posting: SendPosting<'_>,
+    mut wr: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    let mut request = Request::default();
+    // SAFETY: the caller's promise.
+    unsafe {
         while !wr.is_null() {
             let outcome = match read_request(qp, wr, &mut request) {
                 Ok(list) => posting.post(&request, list),
