@@ -12,7 +12,7 @@ int main(void)
 	post_send(a.qp, a.mr);
 #else
 	post_send(a.qp, a.mr);
-	usleep(20000); /* the receiver is busy */
+	sleep(1); /* the receiver is busy */
 	post_receive(b.qp, b.mr);
 #endif
 	await_completion(a.cq);

@@ -222,6 +222,8 @@ CASES(unreliable, send_without_a_receive_is_dropped, unreliable_transports)
 	if (end->requester)
 		perform(end, IBV_WR_SEND, .length = 1);
 	meet(end->peer);
+	/* A device in software answers once it is done with the packet. */
+	EXPECT_STATE(end, IBV_QPS_RTS);
 	sleep_for(QUIET);
 	EXPECT_DELIVERY(end);
 }

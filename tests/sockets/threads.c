@@ -121,13 +121,33 @@ CASE(fork, records_stay_whole)
 	}
 }
 
+static atomic_int reader_id;
+
+static void announce_and_read_x(int fd)
+{
+	reader_id = syscall(SYS_gettid);
+	read_x(fd);
+}
+
+static bool is_reader_asleep(void)
+{
+	char path[64], state = 0;
+
+	snprintf(path, sizeof(path), "/proc/self/task/%d/stat", reader_id);
+	FILE *file = CREATED(fopen(path, "r"));
+	EXPECT_EQ(fscanf(file, "%*d (%*[^)]) %c", &state), 1);
+	fclose(file);
+	return state == 'S';
+}
+
 /* A call holds the socket itself, whatever becomes of its number. */
 CASE(threads, number_reused_under_a_reader)
 {
 	struct pair p = connected_pair();
 	int copy = CHECKED(dup(p.server));
 	struct pair other = connected_pair();
-	pthread_t reader = start_thread(read_x, p.server);
+	pthread_t reader = start_thread(announce_and_read_x, p.server);
+	AWAIT(reader_id && is_reader_asleep());
 	sleep_for(QUIET);
 	CHECKED(dup2(other.server, p.server));
 	close(other.client);

@@ -161,6 +161,20 @@ impl Region {
             // SAFETY: it is like another process writing zeroes, which all users must bear.
             let _ = unsafe { rustix::mm::mmap_anonymous(start, length, access, flags) };
         }
+        if !softib_shm::is_single_threaded() {
+            self.abandon_own_locks();
+        }
+    }
+
+    /// Other threads may have been holding some, and will release only their private copies.
+    fn abandon_own_locks(&self) {
+        let Ok(start) = map(&self.file, 0, TABLE_BYTES) else { return };
+        // SAFETY: as in `open`.
+        let tables: &Tables = unsafe { &*start.cast() };
+        let used = tables.ends.iter().take(tables.allocator.used.load(Acquire) as usize);
+        used.for_each(|end| end.lock.abandon_if_ours());
+        // SAFETY: the mapping is this function's own.
+        let _ = unsafe { rustix::mm::munmap(start.cast(), TABLE_BYTES) };
     }
 
     /// # Safety
@@ -205,6 +219,7 @@ impl Region {
             self.end(*index)
                 .is_some_and(|end| end.change_state(EndState::Free, EndState::Allocated))
         })?;
+        allocator.used.fetch_max(index + 1, AcqRel);
         self.end(index)?.reset();
         self.current(index)
     }
@@ -213,8 +228,10 @@ impl Region {
     pub fn free(&self, handle: Handle) -> bool {
         let end = handle.end;
         let Some(locked) = end.lock.try_lock() else { return false };
-        end.set_state(EndState::Free);
+        // The new generation must be seen neither with the old state nor by too late a taker.
+        end.set_state(EndState::Allocated);
         end.generation.fetch_add(1, Release);
+        end.set_state(EndState::Free);
         drop(locked);
         let _ = self.tables.allocator.free.fetch_update(AcqRel, Acquire, |head| {
             end.next_free.store(head as u32, Relaxed);

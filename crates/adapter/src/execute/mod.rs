@@ -181,8 +181,12 @@ impl Executor {
     /// As [`Self::run`], for the commonest requests only. If it gives false, that must follow.
     #[inline(always)]
     pub fn run_express(&mut self, agent: &mut impl Agent, request: &Request, sge: Sge) -> bool {
-        self.express(agent, request, &[sge])
-            .is_some_and(|length| self.finish(agent, request, length).is_ok())
+        // A WRITE to pages that are not shared would fail here, and then once more.
+        let may_share = || self.route.as_ref().is_some_and(|route| route.share.is_some());
+        (!request.opcode.is_write() || may_share())
+            && self
+                .express(agent, request, &[sge])
+                .is_some_and(|length| self.finish(agent, request, length).is_ok())
     }
 
     #[inline(always)]

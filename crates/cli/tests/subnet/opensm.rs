@@ -63,7 +63,7 @@ fn a_standby_takes_over_from_a_master_that_is_killed() {
     let fabric = Fabric::with(&format!("{SMALL_TREE} --sm external"));
     std::fs::write(
         fabric.home().join("quick"),
-        "sminfo_polling_timeout 200\npolling_retry_number 2\n",
+        "sminfo_polling_timeout 200\npolling_retry_number 8\n",
     )
     .unwrap();
     let mut master = fabric.opensm("node0", "-p 5");

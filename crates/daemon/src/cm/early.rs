@@ -15,7 +15,7 @@ use crate::registry::Registry;
 use crate::timers::Timer;
 
 /// Enough for a server on a busy machine to get its turn.
-const GRACE: Duration = Duration::from_millis(200);
+const GRACE: Duration = Duration::from_secs(1);
 
 struct Held {
     until: Instant,
