@@ -11,7 +11,7 @@ use softib_wire::sdp::{Bsdh, Buffers, Hello, HelloAck, mid};
 
 static REGION: LazyLock<Region> = LazyLock::new(|| {
     let doorbell = eventfd(0, EventfdFlags::NONBLOCK).unwrap();
-    Region::open(Region::create_file().unwrap(), datagram_socket().unwrap(), doorbell).unwrap()
+    Region::open(1, Region::create_file().unwrap(), datagram_socket().unwrap(), doorbell).unwrap()
 });
 
 /// A prime, so that bytes which are out of place by a page or a ring differ.
