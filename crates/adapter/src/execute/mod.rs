@@ -182,11 +182,11 @@ impl Executor {
     #[inline(always)]
     pub fn run_express(&mut self, agent: &mut impl Agent, request: &Request, sge: Sge) -> bool {
         // A WRITE to pages that are not shared would fail here, and then once more.
-        let may_share = || self.route.as_ref().is_some_and(|route| route.share.is_some());
-        (!request.opcode.is_write() || may_share())
-            && self
-                .express(agent, request, &[sge])
-                .is_some_and(|length| self.finish(agent, request, length).is_ok())
+        if request.opcode.is_write() && self.route.as_ref().is_none_or(|it| it.share.is_none()) {
+            return false;
+        }
+        let Some(length) = self.express(agent, request, &[sge]) else { return false };
+        self.finish(agent, request, length).is_ok()
     }
 
     #[inline(always)]
