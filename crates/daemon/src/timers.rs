@@ -72,6 +72,10 @@ impl Timers {
         self.deadlines.shrink_to_fit();
     }
 
+    pub fn is_due(&self, timer: Timer) -> bool {
+        self.deadlines.get(&timer).is_some_and(|deadline| *deadline <= Instant::now())
+    }
+
     pub fn next(&self) -> Option<Instant> {
         self.queue.first().map(|(deadline, _)| *deadline)
     }

@@ -150,6 +150,11 @@ fn a_small_send_makes_no_system_call() {
 }
 
 #[test]
+fn what_can_be_sent_is_sent_before_its_qp_ends() {
+    start_case(&Fabric::new(), "sends_and_ends_the_qp").success();
+}
+
+#[test]
 fn only_the_first_error_of_a_qp_is_explained() {
     let fabric = Fabric::new();
     let process = start_case(&fabric, "two_errors");

@@ -71,6 +71,59 @@ CASE(two_errors)
 	CHECK(next_completion().status == IBV_WC_WR_FLUSH_ERR);
 }
 
+enum { QKEY = 7, DATAGRAMS = 500 };
+
+static struct ibv_qp *create_datagram_qp(void)
+{
+	struct ibv_cq *cq = ibv_create_cq(context, DATAGRAMS, NULL, NULL, 0);
+	struct ibv_qp_init_attr wanted = { .send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_UD,
+					   .cap = { DATAGRAMS, DATAGRAMS, 1, 1, 0 } };
+	struct ibv_qp *created = cq ? ibv_create_qp(pd, &wanted) : NULL;
+	struct ibv_qp_attr to = { .qp_state = IBV_QPS_INIT, .port_num = 1, .qkey = QKEY };
+
+	CHECK(created);
+	CHECK(!ibv_modify_qp(created, &to, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY));
+	to.qp_state = IBV_QPS_RTR;
+	CHECK(!ibv_modify_qp(created, &to, IBV_QP_STATE));
+	to.qp_state = IBV_QPS_RTS;
+	CHECK(!ibv_modify_qp(created, &to, IBV_QP_STATE | IBV_QP_SQ_PSN));
+	return created;
+}
+
+/* Multicast is the daemon's to send, and this much takes it several turns. */
+static void multicast_and(int (*end)(struct ibv_qp *))
+{
+	struct ibv_qp *sender = create_datagram_qp(), *member = create_datagram_qp();
+	struct ibv_ah_attr group = { .is_global = 1, .grh.dgid.raw = { 0xff, 0x12, [15] = 1 },
+				     .dlid = 0xc001, .port_num = 1 };
+	struct ibv_sge room = { (uintptr_t)staging->addr, PAGE, staging->lkey };
+	struct ibv_recv_wr *bad_receive, receive = { .sg_list = &room, .num_sge = 1 };
+	struct ibv_send_wr *bad_send, send = { .opcode = IBV_WR_SEND,
+					       .wr.ud = { ibv_create_ah(pd, &group), 0xffffff, QKEY } };
+	static struct ibv_wc received[DATAGRAMS];
+
+	CHECK(send.wr.ud.ah && ibv_attach_mcast(member, &group.grh.dgid, group.dlid) == 0);
+	for (int i = 0; i < DATAGRAMS; i++)
+		CHECK(ibv_post_recv(member, &receive, &bad_receive) == 0);
+	for (int i = 0; i < DATAGRAMS; i++)
+		CHECK(ibv_post_send(sender, &send, &bad_send) == 0);
+	CHECK(end(sender) == 0);
+	CHECK(ibv_poll_cq(member->recv_cq, DATAGRAMS, received) == DATAGRAMS);
+	CHECK(received[DATAGRAMS - 1].status == IBV_WC_SUCCESS);
+	CHECK(ibv_detach_mcast(member, &group.grh.dgid, group.dlid) == 0);
+}
+
+static int fail_qp(struct ibv_qp *sender)
+{
+	return ibv_modify_qp(sender, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR }, IBV_QP_STATE);
+}
+
+CASE(sends_and_ends_the_qp)
+{
+	multicast_and(ibv_destroy_qp);
+	multicast_and(fail_qp);
+}
+
 CASE(waits_for_the_device_to_fail)
 {
 	struct ibv_async_event event;

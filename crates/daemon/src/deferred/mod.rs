@@ -31,6 +31,8 @@ const WATCH_PERIOD: Duration = Duration::from_millis(1);
 const LONGEST_WATCH_PERIOD: Duration = Duration::from_millis(250);
 /// How long one QP may keep the daemon from the others.
 const TURN: Duration = Duration::from_millis(2);
+/// The turns that a QP gets in a row before its owner changes or ends it.
+const LAST_TURNS: usize = 250;
 
 /// What the daemon knows about a QP's send queue.
 #[derive(Default)]
@@ -111,6 +113,21 @@ impl Registry {
         if let Next::Watch(delay) = self.work(qpn) {
             requester.lease.release();
             self.watch(qpn, delay);
+        }
+    }
+
+    /// Sends what a QP can send now, so that it does not lose a race with its owner's next call.
+    pub fn catch_up(&mut self, qpn: u32) {
+        let record = self.fabric.qp(qpn);
+        for _ in 0..LAST_TURNS {
+            let Some(qp) = self.qps.get_mut(qpn).filter(|qp| qp.queued(record) > 0) else { break };
+            // The owner has gone from polling to calling.
+            qp.progress.seen_heartbeat = record.requester.heartbeat.load(Relaxed);
+            self.timers.cancel(Timer::Sends(qpn));
+            self.visit(qpn);
+            if !self.timers.is_due(Timer::Sends(qpn)) {
+                break;
+            }
         }
     }
 

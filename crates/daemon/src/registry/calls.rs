@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use softib_adapter::control::{Call, Failure, Reply};
+use softib_adapter::control::{Call, Failure, IdRequest, Reply};
 use softib_adapter::fabric::MemberId;
 
 use super::Registry;
@@ -27,6 +27,7 @@ impl Answer {
 impl Registry {
     pub fn answer(&mut self, member: MemberId, call: Call) -> Result<Answer, Failure> {
         self.check_device(&call)?;
+        self.catch_up_before(&call);
         match call {
             Call::OpenMadPort { adapter } => {
                 self.open_mad_port(self.present_adapter(member, adapter)?)
@@ -39,6 +40,20 @@ impl Registry {
             Call::CreateEventChannel => self.create_event_channel(member),
             call => self.reply(member, call).map(Answer::from),
         }
+    }
+
+    /// What was posted before a call must meet the QP as it was.
+    fn catch_up_before(&mut self, call: &Call) {
+        let affected = match *call {
+            Call::ModifyQp { qpn, .. }
+            | Call::DestroyQp { qpn }
+            | Call::Id { request: IdRequest::Disconnect { qp: Some(qpn) }, .. } => vec![qpn],
+            Call::CloseDevice { context } => self.qps.handles_in(context),
+            _ => return,
+        };
+        self.answer_bells();
+        affected.into_iter().for_each(|qpn| self.catch_up(qpn));
+        self.carry_packets();
     }
 
     /// The calls that are answered without a descriptor.
@@ -117,9 +132,6 @@ impl Registry {
                 self.srqs.check_unused(member, srq).map(|()| self.destroy_srq(srq))
             }
             Call::ModifyQp { qpn, change } => {
-                // What was posted before the call must meet the QP as it was.
-                self.answer_bells();
-                self.carry_packets();
                 self.modify_qp(self.acting_for(member, qpn), qpn, &change)
             }
             Call::DestroyQp { qpn } => {
