@@ -9,7 +9,7 @@ use softib_adapter::control::{Call, Failure, IdHandle, Notice, NoticeKind};
 use super::{last_failure, lock};
 use crate::errno;
 use crate::verbs::attachment::Attachment;
-use crate::verbs::events::read_record;
+use crate::verbs::events::{outlast_channel, read_record};
 use crate::verbs::null_on_failure;
 
 #[repr(C)]
@@ -58,22 +58,31 @@ impl Channel {
 
     /// The daemon destroys the ids that are left on it.
     pub fn destroy(&self) {
-        lock(&self.attachment.cm.tables).channels.remove(&self.pointer().addr());
         let _ =
             self.attachment.session.destroy(&Call::DestroyEventChannel { channel: self.handle });
+        // Last: the call gives the processor to an event thread that is on its way back to read.
+        lock(&self.attachment.cm.tables).channels.remove(&self.pointer().addr());
     }
 
-    /// Blocks unless the program has made the descriptor non-blocking.
+    /// For a channel that was live when the program called. It blocks unless the program has made
+    /// the descriptor non-blocking.
     pub fn read(pointer: *mut rdma_event_channel) -> Result<Notice, Failure> {
         // The read is a cancellation point, so nothing that needs dropping is held across it.
-        let (session, events) =
-            Self::live(pointer).map(|this| (this.attachment.session, this.public.fd))?;
+        let find =
+            || Self::live(pointer).ok().map(|this| (this.attachment.session, this.public.fd));
         let mut record = [0; Notice::LENGTH];
-        match read_record(session, events, &mut record) {
-            Some(()) => Notice::decode(&record).ok_or_else(|| rustix::io::Errno::PROTO.into()),
-            None if errno::get() == libc::EIO => Self::live(pointer)?.next_removal(),
-            None => Err(last_failure()),
+        if let Some((session, events)) = find() {
+            if read_record(session, events, &mut record).is_some() {
+                return Notice::decode(&record).ok_or_else(|| rustix::io::Errno::PROTO.into());
+            }
+            match errno::get() {
+                libc::EIO => return Self::live(pointer)?.next_removal(),
+                libc::EBADF if errno::preserved(find).is_none() => {}
+                _ => return Err(last_failure()),
+            }
         }
+        outlast_channel();
+        Err(last_failure())
     }
 
     fn next_removal(&self) -> Result<Notice, Failure> {

@@ -161,6 +161,7 @@ fn failed(notice: Notice, kind: NoticeKind, failure: Failure) -> Notice {
 }
 
 pub fn next_event(channel: *mut rdma_event_channel) -> Result<*mut rdma_cm_event, Failure> {
+    Channel::live(channel)?;
     loop {
         let notice = Channel::read(channel)?;
         let attachment = Attachment::current().ok_or(rustix::io::Errno::NODEV)?;

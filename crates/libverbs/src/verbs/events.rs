@@ -89,13 +89,17 @@ pub fn read_record(session: &Session, events: c_int, record: &mut [u8]) -> Optio
         1.. => Some(()),
         0 if session.call(&Call::Ping).is_err() => errno::fail(libc::EIO, None),
         0 => {
-            // Another thread has destroyed the channel. On Linux its reader goes on waiting, and
-            // programs rely on that when they exit without stopping their event thread.
-            // SAFETY: it takes no arguments. It sets `errno` to EINTR.
-            unsafe { libc::pause() };
+            outlast_channel();
             None
         }
     }
+}
+
+/// For a reader whose channel another thread has destroyed. On Linux it goes on waiting, and
+/// programs rely on that when they exit without stopping their event thread.
+pub fn outlast_channel() {
+    // SAFETY: it takes no arguments. It sets `errno` to EINTR.
+    unsafe { libc::pause() };
 }
 
 fn read_token(session: &Session, events: c_int) -> Option<u64> {
