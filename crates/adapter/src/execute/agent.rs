@@ -71,6 +71,11 @@ pub trait Agent {
     /// Waits a few microseconds, if this agent has nothing else to do.
     fn let_receiver_catch_up(&self) {}
 
+    /// Nanoseconds, for an agent whose copies are worth timing: one that needs no second copy.
+    fn now(&self) -> Option<u64> {
+        None
+    }
+
     /// Fills `into` from the requester's memory.
     fn load(&mut self, address: u64, into: Buffer<'_>) -> Result<(), MoveError>;
 

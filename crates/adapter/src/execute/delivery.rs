@@ -1,7 +1,8 @@
 //! Taking the responder's next receive, filling it and completing it.
 //!
 //! A payload normally travels beside its completion, and the receiver's poll places it: two
-//! copies, but no system call. When there is no room for that, it is copied straight across.
+//! copies, but no system call. When there is no room for that, or it has proved slower, the
+//! payload is copied straight across.
 
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::receive_ring::{Offer, Receive, Sequence};
@@ -12,11 +13,14 @@ use softib_transport::{
 use softib_wire::{GRH_LENGTH, Grh};
 
 use super::attempt::{Attempt, LONGEST_SEARCH};
+use super::passage::{Passage, SHORTEST_CHOSEN, Way};
 use super::{Agent, Chore, Halt, Peer, Wait, Waivers, announce};
 use crate::fabric::{DISPLACED, Kind, Note, Report, SgeList, Side, Stage, Unplaced, timestamp};
 
 /// About as long as another sender takes over a datagram.
 const TURN_SPINS: u32 = 500;
+/// About as long as a receiver takes to empty a full stage.
+const DRAIN_PAUSES: u32 = 200;
 
 impl<A: Agent> Attempt<'_, A> {
     #[inline]
@@ -42,7 +46,7 @@ impl<A: Agent> Attempt<'_, A> {
         }
         if self.requester.stage() == Stage::Fresh && !targets.is_empty() {
             if self.may_stage(&targets) {
-                match self.complete_receive(receive, Some(&targets)) {
+                match self.deliver_the_faster_way(receive, &mut targets) {
                     Err(Halt::Wait(Wait::Poll(_))) if !self.poll_is_worth_waiting_for() => {}
                     outcome => return outcome,
                 }
@@ -50,6 +54,33 @@ impl<A: Agent> Attempt<'_, A> {
             self.place_directly(&mut targets)?;
         }
         self.complete_receive(receive, None)
+    }
+
+    /// For a payload that may be staged. Whatever hinders a direct copy leaves it to the stage.
+    #[inline]
+    fn deliver_the_faster_way(
+        &mut self,
+        receive: Receive,
+        targets: &mut [Span],
+    ) -> Result<(), Halt> {
+        let (length, mut passage) = (self.segment.length, self.route.passage.get());
+        if length < SHORTEST_CHOSEN || self.agent.now().is_none() {
+            return self.complete_receive(receive, Some(targets));
+        }
+        if passage.leaves_stage() {
+            (0..DRAIN_PAUSES)
+                .take_while(|_| self.check_no_unplaced(targets, |_| Halt::Restart).is_err())
+                .for_each(|_| self.agent.let_receiver_catch_up());
+        }
+        let start = self.agent.now().unwrap_or_default();
+        if passage.way() == Way::Direct && self.place_directly(targets).is_err() {
+            passage = Passage::settled_on(Way::Staged);
+            self.route.passage.set(passage);
+        }
+        self.complete_receive(receive, (passage.way() == Way::Staged).then_some(targets))?;
+        let time = self.agent.now().unwrap_or_default().saturating_sub(start);
+        self.route.passage.set(passage.after(length, time));
+        Ok(())
     }
 
     /// The receive that an earlier attempt took, or else the next one with its offer.

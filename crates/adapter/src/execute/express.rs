@@ -11,6 +11,7 @@ use softib_shm::{Buffer, Direction, Transfer};
 use softib_transport::{Access, KeyUser, Opcode, QueuePair, SendFlags, Sge};
 
 use super::attempt::LONGEST_SEARCH;
+use super::passage::SHORTEST_CHOSEN;
 use super::route::Route;
 use super::{Agent, Executor, Halt, announce, segment_of};
 use crate::fabric::{DISPLACED, Fabric, Note, Report, Request, Side, Stage, Unplaced, unpack_sge};
@@ -42,10 +43,8 @@ impl Executor {
     fn express_send(&mut self, agent: &mut impl Agent, request: &Request, sge: Sge) -> Option<u32> {
         let (qp, requester, fabric) = (&self.own.config.qp, &*self.record.requester, self.fabric);
         let route = self.route.as_deref_mut()?;
-        require(
-            sge.length.wrapping_sub(1) < route.express_limit && requester.held.load(Relaxed) == 0,
-        )?;
-        require(route.is_current())?;
+        require(sge.length.wrapping_sub(1) < route.express_limit.min(SHORTEST_CHOSEN - 1))?;
+        require(requester.held.load(Relaxed) == 0 && route.is_current())?;
 
         let payload = route.payload(fabric, agent, qp, request, sge)?;
         let offer = match route.receives.ring.peek() {

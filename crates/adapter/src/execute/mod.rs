@@ -10,6 +10,7 @@ mod delivery;
 mod express;
 mod foresight;
 mod one_sided;
+mod passage;
 mod route;
 
 use softib_checker::Site;

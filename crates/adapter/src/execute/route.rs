@@ -1,6 +1,7 @@
 //! What an executor remembers about both ends, for as long as their records don't change, and
 //! the steps by which it changes the responder.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use softib_shm::atomic::AtomicU32;
@@ -14,6 +15,7 @@ use softib_transport::{
 use softib_wire::mad::GSI_QPN;
 use softib_wire::{MULTICAST_QPN, Psn};
 
+use super::passage::Passage;
 use super::{Chore, Halt, Wait};
 use crate::fabric::{
     CqView, Fabric, QpConfig, ReceiveView, RecentKey, Report, Request, Requester, Side, Traffic,
@@ -67,6 +69,7 @@ pub(super) struct Route {
     pub polled_when_dry: u32,
     /// The shared pages that were last written to.
     pub share: Option<Arc<MappedShare>>,
+    pub passage: Cell<Passage>,
 }
 
 /// The door of SRQ `srqn`, with the connection of `target`. The daemon publishes a domain's doors
@@ -166,6 +169,7 @@ impl Route {
             written_key: RecentKey::default(),
             share: None,
             polled_when_dry: 0,
+            passage: Cell::default(),
         })
     }
 

@@ -8,7 +8,7 @@ use softib_transport::Span;
 
 use super::Session;
 use crate::execute::{Agent, MoveError, Peer};
-use crate::fabric::{Bell, DISPLACED, MemberId};
+use crate::fabric::{Bell, DISPLACED, MemberId, timestamp};
 
 /// Less than this is not worth cutting out of a copy that needs system calls for its ends.
 const SHORTEST_SHARED_PART: usize = 32 << 10;
@@ -72,6 +72,10 @@ impl Agent for OwnAgent {
 
     fn let_receiver_catch_up(&self) {
         super::moderation::let_receiver_catch_up();
+    }
+
+    fn now(&self) -> Option<u64> {
+        Some(timestamp())
     }
 
     fn share(&self, member: MemberId, address: u64, length: usize) -> Option<Arc<MappedShare>> {

@@ -150,6 +150,11 @@ fn a_small_send_makes_no_system_call() {
 }
 
 #[test]
+fn long_sends_try_both_ways_and_keep_their_order() {
+    start_case(&Fabric::new(), "long_sends_go_both_ways").success();
+}
+
+#[test]
 fn what_can_be_sent_is_sent_before_its_qp_ends() {
     start_case(&Fabric::new(), "sends_and_ends_the_qp").success();
 }

@@ -71,6 +71,49 @@ CASE(two_errors)
 	CHECK(next_completion().status == IBV_WC_WR_FLUSH_ERR);
 }
 
+enum { LONG = 64 << 10, LONG_STREAM = 512 };
+
+/* Sends a stream in bursts whose messages all go to one buffer. Gives how many bursts had landed
+ * before any poll. */
+static int stream_long_sends(int burst)
+{
+	struct ibv_cq *cq = ibv_create_cq(context, 256, NULL, NULL, 0);
+	struct ibv_qp_init_attr wanted = { .send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_RC,
+					   .sq_sig_all = 1, .cap = { burst, burst, 1, 1, 0 } };
+	char *room = staging->addr;
+	int early = 0;
+
+	CHECK(cq && (qp = ibv_create_qp(pd, &wanted)));
+	connect_qp(qp, qp->qp_num);
+	for (int sent = 0; sent < LONG_STREAM;) {
+		for (int i = 1; i <= burst; i++) {
+			char *payload = memset(room + i * LONG, ++sent, LONG);
+			struct ibv_sge to = { (uintptr_t)room, LONG, staging->lkey },
+				       from = { (uintptr_t)payload, LONG, staging->lkey };
+			struct ibv_recv_wr *bad_receive, receive = { .sg_list = &to, .num_sge = 1 };
+			struct ibv_send_wr *bad_send,
+				send = { .opcode = IBV_WR_SEND, .sg_list = &from, .num_sge = 1 };
+
+			CHECK(ibv_post_recv(qp, &receive, &bad_receive) == 0);
+			CHECK(ibv_post_send(qp, &send, &bad_send) == 0);
+		}
+		early += holds(room, LONG, sent);
+		for (int i = 0; i < 2 * burst; i++)
+			CHECK(next_completion().status == IBV_WC_SUCCESS);
+		CHECK(holds(room, LONG, sent));
+	}
+	return early;
+}
+
+CASE(long_sends_go_both_ways)
+{
+	int direct = stream_long_sends(1);
+
+	CHECK(direct > 0 && direct < LONG_STREAM);
+	/* With this, the change of way falls inside a burst, behind a payload that is not placed. */
+	stream_long_sends(7);
+}
+
 enum { QKEY = 7, DATAGRAMS = 500 };
 
 static struct ibv_qp *create_datagram_qp(void)
