@@ -86,10 +86,8 @@ fn seal(fd: Fd, handle: Handle, session: &mut Session) {
     let is_unaware = || {
         session.own().phase() == Phase::Sdp && session.theirs().knows_peer_moved.load(Acquire) == 0
     };
-    while let Some(peer) = handle.peer().filter(|_| is_unaware()) {
-        if peer.try_lock().is_none() {
-            std::thread::sleep(Duration::from_micros(50));
-        }
+    while is_unaware() && handle.peer().is_some_and(|peer| peer.try_lock().is_none()) {
+        std::thread::sleep(Duration::from_micros(50));
     }
     session.own().set_phase(Phase::Sealed);
     if handle.is_bridged() && reset_if_broken(fd, handle) {

@@ -19,7 +19,7 @@ use crate::statistics::Statistics;
 
 pub(crate) const RING_BYTES: usize = (WINDOW as usize).next_power_of_two();
 /// A multiple of every page size.
-const CONTROL_BYTES: usize = size_of::<Control>().next_multiple_of(64 << 10);
+pub(crate) const CONTROL_BYTES: usize = size_of::<Control>().next_multiple_of(64 << 10);
 pub(crate) const LINK_BYTES: usize = CONTROL_BYTES + 2 * RING_BYTES;
 pub(crate) const INLINE_BYTES: usize = 40;
 const STATE_WORDS: usize = size_of::<State>() / size_of::<u64>();

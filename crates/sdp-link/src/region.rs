@@ -12,7 +12,7 @@ use softib_shm::descriptor::GuardedFd;
 use softib_shm::{Doorbell, Line, shared_struct};
 
 use crate::end::{End, EndId, EndState, Handle};
-use crate::link::{LINK_BYTES, Link};
+use crate::link::{CONTROL_BYTES, LINK_BYTES, Link};
 use crate::trace::Trace;
 use crate::waker::{WAKERS, WakerRecord};
 
@@ -145,6 +145,12 @@ impl Region {
         self.clear(index, 0..LINK_BYTES)
     }
 
+    /// A link for a new connection, without what stray writes have left in it while it was free.
+    pub fn blank_link(&self, index: u32) -> Option<Link> {
+        self.clear(index, 0..CONTROL_BYTES).ok()?;
+        self.link(index)
+    }
+
     fn mapped(&self) -> impl Iterator<Item = (*mut libc::c_void, usize)> {
         let links = self.mappings.iter().map(|start| (start.load(Acquire).cast(), MAPPING_BYTES));
         let tables = (ptr::from_ref(self.tables).cast_mut().cast(), TABLE_BYTES);
@@ -211,7 +217,7 @@ impl Region {
             Some((head >> 32).wrapping_add(1) << 32 | u64::from(next))
         };
         let pop = || Some(allocator.free.fetch_update(AcqRel, Acquire, after).ok()? as u32 - 1);
-        let next = |used| (used < ENDS).then_some(used + 1);
+        let next = |used: u32| used.checked_add(1).filter(|used| *used <= ENDS);
         let fresh = || allocator.used.fetch_update(AcqRel, Acquire, next).ok();
         // Garbage in the list or the count must neither give a live end away nor hide the rest.
         let mut candidates = pop().into_iter().chain(std::iter::from_fn(fresh)).chain(0..ENDS);
@@ -220,6 +226,8 @@ impl Region {
                 .is_some_and(|end| end.change_state(EndState::Free, EndState::Allocated))
         })?;
         allocator.used.fetch_max(index + 1, AcqRel);
+        // If garbage has freed it, its last id is still about.
+        self.end(index)?.generation.fetch_add(1, Release);
         self.end(index)?.reset();
         self.current(index)
     }

@@ -255,7 +255,8 @@ impl Registry {
         let region = &namespace.region;
         let (program, proxy) = (region.handle(bridge.end)?, region.allocate()?);
         let index = namespace.link_indices.take(namespace.links.len(), LINKS).ok();
-        let Some((index, link)) = index.and_then(|(index, _)| Some((index, region.link(index)?)))
+        let Some((index, link)) =
+            index.and_then(|(index, _)| Some((index, region.blank_link(index)?)))
         else {
             region.free(proxy);
             return None;

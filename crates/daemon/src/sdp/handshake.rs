@@ -158,7 +158,12 @@ impl Registry {
             namespace.link_indices.take(namespace.links.len(), LINKS).map(|(index, _)| index);
         let region = &namespace.region;
         let parts = index.ok().and_then(|index| {
-            Some((index, region.link(index)?, region.handle(ends[0])?, region.handle(ends[1])?))
+            Some((
+                index,
+                region.blank_link(index)?,
+                region.handle(ends[0])?,
+                region.handle(ends[1])?,
+            ))
         });
         let Some((index, link, active, passive)) = parts else {
             self.end_sdp_connections(connections);

@@ -29,11 +29,11 @@ struct Freed {
 impl Namespace {
     fn is_closed(&self, id: EndId, linked: &Linked, open: &BTreeMap<EndId, u64>) -> bool {
         let Some(handle) = self.region.handle(id) else { return true };
-        let is_open =
-            |id: EndId| match self.region.handle(id).filter(|handle| handle.end.has(flag::PROXY)) {
-                Some(proxy) => !proxy.end.has(flag::NATIVE),
-                None => open.contains_key(&id),
-            };
+        let is_proxy = |id: EndId| linked.bridge.is_some() && id == linked.ends[0];
+        let is_open = |id: EndId| match self.region.handle(id).filter(|_| is_proxy(id)) {
+            Some(proxy) => !proxy.end.has(flag::NATIVE),
+            None => open.contains_key(&id),
+        };
         match handle.end.state() {
             // Bytes that were written before the accept wait for as long as the listener does.
             EndState::Unclaimed if !open.contains_key(&id) => {
@@ -89,14 +89,8 @@ impl Namespace {
                     .iter()
                     .all(|id| self.region.handle(*id).is_none_or(|handle| self.region.free(handle)))
             {
-                self.region
-                    .link(index)
-                    .inspect(|link| (0..2).for_each(|side| ended.include(link.side(side))));
                 freed.traffic.extend(traffic);
-                freed.connections.extend(linked.connections);
-                if self.region.clear_link(index).is_ok() {
-                    self.link_indices.give_back(index, 0);
-                }
+                self.retire(index, linked, ended, freed);
                 continue;
             }
             freed.is_unfinished |= closed | self.trim(&mut linked);
@@ -113,6 +107,23 @@ impl Namespace {
         self.listeners.retain(|listener| self.region.handle(listener.end).is_some());
         self.publish_ports();
         Ok(())
+    }
+
+    fn retire(&mut self, index: u32, linked: Linked, ended: &mut Totals, freed: &mut Freed) {
+        self.region
+            .link(index)
+            .inspect(|link| (0..2).for_each(|side| ended.include(link.side(side))));
+        freed.connections.extend(linked.connections);
+        if self.region.clear_link(index).is_ok() {
+            self.link_indices.give_back(index, 0);
+        }
+    }
+
+    /// Garbage can keep a record from being freed, so the kernel's word on the sockets counts too.
+    fn is_used(&self, has_bridges: impl FnOnce() -> bool) -> bool {
+        !self.clients.is_empty()
+            || self.region.ends().any(|handle| handle.end.state() != EndState::Allocated)
+                && (has_bridges() || !self.open_sockets().is_ok_and(|open| open.is_empty()))
     }
 
     /// Gives back the pages of a direction that has been idle since the last sweep. True if some are left.
@@ -137,11 +148,15 @@ impl Registry {
 
     pub fn sweep_sdp(&mut self) {
         let (sdp, mut freed) = (&mut self.sdp, Freed::default());
-        sdp.namespaces.retain(|_, namespace| {
+        sdp.namespaces.retain(|key, namespace| {
             freed.is_unfinished |= namespace.sweep(&mut sdp.ended, &mut freed).is_err();
-            let is_used = !namespace.clients.is_empty()
-                || namespace.region.ends().any(|handle| handle.end.state() != EndState::Allocated);
+            let is_used =
+                namespace.is_used(|| sdp.bridges.values().any(|bridge| bridge.namespace == *key));
             if !is_used {
+                for (index, linked) in std::mem::take(&mut namespace.links) {
+                    freed.traffic.extend(namespace.traffic(index, &linked));
+                    namespace.retire(index, linked, &mut sdp.ended, &mut freed);
+                }
                 sdp.old_events.extend(namespace.region.tables.trace.events());
                 sdp.old_events.drain(..sdp.old_events.len().saturating_sub(1 << 16));
             }
