@@ -1,6 +1,8 @@
 /* Making connections, and their addresses in each family. */
 #include "sockets.h"
 
+#include <dlfcn.h>
+
 static void start_connecting(int fd, const struct address *address)
 {
 	set_nonblocking(fd);
@@ -60,6 +62,46 @@ CASE(connect, never_accepted)
 	int listener, client = write_before_accept(&listener);
 	close(listener);
 	EXPECT_FAILS(read(client, &(char){ 0 }, 1), ECONNRESET);
+}
+
+static int bound_to(const struct address *address)
+{
+	int fd = tcp_socket(AF_INET);
+	CHECKED(bind(fd, &address->any, address->length));
+	return fd;
+}
+
+/* A server restarts with a connection in its backlog, and the next has the same two ports. */
+static void reuse_ports(__typeof__(connect) *connect_again)
+{
+	struct address server, client;
+	char ip[INET_ADDRSTRLEN];
+
+	/* An address of its own, so that nobody takes the ports in between. */
+	sprintf(ip, "127.77.%d.%d", getpid() >> 7 & 255, 1 + (getpid() & 127));
+	int listener = listen_on(ip, &server), fd = bind_to(ip, &client);
+	CHECKED(connect(fd, &server.any, server.length));
+	send_text(fd, "old");
+	close(listener);
+	await_event(fd, POLLHUP);
+	close(fd);
+
+	listener = bound_to(&server);
+	CHECKED(listen(listener, 1));
+	fd = bound_to(&client);
+	CHECKED(connect_again(fd, &server.any, server.length));
+	send_text(fd, "new");
+	EXPECT_TEXT(CHECKED(accept(listener, NULL, NULL)), "new");
+}
+
+CASE(connect, same_ports_after_a_restart)
+{
+	reuse_ports(connect);
+}
+
+CASE(connect, same_ports_after_a_restart_by_a_plain_client)
+{
+	reuse_ports(dlsym(dlopen("libc.so.6", RTLD_LAZY), "connect"));
 }
 
 /* The port is bound, so it is nobody else's, but not listening. */

@@ -224,9 +224,11 @@ pub fn peer_address(fd: Fd) -> Option<SocketAddr> {
     rustix::net::getpeername(borrow(fd)).ok()??.try_into().ok().map(canonical)
 }
 
-/// Sends a reset, and leaves ECONNRESET for the program.
+/// Sends a reset, and leaves ECONNRESET for the program. One that is over stays as it is.
 pub fn abort(fd: Fd) {
-    let _ = rustix::net::connect_unspec(borrow(fd));
+    if info(fd).is_none_or(|info| info.state != CLOSED) {
+        let _ = rustix::net::connect_unspec(borrow(fd));
+    }
 }
 
 /// Makes a `connect` fail as for a closed port, which a non-blocking socket learns of by polling.

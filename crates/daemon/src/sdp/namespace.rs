@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use rustix::event::epoll;
 use softib_adapter::control::Failure;
 use softib_management::cm::CommId;
-use softib_sdp_link::{EndId, EndState, Handle, LINKS, Region, flag};
+use softib_sdp_link::{EndId, EndState, Handle, LINKS, Reason, Region, flag};
 
 use crate::allocation::Indices;
 use crate::management::random;
@@ -147,8 +147,40 @@ impl Namespace {
         adapter: AdapterName,
     ) -> Result<(), Failure> {
         let [address, _] = self.in_state(end, EndState::Listening)?.end.addresses();
+        self.withdraw_orphans()?;
         self.listeners.push(Listener { end, address, dual_stack, adapter });
         self.publish_ports();
+        Ok(())
+    }
+
+    /// Gives up the passive end of a link that waits for its accept. False if that has just come.
+    pub fn withdraw(&self, linked: &Linked) -> bool {
+        let [client, passive] = linked.ends.map(|id| self.region.handle(id));
+        let is_withdrawn =
+            passive.is_some_and(|it| it.end.change_state(EndState::Unclaimed, EndState::Pinned));
+        // If the client was slow, its TCP connection has reached the port's next listener.
+        if let Some(client) = client.filter(|_| is_withdrawn && linked.bridge.is_none()) {
+            client.return_to_tcp(Reason::PeerLeft);
+            let has_sent_nothing = client.try_lock().is_some()
+                && client.link().is_some_and(|(link, _)| !link.has_carried_messages());
+            if !has_sent_nothing && !client.end.has(flag::TCP_ENDED) {
+                client.end.set_flag(flag::BROKEN, true);
+                client.stir();
+            }
+        }
+        is_withdrawn
+    }
+
+    /// What waits for a listener that has closed must not go to a later connection with its ports.
+    fn withdraw_orphans(&self) -> io::Result<()> {
+        let waits = |linked: &&Linked| self.in_state(linked.ends[1], EndState::Unclaimed).is_ok();
+        let mut waiting = self.links.values().filter(waits).peekable();
+        if waiting.peek().is_some() {
+            let open = Self::registered(&self.registries[1])?;
+            waiting
+                .filter(|linked| linked.listener.is_some_and(|it| !open.contains_key(&it)))
+                .for_each(|linked| _ = self.withdraw(linked));
+        }
         Ok(())
     }
 
@@ -159,11 +191,15 @@ impl Namespace {
         [client, server]: [SocketAddr; 2],
     ) -> Result<EndId, Failure> {
         let claims = || self.region.unclaimed(client.port());
-        let earlier = claims()
-            .find(|(_, end)| end.is_some_and(|end| end.end.addresses() == [server, client]));
+        let earlier = || {
+            claims().find(|(_, end)| end.is_some_and(|end| end.end.addresses() == [server, client]))
+        };
+        if earlier().is_some() {
+            self.withdraw_orphans()?;
+        }
         let has_bytes =
             |end: Handle| end.link().is_some_and(|(link, _)| link.has_carried_messages());
-        let free = earlier.or_else(|| claims().find(|(_, end)| end.is_none()));
+        let free = earlier().or_else(|| claims().find(|(_, end)| end.is_none()));
         let (claim, _) = free.filter(|(_, end)| !end.is_some_and(has_bytes)).ok_or_else(|| {
             Failure::new(
                 libc::EADDRNOTAVAIL,

@@ -39,8 +39,7 @@ impl Namespace {
             EndState::Unclaimed if !open.contains_key(&id) => {
                 let has_bytes = handle.link().is_some_and(|(link, _)| link.has_carried_messages());
                 let awaited = linked.listener.is_some_and(|listener| open.contains_key(&listener));
-                !(awaited && (has_bytes || is_open(linked.ends[0])))
-                    && handle.end.change_state(EndState::Unclaimed, EndState::Pinned)
+                !(awaited && (has_bytes || is_open(linked.ends[0]))) && self.withdraw(linked)
             }
             _ => !is_open(id),
         }
