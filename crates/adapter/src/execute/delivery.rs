@@ -147,8 +147,10 @@ impl<A: Agent> Attempt<'_, A> {
         self.qp.qp_type == QpType::Ud && self.route.origin.destination.global.is_some()
     }
 
-    fn grh(&self) -> [u8; GRH_LENGTH] {
-        let route = self.route.origin.destination.global.unwrap_or_default();
+    /// Only a datagram has one, and only its length fits into one.
+    #[inline]
+    fn grh(&self) -> Option<[u8; GRH_LENGTH]> {
+        let route = self.route.origin.destination.global.filter(|_| self.has_grh())?;
         let grh = Grh {
             source: self.qp.port.gid(route.sgid_index.into()).unwrap_or_default(),
             destination: route.dgid,
@@ -157,7 +159,7 @@ impl<A: Agent> Attempt<'_, A> {
             hop_limit: route.hop_limit,
         };
         let immediate = if self.segment.opcode.has_immediate() { 4 } else { 0 };
-        grh.emit(self.segment.length as u16 + immediate, self.qp.port.link == Link::Roce)
+        Some(grh.emit(self.segment.length as u16 + immediate, self.qp.port.link == Link::Roce))
     }
 
     #[inline]
@@ -177,7 +179,7 @@ impl<A: Agent> Attempt<'_, A> {
     fn place_directly(&mut self, mut targets: &mut [Span]) -> Result<(), Halt> {
         self.check_no_unplaced(targets, |cq| Halt::Wait(Wait::Poll(cq)))?;
         let mut grh = self.grh();
-        let mut header = Buffer::from(&mut grh[..if self.has_grh() { GRH_LENGTH } else { 0 }]);
+        let mut header = Buffer::from(grh.as_mut_slice().as_flattened_mut());
         let (route, keys) = (self.route, &*self.keys);
         let allowed = || route.version.is_current() && keys.are_current();
         while header.length() > 0
@@ -222,7 +224,7 @@ impl<A: Agent> Attempt<'_, A> {
             gather(self.agent, None, self.spans, bytes)?;
             (report.inline, staged) = (bytes.pack().unwrap_or_default(), Some(0));
         }
-        let grh = self.has_grh().then(|| self.grh());
+        let grh = self.grh();
         let fill = |room: Buffer<'_>| gather(self.agent, grh, self.spans, room);
         self.route.deliver(
             self.requester,
