@@ -24,7 +24,8 @@ CASES(transfer, sizes, transfers)
 	struct end *end = connect_pair(SETUP(.type = row->type, .buffer_size = 4 * MIB));
 	const uint32_t mtu = mtu_bytes(end);
 	const uint32_t lengths[] = { 0, 1, 7, 8, 31, 32, 33, 63, 64, 65, 255, 257, mtu - 1, mtu,
-				     mtu + 1, 2 * mtu, 64 * KIB, 64 * KIB + 1, 3 * MIB + 5 };
+				     mtu + 1, 2 * mtu, 64 * KIB - 1, 64 * KIB, 64 * KIB + 1,
+				     3 * MIB - 1, 3 * MIB + 5 };
 
 	for (size_t i = 0; i < COUNT(lengths); i++) {
 		if (row->type == IBV_QPT_UD && lengths[i] > mtu)

@@ -114,6 +114,13 @@ fn passes_on_the_packet_link_with_the_same_explanations() {
     check_explanations(&run_suite(&fabric, "$softib run --faults drop=0", "", is_ordinary).stderr);
 }
 
+/// The daemon has the executor's one build that checks for overflow.
+#[test]
+fn every_size_arrives_when_the_daemon_sends_it() {
+    let launcher = "$softib run --quiet --faults delay-completions=200us";
+    run_suite(&Fabric::new(), launcher, "", |case| case.starts_with("transfer.sizes."));
+}
+
 #[test]
 fn passes_where_process_vm_is_forbidden() {
     let fabric = Fabric::new();
