@@ -63,16 +63,18 @@ impl<A: Agent> Attempt<'_, A> {
         receive: Receive,
         targets: &mut [Span],
     ) -> Result<(), Halt> {
-        let (length, mut passage) = (self.segment.length, self.route.passage.get());
-        if length < SHORTEST_CHOSEN || self.agent.now().is_none() {
+        let length = self.segment.length;
+        let Some(mut start) = (length >= SHORTEST_CHOSEN).then(|| self.agent.now()).flatten()
+        else {
             return self.complete_receive(receive, Some(targets));
-        }
+        };
+        let mut passage = self.route.passage.get();
         if passage.leaves_stage() {
             (0..DRAIN_PAUSES)
                 .take_while(|_| self.check_no_unplaced(targets, |_| Halt::Restart).is_err())
                 .for_each(|_| self.agent.let_receiver_catch_up());
+            start = self.agent.now().unwrap_or(start);
         }
-        let start = self.agent.now().unwrap_or_default();
         if passage.way() == Way::Direct && self.place_directly(targets).is_err() {
             passage = Passage::settled_on(Way::Staged);
             self.route.passage.set(passage);
