@@ -133,23 +133,19 @@ fn link_real(libraries: &[Library], archive: &Path, out: &Path) {
         writeln!(script, "IBVERBS_PRIVATE_{number} {{ {hidden} }};").unwrap();
     }
 
-    let mut linker = linker(libraries[0].soname, &script, out);
-    // Nothing refers to the exports, so the linker would take nothing from the archive.
-    linker
-        .args(versions().flat_map(|version| &version.symbols).map(|name| format!("-Wl,-u,{name}")));
-    finish_link(linker, archive);
+    finish_link(linker(libraries[0].soname, &script, out), archive);
 }
 
-/// Link-time optimisation has left one object with every hook, so naming one brings them all.
 fn link_sdp(archive: &Path, variadic: &Path, out: &Path) {
     watch(variadic);
     let mut linker = linker(SDP, &format!("{{ local: {HIDDEN} }};"), out);
-    linker.args(["-Wl,-u,accept4", "-O2", "-fPIC", "-fno-builtin"]).arg(variadic);
+    linker.args(["-O2", "-fPIC", "-fno-builtin"]).arg(variadic);
     finish_link(linker, archive);
 }
 
 fn finish_link(mut linker: Command, archive: &Path) {
-    linker.arg(archive);
+    // Nothing refers to the exports, so the linker would take nothing from the archive.
+    linker.arg("-Wl,--whole-archive").arg(archive).arg("-Wl,--no-whole-archive");
     linker.args(["-Wl,--as-needed", "-lgcc_s", "-lutil", "-lrt", "-lpthread", "-lm", "-ldl"]);
     linker.arg("-Wl,--gc-sections,-Bsymbolic-functions,-z,defs,-z,nodelete,-z,relro,-z,now");
     // The symbol table stays, for perf and debuggers.
