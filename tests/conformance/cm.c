@@ -162,6 +162,17 @@ static struct rdma_cm_event outcome(struct site site, struct rdma_cm_id *id,
 	return *id->event;
 }
 
+struct rdma_cm_id *id_on_device(struct rdma_event_channel *channel, enum rdma_port_space space)
+{
+	struct rdma_cm_id *id = bound_id(channel, space, own_address(AF_INET, 0));
+
+	if (!id->verbs) {
+		start_resolving(id, own_address(AF_INET, rdma_get_src_port(id)));
+		outcome(HERE, id, RDMA_CM_EVENT_ADDR_RESOLVED);
+	}
+	return id;
+}
+
 void resolve(struct rdma_cm_id *id, struct sockaddr *destination)
 {
 	start_resolving(id, destination);

@@ -82,6 +82,8 @@ const void *private_data(size_t length);
 struct rdma_cm_id *create_id(struct rdma_event_channel *channel, enum rdma_port_space space);
 struct rdma_cm_id *bound_id(struct rdma_event_channel *channel, enum rdma_port_space space,
 			    struct sockaddr *address);
+/* Bound to the device's address, and resolved too if that is the loopback, which names no device. */
+struct rdma_cm_id *id_on_device(struct rdma_event_channel *channel, enum rdma_port_space space);
 void start_resolving(struct rdma_cm_id *id, struct sockaddr *destination);
 /* Resolves the address and the route. */
 void resolve(struct rdma_cm_id *id, struct sockaddr *destination);

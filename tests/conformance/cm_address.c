@@ -20,6 +20,11 @@ static struct rdma_cm_id *tcp_id_with(int option, int value)
 	return id;
 }
 
+static const char *loopback_host(int family)
+{
+	return family == AF_INET ? "127.0.0.1" : "::1";
+}
+
 CASE(cm_bind, port_zero)
 {
 	struct rdma_cm_id *id = tcp_id();
@@ -48,9 +53,37 @@ CASES(cm_bind, only_a_specific_address_gives_a_device, families)
 	EXPECT_NE(rdma_get_src_port(any), 0);
 	EXPECT_ADDRESS(rdma_get_local_addr(any),
 		       wildcard_address(row->family, rdma_get_src_port(any)));
+	EXPECT_ADDRESS(rdma_get_local_addr(own), own_address(row->family, rdma_get_src_port(own)));
+	if (strcmp(own_host(row->family), loopback_host(row->family)) == 0)
+		resolve(own, own_address(row->family, rdma_get_src_port(own)));
 	EXPECT(own->verbs && own->pd && own->pd->context == own->verbs);
 	EXPECT_EQ(own->port_num, PORT);
-	EXPECT_ADDRESS(rdma_get_local_addr(own), own_address(row->family, rdma_get_src_port(own)));
+}
+
+/* If it had one, libfabric would give the loopback to its peers as its address. */
+CASES(cm_bind, loopback_gives_no_device, families)
+{
+	struct rdma_cm_id *id = tcp_id_at(parse_address(loopback_host(row->family), 0));
+
+	EXPECT(!id->verbs && !id->pd);
+	EXPECT_NE(rdma_get_src_port(id), 0);
+	EXPECT_CM_OK(rdma_listen(id, BACKLOG));
+	EXPECT(!id->verbs);
+	EXPECT_ADDRESS(rdma_get_local_addr(id),
+		       parse_address(loopback_host(row->family), rdma_get_src_port(id)));
+}
+
+/* Otherwise a request that goes to the wrong host finds a listener there. */
+CASE(cm_bind, ports_are_not_in_sequence)
+{
+	int previous = 0, neighbours = 0;
+
+	for (int i = 0; i < 16; i++) {
+		int port = ntohs(rdma_get_src_port(tcp_id_at(wildcard_address(AF_INET, 0))));
+		neighbours += abs(port - previous) < 16;
+		previous = port;
+	}
+	EXPECT_LE(neighbours, 7);
 }
 
 static const struct conflict {
@@ -241,7 +274,7 @@ CASE(cm_resolve, ids_use_the_contexts_of_rdma_get_devices)
 	int count = -1, found = 0;
 	struct ibv_context **devices = CREATED(rdma_get_devices(&count));
 	struct ibv_context **again = CREATED(rdma_get_devices(NULL));
-	struct rdma_cm_id *id = tcp_id_at(own_address(AF_INET, 0));
+	struct rdma_cm_id *id = id_on_device(open_channel(), RDMA_PS_TCP);
 	struct ibv_context *context = id->verbs;
 
 	EXPECT_GE(count, 1);
@@ -255,7 +288,7 @@ CASE(cm_resolve, ids_use_the_contexts_of_rdma_get_devices)
 	rdma_free_devices(again);
 	EXPECT_CM_OK(rdma_destroy_id(id));
 	CREATED(ibv_alloc_pd(context));
-	EXPECT(tcp_id_at(own_address(AF_INET, 0))->verbs == context);
+	EXPECT(id_on_device(open_channel(), RDMA_PS_TCP)->verbs == context);
 }
 
 #define HINTS(...) (&(struct rdma_addrinfo){ __VA_ARGS__ })

@@ -61,7 +61,7 @@ CASES(cm_udp, lookup_gives_the_servers_address, families)
 
 CASE(cm_udp, qp_is_ready_at_once)
 {
-	struct side side = { .id = bound_id(open_channel(), RDMA_PS_UDP, own_address(AF_INET, 0)) };
+	struct side side = { .id = id_on_device(open_channel(), RDMA_PS_UDP) };
 
 	give_qp(&side);
 	EXPECT_EQ(attributes_of(side.qp).qp_state, IBV_QPS_RTS);
@@ -129,7 +129,7 @@ static struct side *open_member(void)
 {
 	struct side *member = CREATED(calloc(1, sizeof(*member)));
 
-	member->id = bound_id(open_channel(), RDMA_PS_UDP, own_address(AF_INET, 0));
+	member->id = id_on_device(open_channel(), RDMA_PS_UDP);
 	give_qp(member);
 	return member;
 }
@@ -189,7 +189,7 @@ CASE(cm_multicast, needs_a_device_and_datagrams)
 {
 	struct rdma_event_channel *channel = open_channel();
 	struct rdma_cm_id *idle = create_id(channel, RDMA_PS_UDP);
-	struct rdma_cm_id *reliable = bound_id(channel, RDMA_PS_TCP, own_address(AF_INET, 0));
+	struct rdma_cm_id *reliable = id_on_device(channel, RDMA_PS_TCP);
 
 	EXPECT_CM_ERRNO(rdma_join_multicast(idle, group_address(), NULL), EINVAL);
 	EXPECT_CM_ERRNO(rdma_join_multicast(reliable, group_address(), NULL), EINVAL);

@@ -124,7 +124,7 @@ CASES(cm_ep, messages_through_the_helpers, families)
 
 static struct rdma_cm_id *id_on_the_device(void)
 {
-	return bound_id(open_channel(), RDMA_PS_TCP, own_address(AF_INET, 0));
+	return id_on_device(open_channel(), RDMA_PS_TCP);
 }
 
 CASE(cm_ep, uses_the_given_pd)

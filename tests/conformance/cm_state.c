@@ -17,7 +17,7 @@ static void expect_unconnected(struct rdma_cm_id *id, bool listening)
 CASE(cm_state, without_a_device)
 {
 	struct rdma_cm_id *id = create_id(open_channel(), RDMA_PS_TCP), *other;
-	struct ibv_pd *pd = bound_id(id->channel, RDMA_PS_TCP, own_address(AF_INET, 0))->pd;
+	struct ibv_pd *pd = id_on_device(id->channel, RDMA_PS_TCP)->pd;
 	struct ibv_qp_init_attr init = small_qp(IBV_QPT_RC);
 	struct ibv_qp_attr attributes = { .qp_state = IBV_QPS_INIT };
 	int mask;

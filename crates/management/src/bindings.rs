@@ -34,21 +34,24 @@ pub struct Bindings<Owner> {
 /// Chooses the ports for port 0.
 #[derive(Default)]
 pub struct Ephemeral {
-    /// The search for a free port goes on from here, so that none is reused soon.
+    /// It is the last choice of the next search, which starts in its range.
     last: u16,
 }
 
 impl Ephemeral {
-    pub fn choose(&mut self, is_free: impl Fn(u16) -> bool) -> Option<u16> {
+    /// The search starts where `random` says. If hosts gave out the same ports, a request that went
+    /// to the wrong one would find a listener.
+    pub fn choose(&mut self, random: u32, is_free: impl Fn(u16) -> bool) -> Option<u16> {
         let last = self.last;
-        let from_last = |range: RangeInclusive<u16>| {
-            let turn = if range.contains(&last) { last } else { *range.start() };
-            (turn..=*range.end()).skip(1).chain(*range.start()..=turn)
+        let in_turn = |range: RangeInclusive<u16>| {
+            let first = range.start() + (random % range.len() as u32) as u16;
+            let others = (first..=*range.end()).chain(*range.start()..first);
+            others.filter(move |port| *port != last).chain(range.contains(&last).then_some(last))
         };
         // Once the usual range is full, looking through it each time would take too long.
         let current = EPHEMERAL.iter().position(|range| range.contains(&last)).unwrap_or(0);
         let ranges = EPHEMERAL.into_iter().cycle().skip(current).take(EPHEMERAL.len());
-        self.last = ranges.flat_map(from_last).find(|port| is_free(*port))?;
+        self.last = ranges.flat_map(in_turn).find(|port| is_free(*port))?;
         Some(self.last)
     }
 
@@ -144,15 +147,25 @@ mod tests {
     fn every_unprivileged_port_is_given_out_once() {
         let (mut ephemeral, mut taken) = (Ephemeral::default(), vec![false; 1 << 16]);
         let mut ports = Vec::new();
-        while let Some(port) = ephemeral.choose(|port| !taken[usize::from(port)]) {
+        while let Some(port) =
+            ephemeral.choose(ports.len() as u32 * 7919, |port| !taken[usize::from(port)])
+        {
             taken[usize::from(port)] = true;
             ports.push(port);
         }
         assert!(ports[..28_232].iter().all(|port| EPHEMERAL[0].contains(port)));
-        assert_eq!(ephemeral.choose(|port| port == 2000), Some(2000));
+        assert_eq!(ephemeral.choose(0, |port| port == 2000), Some(2000));
         ephemeral.return_to_usual_range();
-        assert_eq!(ephemeral.choose(|_| true), Some(ports[0]));
+        assert_eq!(ephemeral.choose(0, |_| true), Some(ports[0]));
         ports.sort_unstable();
         assert!(ports.into_iter().eq(1024..=u16::MAX));
+    }
+
+    #[test]
+    fn chance_chooses_the_port_but_not_the_same_twice() {
+        let mut ephemeral = Ephemeral::default();
+        let ports = [500, 28_232 + 7, 7].map(|random| ephemeral.choose(random, |_| true));
+        assert_eq!(ports, [33_268, 32_775, 32_776].map(Some));
+        assert_eq!(ephemeral.choose(7, |port| port == 32_776), Some(32_776));
     }
 }

@@ -75,7 +75,7 @@ static void stays_connected(void)
     OK(rdma_resolve_route(resolved(loopback(7000), RDMA_PS_TCP), 1000));
     connect_routed(expect(RDMA_CM_EVENT_ROUTE_RESOLVED), NULL);
     checkpoint("ready");
-    for (int ids = 0; ids < 3; ids++) {
+    for (int ids = 0; ids < 2; ids++) { /* the listener has no device */
         struct rdma_cm_id *id = expect(RDMA_CM_EVENT_DEVICE_REMOVAL);
         assert(rdma_disconnect(id) == -1 && errno == ENODEV);
         rdma_destroy_qp(id);
@@ -267,6 +267,15 @@ static void tells_own_addresses(void)
     assert(bind_errno("10.9.0.1") == EMFILE);
 }
 
+/* In that namespace too, on RoCE at 10.9.0.1. */
+static void only_the_nodes_address_has_a_device(void)
+{
+    struct sockaddr_in own = { AF_INET, 0, { inet_addr("10.9.0.1") } };
+    assert(listening_at((struct sockaddr *)&own, RDMA_PS_TCP)->verbs);
+    assert(!listening_at(loopback(0), RDMA_PS_TCP)->verbs);
+    assert(bind_errno("10.9.0.2") == ENODEV && bind_errno("fd09::1") == ENODEV);
+}
+
 static void *destroy_id(void *id)
 {
     OK(rdma_destroy_id(id));
@@ -342,6 +351,7 @@ int main(int argc, char **argv)
                   CASE(readers_outlast_their_channels),
                   CASE(listens_on_any_port),
                   CASE(tells_own_addresses),
+                  CASE(only_the_nodes_address_has_a_device),
                   CASE(late_call_does_not_revive_an_id),
                   CASE(ids_go_with_the_channel_they_are_on),
                   CASE(request_waits_for_a_likely_listener) };

@@ -145,6 +145,16 @@ fn port_zero_differs_between_nodes_that_share_an_address() {
 
 #[test]
 fn an_address_that_a_socket_can_bind_is_not_thereby_local() {
+    run_with_several_addresses("", "tells_own_addresses");
+}
+
+#[test]
+fn on_roce_other_addresses_of_the_machine_have_no_device() {
+    let options = "--link roce --addr 10.9.0.1";
+    run_with_several_addresses(options, "only_the_nodes_address_has_a_device");
+}
+
+fn run_with_several_addresses(options: &str, case: &str) {
     let fabric = Fabric::new();
     let program = fabric.compile("tests/cm/cases.c");
     let script = format!(
@@ -156,7 +166,7 @@ fn an_address_that_a_socket_can_bind_is_not_thereby_local() {
          ip link set near up
          ip link set far up
          for version in 4 6; do echo 1 > /proc/sys/net/ipv$version/ip_nonlocal_bind; done
-         exec $0 run --fabric private -- {program} tells_own_addresses"
+         exec $0 run --fabric private {options} -- {program} {case}"
     );
     let mut command = fabric.command("unshare");
     command.args(["--map-root-user", "--net", "sh", "-ec", &script]).arg(fabric.binary());

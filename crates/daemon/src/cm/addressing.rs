@@ -12,6 +12,7 @@ use softib_wire::cm::Path;
 use softib_wire::{Endpoint, Gid, Host, Mtu, PortSpace, ROCE_PORT};
 
 use super::id::{Id, Phase, Target, address_vector, path_between};
+use crate::management::random;
 use crate::registry::Registry;
 
 impl Registry {
@@ -41,25 +42,37 @@ impl Registry {
         &self.members[&id.member].node
     }
 
+    /// The adapter that an id gets by binding to `place`.
+    fn adapter_at(&self, id: &Id, place: Place) -> Result<Option<usize>, Failure> {
+        let (host, adapters) = (place.endpoint.host, &self.members[&id.member].adapters);
+        let own = self.subnet.address_of(self.node_of(id));
+        let foreign =
+            || Failure::new(libc::EADDRNOTAVAIL, format!("this node does not have {host}"));
+        match host.canonical() {
+            Host::Ip(address) if own == Some(address) => Ok(Some(adapters[0])),
+            // libfabric takes a loopback that has a device for the address to give to its peers.
+            _ if host.is_wildcard() || host.is_loopback() => Ok(None),
+            Host::Gid(gid) => {
+                let has_it =
+                    |adapter: &&usize| self.subnet.port(**adapter).gid_index(gid).is_some();
+                adapters.iter().find(has_it).map(|adapter| Some(*adapter)).ok_or_else(foreign)
+            }
+            Host::Ip(_) if !place.is_local => Err(foreign()),
+            Host::Ip(_) => match own.filter(|own| !own.is_loopback()) {
+                // Other hosts could not reach it there, and may have that address themselves.
+                Some(own) if self.subnet.port(adapters[0]).is_networked => Err(Failure::new(
+                    libc::ENODEV,
+                    format!("{host} has no RDMA device: this node's is at its --addr, {own}"),
+                )),
+                _ => Ok(Some(adapters[0])),
+            },
+        }
+    }
+
     pub(super) fn bind(&mut self, handle: IdHandle, place: Place) -> Result<(), Failure> {
         let (id, host) = (&self.cm.ids[&handle], place.endpoint.host);
         id.require(&[Phase::Idle])?;
-        let adapters = &self.members[&id.member].adapters;
-        let adapter = match host.canonical() {
-            _ if host.is_wildcard() => Some(None),
-            Host::Gid(gid) if !host.is_loopback() => {
-                let has_it =
-                    |adapter: &&usize| self.subnet.port(**adapter).gid_index(gid).is_some();
-                adapters.iter().find(has_it).map(|adapter| Some(*adapter))
-            }
-            Host::Ip(address) if !place.is_local => (self.subnet.address_of(self.node_of(id))
-                == Some(address))
-            .then(|| Some(adapters[0])),
-            _ => Some(Some(adapters[0])),
-        };
-        let foreign =
-            || Failure::new(libc::EADDRNOTAVAIL, format!("this node does not have {host}"));
-        let adapter = adapter.ok_or_else(foreign)?;
+        let adapter = self.adapter_at(id, place)?;
         let port = self.take_port(handle, place.endpoint, false)?;
         let own = adapter.map(|adapter| self.subnet.port(adapter));
         let id = self.cm.id(handle);
@@ -97,7 +110,7 @@ impl Registry {
             let mut nodes = self.cm.bindings.iter();
             !nodes.any(|(node, bindings)| bindings.is_bound(space, port) && is_rival(node))
         };
-        let port = self.cm.ephemeral.choose(is_free);
+        let port = self.cm.ephemeral.choose(random(), is_free);
         port.ok_or_else(|| Failure::new(libc::EADDRNOTAVAIL, "every port is in use"))
     }
 

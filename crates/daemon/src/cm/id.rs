@@ -46,7 +46,7 @@ pub struct Id {
     /// `None` leaves it to the family.
     pub family_only: Option<bool>,
     pub ack_timeout: Option<u8>,
-    /// `None` for a wildcard.
+    /// `None` for a wildcard or the loopback, until it resolves an address.
     pub adapter: Option<usize>,
     pub local: Option<Endpoint>,
     /// What its port is bound to. The id of a request has no port of its own.

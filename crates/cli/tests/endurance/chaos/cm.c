@@ -44,7 +44,7 @@ static void serve(void)
 
 	CHECK(channel && rdma_create_id(channel, &listener, NULL, RDMA_PS_TCP) == 0);
 	CHECK(rdma_bind_addr(listener, (void *)&address) == 0 && rdma_listen(listener, GUESTS) == 0);
-	CHECK((pd = ibv_alloc_pd(listener->verbs)));
+	CHECK((pd = ibv_alloc_pd(rdma_get_devices(NULL)[0])));
 	open_server(pd);
 	announce_ready();
 	for (;;) {
