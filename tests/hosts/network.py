@@ -142,6 +142,8 @@ class Host(Sandbox):
 class Network:
     """The bridge is in the test's own namespace, which has no other interface but lo."""
 
+    kind: type[Host] = Host
+
     def __init__(self, softib: Path, directory: Path) -> None:
         self.softib, self.directory, self.count = softib, directory, 0
         # The names of namespaces are files here, and must go when the test does.
@@ -162,7 +164,7 @@ class Network:
         for interface in ("lo", "eth0"):
             administer(f"ip -n {name} link set {interface} up")
         wait_until(lambda: "forwarding" in administer(f"bridge link show dev {name}"), "the bridge")
-        return Host(self.softib, self.directory / name, ipv4, address, mtu)
+        return self.kind(self.softib, self.directory / name, ipv4, address, mtu)
 
     def pair(self, mtu: int = 1500, ipv6: bool = False) -> tuple[Host, Host]:
         return self.host(mtu, ipv6), self.host(mtu, ipv6)
