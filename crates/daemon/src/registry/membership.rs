@@ -14,6 +14,9 @@ use crate::aliases::Aliases;
 use crate::displaced::Displaced;
 use crate::members::Member;
 
+/// For each `--require-traffic` run, the traffic of its QPs that are gone.
+pub type Runs = rustc_hash::FxHashMap<u64, u64>;
+
 impl Registry {
     pub fn join(
         &mut self,
@@ -120,6 +123,14 @@ impl Registry {
             let still_runs =
                 |thread| member.still_runs(thread, *since.get_or_insert_with(Instant::now));
             self.fabric.member(*id).gates.revoke(&matches, still_runs);
+        }
+    }
+
+    /// For a QP of `owner` that is being destroyed.
+    pub fn count_for_runs(&mut self, owner: MemberId, qpn: u32) {
+        let messages = self.fabric.qp(qpn).messages();
+        for run in &self.members[&owner].runs {
+            self.runs.entry(*run).and_modify(|count| *count = count.saturating_add(messages));
         }
     }
 
