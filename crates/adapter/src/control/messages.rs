@@ -128,6 +128,10 @@ pub enum Call {
     Adapters,
     /// Brings the counters in the member's view of /sys up to date.
     WriteCounters,
+    /// Answered with a socket that stands for one of RDMA netlink.
+    OpenNetlink,
+    /// Answers the requests that wait in those sockets.
+    ServeNetlink,
     /// Answered with that member's /proc/self/mem.
     MemoryOf(MemberId),
     /// Answered with that member's page file.

@@ -38,6 +38,7 @@ static INTEREST: AtomicPtr<AtomicU32> = AtomicPtr::new((&raw const UNATTACHED).c
 thread_local! {
     static UNSEEN: Cell<bool> = const { Cell::new(false) };
     static BUSY: Cell<bool> = const { Cell::new(false) };
+    static UNTRACED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// A process's part of the checker.
@@ -126,7 +127,7 @@ impl Observer {
     }
 
     fn trace(self, time: Option<u64>, step: impl FnOnce() -> Step) {
-        if self.interest.contains(Interest::TRACE) {
+        if self.interest.contains(Interest::TRACE) && !UNTRACED.get() {
             let (session, time) = (self.attachment.session, time.unwrap_or_else(timestamp));
             let (member, thread) = (session.welcome.member, thread_id(session));
             session.fabric.trace.record(Traced { time, member, thread, step: step() });
@@ -164,7 +165,7 @@ impl Observer {
 pub fn call<T>(verb: Verb, body: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failure> {
     match is_wanted().then(observer_for_call).flatten() {
         Some(observer) => busy(|| observe(observer, verb, body)),
-        None => body(),
+        None => untraced(body),
     }
 }
 
@@ -176,7 +177,7 @@ fn observe<T>(
     let started = timestamp();
     let outcome = observer.consult(verb, None).and_then(|()| {
         set_call_site(observer.site());
-        body().inspect_err(|failure| observer.note_failure(verb, failure))
+        untraced(body).inspect_err(|failure| observer.note_failure(verb, failure))
     });
     let errno = outcome.as_ref().map_or_else(|failure| failure.errno, |_| 0);
     observer.trace(Some(started), || Step::Call {
@@ -206,6 +207,15 @@ pub fn busy<T>(body: impl FnOnce() -> T) -> T {
     let outer = is_wanted().then(|| BUSY.replace(true));
     let result = body();
     outer.inspect(|outer| BUSY.set(*outer));
+    result
+}
+
+/// For code that is a client of the library's own verbs. The trace shows only the program's calls.
+#[inline]
+pub fn untraced<T>(body: impl FnOnce() -> T) -> T {
+    let outer = is_wanted().then(|| UNTRACED.replace(true));
+    let result = body();
+    outer.inspect(|outer| UNTRACED.set(*outer));
     result
 }
 
