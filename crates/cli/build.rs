@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-/// Programs import `ibv_query_gid_type@IBVERBS_PRIVATE_<N>`, where N differs by release. An empty
-/// node for each N, and that symbol without a version, satisfy them all.
+/// Providers and some programs import symbols `@IBVERBS_PRIVATE_<N>`, where N differs by release.
+/// An empty node for each N, and those symbols without a version, satisfy them all.
 const PRIVATE_VERSIONS: RangeInclusive<u32> = 17..=128;
 
 const SDP: &str = "libsdp.so.1";
@@ -133,7 +133,11 @@ fn link_real(libraries: &[Library], archive: &Path, out: &Path) {
         writeln!(script, "IBVERBS_PRIVATE_{number} {{ {hidden} }};").unwrap();
     }
 
-    finish_link(linker(libraries[0].soname, &script, out), archive);
+    let mut linker = linker(libraries[0].soname, &script, out);
+    for number in PRIVATE_VERSIONS {
+        linker.arg(format!("-Wl,--defsym,verbs_register_driver_{number}=verbs_register_driver"));
+    }
+    finish_link(linker, archive);
 }
 
 fn link_sdp(archive: &Path, variadic: &Path, out: &Path) {

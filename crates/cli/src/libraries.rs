@@ -18,6 +18,8 @@ include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
 /// Others may read: a program can change its user and then start another.
 const MODE: u32 = 0o755;
 const SDP: &str = "libsdp.so.1";
+/// Few programs use it, and those that load the real one get our functions all the same.
+const NOT_PRELOADED: &str = "libmlx4.so.1";
 
 /// A directory that holds this build's libraries.
 #[derive(Debug)]
@@ -37,7 +39,7 @@ impl Libraries {
     pub fn preload_paths(&self, with_sdp: bool) -> Vec<PathBuf> {
         let names = EMBEDDED.iter().map(|(soname, _)| *soname);
         names
-            .filter(|soname| with_sdp || *soname != SDP)
+            .filter(|soname| *soname != NOT_PRELOADED && (with_sdp || *soname != SDP))
             .map(|soname| self.dir.join(soname))
             .collect()
     }

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 const REAL: &str = "libibverbs.so.1";
-const ALL: [&str; 5] = [REAL, "librdmacm.so.1", "libibumad.so.3", "libmlx5.so.1", "libefa.so.1"];
+const ALL: [&str; 6] =
+    [REAL, "librdmacm.so.1", "libibumad.so.3", "libmlx5.so.1", "libefa.so.1", "libmlx4.so.1"];
 
-/// Programs import these under a private version that changes with each release.
-const UNVERSIONED: [&str; 2] = ["ibv_query_gid_type", "ibv_wr_opcode_str"];
+/// How the names of rdma-core's functions begin, without underscores.
+const PREFIXES: [&str; 5] = ["ibv_", "verbs_", "manadv_", "execute_ioctl", "ioctl_final"];
 
 fn stdout(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
@@ -77,20 +78,23 @@ fn every_function_of_the_table_is_defined() {
 }
 
 #[test]
-fn private_functions_that_programs_import_have_no_version() {
-    let exported = exports(&ours(REAL));
-    for name in UNVERSIONED {
-        assert!(exported.contains(name), "{name}");
-    }
+fn the_systems_private_symbols_are_there_without_a_version() {
+    let (exported, theirs) = (exports(&ours(REAL)), exports(&system(REAL)));
+    let private = theirs.iter().filter(|symbol| symbol.contains("PRIVATE"));
+    let mut missing: Vec<_> = private.map(|symbol| without_version(symbol)).collect();
+    assert!(missing.contains(&"ibv_query_gid_type"), "{missing:?}");
+    missing.extend(["ibv_wr_opcode_str", "verbs_register_driver_99"]);
+    missing.retain(|name| !exported.contains(*name));
+    assert!(missing.is_empty(), "{missing:?}");
 }
 
 #[test]
-fn all_other_exports_are_hooks_of_libc_functions() {
+fn all_other_exports_are_rdma_cores_or_hooks_of_libc_functions() {
     let libc = exports(&system("libc.so.6"));
-    let allowed: BTreeSet<_> =
-        libc.iter().map(|symbol| without_version(symbol)).chain(UNVERSIONED).collect();
+    let allowed: BTreeSet<_> = libc.iter().map(|symbol| without_version(symbol)).collect();
     let mut leaked = exports(&ours(REAL));
     leaked.retain(|symbol| !symbol.contains("@@") && !allowed.contains(symbol.as_str()));
+    leaked.retain(|name| !PREFIXES.iter().any(|ours| name.trim_matches('_').starts_with(ours)));
     assert!(leaked.is_empty(), "{leaked:?}");
 }
 

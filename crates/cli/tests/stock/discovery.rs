@@ -105,3 +105,13 @@ fn require_traffic_fails_a_program_that_only_looks() {
     assert!(output.stdout.contains("softib0"), "{output:?}");
     assert!(!output.status.success(), "{output:?}");
 }
+
+#[test]
+fn every_vendors_library_loads_and_disowns_the_device() {
+    let fabric = Fabric::new();
+    let libraries = ["-Wl,-z,now", "-libverbs", "-lmlx4", "-lmana", "-ldl"];
+    let program = fabric.compile_with("tests/stock/vendors.c", &libraries);
+    let script = format!("{program} $(dirname $(cc -print-file-name=libmana.so))/libibverbs/*.so");
+    let output = fabric.spawn(fabric.softib("run -- sh -c").arg(script)).success();
+    assert_eq!((&*output.stdout, &*output.stderr), ("softib0\n", ""));
+}

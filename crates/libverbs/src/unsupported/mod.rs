@@ -25,7 +25,10 @@ macro_rules! unsupported {
 }
 
 mod efa;
+mod mana;
+mod mlx4;
 mod mlx5;
+mod providers;
 mod rsockets;
 mod verbs;
 
