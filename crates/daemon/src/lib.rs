@@ -26,6 +26,7 @@ mod server;
 mod status;
 mod switching;
 mod sysfs;
+pub mod threads;
 mod timers;
 mod topology;
 mod umad;

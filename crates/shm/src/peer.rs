@@ -81,6 +81,11 @@ pub enum PeerMemory {
 }
 
 impl PeerMemory {
+    /// The way by `pid`, which is taken on trust.
+    pub fn at_pid(pid: i32, _identity: Identity) -> Self {
+        Self::Pid(pid)
+    }
+
     /// The faster way, if the kernel allows it and `pid` is the process meant.
     pub fn by_pid(pid: i32, identity: Identity) -> Option<Self> {
         let memory = Self::Pid(pid);
@@ -91,7 +96,13 @@ impl PeerMemory {
 
     /// The descriptor that this process hands to its fabric.
     pub fn open_own() -> io::Result<OwnedFd> {
-        let open_at = |path| rustix::fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
+        let open_for =
+            |path, access| rustix::fs::open(path, access | OFlags::CLOEXEC, Mode::empty());
+        // With a read-only /proc, only `process_vm_writev` can write.
+        let open_at = |path| match open_for(path, OFlags::RDWR) {
+            Err(rustix::io::Errno::ROFS) => open_for(path, OFlags::RDONLY),
+            opened => opened,
+        };
         // `/proc/self` is the main thread, which may have exited. Some sandboxes have no other.
         let open = || open_at(c"/proc/thread-self/mem").or_else(|_| open_at(c"/proc/self/mem"));
         match open() {

@@ -95,6 +95,10 @@ impl KeyRecord {
         )
     }
 
+    pub fn stagers(&self) -> ArrayVec<u32, 4> {
+        self.staging_cqs().0
+    }
+
     pub fn forget_staging_cqs(&self) {
         self.staging_cqs.iter().for_each(|handle| handle.store(0, Relaxed));
     }

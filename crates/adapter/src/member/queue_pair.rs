@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use softib_shm::SpinLock;
 use softib_transport::{Modification, QpState, QpType, Status};
+use zerocopy::FromZeros;
 
 use super::sender::{Sender, WORD};
 use super::{CompletionQueue, ReceiveQueue, SendPosting, Session};
@@ -52,11 +53,12 @@ impl QueuePair {
                 receive_sges: if has_srq { 0 } else { config.receives.sges.into() },
                 inline_bytes: request.capacities.inline_bytes,
             };
+            let inline_bytes = config.sends.slots() * WORD.max(capacities.inline_bytes as usize);
             let sender = Sender {
                 executor: Executor::new(session.fabric, own),
                 ring: SendRing::open(&session.fabric.arena, config.sends)?,
                 tail: 0,
-                inline: vec![0; config.sends.slots() * WORD.max(capacities.inline_bytes as usize)],
+                inline: u8::new_vec_zeroed(inline_bytes).ok()?,
                 listed: false,
                 last_signalled: None,
                 hastened: 0,
@@ -88,7 +90,7 @@ impl QueuePair {
             let _ = session.call(&Call::DestroyQp { qpn: number });
             Failure::new(
                 libc::ENOMEM,
-                "the QP lies beyond the shared memory that this process could map",
+                "this process has no memory left for the QP's queues (is `ulimit -v` too low?)",
             )
         })
     }

@@ -11,6 +11,7 @@ use softib_shm::completion_ring::Entry;
 use softib_shm::receive_ring::{Receive, Sequence};
 use softib_shm::{SpinGuard, SpinLock};
 use softib_transport::{Access, KeyUser, PostError, Sge, Spans};
+use zerocopy::FromZeros;
 
 use super::Session;
 use super::agent::own_buffer;
@@ -80,9 +81,14 @@ impl ReceiveQueue {
     ) -> Result<Arc<Self>, Failure> {
         let view =
             ReceiveView::open(&session.fabric.arena, place).ok_or(rustix::io::Errno::NOMEM)?;
+        let lists = <[u64; 2]>::new_vec_zeroed(place.slots() * usize::from(place.sges))
+            .map_err(|_| rustix::io::Errno::NOMEM)?;
+        let mut slots = Vec::new();
+        slots.try_reserve_exact(place.slots()).map_err(|_| rustix::io::Errno::NOMEM)?;
+        slots.resize(place.slots(), Slot::default());
         let slots = Slots {
-            slots: vec![Slot::default(); place.slots()],
-            lists: vec![[0; 2]; place.slots() * usize::from(place.sges)],
+            slots,
+            lists,
             free: (0..place.slots()).map(|slot| slot as u16).collect(),
             last_posted: Sequence::default(),
             recent_key: RecentKey::default(),

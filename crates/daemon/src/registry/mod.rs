@@ -72,8 +72,8 @@ pub struct Registry {
     /// The nodes of programs that use SDP, which are no members.
     pub socket_users: Vec<String>,
     pub members: FxHashMap<MemberId, Member>,
-    /// For each `--require-traffic` run, the requests of its QPs that are gone.
-    pub runs: FxHashMap<u64, u64>,
+    /// For each `--require-traffic` run, the traffic of its QPs that are gone.
+    pub runs: membership::Runs,
     pub contexts: Table<devices::Context>,
     pub pds: Table<()>,
     pub completion_channels: Table<()>,
