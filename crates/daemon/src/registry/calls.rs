@@ -49,6 +49,7 @@ impl Registry {
             | Call::DestroyQp { qpn }
             | Call::Id { request: IdRequest::Disconnect { qp: Some(qpn) }, .. } => vec![qpn],
             Call::CloseDevice { context } => self.qps.handles_in(context),
+            Call::Ping => Vec::new(),
             _ => return,
         };
         self.answer_bells();
