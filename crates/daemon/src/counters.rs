@@ -45,6 +45,22 @@ pub fn add_completion(counters: &mut PortCounters, side: Side, status: Status) {
     counters.rnr_retries_exhausted += u64::from(status == Status::RnrRetriesExhausted);
 }
 
+/// Those beyond the standard ones. The names are mlx5's, where it has the counter.
+pub fn driver_counters(counters: &PortCounters) -> [(&'static str, u64); 10] {
+    [
+        ("requests_completed", counters.requests_completed),
+        ("requests_served", counters.requests_served),
+        ("rnr_waits", counters.rnr_waits),
+        ("rnr_wait_ns", counters.rnr_wait_ns),
+        ("req_cqe_error", counters.send_errors),
+        ("resp_cqe_error", counters.receive_errors),
+        ("flushes", counters.flushes),
+        ("req_transport_retries_exceeded", counters.retries_exhausted),
+        ("req_rnr_retries_exceeded", counters.rnr_retries_exhausted),
+        ("cq_overruns", counters.cq_overruns),
+    ]
+}
+
 impl Registry {
     /// Gives the performance agents what all QPs have moved since they last got it.
     pub fn account_traffic(&mut self) {

@@ -61,7 +61,7 @@ print(device.startswith("/sys/devices/pci"), pathlib.Path(device, "numa_node").r
 fn uverbs0_is_a_character_device() {
     let script = "node=/dev/infiniband/uverbs0; test -c $node; /usr/bin/test -r $node -a -w $node
                   ls /dev/infiniband";
-    assert_eq!(inside(&Fabric::new(), "", script), "issm0\numad0\nuverbs0\n");
+    assert_eq!(inside(&Fabric::new(), "", script), "issm0\nrdma_cm\numad0\nuverbs0\n");
 }
 
 #[test]

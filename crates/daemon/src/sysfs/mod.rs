@@ -2,19 +2,36 @@
 //!
 //! Under its root the tree mirrors the real paths, and its files are in the kernel's formats.
 
-use std::fmt::Display;
-use std::fs::{self, Permissions};
-use std::io;
-use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::{Path, PathBuf};
+mod directory;
+mod node;
+mod pci;
+
+use std::path::Path;
+use std::{fs, io};
 
 use softib_adapter::control::{AdapterInfo, Condition, PortCounters};
 use softib_subnet::Rate;
-use softib_transport::{Link, Port};
+use softib_transport::Port;
 use softib_wire::smp::{physical_state, port_state};
 
-/// No real bus is likely to have this number, so the library's path shim claims all of it.
-const PCI_DOMAIN: &str = "5f1b";
+use directory::Directory;
+pub use node::Node;
+
+/// Of the standard counters, those of errors and delays that no software link has.
+const IDLE_COUNTERS: [&str; 12] = [
+    "symbol_error",
+    "link_error_recovery",
+    "port_rcv_errors",
+    "port_rcv_remote_physical_errors",
+    "port_rcv_switch_relay_errors",
+    "port_xmit_discards",
+    "port_xmit_constraint_errors",
+    "port_rcv_constraint_errors",
+    "local_link_integrity_errors",
+    "excessive_buffer_overrun_errors",
+    "VL15_dropped",
+    "port_xmit_wait",
+];
 
 /// What the tree says about one adapter, which has one port.
 pub struct AdapterView<'a> {
@@ -32,60 +49,60 @@ pub fn write_tree(root: &Path, adapters: &[AdapterView]) -> io::Result<()> {
     let tree = Directory { root, path: root.to_owned() };
     fs::create_dir_all(root.join("sys/class/infiniband"))?;
     fs::create_dir_all(root.join("dev/infiniband"))?;
-    tree.file("sys/class/infiniband_verbs/abi_version", 6)?;
-    tree.file("sys/class/infiniband_mad/abi_version", 5)?;
-    adapters.iter().try_for_each(|adapter| write_adapter(&tree, adapter))
+    tree.file("sys/class/infiniband_verbs/abi_version", node::VERBS_ABI)?;
+    tree.file("sys/class/infiniband_mad/abi_version", node::MAD_ABI)?;
+    write_rdma_cm(&tree)?;
+    // Backwards, so that an interface which several share leads to the first.
+    adapters.iter().rev().try_for_each(|adapter| write_adapter(&tree, adapter))
+}
+
+fn write_rdma_cm(tree: &Directory) -> io::Result<()> {
+    let path = "devices/virtual/misc/rdma_cm";
+    let dir = tree.join("sys").join(path);
+    Node::rdma_cm().write(tree, &dir)?;
+    dir.link("subsystem", "../../../../class/misc")?;
+    tree.link("sys/class/misc/rdma_cm", &format!("../../{path}"))
 }
 
 fn write_adapter(tree: &Directory, adapter: &AdapterView) -> io::Result<()> {
     let name = file_name(&adapter.info.name)?;
-    let [uverbs, umad, issm] =
-        ["uverbs", "umad", "issm"].map(|kind| format!("{kind}{}", adapter.index));
-    // Each with its class, and the first minor number of its kind.
-    let nodes = [
-        ("infiniband_verbs", uverbs, 192),
-        ("infiniband_mad", umad, 0),
-        ("infiniband_mad", issm, 64),
-    ];
-    let nodes = &nodes[..if adapter.info.port.link == Link::Roce { 2 } else { 3 }];
+    let nodes = Node::of_adapter(adapter.index, adapter.info);
     if adapter.info.condition == Condition::Removed {
         let remove = |link: String| _ = fs::remove_file(tree.path.join(link));
         remove(format!("sys/class/infiniband/{name}"));
-        for (class, node, _) in nodes {
-            remove(format!("sys/class/{class}/{node}"));
-            remove(format!("dev/infiniband/{node}"));
+        for Node { class, name, .. } in nodes {
+            remove(format!("sys/class/{class}/{name}"));
+            remove(format!("dev/infiniband/{name}"));
         }
         return Ok(());
     }
-    let bus = format!("{PCI_DOMAIN}:{:02x}", adapter.index);
-    let address = format!("{bus}:00.0");
-    let bridge = format!("devices/pci{bus}");
-    let function = format!("{bridge}/{address}");
+    let (sys, slot) = (tree.join("sys"), pci::Slot::new(adapter.index));
+    let pci::Slot { function, address, .. } = &slot;
+    slot.write(&sys, adapter.info.port.link)?;
+    if let Some((interface, _)) = &adapter.info.interface {
+        let net = format!("class/net/{}", file_name(interface)?);
+        sys.link(&format!("{function}/net/{interface}"), &format!("/sys/{net}"))?;
+        sys.link(&format!("{net}/device"), &format!("../../../{function}"))?;
+    }
 
-    let sys = tree.join("sys");
-    write_pci_function(&sys.join(&function), adapter)?;
-    sys.link(&format!("bus/pci/devices/{address}"), &format!("../../../{function}"))?;
-    sys.link(&format!("{bridge}/pci_bus/{bus}/device"), "../..")?;
-    sys.link(&format!("class/pci_bus/{bus}"), &format!("../../{bridge}/pci_bus/{bus}"))?;
-
-    let device = format!("{function}/infiniband/{name}");
-    write_device(&sys.join(&device), adapter)?;
-    write_port(&sys.join(&device).join("ports/1"), adapter)?;
+    let device = sys.join(&format!("{function}/infiniband/{name}"));
+    write_device(&device, adapter)?;
+    write_port(&device.join("ports/1"), adapter)?;
     write_counters(tree.root, (adapter.index, name), &PortCounters::default())?;
+    for counter in IDLE_COUNTERS {
+        device.file(&format!("ports/1/counters/{counter}"), 0)?;
+    }
     let enter = |class: &str, entry: &str| {
         let path = format!("{function}/{class}/{entry}");
         sys.join(&path).link("device", &format!("../../../{address}"))?;
         sys.join(&path).link("subsystem", &format!("../../../../../class/{class}"))?;
         sys.link(&format!("class/{class}/{entry}"), &format!("../../{path}"))
     };
-    for (class, node, minor) in nodes {
-        let dir = sys.join(&format!("{function}/{class}/{node}"));
+    for node in nodes {
+        let dir = sys.join(&format!("{function}/{}/{}", node.class, node.name));
         dir.file("ibdev", name)?;
-        dir.file(if *class == "infiniband_mad" { "port" } else { "abi_version" }, 1)?;
-        dir.file("dev", format!("231:{}", minor + u64::from(adapter.index)))?;
-        // Programs only check that this is a character device that they may read and write.
-        tree.link(&format!("dev/infiniband/{node}"), "/dev/null")?;
-        enter(class, node)?;
+        node.write(tree, &dir)?;
+        enter(node.class, &node.name)?;
     }
     // This link comes last, so that an adapter appears complete.
     enter("infiniband", name)
@@ -97,30 +114,8 @@ pub fn update_port(root: &Path, adapter: &AdapterView) -> io::Result<()> {
 }
 
 fn port_directory<'a>(root: &'a Path, (index, name): (u32, &str)) -> Directory<'a> {
-    let bus = format!("{PCI_DOMAIN}:{index:02x}");
-    let path = root.join(format!("sys/devices/pci{bus}/{bus}:00.0/infiniband/{name}/ports/1"));
-    Directory { root, path }
-}
-
-fn write_pci_function(dir: &Directory, adapter: &AdapterView) -> io::Result<()> {
-    dir.file("vendor", format!("{:#06x}", AdapterInfo::VENDOR_ID & 0xffff))?;
-    dir.file("device", format!("{:#06x}", AdapterInfo::PART_ID & 0xffff))?;
-    dir.file("class", if adapter.info.port.link == Link::Roce { "0x020000" } else { "0x020700" })?;
-    // Some programs cap their estimate of the port's bandwidth by the slot's.
-    for kind in ["current", "max"] {
-        dir.file(&format!("{kind}_link_speed"), "16.0 GT/s PCIe")?;
-        dir.file(&format!("{kind}_link_width"), 16)?;
-    }
-    // The adapter is equally near to every processor.
-    let cpus = possible_cpus();
-    dir.file("numa_node", -1)?;
-    dir.file("local_cpus", cpu_mask(cpus))?;
-    dir.file("local_cpulist", if cpus == 1 { "0".into() } else { format!("0-{}", cpus - 1) })?;
-    if let Some((interface, _)) = &adapter.info.interface {
-        let interface = file_name(interface)?;
-        dir.link(&format!("net/{interface}"), &format!("/sys/class/net/{interface}"))?;
-    }
-    Ok(())
+    let function = pci::Slot::new(index).function;
+    Directory { root, path: root.join(format!("sys/{function}/infiniband/{name}/ports/1")) }
 }
 
 fn write_device(dir: &Directory, adapter: &AdapterView) -> io::Result<()> {
@@ -168,75 +163,27 @@ fn write_port(dir: &Directory, &AdapterView { info, rate, .. }: &AdapterView) ->
     dir.file("state", format!("{}: {}", state.logical, port_state::name(state.logical)))
 }
 
-/// The names under `hw_counters` are mlx5's, where it has the counter.
 pub fn write_counters(
     root: &Path,
     (index, name): (u32, &str),
     counters: &PortCounters,
 ) -> io::Result<()> {
     let port = port_directory(root, (index, name));
-    [
+    let standard = [
         // These two count four-byte words.
         ("counters/port_xmit_data", counters.sent_bytes / 4),
         ("counters/port_rcv_data", counters.received_bytes / 4),
         ("counters/port_xmit_packets", counters.sent_packets),
         ("counters/port_rcv_packets", counters.received_packets),
         ("counters/link_downed", counters.link_downed),
-        ("hw_counters/requests_completed", counters.requests_completed),
-        ("hw_counters/requests_served", counters.requests_served),
-        ("hw_counters/rnr_waits", counters.rnr_waits),
-        ("hw_counters/rnr_wait_ns", counters.rnr_wait_ns),
-        ("hw_counters/req_cqe_error", counters.send_errors),
-        ("hw_counters/resp_cqe_error", counters.receive_errors),
-        ("hw_counters/flushes", counters.flushes),
-        ("hw_counters/req_transport_retries_exceeded", counters.retries_exhausted),
-        ("hw_counters/req_rnr_retries_exceeded", counters.rnr_retries_exhausted),
-        ("hw_counters/cq_overruns", counters.cq_overruns),
-    ]
-    .into_iter()
-    .try_for_each(|(file, value)| port.file(file, value))
-}
-
-/// A place in the tree. Directories are made when something is put in them.
-struct Directory<'a> {
-    root: &'a Path,
-    path: PathBuf,
-}
-
-impl Directory<'_> {
-    fn join(&self, relative: &str) -> Self {
-        Self { root: self.root, path: self.path.join(relative) }
+    ];
+    for (file, value) in standard {
+        port.file(file, value)?;
     }
-
-    fn file(&self, relative: &str, value: impl Display) -> io::Result<()> {
-        let text = format!("{value}\n");
-        // Far quicker than replacing it, and a subnet manager's every step gets here.
-        if fs::read(self.path.join(relative)).is_ok_and(|old| old == text.as_bytes()) {
-            return Ok(());
-        }
-        self.place(relative, |draft| {
-            fs::write(draft, text)?;
-            fs::set_permissions(draft, Permissions::from_mode(0o444))
-        })
+    for (name, value) in crate::counters::driver_counters(counters) {
+        port.file(&format!("hw_counters/{name}"), value)?;
     }
-
-    fn link(&self, relative: &str, target: &str) -> io::Result<()> {
-        self.place(relative, |draft| symlink(target, draft))
-    }
-
-    /// Has `create` make an entry where programs cannot see it, and moves that into place.
-    fn place(
-        &self,
-        relative: &str,
-        create: impl FnOnce(&Path) -> io::Result<()>,
-    ) -> io::Result<()> {
-        let (draft, path) = (self.root.join("draft"), self.path.join(relative));
-        fs::create_dir_all(path.parent().unwrap_or(self.root))?;
-        // An earlier failure may have left one; if it cannot be removed, `create` says why.
-        let _ = fs::remove_file(&draft);
-        create(&draft)?;
-        fs::rename(draft, path)
-    }
+    Ok(())
 }
 
 fn file_name(name: &str) -> io::Result<&str> {
@@ -253,28 +200,13 @@ fn colon_groups(bytes: &[u8]) -> String {
     groups.collect::<Vec<_>>().join(":")
 }
 
-/// The machine's count, not this process's: programs may have another affinity than the daemon.
-fn possible_cpus() -> usize {
-    let list = fs::read_to_string("/sys/devices/system/cpu/possible").unwrap_or_default();
-    match list.trim_end().rsplit(['-', ',']).next().map(str::parse::<usize>) {
-        Some(Ok(last)) => last + 1,
-        _ => std::thread::available_parallelism().map_or(1, usize::from),
-    }
-}
-
-/// The lowest `count` bits, as 32-bit words in hexadecimal with the highest first.
-fn cpu_mask(count: usize) -> String {
-    let full_words = (count - 1) / 32;
-    let highest = u32::MAX >> (32 * (full_words + 1) - count);
-    format!("{highest:x}{}", ",ffffffff".repeat(full_words))
-}
-
 #[cfg(test)]
 mod tests {
     use std::net::Ipv4Addr;
     use std::os::unix::fs::FileTypeExt;
 
     use softib_adapter::control::PortState;
+    use softib_transport::Link;
     use softib_wire::Gid;
 
     use super::*;
@@ -321,6 +253,13 @@ mod tests {
             ("device/vendor", "0x51b0"),
             ("subsystem/../infiniband_mad/issm0/port", "1"),
             ("../../numa_node", "-1"),
+            ("device/modalias", "pci:v000051B0d00000001sv000051B0sd00000001bc02sc07i00"),
+            ("device/driver/5f1b:00:00.0/revision", "0x00"),
+            (
+                "device/infiniband_verbs/uverbs0/uevent",
+                "MAJOR=231\nMINOR=192\nDEVNAME=infiniband/uverbs0",
+            ),
+            ("subsystem/../misc/rdma_cm/abi_version", "4"),
             ("subsystem/../infiniband_verbs/uverbs0/ibdev", "mthca0"),
             ("subsystem/../pci_bus/5f1b:00/../../5f1b:00:00.0/class", "0x020700"),
             ("subsystem/../../bus/pci/devices/5f1b:00:00.0/max_link_width", "16"),
@@ -353,13 +292,5 @@ mod tests {
             let error = write(root.path(), &[adapter(name, 0)]).unwrap_err();
             assert_eq!(error.kind(), io::ErrorKind::InvalidInput);
         }
-    }
-
-    #[test]
-    fn cpu_masks_break_at_32_bits() {
-        assert_eq!(
-            [1, 2, 32, 33, 64].map(cpu_mask),
-            ["1", "3", "ffffffff", "1,ffffffff", "ffffffff,ffffffff"]
-        );
     }
 }
