@@ -14,6 +14,7 @@ extern crate softib_preload;
 
 mod c_heap;
 mod hooks;
+mod netlink;
 mod paths;
 mod rdmacm;
 mod rsockets;

@@ -11,6 +11,7 @@ mod grh;
 pub mod icrc;
 pub mod mad;
 mod mtu;
+pub mod netlink;
 mod network;
 pub mod packet;
 pub mod pma;

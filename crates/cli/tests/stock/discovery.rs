@@ -1,6 +1,8 @@
-//! ibv_devices, ibv_devinfo and ibv_asyncwatch.
+//! ibv_devices, ibv_devinfo, ibv_asyncwatch, iproute2's rdma, and the vendors' libraries.
 
-use crate::support::Fabric;
+use serde_json::Value;
+
+use crate::support::{Fabric, Port, wait_until};
 
 /// The value on ibv_devinfo's `NAME: VALUE` line.
 #[track_caller]
@@ -114,4 +116,66 @@ fn every_vendors_library_loads_and_disowns_the_device() {
     let script = format!("{program} $(dirname $(cc -print-file-name=libmana.so))/libibverbs/*.so");
     let output = fabric.spawn(fabric.softib("run -- sh -c").arg(script)).success();
     assert_eq!((&*output.stdout, &*output.stderr), ("softib0\n", ""));
+}
+
+#[track_caller]
+fn rdma(fabric: &Fabric, line: &str) -> Value {
+    let output = fabric.start(&format!("run -- rdma -j -d {line}")).success();
+    assert_eq!(output.stderr, "");
+    serde_json::from_str(&output.stdout).unwrap()
+}
+
+#[test]
+fn rdma_link_and_dev_agree_with_ibv_devinfo() {
+    for (link, has_lid, has_interface) in [("ib", true, false), ("roce", false, true)] {
+        let fabric = Fabric::new();
+        fabric.ok(&format!("up --link {link}"));
+        let info = fabric.ok("run -- ibv_devinfo");
+        let (device, port) = (&rdma(&fabric, "dev")[0], &rdma(&fabric, "link show softib0/1")[0]);
+        assert_eq!(device["ifname"], "softib0");
+        assert_eq!(device["node_guid"], field(&info, "node_guid"));
+        assert_eq!([&port["state"], &port["physical_state"]], ["ACTIVE", "LINK_UP"]);
+        assert_eq!(port["lid"].as_u64(), has_lid.then(|| number(&info, "port_lid")));
+        assert_eq!(port["netdev"].is_string(), has_interface);
+        assert!(fabric.ok("run -- rdma system").starts_with("netns shared"));
+    }
+}
+
+#[test]
+fn rdma_resource_and_statistic_show_another_programs_work() {
+    let (fabric, port) = (Fabric::new(), Port::free());
+    fabric.ok("up");
+    let pingpong = format!("run -- ibv_rc_pingpong -e -n 10 -s 1000 -p {port}");
+    let mut server = fabric.start(&pingpong);
+    server.wait_until_listening(&port);
+    let summary = &rdma(&fabric, "resource")[0];
+    assert_eq!(
+        ["pd", "cq", "qp", "mr", "ctx", "srq"].map(|kind| &summary[kind]),
+        [1, 1, 1, 1, 1, 0]
+    );
+    let qp = &rdma(&fabric, "resource show qp")[0];
+    assert_eq!([&qp["type"], &qp["state"], &qp["comm"]], ["RC", "INIT", "ibv_rc_pingpong"]);
+    assert_eq!(rdma(&fabric, "resource show mr")[0]["mrlen"], 1000);
+    let pd = &rdma(&fabric, &format!("resource show pd dev softib0 pdn {}", qp["pdn"]))[0];
+    assert_eq!(pd["users"], 2);
+
+    fabric.ok(&format!("{pingpong} 127.0.0.1"));
+    server.success();
+    assert_eq!(rdma(&fabric, "statistic show")[0]["requests_completed"], 20);
+
+    let _listener = fabric.start("run -- rping -s -a 0.0.0.0 -p 7000");
+    wait_until("the listener to show", || {
+        let id = &rdma(&fabric, "resource show cm_id")[0];
+        id["state"] == "LISTEN" && id["src-addr"] == "0.0.0.0:7000"
+    });
+}
+
+#[test]
+fn netlink_serves_libnl_and_plain_sockets_also_behind_libsdp() {
+    let fabric = Fabric::new();
+    let libraries = ["-isystem/usr/include/libnl3", "-lnl-3", "-libverbs"];
+    let program = fabric.compile_with("tests/stock/netlink.c", &libraries);
+    for launcher in ["run", "sdp"] {
+        assert_eq!(fabric.ok(&format!("{launcher} --device x,y -- {program}")), "x\ny\n");
+    }
 }
