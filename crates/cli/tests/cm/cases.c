@@ -270,7 +270,7 @@ static void tells_own_addresses(void)
 /* In that namespace too, on RoCE at 10.9.0.1. */
 static void only_the_nodes_address_has_a_device(void)
 {
-    struct sockaddr_in own = { AF_INET, 0, { inet_addr("10.9.0.1") } };
+    struct sockaddr_in own = { .sin_family = AF_INET, .sin_addr = { inet_addr("10.9.0.1") } };
     assert(listening_at((struct sockaddr *)&own, RDMA_PS_TCP)->verbs);
     assert(!listening_at(loopback(0), RDMA_PS_TCP)->verbs);
     assert(bind_errno("10.9.0.2") == ENODEV && bind_errno("fd09::1") == ENODEV);

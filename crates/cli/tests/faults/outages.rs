@@ -61,7 +61,7 @@ fn a_partition_parts_just_two_nodes(bench: &Bench) {
 
 fn a_removed_device_fails_and_disappears(bench: &Bench) {
     let [mut a, mut b] = bench.pair("", BRIEF);
-    a.expect("recv 0; id; listen 127.0.0.1");
+    a.expect("recv 0; id; resolve 127.0.0.1; cm -> ADDR_RESOLVED 0");
     bench.fault("device-removal --node a");
     a.expect("event -> DEVICE_FATAL; cm -> DEVICE_REMOVAL 0; poll 0 -> WR_FLUSH_ERR 0");
     a.expect("try mrs 1 -> EIO; sysfs softib0/node_guid -> ENOENT; close; open 0 -> none");

@@ -29,7 +29,7 @@ use crate::recorder::Recorder;
 use crate::registry::{Answer, Registry};
 use events::EventChannel;
 use id::Id;
-pub use id::{address_vector, path_between};
+pub use id::{Phase, address_vector, path_between};
 
 pub struct Cm {
     ids: BTreeMap<IdHandle, Id>,
@@ -61,6 +61,10 @@ impl Cm {
             last_request: 0,
             recorder,
         })
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = (IdHandle, &Id)> {
+        self.ids.iter().map(|(handle, id)| (*handle, id))
     }
 
     /// For handles that the daemon holds itself, or has checked.

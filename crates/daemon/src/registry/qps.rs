@@ -332,11 +332,7 @@ impl Registry {
         if qp.users > 0 {
             self.leave_all_groups(qpn);
         }
-        for run in &self.members[&qp.owner.member].runs {
-            self.runs
-                .entry(*run)
-                .and_modify(|count| *count = count.saturating_add(self.fabric.qp(qpn).messages()));
-        }
+        self.count_for_runs(qp.owner.member, qpn);
         self.withdraw_events(qp.owner.context, Subject::Qp, qpn);
         if !qp.config.has_srq {
             self.retire_receives(qp.config.receives);

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use softib_abi::rdma_event_channel;
 use softib_adapter::control::{Call, Failure, IdHandle, Notice, NoticeKind};
 
-use super::{last_failure, lock};
+use super::{last_failure, lock, silently};
 use crate::errno;
 use crate::verbs::attachment::Attachment;
 use crate::verbs::events::{outlast_channel, read_record};
@@ -106,5 +106,5 @@ pub extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
-    errno::preserved(|| Channel::live(channel).iter().for_each(|channel| channel.destroy()));
+    silently(|| Channel::live(channel).iter().for_each(|channel| channel.destroy()));
 }

@@ -10,8 +10,7 @@ use super::addrinfo::Info;
 use super::event::{next_event, verdict};
 use super::id::Id;
 use super::options::chosen_path;
-use super::zero_on_success;
-use crate::errno;
+use super::{silently, zero_on_success};
 use crate::verbs::{argument, require};
 
 impl Id {
@@ -71,7 +70,7 @@ pub unsafe extern "C" fn rdma_create_ep(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_destroy_ep(id: *mut rdma_cm_id) {
-    errno::preserved(|| Id::live(id).iter().for_each(|id| id.destroy_endpoint()));
+    silently(|| Id::live(id).iter().for_each(|id| id.destroy_endpoint()));
 }
 
 #[unsafe(no_mangle)]

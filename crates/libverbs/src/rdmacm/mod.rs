@@ -89,6 +89,11 @@ fn zero_on_success(
     minus_one_on_failure(verb, || call().map(|()| 0))
 }
 
+/// For the functions that return nothing, and have no verb of their own in the trace.
+fn silently(call: impl FnOnce()) {
+    crate::errno::preserved(|| crate::scrutiny::untraced(call));
+}
+
 /// The error of one of our own exports that has set `errno`.
 fn last_failure() -> Failure {
     std::io::Error::from_raw_os_error(crate::errno::get()).into()

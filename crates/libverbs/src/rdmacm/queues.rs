@@ -7,7 +7,8 @@ use softib_abi::*;
 use softib_adapter::control::{Failure, IdRequest, Reply};
 
 use super::id::Id;
-use super::{created, zero_on_success};
+use super::{created, silently, zero_on_success};
+use crate::scrutiny;
 use crate::verbs::cq::{ibv_create_cq, ibv_destroy_cq};
 use crate::verbs::domains::Pd;
 use crate::verbs::events::{ibv_create_comp_channel, ibv_destroy_comp_channel};
@@ -15,7 +16,6 @@ use crate::verbs::object::Object;
 use crate::verbs::qp::{create_extended, ibv_destroy_qp};
 use crate::verbs::srq::{create_srq_ex, ibv_destroy_srq};
 use crate::verbs::{argument, require};
-use crate::{errno, scrutiny};
 
 const BASIC_QP_FIELDS: usize = std::mem::offset_of!(ibv_qp_init_attr_ex, comp_mask);
 
@@ -167,7 +167,7 @@ pub unsafe extern "C" fn rdma_create_qp_ex(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_destroy_qp(id: *mut rdma_cm_id) {
-    errno::preserved(|| Id::live(id).iter().for_each(|id| id.destroy_qp()));
+    silently(|| Id::live(id).iter().for_each(|id| id.destroy_qp()));
 }
 
 #[unsafe(no_mangle)]
@@ -204,5 +204,5 @@ pub unsafe extern "C" fn rdma_create_srq_ex(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_destroy_srq(id: *mut rdma_cm_id) {
-    errno::preserved(|| Id::live(id).iter().for_each(|id| id.destroy_srq()));
+    silently(|| Id::live(id).iter().for_each(|id| id.destroy_srq()));
 }

@@ -30,6 +30,7 @@ use rustix::io::Errno;
 use softib_preload::lock;
 
 use crate::errno;
+use crate::scrutiny::untraced;
 use crate::verbs::attachment::Attachment;
 use socket::Socket;
 
@@ -84,7 +85,7 @@ fn export<T: From<i8>>(body: impl FnOnce() -> Result<T>) -> T {
     // SAFETY: there is room for the old state. Reading an event is a cancellation point, and
     // would leave a socket locked.
     unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state) };
-    let outcome = errno::preserved(body);
+    let outcome = errno::preserved(|| untraced(body));
     // SAFETY: as above.
     unsafe { pthread_setcancelstate(state, &mut state) };
     outcome.unwrap_or_else(|error| errno::fail(error.raw_os_error(), T::from(-1)))
@@ -95,7 +96,7 @@ pub fn close_at_exit() {
     // A signal handler may call `exit` while its thread has a lock, so none is waited for.
     let Ok(Ok(table)) = Table::current().map(|table| table.0.try_lock()) else { return };
     let deadline = Instant::now() + EXIT_PATIENCE;
-    while table.values().filter(|socket| !socket.try_part()).count() > 0
+    while untraced(|| table.values().filter(|socket| !socket.try_part()).count()) > 0
         && Instant::now() < deadline
     {
         std::thread::sleep(Duration::from_micros(200));
