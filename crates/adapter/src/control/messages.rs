@@ -173,6 +173,15 @@ pub enum Call {
         length: u64,
     },
     Thaw(Vec<Move>),
+    /// Some of a region's pages are about to lose rights that it needs, so only the daemon may
+    /// copy. `views` are writable mappings of those that are shared.
+    Guard {
+        key: u32,
+        views: Vec<Move>,
+    },
+    Unguard {
+        key: u32,
+    },
     /// Answered with the descriptor for completion events.
     CreateChannel {
         context: u32,

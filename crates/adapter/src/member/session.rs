@@ -22,6 +22,27 @@ const OPEN_CHANNELS: usize = 64;
 /// The same for their page files.
 const OPEN_PAGE_FILES: usize = 128;
 
+thread_local! {
+    /// Set while this thread is in a call.
+    static AFTER_CALL: Cell<Option<fn()>> = const { Cell::new(None) };
+}
+
+/// Marks a call's duration, for [`Session::put_off`].
+struct Calling;
+
+impl Calling {
+    fn begin() -> Self {
+        AFTER_CALL.set(Some(|| {}));
+        Self
+    }
+}
+
+impl Drop for Calling {
+    fn drop(&mut self) {
+        AFTER_CALL.take().into_iter().for_each(|work| work());
+    }
+}
+
 /// Lasts as long as the process: the daemon cleans up when the connection closes.
 pub struct Session {
     pub fabric: &'static Fabric,
@@ -137,9 +158,20 @@ impl Session {
 
     fn exchange(&self, call: &Call) -> Result<(Reply, Vec<OwnedFd>), Failure> {
         self.check_not_inherited()?;
+        let _calling = Calling::begin();
         let mut control = self.control.lock().unwrap_or_else(PoisonError::into_inner);
         self.fabric.member(self.welcome.member).site.store(CALL_SITE.get().0, Relaxed);
         control.exchange(call, &[]).inspect_err(|failure| self.explain_shortage(call, failure))
+    }
+
+    /// For a signal handler, which would wait for ever behind a call of its own thread. True if
+    /// there is one: `work` then runs when that ends.
+    pub fn put_off(work: fn()) -> bool {
+        let is_calling = AFTER_CALL.get().is_some();
+        if is_calling {
+            AFTER_CALL.set(Some(work));
+        }
+        is_calling
     }
 
     /// The errno alone would point at this process, or at the machine.

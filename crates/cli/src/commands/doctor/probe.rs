@@ -103,7 +103,7 @@ fn copy(way: Probe) -> Result<()> {
     let mut offer: Message<Offer> = receive(io::stdin(), &mut Vec::new())?;
     let (pid, peer_address, cookie) = offer.body;
     let (memory, name) = if way == Probe::CopyByPid {
-        (PeerMemory::Pid(pid), "process_vm_*")
+        (PeerMemory::at_pid(pid, Identity { cookie_address: peer_address, cookie }), "process_vm_*")
     } else {
         let file = offer.descriptors.pop().context("the descriptor did not arrive")?;
         (PeerMemory::Descriptor(GuardedFd::new(file)?), "the descriptor")
