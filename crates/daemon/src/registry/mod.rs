@@ -5,6 +5,7 @@ mod cqs;
 mod devices;
 mod membership;
 mod multicast;
+mod netlink;
 mod qps;
 mod reclaim;
 mod regions;
@@ -29,6 +30,7 @@ use softib_adapter::fabric::{
 use softib_shm::Arena;
 
 pub use calls::Answer;
+pub use netlink::NETLINK_TOKEN;
 pub use qps::Qp;
 pub use reclaim::{Part, Retired};
 
@@ -61,6 +63,7 @@ pub struct Registry {
     pub subnet: Subnet,
     pub managers: Managers,
     pub mad_ports: MadPorts,
+    netlink: netlink::Netlink,
     pub link: PacketLink,
     pub cm: Cm,
     pub sdp: Sdp,
@@ -124,6 +127,7 @@ impl Registry {
             subnet: Subnet::default(),
             managers: Managers::default(),
             mad_ports: MadPorts::new(epoll.try_clone()?),
+            netlink: netlink::Netlink::new(&epoll)?,
             link: PacketLink::new(epoll),
             cm: Cm::new(recorder.clone())?,
             recorder,
