@@ -1,5 +1,7 @@
 //! What ordinary tools see of /sys and /dev under `softib run`.
 
+use std::collections::BTreeSet;
+
 use crate::field;
 use crate::support::Fabric;
 
@@ -82,4 +84,58 @@ fn the_files_agree_with_ibv_devinfo() {
         let gid = |text: &str| text.split(',').next().unwrap().parse::<std::net::Ipv6Addr>();
         assert_eq!(gid(&read("ports/1/gids/0")).unwrap(), gid(field(&info, "GID[  0]")).unwrap());
     }
+}
+
+#[test]
+fn listings_gain_our_entries_and_keep_the_real_ones() {
+    let fabric = Fabric::new();
+    for (directory, ours) in [
+        ("/sys/class", "infiniband infiniband_mad infiniband_verbs"),
+        ("/sys/class/misc", "rdma_cm"),
+        ("/sys/devices", "pci5f1b:00"),
+        ("/sys/bus/pci/devices", "5f1b:00:00.0"),
+        ("/sys/bus/pci/drivers", "softib"),
+        ("/dev", "infiniband"),
+    ] {
+        let real = std::fs::read_dir(directory).into_iter().flatten();
+        let mut names: BTreeSet<_> =
+            real.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        names.extend(ours.split(' ').map(str::to_owned));
+        // `ls -l` complains of an entry that it cannot examine.
+        let listed = inside(&fabric, "", &format!("cd {directory}; ls -l >/dev/null; ls -A"));
+        assert_eq!(listed.lines().collect::<Vec<_>>(), Vec::from_iter(&names), "{directory}");
+    }
+}
+
+#[test]
+fn every_way_through_libc_finds_the_adapter() {
+    let fabric = Fabric::new();
+    fabric.ok(&format!("run -- {}", fabric.compile("tests/command/walks.c")));
+}
+
+#[test]
+fn find_walks_in_and_out_of_the_adapter() {
+    let script = "find /sys/devices -mindepth 1 ! -path '*/pci5f1b*' -prune -o -name lid -print";
+    let path = "/sys/devices/pci5f1b:00/5f1b:00:00.0/infiniband/softib0/ports/1/lid\n";
+    assert_eq!(inside(&Fabric::new(), "", script), path);
+}
+
+#[test]
+fn the_adapter_has_a_driver_an_interface_and_the_standard_counters() {
+    let script = "basename $(realpath $S/device/driver)
+                  ls /sys/class/net/$(ls $S/device/net)/device/infiniband
+                  cat /sys/class/misc/rdma_cm/abi_version $S/ports/1/counters/{symbol_error,port_xmit_wait}";
+    assert_eq!(inside(&Fabric::new(), "", script), "softib\nsoftib0\n4\n0\n0\n");
+}
+
+#[test]
+fn hwloc_and_lspci_see_the_pci_function() {
+    let fabric = Fabric::new();
+    // With libpciaccess, and with hwloc's own reader.
+    for without in ["-linux:pci", "-pci"] {
+        let script = format!("HWLOC_COMPONENTS={without} hwloc-info --ancestor pci os=softib0");
+        let parent = inside(&fabric, "", &script);
+        assert!(parent.contains("attr PCI bus id = 5f1b:00:00.0"), "{parent}");
+    }
+    assert_eq!(inside(&fabric, "", "lspci -n -s 5f1b::"), "5f1b:00:00.0 0207: 51b0:0001\n");
 }

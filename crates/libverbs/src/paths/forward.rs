@@ -8,6 +8,13 @@ use super::redirect::with_redirected;
 /// A pointer that the hook passes on untouched.
 type Opaque = *mut c_void;
 
+/// Where a path starts from: the last of the parameters before it, if that is called `dir`.
+macro_rules! start {
+    () => { libc::AT_FDCWD };
+    (dir $dir:ident) => { $dir };
+    ($other:ident $same:ident $($rest:ident)*) => { start!($($rest)*) };
+}
+
 /// Defines hooks that share a signature. `[path]` marks the path among the parameters, and
 /// `[flags]` those of an `open` that takes no mode.
 macro_rules! forward {
@@ -43,7 +50,7 @@ macro_rules! forward {
             )?
             let Some(next) = next!($name as $next) else { return Failure::with_errno(libc::ENOSYS) };
             // SAFETY: the caller's arguments are passed on, with one C string for another.
-            unsafe { with_redirected(path, |path| next($($before,)* path $(, $after)*)) }
+            unsafe { with_redirected(start!($($before $before)*), path, |path| next($($before,)* path $(, $after)*)) }
         }
     };
 }
@@ -58,9 +65,6 @@ forward! {
 
     chdir: ([path]) -> c_int;
     opendir: ([path]) -> Opaque;
-    scandir, scandir64: ([path], list: Opaque, filter: Opaque, order: Opaque) -> c_int;
-    scandirat, scandirat64:
-        (dir: c_int, [path], list: Opaque, filter: Opaque, order: Opaque) -> c_int;
 
     stat, stat64, lstat, lstat64: ([path], out: Opaque) -> c_int;
     fstatat, fstatat64: (dir: c_int, [path], out: Opaque, flags: c_int) -> c_int;

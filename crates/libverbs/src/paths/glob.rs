@@ -2,8 +2,9 @@
 
 use libc::{DIR, GLOB_ALTDIRFUNC, c_char, c_int, c_void, dirent64};
 
-use super::forward::{lstat64, opendir, stat64};
-use super::redirect::Redirection;
+use super::forward::opendir;
+use super::listing::{closedir, readdir64};
+use super::redirect::with_redirected;
 
 /// `glob_t`, whose function pointers the libc crate hides. On 64-bit Linux `glob64_t` is the same.
 #[repr(C)]
@@ -27,12 +28,22 @@ struct DirectoryFunctions {
 const _: () = assert!(size_of::<Glob>() == size_of::<libc::glob64_t>());
 
 const HOOKS: DirectoryFunctions = DirectoryFunctions {
-    closedir: libc::closedir,
-    readdir: libc::readdir64,
+    closedir,
+    readdir: readdir64,
     opendir,
-    lstat: lstat64,
-    stat: stat64,
+    lstat: status::<{ libc::AT_SYMLINK_NOFOLLOW }>,
+    stat: status::<0>,
 };
+
+/// `stat` or `lstat`, which glibc has as functions only from 2.33 on.
+unsafe extern "C" fn status<const FLAGS: c_int>(path: *const c_char, out: *mut c_void) -> c_int {
+    // SAFETY: `glob` passes a C string and a `struct stat`, which is the kernel's.
+    unsafe {
+        with_redirected(libc::AT_FDCWD, path, |path| {
+            libc::syscall(libc::SYS_newfstatat, libc::AT_FDCWD, path, out, FLAGS) as c_int
+        })
+    }
+}
 
 type GlobFn = unsafe extern "C" fn(*const c_char, c_int, *mut c_void, *mut Glob) -> c_int;
 
@@ -72,15 +83,15 @@ unsafe fn expand(
     out: *mut Glob,
 ) -> c_int {
     let Some(next) = next else { return libc::GLOB_ABORTED };
-    // SAFETY: `pattern` is a C string.
-    let ours = unsafe { Redirection::of(pattern) }.is_some();
-    if !ours || out.is_null() || flags & GLOB_ALTDIRFUNC != 0 {
+    if out.is_null() || flags & GLOB_ALTDIRFUNC != 0 {
         // SAFETY: the caller's arguments, unchanged.
         return unsafe { next(pattern, flags, on_error, out) };
     }
     // SAFETY: `out` is writable, and a caller without `GLOB_ALTDIRFUNC` leaves these fields unused.
     unsafe {
         (&raw mut (*out).directory_functions).write(HOOKS);
-        next(pattern, flags | GLOB_ALTDIRFUNC, on_error, out)
+        let result = next(pattern, flags | GLOB_ALTDIRFUNC, on_error, out);
+        (*out).flags &= !GLOB_ALTDIRFUNC;
+        result
     }
 }

@@ -1,16 +1,19 @@
 //! The path shim: shows programs the `/sys` and `/dev` entries of an adapter.
 //!
-//! The daemon writes a tree that mirrors the real paths. The hooks here put the tree's root before
-//! any absolute path that belongs to an RDMA device; what is opened relative to such a directory
-//! then needs no help. Other paths pass through with no lock and no allocation.
+//! The daemon writes a tree that mirrors the real paths. Its entries are *grafted* onto a few real
+//! directories: the hooks here put the tree's root before any path that leads through such an entry,
+//! and add the entries to those directories' listings. What is opened relative to a directory in the
+//! tree then needs no help. Other paths pass through with no lock and no allocation.
 //!
-//! Not seen: a relative path from outside (`cd /sys/class; ls infiniband`), our entries in a
-//! listing of their real parent, glibc's `ftw` and `fts`, and system calls made without libc.
+//! Not seen: system calls made without libc.
 
 mod forward;
 mod glob;
+mod grafts;
+mod listing;
 mod realpath;
 mod redirect;
+mod walks;
 
 /// The value by which a libc function reports failure.
 trait Failure {

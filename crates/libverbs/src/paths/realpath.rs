@@ -7,6 +7,7 @@ use libc::c_char;
 
 use super::Failure;
 use super::redirect::{PATH_MAX, Redirection};
+use crate::errno;
 
 /// # Safety
 /// As for libc's.
@@ -63,11 +64,56 @@ unsafe fn resolve(
     next: impl FnOnce(*const c_char) -> *mut c_char,
 ) -> *mut c_char {
     // SAFETY: the caller's promise.
-    let Some(redirection) = (unsafe { Redirection::of(path) }) else { return next(path) };
+    let Some(redirection) = (unsafe { Redirection::of(libc::AT_FDCWD, path) }) else {
+        // SAFETY: the caller's promise.
+        return unsafe { as_shown(next(path)) };
+    };
     let resolved = redirection.apply(next);
-    if !resolved.is_null() {
+    if !resolved.is_null() && !redirection.root.is_empty() {
         // SAFETY: the caller's promise.
         unsafe { remove_root(resolved, redirection.root) };
+    }
+    resolved
+}
+
+/// # Safety
+/// As for libc's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn getcwd(out: *mut c_char, size: usize) -> *mut c_char {
+    match next!(getcwd as unsafe extern "C" fn(*mut c_char, usize) -> *mut c_char) {
+        // SAFETY: the caller's promise.
+        Some(next) => unsafe { as_shown(next(out, size)) },
+        None => Failure::with_errno(libc::ENOSYS),
+    }
+}
+
+/// # Safety
+/// As for libc's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn __getcwd_chk(out: *mut c_char, size: usize, room: usize) -> *mut c_char {
+    match next!(__getcwd_chk as unsafe extern "C" fn(*mut c_char, usize, usize) -> *mut c_char) {
+        // SAFETY: the caller's promise.
+        Some(next) => unsafe { as_shown(next(out, size, room)) },
+        None => Failure::with_errno(libc::ENOSYS),
+    }
+}
+
+/// A process may have inherited its place in a tree, so the path's own shape must tell.
+///
+/// # Safety
+/// `resolved` is null or a writable C string.
+unsafe fn as_shown(resolved: *mut c_char) -> *mut c_char {
+    if resolved.is_null() {
+        return resolved;
+    }
+    // SAFETY: the caller's promise.
+    let names = unsafe { CStr::from_ptr(resolved) }.to_bytes().split(|byte| *byte == b'/');
+    let mut below_view = names.skip_while(|name| !name.starts_with(b"view-")).skip(1);
+    if matches!(below_view.next(), Some(b"sys" | b"dev")) {
+        errno::preserved(|| {
+            // SAFETY: the caller's promise.
+            crate::verbs::sysfs_root().inspect(|root| unsafe { remove_root(resolved, root) })
+        });
     }
     resolved
 }

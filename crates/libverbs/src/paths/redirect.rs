@@ -2,122 +2,198 @@
 
 use std::ffi::CStr;
 
-use libc::c_char;
+use libc::{c_char, c_int};
 
 use super::Failure;
+use super::grafts::{GRAFTS, Graft, Identity, exists, identity};
 use crate::errno;
 
 pub const PATH_MAX: usize = libc::PATH_MAX as usize;
+const INTERFACES: &str = "/sys/class/net/";
 
-/// How the paths in the tree begin. `5f1b` is the PCI domain in which the daemon places adapters.
-const PREFIXES: [&[u8]; 5] = [
-    b"/sys/class/infiniband",
-    b"/dev/infiniband",
-    b"/sys/devices/pci5f1b:",
-    b"/sys/bus/pci/devices/5f1b:",
-    b"/sys/class/pci_bus/5f1b:",
-];
-
-/// Calls `call` with the path that `path` stands for.
+/// Calls `call` with the path that `path`, from the directory `dir`, stands for.
 ///
 /// # Safety
 /// `path` is null or a C string.
 #[inline]
 pub unsafe fn with_redirected<R: Failure>(
+    dir: c_int,
     path: *const c_char,
     call: impl FnOnce(*const c_char) -> R,
 ) -> R {
     // SAFETY: the caller's promise.
-    match unsafe { Redirection::of(path) } {
+    match unsafe { Redirection::of(dir, path) } {
         Some(redirection) => redirection.apply(call),
         None => call(path),
     }
 }
 
-/// A path of ours, and the tree that holds it.
+/// The absolute path that a program's stands for, in three parts.
+#[derive(Clone, Copy)]
 pub struct Redirection<'a> {
+    /// The tree's, or empty on the way out of it.
     pub root: &'static CStr,
-    path: &'a CStr,
+    parent: &'static str,
+    rest: &'a [u8],
 }
 
-impl Redirection<'_> {
+impl<'a> Redirection<'a> {
     /// `None` if the path is not ours, or if this process has no fabric.
     ///
     /// # Safety
     /// `path` is null or a C string that outlives the result.
     #[inline]
-    pub unsafe fn of(path: *const c_char) -> Option<Self> {
+    pub unsafe fn of(dir: c_int, path: *const c_char) -> Option<Self> {
         if path.is_null() {
             return None;
         }
         // SAFETY: the caller's promise.
-        let path = unsafe { CStr::from_ptr(path) };
-        if path.to_bytes().starts_with(b"/proc/net/sdp") {
-            return Some(Self {
-                root: errno::preserved(|| crate::verbs::sdp_report_root(path))?,
-                path,
-            });
-        }
-        if !is_ours(path.to_bytes()) {
-            return None;
-        }
-        let root = errno::preserved(crate::verbs::sysfs_root)?;
-        if path.to_bytes().windows(b"counters".len()).any(|part| part == b"counters") {
-            errno::preserved(crate::verbs::write_counters);
-        }
-        Some(Self { root, path })
+        Self::find(dir, unsafe { CStr::from_ptr(path) })
     }
 
-    /// Calls `call` with the path inside the tree.
+    fn find(dir: c_int, path: &'a CStr) -> Option<Self> {
+        let rest = path.to_bytes();
+        if rest.starts_with(b"/proc/net/sdp") {
+            let root = errno::preserved(|| crate::verbs::sdp_report_root(path))?;
+            return Some(Self { root, parent: "", rest });
+        }
+        if let Some((parent, rest)) = through_graft(dir, rest) {
+            return Self::in_tree(parent, rest);
+        }
+        if rest.starts_with(b"/sys/") {
+            return Self::of_interface(rest).or_else(|| Self::of_absent_parent(rest));
+        }
+        if rest == b".." || rest.starts_with(b"../") {
+            return Self::out_of_tree(dir, &rest[2..]);
+        }
+        None
+    }
+
+    #[cold]
+    fn in_tree(parent: &'static str, rest: &'a [u8]) -> Option<Self> {
+        let root = errno::preserved(crate::verbs::sysfs_root)?;
+        if rest.windows(b"counters".len()).any(|part| part == b"counters") {
+            errno::preserved(crate::verbs::write_counters);
+        }
+        Some(Self { root, parent, rest })
+    }
+
+    /// An adapter's interface has it for its `device`. One that has a real device keeps that, which
+    /// gains only the adapter's classes.
+    #[cold]
+    fn of_interface(path: &'a [u8]) -> Option<Self> {
+        let mut names = path.strip_prefix(INTERFACES.as_bytes())?.splitn(3, |byte| *byte == b'/');
+        let interface = names.next()?;
+        names.next().filter(|name| *name == b"device")?;
+        let device = &path[..INTERFACES.len() + interface.len() + b"/device".len()];
+        if !names.next().unwrap_or_default().starts_with(b"infiniband") && exists(device) {
+            return None;
+        }
+        let whole = Self::in_tree("", path)?;
+        Self { rest: device, ..whole }.identity().map(|_| whole)
+    }
+
+    /// On a machine without PCI, for one, the directories that hold our entries are ours too.
+    #[cold]
+    fn of_absent_parent(path: &'a [u8]) -> Option<Self> {
+        let name = path.strip_suffix(b"/").unwrap_or(path);
+        let leads_to =
+            |parent: &str| matches!(parent.as_bytes().strip_prefix(name), Some([] | [b'/', ..]));
+        if !GRAFTS.iter().any(|graft| leads_to(graft.parent)) || exists(name) {
+            return None;
+        }
+        Self::in_tree("", path)
+    }
+
+    /// A walk that has entered the tree must come out in the real directory, which it may check.
+    #[cold]
+    fn out_of_tree(dir: c_int, rest: &'a [u8]) -> Option<Self> {
+        crate::verbs::attached_session()?;
+        let (root, above) = (errno::preserved(crate::verbs::sysfs_root)?, identity(dir, c"..")?);
+        identity(libc::AT_FDCWD, root).filter(|tree| tree.0 == above.0)?;
+        let is_above = |parent| Self { root, parent, rest: b"" }.identity() == Some(above);
+        let graft = GRAFTS.iter().find(|graft| is_above(graft.parent) && exists(graft.parent))?;
+        let rest = rest.strip_prefix(b"/").unwrap_or(rest);
+        Some(Self { root: c"", parent: graft.parent, rest })
+    }
+
+    fn identity(&self) -> Option<Identity> {
+        let mut found = None;
+        errno::preserved(|| {
+            self.apply(|path| {
+                // SAFETY: `apply` passes a C string.
+                found = identity(libc::AT_FDCWD, unsafe { CStr::from_ptr(path) });
+                0 as c_int
+            })
+        });
+        found
+    }
+
+    /// Calls `call` with the whole path.
     // Out of line, so that other paths do not need this much of what may be a signal stack.
     #[cold]
     #[inline(never)]
     pub fn apply<R: Failure>(&self, call: impl FnOnce(*const c_char) -> R) -> R {
-        let (root, path) = (self.root.to_bytes(), self.path.to_bytes());
-        let mut joined = [0u8; PATH_MAX];
-        if root.len() + path.len() >= PATH_MAX {
-            return R::with_errno(libc::ENAMETOOLONG);
+        let slash: &[u8] = if self.parent.is_empty() { b"" } else { b"/" };
+        let (mut joined, mut length) = ([0u8; PATH_MAX], 0);
+        for part in [self.root.to_bytes(), self.parent.as_bytes(), slash, self.rest] {
+            if length + part.len() >= PATH_MAX {
+                return R::with_errno(libc::ENAMETOOLONG);
+            }
+            joined[length..][..part.len()].copy_from_slice(part);
+            length += part.len();
         }
-        joined[..root.len()].copy_from_slice(root);
-        joined[root.len()..][..path.len()].copy_from_slice(path);
         call(joined.as_ptr().cast())
     }
 }
 
-fn is_ours(path: &[u8]) -> bool {
-    PREFIXES.iter().any(|prefix| starts_with(path, prefix))
-}
-
-/// Compares as the kernel reads paths: `//` and `/./` are one slash.
-fn starts_with(mut path: &[u8], prefix: &[u8]) -> bool {
-    for expected in prefix {
-        match path.split_first() {
-            Some((byte, rest)) if byte == expected => path = rest,
-            _ => return false,
-        }
-        if *expected == b'/' {
-            while let [b'/', rest @ ..] | [b'.', b'/', rest @ ..] = path {
-                path = rest;
+/// Splits a path that leads through an entry of ours into that entry's directory and the rest.
+///
+/// Only a name like one of ours costs system calls, which ask where the path has led by then.
+fn through_graft(dir: c_int, path: &[u8]) -> Option<(&'static str, &[u8])> {
+    let mut start = 0;
+    for name in path.split(|byte| *byte == b'/') {
+        let (before, rest) = path.split_at(start);
+        for graft in GRAFTS.iter().filter(|graft| graft.claims(name)) {
+            let is_spelled_out = before.strip_suffix(b"/") == Some(graft.parent.as_bytes());
+            if is_spelled_out || leads_to(dir, before, graft) {
+                return Some((graft.parent, rest));
             }
         }
+        start += name.len() + 1;
     }
-    true
+    None
+}
+
+#[cold]
+#[inline(never)]
+fn leads_to(dir: c_int, path: &[u8], graft: &Graft) -> bool {
+    // rustix takes a longer path to the heap, and a hook may run in a signal handler.
+    path.len() < 256 && identity(dir, path).is_some_and(|found| graft.is_at(found))
 }
 
 #[cfg(test)]
 mod tests {
+    use std::os::fd::AsRawFd;
+
     use super::*;
+
+    fn split(dir: &str, path: &str) -> Option<(&'static str, String)> {
+        let dir = std::fs::File::open(dir).unwrap();
+        let (parent, rest) = through_graft(dir.as_raw_fd(), path.as_bytes())?;
+        Some((parent, String::from_utf8_lossy(rest).into_owned()))
+    }
 
     #[test]
     fn claims_the_paths_of_rdma_devices() {
-        for path in [
-            "/sys/class/infiniband",
-            "/sys/class/infiniband_verbs/abi_version",
-            "//sys/./class//infiniband/softib0",
-            "/dev/infiniband/uverbs0",
-            "/sys/devices/pci5f1b:00/5f1b:00:00.0/numa_node",
+        for (dir, path, parent, rest) in [
+            ("/", "/sys/class/infiniband", "/sys/class", "infiniband"),
+            ("/", "//sys/./class//infiniband_mad/x", "/sys/class", "infiniband_mad/x"),
+            ("/", "dev/infiniband/uverbs0", "/dev", "infiniband/uverbs0"),
+            ("/sys/class", "infiniband", "/sys/class", "infiniband"),
+            ("/sys/class", "../devices/pci5f1b:00/", "/sys/devices", "pci5f1b:00/"),
         ] {
-            assert!(is_ours(path.as_bytes()), "{path}");
+            assert_eq!(split(dir, path), Some((parent, rest.into())), "{path}");
         }
     }
 
@@ -129,23 +205,23 @@ mod tests {
             "/sys/class",
             "/sys/class/infini",
             "/sys/devices/pci0000:00",
-            "sys/class/infiniband",
+            "/usr/include/infiniband",
+            "infiniband",
             "./dev/infiniband",
             "/mnt/sys/class/infiniband",
         ] {
-            assert!(!is_ours(path.as_bytes()), "{path}");
+            assert_eq!(split("/usr", path), None, "{path}");
         }
     }
 
     #[test]
     fn joins_root_and_path_or_says_that_they_are_too_long() {
-        let length = |path: &CStr| {
+        let length = |rest: &[u8]| {
             // SAFETY: `apply` passes a C string.
-            Redirection { root: c"/tree", path }
+            Redirection { root: c"/tree", parent: "", rest }
                 .apply(|joined| unsafe { libc::strlen(joined) } as isize)
         };
-        let path_of = |length| std::ffi::CString::new(vec![b'/'; length]).unwrap();
-        assert_eq!(length(&path_of(PATH_MAX - 6)), PATH_MAX as isize - 1);
-        assert_eq!((length(&path_of(PATH_MAX - 5)), errno::get()), (-1, libc::ENAMETOOLONG));
+        assert_eq!(length(&[b'/'; PATH_MAX - 6]), PATH_MAX as isize - 1);
+        assert_eq!((length(&[b'/'; PATH_MAX - 5]), errno::get()), (-1, libc::ENAMETOOLONG));
     }
 }
