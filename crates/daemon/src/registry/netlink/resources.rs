@@ -1,14 +1,18 @@
 //! An adapter's objects, as `rdma resource` lists them.
 
+use std::net::IpAddr;
+
 use rustix::io::Errno;
 use softib_adapter::control::Reply;
 use softib_adapter::fabric::{MemberId, Xrc};
 use softib_transport::{Port, QpType};
 use softib_wire::netlink::{Attributes, Request};
+use softib_wire::{Endpoint, Host};
 
 use super::codes::attribute::*;
 use super::codes::{command, table};
 use super::devices::Device;
+use crate::cm::Phase;
 use crate::registry::table::{Object, Table};
 use crate::registry::{Qp, Registry};
 
@@ -32,10 +36,11 @@ pub struct Kind {
 }
 
 #[rustfmt::skip]
-const KINDS: [Kind; 6] = [
+const KINDS: [Kind; 7] = [
     Kind { name: "pd", command: command::RES_PD_GET, table: table::RES_PD, number: RES_PDN, list: pds },
     Kind { name: "cq", command: command::RES_CQ_GET, table: table::RES_CQ, number: RES_CQN, list: cqs },
     Kind { name: "qp", command: command::RES_QP_GET, table: table::RES_QP, number: RES_LQPN, list: qps },
+    Kind { name: "cm_id", command: command::RES_CM_ID_GET, table: table::RES_CM_ID, number: RES_CM_IDN, list: ids },
     Kind { name: "mr", command: command::RES_MR_GET, table: table::RES_MR, number: RES_MRN, list: regions },
     Kind { name: "ctx", command: command::RES_CTX_GET, table: table::RES_CTX, number: RES_CTXN, list: contexts },
     Kind { name: "srq", command: command::RES_SRQ_GET, table: table::RES_SRQ, number: RES_SRQN, list: srqs },
@@ -157,4 +162,61 @@ fn describe_qp(registry: &Registry, object: &Object<Qp>) -> Attributes {
         row = row.u32(RES_RQPN, attributes.dest_qpn).u32(RES_RQ_PSN, attributes.rq_psn.value());
     }
     row
+}
+
+/// As on Linux, an id that listens on a wildcard shows on each device, and an unbound one on none.
+fn ids(registry: &Registry, adapter: usize) -> Vec<Entry> {
+    let mut entries = Vec::new();
+    for (handle, id) in registry.cm.ids() {
+        let is_here = match id.adapter {
+            Some(own) => own == adapter,
+            None if id.phase != Phase::Listening => false,
+            None => registry.members[&id.member].adapters.contains(&adapter),
+        };
+        if !is_here {
+            continue;
+        }
+        let mut row = Attributes::default()
+            .u32(PORT_INDEX, Port::NUMBER.into())
+            .u32(RES_PS, id.space as u32)
+            .u8(RES_STATE, state_code(id.phase));
+        if let Some(qpn) = id.qpn {
+            row = row.u32(RES_LQPN, qpn).u8(RES_TYPE, id.qp_type as u8);
+        }
+        for (attribute, endpoint) in [(RES_SRC_ADDR, id.local), (RES_DST_ADDR, id.remote)] {
+            if let Some(address) = endpoint.and_then(socket_address) {
+                row = row.bytes(attribute, &address);
+            }
+        }
+        // The handle's halves are a member and a count, and the number has room for a part of each.
+        let number = ((handle.0 >> 32) << 20 ^ handle.0) as u32;
+        entries.push((number, id.member, row));
+    }
+    entries
+}
+
+/// Linux's `enum rdma_cm_state`.
+fn state_code(phase: Phase) -> u8 {
+    match phase {
+        Phase::Idle => 0,
+        Phase::AddressResolved => 2,
+        Phase::RouteResolved => 4,
+        Phase::Connected(_) => 5,
+        Phase::Bound => 7,
+        Phase::Listening => 8,
+    }
+}
+
+/// A `sockaddr_storage`, if the host has an IP address.
+fn socket_address(Endpoint { host, port }: Endpoint) -> Option<Vec<u8>> {
+    let (family, rest) = match host {
+        Host::Ip(IpAddr::V4(address)) => (libc::AF_INET, address.octets().to_vec()),
+        Host::Ip(IpAddr::V6(address)) => {
+            (libc::AF_INET6, [&[0; 4], &address.octets()[..]].concat())
+        }
+        Host::Gid(_) => return None,
+    };
+    let mut bytes = [&(family as u16).to_ne_bytes(), &port.to_be_bytes(), &rest[..]].concat();
+    bytes.resize(size_of::<libc::sockaddr_storage>(), 0);
+    Some(bytes)
 }
