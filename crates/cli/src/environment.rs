@@ -25,25 +25,18 @@ pub fn executable() -> Result<PathBuf> {
 
 /// What to add to this process's environment. Installs the libraries.
 pub fn for_program(choices: &Choices) -> Result<Vec<Variable>> {
-    let libraries = libraries::install()?;
-    let has_sdp = choices.sdp.is_some()
-        || split(PRELOAD, b": ").iter().any(|path| libraries::is_cached_sdp(path));
-    // Ours come first, so that they see a call to `free` before a preloaded allocator does.
-    let preload = libraries.preload_paths(has_sdp).into_iter().chain(foreign_preloads());
-    let library_path = [libraries.dir().to_owned()].into_iter().chain(foreign_library_dirs());
     let fabric = match &choices.location {
         Location::Named(name) => name.into(),
         Location::Directory(path) => {
             path.to_str().context("the fabric's path is not UTF-8")?.into()
         }
     };
-    let mut settings = vec![
-        (PRELOAD, join(preload)),
-        (LIBRARY_PATH, join(library_path)),
+    let mut settings = Vec::from(for_loader(choices.sdp.is_some())?);
+    settings.extend([
         (ASAN_OPTIONS, asan_options()),
         (variables::EXECUTABLE, executable()?.into()),
         (variables::FABRIC, fabric),
-    ];
+    ]);
     let faults = FaultSpec { packets: choices.wiring.faults, provocations: choices.faults.clone() };
     let optional = [
         (variables::NODE, choices.node.clone()),
@@ -63,6 +56,17 @@ pub fn for_program(choices: &Choices) -> Result<Vec<Variable>> {
     ];
     settings.extend(optional.into_iter().filter_map(|(name, value)| Some((name, value?.into()))));
     Ok(settings)
+}
+
+/// The loader's variables. Installs the libraries.
+pub fn for_loader(wants_sdp: bool) -> Result<[Variable; 2]> {
+    let libraries = libraries::install()?;
+    let has_sdp =
+        wants_sdp || split(PRELOAD, b": ").iter().any(|path| libraries::is_cached_sdp(path));
+    // Ours come first, so that they see a call to `free` before a preloaded allocator does.
+    let preload = libraries.preload_paths(has_sdp).into_iter().chain(foreign_preloads());
+    let library_path = [libraries.dir().to_owned()].into_iter().chain(foreign_library_dirs());
+    Ok([(PRELOAD, join(preload)), (LIBRARY_PATH, join(library_path))])
 }
 
 /// The loader's variables without what an enclosing `softib run` put there.

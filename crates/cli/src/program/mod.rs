@@ -1,5 +1,7 @@
 //! Tells from a program's file whether the loader will preload the libraries into it.
 
+mod loading;
+
 use std::env;
 use std::ffi::OsStr;
 use std::fs::File;
@@ -7,39 +9,49 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use object::elf::{self, FileHeader64};
+use object::elf::{self, FileHeader64, ProgramHeader64};
 use object::read::elf::{Dyn, FileHeader, ProgramHeader};
 use object::{NativeEndian, ReadCache};
 use rustix::fs::{Access, Mode, StatVfsMountFlags, access, getxattr, statvfs};
 use rustix::process::{getgid, getuid};
 
+pub use loading::examine;
+
 /// The kernel's limits on scripts: how many may interpret each other, and the first line's length.
 const SCRIPTS: usize = 5;
 const FIRST_LINE: usize = 256;
 
-/// Why a program will run without softib.
+/// Why a program will run without softib, or not at all.
 #[derive(Debug, thiserror::Error)]
-#[error("{} {kind}, so it will not load softib's libraries", file.display())]
+#[error("{} {kind}", file.display())]
 pub struct Obstacle {
-    /// The program, or a script's interpreter.
+    /// The program, a script's interpreter, or a library of theirs.
     file: PathBuf,
     kind: Kind,
 }
 
+const UNATTACHED: &str = "so it will not load softib's libraries";
+
 #[derive(Debug, thiserror::Error)]
 enum Kind {
-    #[error("is statically linked")]
+    #[error("is statically linked, {UNATTACHED}")]
     Static,
-    #[error("is setuid")]
+    #[error("is setuid, {UNATTACHED}")]
     Setuid,
-    #[error("is setgid")]
+    #[error("is setgid, {UNATTACHED}")]
     Setgid,
-    #[error("has file capabilities")]
+    #[error("has file capabilities, {UNATTACHED}")]
     Capabilities,
-    #[error("is built for another architecture")]
+    #[error("is built for another architecture, {UNATTACHED}")]
     Foreign,
-    #[error("uses musl")]
+    #[error("uses musl, {UNATTACHED}")]
     Musl,
+    #[error("has libibverbs linked in statically, so it will not see softib's devices")]
+    StaticVerbs,
+    #[error("will not start:\n{0}")]
+    Unloadable(String),
+    #[error("starts, but will end if it calls one of these functions:\n{0}")]
+    LacksFunctions(String),
 }
 
 impl Obstacle {
@@ -53,7 +65,17 @@ impl Obstacle {
                  `sudo softib run -- PROGRAM`."
             }
             Kind::Foreign | Kind::Musl => "Build it for softib's architecture, and for glibc.",
+            Kind::StaticVerbs => "Link it with the shared libibverbs and librdmacm.",
+            Kind::Unloadable(_) | Kind::LacksFunctions(_) => {
+                "Install what is missing. If it is a function or version of rdma-core's, the \
+                 program needs a newer softib, or to be built again."
+            }
         }
+    }
+
+    /// Whether the program may work all the same.
+    pub fn is_risk(&self) -> bool {
+        matches!(self.kind, Kind::LacksFunctions(_))
     }
 }
 
@@ -69,10 +91,15 @@ pub fn find(name: &OsStr) -> Option<PathBuf> {
 
 /// A file that cannot be read or understood gets the benefit of the doubt.
 pub fn obstacle(program: &Path) -> Option<Obstacle> {
-    let chain = std::iter::successors(Some(program.to_owned()), |file| interpreter(file));
-    let file = chain.take(SCRIPTS + 1).last()?;
+    let file = binary_behind(program);
     let kind = privilege(&file).or_else(|| linkage(&file))?;
     Some(Obstacle { file, kind })
+}
+
+/// The program itself, or the interpreter that the kernel runs for a script.
+fn binary_behind(program: &Path) -> PathBuf {
+    let chain = std::iter::successors(interpreter(program), |file| interpreter(file));
+    chain.take(SCRIPTS).last().unwrap_or_else(|| program.to_owned())
 }
 
 fn interpreter(script: &Path) -> Option<PathBuf> {
@@ -110,18 +137,28 @@ fn linkage(path: &Path) -> Option<Kind> {
     if architecture(path)? != architecture("/proc/self/exe".as_ref())? {
         return Some(Kind::Foreign);
     }
+    if let Some(loader) = loader_of(path) {
+        return loader.to_string_lossy().contains("/ld-musl").then_some(Kind::Musl);
+    }
     let file = &ReadCache::new(File::open(path).ok()?);
-    let header = FileHeader64::<NativeEndian>::parse(file).ok()?;
     let mut is_library = false;
-    for segment in header.program_headers(NativeEndian, file).ok()? {
-        if let Some(loader) = segment.interpreter(NativeEndian, file).ok()? {
-            return String::from_utf8_lossy(loader).contains("/ld-musl").then_some(Kind::Musl);
-        }
+    for segment in segments(file)? {
         let entries = segment.dynamic(NativeEndian, file).ok()?.unwrap_or_default();
         is_library |= entries.iter().any(|entry| entry.tag32(NativeEndian) == Some(elf::DT_SONAME));
     }
     // The loader itself names no loader either.
     (!is_library).then_some(Kind::Static)
+}
+
+fn loader_of(path: &Path) -> Option<PathBuf> {
+    let file = &ReadCache::new(File::open(path).ok()?);
+    let mut segments = segments(file)?.iter();
+    let name = segments.find_map(|segment| segment.interpreter(NativeEndian, file).ok()?)?;
+    Some(OsStr::from_bytes(name).into())
+}
+
+fn segments(file: &ReadCache<File>) -> Option<&[ProgramHeader64<NativeEndian>]> {
+    FileHeader64::<NativeEndian>::parse(file).ok()?.program_headers(NativeEndian, file).ok()
 }
 
 /// ELF's class, byte order and machine.
