@@ -228,6 +228,60 @@ CASES(unreliable, send_without_a_receive_is_dropped, unreliable_transports)
 	EXPECT_DELIVERY(end);
 }
 
+CASES(unreliable, message_too_long_for_its_receive_leaves_the_qp_working, unreliable_transports)
+{
+	struct end *end = connect_pair(SETUP(.type = row->type));
+	struct ibv_wc wc;
+
+	if (end->responder) {
+		post_receive(end, .id = 1);
+		post_receive(end, .id = 2);
+	}
+	meet(end->peer);
+	if (end->requester) {
+		perform(end, IBV_WR_SEND, .length = 4 * SMALL);
+		perform(end, IBV_WR_SEND);
+		return;
+	}
+	/* The long one may have been dropped instead. */
+	wc = NEXT_COMPLETION(end->receive_cq);
+	if (wc.status == IBV_WC_LOC_LEN_ERR)
+		wc = NEXT_COMPLETION(end->receive_cq);
+	EXPECT_STATUS(wc, IBV_WC_SUCCESS);
+	EXPECT_EQ(wc.byte_len, header_size(end) + SMALL);
+	EXPECT_STATE(end, IBV_QPS_RTS);
+}
+
+/* The slow receiver takes a datagram only when the healthy one's has not come yet. */
+CASE(ud, slow_receiver_holds_up_no_other)
+{
+	enum { DATAGRAMS = 300 };
+	struct end *slow = connect_pair(SETUP(.type = IBV_QPT_UD, .depth = 2 * DATAGRAMS));
+	struct end *healthy = clone_end(slow);
+	struct ibv_wc wc;
+	int taken = 0;
+
+	healthy->receive_cq = create_cq(slow, 1);
+	connect_end(healthy);
+	for (int i = 0; slow->responder && i <= 8; i++)
+		post_receive(i < 8 ? slow : healthy);
+	meet(slow->peer);
+	if (slow->requester) {
+		healthy->qp = slow->qp;
+		for (int i = 0; i < DATAGRAMS; i++)
+			post(slow, IBV_WR_SEND, .unsignalled = true);
+		perform(healthy, IBV_WR_SEND);
+		return;
+	}
+	for (; !poll_one(healthy->receive_cq, &wc) && taken < DATAGRAMS / 2; sleep_for(20 * MS)) {
+		if (poll_one(slow->receive_cq, &wc)) {
+			post_receive(slow);
+			taken++;
+		}
+	}
+	EXPECT_LE(taken, DATAGRAMS / 2 - 1);
+}
+
 CASE(uc, write_with_a_wrong_key_is_dropped)
 {
 	struct end *end = connect_pair(SETUP(.type = IBV_QPT_UC));

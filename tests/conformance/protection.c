@@ -250,6 +250,70 @@ CASE(local_access, atomic_without_local_write)
 	fail_locally(IBV_WR_ATOMIC_FETCH_AND_ADD, MISSING_RIGHT);
 }
 
+/* The local key is needed only when the answer comes, so the responder has acted by then. */
+CASE(local_access, atomic_with_a_bad_key_changes_its_target_once)
+{
+	struct end *end = connect_pair(SETUP());
+	struct region local = flawed_region(end, UNKNOWN_KEY, IBV_ACCESS_LOCAL_WRITE, 8);
+
+	if (end->requester)
+		expect_request_fails(end, REQUEST(.opcode = IBV_WR_ATOMIC_FETCH_AND_ADD, .local = &local),
+				     IBV_WC_LOC_PROT_ERR);
+	meet(end->peer);
+	EXPECT_EQ(*(uint64_t *)end->buffer, end->responder);
+}
+
+CASES(remote_access, both_keys_bad, one_sided_operations)
+{
+	struct end *end = connect_pair(SETUP());
+	struct region local = flawed_region(end, UNKNOWN_KEY, IBV_ACCESS_LOCAL_WRITE, SMALL);
+
+	end->remote.buffer.key ^= KEY_FLIP;
+	if (end->requester)
+		expect_request_fails(end, REQUEST(.opcode = row->opcode, .local = &local),
+				     row->opcode == IBV_WR_RDMA_WRITE ? IBV_WC_LOC_PROT_ERR :
+									IBV_WC_REM_ACCESS_ERR);
+}
+
+static const struct {
+	const char *name;
+	uint32_t length;
+	enum ibv_wc_status at_responder;
+} immediates[] = {
+	{ "one_packet", SMALL, IBV_WC_LOC_ACCESS_ERR },
+	{ "many_packets", 16 * KIB, IBV_WC_WR_FLUSH_ERR }, /* only the last takes the receive */
+};
+
+CASES(remote_access, write_with_immediate, immediates)
+{
+	struct end *end = connect_pair(SETUP());
+
+	end->remote.buffer.key ^= KEY_FLIP;
+	if (end->responder)
+		post_receive(end);
+	meet(end->peer);
+	if (end->requester)
+		expect_request_fails(end, REQUEST(.opcode = IBV_WR_RDMA_WRITE_WITH_IMM, .length = row->length),
+				     IBV_WC_REM_ACCESS_ERR);
+	else
+		EXPECT_COMPLETION(end->receive_cq, 0, row->at_responder);
+	EXPECT_STATE(end, IBV_QPS_ERR);
+}
+
+/* UCX fences with this READ. The key serves for nothing else. */
+CASES(remote_access, flush_key, one_sided_operations)
+{
+	struct end *end = connect_pair(SETUP());
+	struct request request = REQUEST(.opcode = row->opcode, .length = 8,
+					 .remote = &(struct region){ 0, 0xff });
+
+	if (end->requester && row->opcode == IBV_WR_RDMA_READ) {
+		perform_request(HERE, end, request);
+		request.length = 9;
+	}
+	expect_refusal(end, request, IBV_WC_REM_ACCESS_ERR);
+}
+
 /* Both ends: a SEND of `length` bytes fails on the receive that the responder has posted. */
 static void expect_receive_fails(struct end *end, uint32_t length, enum ibv_wc_status at_requester,
 				 enum ibv_wc_status at_responder)

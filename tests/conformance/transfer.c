@@ -303,6 +303,22 @@ CASE(atomic, fetch_and_add)
 	}
 }
 
+CASE(atomic, result_takes_8_bytes_of_a_longer_buffer)
+{
+	struct end *end = connect_pair(SETUP());
+	struct ibv_sge sge = sge_at(end, 0, 16);
+	uint64_t *words = (uint64_t *)end->buffer;
+
+	words[0] = end->responder ? 41 : 0;
+	words[1] = 7;
+	meet(end->peer);
+	if (end->requester)
+		perform(end, IBV_WR_ATOMIC_FETCH_AND_ADD, .sges = &sge, .sge_count = 1, .compare_add = 1);
+	meet(end->peer);
+	EXPECT_EQ(words[0], end->responder ? 42 : 41);
+	EXPECT_EQ(words[1], 7);
+}
+
 CASE(atomic, compare_and_swap)
 {
 	const uint64_t first = 0x1122334455667788, second = 0x99;

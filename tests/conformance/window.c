@@ -324,3 +324,31 @@ CASE(mw, through_the_wr_interface)
 	}
 	expect_write_refused(end, 0);
 }
+
+/* No rule orders two QPs, but a local step is over long before a request has crossed the wire. */
+CASE(mw, local_steps_precede_a_later_request_of_another_qp)
+{
+	struct end *owner = open_lone_end(SETUP()), *reader = clone_end(owner);
+	struct ibv_mw_bind_info info = binding(owner, IBV_ACCESS_REMOTE_READ);
+
+	for (int round = 0; round < 20; round++) {
+		struct ibv_mw *mw = CREATED(ibv_alloc_mw(owner->pd, IBV_MW_TYPE_2));
+
+		reader->send_cq = create_cq(owner, 4);
+		create_qp(owner);
+		create_qp(reader);
+		owner->remote = reader->local;
+		reader->remote = owner->local;
+		advance_to(owner, IBV_QPS_RTS);
+		advance_to(reader, IBV_QPS_RTS);
+
+		EXPECT_OK(post_bind(owner, mw, info));
+		reader->remote.buffer = (struct region){ info.addr, mw->rkey };
+		perform(reader, IBV_WR_RDMA_READ);
+		EXPECT_SENT(owner, BIND_ID);
+		post(owner, IBV_WR_LOCAL_INV, .immediate = mw->rkey);
+		post(reader, IBV_WR_RDMA_READ);
+		EXPECT_COMPLETION(reader->send_cq, 0, IBV_WC_REM_ACCESS_ERR);
+		EXPECT_SENT(owner, 0);
+	}
+}

@@ -15,6 +15,8 @@ pub enum Timer {
     Receives(u32),
     /// Send the event with this ticket for this CQ, if its sender still has not.
     Event(u32, u32),
+    /// Place the payloads that no poll has placed.
+    Landing,
     /// Fail the QPs of this CQ, which has overrun.
     Overrun(u32),
     /// Write out the events that did not fit into their FIFOs.

@@ -124,6 +124,15 @@ impl Buffer<'_> {
         // SAFETY: both ranges are valid by construction, and any bytes will do.
         unsafe { ptr::copy(from, to, self.length.min(source.length)) };
     }
+
+    /// The same, but the last byte lands last, for a program that watches it.
+    #[inline]
+    pub fn copy_in_order(mut self, mut source: Buffer<'_>) {
+        let Some(most) = self.length.min(source.length).checked_sub(1) else { return };
+        self.split_off(most).copy_from(source.split_off(most));
+        std::sync::atomic::fence(std::sync::atomic::Ordering::Release);
+        self.split_off(1).copy_from(source.split_off(1));
+    }
 }
 
 #[cfg(test)]

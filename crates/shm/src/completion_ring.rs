@@ -372,6 +372,11 @@ pub struct Reservation<'a> {
 }
 
 impl Reservation<'_> {
+    #[inline(always)]
+    pub fn position(&self) -> u32 {
+        self.stamp.position()
+    }
+
     /// False if the slot was cancelled. Success is a full barrier.
     #[inline(always)]
     pub fn publish(self, body: Body, unplaced: bool) -> bool {

@@ -21,8 +21,8 @@ shared_struct! {
         thread: AtomicU32,
         /// Says whose memory is touched.
         subject: AtomicU64,
-        /// Two `struct iovec`.
-        vectors: [[AtomicU64; 2]; 2],
+        /// Three `struct iovec`.
+        vectors: [[AtomicU64; 2]; 3],
     }
 
     /// One process's gates.
@@ -70,7 +70,7 @@ impl Gates {
             }
             // One write, because it may come so late that it hits the gate's next copy, which
             // must then be refused whole.
-            let [[_, length], _] = &gate.vectors;
+            let [[_, length], ..] = &gate.vectors;
             length.fetch_or(SPOILED, SeqCst);
             fence(SeqCst);
             while gate.passage.load(Acquire) == passage && still_runs(gate.thread.load(Relaxed)) {}
@@ -89,9 +89,9 @@ impl Gate {
     /// Also tells whether they were spoiled meanwhile.
     pub fn pass<T>(
         &self,
-        vectors: [[u64; 2]; 2],
+        vectors: [[u64; 2]; 3],
         allowed: &dyn Fn() -> bool,
-        copy: impl FnOnce(&[[AtomicU64; 2]; 2]) -> T,
+        copy: impl FnOnce(&[[AtomicU64; 2]; 3]) -> T,
     ) -> Option<(T, bool)> {
         let cells = self.vectors.as_flattened().iter().zip(vectors.into_iter().flatten());
         cells.clone().for_each(|(cell, word)| cell.store(word, Relaxed));
@@ -106,7 +106,7 @@ impl Gate {
         allowed: impl Fn() -> bool,
         copy: impl FnOnce(&AtomicU64) -> T,
     ) -> Option<T> {
-        let [[_, guard], _] = &self.vectors;
+        let [[_, guard], ..] = &self.vectors;
         guard.store(0, Relaxed);
         self.open(allowed, || copy(guard))
     }

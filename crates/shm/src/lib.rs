@@ -13,6 +13,7 @@ pub mod completion_ring;
 pub mod descriptor;
 mod doorbell;
 mod gate;
+mod identity;
 mod lease;
 mod lock;
 #[cfg(loom)]
@@ -26,20 +27,23 @@ mod published;
 pub mod receive_ring;
 mod restartable;
 mod shared;
+mod watched;
 
 pub use arena::{ARENA_BYTES, Arena};
 pub use buffer::Buffer;
 pub use doorbell::Doorbell;
 pub use gate::{Gate, Gates};
+pub use identity::Identity;
 pub use lease::{Holder, Lease};
 pub use lock::{SpinGuard, SpinLock, elide_locks_while_single_threaded, is_single_threaded};
 pub use notify::{Firing, Notifier};
 pub use page_file::{MappedShare, PAGE_FILE_BYTES, PageFile, SHARES, Share};
 pub use patience::Patience;
-pub use peer::{CopyError, Direction, Identity, PeerMemory, Transfer};
+pub use peer::{CopyError, Direction, PeerMemory, Transfer};
 pub use prefetch::{prefetch, prefetch_for_write};
 pub use published::Published;
 pub use shared::{Line, Shared};
+pub use watched::Watched;
 
 /// The atomics that shared structures are made of: loom's when model checking.
 pub mod atomic {

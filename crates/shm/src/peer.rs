@@ -2,37 +2,24 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::atomic::AtomicU64;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::process::DumpableBehavior;
 
 use crate::descriptor::GuardedFd;
-use crate::{Buffer, Gate};
+use crate::{Buffer, Gate, Identity};
 
 /// The most that one system call copies, which bounds how long a revocation waits.
 pub(crate) const CHUNK: u64 = 4 << 20;
 const CACHE_LINE: u64 = 64;
 
-/// Lets others prove that a pid is this process, in their pid namespace too.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Identity {
-    pub cookie_address: u64,
-    pub cookie: u64,
-}
-
-impl Identity {
-    /// Draws a new cookie, so that a forked child differs from its parent.
-    pub fn renew() -> io::Result<Self> {
-        static COOKIE: AtomicU64 = AtomicU64::new(0);
-        let mut bytes = [0; 8];
-        rustix::rand::getrandom(&mut bytes[..], rustix::rand::GetRandomFlags::empty())?;
-        let cookie = u64::from_ne_bytes(bytes);
-        COOKIE.store(cookie, Relaxed);
-        Ok(Self { cookie_address: COOKIE.as_ptr().expose_provenance() as u64, cookie })
-    }
-}
+/// Up to this length the kernel copies faster through a descriptor than by pid.
+const SHORT_COPY: usize = 8 << 10;
+/// How many peers' descriptors a process keeps for that. Users have only 1,024.
+const SHORTCUTS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -75,23 +62,69 @@ pub enum CopyError {
 
 pub enum PeerMemory {
     /// `process_vm_readv` and `process_vm_writev`.
-    Pid(i32),
-    /// The `/proc/self/mem` that the peer opened. Slower, but it needs no right to trace the peer.
+    Pid(Process),
+    /// The peer's `/proc/self/mem`, which stays with the program that opened it. It is slower for
+    /// long copies, but whoever is handed it needs no right to trace the peer.
     Descriptor(GuardedFd),
+}
+
+pub struct Process {
+    pid: i32,
+    identity: Identity,
+    /// Its descriptor, once a short copy has wanted that.
+    shortcut: OnceLock<Option<Box<PeerMemory>>>,
+}
+
+static OPEN_SHORTCUTS: AtomicUsize = AtomicUsize::new(0);
+
+impl Process {
+    #[cold]
+    fn open_shortcut(&self) -> Option<Box<PeerMemory>> {
+        if OPEN_SHORTCUTS.load(Relaxed) >= SHORTCUTS {
+            return None;
+        }
+        let (path, flags) = (format!("/proc/{}/mem", self.pid), OFlags::RDWR | OFlags::CLOEXEC);
+        let file = rustix::fs::open(path, flags, Mode::empty()).ok()?;
+        let memory = PeerMemory::Descriptor(GuardedFd::new(file).ok()?).proven(self.identity)?;
+        OPEN_SHORTCUTS.fetch_add(1, Relaxed);
+        Some(Box::new(memory))
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if let Some(Some(_)) = self.shortcut.get() {
+            OPEN_SHORTCUTS.fetch_sub(1, Relaxed);
+        }
+    }
 }
 
 impl PeerMemory {
     /// The way by `pid`, which is taken on trust.
-    pub fn at_pid(pid: i32, _identity: Identity) -> Self {
-        Self::Pid(pid)
+    pub fn at_pid(pid: i32, identity: Identity) -> Self {
+        Self::Pid(Process { pid, identity, shortcut: OnceLock::new() })
     }
 
     /// The faster way, if the kernel allows it and `pid` is the process meant.
     pub fn by_pid(pid: i32, identity: Identity) -> Option<Self> {
-        let memory = Self::Pid(pid);
+        Self::at_pid(pid, identity).proven(identity)
+    }
+
+    fn proven(self, identity: Identity) -> Option<Self> {
         let mut cookie = [0; 8];
-        memory.read(identity.cookie_address, &mut cookie).ok()?;
-        (u64::from_ne_bytes(cookie) == identity.cookie).then_some(memory)
+        self.read(identity.cookie_address, &mut cookie).ok()?;
+        (u64::from_ne_bytes(cookie) == identity.cookie).then_some(self)
+    }
+
+    /// The fastest way for `length` bytes of pinned pages, whose protection it may ignore.
+    #[inline]
+    pub fn for_pinned(&self, length: usize) -> &Self {
+        match self {
+            Self::Pid(process) if length <= SHORT_COPY => {
+                process.shortcut.get_or_init(|| process.open_shortcut()).as_deref().unwrap_or(self)
+            }
+            _ => self,
+        }
     }
 
     /// The descriptor that this process hands to its fabric.
@@ -145,8 +178,19 @@ impl PeerMemory {
             let last_line = peer.wrapping_add(length - 1) % CACHE_LINE + 1;
             let split = transfer.ordered && done + length == total && last_line < length;
             let first = if split { length - last_line } else { length };
-            let base = if matches!(self, Self::Pid(_)) { peer } else { own };
-            let vectors = [[base, first], [base.wrapping_add(first), length - first]];
+            let parts = |base: u64| [[base, first], [base.wrapping_add(first), length - first]];
+            let (vectors, count) = match self {
+                // The kernel finds the memory once, and stops at the first piece that is missing.
+                // So the witness keeps the copy out of a program that `exec` has just started.
+                Self::Pid(process) => {
+                    let [body, last] = parts(peer);
+                    ([[process.identity.witness(), 1], body, last], 2)
+                }
+                Self::Descriptor(_) => {
+                    let [body, last] = parts(own);
+                    ([body, last, [0; 2]], 1)
+                }
+            };
             let (result, spoiled) = gate
                 .pass(vectors, allowed, |gated| {
                     // SAFETY: `own` lies in the buffer, and `gated` covers at most `length` bytes.
@@ -154,7 +198,7 @@ impl PeerMemory {
                         self.system_call(
                             transfer.direction,
                             gated.as_ptr().cast(),
-                            1 + usize::from(split),
+                            count + usize::from(split),
                             own,
                             peer,
                             length,
@@ -186,17 +230,18 @@ impl PeerMemory {
     ) -> Result<u64, CopyError> {
         let writing = direction == Direction::ToPeer;
         let result = match self {
-            Self::Pid(pid) => {
+            Self::Pid(Process { pid, .. }) => {
                 let number =
                     if writing { libc::SYS_process_vm_writev } else { libc::SYS_process_vm_readv };
-                let own = [own, length];
+                let mut witness = 0u8;
+                let own = [[(&raw mut witness).expose_provenance() as u64, 1], [own, length]];
                 // SAFETY: the kernel checks every address; the caller vouches for the rest.
                 unsafe {
                     libc::syscall(
                         number,
                         i64::from(*pid),
                         own.as_ptr(),
-                        1usize,
+                        own.len(),
                         gated,
                         count,
                         0usize,
@@ -211,10 +256,18 @@ impl PeerMemory {
                 }
             }
         };
-        u64::try_from(result).map_err(|_| match io::Error::last_os_error().raw_os_error() {
-            Some(libc::ESRCH) => CopyError::Gone,
-            Some(libc::EPERM | libc::EACCES | libc::ENOSYS | libc::EBADF) => CopyError::Forbidden,
-            _ => CopyError::Unmapped,
-        })
+        let by_pid = matches!(self, Self::Pid(_));
+        match u64::try_from(result) {
+            Ok(1) if by_pid => Err(CopyError::Unmapped),
+            Ok(copied) => Ok(copied.saturating_sub(by_pid.into())),
+            Err(_) => Err(match io::Error::last_os_error().raw_os_error() {
+                Some(libc::ESRCH) => CopyError::Gone,
+                Some(libc::EFAULT) if by_pid => CopyError::Gone,
+                Some(libc::EPERM | libc::EACCES | libc::ENOSYS | libc::EBADF) => {
+                    CopyError::Forbidden
+                }
+                _ => CopyError::Unmapped,
+            }),
+        }
     }
 }

@@ -82,6 +82,9 @@ pub enum Refusal {
     Disorder,
     #[error("{0}")]
     RemoteKey(KeyFault),
+    /// The same for a WRITE with immediate whose only packet has taken a receive.
+    #[error("{0}")]
+    ImmediateKey(KeyFault),
     #[error("the key cannot be invalidated: {0}")]
     Invalidation(WindowFault),
     #[error("the message needs {needed} bytes{}, but the receive has {room}", if *.datagram { " with the 40 for the GRH" } else { "" })]
@@ -100,6 +103,8 @@ pub enum Reaction {
     Drop,
     /// The receive completes with this status, and the QP goes to ERR.
     FailReceive(Status),
+    /// The receive completes with this status, and the QP goes on.
+    SpoilReceive(Status),
     /// The QP goes to ERR and raises this event.
     Raise(AsyncEvent),
 }
@@ -107,11 +112,16 @@ pub enum Reaction {
 impl Refusal {
     pub fn reaction(&self, responder: QpType) -> Reaction {
         match self {
+            // Otherwise any sender could put an unreliable QP out of service.
+            Self::ReceiveTooShort { .. } if responder != QpType::Rc => {
+                Reaction::SpoilReceive(Status::LocalLength)
+            }
             Self::ReceiveTooShort { .. } => Reaction::FailReceive(Status::LocalLength),
             Self::ReceiveKey(_) | Self::ReceiveMemory => {
                 Reaction::FailReceive(Status::LocalProtection)
             }
             _ if responder != QpType::Rc => Reaction::Drop,
+            Self::ImmediateKey(_) => Reaction::FailReceive(Status::LocalAccess),
             Self::RemoteKey(_)
             | Self::Invalidation(_)
             | Self::Misaligned(_)
@@ -138,7 +148,9 @@ impl Fault {
             _ if requester != QpType::Rc => Status::Success,
             Self::Unanswered(_) => Status::RetriesExhausted,
             Self::ReceiverNotReady(_) => Status::RnrRetriesExhausted,
-            Self::Refused(Refusal::RemoteKey(_) | Refusal::Invalidation(_)) => Status::RemoteAccess,
+            Self::Refused(
+                Refusal::RemoteKey(_) | Refusal::ImmediateKey(_) | Refusal::Invalidation(_),
+            ) => Status::RemoteAccess,
             Self::Refused(
                 Refusal::ReceiveKey(_) | Refusal::ReceiveMemory | Refusal::TargetMemory,
             ) => Status::RemoteOperation,

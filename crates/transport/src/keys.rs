@@ -78,9 +78,13 @@ pub type Spans = ArrayVec<Span, { limits::SGES }>;
 
 impl Span {
     #[inline]
+    pub fn end(self) -> u64 {
+        self.address.saturating_add(self.length.into())
+    }
+
+    #[inline]
     pub fn overlaps(self, other: Self) -> bool {
-        let end = |span: Self| span.address.saturating_add(span.length.into());
-        self.address.max(other.address) < end(self).min(end(other))
+        self.address.max(other.address) < self.end().min(other.end())
     }
 }
 

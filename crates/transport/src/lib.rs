@@ -26,6 +26,6 @@ pub use keys::{Access, KeyFault, KeyTable, KeyUser, Region, RegionKind, Span, Sp
 pub use modify::{AttributeMask, Modification, ModifyError};
 pub use qp::{QpAttributes, QpState, QpType, QueuePair};
 pub use request::{Opcode, PostError, SendFlags, Sge};
-pub use responder::{Origin, Segment, same_partition};
+pub use responder::{FLUSH_BYTES, FLUSH_KEY, Origin, Segment, same_partition};
 pub use retry::{Retries, Retry, ack_timeout, rnr_delay};
 pub use window::{Binding, Window, WindowFault, WindowType};

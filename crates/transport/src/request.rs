@@ -99,6 +99,13 @@ impl Opcode {
         self == Self::Read || self.is_atomic()
     }
 
+    /// How many bytes of `list` the request moves. An atomic leaves all but the first 8 alone.
+    #[inline]
+    pub fn length_of(self, list: &[Sge]) -> u64 {
+        let length = Sge::total_length(list);
+        if self.is_atomic() { length.min(8) } else { length }
+    }
+
     /// Whether it never leaves the adapter.
     #[inline]
     pub fn is_local(self) -> bool {
@@ -201,7 +208,7 @@ impl QueuePair {
         keys: &mut impl KeyTable,
         spans: &mut Spans,
     ) -> Result<u32, LocalFault> {
-        let length = Sge::total_length(list);
+        let length = opcode.length_of(list);
         let limit = match self.qp_type {
             QpType::Ud => self.mtu().bytes(),
             _ => limits::MESSAGE_BYTES,

@@ -7,6 +7,12 @@ use crate::{
     Silence, Span, Spans,
 };
 
+/// Every adapter has this key, for READs at address 0 that only wait for earlier requests.
+/// Middleware relies on ConnectX having one.
+pub const FLUSH_KEY: u32 = 0xff;
+/// How many zeros lie behind it.
+pub const FLUSH_BYTES: usize = 8;
+
 /// Who sends, and to what address: all that stays the same from one segment to the next.
 #[derive(Clone, Copy, Debug)]
 pub struct Origin {
@@ -40,6 +46,19 @@ impl Segment {
     #[inline]
     pub fn next_psn(&self) -> Psn {
         self.psn.advance(self.mtu.packets(self.length))
+    }
+
+    /// Whether it is a READ of the zeros behind [`FLUSH_KEY`].
+    #[inline]
+    pub fn reads_flush_key(&self) -> bool {
+        let Sge { address, length, key } = self.remote;
+        self.opcode == Opcode::Read
+            && (key, address) == (FLUSH_KEY, 0)
+            && length as usize <= FLUSH_BYTES
+    }
+
+    fn is_one_packet(&self) -> bool {
+        self.offset == 0 && self.ends_message && self.length <= self.mtu.bytes()
     }
 }
 
@@ -132,12 +151,18 @@ impl QueuePair {
         keys: &mut impl KeyTable,
     ) -> Result<Span, Refusal> {
         // The key of an empty message is not looked at.
-        if segment.remote.length == 0 && segment.length == 0 {
+        if (segment.remote.length == 0 && segment.length == 0) || segment.reads_flush_key() {
             return Ok(Span::default());
         }
         let whole = keys
             .resolve(self.remote_user(), segment.opcode.remote_access(), segment.remote)
-            .map_err(Refusal::RemoteKey)?;
+            .map_err(|fault| {
+                let has_receive = segment.opcode.has_immediate() && segment.is_one_packet();
+                match has_receive && self.qp_type == QpType::Rc {
+                    true => Refusal::ImmediateKey(fault),
+                    false => Refusal::RemoteKey(fault),
+                }
+            })?;
         if u64::from(segment.offset) + u64::from(segment.length) > whole.length.into() {
             return Err(Refusal::BeyondAnnouncedLength(whole.length));
         }

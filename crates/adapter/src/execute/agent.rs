@@ -16,6 +16,8 @@ pub struct Peer<'a> {
     /// Whether the last byte must land last.
     pub ordered: bool,
     pub atomic: bool,
+    /// Whether its pages serve whatever their protection is by now.
+    pub pinned: bool,
     /// Whether the checks that allowed the copy still hold.
     pub allowed: &'a dyn Fn() -> bool,
 }
@@ -70,6 +72,11 @@ pub trait Agent {
 
     /// Waits a few microseconds, if this agent has nothing else to do.
     fn let_receiver_catch_up(&self) {}
+
+    /// Whether `condition` holds, or comes to within a few microseconds if this agent can wait.
+    fn wait_briefly(&self, condition: impl Fn() -> bool) -> bool {
+        condition()
+    }
 
     /// Nanoseconds, for an agent whose copies are worth timing: one that needs no second copy.
     fn now(&self) -> Option<u64> {

@@ -1,14 +1,11 @@
 //! One attempt at a request: the responder's checks in order, then the work.
 
 use softib_shm::Direction;
-use softib_transport::{Opcode, QueuePair, Refusal, Segment, Span};
+use softib_transport::{KeyFault, LocalFault, Opcode, QueuePair, Refusal, Segment, Span};
 
 use super::route::Route;
-use super::{Agent, Chore, Halt, Peer, Wait, Waivers};
-use crate::fabric::{CqView, Fabric, Keys, Request, Requester, Unplaced};
-
-/// How many entries a sender looks through for unplaced payloads, before it asks the daemon.
-pub(super) const LONGEST_SEARCH: u32 = 256;
+use super::{Agent, Halt, Peer, Waivers};
+use crate::fabric::{Fabric, Keys, Request, Requester, Stage};
 
 pub(super) struct Attempt<'a, A> {
     pub fabric: &'static Fabric,
@@ -20,6 +17,8 @@ pub(super) struct Attempt<'a, A> {
     pub segment: Segment,
     /// The request's own buffers.
     pub spans: &'a [Span],
+    /// Why a READ or an atomic has none, which it finds out only when the answer comes.
+    pub unusable: Option<KeyFault>,
     /// The responder's keys that the attempt has used.
     pub keys: &'a mut Keys,
     pub agent: &'a mut A,
@@ -40,29 +39,9 @@ impl<A: Agent> Attempt<'_, A> {
             _ => self.atomic()?,
         }
         self.route.served(&self.segment);
-        Ok(())
-    }
-
-    /// Halts if a payload that still waits for a poll would later land on `targets`.
-    pub fn check_no_unplaced(
-        &self,
-        targets: &[Span],
-        in_the_way: fn(u32) -> Halt,
-    ) -> Result<(), Halt> {
-        let longest =
-            if self.waivers.contains(Waivers::SETTLED) { u32::MAX } else { LONGEST_SEARCH };
-        let check = |cq: &CqView| match cq.unplaced(longest, |report| report.may_overlap(targets)) {
-            Unplaced::None => Ok(()),
-            Unplaced::Some => Err(in_the_way(cq.config.handle)),
-            Unplaced::Unknown => Err(Halt::Needs(Chore::Settle(cq.config.handle))),
-        };
-        check(&self.route.cq)?;
-        for handle in self.keys.staging_cqs() {
-            if handle != self.route.cq.config.handle && self.fabric.cq(handle).is(handle) {
-                check(&CqView::open(self.fabric, handle).ok_or(Halt::Wait(Wait::Change))?)?;
-            }
-        }
-        Ok(())
+        let Some(fault) = self.unusable else { return Ok(()) };
+        self.requester.set_stage(Stage::Placed);
+        Err(LocalFault::Key(fault).into())
     }
 
     /// Copies between the request's buffers and `targets`, which are as long in all.
@@ -77,12 +56,15 @@ impl<A: Agent> Attempt<'_, A> {
         let mut left = self.segment.length;
         for (own, address) in pair_up(self.spans, targets) {
             left -= own.length;
-            let ordered = left == 0 && self.segment.opcode.is_write();
+            let ordered = left == 0
+                && direction == Direction::ToPeer
+                && self.segment.opcode != Opcode::AtomicWrite;
             let peer = Peer {
                 member: route.config.owner,
                 address,
                 ordered,
                 atomic: false,
+                pinned: !keys.are_on_demand(),
                 allowed: &allowed,
             };
             self.agent.transfer(direction, own, peer).map_err(|error| error.halt(refusal))?;

@@ -12,7 +12,8 @@ use softib_transport::{
 };
 use softib_wire::{GRH_LENGTH, Grh};
 
-use super::attempt::{Attempt, LONGEST_SEARCH};
+use super::attempt::Attempt;
+use super::order::{LONGEST_SEARCH, ensure_landing};
 use super::passage::{Passage, SHORTEST_CHOSEN, Way};
 use super::{Agent, Chore, Halt, Peer, Wait, Waivers, announce};
 use crate::fabric::{DISPLACED, Kind, Note, Report, SgeList, Side, Stage, Unplaced, timestamp};
@@ -52,6 +53,7 @@ impl<A: Agent> Attempt<'_, A> {
                 }
             }
             self.place_directly(&mut targets)?;
+            self.route.direct_sends.update(|left| left.saturating_sub(1));
         }
         self.complete_receive(receive, None)
     }
@@ -70,9 +72,11 @@ impl<A: Agent> Attempt<'_, A> {
         };
         let mut passage = self.route.passage.get();
         if passage.leaves_stage() {
-            (0..DRAIN_PAUSES)
-                .take_while(|_| self.check_no_unplaced(targets, |_| Halt::Restart).is_err())
-                .for_each(|_| self.agent.let_receiver_catch_up());
+            for _ in 0..DRAIN_PAUSES {
+                if self.await_earlier_sends().is_ok() {
+                    break;
+                }
+            }
             start = self.agent.now().unwrap_or(start);
         }
         if passage.way() == Way::Direct && self.place_directly(targets).is_err() {
@@ -102,16 +106,16 @@ impl<A: Agent> Attempt<'_, A> {
         }
     }
 
-    /// No wire is as fast as this link, so an unreliable message that has merely outrun the
-    /// receiver's polling waits a while, where one that finds an idle receiver is lost.
+    /// An unreliable message that has merely outrun the receiver's polling may wait, where one
+    /// that finds an idle receiver is lost.
     #[cold]
     fn for_lack_of(&self, missing: Sequence) -> Halt {
         let (peer, receives) = (&self.route.config.qp, &self.route.receives);
         if peer.qp_type != QpType::Rc
             && self.route.cq.occupied(Side::Receive) > 0
-            && receives.watch.given_up.load(Relaxed) != missing.value()
+            && receives.backlog.is_worth_waiting(missing, peer.qp_type == QpType::Uc, timestamp())
         {
-            return Halt::Wait(Wait::Repost(missing));
+            return Halt::Wait(Wait::Repost);
         }
         if receives.ring.has_posted(missing) {
             return Halt::Restart;
@@ -168,6 +172,7 @@ impl<A: Agent> Attempt<'_, A> {
     fn may_stage(&self, targets: &[Span]) -> bool {
         let cq = &self.route.cq;
         self.segment.length <= cq.ring(Side::Receive).longest_payload()
+            && self.route.direct_sends.get() == 0
             && targets.iter().all(|target| target.address & DISPLACED == 0)
             && self.keys.allow_staging(cq.config.handle)
     }
@@ -179,6 +184,7 @@ impl<A: Agent> Attempt<'_, A> {
     }
 
     fn place_directly(&mut self, mut targets: &mut [Span]) -> Result<(), Halt> {
+        self.await_earlier_sends()?;
         self.check_no_unplaced(targets, |cq| Halt::Wait(Wait::Poll(cq)))?;
         let mut grh = self.grh();
         let mut header = Buffer::from(grh.as_mut_slice().as_flattened_mut());
@@ -189,7 +195,14 @@ impl<A: Agent> Attempt<'_, A> {
         {
             let piece = header.split_off(target.length as usize);
             let (member, address) = (route.config.owner, target.address);
-            let peer = Peer { member, address, ordered: false, atomic: false, allowed: &allowed };
+            let peer = Peer {
+                member,
+                address,
+                ordered: false,
+                atomic: false,
+                pinned: !keys.are_on_demand(),
+                allowed: &allowed,
+            };
             self.agent
                 .exchange(Direction::ToPeer, piece, peer)
                 .map_err(|error| error.halt(Refusal::ReceiveMemory))?;
@@ -212,6 +225,10 @@ impl<A: Agent> Attempt<'_, A> {
         unplaced: Option<&[Span]>,
     ) -> Result<(), Halt> {
         let cq = &self.route.cq;
+        if let Some(targets) = unplaced {
+            self.check_may_follow(targets)?;
+            targets.iter().for_each(|target| cq.record.note_destination(*target));
+        }
         let mut report = self.report(receive);
         if cq.config.timestamps {
             report.note = Note::Timestamp(timestamp());
@@ -239,6 +256,9 @@ impl<A: Agent> Attempt<'_, A> {
             self.route.receives.end_turn(receive.sequence());
         }
         announce(self.agent, cq, self.request.flags.contains(SendFlags::SOLICITED));
+        if unplaced.is_some() {
+            ensure_landing(self.agent, cq);
+        }
         Ok(())
     }
 

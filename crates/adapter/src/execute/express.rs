@@ -8,9 +8,9 @@
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::receive_ring::Offer;
 use softib_shm::{Buffer, Direction, Transfer};
-use softib_transport::{Access, KeyUser, Opcode, QueuePair, SendFlags, Sge};
+use softib_transport::{Access, KeyUser, Opcode, QueuePair, SendFlags, Sge, Span};
 
-use super::attempt::LONGEST_SEARCH;
+use super::order::{LONGEST_SEARCH, ensure_landing};
 use super::passage::SHORTEST_CHOSEN;
 use super::route::Route;
 use super::{Agent, Executor, Halt, announce, segment_of};
@@ -45,6 +45,7 @@ impl Executor {
         let route = self.route.as_deref_mut()?;
         require(sge.length.wrapping_sub(1) < route.express_limit.min(SHORTEST_CHOSEN - 1))?;
         require(requester.held.load(Relaxed) == 0 && route.is_current())?;
+        require(route.direct_sends.get() == 0)?;
 
         let payload = route.payload(fabric, agent, qp, request, sge)?;
         let offer = match route.receives.ring.peek() {
@@ -65,6 +66,9 @@ impl Executor {
             Some(route.cq.config.handle),
         )?;
         require(target & DISPLACED == 0)?;
+        let span = Span { address: target, length: sge.length };
+        require(route.target_key.stages_only_in(fabric, route.cq.config.handle, span))?;
+        route.cq.record.note_destination(span);
 
         require(route.take(requester, qp.number, offer))?;
         let mut report = Report {
@@ -86,6 +90,7 @@ impl Executor {
             .deliver(requester, report.pack(), Some(staged), || route.target_key.is_current(), fill)
             .ok()?;
         announce(agent, &route.cq, request.flags.contains(SendFlags::SOLICITED));
+        ensure_landing(agent, &route.cq);
         route.cq.ring(Side::Receive).ring.prefetch_slots();
         route.receives.ring.prefetch_offers(offer.receive);
         requester.psn.store(route.served(&segment).value(), Relaxed);
@@ -117,7 +122,8 @@ impl Executor {
             route.share = agent.share(route.config.owner, target, own.length());
         }
         let share = route.share.as_deref()?;
-        require(route.written_key.stages_only_in(fabric, route.cq.config.handle))?;
+        let span = Span { address: target, length: sge.length };
+        require(route.written_key.stages_only_in(fabric, route.cq.config.handle, span))?;
         require(route.cq.unplaced(LONGEST_SEARCH, |_| true) == Unplaced::None)?;
 
         let transfer =

@@ -10,6 +10,7 @@ mod delivery;
 mod express;
 mod foresight;
 mod one_sided;
+mod order;
 mod passage;
 mod route;
 
@@ -17,7 +18,6 @@ use softib_checker::Site;
 use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::completion_ring::Unavailable;
-use softib_shm::receive_ring::Sequence;
 use softib_transport::{
     Fault, LocalFault, Opcode, QpType, QueuePair, Refusal, Segment, SendFlags, Sge, Silence, Spans,
     Status,
@@ -29,6 +29,7 @@ use crate::fabric::{
     CqView, Early, Fabric, Keys, Note, QpRecord, Report, Request, Requester, Side, Stage, timestamp,
 };
 use attempt::Attempt;
+use order::Search;
 pub use route::Own;
 use route::Route;
 
@@ -53,7 +54,7 @@ pub enum Wait {
     /// The receiver has yet to poll the CQ with this handle, to make room in its stage.
     Poll(u32),
     /// An unreliable message finds no receive, but only because it outran the receiver's polling.
-    Repost(Sequence),
+    Repost,
     /// Another datagram sender has the previous receive.
     Turn,
 }
@@ -66,6 +67,8 @@ pub enum Chore {
     SrqLimit,
     /// Place the payloads that wait in the CQ with this handle.
     Settle(u32),
+    /// Place the payloads of this QP's earlier SENDs.
+    Land,
     /// Find room in the CQ with this handle, or declare it overrun.
     Room(u32, Side),
     /// Take an atomic's lock from a holder that is slow to release it.
@@ -172,7 +175,7 @@ impl Executor {
         let length = match self.express(agent, request, list) {
             Some(length) => length,
             None if self.record.requester.stage() == Stage::Executed => {
-                Sge::total_length(list) as u32
+                request.opcode.length_of(list) as u32
             }
             None => self.execute(agent, request, list)?,
         };
@@ -216,7 +219,7 @@ impl Executor {
         request: &Request,
         list: &[Sge],
     ) -> Result<u32, Halt> {
-        let length = Sge::total_length(list) as u32;
+        let length = request.opcode.length_of(list) as u32;
         for _ in 0..RESTARTS {
             let mut keys = Keys::new(self.fabric);
             match self.attempt(agent, request, list, &mut keys) {
@@ -273,12 +276,29 @@ impl Executor {
             return Err(Halt::Needs(Chore::Perform));
         }
         let mut spans = Spans::new();
-        let length = qp.check_buffers(request.opcode, request.flags, list, keys, &mut spans)?;
+        let (opcode, mut unusable) = (request.opcode, None);
+        match qp.check_buffers(opcode, request.flags, list, keys, &mut spans) {
+            Err(LocalFault::Key(fault)) if opcode.fetches() && !keys.met_change => {
+                // The responder acts first, and only once.
+                if self.record.requester.stage() == Stage::Placed {
+                    return Err(LocalFault::Key(fault).into());
+                }
+                unusable = Some(fault);
+                spans.clear();
+            }
+            checked => drop(checked?),
+        }
+        let length = opcode.length_of(list) as u32;
         // A page that is missing must fail the request, and not the program.
         if keys.are_on_demand()
             && !spans.iter().all(|span| agent.pages_in(*span, request.opcode.fetches()))
         {
             return Err(Halt::Needs(Chore::Reach));
+        }
+        if opcode.fetches() {
+            let in_the_way = |cq| Halt::Needs(Chore::Settle(cq));
+            let search = Search { targets: &spans, waivers: self.waivers, in_the_way };
+            search.through_all(self.fabric, keys, 0)?;
         }
         keys.forget();
         if self.own.config.by_packets {
@@ -308,6 +328,7 @@ impl Executor {
             request,
             segment,
             spans: &spans,
+            unusable,
             keys,
             agent,
         }

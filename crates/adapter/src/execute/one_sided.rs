@@ -3,7 +3,7 @@
 use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use softib_shm::{Buffer, Direction};
-use softib_transport::{Refusal, Span};
+use softib_transport::{FLUSH_BYTES, Fault, Refusal, Span};
 
 use super::attempt::Attempt;
 use super::{Agent, Chore, Halt, MoveError, Peer};
@@ -15,6 +15,10 @@ const LOCK_SPINS: u32 = 2000;
 impl<A: Agent> Attempt<'_, A> {
     fn target(&mut self) -> Result<Span, Halt> {
         let target = self.route.config.qp.check_remote_key(&self.segment, self.keys)?;
+        // An empty READ is how programs wait for their earlier requests to land.
+        if target.length > 0 || self.segment.opcode.fetches() {
+            self.follow_earlier_sends()?;
+        }
         if target.length > 0 {
             self.check_no_unplaced(&[target], |cq| Halt::Needs(Chore::Settle(cq)))?;
         }
@@ -22,7 +26,13 @@ impl<A: Agent> Attempt<'_, A> {
     }
 
     pub(super) fn write(&mut self) -> Result<(), Halt> {
-        let target = self.target()?;
+        let target = match self.target() {
+            Err(refused @ Halt::Fault(Fault::Refused(Refusal::ImmediateKey(_)))) => {
+                let (_, offer) = self.find_receive()?;
+                return self.take_receive(offer).and(Err(refused));
+            }
+            target => target?,
+        };
         if !self.segment.opcode.has_immediate() {
             return self.copy(Direction::ToPeer, &[target], Refusal::TargetMemory);
         }
@@ -38,6 +48,9 @@ impl<A: Agent> Attempt<'_, A> {
     pub(super) fn read(&mut self) -> Result<(), Halt> {
         let target = self.target()?;
         self.qp.check_response_mtu(self.segment.length, self.route.config.qp.mtu())?;
+        if self.segment.reads_flush_key() {
+            return self.each_piece([0; FLUSH_BYTES], A::store);
+        }
         self.copy(Direction::FromPeer, &[target], Refusal::TargetMemory)
     }
 
@@ -72,6 +85,7 @@ impl<A: Agent> Attempt<'_, A> {
             address,
             ordered: false,
             atomic: true,
+            pinned: !keys.are_on_demand(),
             allowed: &allowed,
         };
         let mut original = [0; 8];

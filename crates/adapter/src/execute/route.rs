@@ -18,8 +18,8 @@ use softib_wire::{MULTICAST_QPN, Psn};
 use super::passage::Passage;
 use super::{Chore, Halt, Wait};
 use crate::fabric::{
-    CqView, Fabric, QpConfig, ReceiveView, RecentKey, Report, Request, Requester, Side, Traffic,
-    Version, Xrc, index_of,
+    CqView, Fabric, QpConfig, ReceiveView, RecentKey, Report, Request, Requester, Side, Staged,
+    Traffic, Version, Xrc, index_of,
 };
 
 /// Datagrams are not checked against a PSN.
@@ -70,6 +70,8 @@ pub(super) struct Route {
     /// The shared pages that were last written to.
     pub share: Option<Arc<MappedShare>>,
     pub passage: Cell<Passage>,
+    /// So many SENDs are to go straight across.
+    pub direct_sends: Cell<u32>,
 }
 
 /// The door of SRQ `srqn`, with the connection of `target`. The daemon publishes a domain's doors
@@ -170,6 +172,7 @@ impl Route {
             share: None,
             polled_when_dry: 0,
             passage: Cell::default(),
+            direct_sends: Cell::new(0),
         })
     }
 
@@ -254,8 +257,13 @@ impl Route {
             slot.abandon();
             return filled;
         }
+        let position = slot.position();
         if !slot.publish(completion, staged.is_some()) {
             return Err(Halt::Restart);
+        }
+        // Datagrams have no order.
+        if staged.is_some() && self.origin.qp_type != QpType::Ud {
+            requester.set_last_staged(Some(Staged { cq: cq.config.handle, position }));
         }
         requester.held.store(0, Release);
         Ok(())

@@ -4,10 +4,11 @@
 //! one head would bounce between their caches. Together they hold no more than the CQ's depth.
 
 use serde::{Deserialize, Serialize};
-use softib_shm::atomic::Ordering::{Acquire, Relaxed};
+use softib_shm::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use softib_shm::atomic::{AtomicU32, AtomicU64};
 use softib_shm::completion_ring::{Entry, Header, Progress, Reservation, Ring, Slot, Unavailable};
-use softib_shm::{Arena, Buffer, Line, Notifier, Published, shared_struct};
+use softib_shm::{Arena, Buffer, Line, Notifier, Published, Watched, shared_struct};
+use softib_transport::Span;
 
 use super::{Fabric, Report, Version};
 
@@ -129,6 +130,10 @@ shared_struct! {
         pub notifier: Notifier,
         /// No receive completion before this position has an unplaced payload.
         pub settled: AtomicU32,
+        /// While it is, the daemon places the payloads that no poll places.
+        pub watched: Watched,
+        /// All that was ever staged here was for addresses from the first up to the second.
+        destinations: [AtomicU64; 2],
     }
 
     pub struct Cursors {
@@ -155,8 +160,29 @@ impl CqRecord {
         }
         self.status.notifier.reset();
         self.status.settled.store(0, Relaxed);
+        self.status.watched.end();
+        self.status.destinations[0].store(u64::MAX, Relaxed);
+        self.status.destinations[1].store(0, Relaxed);
         self.status.handle.store(handle, Relaxed);
     }
+
+    /// Notes the target of a payload that is about to be staged.
+    #[inline(always)]
+    pub fn note_destination(&self, target: Span) {
+        let ([lowest, highest], end) = (&self.status.destinations, target.end());
+        if target.address < lowest.load(Relaxed) || end > highest.load(Relaxed) {
+            lowest.fetch_min(target.address, SeqCst);
+            highest.fetch_max(end, SeqCst);
+        }
+    }
+
+    /// False if no payload here can be for `targets`. It reads nothing that senders keep changing.
+    #[inline(always)]
+    pub fn has_staged_for(&self, targets: &[Span]) -> bool {
+        let [lowest, highest] = self.status.destinations.each_ref().map(|end| end.load(Acquire));
+        targets.iter().any(|target| target.address < highest && target.end() > lowest)
+    }
+
     #[inline]
     pub fn is(&self, handle: u32) -> bool {
         self.status.handle.load(Relaxed) == handle
@@ -253,6 +279,12 @@ impl CqView {
         } else {
             consumed
         }
+    }
+
+    /// Whether the payloads of the receive completions up to `position` are in their buffers.
+    pub fn has_landed(&self, position: u32) -> bool {
+        let first = self.unsettled_from();
+        position.wrapping_sub(first) >= self.ring(Side::Receive).ring.head().wrapping_sub(first)
     }
 
     /// Whether any unplaced payload `matters`, judging by at most `longest` entries.

@@ -4,10 +4,10 @@ use arrayvec::ArrayVec;
 use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use softib_shm::{Published, shared_struct};
-use softib_transport::{Access, KeyTable, KeyUser, Region, RegionKind, Sge, limits};
+use softib_transport::{Access, KeyTable, KeyUser, Region, RegionKind, Sge, Span, limits};
 
 use super::request::{join, split};
-use super::{Fabric, MEMBER_INDEX_BITS, Version};
+use super::{Fabric, Version};
 
 /// Marks addresses that only the daemon can translate: the program has unmapped part of the
 /// region, and its pages were moved aside.
@@ -19,8 +19,6 @@ const VALID: u32 = 1 << 8;
 const WINDOW: u32 = 1 << 9;
 const CHANGING: u32 = 1 << 10;
 const PARENT_SHIFT: u32 = 12;
-/// In the last of a region's CQs: there are more than the list holds.
-const MANY: u32 = u32::MAX;
 
 shared_struct! {
     #[repr(align(64))]
@@ -86,43 +84,30 @@ impl KeyRecord {
         Ok(Some((entry, Version { word: self.entry.version(), seen })))
     }
 
-    /// The CQs that may hold unplaced payloads, and whether there are others besides.
-    pub fn staging_cqs(&self) -> (ArrayVec<u32, 4>, bool) {
-        let handles = self.staging_cqs.each_ref().map(|handle| handle.load(Acquire));
-        (
-            handles.into_iter().filter(|handle| ![0, MANY].contains(handle)).collect(),
-            handles.contains(&MANY),
-        )
+    /// The CQs that may hold unplaced payloads.
+    pub fn stagers(&self) -> ArrayVec<u32, 4> {
+        let handles = self.staging_cqs.iter().map(|handle| handle.load(Acquire));
+        handles.filter(|handle| *handle != 0).collect()
     }
 
-    pub fn stagers(&self) -> ArrayVec<u32, 4> {
-        self.staging_cqs().0
+    pub fn staging_cqs(&self) -> (ArrayVec<u32, 4>, bool) {
+        (self.stagers(), false)
     }
 
     pub fn forget_staging_cqs(&self) {
         self.staging_cqs.iter().for_each(|handle| handle.store(0, Relaxed));
     }
 
-    /// Whether a payload for this region may wait in `cq`. One-sided operations must be able to
-    /// find every such payload, so a region that they can reach has only as many CQs as fit here.
+    /// Whether a payload for this region may wait in `cq`. Whatever else goes to its memory must
+    /// be able to find every such payload, so a region has only as many CQs as fit here.
     #[inline]
-    fn allows_staging(&self, fabric: &Fabric, cq: u32, reachable: bool) -> bool {
-        self.staging_cqs[0].load(Relaxed) == cq || self.add_staging_cq(fabric, cq, reachable)
-    }
-
-    fn add_staging_cq(&self, fabric: &Fabric, cq: u32, reachable: bool) -> bool {
-        let cells = &self.staging_cqs[..if reachable { 4 } else { 3 }];
+    fn allows_staging(&self, fabric: &Fabric, cq: u32) -> bool {
         let take = |cell: &AtomicU32| {
             let unused = |handle| (handle == 0 || !fabric.cq(handle).is(handle)).then_some(cq);
             cell.fetch_update(SeqCst, Relaxed, unused).is_ok()
         };
-        if cells.iter().any(|cell| cell.load(Relaxed) == cq) || cells.iter().any(take) {
-            return true;
-        }
-        if !reachable && self.staging_cqs[3].load(Relaxed) != MANY {
-            self.staging_cqs[3].store(MANY, SeqCst);
-        }
-        !reachable
+        let cells = &self.staging_cqs;
+        cells.iter().any(|cell| cell.load(Relaxed) == cq) || cells.iter().any(take)
     }
 }
 
@@ -130,7 +115,6 @@ impl KeyRecord {
 struct Used {
     version: Version<'static>,
     parent: u32,
-    reachable: bool,
     is_on_demand: bool,
 }
 
@@ -167,14 +151,13 @@ impl Keys {
     #[inline]
     pub fn allow_staging(&self, cq: u32) -> bool {
         self.used.iter().all(|used| {
-            !used.is_on_demand
-                && self.fabric.key(used.parent).allows_staging(self.fabric, cq, used.reachable)
+            !used.is_on_demand && self.fabric.key(used.parent).allows_staging(self.fabric, cq)
         })
     }
 
     /// The CQs that may hold payloads for the memory looked up.
     pub fn staging_cqs(&self) -> impl Iterator<Item = u32> {
-        self.used.iter().flat_map(|used| self.fabric.key(used.parent).staging_cqs().0)
+        self.used.iter().flat_map(|used| self.fabric.key(used.parent).stagers())
     }
 }
 
@@ -184,14 +167,10 @@ impl KeyTable for Keys {
         match self.fabric.key(key).read(key) {
             Ok(None) => None,
             Ok(Some((KeyEntry { region, parent, changing: false }, version))) => {
-                let aliased = parent >> 8 < 1 << MEMBER_INDEX_BITS;
-                let reachable =
-                    aliased || region.access.intersects(Access::REMOTE | Access::MW_BIND);
                 self.used
                     .try_push(Used {
                         version,
                         parent,
-                        reachable,
                         is_on_demand: region.access.contains(Access::ON_DEMAND),
                     })
                     .ok()?;
@@ -268,12 +247,14 @@ impl RecentKey {
         self.0.as_ref().is_some_and(|(_, used)| used.version.is_current())
     }
 
-    /// Whether no CQ but `cq` may hold payloads for its memory.
+    /// Whether no CQ but `cq` may hold payloads for `target`, which is in its memory.
     #[inline(always)]
-    pub fn stages_only_in(&self, fabric: &Fabric, cq: u32) -> bool {
+    pub fn stages_only_in(&self, fabric: &Fabric, cq: u32, target: Span) -> bool {
         self.0.as_ref().is_some_and(|(_, used)| {
-            let handles = &fabric.key(used.parent).staging_cqs;
-            handles.iter().all(|handle| [0, cq].contains(&handle.load(Acquire)))
+            fabric.key(used.parent).staging_cqs.iter().all(|handle| {
+                let handle = handle.load(Acquire);
+                handle == 0 || handle == cq || !fabric.cq(handle).has_staged_for(&[target])
+            })
         })
     }
 }

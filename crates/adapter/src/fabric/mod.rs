@@ -4,6 +4,7 @@
 //! a configuration; everybody else copies it, and watches its version.
 
 mod attention;
+mod backlog;
 mod completion;
 mod cq;
 mod keys;
@@ -28,7 +29,7 @@ pub use attention::{Attention, Interest};
 pub use completion::{Kind, Note, QpTag, Report};
 pub use cq::{CqConfig, CqRecord, CqView, RingPlace, RingView, Side, Unplaced};
 pub use keys::{DISPLACED, KeyEntry, KeyRecord, Keys, MOVES_AT_ONCE, RecentKey};
-pub use qp::{Capacities, Explanation, QpConfig, QpRecord, Requester, Stage, Xrc};
+pub use qp::{Capacities, Explanation, QpConfig, QpRecord, Requester, Stage, Staged, Xrc};
 pub use receive_queue::{ReceivePlace, ReceiveView};
 pub use request::{Remark, Request, SendPlace, SendRing, SgeList};
 pub(crate) use request::{pack_sge, unpack_sge};
@@ -109,20 +110,26 @@ pub enum Bell {
     EventUnsent(u32),
     /// The CQ with this index is owed an event by a process that may be stopped.
     EventUnderway(u32),
+    /// The CQ with this index has a payload in its stage, and is not watched.
+    Staged(u32),
 }
 
 impl Bell {
+    const KINDS: [fn(u32) -> Self; 5] =
+        [Self::Sends, Self::Receives, Self::EventUnsent, Self::EventUnderway, Self::Staged];
+
     fn number(self) -> u32 {
         match self {
             Self::Sends(index) => index,
             Self::Receives(id) => 1 << BELL_BITS | id,
             Self::EventUnsent(index) => 2 << BELL_BITS | index,
             Self::EventUnderway(index) => 3 << BELL_BITS | index,
+            Self::Staged(index) => 4 << BELL_BITS | index,
         }
     }
 
     fn from_number(number: u32) -> Self {
-        let kinds = [Self::Sends, Self::Receives, Self::EventUnsent, Self::EventUnderway];
+        let kinds = Self::KINDS;
         kinds[(number >> BELL_BITS) as usize % kinds.len()](number & ((1 << BELL_BITS) - 1))
     }
 }
@@ -160,7 +167,7 @@ impl Fabric {
             doorbell: Doorbell::new(table::<AtomicU64>(
                 &arena,
                 &mut end,
-                Doorbell::words(4 << BELL_BITS),
+                Doorbell::words(Bell::KINDS.len() << BELL_BITS),
             )?),
             trace: TraceRing::new(
                 table(&arena, &mut end, 1)?,

@@ -7,9 +7,10 @@ use softib_shm::receive_ring::{Claim, Receive};
 use softib_shm::{Lease, Line, Published, shared_struct};
 use softib_transport::QueuePair;
 
+use super::request::{join, split};
 use super::{
-    Fabric, MemberId, QpTag, ReceivePlace, ReceiveView, SendPlace, Stalls, Traffic, Version,
-    index_of,
+    CqView, Fabric, MemberId, QpTag, ReceivePlace, ReceiveView, SendPlace, Stalls, Traffic,
+    Version, index_of,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,8 +83,10 @@ shared_struct! {
         /// The receive that the oldest request has taken, or is about to, from QP `target`.
         pub held: AtomicU64,
         pub target: AtomicU32,
+        /// A [`Staged`], or 0.
+        last_staged: AtomicU64,
         pub traffic: Traffic,
-pub stalls: Stalls,
+        pub stalls: Stalls,
     }
 
     pub struct QpRecord {
@@ -104,6 +107,23 @@ pub enum Stage {
     Placed,
     /// Only its own completion is missing.
     Executed,
+}
+
+/// The completion of a SEND whose payload went into a stage.
+#[derive(Clone, Copy, Debug)]
+pub struct Staged {
+    pub cq: u32,
+    pub position: u32,
+}
+
+impl Staged {
+    /// Whether it and all before it are in their buffers, or their CQ is gone.
+    pub fn has_landed(self, fabric: &Fabric) -> bool {
+        match CqView::open(fabric, self.cq) {
+            Some(cq) => cq.has_landed(self.position),
+            None => !fabric.cq(self.cq).is(self.cq),
+        }
+    }
 }
 
 impl QpRecord {
@@ -133,6 +153,7 @@ impl Requester {
         self.set_stage(Stage::Fresh);
         self.held.store(0, Relaxed);
         self.watched.store(0, Relaxed);
+        self.set_last_staged(None);
         self.stalls.end_wait();
         self.lease.release();
     }
@@ -149,6 +170,18 @@ impl Requester {
     #[inline]
     pub fn set_stage(&self, stage: Stage) {
         self.stage.store(stage as u32, Relaxed);
+    }
+
+    /// The connection's newest SEND that is not known to have landed.
+    #[inline(always)]
+    pub fn last_staged(&self) -> Option<Staged> {
+        let (cq, position) = split(self.last_staged.load(Relaxed));
+        (cq != 0).then_some(Staged { cq, position })
+    }
+
+    #[inline(always)]
+    pub fn set_last_staged(&self, staged: Option<Staged>) {
+        self.last_staged.store(staged.map_or(0, |it| join(it.cq, it.position)), Relaxed);
     }
 
     #[inline]

@@ -7,6 +7,7 @@ use softib_shm::receive_ring::{Receive, Ring, Sequence};
 use softib_shm::{Arena, Line, shared_struct};
 use softib_transport::{Access, KeyFault, KeyTable, KeyUser, Sge, Spans, limits};
 
+use super::backlog::Backlog;
 use super::keys::PlacementKeys;
 use super::request::unpack_sge;
 use super::{Fabric, Report, SgeList};
@@ -17,6 +18,7 @@ shared_struct! {
         /// The last receive whose completion is published. Datagram senders take turns by it,
         /// so that a QP's own receives complete in order.
         turn: AtomicU32,
+        backlog: Backlog,
     }
 
     /// Written by the daemon.
@@ -25,8 +27,6 @@ shared_struct! {
         pub limit: AtomicU32,
         /// Non-zero if the next post should ring the daemon.
         pub wanted: AtomicU32,
-        /// A receive that unreliable senders have waited for in vain, and wait for no more.
-        pub given_up: AtomicU32,
     }
 
     struct Header {
@@ -65,6 +65,7 @@ impl ReceivePlace {
 pub struct ReceiveView {
     pub ring: Ring<'static>,
     pub watch: &'static Watch,
+    pub backlog: &'static Backlog,
     turn: &'static AtomicU32,
 }
 
@@ -76,7 +77,8 @@ impl ReceiveView {
         let header = arena.get::<Header>(place.offset)?;
         let words = arena.slice(place.offset + size_of::<Header>() as u64, place.words())?;
         let ring = Ring::new(&header.senders.taken, words, place.slots(), place.sges.into())?;
-        Some(Self { ring, watch: &header.watch, turn: &header.senders.turn })
+        let Senders { turn, backlog, .. } = &*header.senders;
+        Some(Self { ring, watch: &header.watch, backlog, turn })
     }
 
     /// Appends a receive's scatter list to `list`, which is empty.

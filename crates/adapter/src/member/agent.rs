@@ -45,7 +45,8 @@ impl OwnAgent {
         let memory = session.peer(peer.member).ok_or(MoveError::OutOfReach)?;
         let subject = u64::from(peer.member.0) | if peer.atomic { MemberId::ATOMIC } else { 0 };
         match session.gates.with(super::thread_id(session), subject, |gate| {
-            memory.copy(transfer, gate, peer.allowed)
+            let way = if peer.pinned { memory.for_pinned(transfer.own.length()) } else { &memory };
+            way.copy(transfer, gate, peer.allowed)
         }) {
             Some(Ok(())) => Ok(()),
             // Only the daemon can tell whether the process is gone, or just its main thread.
@@ -72,6 +73,10 @@ impl Agent for OwnAgent {
 
     fn let_receiver_catch_up(&self) {
         super::moderation::let_receiver_catch_up();
+    }
+
+    fn wait_briefly(&self, condition: impl Fn() -> bool) -> bool {
+        super::moderation::wait_briefly(condition)
     }
 
     fn now(&self) -> Option<u64> {

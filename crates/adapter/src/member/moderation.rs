@@ -54,10 +54,28 @@ pub(super) fn let_receiver_catch_up() {
     spin(4 * HALF_PAUSE);
 }
 
+/// For a sender that needs a polling receiver to have taken its message. That outlasts a pause.
+pub(super) fn wait_briefly(condition: impl Fn() -> bool) -> bool {
+    condition() || spin_until(6 * HALF_PAUSE, condition)
+}
+
 fn spin(time: Duration) {
+    spin_until(time, || false);
+}
+
+fn spin_until(time: Duration, condition: impl Fn() -> bool) -> bool {
     let start = Instant::now();
     // Counted too, because a program may have frozen its clock.
-    (0..1000).take_while(|_| start.elapsed() < time).for_each(|_| std::hint::spin_loop());
+    for _ in 0..1000 {
+        if condition() {
+            return true;
+        }
+        if start.elapsed() >= time {
+            break;
+        }
+        std::hint::spin_loop();
+    }
+    false
 }
 
 #[cfg(test)]

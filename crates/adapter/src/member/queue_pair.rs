@@ -60,6 +60,7 @@ impl QueuePair {
                 tail: 0,
                 inline: u8::new_vec_zeroed(inline_bytes).ok()?,
                 listed: false,
+                has_local_step: false,
                 last_signalled: None,
                 hastened: 0,
             };

@@ -155,7 +155,7 @@ impl ReceiveQueue {
         {
             drop(guard);
             let placed = target.unpack(report.inline)
-                || ring.staged(&entry, length).map(|bytes| target.copy_from(bytes)).is_some();
+                || ring.staged(&entry, length).map(|bytes| target.copy_in_order(bytes)).is_some();
             return Some((wr_id, placed));
         }
         Some((wr_id, self.scatter(guard, ring, entry)))
@@ -171,7 +171,7 @@ impl ReceiveQueue {
         ReceiveView::destination(self.session.fabric, self.pd, &list, &report, &mut spans).is_ok()
             && spans.iter().all(|span| {
                 let piece = payload.split_off(span.length as usize);
-                own_buffer(span.address, piece.length()).map(|own| own.copy_from(piece)).is_ok()
+                own_buffer(span.address, piece.length()).map(|own| own.copy_in_order(piece)).is_ok()
             })
             && payload.length() == 0
     }

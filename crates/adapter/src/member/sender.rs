@@ -8,6 +8,7 @@ use softib_transport::{Fault, Opcode, PostError, QpState, SendFlags, Sge, Status
 
 use super::QueuePair;
 use super::agent::OwnAgent;
+use crate::control::Call;
 use crate::execute::{Executor, Halt};
 use crate::fabric::{Bell, Request, SendRing, SgeList, index_of};
 
@@ -22,6 +23,8 @@ pub(super) struct Sender {
     pub inline: Vec<u8>,
     /// Whether the QP is on its CQ's list of those to try again when polling.
     pub listed: bool,
+    /// Whether a bind or an invalidation has just been queued.
+    pub has_local_step: bool,
     /// The position of the newest signalled request that was posted with a remark.
     pub last_signalled: Option<u32>,
     /// No request before this position waits for a poll.
@@ -210,6 +213,7 @@ impl Sender {
     /// Inline data must be readable.
     #[cold]
     pub(super) unsafe fn enqueue(&mut self, qp: &QueuePair, request: &Request, list: &[Sge]) {
+        self.has_local_step |= request.opcode.is_local();
         if !request.flags.contains(SendFlags::INLINE) {
             return self.ring.write(self.tail, request, list);
         }
@@ -236,8 +240,13 @@ impl Sender {
             Mode::Executing | Mode::Waiting => requester.lease.release(),
             Mode::Queueing => {}
         }
-        if requester.watched.swap(1, SeqCst) == 0 || mode == Mode::Deferring {
+        let has_local_step = std::mem::take(&mut self.has_local_step);
+        if requester.watched.swap(1, SeqCst) == 0 || mode == Mode::Deferring || has_local_step {
             qp.session.ring(Bell::Sends(index_of(qp.number)));
+        }
+        // An adapter takes such a step before any later request has crossed the wire.
+        if has_local_step {
+            let _ = qp.session.call(&Call::Ping);
         }
         if !self.listed && self.executor.own().config.qp.state() == QpState::Rts {
             self.listed = true;

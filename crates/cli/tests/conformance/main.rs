@@ -3,6 +3,9 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+use std::io::Write;
+
+use rustix::process::{Pid, Signal, kill_process};
 use support::{Fabric, Output};
 
 /// Runs the cases that are `wanted` through `launcher`, and expects each of them to pass.
@@ -54,6 +57,7 @@ fn check_explanations(complaints: &str) {
         ["local protection error", "belongs to another protection domain"],
         ["remote access error", "are outside key"],
         ["remote access error", "lacks IBV_ACCESS_REMOTE_READ"],
+        ["local access error", "is not valid"],
         ["remote operation error", "the receive's buffer is not usable"],
         ["memory window error", "is still bound"],
         ["flushed after an earlier failure", "was refused"],
@@ -152,8 +156,27 @@ fn status(fabric: &Fabric) -> serde_json::Value {
 }
 
 #[test]
-fn a_small_send_makes_no_system_call() {
-    start_case(&Fabric::new(), "sends_without_system_calls").success();
+fn a_small_send_needs_no_system_call_and_no_daemon() {
+    let fabric = Fabric::new();
+    let mut process = start_case(&fabric, "sends_without_system_calls");
+    process.wait_for_output("ready");
+    let pid = status(&fabric)["daemon_pid"].as_i64().unwrap();
+    let daemon = Pid::from_raw(pid as i32).unwrap();
+    kill_process(daemon, Signal::STOP).unwrap();
+    process.stdin().write_all(b"\n").unwrap();
+    support::wait_until("the sends to end", || !process.is_running());
+    kill_process(daemon, Signal::CONT).unwrap();
+    process.success();
+}
+
+#[test]
+fn tiny_sends_land_without_a_poll_and_before_later_writes() {
+    start_case(&Fabric::new(), "tiny_sends_land_in_order").success();
+}
+
+#[test]
+fn no_write_lands_in_the_program_that_exec_starts() {
+    start_case(&Fabric::new(), "writes_to_a_program_that_execs").success();
 }
 
 #[test]
@@ -185,7 +208,7 @@ fn a_killed_program_leaves_no_shared_memory_behind() {
     let mut process = start_case(&fabric, "waits_for_the_device_to_fail");
     process.wait_for_output("ready");
     assert!(status(&fabric)["reserved_bytes"].as_u64().unwrap() > 0);
-    process.signal(rustix::process::Signal::KILL);
+    process.signal(Signal::KILL);
     support::wait_until("the memory to be freed", || status(&fabric)["reserved_bytes"] == 0);
 }
 

@@ -5,6 +5,7 @@
 #include <linux/seccomp.h>
 #include <stddef.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 
 static void post_send(uint64_t wr_id)
@@ -56,11 +57,115 @@ static void allow_only_exit(void)
 CASE(sends_without_system_calls)
 {
 	CHECK(ibv_resize_cq(qp->send_cq, 2) == 0);
+	/* The daemon is stopped here. Only the first SEND after a silence rings it. */
+	CHECK(write(STDOUT_FILENO, "ready\n", 6) == 6 && getchar() == '\n');
 	send_to_self(1);
 	allow_only_exit();
 	for (uint64_t value = 2; value < 100000; value++)
 		send_to_self(value);
 	_exit(0);
+}
+
+/* Shorter messages than the conformance suite may rely on. */
+CASE(tiny_sends_land_in_order)
+{
+	volatile uint64_t *words = staging->addr;
+	struct ibv_sge room = { (uintptr_t)&words[1], 8, staging->lkey };
+	struct ibv_recv_wr *bad, receive = { .sg_list = &room, .num_sge = 1 };
+	struct ibv_mr *flag = pin(map(PAGE), 1);
+
+	CHECK(ibv_resize_cq(qp->send_cq, 8) == 0);
+	for (uint64_t value = 1; value < 600; value++) {
+		words[0] = value;
+		CHECK(ibv_post_recv(qp, &receive, &bad) == 0);
+		post_send(0);
+		CHECK(next_completion().opcode == IBV_WC_SEND);
+		if (value % 2 == 0) {
+			struct ibv_sge sge = { (uintptr_t)words, 1, staging->lkey };
+			struct ibv_send_wr *bad_write, write = {
+				.opcode = IBV_WR_RDMA_WRITE, .sg_list = &sge, .num_sge = 1,
+				.wr.rdma = { (uintptr_t)flag->addr, flag->rkey } };
+
+			*(volatile char *)flag->addr = ~value;
+			CHECK(ibv_post_send(qp, &write, &bad_write) == 0);
+			while (!holds(flag->addr, 1, value))
+				sched_yield();
+			CHECK(words[1] == value);
+			CHECK(next_completion().status == IBV_WC_SUCCESS);
+		}
+		while (words[1] != value)
+			sched_yield();
+		CHECK(next_completion().status == IBV_WC_SUCCESS);
+	}
+}
+
+#define FIXED_ADDRESS ((void *)0x7000000000)
+static const size_t exec_lengths[] = { 8, 64 << 10 };
+
+CASE(is_the_program_after_exec)
+{
+	char *bytes = map_at(FIXED_ADDRESS, MIB, MAP_FIXED_NOREPLACE), word;
+
+	CHECK(write(STDIN_FILENO, "", 1) == 1 && read(STDIN_FILENO, &word, 1) == 1);
+	usleep(50000); /* the daemon tries too */
+	CHECK(holds(bytes, MIB, 0));
+}
+
+/* Its descriptors stay open, so that the fabric never learns of the exec. */
+static void serve_and_exec(void)
+{
+	uint32_t card[2];
+
+	connect_process();
+	struct ibv_mr *mr = pin(map_at(FIXED_ADDRESS, MIB, MAP_FIXED_NOREPLACE), MIB);
+	for (int i = 0; i < 2; i++) {
+		qp = create_qp();
+		CHECK(write(STDIN_FILENO, (uint32_t[]){ qp->qp_num, mr->rkey }, 8) == 8);
+		CHECK(read(STDIN_FILENO, card, 4) == 4);
+		connect_qp(qp, card[0]);
+	}
+	CHECK(write(STDIN_FILENO, "", 1) == 1 && read(STDIN_FILENO, card, 1) == 1);
+	for (int descriptor = 3; descriptor < 4096; descriptor++)
+		syscall(SYS_fcntl, descriptor, F_SETFD, 0);
+	syscall(SYS_execve, "/proc/self/exe", (char *[]){ "", "is_the_program_after_exec", NULL },
+		environ);
+	CHECK(false);
+}
+
+CASE(writes_to_a_program_that_execs)
+{
+	struct ibv_mr target = { .addr = FIXED_ADDRESS };
+	struct ibv_qp *qps[2];
+	uint32_t card[2];
+	int ends[2];
+
+	CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+	pid_t child = fork();
+	if (child == 0) {
+		CHECK(dup2(ends[1], STDIN_FILENO) == 0);
+		serve_and_exec();
+	}
+	for (int i = 0; i < 2; i++) {
+		qps[i] = create_qp();
+		CHECK(read(ends[0], card, 8) == 8 && write(ends[0], &qps[i]->qp_num, 4) == 4);
+		connect_qp(qps[i], card[0]);
+		target.rkey = card[1];
+	}
+	CHECK(read(ends[0], card, 1) == 1);
+	for (int i = 0; i < 2; i++) {
+		qp = qps[i];
+		target.length = exec_lengths[i];
+		key_writes(&target, REMOTE);
+	}
+	CHECK(write(ends[0], "", 1) == 1 && read(ends[0], card, 1) == 1);
+	for (int i = 0; i < 2; i++) {
+		struct ibv_sge sge = { (uintptr_t)staging->addr, exec_lengths[i], staging->lkey };
+		struct ibv_send_wr *bad, wr = { .opcode = IBV_WR_RDMA_WRITE, .sg_list = &sge, .num_sge = 1,
+						.wr.rdma = { (uintptr_t)target.addr, target.rkey } };
+		CHECK(ibv_post_send(qps[i], &wr, &bad) == 0);
+	}
+	CHECK(write(ends[0], "", 1) == 1);
+	check_child(child);
 }
 
 CASE(two_errors)

@@ -1,16 +1,10 @@
-//! The daemon as a producer of completions, and as the stand-in for a program that does not poll.
+//! The daemon as a producer of completions and of their events.
 
 use std::time::Duration;
 
 use softib_adapter::execute::announce;
-use softib_adapter::fabric::{
-    CqView, Kind, Note, ReceiveView, Report, RingView, SgeList, Side, timestamp,
-};
-use softib_shm::Direction;
-use softib_shm::atomic::Ordering::{Relaxed, Release};
-use softib_shm::completion_ring::Entry;
-use softib_shm::receive_ring::Receive;
-use softib_transport::{Span, Spans};
+use softib_adapter::fabric::{CqView, Kind, Note, Report, Side, timestamp};
+use softib_shm::atomic::Ordering::Relaxed;
 
 use crate::registry::Registry;
 use crate::timers::Timer;
@@ -54,76 +48,6 @@ impl Registry {
                 Err(_) => drop(self.make_slot(handle, side)),
             }
         }
-    }
-
-    /// Places the payloads that wait in a CQ, and cancels those that are still being written.
-    /// False if some are left, because the owner is in the middle of placing one itself.
-    pub fn settle(&mut self, handle: u32) -> bool {
-        let Some(cq) = CqView::open(self.fabric, handle).filter(|_| self.cqs.get(handle).is_some())
-        else {
-            return true;
-        };
-        let progress = &cq.record.side(Side::Receive).progress;
-        // Memory that an earlier payload has yet to reach, so a later one must not go there first.
-        let mut held_up: Vec<Span> = Vec::new();
-        for (view, position) in self.positions(handle, Side::Receive, cq.unsettled_from()) {
-            view.ring.cancel(position);
-            if let Some(entry) = view.ring.entry(position).filter(Entry::is_unplaced) {
-                let spans = self.destination(&Report::unpack(entry.body));
-                let blocked =
-                    spans.iter().any(|span| held_up.iter().any(|earlier| earlier.overlaps(*span)));
-                if blocked || !view.ring.settle(&entry, progress, || self.place(&view, &entry)) {
-                    // Even an entry with nowhere to go must hold the mark back.
-                    held_up.push(Span::default());
-                    held_up.extend(
-                        spans.iter().filter(|span| !held_up.contains(span)).collect::<Vec<_>>(),
-                    );
-                    held_up.dedup();
-                }
-            }
-            if held_up.is_empty() {
-                cq.record.status.settled.store(position.wrapping_add(1), Release);
-            }
-        }
-        held_up.is_empty()
-    }
-
-    /// Empty if the QP or the key is gone.
-    fn destination(&self, report: &Report) -> Spans {
-        let (mut list, mut spans) = (SgeList::new(), Spans::new());
-        if let Some(qp) = self.qp_with_tag(report.tag) {
-            qp.receives.read_list(Receive(report.token), &mut list);
-            if ReceiveView::destination(
-                self.fabric,
-                qp.config.qp.receive_pd,
-                &list,
-                report,
-                &mut spans,
-            )
-            .is_err()
-            {
-                spans.clear();
-            }
-        }
-        spans
-    }
-
-    /// The entry is the daemon's to place, so its receive cannot change any more.
-    fn place(&self, view: &RingView, entry: &Entry) -> bool {
-        let (report, mut scratch) = (Report::unpack(entry.body), Default::default());
-        let Some(qp) = self.qp_with_tag(report.tag) else { return true };
-        let (member, spans) = (&self.members[&qp.config.owner], self.destination(&report));
-        view.payload(entry, &mut scratch).is_some_and(|mut payload| {
-            let mut copy = |span: &Span| {
-                member.copy(
-                    Direction::ToPeer,
-                    payload.split_off(span.length as usize),
-                    span.address,
-                    false,
-                )
-            };
-            spans.iter().all(|span| copy(span).is_ok()) && payload.length() == 0
-        })
     }
 
     /// Sees to it that the event which a program has promised for a CQ is sent within `delay`.

@@ -17,6 +17,7 @@ pub fn heading(status: Status) -> &'static str {
     match status {
         Status::LocalLength => "local length error",
         Status::LocalProtection => "local protection error",
+        Status::LocalAccess => "local access error",
         Status::RemoteInvalidRequest => "invalid request",
         Status::RemoteAccess => "remote access error",
         Status::RemoteOperation => "remote operation error",
@@ -115,15 +116,19 @@ impl Registry {
     ) {
         let Some(responder) = self.qps.get(peer) else { return };
         let context = responder.owner.context;
-        match refusal.reaction(responder.config.qp.qp_type) {
+        let reaction = refusal.reaction(responder.config.qp.qp_type);
+        match reaction {
             Reaction::Drop => return,
-            Reaction::FailReceive(status) => {
+            Reaction::FailReceive(status) | Reaction::SpoilReceive(status) => {
+                let goes_on = matches!(reaction, Reaction::SpoilReceive(_));
                 self.explain(
                     peer,
                     format!("{}: a message came from {sender}: {refusal}", heading(status)),
                 );
                 let receive = take_receive(self);
-                self.set_state(peer, QpState::Err);
+                if !goes_on {
+                    self.set_state(peer, QpState::Err);
+                }
                 if let Some((receiver, receive)) = receive {
                     let report = Report {
                         tag: self.qps[receiver].config.tag,
@@ -133,6 +138,10 @@ impl Registry {
                         ..Report::default()
                     };
                     self.complete(receiver, Side::Receive, report, true);
+                    self.qps[receiver].receives.end_turn(receive.sequence());
+                }
+                if goes_on {
+                    return;
                 }
             }
             Reaction::Raise(event) => {

@@ -6,6 +6,7 @@
 mod agent;
 mod completions;
 mod failure;
+mod landing;
 mod mads;
 mod obstacles;
 mod receives;
@@ -21,6 +22,7 @@ use softib_transport::{AsyncEvent, Fault, LocalFault, QpState, Retries, Sge, Sta
 use softib_wire::mad::GSI_QPN;
 
 pub use failure::heading;
+pub use landing::WatchedCqs;
 pub use receives::Waiters;
 
 use crate::registry::Registry;

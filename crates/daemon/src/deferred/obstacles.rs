@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use softib_adapter::execute::{Chore, Executor, Wait, Waivers};
-use softib_adapter::fabric::{MemberId, Request};
+use softib_adapter::fabric::{MemberId, Request, SendRing, SgeList};
 use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
 use softib_shm::atomic::fence;
 use softib_transport::{
@@ -13,8 +13,8 @@ use softib_transport::{
 use super::{Next, Parked};
 use crate::registry::Registry;
 
-/// How long an unreliable message waits for a receiver that is behind with its polling.
-const REPOST_PATIENCE: Duration = Duration::from_millis(100);
+/// How long a datagram waits for a receive while datagrams for other receivers wait behind it.
+const REPOST_PATIENCE: Duration = Duration::from_millis(2);
 /// How long a datagram waits for another sender, before it completes out of turn.
 const TURN_PATIENCE: Duration = Duration::from_millis(100);
 
@@ -52,13 +52,16 @@ impl Registry {
         let (qpn, peer) = ends(executor, request);
         match wait {
             Wait::Poll(cq) => return self.settle_for(qpn, cq),
-            Wait::Repost(missing) if self.stalled_for(qpn) > REPOST_PATIENCE => {
+            Wait::Repost
+                if self.stalled_for(qpn) > REPOST_PATIENCE
+                    && self.keeps_others_waiting(qpn, peer) =>
+            {
                 if let Some(peer) = self.qps.get(peer) {
-                    peer.receives.watch.given_up.store(missing.value(), Relaxed);
+                    peer.receives.backlog.give_up();
                     return Next::Continue;
                 }
             }
-            Wait::Repost(_) => self.wake_when_posted(peer, qpn),
+            Wait::Repost => self.wake_when_posted(peer, qpn),
             Wait::Turn
                 if self.stalled_for(qpn) > TURN_PATIENCE && self.waive(qpn, Waivers::TURN) =>
             {
@@ -67,6 +70,24 @@ impl Registry {
             Wait::Turn | Wait::Change => {}
         }
         self.let_owner_try(qpn)
+    }
+
+    /// Whether a UD QP has copies or requests for others than `peer` behind its oldest.
+    fn keeps_others_waiting(&self, qpn: u32, peer: u32) -> bool {
+        let (qp, record) = (&self.qps[qpn], self.fabric.qp(qpn));
+        let Some(ring) = SendRing::open(&self.fabric.arena, qp.config.sends) else { return false };
+        let head = record.requester.head.load(Relaxed);
+        let destination = |position| {
+            let request = ring.read(position, &mut SgeList::new());
+            request.map(|request| request.datagram_target().0)
+        };
+        let is_for_another = |step| {
+            let other = destination(head.wrapping_add(step));
+            other != destination(head) && other != Some(peer)
+        };
+        let has_copies = qp.progress.oldest.copies.as_ref().is_some_and(|copies| copies.len() > 1);
+        qp.config.qp.qp_type == QpType::Ud
+            && (has_copies || (1..qp.queued(record)).any(is_for_another))
     }
 
     /// The owner knows nothing of a multicast's copies or of a key that is already invalidated.
@@ -91,6 +112,7 @@ impl Registry {
             Chore::Establish => self.establish(peer),
             Chore::SrqLimit => self.srq_limit_reached(receiver(executor, request)),
             Chore::Settle(cq) => return self.settle_for(qpn, cq),
+            Chore::Land => return self.land_sends_of(qpn),
             Chore::Room(cq, side) => {
                 self.make_room(cq, side);
                 if self.cqs.get(cq).is_some_and(|cq| cq.config.failed) {

@@ -31,7 +31,8 @@ fn count(counters: &mut PacketCounters, verdict: Verdict) {
             Silence::AnswersElsewhere(_) | Silence::ConnectedElsewhere(_),
         )) => &mut counters.wrong_source,
         Verdict::Fault(
-            Fault::Unanswered(Silence::Qkey { .. }) | Fault::Refused(Refusal::RemoteKey(_)),
+            Fault::Unanswered(Silence::Qkey { .. })
+            | Fault::Refused(Refusal::RemoteKey(_) | Refusal::ImmediateKey(_)),
         ) => &mut counters.wrong_key,
         Verdict::Fault(Fault::Unanswered(Silence::Psn { .. })) | Verdict::Dropped => {
             &mut counters.out_of_sequence

@@ -116,6 +116,9 @@ impl Registry {
         let request = self
             .queued_request(qp.number, index, &mut list)
             .ok_or(Hindrance::Fault(LocalFault::Corrupt))?;
+        if length == 0 {
+            return Ok(spans);
+        }
         if request.flags.contains(SendFlags::INLINE) {
             spans.extend(
                 list.first()
@@ -189,6 +192,7 @@ impl Registry {
         {
             self.check_unchanged(&Executor::new(self.fabric, own), &request, &list, remark);
         }
+        let mut keys = Keys::new(self.fabric);
         let work = request
             .filter(|request| {
                 request.opcode.operation().is_some()
@@ -200,11 +204,22 @@ impl Registry {
                     request.opcode,
                     request.flags,
                     &list,
-                    &mut Keys::new(self.fabric),
+                    &mut keys,
                     &mut Spans::new(),
                 );
-                Some(work_of(&request, length.ok()?))
+                let length = match length {
+                    // That key is needed only when the answer comes.
+                    Err(LocalFault::Key(_)) if request.opcode.fetches() => {
+                        request.opcode.length_of(&list) as u32
+                    }
+                    length => length.ok()?,
+                };
+                Some(work_of(&request, length))
             });
+        if work.is_some_and(|work| work.opcode.fetches()) && !self.settle_for_keys(&keys) {
+            self.timers.set(Timer::Sends(qp.number), RETRY_PERIOD);
+            return false;
+        }
         work.map(|work| requester.push(qp, work)).is_some()
     }
 

@@ -7,7 +7,7 @@ use softib_shm::atomic::fence;
 use softib_shm::receive_ring::Receive;
 use softib_transport::packets::{Answer, Obstacle, Target, Verdict};
 use softib_transport::{
-    CompletionFlags, Link, Opcode, QpType, QueuePair, Refusal, Segment, Span, Spans,
+    CompletionFlags, FLUSH_BYTES, Link, Opcode, QpType, QueuePair, Refusal, Segment, Span, Spans,
 };
 use softib_wire::packet::Header;
 use softib_wire::{Grh, Psn};
@@ -89,6 +89,10 @@ impl Registry {
                 }
                 Answer::Read(segment, burst) => (segment, burst),
             };
+            if segment.reads_flush_key() {
+                self.link.send_burst(&envelope, burst, &[0; FLUSH_BYTES][..burst.length as usize]);
+                continue;
+            }
             let span = if qp.state().receives() {
                 self.remote_span(&qp, &segment)
             } else {
@@ -213,10 +217,13 @@ impl Target for Program<'_> {
         if segment.opcode.is_send() {
             self.place_send(segment, header, payload)?;
         } else {
-            let (span, stream) = (
-                self.registry.remote_span(self.qp, segment)?,
-                Stream { qpn: self.qp.number, is_response: false },
-            );
+            let span = match self.registry.remote_span(self.qp, segment) {
+                Err(refused @ Obstacle::Refused(Refusal::ImmediateKey(_))) => {
+                    return self.receive().and(Err(refused));
+                }
+                span => span?,
+            };
+            let stream = Stream { qpn: self.qp.number, is_response: false };
             segment.opcode.has_immediate().then(|| self.receive()).transpose()?;
             self.registry
                 .place_payload(stream, &[span], payload, header.last)

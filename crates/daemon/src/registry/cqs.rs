@@ -1,7 +1,7 @@
 //! Completion queues: their rings, and their room.
 
 use std::collections::VecDeque;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use softib_adapter::control::{CqRequest, Failure};
 use softib_adapter::fabric::{
@@ -23,6 +23,8 @@ pub struct Cq {
     /// For each side, the rings that the consumer may not be through with, oldest first.
     pub chains: [VecDeque<RingView>; 2],
     pub site: Site,
+    /// The receive completion whose payload the owner was last seen placing, and since when.
+    pub placing: Option<(u32, Instant)>,
 }
 
 fn check_depth(depth: u32) -> Result<(), Failure> {
@@ -104,7 +106,7 @@ impl Registry {
         };
         self.fabric.cq(handle).reset(handle);
         let (chains, site) = (rings.map(|ring| [ring].into()), self.call_site(member));
-        self.cqs.insert(handle, owner, Cq { config, chains, site });
+        self.cqs.insert(handle, owner, Cq { config, chains, site, placing: None });
         self.publish_cq(handle);
         Ok(handle)
     }

@@ -38,7 +38,7 @@ use crate::allocation::{Heap, Indices};
 use crate::channels::Channels;
 use crate::cm::Cm;
 use crate::counters::Meter;
-use crate::deferred::Waiters;
+use crate::deferred::{Waiters, WatchedCqs};
 use crate::link::PacketLink;
 use crate::management::Managers;
 use crate::members::Member;
@@ -93,6 +93,7 @@ pub struct Registry {
     pub meters: FxHashMap<u32, Meter>,
     /// For each receive queue, the QPs that the next post concerns.
     pub receive_waiters: FxHashMap<u32, Waiters>,
+    pub watched_cqs: WatchedCqs,
     pub groups: multicast::Groups,
     /// Carries bytes from one member to another.
     pub bounce: Vec<u8>,
@@ -150,6 +151,7 @@ impl Registry {
             qp_numbers: FxHashMap::default(),
             meters: FxHashMap::default(),
             receive_waiters: FxHashMap::default(),
+            watched_cqs: WatchedCqs::default(),
             groups: multicast::Groups::default(),
             bounce: vec![0; 256 << 10],
             last_handle: 0,
@@ -192,6 +194,7 @@ impl Registry {
                     self.qp_numbers.get(&index).copied().into_iter().for_each(|qpn| self.visit(qpn))
                 }
                 Bell::Receives(id) => self.receives_posted(id),
+                Bell::Staged(index) => self.watch_stage(index),
                 Bell::EventUnsent(index) => self.watch_event(index, Duration::ZERO),
                 // Long enough that a sender which merely lost its processor is not doubled.
                 Bell::EventUnderway(index) => self.watch_event(index, Duration::from_millis(100)),
@@ -206,6 +209,7 @@ impl Registry {
                 Timer::Sends(qpn) => self.visit(qpn),
                 Timer::Receives(id) => self.recheck_receives(id),
                 Timer::Event(cq, ticket) => self.send_overdue_event(cq, ticket),
+                Timer::Landing => self.land_payloads(),
                 Timer::Overrun(cq) => self.fail_qps_of(cq),
                 Timer::Backlog => self.channels.flush_backlogs(),
                 Timer::Manager(adapter) => self.manager_timeout(adapter),

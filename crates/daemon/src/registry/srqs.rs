@@ -41,8 +41,6 @@ impl Registry {
             self.heap.free(place.offset, place.bytes());
             return Err(rustix::io::Errno::NOMEM.into());
         };
-        // Nobody waits for a receive on a queue that has never had one.
-        view.watch.given_up.store(1, Relaxed);
         Ok((place, view))
     }
 

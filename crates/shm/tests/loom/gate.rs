@@ -9,12 +9,12 @@ use softib_shm::{Gates, Published};
 
 use crate::{explore, spawn};
 
-const VECTORS: [[u64; 2]; 2] = [[0x1000, 128], [0x1080, 64]];
-const WHOLE: [u64; 2] = [128, 64];
-const NOTHING: [u64; 2] = [0, 0];
+const VECTORS: [[u64; 2]; 3] = [[0x9000, 1], [0x1000, 128], [0x1080, 64]];
+const WHOLE: [u64; 3] = [1, 128, 64];
+const NOTHING: [u64; 3] = [0; 3];
 
 /// The bytes that Linux would copy for each iovec. It refuses a call with a negative length.
-fn system_call(vectors: &[[AtomicU64; 2]; 2]) -> [u64; 2] {
+fn system_call(vectors: &[[AtomicU64; 2]; 3]) -> [u64; 3] {
     let lengths = vectors.each_ref().map(|[_, length]| length.load(Relaxed));
     if lengths.iter().any(|length| length.cast_signed() < 0) { NOTHING } else { lengths }
 }
@@ -65,9 +65,9 @@ fn two_threads_never_share_a_gate() {
     explore(4, || {
         let gates = Rc::new(Gates::default());
         let copy = |gates: &Gates, thread: u32| {
-            let vectors = [[0, thread.into()]; 2];
+            let vectors = [[0, thread.into()]; 3];
             let outcome = gates.with(thread, 7, |gate| gate.pass(vectors, &|| true, system_call));
-            assert_eq!(outcome, Some(Some(([thread.into(); 2], false))));
+            assert_eq!(outcome, Some(Some(([thread.into(); 3], false))));
         };
         let other = spawn(&gates, move |gates| copy(gates, 2));
         copy(&gates, 1);

@@ -15,6 +15,7 @@ mod published;
 mod queue;
 mod receive_ring;
 mod settling;
+mod watched;
 
 use std::rc::Rc;
 

@@ -108,7 +108,7 @@ fn in_the_gates() {
     let gates = arena.get::<Gates>(0).unwrap();
     with_garbage(&arena, |_| {
         gates.revoke(|_| true, |_| false);
-        gates.with(1, 1, |gate| assert!(gate.pass([[0; 2]; 2], &|| true, |_| ()).is_some()));
+        gates.with(1, 1, |gate| assert!(gate.pass([[0; 2]; 3], &|| true, |_| ()).is_some()));
         gates.reset();
         gates.revoke(|_| true, |_| panic!("a copy survived the reset"));
         assert_eq!(gates.with(1, 1, |_| ()), Some(()));

@@ -17,7 +17,8 @@ const DIRECTIONS: [Direction; 2] = [Direction::ToPeer, Direction::FromPeer];
 
 fn ways() -> [PeerMemory; 2] {
     let descriptor = GuardedFd::new(PeerMemory::open_own().unwrap()).unwrap();
-    [PeerMemory::Pid(std::process::id() as i32), PeerMemory::Descriptor(descriptor)]
+    let by_pid = PeerMemory::at_pid(std::process::id() as i32, Identity::renew().unwrap());
+    [by_pid, PeerMemory::Descriptor(descriptor)]
 }
 
 fn noise(length: usize) -> Vec<u8> {
@@ -130,7 +131,7 @@ fn a_dead_peer_is_gone() {
     let exited = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
     rustix::process::waitid(WaitId::Pid(Pid::from_child(&child)), exited).unwrap();
     let descriptor = PeerMemory::Descriptor(GuardedFd::new(file.into()).unwrap());
-    for memory in [PeerMemory::Pid(child.id() as i32), descriptor] {
+    for memory in [PeerMemory::at_pid(child.id() as i32, Identity::default()), descriptor] {
         let (mut source, mut target) = ([1; 8], [0; 8]);
         let transfer = transfer(Direction::FromPeer, &mut source, &mut target);
         assert_eq!(memory.copy(transfer, &Gate::default(), &|| true), Err(CopyError::Gone));
@@ -141,10 +142,28 @@ fn a_dead_peer_is_gone() {
 #[test]
 fn a_pid_is_trusted_only_with_the_present_cookie() {
     let pid = std::process::id() as i32;
-    let (old, new) = (Identity::renew().unwrap(), Identity::renew().unwrap());
+    let new = Identity::renew().unwrap();
+    let old = Identity { cookie: !new.cookie, ..new };
     assert!(PeerMemory::by_pid(pid, new).is_some());
     assert!(PeerMemory::by_pid(pid, old).is_none());
     assert!(PeerMemory::by_pid(pid, Identity::default()).is_none());
+}
+
+#[test]
+fn a_copy_by_pid_moves_nothing_once_the_identity_has_gone() {
+    let identity = Identity::renew().unwrap();
+    let memory = PeerMemory::by_pid(std::process::id() as i32, identity).unwrap();
+    // SAFETY: nothing else uses the page. Were it unmapped, another test might get its address.
+    unsafe {
+        rustix::mm::mprotect(identity.cookie_address as _, 1, rustix::mm::MprotectFlags::empty())
+    }
+    .unwrap();
+    for direction in DIRECTIONS {
+        let (mut source, mut target) = ([1; 100], [0; 100]);
+        let transfer = transfer(direction, &mut source, &mut target);
+        assert_eq!(memory.copy(transfer, &Gate::default(), &|| true), Err(CopyError::Gone));
+        assert_eq!(target, [0; 100]);
+    }
 }
 
 #[test]

@@ -27,7 +27,12 @@ fn only_a_reliable_requester_hears_of_a_refusal() {
 
         let lost = matches!(reaction, Raise(_));
         assert_eq!(fault.status(QpType::Uc), Status::Success);
-        assert_eq!(refusal.reaction(QpType::Uc), if lost { Reaction::Drop } else { reaction });
+        let unreliable = match reaction {
+            Raise(_) => Reaction::Drop,
+            FailReceive(LocalLength) => Reaction::SpoilReceive(LocalLength),
+            same => same,
+        };
+        assert_eq!(refusal.reaction(QpType::Uc), unreliable);
         assert_eq!(fault.is_silent_loss(QpType::Uc), lost);
     }
 }

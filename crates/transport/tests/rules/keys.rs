@@ -89,7 +89,7 @@ fn a_request_is_held_to_its_limits() {
     use Opcode::{FetchAdd, Send};
     const MOST: u32 = 1 << 31;
     let too_long = |length, limit| Err(TooLong { length, limit });
-    let cases: [(_, _, &[u32], _); 8] = [
+    let cases: [(_, _, &[u32], _); 9] = [
         (QpType::Rc, Send, &[], Ok(0)),
         (QpType::Rc, Send, &[MOST - 1, 1], Ok(MOST)),
         (QpType::Rc, Send, &[MOST, 1], too_long((1 << 31) + 1, MOST)),
@@ -97,6 +97,7 @@ fn a_request_is_held_to_its_limits() {
         (QpType::Ud, Send, &[4096], Ok(4096)),
         (QpType::Ud, Send, &[4096, 1], too_long(4097, 4096)),
         (QpType::Rc, FetchAdd, &[8], Ok(8)),
+        (QpType::Rc, FetchAdd, &[4, 12], Ok(8)),
         (QpType::Rc, FetchAdd, &[4], Err(AtomicLength(4))),
     ];
     let keys = &mut Table(&[region(1, Access::LOCAL_WRITE, 0, 1 << 32)]);
