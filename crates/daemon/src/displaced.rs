@@ -1,4 +1,4 @@
-//! Regions whose process has unmapped or moved some of their pages.
+//! Regions whose process has unmapped, moved or protected some of their pages.
 //!
 //! Such a region gets addresses of its own, marked [`DISPLACED`], which only the daemon can
 //! translate. So every request on it takes the deferred path.
@@ -12,6 +12,11 @@ use softib_adapter::execute::MoveError;
 use softib_adapter::fabric::DISPLACED;
 use softib_checker::Site;
 use softib_shm::CopyError;
+
+use crate::gaps::Gaps;
+
+/// A region's own address has the same offset in a block of this size as its real one.
+const ALIGNMENT: u64 = 1 << 16;
 
 /// An address and a length.
 pub type Extent = (u64, u64);
@@ -36,19 +41,40 @@ pub struct Unmapped {
     pub site: Site,
 }
 
+/// Pages that their process is moving right now.
 #[derive(Default)]
+pub struct Frozen {
+    pub range: Extent,
+    /// The regions that use them.
+    pub keys: Vec<u32>,
+    /// The moves that the process has reported so far.
+    pub moves: Vec<Move>,
+}
+
 pub struct Displaced {
     /// By their displaced address.
     pieces: BTreeMap<u64, Piece>,
-    addresses_used: u64,
+    /// Writable mappings of shared pages that have not moved, by their displaced address.
+    views: BTreeMap<u64, Extent>,
+    free_addresses: Gaps,
     /// How many pieces lie in each range that pages were moved into.
     tenants: FxHashMap<Extent, u32>,
-    /// The keys of the regions whose pages the process is moving right now.
-    pub frozen: Vec<u32>,
-    /// The moves that the process has reported for them so far.
-    pub reported: Vec<Move>,
+    pub frozen: Option<Frozen>,
     /// The latest, until the checker has taken it.
     pub used: Cell<Option<Unmapped>>,
+}
+
+impl Default for Displaced {
+    fn default() -> Self {
+        Self {
+            pieces: BTreeMap::new(),
+            views: BTreeMap::new(),
+            free_addresses: Gaps::new(0..DISPLACED / 2),
+            tenants: FxHashMap::default(),
+            frozen: None,
+            used: Cell::new(None),
+        }
+    }
 }
 
 fn intersect((first, length): Extent, (other, other_length): Extent) -> Option<Extent> {
@@ -57,32 +83,70 @@ fn intersect((first, length): Extent, (other, other_length): Extent) -> Option<E
     (start < end).then(|| (start, end - start))
 }
 
+/// The addresses that a region of this length takes up.
+fn room_for(length: u64) -> u64 {
+    length.next_multiple_of(ALIGNMENT) + ALIGNMENT
+}
+
 impl Displaced {
     /// The real address, and how many bytes follow it without a break.
     pub fn translate(&self, address: u64) -> Result<Extent, MoveError> {
         if address & DISPLACED == 0 {
             return Ok((address, u64::MAX));
         }
-        if !self.frozen.is_empty() {
-            return Err(MoveError::OutOfReach);
-        }
-        match self
-            .pieces
-            .range(..=address)
-            .next_back()
+        let before = self.pieces.range(..=address).next_back();
+        let (offset, piece) = before
             .map(|(start, piece)| (address - start, piece))
+            .filter(|(offset, piece)| *offset < piece.length)
+            .ok_or(MoveError::Responder(CopyError::Unmapped))?;
+        let (real, mut length) = (piece.real + offset, piece.length - offset);
+        match self.frozen.as_ref().and_then(|frozen| intersect((real, length), frozen.range)) {
+            Some((start, _)) if start == real => return Err(MoveError::OutOfReach),
+            Some((start, _)) => length = start - real,
+            None => {}
+        }
+        if piece.moved_into.is_none() {
+            return Ok(self.through_view(address, (real, length)));
+        }
+        let origin = piece.origin + offset;
+        self.used.set(Some(Unmapped { displaced: address, origin, site: piece.site }));
+        Ok((real, length))
+    }
+
+    /// The way to the `real` bytes of a displaced address, up to where a view begins or ends.
+    fn through_view(&self, address: u64, (real, length): Extent) -> Extent {
+        if let Some((start, (view, view_length))) = self.views.range(..=address).next_back()
+            && address - start < *view_length
         {
-            Some((offset, piece)) if offset < piece.length => {
-                if piece.moved_into.is_some() {
-                    self.used.set(Some(Unmapped {
-                        displaced: address,
-                        origin: piece.origin + offset,
-                        site: piece.site,
-                    }));
-                }
-                Ok((piece.real + offset, piece.length - offset))
+            let offset = address - start;
+            return (view + offset, length.min(view_length - offset));
+        }
+        let next = self.views.range(address..address + length).next();
+        (real, next.map_or(length, |(start, _)| start - address))
+    }
+
+    /// Whether a copy would have to wait for a thaw.
+    pub fn is_frozen(&self, (mut address, length): Extent) -> bool {
+        let end = address.saturating_add(length);
+        while self.frozen.is_some() && address < end {
+            match self.translate(address) {
+                Ok((_, length)) => address = address.saturating_add(length),
+                Err(error) => return matches!(error, MoveError::OutOfReach),
             }
-            _ => Err(MoveError::Responder(CopyError::Unmapped)),
+        }
+        false
+    }
+
+    /// Replaces the views of a region that was registered at `origin`.
+    pub fn set_views(&mut self, (address, length): Extent, origin: u64, views: &[Move]) {
+        while let Some((&start, _)) = self.views.range(address..address + length).next() {
+            self.views.remove(&start);
+        }
+        for view in views {
+            if let Some((real, length)) = intersect((origin, length), (view.from, view.length)) {
+                self.views
+                    .insert(address + (real - origin), (view.to + (real - view.from), length));
+            }
         }
     }
 
@@ -95,21 +159,15 @@ impl Displaced {
         pieces.filter_map(|(_, piece)| intersect((piece.real, piece.length), range)).collect()
     }
 
-    /// Only regions that are far larger than any memory can use the addresses up.
-    pub fn has_room_for(&self, length: u64) -> bool {
-        self.addresses_used.saturating_add(length) < DISPLACED / 2
-    }
-
-    /// Gives a region its own address, with the same offset in the page.
-    pub fn add(&mut self, (real, length): Extent) -> u64 {
-        const ALIGNMENT: u64 = 1 << 16;
-        let address = DISPLACED | (self.addresses_used + real % ALIGNMENT);
-        self.addresses_used += length.next_multiple_of(ALIGNMENT) + ALIGNMENT;
+    /// Gives a region its own address, with the same offset in the page. Only regions that are far
+    /// larger than any memory can use the addresses up.
+    pub fn add(&mut self, (real, length): Extent) -> Option<u64> {
+        let address = DISPLACED | (self.free_addresses.take(room_for(length))? + real % ALIGNMENT);
         self.pieces.insert(
             address,
             Piece { real, length, moved_into: None, origin: real, site: Site::default() },
         );
-        address
+        Some(address)
     }
 
     /// Follows a region's pages. The moves are in order of origin, and do not overlap there.
@@ -155,7 +213,13 @@ impl Displaced {
     }
 
     /// Forgets a region. Gives the ranges that its pages were moved into and no other uses.
-    pub fn remove(&mut self, region: Extent) -> Vec<Extent> {
+    pub fn remove(&mut self, region @ (address, length): Extent) -> Vec<Extent> {
+        if address & DISPLACED == 0 {
+            return Vec::new();
+        }
+        let start = (address & !DISPLACED) - address % ALIGNMENT;
+        self.free_addresses.give_back(start..start + room_for(length));
+        self.set_views(region, 0, &[]);
         let ranges = self.take_pieces(region).into_iter().filter_map(|(_, piece)| piece.moved_into);
         let mut unused: Vec<_> = ranges.filter(|range| !self.tenants.contains_key(range)).collect();
         unused.sort_unstable();
@@ -199,7 +263,7 @@ mod tests {
     fn a_region_follows_its_pages_and_frees_their_place_with_the_last_user() {
         let mut displaced = Displaced::default();
         let [wide, narrow] =
-            [(0x1800, 0x2000), (0x2000, 0x10)].map(|real| (displaced.add(real), real.1));
+            [(0x1800, 0x2000), (0x2000, 0x10)].map(|real| (displaced.add(real).unwrap(), real.1));
         assert_eq!(displaced.unmoved(wide), Some(0x1800));
         for region in [wide, narrow] {
             displaced.apply(region, &[Move { from: 0x2000, to: 0x9000, length: 0x1000 }], Site(1));
@@ -212,5 +276,30 @@ mod tests {
         assert_eq!(displaced.unmoved(wide), None);
         assert_eq!(displaced.remove(wide), []);
         assert_eq!(displaced.remove(narrow), [(0x9000, 0x1000)]);
+    }
+
+    #[test]
+    fn only_the_frozen_pages_are_out_of_reach() {
+        let mut displaced = Displaced::default();
+        let address = displaced.add((0x1000, 0x3000)).unwrap();
+        displaced.frozen = Some(Frozen { range: (0x2000, 0x1000), ..Frozen::default() });
+        let is_frozen = |offset, length| displaced.is_frozen((address + offset, length));
+        assert!(!is_frozen(0, 0x1000) && !is_frozen(0x2000, 0x1000));
+        assert!(is_frozen(0, 0x1001) && is_frozen(0x1fff, 1));
+    }
+
+    #[test]
+    fn a_view_serves_its_own_pages_and_goes_with_its_region() {
+        let mut displaced = Displaced::default();
+        let region = (displaced.add((0x1800, 0x2000)).unwrap(), 0x2000);
+        displaced.set_views(region, 0x1800, &[Move { from: 0x2000, to: 0x9000, length: 0x1000 }]);
+        let real = |offset| displaced.translate(region.0 + offset).unwrap();
+        assert_eq!(
+            [real(0), real(0x801), real(0x1800)],
+            [(0x1800, 0x800), (0x9001, 0xfff), (0x3000, 0x800)]
+        );
+        displaced.remove(region);
+        assert_eq!(displaced.add((0x1800, 0x2000)), Some(region.0));
+        assert_eq!(displaced.translate(region.0).unwrap(), (0x1800, 0x2000));
     }
 }

@@ -8,6 +8,7 @@ use softib_checker::Site;
 use softib_transport::{Access, Region, RegionKind, limits};
 
 use super::Registry;
+use crate::displaced::Frozen;
 use crate::members::Member;
 
 /// The most ranges that an answer carries.
@@ -19,6 +20,8 @@ pub struct MemoryRegion {
     origin: u64,
     /// Names the record with its list of CQs: its own, unless it overlaps another region.
     pub(super) list: u32,
+    /// Some of its pages lack rights that it needs.
+    is_guarded: bool,
     pub site: Site,
 }
 
@@ -120,7 +123,13 @@ impl Registry {
         self.regions.insert(
             region.key >> 8,
             owner,
-            MemoryRegion { region, origin: region.address, list, site: self.call_site(member) },
+            MemoryRegion {
+                region,
+                origin: region.address,
+                list,
+                is_guarded: false,
+                site: self.call_site(member),
+            },
         );
         self.publish_region(region.key >> 8, false);
         Ok(region.key)
@@ -176,6 +185,7 @@ impl Registry {
             unused = self.forget_pages(member, index);
             self.regions[index].list = self.find_aliases(member, &new, new.address);
             self.regions[index].origin = new.address;
+            self.regions[index].is_guarded = false;
         }
         self.regions[index].region = new;
         self.publish_region(index, false);
@@ -195,25 +205,79 @@ impl Registry {
         unused
     }
 
+    /// Makes every copy of a region the daemon's. False if it has no addresses left for that.
+    fn displace(&mut self, index: u32) -> bool {
+        let (member, old) = (self.regions[index].owner.member, self.regions[index].region);
+        if old.address & DISPLACED != 0 {
+            return true;
+        }
+        let member = self.members.get_mut(&member);
+        let new = member.and_then(|member| member.displaced.add((old.address, old.length)));
+        let Some(new) = new else { return false };
+        self.change_region(index, |_, known| known.region.address = new);
+        true
+    }
+
+    /// Undoes that, unless there is still a reason for it.
+    fn restore(&mut self, index: u32) {
+        let known = &self.regions[index];
+        let Region { key, address, length, .. } = known.region;
+        let Some(Member { displaced, .. }) = self.members.get_mut(&known.owner.member) else {
+            return;
+        };
+        let is_frozen = displaced.frozen.as_ref().is_some_and(|frozen| frozen.keys.contains(&key));
+        if !known.is_guarded
+            && !is_frozen
+            && let Some(real) = displaced.unmoved((address, length))
+        {
+            self.change_region(index, |member, known| {
+                member.displaced.remove((address, length));
+                known.region.address = real;
+            });
+        }
+    }
+
+    /// The index of a member's region, unless another thread has deregistered it.
+    fn index_of_region(&self, member: MemberId, key: u32) -> Option<u32> {
+        let known = self.regions.owned(member, key >> 8).ok()?;
+        (known.region.key == key).then_some(key >> 8)
+    }
+
+    pub(super) fn guard(&mut self, member: MemberId, key: u32, mut views: Vec<Move>) {
+        let Some(index) = self.index_of_region(member, key) else { return };
+        if self.displace(index)
+            && let Some(Member { displaced, .. }) = self.members.get_mut(&member)
+        {
+            let known = &mut self.regions[index];
+            known.is_guarded = true;
+            views.retain(|view| can_be_mapped((view.to, view.length)));
+            displaced.set_views((known.region.address, known.region.length), known.origin, &views);
+        }
+    }
+
+    pub(super) fn unguard(&mut self, member: MemberId, key: u32) {
+        let Some(index) = self.index_of_region(member, key) else { return };
+        let Region { address, length, .. } = self.regions[index].region;
+        if let Some(member) = self.members.get_mut(&member) {
+            member.displaced.set_views((address, length), 0, &[]);
+        }
+        self.regions[index].is_guarded = false;
+        self.restore(index);
+    }
+
     /// Gives the registered pages within `range`, whose regions are the daemon's business now.
     pub(super) fn freeze(&mut self, member: MemberId, range: (u64, u64)) -> Vec<(u64, u64)> {
         let page = rustix::param::page_size() as u64;
-        let (mut pages, mut frozen) = (Vec::new(), Vec::new());
+        let (mut pages, mut keys) = (Vec::new(), Vec::new());
         for index in self.regions.handles_where(|known| {
             known.owner.member == member && !known.region.access.contains(Access::ON_DEMAND)
         }) {
             let Region { key, address, length, .. } = self.regions[index].region;
-            let displaced = &self.members[&member].displaced;
-            let used = displaced.used_within((address, length), range);
-            if used.is_empty() || (address & DISPLACED == 0 && !displaced.has_room_for(length)) {
+            let used = self.members[&member].displaced.used_within((address, length), range);
+            if used.is_empty() || !self.displace(index) {
                 continue;
             }
-            frozen.push(key);
-            if address & DISPLACED == 0 {
-                self.change_region(index, |member, known| {
-                    known.region.address = member.displaced.add((address, length))
-                });
-            }
+            keys.push(key);
             pages.extend(used.iter().map(|(start, length)| {
                 (start - start % page, (start + length).next_multiple_of(page))
             }));
@@ -225,6 +289,7 @@ impl Registry {
             kept.1 = if joined { kept.1.max(next.1) } else { kept.1 };
             joined
         });
+        let frozen = (!keys.is_empty()).then(|| Frozen { range, keys, moves: Vec::new() });
         self.members.entry(member).and_modify(|member| member.displaced.frozen = frozen);
         pages.into_iter().map(|(start, end)| (start, end - start)).collect()
     }
@@ -232,26 +297,18 @@ impl Registry {
     pub(super) fn thaw(&mut self, id: MemberId, moves: Vec<Move>) {
         let site = self.call_site(id);
         let Some(Member { displaced, .. }) = self.members.get_mut(&id) else { return };
-        displaced.reported.extend(&moves);
-        if moves.len() == MOVES_AT_ONCE {
-            return;
-        }
-        let mut moves = std::mem::take(&mut displaced.reported);
+        displaced.frozen.iter_mut().for_each(|frozen| frozen.moves.extend(&moves));
+        let last = displaced.frozen.take_if(|_| moves.len() < MOVES_AT_ONCE);
+        let Some(Frozen { keys, mut moves, .. }) = last else { return };
         moves.retain(|moved| can_be_mapped((moved.to, moved.length)));
         moves.sort_by_key(|moved| moved.from);
-        for key in std::mem::take(&mut displaced.frozen) {
-            let region = self
-                .regions
-                .get(key >> 8)
-                .map(|known| known.region)
-                .filter(|region| region.key == key);
-            let Some((region, member)) = region.zip(self.members.get_mut(&id)) else { continue };
-            let extent = (region.address, region.length);
-            member.displaced.apply(extent, &moves, site);
-            if let Some(real) = member.displaced.unmoved(extent) {
-                member.displaced.remove(extent);
-                self.change_region(key >> 8, |_, known| known.region.address = real);
+        for key in keys {
+            let Some(index) = self.index_of_region(id, key) else { continue };
+            let Region { address, length, .. } = self.regions[index].region;
+            if let Some(member) = self.members.get_mut(&id) {
+                member.displaced.apply((address, length), &moves, site);
             }
+            self.restore(index);
         }
     }
 }
