@@ -95,13 +95,15 @@ impl Aside {
                     Self::take(middle..from.end, asides);
                 }
             }
-            // SAFETY: an old length of 0 leaves the source alone, and asks for a second view of a
-            // shared mapping.
-            Err(_) => match unsafe { remap(start, 0, length, 0) } {
-                Ok(to) => asides.push(Self { from, to, taken: false }),
-                Err(_) => asides.extend(Self::copy(from)),
-            },
+            Err(_) => asides.extend(Self::view(from.clone()).or_else(|| Self::copy(from))),
         }
+    }
+
+    /// A second mapping of the same pages. They must lie in one mapping, which is shared.
+    pub fn view(from: Pages) -> Option<Self> {
+        // SAFETY: an old length of 0 leaves the source alone.
+        let to = unsafe { remap(from.start, 0, from.len(), 0) }.ok()?;
+        Some(Self { from, to, taken: false })
     }
 
     pub fn place(&self) -> Pages {
@@ -136,6 +138,26 @@ impl Aside {
             }
         }
     }
+}
+
+/// Looks at a page that another thread may unmap at any time. It then reads as zeros.
+fn inspect<T>(address: usize, look: impl FnOnce(&[usize]) -> T) -> Option<T> {
+    let copy = Aside::copy(pages::touched(address, 1))?;
+    let words = copy.from.len() / size_of::<usize>();
+    // SAFETY: the mapping is ours, and readable.
+    let result = look(unsafe { std::slice::from_raw_parts(copy.to as *const usize, words) });
+    copy.undo();
+    Some(result)
+}
+
+/// The word at an aligned address, or 0 if that is not mapped.
+pub fn peek(address: usize) -> Option<usize> {
+    inspect(address, |words| words[address % pages::size() / size_of::<usize>()])
+}
+
+/// Whether a page is unmapped, or holds only zeros.
+pub fn is_blank(page: usize) -> bool {
+    inspect(page, |words| words.iter().all(|word| *word == 0)) == Some(true)
 }
 
 /// # Safety

@@ -51,6 +51,21 @@ pub unsafe fn set_aside(pages: &Pages) {
     }
 }
 
+/// As [`discarding`], for pages that the kernel empties where they lie, for all who map them.
+pub fn erasing<T>(
+    pages: &Pages,
+    call: impl FnOnce() -> T,
+    succeeded: impl FnOnce(&T) -> bool,
+) -> T {
+    let Some(mut freeze) = Freeze::begin(&[pages]) else { return call() };
+    freeze.copy(pages);
+    let result = call();
+    if succeeded(&result) {
+        freeze.gone(pages);
+    }
+    result
+}
+
 /// Before the program's call, [`take`](Self::take) or [`copy`](Self::copy) what it may destroy.
 /// Afterwards say what is [`gone`](Self::gone) or has [`moved`](Self::moved). Dropping the freeze
 /// puts the rest back. Nothing here changes `errno`.
@@ -94,7 +109,7 @@ impl Freeze {
                 let part = address as usize..address.saturating_add(length) as usize;
                 freeze.used.include(&common(&part, &hull)?);
             }
-            (!freeze.used.is_empty()).then_some(freeze)
+            (!freeze.used.is_empty()).then_some(freeze).inspect(|_| super::posts::wait_for_all())
         })
     }
 
@@ -166,7 +181,7 @@ impl Drop for Freeze {
 }
 
 /// `None` if the daemon is gone, and all keys with it.
-fn ask(call: &Call) -> Option<Reply> {
+pub fn ask(call: &Call) -> Option<Reply> {
     let session = crate::verbs::attached_session()?;
     crate::scrutiny::from_here(|| session.call(call).ok())
 }

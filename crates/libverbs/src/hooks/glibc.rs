@@ -2,22 +2,35 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use super::pages::{self, Pages};
+use super::exposed::Keeper;
+use super::pages::Pages;
+use super::{aside, trimming};
 
 const WORD: usize = size_of::<usize>();
 const HEADER: usize = 2 * WORD;
+const PREVIOUS_IN_USE: usize = 1;
 const IS_MAPPED: usize = 2;
 const IN_THREAD_ARENA: usize = 4;
 const FLAGS: usize = 7;
-/// Smaller blocks go to a cache, or are not worth looking at.
-const SMALL: usize = 4096;
+/// Chunks up to this size may go to their thread's cache.
+pub const LARGEST_CACHED: usize = 1040;
+/// A `free` that leaves less in one piece does not trim.
+const LEAST_TRIMMING: usize = 64 << 10;
+/// The size and alignment of the heaps of a thread's arena. Each starts with the addresses of the
+/// arena and of the previous heap, and its own present size.
+const THREAD_HEAP: usize = 64 << 20;
+/// More than such a heap's header, or the marks at the end of a full one.
+const MARGIN: usize = 64;
 
 static IN_USE: AtomicBool = AtomicBool::new(false);
 /// Whether the allocator, whichever it is, has a `malloc_usable_size` of its own.
 static HAS_SIZES: AtomicBool = AtomicBool::new(false);
+/// Huge pages give threads' heaps another size.
+static KNOWS_THREAD_HEAPS: AtomicBool = AtomicBool::new(false);
 
 unsafe extern "C" {
     safe static __curbrk: AtomicUsize;
@@ -30,6 +43,14 @@ pub fn is_in_use() -> bool {
 }
 
 pub fn detect() {
+    let tunables = std::env::var("GLIBC_TUNABLES").unwrap_or_default();
+    KNOWS_THREAD_HEAPS.store(
+        !tunables.contains("malloc.hugetlb=") || tunables.contains("malloc.hugetlb=1"),
+        Relaxed,
+    );
+    if tunables.contains("malloc.top_pad") || std::env::var_os("MALLOC_TOP_PAD_").is_some() {
+        trimming::note_option(libc::M_TOP_PAD, 0);
+    }
     let (Some(malloc), Some(usable_size), Some(free)) = (
         next!(malloc as unsafe extern "C" fn(usize) -> *mut c_void),
         next!(malloc_usable_size as unsafe extern "C" fn(*mut c_void) -> usize),
@@ -72,6 +93,49 @@ pub fn heap_end() -> usize {
     __curbrk.load(Relaxed)
 }
 
+pub fn may_be_in_heap(bytes: &Range<usize>) -> bool {
+    bytes.end <= heap_end() || bytes.len() < THREAD_HEAP
+}
+
+/// Empties those of the main arena and of this thread's, and keeps all from being filled again.
+pub fn close_fast_bins() {
+    // SAFETY: the block is freed once. A request of this size empties the bins of its arena.
+    unsafe {
+        libc::mallopt(libc::M_MXFAST, 0);
+        libc::free(std::hint::black_box(libc::malloc(4 * LARGEST_CACHED)));
+    }
+}
+
+/// Whether these bytes are one chunk. Nothing need keep them mapped.
+pub fn is_chunk_now(bytes: &Range<usize>) -> bool {
+    aside::peek(bytes.start + WORD).is_some_and(|size| size & !FLAGS == bytes.len())
+}
+
+#[derive(Clone, Copy)]
+pub enum Heap {
+    Main,
+    /// With its start.
+    OfThread(usize),
+}
+
+impl Heap {
+    /// Where it ends, even if it is gone.
+    pub fn end_now(self) -> usize {
+        match self {
+            Self::Main => heap_end(),
+            Self::OfThread(start) => start + aside::peek(start + 2 * WORD).unwrap_or(THREAD_HEAP),
+        }
+    }
+}
+
+/// A place at which freeing a chunk can make glibc give pages back.
+pub enum Edge {
+    /// The heap ends with this free space, which includes the chunk.
+    Top(Heap, Range<usize>),
+    /// Two heaps of an arena meet here. The later one may go, and the earlier one be trimmed.
+    Seam,
+}
+
 /// The header of an allocated block.
 #[derive(Clone, Copy)]
 pub struct Chunk {
@@ -87,6 +151,11 @@ impl Chunk {
         let start = block as usize - HEADER;
         // SAFETY: the caller's promise.
         Self { start, size_and_flags: unsafe { word_at(start + WORD) } }
+    }
+
+    pub fn read_again(self) -> Self {
+        // SAFETY: it is still allocated.
+        unsafe { Self::of(self.block() as _) }
     }
 
     pub fn block(self) -> usize {
@@ -107,16 +176,75 @@ impl Chunk {
         })
     }
 
-    /// From the block to the end of the main heap, if only free space lies between.
     #[inline]
-    pub fn top_of_heap(self) -> Option<Pages> {
-        if self.size_and_flags & (IS_MAPPED | IN_THREAD_ARENA) != 0 || self.size_and_flags < SMALL {
+    pub fn bytes(self) -> Range<usize> {
+        self.block()..self.end()
+    }
+
+    #[inline]
+    pub fn is_small(self) -> bool {
+        self.size_and_flags & !FLAGS <= LARGEST_CACHED
+    }
+
+    /// For a chunk in a heap, as are the methods below. `None` if that has an unknown shape.
+    #[inline]
+    fn heap(self) -> Option<Heap> {
+        match self.size_and_flags & IN_THREAD_ARENA {
+            0 => Some(Heap::Main),
+            _ => KNOWS_THREAD_HEAPS
+                .load(Relaxed)
+                .then_some(Heap::OfThread(self.start & !(THREAD_HEAP - 1))),
+        }
+    }
+
+    pub fn arena(self) -> Keeper {
+        match self.heap() {
+            // SAFETY: the heap has its header for as long as it has this chunk.
+            Some(Heap::OfThread(start)) => Keeper(unsafe { word_at(start) }),
+            _ => Keeper::MAIN_ARENA,
+        }
+    }
+
+    /// The size of the next chunk, which may be in use.
+    #[inline]
+    fn following(self) -> usize {
+        // SAFETY: in a heap, a header always follows an allocated block.
+        unsafe { word_at(self.end() + WORD) & !FLAGS }
+    }
+
+    /// Whether `realloc` would grow it in place, if the next chunk is the top.
+    #[inline]
+    pub fn has_room_to_grow(self, size: usize) -> bool {
+        let own = self.bytes().len();
+        own <= size && size.saturating_add(MARGIN) <= own + self.following()
+    }
+
+    /// `None` if freeing it gives no pages back, provided that a top of `untrimmed` bytes stays.
+    #[inline(always)]
+    pub fn edge(self, untrimmed: usize) -> Option<Edge> {
+        let is_first = self.size_and_flags & PREVIOUS_IN_USE != 0;
+        // SAFETY: the header's first word, which here is the size of the free chunk before it.
+        let before = if is_first { 0 } else { unsafe { word_at(self.start) } };
+        let joined = self.start.saturating_sub(before)..self.end().wrapping_add(self.following());
+        if joined.len() < LEAST_TRIMMING {
             return None;
         }
-        // SAFETY: in a heap, a header always follows an allocated block.
-        let following = unsafe { word_at(self.end() + WORD) } & !FLAGS;
-        let end = self.end().wrapping_add(following);
-        (end == heap_end()).then(|| pages::round_up(self.start)..pages::round_up(end))
+        let heap = self.heap()?;
+        let end = match heap {
+            Heap::Main => heap_end(),
+            Heap::OfThread(start) => {
+                // SAFETY: the heap has its header for as long as it has this chunk.
+                let (previous, end) =
+                    unsafe { (word_at(start + WORD), start + word_at(start + 2 * WORD)) };
+                let is_emptied =
+                    previous != 0 && joined.start < start + MARGIN && joined.end == end;
+                if is_emptied || (end - MARGIN..end).contains(&joined.end) {
+                    return Some(Edge::Seam);
+                }
+                end
+            }
+        };
+        (joined.end == end && joined.len() > untrimmed).then_some(Edge::Top(heap, joined))
     }
 }
 

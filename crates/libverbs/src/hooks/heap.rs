@@ -5,23 +5,17 @@
 //! reaches whatever is allocated there next, and registration caches rely on that.
 
 use std::ptr;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{c_int, c_void};
 
 use super::freeze::Freeze;
-use super::glibc::{self, Chunk};
+use super::glibc::{self, Chunk, Edge};
 use super::pages::{self, Pages};
-use super::watch;
+use super::{trimming, watch};
 use crate::{errno, scrutiny};
 
 type Free = unsafe extern "C" fn(*mut c_void);
 type Realloc = unsafe extern "C" fn(*mut c_void, usize) -> *mut c_void;
-
-/// The most free space that the top of the heap is known to hold without being trimmed. It starts
-/// at glibc's default, and spares a program that has turned trimming off a copy at each `free`.
-static UNTRIMMED: AtomicUsize = AtomicUsize::new(128 << 10);
 
 /// # Safety
 /// As for libc's.
@@ -60,22 +54,18 @@ unsafe fn check_block(block: *mut c_void, what: &str) {
 /// # Safety
 /// `free` frees the chunk.
 #[inline(always)]
-unsafe fn releasing<T>(chunk: Chunk, free: impl FnOnce() -> T) -> T {
-    if let Some(mapping) = chunk.mapping() {
+unsafe fn releasing(chunk: Chunk, free: impl FnOnce()) {
+    match chunk.mapping() {
         // SAFETY: the caller's promise.
-        unsafe { releasing_mapped(chunk, &mapping, free) }
-    } else if let Some(top) = chunk.top_of_heap().filter(|top| top.len() > UNTRIMMED.load(Relaxed))
-    {
-        expecting_trim(&top, free)
-    } else {
-        noticing_trim(free)
+        Some(mapping) => unsafe { releasing_mapped(chunk, &mapping, free) },
+        None => _ = trimming::releasing(chunk, true, free),
     }
 }
 
 /// # Safety
 /// `free` frees the block that has this mapping.
 #[cold]
-unsafe fn releasing_mapped<T>(chunk: Chunk, mapping: &Pages, free: impl FnOnce() -> T) -> T {
+unsafe fn releasing_mapped(chunk: Chunk, mapping: &Pages, free: impl FnOnce()) {
     if let Some(mut freeze) = Freeze::begin(&[mapping]) {
         // glibc has yet to read the header.
         let past_header = pages::round_up(chunk.block());
@@ -85,46 +75,6 @@ unsafe fn releasing_mapped<T>(chunk: Chunk, mapping: &Pages, free: impl FnOnce()
         freeze.gone(mapping);
     }
     free()
-}
-
-/// Saves the registered pages in `top`, in case `call` trims them.
-#[cold]
-fn expecting_trim<T>(top: &Pages, call: impl FnOnce() -> T) -> T {
-    // What is free below the block may go with it.
-    noticing_trim(|| {
-        let mut freeze = Freeze::begin(&[top]);
-        if let Some(freeze) = &mut freeze {
-            freeze.copy(top);
-        }
-        let result = call();
-        let trimmed = pages::round_up(glibc::heap_end())..top.end;
-        if trimmed.is_empty() {
-            UNTRIMMED.fetch_max(top.len(), Relaxed);
-        } else if let Some(freeze) = &mut freeze {
-            freeze.gone(&trimmed);
-        }
-        result
-    })
-}
-
-/// Any call can trim blocks that were freed earlier. Their contents are then lost.
-#[inline(always)]
-fn noticing_trim<T>(call: impl FnOnce() -> T) -> T {
-    let end = glibc::heap_end();
-    let result = call();
-    if glibc::heap_end() < end {
-        replace_trimmed(end);
-    }
-    result
-}
-
-#[cold]
-fn replace_trimmed(old_end: usize) {
-    let beyond_heap = || pages::round_up(glibc::heap_end())..pages::round_up(old_end);
-    if let Some(mut freeze) = Freeze::begin(&[&beyond_heap()]) {
-        // Measured again: another thread may have grown the heap and registered the new pages.
-        freeze.gone(&beyond_heap());
-    }
 }
 
 /// # Safety
@@ -147,11 +97,23 @@ pub unsafe extern "C" fn realloc(block: *mut c_void, size: usize) -> *mut c_void
     unsafe {
         let chunk = Chunk::of(block);
         match chunk.mapping() {
-            _ if size == 0 => releasing(chunk, realloc),
+            _ if size == 0 => {
+                releasing(chunk, || _ = realloc());
+                ptr::null_mut()
+            }
             Some(mapping) => resizing_mapped(chunk.block(), &mapping, size, realloc),
-            None => noticing_trim(realloc),
+            None => resizing(chunk, size, realloc),
         }
     }
+}
+
+/// glibc may free the end of a block in a heap, or move it.
+#[inline(always)]
+fn resizing(chunk: Chunk, size: usize, realloc: impl FnOnce() -> *mut c_void) -> *mut c_void {
+    if matches!(chunk.edge(0), Some(Edge::Top(..))) && chunk.has_room_to_grow(size) {
+        return realloc();
+    }
+    trimming::releasing(chunk, false, realloc).unwrap_or(ptr::null_mut())
 }
 
 /// glibc resizes such a block with `mremap`, or failing that copies and unmaps it.
@@ -186,5 +148,21 @@ unsafe fn resizing_mapped(
 pub unsafe extern "C" fn malloc_trim(padding: usize) -> c_int {
     let Some(next) = next!(malloc_trim as unsafe extern "C" fn(usize) -> c_int) else { return 0 };
     // SAFETY: the caller's promise.
-    noticing_trim(|| unsafe { next(padding) })
+    let trim = || unsafe { next(padding) };
+    if watch::is_active() && glibc::is_in_use() { trimming::trimming_all(trim) } else { trim() }
+}
+
+/// # Safety
+/// As for libc's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mallopt(option: c_int, value: c_int) -> c_int {
+    let Some(next) = next!(mallopt as unsafe extern "C" fn(c_int, c_int) -> c_int) else {
+        return 0;
+    };
+    // SAFETY: the caller's promise.
+    let result = unsafe { next(option, value) };
+    if result == 1 {
+        trimming::note_option(option, value);
+    }
+    result
 }

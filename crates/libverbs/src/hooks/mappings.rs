@@ -1,11 +1,16 @@
 //! Hooks on the calls that unmap, replace, move or empty pages.
+//!
+//! Each export hands its call to a function that `syscall` uses as well.
 
-use libc::{MAP_FAILED, c_int, c_void, off_t};
+use libc::{MAP_FAILED, c_int, c_void, intptr_t, off_t};
 
 use super::freeze::{self, Freeze};
-use super::pages;
-use super::sharing;
 use super::watch::{self, Watch};
+use super::{glibc, pages, sharing};
+use crate::errno;
+
+/// From Linux 6.13. It empties the pages.
+const MADV_GUARD_INSTALL: c_int = 102;
 
 type Map = unsafe extern "C" fn(*mut c_void, usize, c_int, c_int, c_int, off_t) -> *mut c_void;
 type Remap = unsafe extern "C" fn(*mut c_void, usize, usize, c_int, ...) -> *mut c_void;
@@ -22,6 +27,18 @@ pub unsafe extern "C" fn munmap(address: *mut c_void, length: usize) -> c_int {
             None => libc::syscall(libc::SYS_munmap, address, length) as c_int,
         }
     };
+    // SAFETY: that is the call.
+    unsafe { unmapping(address, length, unmap) }
+}
+
+/// # Safety
+/// `unmap` is a `munmap` with these arguments.
+#[inline]
+pub unsafe fn unmapping(
+    address: *mut c_void,
+    length: usize,
+    unmap: impl FnOnce() -> c_int,
+) -> c_int {
     if !watch::is_active() {
         return unmap();
     }
@@ -50,18 +67,31 @@ macro_rules! map_hooks {
                     None => libc::syscall(libc::SYS_mmap, address, length, access, flags, file, offset) as _,
                 }
             };
-            let placement = flags & (libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE);
-            if placement != libc::MAP_FIXED || !watch::is_active() {
-                return map();
-            }
-            watch::check_release(pages::named(address, length), "mapped over");
-            // SAFETY: the new mapping replaces these pages.
-            unsafe { freeze::discarding(&pages::named(address, length), map, |to| *to != MAP_FAILED) }
+            // SAFETY: that is the call.
+            unsafe { mapping(address, length, flags, map) }
         }
     )+};
 }
 
 map_hooks!(mmap, mmap64);
+
+/// # Safety
+/// `map` is an `mmap` with these arguments.
+#[inline]
+pub unsafe fn mapping(
+    address: *mut c_void,
+    length: usize,
+    flags: c_int,
+    map: impl FnOnce() -> *mut c_void,
+) -> *mut c_void {
+    let placement = flags & (libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE);
+    if placement != libc::MAP_FIXED || !watch::is_active() {
+        return map();
+    }
+    watch::check_release(pages::named(address, length), "mapped over");
+    // SAFETY: the new mapping replaces these pages.
+    unsafe { freeze::discarding(&pages::named(address, length), map, |to| *to != MAP_FAILED) }
+}
 
 /// `target` is variadic in C, and arrives where a named argument would.
 ///
@@ -84,12 +114,24 @@ pub unsafe extern "C" fn mremap(
             }
         }
     };
+    // SAFETY: that is the call.
+    unsafe { remapping(address, old_length, new_length, flags, target, once) }
+}
+
+/// # Safety
+/// `once` is an `mremap` with these arguments.
+pub unsafe fn remapping(
+    address: *mut c_void,
+    old_length: usize,
+    new_length: usize,
+    flags: c_int,
+    target: *mut c_void,
+    once: impl Fn() -> *mut c_void,
+) -> *mut c_void {
     let old = pages::named(address, old_length);
     let remap = || match once() {
         // SAFETY: the program is moving these pages.
-        MAP_FAILED if crate::errno::get() == libc::EFAULT && unsafe { sharing::mend(&old) } => {
-            once()
-        }
+        MAP_FAILED if errno::get() == libc::EFAULT && unsafe { sharing::mend(&old) } => once(),
         result => result,
     };
     if !watch::is_active() || new_length == 0 {
@@ -130,6 +172,18 @@ pub unsafe extern "C" fn madvise(address: *mut c_void, length: usize, advice: c_
             None => libc::syscall(libc::SYS_madvise, address, length, advice) as c_int,
         }
     };
+    // SAFETY: that is the call.
+    unsafe { advising(address, length, advice, advise) }
+}
+
+/// # Safety
+/// `advise` is a `madvise` with these arguments.
+pub unsafe fn advising(
+    address: *mut c_void,
+    length: usize,
+    advice: c_int,
+    advise: impl FnOnce() -> c_int,
+) -> c_int {
     let pages = pages::named(address, length);
     match advice {
         libc::MADV_WIPEONFORK => sharing::wiping_on_fork(&pages),
@@ -140,19 +194,57 @@ pub unsafe extern "C" fn madvise(address: *mut c_void, length: usize, advice: c_
     if !watch::is_active() {
         return advise();
     }
+    // ENOMEM reports a hole, but the advice has been followed around it.
+    let followed = |result: &c_int| *result == 0 || errno::get() == libc::ENOMEM;
     match advice {
         // The kernel refuses this, but would not once the pages had been moved.
-        libc::MADV_DONTNEED if Watch::over(&pages).is_some() && pages::any_locked(&pages) => {
+        libc::MADV_DONTNEED | MADV_GUARD_INSTALL
+            if Watch::over(&pages).is_some() && pages::any_locked(&pages) =>
+        {
             advise()
         }
-        libc::MADV_DONTNEED | libc::MADV_DONTNEED_LOCKED => {
-            // ENOMEM reports a hole, but the advice has been followed around it.
-            let followed = |result: &c_int| *result == 0 || crate::errno::get() == libc::ENOMEM;
-            // SAFETY: the call discards these pages.
-            unsafe { freeze::discarding(&pages, advise, followed) }
-        }
+        // SAFETY: the call discards these pages.
+        libc::MADV_DONTNEED | libc::MADV_DONTNEED_LOCKED | MADV_GUARD_INSTALL => unsafe {
+            freeze::discarding(&pages, advise, followed)
+        },
+        libc::MADV_REMOVE => freeze::erasing(&pages, advise, followed),
         // The kernel may reclaim such pages or not, and never does while they are pinned.
         libc::MADV_FREE if Watch::over(&pages).is_some() => 0,
         _ => advise(),
     }
+}
+
+/// # Safety
+/// As for libc's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn brk(end: *mut c_void) -> c_int {
+    let Some(next) = next!(brk as unsafe extern "C" fn(*mut c_void) -> c_int) else {
+        return errno::fail(libc::ENOMEM, -1);
+    };
+    // SAFETY: the caller's argument, unchanged.
+    unsafe { moving_break(end.addr(), || next(end)) }
+}
+
+/// # Safety
+/// As for libc's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sbrk(change: intptr_t) -> *mut c_void {
+    let Some(next) = next!(sbrk as unsafe extern "C" fn(intptr_t) -> *mut c_void) else {
+        return errno::fail(libc::ENOMEM, MAP_FAILED);
+    };
+    let end = if change < 0 { glibc::heap_end().saturating_add_signed(change) } else { 0 };
+    // SAFETY: the caller's argument, unchanged.
+    unsafe { moving_break(end, || next(change)) }
+}
+
+/// # Safety
+/// `call` moves the end of the data segment to `end`, or if that is 0 does not lower it.
+pub unsafe fn moving_break<T>(end: usize, call: impl FnOnce() -> T) -> T {
+    if end == 0 || !watch::is_active() {
+        return call();
+    }
+    // SAFETY: with 0 it only tells where the segment ends. libc knows only of its own calls.
+    let present = || unsafe { libc::syscall(libc::SYS_brk, 0usize) } as usize;
+    // The kernel refuses an end outside the segment, so nothing may be moved beforehand.
+    freeze::erasing(&(pages::round_up(end)..pages::round_up(present())), call, |_| present() == end)
 }

@@ -61,7 +61,7 @@ pub fn fill(mappings: &[Mapping], pages: &Pages) -> bool {
 }
 
 pub fn is_mapped(pages: &Pages, writable: bool) -> bool {
-    let need = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
+    let need = if writable { ProtFlags::WRITE } else { ProtFlags::READ };
     let mappings = within(pages, Detail::Plain).unwrap_or_default();
     fill(&mappings, pages) && mappings.iter().all(|mapping| mapping.access.contains(need))
 }

@@ -49,3 +49,26 @@ pub fn any_locked(pages: &Pages) -> bool {
         unsafe { rustix::mm::msync(pages.start as _, pages.len(), MsyncFlags::INVALIDATE) };
     outcome == Err(rustix::io::Errno::BUSY)
 }
+
+/// The runs of pages that are unmapped or have no memory.
+pub fn absent(pages: &Pages) -> Vec<Pages> {
+    let mut states = vec![0u8; pages.len() / size()];
+    // SAFETY: the kernel writes a byte for each page.
+    let ask = |start: usize, states: &mut [u8]| unsafe {
+        libc::mincore(start as _, states.len() * size(), states.as_mut_ptr()) == 0
+    };
+    if !ask(pages.start, &mut states) {
+        for (page, state) in pages.clone().step_by(size()).zip(states.chunks_mut(1)) {
+            if !ask(page, state) {
+                state[0] = u8::from(crate::errno::get() != libc::ENOMEM);
+            }
+        }
+    }
+    let (mut runs, mut start) = (Vec::new(), pages.start);
+    for alike in states.chunk_by(|one, next| one & 1 == next & 1) {
+        let end = start + alike.len() * size();
+        runs.extend((alike[0] & 1 == 0).then_some(start..end));
+        start = end;
+    }
+    runs
+}

@@ -1,6 +1,8 @@
-//! The hook on detaching System V shared memory.
+//! The hooks on attaching and detaching System V shared memory.
 
-use libc::{c_int, c_void};
+use std::mem::MaybeUninit;
+
+use libc::{MAP_FAILED, c_int, c_void};
 
 use super::maps::{self, Detail};
 use super::pages::{self, Pages};
@@ -11,19 +13,61 @@ use crate::errno;
 /// As for libc's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn shmdt(address: *const c_void) -> c_int {
+    // SAFETY: the caller's argument, unchanged.
+    unsafe {
+        detaching(address, || match next!(shmdt as unsafe extern "C" fn(*const c_void) -> c_int) {
+            Some(next) => next(address),
+            None => libc::syscall(libc::SYS_shmdt, address) as c_int,
+        })
+    }
+}
+
+/// # Safety
+/// `detach` is a `shmdt` of this address.
+pub unsafe fn detaching(address: *const c_void, detach: impl FnOnce() -> c_int) -> c_int {
     if watch::is_active() {
         for pages in errno::preserved(|| attached_at(address as usize)) {
             // SAFETY: the call is about to unmap them.
             unsafe { freeze::set_aside(&pages) };
         }
     }
-    // SAFETY: the caller's promise.
+    detach()
+}
+
+/// # Safety
+/// As for libc's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn shmat(id: c_int, address: *const c_void, flags: c_int) -> *mut c_void {
+    type Attach = unsafe extern "C" fn(c_int, *const c_void, c_int) -> *mut c_void;
+    // SAFETY: the caller's arguments, unchanged.
     unsafe {
-        match next!(shmdt as unsafe extern "C" fn(*const c_void) -> c_int) {
-            Some(next) => next(address),
-            None => libc::syscall(libc::SYS_shmdt, address) as c_int,
-        }
+        attaching(id, address, flags, || match next!(shmat as Attach) {
+            Some(next) => next(id, address, flags),
+            None => libc::syscall(libc::SYS_shmat, id, address, flags) as _,
+        })
     }
+}
+
+/// # Safety
+/// `attach` is a `shmat` with these arguments.
+pub unsafe fn attaching(
+    id: c_int,
+    address: *const c_void,
+    flags: c_int,
+    attach: impl FnOnce() -> *mut c_void,
+) -> *mut c_void {
+    if flags & libc::SHM_REMAP == 0 || !watch::is_active() {
+        return attach();
+    }
+    let mut status = MaybeUninit::<libc::shmid_ds>::zeroed();
+    // SAFETY: zeros are a status, of a segment without pages.
+    let length = errno::preserved(|| unsafe {
+        libc::shmctl(id, libc::IPC_STAT, status.as_mut_ptr());
+        status.assume_init().shm_segsz
+    });
+    let replaced = pages::touched(pages::round_down(address.addr()), length);
+    // SAFETY: the segment replaces these pages.
+    unsafe { freeze::discarding(&replaced, attach, |to| *to != MAP_FAILED) }
 }
 
 /// What is left of the segment that was attached at `address`.

@@ -171,6 +171,8 @@ fn withdraw_where(chosen: impl Fn(&Shared) -> bool) {
                 let freeze = Freeze::keys(&[&shared.pages]);
                 let _inside = freeze.is_none().then(Inside::enter);
                 shared.file.publish(index, None);
+                let mut protections = Watch::get().map(Watch::protections);
+                protections.iter_mut().for_each(|it| it.forget_views(&shared.pages));
                 // SAFETY: every key for the pages is frozen.
                 unsafe { shared.make_private() };
             }
@@ -237,6 +239,8 @@ fn check(pages: &Pages) -> Result<(), Obstacle> {
     require(getrlimit(Resource::Fsize).current.is_none(), Obstacle::Refused)?;
     let detail = if HAS_WIPED_PAGES.load(Relaxed) { Detail::WithFlags } else { Detail::Plain };
     let mappings = maps::within(pages, detail).map_err(|_| Obstacle::Refused)?;
+    let has_key = Watch::get().is_some_and(|watch| watch.protections().has_key(pages));
+    require(!has_key, Obstacle::NotAnonymous)?;
     let is_ordinary = |mapping: &Mapping| {
         is_private(mapping)
             && !mapping.wipes_on_fork

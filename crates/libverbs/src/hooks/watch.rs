@@ -11,8 +11,11 @@ use std::sync::{Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockW
 use rustix::process::{Pid, getpid};
 
 use super::coverage::Coverage;
+use super::exposed::Exposure;
 use super::pages::{self, Pages};
-use super::{aside, glibc};
+use super::protection::Protections;
+use super::regions::{Region, Regions};
+use super::{aside, glibc, thread_exit};
 use crate::errno;
 
 static ACTIVE: AtomicBool = AtomicBool::new(false);
@@ -21,6 +24,7 @@ static WATCH: AtomicPtr<Watch> = AtomicPtr::new(ptr::null_mut());
 
 thread_local! {
     static INSIDE: Cell<bool> = const { Cell::new(false) };
+    static WHEN_OUTSIDE: Cell<Option<fn()>> = const { Cell::new(None) };
 }
 
 /// Whether the process has any registration. Without one the hooks only forward.
@@ -29,27 +33,55 @@ pub fn is_active() -> bool {
     ACTIVE.load(Relaxed)
 }
 
-pub fn registered(address: u64, length: u64) {
+pub fn registered(region: Region) {
     errno::preserved(|| {
         let _inside = Inside::enter();
-        Watch::get_or_start().write().registered.add(&touched(address, length));
+        let (watch, exposure) = (Watch::get_or_start(), Exposure::of(&region));
+        let mut places = watch.write();
+        places.registered.add(&region.pages());
+        places.regions.insert(region.clone(), exposure);
         ACTIVE.store(true, Relaxed);
+        drop(places);
+        watch.protections().guard(&[region]);
     });
 }
 
-/// `unused` lists the places to which pages were moved for regions that are now all gone.
-pub fn deregistered(address: u64, length: u64, unused: &[(u64, u64)]) {
+/// For a region that keeps its pages.
+pub fn rights_changed(region: Region) {
     let Some(watch) = Watch::get() else { return };
     let _inside = Inside::enter();
-    let mut places = watch.write();
-    places.registered.remove(&touched(address, length));
+    let regions = &mut watch.write().regions;
+    if let Some(exposure) = regions.remove(&region) {
+        regions.insert(region, exposure);
+    }
+}
+
+/// `unused` lists the places to which pages were moved for regions that are now all gone.
+pub fn release_places(unused: &[(u64, u64)]) {
+    let Some(watch) = Watch::get() else { return };
+    let _inside = Inside::enter();
     for &(address, length) in unused {
-        let unused = touched(address, length);
+        let (mut places, unused) =
+            (watch.write(), pages::touched(address as usize, length as usize));
         // SAFETY: we mapped these pages for keys, and no key uses them.
         places.aside.within(&unused).for_each(|pages| unsafe { aside::unmap(&pages) });
         places.forget_moved(&unused);
     }
+}
+
+pub fn deregistered(region: &Region) {
+    let Some(watch) = Watch::get() else { return };
+    let inside = Inside::enter();
+    let mut places = watch.write();
+    places.registered.remove(&region.pages());
+    places.regions.remove(region);
     ACTIVE.store(!places.registered.is_empty(), Relaxed);
+    let kept_blocks = std::mem::take(&mut places.kept_blocks);
+    drop(places);
+    watch.protections().forget(region.key);
+    drop(inside);
+    // SAFETY: the program has freed each, and we had not passed that on.
+    kept_blocks.into_iter().for_each(|block| unsafe { libc::free(block as _) });
 }
 
 /// Shows the checker memory that the program is about to give up.
@@ -65,15 +97,15 @@ pub fn check_release(bytes: std::ops::Range<usize>, what: &str) {
 pub fn after_fork_in_child() {
     ACTIVE.store(false, Relaxed);
     WATCH.store(ptr::null_mut(), Release);
-}
-
-fn touched(address: u64, length: u64) -> Pages {
-    pages::touched(address as usize, length as usize)
+    thread_exit::after_fork_in_child();
 }
 
 #[derive(Default)]
 pub struct Places {
     registered: Coverage,
+    pub regions: Regions<Exposure>,
+    /// Small blocks whose `free` could have trimmed registered pages.
+    pub kept_blocks: Vec<usize>,
     /// Mappings of ours that hold pages for keys.
     pub aside: Coverage,
     /// Where the program has moved registered pages to, and still uses them.
@@ -99,22 +131,38 @@ pub struct Watch {
     /// Read only on the way to a system call or to a lock of glibc's.
     places: RwLock<Places>,
     freezing: Mutex<()>,
+    /// Locked after `freezing`, and before `places`.
+    protections: Mutex<Protections>,
 }
 
 impl Watch {
-    fn get() -> Option<&'static Self> {
+    pub fn get() -> Option<&'static Self> {
         // SAFETY: the pointer is null or to a leaked value.
         unsafe { WATCH.load(Acquire).as_ref() }
     }
 
-    fn get_or_start() -> &'static Self {
+    /// Not a parent's.
+    pub fn own() -> Option<&'static Self> {
+        Self::get().filter(|watch| watch.is_ours())
+    }
+
+    /// A child may reach a hook before its fork handler has run, or have been made without one.
+    fn is_ours(&self) -> bool {
+        self.process == getpid()
+    }
+
+    pub fn get_or_start() -> &'static Self {
         loop {
             if let Some(watch) = Self::get() {
                 return watch;
             }
             glibc::detect();
-            let watch =
-                Self { process: getpid(), places: RwLock::default(), freezing: Mutex::new(()) };
+            let watch = Self {
+                process: getpid(),
+                places: RwLock::default(),
+                freezing: Mutex::new(()),
+                protections: Mutex::default(),
+            };
             let watch = Box::into_raw(Box::new(watch));
             let _ = WATCH.compare_exchange(ptr::null_mut(), watch, AcqRel, Acquire);
         }
@@ -127,10 +175,23 @@ impl Watch {
 
     fn covers(&self, pages: &Pages) -> bool {
         let Some(_inside) = Inside::enter() else { return false };
-        // A child may get here before its fork handler has run, or have been made without one.
-        let is_ours = || self.process == getpid();
-        let places = self.places.try_read().ok().or_else(|| is_ours().then(|| self.read()));
-        places.is_some_and(|places| places.within(pages).next().is_some()) && is_ours()
+        self.read_own().is_some_and(|places| places.within(pages).next().is_some())
+            && self.is_ours()
+    }
+
+    /// Never waits for a lock that a parent's thread held. The caller is [`Inside`].
+    pub fn read_own(&self) -> Option<RwLockReadGuard<'_, Places>> {
+        self.places.try_read().ok().or_else(|| self.is_ours().then(|| self.read()))
+    }
+
+    /// The caller is [`Inside`].
+    pub fn regions_over(&self, pages: &Pages) -> Vec<Region> {
+        self.read().regions.overlapping(pages).map(|(region, _)| region.clone()).collect()
+    }
+
+    /// The caller is [`Inside`].
+    pub fn protections(&self) -> MutexGuard<'_, Protections> {
+        self.protections.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Cuts `pages` into consecutive windows that each hold at most about `parts` separate parts.
@@ -170,10 +231,19 @@ impl Inside {
     pub fn is_entered() -> bool {
         INSIDE.get()
     }
+
+    /// True if the thread is inside. `work` then runs when it leaves.
+    pub fn put_off(work: fn()) -> bool {
+        if INSIDE.get() {
+            WHEN_OUTSIDE.set(Some(work));
+        }
+        INSIDE.get()
+    }
 }
 
 impl Drop for Inside {
     fn drop(&mut self) {
         INSIDE.set(false);
+        WHEN_OUTSIDE.take().into_iter().for_each(|work| work());
     }
 }

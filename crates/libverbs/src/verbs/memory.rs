@@ -13,12 +13,15 @@ use softib_transport::{Access, WindowType};
 use super::device_memory::Words;
 use super::domains::Pd;
 use super::object::{Object, State};
-use super::{errno_of, null_on_failure, require};
+use super::{errno_of, null_on_failure, require, unsupported};
 use crate::hooks::sharing::{self, Ticket};
 use crate::{hooks, scrutiny};
 
 /// Flags that a device may ignore, such as relaxed ordering.
 const OPTIONAL_ACCESS: u32 = 0x3ff << 20;
+
+/// `IBV_ACCESS_FLUSH_GLOBAL` and `IBV_ACCESS_FLUSH_PERSISTENT`.
+const FLUSH_ACCESS: u32 = 3 << 8;
 
 /// What an implicit region covers: all that a process can map.
 const ADDRESS_SPACE: u64 = 1 << 57;
@@ -34,31 +37,37 @@ impl Mr {
         self.device_memory.is_none() && !registration.access.contains(Access::ON_DEMAND)
     }
 
-    fn pin(&self) {
+    fn pin(&self, key: u32) {
         let registration = self.registration.get();
         if self.is_pinned(&registration) {
-            hooks::registered(registration.address, registration.length);
+            hooks::registered(pinned(key, &registration));
         }
     }
 
-    fn release(&self, reply: &Reply) {
+    fn release(&self, key: u32, reply: &Reply) {
         self.replace_share(None);
-        self.unpin(self.registration.get(), reply);
+        self.unpin(key, self.registration.get(), reply);
     }
 
     fn replace_share(&self, new: Option<Ticket>) {
         self.share.replace(new).into_iter().for_each(sharing::release);
     }
 
-    fn unpin(&self, old: Registration, reply: &Reply) {
+    fn unpin(&self, key: u32, old: Registration, reply: &Reply) {
         if self.is_pinned(&old) {
-            hooks::deregistered(
-                old.address,
-                old.length,
-                if let Reply::Ranges(unused) = reply { unused } else { &[] },
-            );
+            hooks::release_places(if let Reply::Ranges(unused) = reply { unused } else { &[] });
+            hooks::deregistered(&pinned(key, &old));
         }
     }
+}
+
+fn is_writable(access: Access) -> bool {
+    access.intersects(Access::LOCAL_WRITE | Access::MW_BIND)
+}
+
+fn pinned(key: u32, &Registration { address, length, access, .. }: &Registration) -> hooks::Region {
+    let bytes = address as usize..(address + length) as usize;
+    hooks::Region { key, bytes, is_writable: is_writable(access) }
 }
 
 /// Makes a registration's `call`. Pages can move to shared memory only before they have a key.
@@ -87,8 +96,8 @@ impl State for Mr {
         Some(public.handle)
     }
 
-    fn orphan(&self, _key: u32) {
-        self.release(&Reply::Done);
+    fn orphan(&self, key: u32) {
+        self.release(key, &Reply::Done);
     }
 }
 
@@ -102,7 +111,7 @@ impl State for Mw {
 }
 
 pub fn region_access(flags: u32) -> Result<Access, Failure> {
-    let rights = flags & !(OPTIONAL_ACCESS | IBV_ACCESS_HUGETLB);
+    let rights = flags & !(OPTIONAL_ACCESS | IBV_ACCESS_HUGETLB | FLUSH_ACCESS);
     let access = u8::try_from(rights)
         .ok()
         .and_then(Access::from_bits)
@@ -111,6 +120,9 @@ pub fn region_access(flags: u32) -> Result<Access, Failure> {
         !access.needs_local_write() || access.contains(Access::LOCAL_WRITE),
         "access: remote writes and atomics need IBV_ACCESS_LOCAL_WRITE",
     )?;
+    if flags & FLUSH_ACCESS != 0 {
+        return Err(unsupported("access for FLUSH"));
+    }
     Ok(access)
 }
 
@@ -127,11 +139,16 @@ fn check_pages(
     if access.contains(Access::ON_DEMAND) {
         return Ok(());
     }
-    let writable = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
+    require((end - start) / page <= u32::MAX.into(), "length is more pages than Linux can pin")?;
+    let writable = is_writable(access);
+    // Kernels before 5.14 refuse the advice, even for no pages.
+    let is_mapped = || {
+        page_in(0, 0, writable).is_err()
+            && hooks::is_mapped(&(start as usize..end as usize), writable)
+    };
     match page_in(start, end - start, writable) {
         Ok(()) => Ok(()),
-        // Either the rights are missing, or the kernel is older than 5.14.
-        Err(Errno::INVAL) if hooks::is_mapped(&(start as usize..end as usize), writable) => Ok(()),
+        Err(Errno::INVAL) if is_mapped() => Ok(()),
         Err(_) => {
             let needed = if writable { "writable, as the access flags need" } else { "readable" };
             Err(Failure::new(
@@ -156,7 +173,7 @@ pub fn register(
         None => sharing_pages(pd.session(), &registration, create)?,
     };
     let mr = Mr { registration: Cell::new(registration), device_memory, share: Cell::new(share) };
-    mr.pin();
+    mr.pin(key);
     let public = ibv_mr {
         context: pd.context.pointer(),
         pd: pd.pointer(),
@@ -260,7 +277,8 @@ pub extern "C" fn ibv_rereg_mr(
             moves || mr.is_pinned(&old) == mr.is_pinned(&new),
             "access: IBV_ACCESS_ON_DEMAND changes only with the translation",
         )?;
-        if moves || !old.access.contains(new.access) {
+        // Pages that are pinned already need only become writable.
+        if moves || (is_writable(new.access) && !is_writable(old.access)) {
             check_pages(&new)?;
         }
         mr.context.attachment.limits.check(Limit::RegionBytes, "length", new.length)?;
@@ -275,8 +293,12 @@ pub extern "C" fn ibv_rereg_mr(
             call()?
         };
         mr.registration.set(new);
-        mr.pin();
-        mr.unpin(old, &reply);
+        if moves {
+            mr.unpin(mr.handle, old, &reply);
+            mr.pin(mr.handle);
+        } else {
+            hooks::rights_changed(pinned(mr.handle, &new));
+        }
         mr.update(|public| {
             public.pd = if changes_pd { pd } else { public.pd };
             (public.addr, public.length) =
@@ -296,7 +318,7 @@ pub unsafe extern "C" fn ibv_dereg_mr(pointer: *mut ibv_mr) -> c_int {
         // SAFETY: it is live, and this is its last use.
         unsafe {
             Object::<Mr>::destroy(pointer, |mr| {
-                mr.release(&reply);
+                mr.release(mr.handle, &reply);
                 true
             })
         };

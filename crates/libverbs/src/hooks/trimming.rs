@@ -1,0 +1,150 @@
+//! Foreseeing when glibc trims a heap, so that registered pages can be copied first.
+//!
+//! It does so when a freed block joins the free space at the heap's end, the *top*, and that has
+//! grown large. Blocks in its *fast bins* would join unforeseen, so those are turned off once a
+//! registered block has been freed.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use libc::c_int;
+
+use super::freeze::Freeze;
+use super::glibc::{self, Chunk, Edge, Heap};
+use super::pages::{self, Pages};
+use super::watch::{Inside, Watch};
+use super::{census, exposed, thread_exit};
+use crate::errno;
+
+const DEFAULT_PADDING: usize = 128 << 10;
+/// glibc trims whole pages, and none is smaller.
+const PAGE: usize = 4096;
+
+/// What a trim leaves of the top, at least.
+static PADDING: AtomicUsize = AtomicUsize::new(DEFAULT_PADDING);
+/// What the program has set the threshold to, or 0.
+static THRESHOLD: AtomicUsize = AtomicUsize::new(0);
+/// The longest top that is known not to be trimmed. glibc raises its threshold by itself.
+static UNTRIMMED: AtomicUsize = AtomicUsize::new(DEFAULT_PADDING + PAGE);
+
+/// Follows a `mallopt` that has succeeded.
+pub fn note_option(option: c_int, value: c_int) {
+    match option {
+        libc::M_TOP_PAD => PADDING.store(value as usize, Relaxed),
+        libc::M_TRIM_THRESHOLD => THRESHOLD.store(value as usize, Relaxed),
+        _ => return,
+    }
+    let below_threshold = THRESHOLD.load(Relaxed).saturating_sub(1);
+    UNTRIMMED.store(below_threshold.max(PADDING.load(Relaxed).saturating_add(PAGE)), Relaxed);
+}
+
+/// Makes a `call` that may give all or part of a heap's chunk back to glibc. With `may_keep`, a
+/// small chunk may be kept instead, and there is no result.
+#[inline(always)]
+pub fn releasing<T>(mut chunk: Chunk, may_keep: bool, call: impl FnOnce() -> T) -> Option<T> {
+    if !chunk.is_small() && census::may_cover(&chunk.bytes()) {
+        expose(chunk);
+        // That may have changed its neighbours.
+        chunk = chunk.read_again();
+    }
+    match chunk.edge(UNTRIMMED.load(Relaxed)) {
+        None => Some(noticing_trim(call)),
+        Some(edge) => releasing_at(edge, chunk, may_keep, call),
+    }
+}
+
+#[cold]
+fn expose(chunk: Chunk) {
+    static HAS_FAST_BINS: AtomicBool = AtomicBool::new(true);
+    let arena = chunk.arena();
+    errno::preserved(|| {
+        if exposed::expose(&chunk.bytes(), arena) {
+            thread_exit::watch_this_thread(arena);
+            if HAS_FAST_BINS.load(Relaxed) && HAS_FAST_BINS.swap(false, Relaxed) {
+                glibc::close_fast_bins();
+            }
+        }
+    });
+}
+
+#[cold]
+fn releasing_at<T>(
+    edge: Edge,
+    chunk: Chunk,
+    may_keep: bool,
+    call: impl FnOnce() -> T,
+) -> Option<T> {
+    // A small chunk most often goes to a cache, so a copy would be in vain time after time.
+    match edge {
+        Edge::Top(heap, top) => {
+            let beyond_padding = top.start.saturating_add(PADDING.load(Relaxed));
+            let at_stake = pages::round_up(beyond_padding)..pages::round_up(top.end);
+            if !census::may_cover(&at_stake) {
+                Some(noticing_trim(call))
+            } else if !chunk.is_small() {
+                Some(noticing_trim(|| expecting_trim(heap, &top, &at_stake, call)))
+            } else if may_keep && Watch::over(&at_stake).is_some() && keep(chunk) {
+                None
+            } else {
+                Some(noticing_trim(call))
+            }
+        }
+        Edge::Seam => {
+            let arena = chunk.arena();
+            let at_stake = errno::preserved(|| exposed::pages_of(|keeper| keeper == arena));
+            let is_kept = chunk.is_small() && may_keep && !at_stake.is_empty() && keep(chunk);
+            (!is_kept).then(|| exposed::sweeping(&at_stake, call))
+        }
+    }
+}
+
+/// Leaves a chunk allocated, as a cache would, until the next deregistration.
+fn keep(chunk: Chunk) -> bool {
+    let (Some(watch), Some(_inside)) = (Watch::get(), Inside::enter()) else { return false };
+    errno::preserved(|| watch.write().kept_blocks.push(chunk.block()));
+    true
+}
+
+/// Saves the registered pages that are `at_stake`, in case `call` trims them off the `top`.
+fn expecting_trim<T>(heap: Heap, top: &Pages, at_stake: &Pages, call: impl FnOnce() -> T) -> T {
+    let mut freeze = Freeze::begin(&[at_stake]);
+    if let Some(freeze) = &mut freeze {
+        freeze.copy(at_stake);
+    }
+    let result = call();
+    errno::preserved(|| {
+        let trimmed = pages::round_up(heap.end_now())..at_stake.end;
+        if trimmed.is_empty() && glibc::is_chunk_now(top) {
+            UNTRIMMED.fetch_max(top.len(), Relaxed);
+        } else if let Some(freeze) = &mut freeze {
+            freeze.gone(&trimmed);
+        }
+    });
+    result
+}
+
+/// Makes a `malloc_trim`, which empties free pages wherever they lie.
+pub fn trimming_all<T>(call: impl FnOnce() -> T) -> T {
+    let at_stake = errno::preserved(|| exposed::pages_of(|_| true));
+    noticing_trim(|| exposed::sweeping(&at_stake, call))
+}
+
+/// Another thread's `free` can spoil the forecast. Keys then get blank pages, not the next blocks.
+#[inline(always)]
+fn noticing_trim<T>(call: impl FnOnce() -> T) -> T {
+    let end = glibc::heap_end();
+    let result = call();
+    if glibc::heap_end() < end {
+        replace_trimmed(end);
+    }
+    result
+}
+
+#[cold]
+fn replace_trimmed(old_end: usize) {
+    let beyond_heap = || pages::round_up(glibc::heap_end())..pages::round_up(old_end);
+    if let Some(mut freeze) = Freeze::begin(&[&beyond_heap()]) {
+        // Measured again: another thread may have grown the heap and registered the new pages.
+        freeze.gone(&beyond_heap());
+    }
+}
