@@ -15,7 +15,7 @@ use crate::registry::Registry;
 
 /// How long a datagram waits for a receive while datagrams for other receivers wait behind it.
 const REPOST_PATIENCE: Duration = Duration::from_millis(2);
-/// How long a datagram waits for another sender, before it completes out of turn.
+/// How long a datagram waits for a process that may be stopped in the middle of an earlier one.
 const TURN_PATIENCE: Duration = Duration::from_millis(100);
 
 /// The requester's number, and the responder's.
@@ -42,10 +42,15 @@ impl Registry {
     fn settle_for(&mut self, qpn: u32, cq: u32) -> Next {
         let all = self.settle(cq);
         if self.waive(qpn, Waivers::SETTLED) || all {
-            Next::Continue
-        } else {
-            Next::Watch(self.backoff(qpn))
+            return Next::Continue;
         }
+        // A receiver that is stopped must not hold up the datagrams for others.
+        if self.qps[qpn].config.qp.qp_type == QpType::Ud && self.stalled_for(qpn) > TURN_PATIENCE {
+            self.give_back_receive(qpn);
+            self.pass_over(qpn);
+            return Next::Continue;
+        }
+        self.let_owner_try(qpn)
     }
 
     pub(super) fn on_wait(&mut self, executor: &Executor, request: &Request, wait: Wait) -> Next {
