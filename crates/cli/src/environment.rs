@@ -64,7 +64,9 @@ pub fn for_loader(wants_sdp: bool) -> Result<[Variable; 2]> {
     let has_sdp =
         wants_sdp || split(PRELOAD, b": ").iter().any(|path| libraries::is_cached_sdp(path));
     // Ours come first, so that they see a call to `free` before a preloaded allocator does.
-    let preload = libraries.preload_paths(has_sdp).into_iter().chain(foreign_preloads());
+    let preload = libraries.preload_paths(has_sdp).into_iter();
+    let preload =
+        preload.chain(libraries.supplement(foreign_library_dirs())?).chain(foreign_preloads());
     let library_path = [libraries.dir().to_owned()].into_iter().chain(foreign_library_dirs());
     Ok([(PRELOAD, join(preload)), (LIBRARY_PATH, join(library_path))])
 }

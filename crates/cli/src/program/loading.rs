@@ -10,8 +10,8 @@ use object::{NativeEndian, Object, ObjectSection, ObjectSymbol, ReadCache};
 
 use super::{Kind, Obstacle, binary_behind, loader_of, obstacle};
 use crate::environment;
+use crate::libraries::VERBS;
 
-const VERBS: &str = "libibverbs.so.1";
 /// One missing library leaves all its symbols undefined.
 const LINES_SHOWN: usize = 8;
 

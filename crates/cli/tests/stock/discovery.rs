@@ -179,3 +179,23 @@ fn netlink_serves_libnl_and_plain_sockets_also_behind_libsdp() {
         assert_eq!(fabric.ok(&format!("{launcher} --device x,y -- {program}")), "x\ny\n");
     }
 }
+
+#[test]
+fn a_vendors_library_of_a_future_release_loads() {
+    let script = r#"
+        mkdir future; export LD_LIBRARY_PATH=$PWD/future
+        names='verbs_register_driver_99 ibv_cmd_one ibv_cmd_two'
+        printf 'void %s(void) {}\n' $names >verbs.c
+        echo 'IBVERBS_PRIVATE_99 { *; };' >verbs.map
+        cc -shared verbs.c -Wl,-soname,libibverbs.so.1,--version-script,verbs.map -o future/libibverbs.so.1
+        printf 'void %s(void);\n' $names >vendor.c
+        echo '__attribute__((constructor)) void start(void) { verbs_register_driver_99(); }
+              void unused(void) { ibv_cmd_one(); ibv_cmd_two(); }' >>vendor.c
+        cc -shared -fPIC vendor.c future/libibverbs.so.1 -Wl,-z,now -o future/libvendor.so
+        echo 'int main(void) { return 0; }' | cc -xc - -Lfuture -Wl,--no-as-needed -lvendor -o program
+        ./softib run --fabric "$0" -- sh -ec './program; grep -F [stack] /proc/self/maps'"#;
+    let fabric = Fabric::new();
+    let output =
+        fabric.spawn(fabric.command("sh").args(["-ec", script]).arg(fabric.dir())).success();
+    assert!(output.stdout.contains(" rw-p ") && output.stderr.is_empty(), "{output:?}");
+}

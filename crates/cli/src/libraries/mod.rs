@@ -1,7 +1,10 @@
 //! Puts the embedded drop-in libraries where the dynamic loader can map them.
 
+mod supplement;
+
 use std::env;
 use std::fs::{self, DirBuilder, Permissions};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
@@ -17,6 +20,7 @@ include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
 
 /// Others may read: a program can change its user and then start another.
 const MODE: u32 = 0o755;
+pub const VERBS: &str = "libibverbs.so.1";
 const SDP: &str = "libsdp.so.1";
 /// Few programs use it, and those that load the real one get our functions all the same.
 const NOT_PRELOADED: &str = "libmlx4.so.1";
@@ -42,6 +46,18 @@ impl Libraries {
             .filter(|soname| *soname != NOT_PRELOADED && (with_sdp || *soname != SDP))
             .map(|soname| self.dir.join(soname))
             .collect()
+    }
+
+    /// A further library to preload, if the rdma-core of this machine or in `dirs` needs one.
+    pub fn supplement(&self, dirs: impl Iterator<Item = PathBuf>) -> Result<Option<PathBuf>> {
+        let ours = EMBEDDED.iter().find(|(soname, _)| *soname == VERBS);
+        let Some(bytes) = ours.and_then(|(_, ours)| supplement::build(ours, dirs)) else {
+            return Ok(None);
+        };
+        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&bytes);
+        let name = format!("libsupplement-{hash:016x}.so.1");
+        extract(&self.dir, &name, &bytes).with_context(|| format!("cannot write {name}"))?;
+        Ok(Some(self.dir.join(name)))
     }
 }
 
