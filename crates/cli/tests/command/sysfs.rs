@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::field;
-use crate::support::Fabric;
+use crate::support::{Fabric, Port};
 
 /// Runs a script under `softib run OPTIONS`, with the first device's directory in `S`.
 #[track_caller]
@@ -138,4 +138,18 @@ fn hwloc_and_lspci_see_the_pci_function() {
         assert!(parent.contains("attr PCI bus id = 5f1b:00:00.0"), "{parent}");
     }
     assert_eq!(inside(&fabric, "", "lspci -n -s 5f1b::"), "5f1b:00:00.0 0207: 51b0:0001\n");
+}
+
+#[test]
+fn counters_are_fresh_from_inside_their_directory() {
+    let (fabric, port) = (Fabric::new(), Port::free());
+    fabric.ok("up");
+    let script = "cd $S/ports/1/counters; mkfifo ~/go; echo ready; read <~/go; cat port_xmit_data";
+    let mut command = fabric.softib("run -- bash -ec");
+    let mut reader = fabric.spawn(command.arg(script).env("S", "/sys/class/infiniband/softib0"));
+    reader.wait_for_output("ready");
+    let pingpong = format!("run -- ibv_rc_pingpong -e -n 10 -s 1000 -p {port}");
+    fabric.pair(&port, &pingpong, &format!("{pingpong} 127.0.0.1"));
+    fabric.script("echo >go");
+    assert_eq!(reader.success().stdout, "ready\n5000\n");
 }

@@ -7,6 +7,7 @@
 //!
 //! Not seen: system calls made without libc.
 
+mod counters;
 mod forward;
 mod glob;
 mod grafts;

@@ -4,8 +4,8 @@ use std::ffi::CStr;
 
 use libc::{c_char, c_int};
 
-use super::Failure;
 use super::grafts::{GRAFTS, Graft, Identity, exists, identity};
+use super::{Failure, counters};
 use crate::errno;
 
 pub const PATH_MAX: usize = libc::PATH_MAX as usize;
@@ -62,6 +62,9 @@ impl<'a> Redirection<'a> {
         }
         if rest.starts_with(b"/sys/") {
             return Self::of_interface(rest).or_else(|| Self::of_absent_parent(rest));
+        }
+        if !rest.starts_with(b"/") {
+            counters::refresh_if_named(dir, rest);
         }
         if rest == b".." || rest.starts_with(b"../") {
             return Self::out_of_tree(dir, &rest[2..]);
