@@ -120,6 +120,14 @@ impl Registry {
                 self.thaw(member, moves);
                 Ok(())
             }
+            Call::Guard { key, views } => {
+                self.guard(member, key, views);
+                Ok(())
+            }
+            Call::Unguard { key } => {
+                self.unguard(member, key);
+                Ok(())
+            }
             Call::DestroyChannel { channel } => {
                 let unused = self.completion_channels.check_unused(member, channel);
                 unused.map(|()| self.destroy_channel(channel))
