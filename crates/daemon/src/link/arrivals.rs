@@ -165,7 +165,15 @@ impl Registry {
         Ok(())
     }
 
-    fn deliver(&mut self, qpn: u32, route: (&Envelope, Option<Grh>), packet: (&Header, &[u8])) {
+    pub(super) fn deliver(
+        &mut self,
+        qpn: u32,
+        route: (&Envelope, Option<Grh>),
+        packet: (&Header, &[u8]),
+    ) {
+        if self.wait_for_thaw(qpn, route, packet) {
+            return;
+        }
         let (envelope, header) = (route.0, packet.0);
         let is_response = header.operation.is_response();
         if header.first || self.link.placement.stream != Some(Stream { qpn, is_response }) {
@@ -282,7 +290,7 @@ impl Registry {
     }
 
     /// Writes the bytes of a message that has not ended.
-    fn finish_placement(&mut self) {
+    pub(super) fn finish_placement(&mut self) {
         let (Some(Stream { qpn, is_response }), Err(Unreachable::Unmapped)) =
             (self.link.placement.stream, self.write_placement())
         else {
@@ -299,6 +307,7 @@ impl Registry {
     }
 
     pub(super) fn answer_touched(&mut self) {
+        self.deliver_overdue();
         self.finish_placement();
         let mut touched = std::mem::take(&mut self.link.touched);
         touched.sort_unstable();

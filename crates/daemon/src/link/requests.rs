@@ -44,7 +44,7 @@ enum Hindrance {
 impl From<Unreachable> for Hindrance {
     fn from(unreachable: Unreachable) -> Self {
         match unreachable {
-            Unreachable::Dying => Self::Passing,
+            Unreachable::Passing => Self::Passing,
             Unreachable::Unmapped => Self::Fault(LocalFault::Memory),
         }
     }

@@ -29,7 +29,7 @@ struct Program<'a> {
 
 fn obstacle(unreachable: Unreachable, refusal: Refusal) -> Obstacle {
     match unreachable {
-        Unreachable::Dying => Obstacle::Busy,
+        Unreachable::Passing => Obstacle::Busy,
         Unreachable::Unmapped => refusal.into(),
     }
 }
@@ -163,6 +163,8 @@ impl Program<'_> {
             [&grh.emit(length, qp.port.link == Link::Roce), payload].concat()
         });
         if segment.opcode == Opcode::SendWithInvalidate {
+            // A repeated packet would find the key gone.
+            self.registry.check_thawed(qp.number, &spans).map_err(|_| Obstacle::Busy)?;
             self.registry.invalidate_window(qp, header.immediate).map_err(Refusal::Invalidation)?;
         }
         let (stream, payload) =
