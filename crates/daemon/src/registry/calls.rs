@@ -33,6 +33,7 @@ impl Registry {
                 self.open_mad_port(self.present_adapter(member, adapter)?)
             }
             Call::ClaimSm { adapter } => self.claim_sm(self.present_adapter(member, adapter)?),
+            Call::OpenNetlink => self.open_netlink(member),
             Call::MemoryOf(peer) => self.memory_of(peer),
             Call::PagesOf(peer) => self.pages_of(peer),
             Call::OpenDevice { adapter } => self.open_device(member, adapter),
@@ -108,6 +109,10 @@ impl Registry {
             Call::Ping => Ok(()),
             Call::UnregisterAgent { port, agent } => self.unregister_agent(port, agent),
             Call::WriteCounters => self.write_counters(member),
+            Call::ServeNetlink => {
+                self.serve_netlink();
+                Ok(())
+            }
             Call::DestroyEventChannel { channel } => self.destroy_event_channel(member, channel),
             Call::DeallocatePd { pd } => {
                 self.pds.check_unused(member, pd).map(|()| self.deallocate_pd(pd))
