@@ -310,5 +310,6 @@ impl Registry {
             }
             self.restore(index);
         }
+        self.deliver_waiting(id);
     }
 }
