@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-const CELL_BYTES: usize = 64 << 10;
-const CELLS: usize = 16 << 10;
+const CELL_BYTES: usize = 4096;
+const CELLS: usize = 64 << 10;
 /// For longer ranges, an exact answer is as quick.
-const LONGEST_SEARCH: usize = 32 * CELL_BYTES;
+const LONGEST_SEARCH: usize = 64 * CELL_BYTES;
 
 /// Addresses wrap around it.
 static COUNTS: [AtomicU32; CELLS] = [const { AtomicU32::new(0) }; CELLS];
@@ -18,24 +18,33 @@ fn cells(bytes: &Range<usize>) -> impl Iterator<Item = &'static AtomicU32> + use
     numbers.take(CELLS).map(|number| &COUNTS[number % CELLS])
 }
 
-/// False only if no counted region has any of these bytes.
+/// False only if no counted region has most of its bytes here.
 #[inline]
-pub fn may_cover(bytes: &Range<usize>) -> bool {
+pub fn may_hold(bytes: &Range<usize>) -> bool {
     bytes.len() > LONGEST_SEARCH || cells(bytes).any(|count| count.load(Relaxed) != 0)
 }
 
-/// A range that is counted until this is dropped.
+/// False only if no counted region has any of these bytes.
+pub fn may_touch(bytes: &Range<usize>) -> bool {
+    let widened = bytes.start.saturating_sub(CELL_BYTES)..bytes.end.saturating_add(CELL_BYTES);
+    !bytes.is_empty() && may_hold(&widened)
+}
+
+/// A region that is counted until this is dropped. Only one thread at a time may do either.
 pub struct Counted(Range<usize>);
 
 impl Counted {
-    pub fn new(bytes: Range<usize>) -> Self {
-        cells(&bytes).for_each(|count| _ = count.fetch_add(1, Relaxed));
-        Self(bytes)
+    pub fn new(bytes: &Range<usize>) -> Self {
+        // Without the cells that it shares, so that freeing its neighbours stays quick.
+        let whole = bytes.start.next_multiple_of(CELL_BYTES)..bytes.end - bytes.end % CELL_BYTES;
+        let counted = if whole.is_empty() { bytes.clone() } else { whole };
+        cells(&counted).for_each(|count| count.store(count.load(Relaxed).wrapping_add(1), Relaxed));
+        Self(counted)
     }
 }
 
 impl Drop for Counted {
     fn drop(&mut self) {
-        cells(&self.0).for_each(|count| _ = count.fetch_sub(1, Relaxed));
+        cells(&self.0).for_each(|count| count.store(count.load(Relaxed).wrapping_sub(1), Relaxed));
     }
 }

@@ -37,22 +37,25 @@ pub struct Exposure {
 }
 
 impl Exposure {
-    /// For a region that the calling thread has just registered.
+    /// For a region that the calling thread has just registered. The watch is locked for writing,
+    /// as it is when this is dropped.
     pub fn of(region: &Region) -> Self {
-        let (here, thread) = ((&raw const region).addr(), Keeper::this_thread());
         let may_be_in_heap = glibc::may_be_in_heap(&region.bytes);
-        // Except for the main one, a thread's record lies at the top of its stack.
-        let keeper = if here < region.bytes.start && region.bytes.end <= thread.0 {
-            super::thread_exit::watch_this_thread(thread);
-            thread
+        let keeper = if is_on_own_stack(region) {
+            Keeper::this_thread()
         } else if may_be_in_heap && region.bytes.len() <= glibc::LARGEST_CACHED {
             Keeper::ANY_ARENA
         } else {
             Keeper::NOBODY
         };
-        let _counted = may_be_in_heap.then(|| Counted::new(region.pages()));
+        let _counted = may_be_in_heap.then(|| Counted::new(&region.bytes));
         Self { keeper: AtomicUsize::new(keeper.0), _counted }
     }
+}
+
+/// Never for the main thread. Any other has its record at the top of its stack.
+pub fn is_on_own_stack(region: &Region) -> bool {
+    (&raw const region).addr() < region.bytes.start && region.bytes.end <= Keeper::this_thread().0
 }
 
 /// Notes that a block of `arena` is being freed. False if no region has any of its bytes.

@@ -42,7 +42,7 @@ pub fn note_option(option: c_int, value: c_int) {
 /// small chunk may be kept instead, and there is no result.
 #[inline(always)]
 pub fn releasing<T>(mut chunk: Chunk, may_keep: bool, call: impl FnOnce() -> T) -> Option<T> {
-    if !chunk.is_small() && census::may_cover(&chunk.bytes()) {
+    if !chunk.is_small() && census::may_hold(&chunk.bytes()) {
         expose(chunk);
         // That may have changed its neighbours.
         chunk = chunk.read_again();
@@ -77,12 +77,11 @@ fn releasing_at<T>(
     // A small chunk most often goes to a cache, so a copy would be in vain time after time.
     match edge {
         Edge::Top(heap, top) => {
-            let beyond_padding = top.start.saturating_add(PADDING.load(Relaxed));
-            let at_stake = pages::round_up(beyond_padding)..pages::round_up(top.end);
-            if !census::may_cover(&at_stake) {
+            let at_stake = beyond_padding(&top);
+            if !census::may_touch(&at_stake) {
                 Some(noticing_trim(call))
             } else if !chunk.is_small() {
-                Some(noticing_trim(|| expecting_trim(heap, &top, &at_stake, call)))
+                Some(noticing_trim(|| expecting_trim(chunk, heap, top, call)))
             } else if may_keep && Watch::over(&at_stake).is_some() && keep(chunk) {
                 None
             } else {
@@ -105,16 +104,25 @@ fn keep(chunk: Chunk) -> bool {
     true
 }
 
-/// Saves the registered pages that are `at_stake`, in case `call` trims them off the `top`.
-fn expecting_trim<T>(heap: Heap, top: &Pages, at_stake: &Pages, call: impl FnOnce() -> T) -> T {
-    let mut freeze = Freeze::begin(&[at_stake]);
-    if let Some(freeze) = &mut freeze {
-        freeze.copy(at_stake);
-    }
+fn beyond_padding(top: &Pages) -> Pages {
+    pages::round_up(top.start.saturating_add(PADDING.load(Relaxed)))..pages::round_up(top.end)
+}
+
+/// Saves the registered pages in the `top` that a chunk is to join, in case `call` trims them.
+fn expecting_trim<T>(chunk: Chunk, heap: Heap, mut top: Pages, call: impl FnOnce() -> T) -> T {
+    let mut freeze = loop {
+        let mut freeze = Freeze::begin(&[&beyond_padding(&top)]);
+        freeze.iter_mut().for_each(|freeze| freeze.copy(&beyond_padding(&top)));
+        // That took long enough for another thread to free the block below.
+        match chunk.read_again().edge(0) {
+            Some(Edge::Top(_, now)) if now.start < top.start => top = now,
+            _ => break freeze,
+        }
+    };
     let result = call();
     errno::preserved(|| {
-        let trimmed = pages::round_up(heap.end_now())..at_stake.end;
-        if trimmed.is_empty() && glibc::is_chunk_now(top) {
+        let trimmed = pages::round_up(heap.end_now())..pages::round_up(top.end);
+        if trimmed.is_empty() && glibc::is_chunk_now(&top) {
             UNTRIMMED.fetch_max(top.len(), Relaxed);
         } else if let Some(freeze) = &mut freeze {
             freeze.gone(&trimmed);

@@ -11,7 +11,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockW
 use rustix::process::{Pid, getpid};
 
 use super::coverage::Coverage;
-use super::exposed::Exposure;
+use super::exposed::{self, Exposure, Keeper};
 use super::pages::{self, Pages};
 use super::protection::Protections;
 use super::regions::{Region, Regions};
@@ -36,10 +36,13 @@ pub fn is_active() -> bool {
 pub fn registered(region: Region) {
     errno::preserved(|| {
         let _inside = Inside::enter();
-        let (watch, exposure) = (Watch::get_or_start(), Exposure::of(&region));
+        if exposed::is_on_own_stack(&region) {
+            thread_exit::watch_this_thread(Keeper::this_thread());
+        }
+        let watch = Watch::get_or_start();
         let mut places = watch.write();
         places.registered.add(&region.pages());
-        places.regions.insert(region.clone(), exposure);
+        places.regions.insert(region.clone(), Exposure::of(&region));
         ACTIVE.store(true, Relaxed);
         drop(places);
         watch.protections().guard(&[region]);
