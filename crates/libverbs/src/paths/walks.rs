@@ -183,10 +183,11 @@ unsafe extern "C" fn visit(
             let position = Position { base: base as c_int, level: walk.level + position.level };
             return walk.tell(&CString::new(shown).unwrap_or_default(), status, kind, position);
         }
-        if kind == FTW_DP
-            && let stop @ (..0 | 1..) = walk.visit_grafted(path, position, true)
-        {
-            return stop;
+        if kind == FTW_DP {
+            let result = walk.visit_grafted(path, position, true);
+            if result != 0 {
+                return result;
+            }
         }
         match walk.tell(path, status, kind, position) {
             0 if kind == FTW_D => walk.visit_grafted(path, position, false),
