@@ -1,16 +1,19 @@
 //! The file through which a run's processes and daemons tell its `softib` command what they found.
 //!
 //! Appending never blocks, needs no descriptor to be kept, and outlasts a writer that is killed.
+//! A record that the file does not take goes to the run's daemon. If that fails too, and the record
+//! is an error, the file is marked, so that the run cannot pass.
 
 use std::collections::HashSet;
 use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
-use crate::{Finding, Record};
+use crate::{Finding, Record, Severity};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Journal {
@@ -19,12 +22,43 @@ pub struct Journal {
     pub checks: bool,
 }
 
+impl Journal {
+    /// Set in the file's mode once an error was lost. That takes neither space nor a descriptor.
+    pub const LOSS_MARK: Mode = Mode::XUSR;
+
+    fn write(&self, bytes: &[u8]) -> bool {
+        let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NOFOLLOW;
+        rustix::fs::open(&self.path, flags, Mode::empty())
+            .and_then(|file| rustix::io::write(file, bytes))
+            == Ok(bytes.len())
+    }
+
+    fn mark_loss(&self) {
+        // The command notices by itself if the file is gone.
+        let _ = rustix::fs::chmod(&self.path, Mode::RUSR | Mode::WUSR | Self::LOSS_MARK);
+    }
+}
+
+/// The way for records that a journal's file did not take.
+pub trait Detour: Send + Sync {
+    /// False if the bytes will not reach the journal's reader.
+    fn deliver(&self, journal: &Path, bytes: &[u8]) -> bool;
+}
+
+impl fmt::Debug for dyn Detour {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Detour")
+    }
+}
+
 /// Those of all the runs that a process is part of.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Journals {
     pub list: Vec<Journal>,
     #[serde(skip)]
     reported: HashSet<u64, BuildHasherDefault<DefaultHasher>>,
+    #[serde(skip)]
+    detour: Option<Arc<dyn Detour>>,
 }
 
 impl Journals {
@@ -35,6 +69,11 @@ impl Journals {
             Some(Journal { path: path.into(), checks: kind == "check" })
         };
         Self { list: text.split(':').filter_map(journal).collect(), ..Self::default() }
+    }
+
+    #[must_use]
+    pub fn with_detour(self, detour: Arc<dyn Detour>) -> Self {
+        Self { detour: Some(detour), ..self }
     }
 
     pub fn checks(&self) -> bool {
@@ -52,13 +91,19 @@ impl Journals {
         // A zero ends each record and occurs in none, so one that is cut short harms no other.
         let mut bytes = vec![0];
         bytes.extend(postcard::to_allocvec_cobs(record).unwrap_or_default());
-        let write = |journal: &&Journal| {
-            let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NOFOLLOW;
-            rustix::fs::open(&journal.path, flags, Mode::empty())
-                .and_then(|file| rustix::io::write(file, &bytes))
-                == Ok(bytes.len())
-        };
-        self.list.iter().filter(write).count() == self.list.len()
+        let is_error =
+            matches!(record, Record::Finding(finding) if finding.severity == Severity::Error);
+        let mut all_have_it = true;
+        for journal in &self.list {
+            let by_detour = |detour: &Arc<dyn Detour>| detour.deliver(&journal.path, &bytes);
+            if !journal.write(&bytes) && !self.detour.as_ref().is_some_and(by_detour) {
+                all_have_it = false;
+                if is_error {
+                    journal.mark_loss();
+                }
+            }
+        }
+        all_have_it
     }
 
     /// Takes the whole records off the front of what has been read from a journal.

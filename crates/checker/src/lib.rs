@@ -10,6 +10,6 @@ mod rule;
 mod verb;
 
 pub use finding::{Finding, Frame, Record, Site};
-pub use journal::{Journal, Journals};
+pub use journal::{Detour, Journal, Journals};
 pub use rule::{Rule, Severity};
 pub use verb::Verb;

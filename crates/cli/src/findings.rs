@@ -1,24 +1,26 @@
 //! Collects a run's findings from its journal, and shows each once.
 
+mod inbox;
+
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::Serialize;
 use softib_adapter::control::{Call, Connection, variables};
 use softib_checker::{Finding, Frame, Journal, Journals, Record, Rule, Severity, Site};
-use tempfile::NamedTempFile;
 
 use crate::options::Choices;
 use crate::output::{self, escape};
 use crate::symbols::{Symbol, Symbols};
+use inbox::Inbox;
 
 /// Nothing waits for a finding but a person, and inotify's instances are scarce.
 const PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
@@ -47,8 +49,7 @@ struct Stack<'a> {
 }
 
 pub struct Findings {
-    journal: NamedTempFile,
-    unread: Vec<u8>,
+    inbox: Inbox,
     report: Option<(PathBuf, File)>,
     report_error: Option<io::Error>,
     checks: bool,
@@ -66,16 +67,14 @@ pub struct Findings {
 
 impl Findings {
     /// Has the program and its children write to a journal of this run's.
-    pub fn collect(command: &mut Command, choices: &Choices) -> Result<Self> {
-        let journal = NamedTempFile::with_prefix("softib-journal-")
-            .context("cannot make a file for findings in TMPDIR")?;
-        let path = std::path::absolute(journal.path())?;
-        ensure!(
-            path.to_str().is_some_and(|path| !path.contains(':')),
-            "TMPDIR must be UTF-8 and have no colon, for {path:?} to hold findings"
-        );
+    pub fn collect(
+        command: &mut Command,
+        daemon: &mut Connection,
+        choices: &Choices,
+    ) -> Result<Self> {
+        let inbox = Inbox::open(daemon)?;
         let mut journals = Journals::parse(&std::env::var(variables::JOURNALS).unwrap_or_default());
-        journals.list.push(Journal { path, checks: choices.checking.is_on });
+        journals.list.push(Journal { path: inbox.path().into(), checks: choices.checking.is_on });
         command.env(variables::JOURNALS, journals.to_string());
         let create = |path: PathBuf| {
             File::create(&path)
@@ -83,8 +82,7 @@ impl Findings {
                 .map(|file| (path, file))
         };
         Ok(Self {
-            journal,
-            unread: Vec::new(),
+            inbox,
             report: choices.checking.report.clone().map(create).transpose()?,
             report_error: None,
             checks: choices.checking.is_on,
@@ -110,8 +108,7 @@ impl Findings {
     }
 
     fn read(&mut self) -> io::Result<()> {
-        self.journal.read_to_end(&mut self.unread)?;
-        for record in Journals::take_records(&mut self.unread) {
+        for record in self.inbox.take_records()? {
             match record {
                 Record::Stack(site, frames) => drop(self.stacks.insert(site, frames)),
                 Record::Fired(fault) => drop(self.unfired.remove(&fault)),
@@ -183,7 +180,7 @@ impl Findings {
     /// Gives the number of errors.
     pub fn conclude(mut self, daemon: &mut Connection) -> Result<u64> {
         // A daemon that is gone has written what it knew.
-        let _ = daemon.call(&Call::Conclude(std::path::absolute(self.journal.path())?));
+        let _ = daemon.call(&Call::Conclude(self.inbox.path().into()));
         self.read().context("cannot read the findings")?;
         let mut last = std::mem::take(&mut self.sums);
         last.extend(std::mem::take(&mut self.unfired).into_iter().map(|fault| {
@@ -207,12 +204,14 @@ impl Findings {
         if self.checks && !parts.is_empty() {
             output::warn(format_args!("findings: {}", parts.join(", ")));
         }
-        match self.report_error.zip(self.report) {
-            Some((error, (path, _))) => {
-                Err(error).with_context(|| format!("cannot write the report {path:?}"))
-            }
-            None => Ok(self.shown[Severity::Error as usize]),
+        if let Some((error, (path, _))) = self.report_error.zip(self.report) {
+            return Err(error).with_context(|| format!("cannot write the report {path:?}"));
         }
+        let errors = self.shown[Severity::Error as usize];
+        if self.checks && errors == 0 {
+            self.inbox.check_complete()?;
+        }
+        Ok(errors)
     }
 }
 

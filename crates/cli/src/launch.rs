@@ -1,17 +1,16 @@
 //! Starts a program on a fabric, in this process's place or under its watch.
 
-use std::env;
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
-use rustix::rand::{GetRandomFlags, getrandom};
-use softib_adapter::control::{Call, Connection, Reply, variables};
+use anyhow::{Context, Result};
+use softib_adapter::control::{Call, Connection, variables};
 
 use crate::findings::Findings;
 use crate::options::Choices;
 use crate::output::{Refusal, escape};
+use crate::traffic::Count;
 use crate::{environment, program, signals};
 
 /// Returns `Ok` only after a run that needed a verdict, and passed.
@@ -50,10 +49,14 @@ pub fn exec(mut command: Command) -> anyhow::Error {
 
 /// The open connection keeps the daemon, and with it the count, until the program has ended.
 fn supervise(mut command: Command, mut daemon: Connection, choices: &Choices) -> Result<()> {
-    let run =
-        choices.require_traffic.then(|| count_traffic(&mut command, &mut daemon)).transpose()?;
-    let mut findings =
-        choices.needs_journal().then(|| Findings::collect(&mut command, choices)).transpose()?;
+    let count = choices
+        .requires_traffic()
+        .then(|| Count::begin(&mut command, &mut daemon, choices.traffic))
+        .transpose()?;
+    let mut findings = choices
+        .needs_journal()
+        .then(|| Findings::collect(&mut command, &mut daemon, choices))
+        .transpose()?;
 
     signals::pass_on_sigpipe(&mut command);
     let forwarder = signals::Forwarder::new(&mut command).context("cannot forward signals")?;
@@ -67,32 +70,7 @@ fn supervise(mut command: Command, mut daemon: Connection, choices: &Choices) ->
     if errors?.is_some_and(|errors| errors > 0) {
         return Err(Refusal::Findings(name(&command)).into());
     }
-    let count = run.map(|run| traffic(&mut daemon, run)).transpose();
-    ensure!(
-        count.context("cannot tell whether there was traffic")? != Some(0),
-        "{} succeeded, but no RDMA request completed (--require-traffic)",
-        name(&command)
-    );
-    Ok(())
-}
-
-/// Gives the run's number.
-fn count_traffic(command: &mut Command, daemon: &mut Connection) -> Result<u64> {
-    let mut random = [0; 8];
-    getrandom(&mut random[..], GetRandomFlags::empty())?;
-    let run = u64::from_ne_bytes(random);
-    // The first call registers the run.
-    traffic(daemon, run)?;
-    let enclosing = env::var(variables::RUNS).unwrap_or_default();
-    command.env(variables::RUNS, format!("{enclosing},{run}").trim_start_matches(','));
-    Ok(run)
-}
-
-fn traffic(daemon: &mut Connection, run: u64) -> Result<u64> {
-    match daemon.call(&Call::Traffic { run })? {
-        Reply::Count(count) => Ok(count),
-        reply => bail!("the daemon answered {reply:?}"),
-    }
+    count.map_or(Ok(()), |count| count.judge(&mut daemon, &name(&command), choices.quiet))
 }
 
 fn cannot_run(command: &Command, source: io::Error) -> anyhow::Error {

@@ -10,6 +10,7 @@ mod output;
 mod program;
 mod signals;
 mod symbols;
+mod traffic;
 
 use std::process::ExitCode;
 

@@ -14,6 +14,7 @@ use softib_sdp::Mode;
 use softib_transport::Link;
 
 use crate::output::Refusal;
+use crate::traffic::Requirement;
 
 /// One value for clap, which would take a plain `Vec` for a repeated option.
 type Devices = Vec<String>;
@@ -176,9 +177,11 @@ pub struct Options {
     #[arg(long)]
     quiet: bool,
 
-    /// Fail if the program succeeds although no request completed [env: SOFTIB_REQUIRE_TRAFFIC]
-    #[arg(long)]
-    require_traffic: bool,
+    /// Fail if the program succeeds although no request completed, or fewer bytes than SIZE moved, as
+    /// in --require-traffic=10MiB [env: SOFTIB_REQUIRE_TRAFFIC]
+    #[arg(long, value_name = "SIZE", value_parser = Requirement::parse)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "on")]
+    require_traffic: Option<Requirement>,
 
     #[command(flatten)]
     check: CheckOptions,
@@ -206,7 +209,12 @@ impl Options {
             sdp: None,
             shares_memory: switch(self.share_memory, variables::SHARE_MEMORY)?,
             quiet: switch(self.quiet, variables::QUIET)?,
-            require_traffic: switch(self.require_traffic, variables::REQUIRE_TRAFFIC)?,
+            traffic: or_variable(
+                self.require_traffic,
+                variables::REQUIRE_TRAFFIC,
+                Requirement::parse,
+            )?
+            .unwrap_or_default(),
         })
     }
 }
@@ -227,7 +235,7 @@ pub struct Choices {
     pub sdp: Option<SdpOptions>,
     pub shares_memory: bool,
     pub quiet: bool,
-    pub require_traffic: bool,
+    pub traffic: Requirement,
 }
 
 impl Choices {
@@ -247,7 +255,7 @@ impl Choices {
             faults_are_inherited: false,
             shares_memory: false,
             quiet: false,
-            require_traffic: false,
+            traffic: Requirement::None,
         }
     }
 
@@ -266,8 +274,12 @@ impl Choices {
         self.checking.is_on || !self.own_faults().is_empty()
     }
 
+    pub fn requires_traffic(&self) -> bool {
+        self.traffic != Requirement::None
+    }
+
     pub fn needs_verdict(&self) -> bool {
-        self.require_traffic || self.needs_journal()
+        self.requires_traffic() || self.needs_journal()
     }
 
     pub fn seat(&self) -> Seat {

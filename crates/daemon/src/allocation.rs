@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
+use rustix::process::{Resource, getrlimit};
 use softib_adapter::control::Failure;
 use softib_shm::atomic::AtomicU64;
 use softib_shm::atomic::Ordering::Relaxed;
@@ -14,8 +15,8 @@ use crate::gaps::Gaps;
 /// A freed number rests behind this many others, so that a stale one rarely names a new object.
 const RESTING: usize = 1024;
 const SMALL: u64 = 4096;
-/// What new queues leave of the shared memory.
-const KEPT_FOR_UPKEEP: u64 = 256 << 20;
+/// New queues leave this fraction of the shared memory.
+const KEPT_FOR_UPKEEP: u64 = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
@@ -75,23 +76,20 @@ pub struct Heap {
 
 impl Heap {
     pub fn new(file: OwnedFd, arena: &'static Arena, start: u64) -> Self {
-        Self {
-            file,
-            arena,
-            gaps: Gaps::new(start..ARENA_BYTES),
-            capacity: ARENA_BYTES - start,
-            reserved: 0,
-        }
+        // Under a hard `ulimit -v` the daemon needs room for its own heap, and for windows that overlap.
+        let room = getrlimit(Resource::As).current.unwrap_or(u64::MAX).saturating_sub(start);
+        let capacity = (ARENA_BYTES - start).min(room / 2);
+        Self { file, arena, gaps: Gaps::new(start..start + capacity), capacity, reserved: 0 }
     }
 
     pub fn allocate(&mut self, bytes: u64, purpose: Purpose) -> Result<u64, Failure> {
         let bytes = Self::rounded(bytes);
-        let fits =
-            purpose == Purpose::Upkeep || self.reserved + bytes + KEPT_FOR_UPKEEP <= self.capacity;
+        let fits = purpose == Purpose::Upkeep
+            || self.reserved + bytes + self.capacity / KEPT_FOR_UPKEEP <= self.capacity;
         let offset = fits.then(|| self.gaps.take(bytes)).flatten().ok_or_else(|| {
             let cause = format!(
-                "the fabric's shared memory has no room for {bytes} more bytes: queues take {} MiB of it",
-                self.reserved >> 20
+                "the fabric's shared memory has no room for {bytes} more bytes: queues take {} of its {} MiB",
+                self.reserved >> 20, self.capacity >> 20
             );
             Failure::new(libc::ENOMEM, cause)
         })?;
@@ -102,9 +100,11 @@ impl Heap {
     }
 
     fn zero(&self, offset: u64, bytes: u64) -> std::io::Result<()> {
+        let words = self.arena.slice(offset, bytes as usize / 8).ok_or(rustix::io::Errno::NOMEM)?;
         // A hole costs a system call.
-        let small = (bytes < SMALL).then(|| self.arena.slice(offset, bytes as usize / 8));
-        let Some(words) = small.flatten() else { return Arena::clear(&self.file, offset, bytes) };
+        if bytes >= SMALL {
+            return Arena::zero(&self.file, offset, bytes);
+        }
         words.iter().for_each(|word: &AtomicU64| word.store(0, Relaxed));
         Ok(())
     }

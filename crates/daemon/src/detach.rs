@@ -1,29 +1,36 @@
 //! Becoming a fabric's one daemon, and leaving nothing behind.
 
-use std::fs;
-use std::io::{self, ErrorKind};
+mod home;
+
+use std::backtrace::Backtrace;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use rustix::fs::{FlockOperation, Mode};
 use rustix::process::{Resource, Rlimit};
-use softib_adapter::control::Location;
+use softib_adapter::control::{Location, greeting, swap_signal_mask};
 
 use crate::server::Server;
 use crate::undertaker::Undertaker;
+pub use home::{Home, remove_private_remains};
 
-/// The fabric's directory, locked for as long as the daemon lives.
-struct Home {
-    path: PathBuf,
-    directory: OwnedFd,
-    /// The directory that the user named, if we made it.
-    made: Option<PathBuf>,
-}
+/// The limits that would end the daemon, or fail its work for other programs.
+const LIMITS: [Resource; 9] = [
+    Resource::As,
+    Resource::Cpu,
+    Resource::Data,
+    Resource::Fsize,
+    Resource::Memlock,
+    Resource::Nofile,
+    Resource::Nproc,
+    Resource::Rttime,
+    Resource::Stack,
+];
 
 /// Starts the daemon in the background, unless another one runs or is starting.
 /// The process must have one thread, and no descriptor that it still needs.
 pub fn start(location: &Location) -> io::Result<()> {
+    lift_soft_limits();
     close_inherited()?;
     rustix::process::umask(Mode::RWXG | Mode::RWXO);
     let in_home = |error: io::Error| {
@@ -40,80 +47,48 @@ pub fn start(location: &Location) -> io::Result<()> {
     }
     // Whoever started us reads stderr until it closes, so errors up to that point reach the user.
     let outcome = leave_caller().and_then(|signals| {
-        let undertaker = Undertaker::hire(&home.directory, &listener)?;
+        let undertaker = Undertaker::hire(&home, &listener)?;
         let mut server = Server::new(&home.path, listener, signals)?;
-        rustix::stdio::dup2_stderr(fs::File::options().write(true).open("/dev/null")?)?;
-        let outcome = server.run();
+        log_failures(&home)?;
+        let outcome = server.run().inspect_err(|error| eprintln!("{} failed: {error}", greeting()));
         undertaker.dismiss(&home.directory);
         home.remove();
         // Unlock first: a client that sees its connection close may start the next daemon at once.
         let _ = rustix::fs::flock(&home.directory, FlockOperation::Unlock);
-        outcome
+        Ok(outcome.is_err())
     });
-    if let Err(error) = &outcome {
+    let has_failed = outcome.unwrap_or_else(|error| {
         home.remove();
         eprintln!("{error}");
+        true
+    });
+    std::process::exit(has_failed.into())
+}
+
+fn lift_soft_limits() {
+    for resource in LIMITS {
+        let maximum = rustix::process::getrlimit(resource).maximum;
+        let _ = rustix::process::setrlimit(resource, Rlimit { current: maximum, maximum });
     }
-    std::process::exit(outcome.is_err().into())
+}
+
+/// Standard error also gets the runtime's last words, when memory or the stack runs out.
+fn log_failures(home: &Home) -> io::Result<()> {
+    std::panic::set_hook(Box::new(|panic| {
+        eprintln!("{} {panic}\n{}", greeting(), Backtrace::force_capture());
+    }));
+    Ok(rustix::stdio::dup2_stderr(home.open_log()?)?)
 }
 
 /// Returns in a child that has only the standard streams, and ends the caller, which has one thread.
 pub fn fork_into_background() -> io::Result<()> {
     close_inherited()?;
+    swap_signal_mask(0);
     // SAFETY: there is one thread, so the child may do anything.
     match unsafe { libc::fork() } {
         0 => Ok(rustix::process::setsid().map(drop)?),
         1.. => std::process::exit(0),
         _ => Err(io::Error::last_os_error()),
-    }
-}
-
-impl Home {
-    fn claim(location: &Location) -> io::Result<Option<Self>> {
-        let create = |path: &Path| match fs::DirBuilder::new().mode(0o700).create(path) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
-            outcome => outcome.map(|()| true),
-        };
-        let made = match location {
-            Location::Directory(path) => create(path)?.then(|| path.clone()),
-            Location::Named(_) => None,
-        };
-        let path = location.home();
-        let directory = match create(&path).and_then(|_| location.open_home()) {
-            // A daemon that is leaving has just removed it. The client will try again.
-            Err(error)
-                if error.kind() == ErrorKind::NotFound
-                    && !path.parent().is_some_and(Path::is_symlink) =>
-            {
-                return Ok(None);
-            }
-            outcome => outcome?,
-        };
-        match rustix::fs::flock(&directory, FlockOperation::NonBlockingLockExclusive) {
-            Err(rustix::io::Errno::WOULDBLOCK) => return Ok(None),
-            outcome => outcome?,
-        }
-        let locked = rustix::fs::fstat(&directory)?.st_ino;
-        if rustix::fs::lstat(&path).map(|status| status.st_ino) != Ok(locked) {
-            return Ok(None);
-        }
-        // What a killed daemon left.
-        for entry in fs::read_dir(&path)? {
-            let entry = entry?;
-            if entry.file_type()?.is_dir() {
-                fs::remove_dir_all(entry.path())?
-            } else {
-                fs::remove_file(entry.path())?
-            }
-        }
-        Ok(Some(Self { path, directory, made }))
-    }
-
-    fn remove(&self) {
-        let _ = fs::remove_dir_all(&self.path);
-        if let Some(made) = &self.made {
-            let _ = fs::remove_dir(made);
-        }
     }
 }
 
@@ -139,8 +114,6 @@ fn leave_caller() -> io::Result<OwnedFd> {
     let mut everywhere = rustix::thread::CpuSet::new();
     (0..rustix::thread::CpuSet::MAX_CPU).for_each(|cpu| everywhere.set(cpu));
     let _ = rustix::thread::sched_setaffinity(None, &everywhere);
-    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
-    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 
     // SAFETY: the set is initialised before it is read, and the new descriptor has no other owner.
     unsafe {

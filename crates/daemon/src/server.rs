@@ -1,8 +1,11 @@
 //! The event loop: connections, the doorbell and timers.
 
+mod spares;
+
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
@@ -11,9 +14,12 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use softib_adapter::control::{self, Call, Failure, Location, Message, Reply};
 use softib_adapter::fabric::MemberId;
+use softib_checker::Detour;
 use softib_shm::Patience;
 
 use crate::registry::{Answer, Registry};
+use crate::threads::Threads;
+use spares::Spares;
 
 /// How long the daemon outlives its last client, so that a script's next command finds it.
 const LINGER: Duration = Duration::from_secs(2);
@@ -27,6 +33,7 @@ const TIMER: u64 = 2;
 const DRAINED: u64 = 3;
 const SDP_DOORBELL: u64 = 4;
 const SIGNALS: u64 = 5;
+const KEEPER: u64 = 6;
 
 struct Client {
     socket: OwnedFd,
@@ -35,6 +42,8 @@ struct Client {
     /// The network namespace whose SDP memory it uses, and its node.
     sockets: Option<(u64, String)>,
     runs: Vec<u64>,
+    /// The one that it collects findings in.
+    journal: Option<PathBuf>,
 }
 
 pub struct Server {
@@ -47,6 +56,9 @@ pub struct Server {
     /// Given up for a moment to turn a client away when no descriptor is left.
     spare: Option<OwnedFd>,
     clients: FxHashMap<u64, Client>,
+    spares: Arc<Spares>,
+    /// Standard input is a pipe from a keeper, and still open.
+    is_kept: bool,
     last_token: u64,
     idle_since: Instant,
     stopping: bool,
@@ -66,6 +78,7 @@ impl Server {
     pub fn new(home: &Path, listener: OwnedFd, signals: OwnedFd) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let registry = Registry::new(home, epoll.try_clone()?)?;
+        registry.fabric.arena.map_tables(registry.fabric.heap_start)?;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
         for (source, token) in
             [(&listener, LISTENER), (&signals, SIGNALS), (&registry.cm.drained, DRAINED)]
@@ -81,7 +94,12 @@ impl Server {
             let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
             epoll::add(&epoll, source, epoll::EventData::new_u64(token), flags)?;
         }
+        // Without a keeper it is /dev/null, which epoll refuses.
+        let keeper = epoll::EventData::new_u64(KEEPER);
+        let is_kept = epoll::add(&epoll, io::stdin(), keeper, epoll::EventFlags::ONESHOT).is_ok();
         Ok(Self {
+            is_kept,
+            spares: Arc::default(),
             spare: Some(epoll.try_clone()?),
             registry,
             epoll,
@@ -90,7 +108,7 @@ impl Server {
             timer_set_for: None,
             _signals: signals,
             clients: FxHashMap::default(),
-            last_token: SIGNALS,
+            last_token: KEEPER,
             idle_since: Instant::now(),
             stopping: false,
             scratch: Vec::new(),
@@ -102,6 +120,7 @@ impl Server {
         let (mut patience, mut served) = (Patience::default(), false);
         while !self.stopping {
             let leave_at = (self.clients.is_empty()
+                && !self.is_kept
                 && !self.registry.kept_up
                 && !self.registry.sdp.has_sockets())
             .then(|| self.idle_since + LINGER);
@@ -129,7 +148,9 @@ impl Server {
                     DRAINED => self.registry.cm.refill_channels(),
                     SDP_DOORBELL => self.registry.answer_sdp_bells(),
                     crate::link::TOKEN => self.registry.receive_packets(),
+                    crate::registry::NETLINK_TOKEN => self.registry.serve_netlink(),
                     SIGNALS => self.stopping = true,
+                    KEEPER => (self.is_kept, self.idle_since) = (false, Instant::now()),
                     token if crate::umad::TOKENS.contains(&token) => {
                         self.registry.serve_mad_port(token as u32);
                         served = true;
@@ -192,7 +213,14 @@ impl Server {
         )?;
         self.clients.insert(
             self.last_token,
-            Client { socket, pid: peer.pid, member: None, sockets: None, runs: Vec::new() },
+            Client {
+                socket,
+                pid: peer.pid,
+                member: None,
+                sockets: None,
+                runs: Vec::new(),
+                journal: None,
+            },
         );
         Ok(())
     }
@@ -224,6 +252,9 @@ impl Server {
             self.registry.remove_sdp_client(namespace, client.pid, &node);
         }
         self.registry.runs.retain(|run, _| !client.runs.contains(run));
+        if let Some(journal) = client.journal {
+            self.spares.files().remove(&journal);
+        }
         self.idle_since = Instant::now();
     }
 
@@ -275,7 +306,19 @@ impl Server {
             }
             (Call::Traffic { run }, _) => {
                 client.runs.push(run);
-                Reply::Count(registry.traffic_of(run)).into()
+                Reply::Traffic(registry.traffic_of(run)).into()
+            }
+            (Call::Collect(journal), _) if client.journal.is_none() => {
+                let spare = message.descriptors.pop().ok_or(rustix::io::Errno::MFILE)?;
+                self.spares.files().insert(journal.clone(), spare.into());
+                client.journal = Some(journal);
+                Reply::Done.into()
+            }
+            (Call::Deliver { journal, bytes }, _) => {
+                if !self.spares.deliver(&journal, &bytes) {
+                    return Err(Failure::new(libc::ENOENT, "that run is not on this fabric"));
+                }
+                Reply::Done.into()
             }
             (Call::Conclude(journal), _) => {
                 registry.conclude(&journal);
@@ -285,15 +328,17 @@ impl Server {
                 Reply::Count(registry.provoke(faults, packets, clear)?).into()
             }
             (Call::Trace { switch, clear }, _) => registry.answer_trace(switch, clear)?,
-            (Call::Join(hello), None) => {
+            (Call::Join(mut hello), None) => {
+                hello.journals = hello.journals.with_detour(self.spares.clone());
                 let mut descriptors = message.descriptors.drain(..);
-                let memory = descriptors.next().ok_or(rustix::io::Errno::MFILE)?;
+                let mut next = || descriptors.next().ok_or(rustix::io::Errno::MFILE);
+                let (memory, threads) = (next()?, Threads(next()?));
                 let (member, answer) =
-                    registry.join(hello, client.pid, memory, descriptors.next())?;
+                    registry.join(hello, client.pid, memory, threads, descriptors.next())?;
                 client.member = Some(member);
                 answer
             }
-            (call, Some(member)) => registry.answer(member, call)?,
+            (call, Some(member)) => registry.answer_naming_users(member, call)?,
             (_, None) => return Err(Failure::new(libc::EPROTO, "join the fabric first")),
         })
     }

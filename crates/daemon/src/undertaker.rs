@@ -1,4 +1,4 @@
-//! Waking those who sleep on a completion channel when the daemon ends.
+//! Waking those who sleep on a completion channel when the daemon ends, and removing its files.
 //!
 //! Other FIFOs end with their only writer. A completion channel's does not, because senders keep it
 //! open, and they may be asleep too. So a child process waits for the daemon's death.
@@ -11,6 +11,8 @@ use rustix::pipe::PipeFlags;
 use rustix::process::{Pid, Signal, WaitOptions};
 use softib_adapter::control::LAST_TOKEN;
 
+use crate::detach::{Home, remove_private_remains};
+
 pub struct Undertaker {
     pid: Pid,
     _lifeline: OwnedFd,
@@ -19,7 +21,7 @@ pub struct Undertaker {
 impl Undertaker {
     /// The process must have one thread. The child shares the lock on `home`, so the next daemon
     /// cannot remove the channels before it has finished.
-    pub fn hire(home: &OwnedFd, listener: &OwnedFd) -> io::Result<Self> {
+    pub fn hire(home: &Home, listener: &OwnedFd) -> io::Result<Self> {
         let (watched, lifeline) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
         // SAFETY: there is one thread, so the child may do anything.
         match unsafe { libc::fork() } {
@@ -28,7 +30,7 @@ impl Undertaker {
                 Some(pid) => Ok(Self { pid, _lifeline: lifeline }),
                 None => {
                     drop(lifeline);
-                    wait_for_death(&watched, home.as_fd(), listener.as_fd())
+                    wait_for_death(&watched, home, listener.as_fd())
                 }
             },
         }
@@ -42,14 +44,17 @@ impl Undertaker {
     }
 }
 
-fn wait_for_death(watched: &OwnedFd, home: BorrowedFd<'_>, listener: BorrowedFd<'_>) -> ! {
+fn wait_for_death(watched: &OwnedFd, home: &Home, listener: BorrowedFd<'_>) -> ! {
     for number in [listener.as_raw_fd(), libc::STDERR_FILENO] {
         // SAFETY: this function never returns to their owners.
         unsafe { libc::close(number) };
     }
     let _ = rustix::thread::set_name(c"softib-watch");
+    // A container that ends kills this process along with the daemon.
+    remove_private_remains(home);
     let _ = rustix::io::retry_on_intr(|| rustix::io::read(watched, &mut [0; 1]));
-    end_channels(home);
+    end_channels(home.directory.as_fd());
+    home.remove();
     std::process::exit(0)
 }
 

@@ -5,8 +5,7 @@
 
 use std::io::Write;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::OwnedFd;
-use std::process::{Command, Stdio};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
@@ -14,7 +13,7 @@ use std::time::Duration;
 use rustix::io::{DupFlags, FdFlags};
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use softib_adapter::control::RELAY_SUBCOMMAND;
+use softib_adapter::control::{Background, RELAY_SUBCOMMAND};
 use softib_sdp_link::{Handle, Phase as Route, Reason, Session, flag};
 
 use crate::settings::{choices, level, log};
@@ -188,11 +187,9 @@ fn start_relay(
         .as_ref()
         .map_err(|failure| std::io::Error::other(failure.clone()))?
         .executable;
-    let mut relay = Command::new(executable);
-    relay.args([RELAY_SUBCOMMAND, &before.to_string(), &ends.to_string()]).env_clear();
-    relay.stdin(tcp::borrow(fd).try_clone_to_owned()?).stdout(far).stderr(Stdio::from(held));
-    // It forks at once. The program may reap children itself, so the status tells nothing.
-    let _ = relay.spawn()?.wait();
+    let arguments = &[RELAY_SUBCOMMAND, &before.to_string(), &ends.to_string()];
+    let streams = [tcp::borrow(fd), far.as_fd(), held.as_fd()];
+    Background { executable, arguments, streams, held: None }.start()?;
     session.consume_to(stream.arrived_bytes);
 
     rustix::fs::fcntl_setfl(&near, rustix::fs::fcntl_getfl(tcp::borrow(fd))?)?;

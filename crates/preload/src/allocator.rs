@@ -14,12 +14,15 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use rustix::mm::{MapFlags, ProtFlags};
 
 use crate::Zone;
+use crate::reserve::{self, Reserve};
 
 const SMALLEST: usize = 16;
 /// Larger blocks have a mapping each. Smaller ones are kept for reuse.
 const LARGEST: usize = 128 << 10;
 const CLASSES: usize = (LARGEST / SMALLEST).ilog2() as usize + 1;
 const REFILL: usize = 64 << 10;
+/// The part of the reserve that large blocks leave to small ones.
+const KEPT_FOR_SMALL: usize = 512 << 10;
 /// What any mapping is aligned to, however large the machine's pages are.
 const PAGE: usize = 4096;
 /// Unless a hint asks for it, Linux maps nothing above this.
@@ -30,11 +33,44 @@ const BLOCK_BITS: u32 = ADDRESS_BITS - SMALLEST.ilog2();
 pub struct Heap {
     lists: [FreeList; CLASSES],
     zone: Zone,
+    reserve: Reserve,
+    /// Of the blocks so far that need not be zeroed, as those of growing tables.
+    largest: AtomicUsize,
 }
 
 impl Heap {
     pub const fn new(zone: Zone) -> Self {
-        Self { lists: [const { FreeList(AtomicU64::new(0)) }; CLASSES], zone }
+        Self {
+            lists: [const { FreeList(AtomicU64::new(0)) }; CLASSES],
+            zone,
+            reserve: Reserve::new(),
+            largest: AtomicUsize::new(0),
+        }
+    }
+
+    /// Makes sure that a call's small blocks can be had, whatever the kernel says then, and that
+    /// three tables can double.
+    pub fn fill_reserve(&self) -> bool {
+        let needed = KEPT_FOR_SMALL + 6 * self.largest.load(Relaxed).max(LARGEST);
+        let needed = needed.next_multiple_of(reserve::UNIT);
+        if self.reserve.left() >= needed {
+            return true;
+        }
+        // With room to spare, so that a growing need seldom takes a system call.
+        for length in [2 * needed, needed] {
+            if let Some(start) = map(length, &self.zone) {
+                // SAFETY: the mapping is new.
+                unsafe { self.reserve.replace(start, length) };
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Null if there are none.
+    fn pages(&self, length: usize) -> *mut u8 {
+        let kept = if length > LARGEST { KEPT_FOR_SMALL } else { 0 };
+        map(length, &self.zone).or_else(|| self.reserve.take(length, kept)).unwrap_or_default()
     }
 
     /// Has LeakSanitizer, if the program uses it, look for pointers here too. A program's only
@@ -62,15 +98,21 @@ unsafe impl GlobalAlloc for Heap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         match self.class(layout) {
             _ if layout.align() > PAGE => ptr::null_mut(),
-            Some((list, size)) => list.pop().unwrap_or_else(|| list.refill(size, &self.zone)),
-            None => map(layout.size(), &self.zone),
+            Some((list, size)) => list.pop().unwrap_or_else(|| list.refill(size, self)),
+            None => {
+                self.largest.fetch_max(layout.size(), Relaxed);
+                self.pages(layout.size())
+            }
         }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        if self.class(layout).is_none() && layout.align() <= PAGE {
+            return self.pages(layout.size());
+        }
         // SAFETY: the caller's promise.
         let block = unsafe { self.alloc(layout) };
-        if !block.is_null() && self.class(layout).is_some() {
+        if !block.is_null() {
             // SAFETY: the block is ours, and that large.
             unsafe { block.write_bytes(0, layout.size()) };
         }
@@ -88,12 +130,13 @@ unsafe impl GlobalAlloc for Heap {
     }
 }
 
-fn map(length: usize, zone: &Zone) -> *mut u8 {
+fn map(length: usize, zone: &Zone) -> Option<*mut u8> {
     let hint = ptr::without_provenance_mut(zone.hint(length.next_multiple_of(REFILL)));
     let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: without MAP_FIXED the kernel chooses an unused place.
     unsafe { rustix::mm::mmap_anonymous(hint, length, access, MapFlags::PRIVATE) }
-        .map_or(ptr::null_mut(), |start| start.cast())
+        .ok()
+        .map(|start| start.cast())
 }
 
 /// The first free block, under a count of changes that tells a block which has left and come back.
@@ -132,9 +175,9 @@ impl FreeList {
 
     /// Maps more blocks and returns one.
     #[cold]
-    fn refill(&self, size: usize, zone: &Zone) -> *mut u8 {
+    fn refill(&self, size: usize, heap: &Heap) -> *mut u8 {
         let length = size.max(REFILL);
-        let start = map(length, zone);
+        let start = heap.pages(length);
         if !start.is_null() {
             for offset in (size..length).step_by(size).rev() {
                 // SAFETY: the block lies in the new mapping.

@@ -4,6 +4,7 @@ mod allocator;
 pub mod descriptors;
 pub mod errno;
 pub mod next;
+mod reserve;
 mod zone;
 
 pub use allocator::Heap;

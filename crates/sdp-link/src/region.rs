@@ -134,7 +134,7 @@ impl Region {
 
     /// Zeroes a part of a link, and gives its pages back.
     pub fn clear(&self, index: u32, part: std::ops::Range<usize>) -> io::Result<()> {
-        softib_shm::Arena::clear(
+        softib_shm::Arena::zero(
             &self.file,
             Self::link_offset(index) + part.start as u64,
             part.len() as u64,

@@ -1,14 +1,19 @@
 //! The one sparse file that holds all of a fabric's shared state.
 
+use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, MprotectFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 
+use crate::descriptor::GuardedFd;
 use crate::{Buffer, Shared};
 
 /// Address space only: a page takes memory once it is touched.
@@ -16,14 +21,69 @@ pub const ARENA_BYTES: u64 = 16 << 30;
 /// The accessible prefix grows in these steps. The rest stays `PROT_NONE`, so that
 /// `mlockall` does not populate it.
 const GROWTH: u64 = 32 << 20;
-/// Under `ulimit -v` a process maps as much as it may, down to this.
-const SMALLEST_MAPPING: u64 = 512 << 20;
+/// Under a lower `ulimit -v`, a process maps only the parts that it uses.
+const ROOM_FOR_ALL: u64 = 16 * ARENA_BYTES;
+/// Such parts start and end at multiples of this.
+const WINDOW_STEP: u64 = 1 << 20;
 
-/// A mapping that lasts as long as the process, so references into it are `'static`.
-pub struct Arena {
-    base: usize,
-    mapped: u64,
-    accessible: AtomicU64,
+/// Mappings that last as long as the process, so references into them are `'static`.
+pub struct Arena(Mapped);
+
+enum Mapped {
+    Whole {
+        base: usize,
+        accessible: AtomicU64,
+    },
+    /// By each one's first offset, its end and its address. They may overlap.
+    Windows {
+        file: GuardedFd,
+        windows: Mutex<BTreeMap<u64, (u64, usize)>>,
+    },
+}
+
+/// Records by index. Where the arena is mapped in parts, only the first ones are from the start.
+pub struct Table<T: 'static> {
+    mapped: &'static [T],
+    offset: u64,
+    count: usize,
+    /// Stands for a record that there is no room to map. Nothing is ever published in it.
+    blank: &'static T,
+}
+
+impl<T: Shared> Table<T> {
+    /// Lays it out at `end`, and moves that past it.
+    pub fn new(arena: &Arena, end: &mut u64, count: usize) -> io::Result<Self> {
+        let at_once = if matches!(arena.0, Mapped::Whole { .. }) { count } else { count / 32 };
+        let offset = *end + size_of::<T>() as u64;
+        let blank_and_mapped = arena.slice(*end, 1 + at_once).and_then(<[T]>::split_first);
+        let (blank, mapped) = blank_and_mapped.ok_or(io::ErrorKind::OutOfMemory)?;
+        *end = (offset + (count * size_of::<T>()) as u64).next_multiple_of(1 << 16);
+        Ok(Self { mapped, offset, count, blank })
+    }
+
+    #[inline]
+    pub fn get(&self, arena: &Arena, index: usize) -> &'static T {
+        self.mapped.get(index).unwrap_or_else(|| self.get_distant(arena, index))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn get_distant(&self, arena: &Arena, index: usize) -> &'static T {
+        assert!(index < self.count);
+        arena.get(self.offset + (index * size_of::<T>()) as u64).unwrap_or(self.blank)
+    }
+}
+
+fn map_part(file: impl AsFd, part: Range<u64>, access: ProtFlags) -> io::Result<usize> {
+    let (length, flags) =
+        ((part.end - part.start) as usize, MapFlags::SHARED | MapFlags::NORESERVE);
+    // SAFETY: a new mapping, at an address that the kernel chooses. The advice changes no contents.
+    unsafe {
+        let start = rustix::mm::mmap(ptr::null_mut(), length, access, flags, file, part.start)?;
+        // A core dump would be gigabytes.
+        let _ = rustix::mm::madvise(start, length, Advice::LinuxDontDump);
+        Ok(start.expose_provenance())
+    }
 }
 
 impl Arena {
@@ -41,35 +101,27 @@ impl Arena {
         if !sealed || rustix::fs::fstat(&file)?.st_size != ARENA_BYTES as i64 {
             return Err(io::Error::other("not a fabric's shared memory"));
         }
-        let mut mapped = ARENA_BYTES;
-        let flags = MapFlags::SHARED | MapFlags::NORESERVE;
-        let base = loop {
-            // SAFETY: a new mapping, at an address that the kernel chooses.
-            match unsafe {
-                rustix::mm::mmap(
-                    ptr::null_mut(),
-                    mapped as usize,
-                    ProtFlags::empty(),
-                    flags,
-                    &file,
-                    0,
-                )
-            } {
-                Ok(base) => break base,
-                Err(_) if mapped > SMALLEST_MAPPING => mapped /= 2,
-                Err(error) => return Err(error.into()),
-            }
-        };
-        // SAFETY: this advice changes no contents. Without it a core dump would be gigabytes.
-        unsafe { rustix::mm::madvise(base, mapped as usize, Advice::LinuxDontDump)? };
-        Ok(Self { base: base.expose_provenance(), mapped, accessible: AtomicU64::new(0) })
+        if getrlimit(Resource::As).current.is_none_or(|limit| limit >= ROOM_FOR_ALL)
+            && let Ok(base) = map_part(&file, 0..ARENA_BYTES, ProtFlags::empty())
+        {
+            return Ok(Self(Mapped::Whole { base, accessible: AtomicU64::new(0) }));
+        }
+        let file = GuardedFd::new(file.as_fd().try_clone_to_owned()?)?;
+        Ok(Self(Mapped::Windows { file, windows: Mutex::default() }))
+    }
+
+    /// For the daemon, which cannot do without any record of the tables that end at `end`.
+    pub fn map_tables(&self, end: u64) -> io::Result<()> {
+        let cause =
+            format!("its tables need {} MiB of address space: raise `ulimit -v`", end >> 20);
+        self.reach(0, end as usize).map(drop).ok_or(io::Error::other(cause))
     }
 
     pub fn get<T: Shared>(&self, offset: u64) -> Option<&'static T> {
         self.slice(offset, 1)?.first()
     }
 
-    /// `None` if the range is misaligned or outside the mapping.
+    /// `None` if the range is misaligned, lies outside the file or cannot be mapped.
     pub fn slice<T: Shared>(&self, offset: u64, count: usize) -> Option<&'static [T]> {
         let start = self.reach(offset, count.checked_mul(size_of::<T>())?)?.cast::<T>();
         // SAFETY: in bounds, aligned and never unmapped; any bytes are a valid `T`.
@@ -81,22 +133,70 @@ impl Arena {
         Some(unsafe { Buffer::at(self.reach(offset, length)?.addr() as u64, length) })
     }
 
-    /// Zeroes a range, giving its whole pages back to the system.
+    /// Zeroes a range, giving its whole pages back to the system. Some sandboxes cannot.
     pub fn clear(file: impl AsFd, offset: u64, length: u64) -> io::Result<()> {
         use rustix::fs::FallocateFlags as Flags;
         Ok(rustix::fs::fallocate(file, Flags::PUNCH_HOLE | Flags::KEEP_SIZE, offset, length)?)
     }
 
-    fn reach(&self, offset: u64, length: usize) -> Option<*mut u8> {
-        let end = offset.checked_add(length as u64).filter(|end| *end <= self.mapped)?;
-        let base = ptr::with_exposed_provenance_mut::<u8>(self.base);
-        if end > self.accessible.load(Acquire) {
-            let prefix = end.next_multiple_of(GROWTH).min(self.mapped);
-            let access = MprotectFlags::READ | MprotectFlags::WRITE;
-            // SAFETY: only adds rights, within our own mapping.
-            unsafe { rustix::mm::mprotect(base.cast(), prefix as usize, access).ok()? };
-            self.accessible.fetch_max(prefix, AcqRel);
+    /// Like [`Self::clear`], but where there are no holes it writes over what is not zero.
+    pub fn zero(file: impl AsFd, offset: u64, length: u64) -> io::Result<()> {
+        if Self::clear(&file, offset, length).is_ok() {
+            return Ok(());
         }
-        Some(base.wrapping_add(offset as usize))
+        static ZEROES: [u8; 16 << 10] = [0; 16 << 10];
+        let (mut found, mut at, end) = (ZEROES.to_vec(), offset, offset + length);
+        while at < end {
+            let wanted = ZEROES.len().min((end - at) as usize);
+            let mut done = rustix::io::pread(&file, &mut found[..wanted], at)?;
+            if found[..done] != ZEROES[..done] {
+                done = rustix::io::pwrite(&file, &ZEROES[..done], at)?;
+            }
+            if done == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            at += done as u64;
+        }
+        Ok(())
     }
+
+    fn reach(&self, offset: u64, length: usize) -> Option<*mut u8> {
+        let end = offset.checked_add(length as u64).filter(|end| *end <= ARENA_BYTES)?;
+        let (first, address) = match &self.0 {
+            Mapped::Whole { base, accessible } => {
+                if end > accessible.load(Acquire) {
+                    let prefix = end.next_multiple_of(GROWTH);
+                    let access = MprotectFlags::READ | MprotectFlags::WRITE;
+                    // SAFETY: only adds rights, within our own mapping.
+                    unsafe { rustix::mm::mprotect(*base as _, prefix as usize, access).ok()? };
+                    accessible.fetch_max(prefix, AcqRel);
+                }
+                (0, *base)
+            }
+            Mapped::Windows { file, windows } => {
+                window_over(file, &mut *windows.lock().ok()?, offset..end)?
+            }
+        };
+        Some(ptr::with_exposed_provenance_mut(address + (offset - first) as usize))
+    }
+}
+
+/// The first offset and the address of a window that has all of `part`.
+fn window_over(
+    file: &GuardedFd,
+    windows: &mut BTreeMap<u64, (u64, usize)>,
+    part: Range<u64>,
+) -> Option<(u64, usize)> {
+    // None lies inside another, so the last that starts in time reaches furthest.
+    if let Some((&first, &(end, address))) = windows.range(..=part.start).next_back()
+        && end >= part.end
+    {
+        return Some((first, address));
+    }
+    let first = part.start - part.start % WINDOW_STEP;
+    let end = part.end.next_multiple_of(WINDOW_STEP).max(first + WINDOW_STEP);
+    let address = map_part(file, first..end, ProtFlags::READ | ProtFlags::WRITE).ok()?;
+    windows.retain(|other, (other_end, _)| *other < first || *other_end > end);
+    windows.insert(first, (end, address));
+    Some((first, address))
 }

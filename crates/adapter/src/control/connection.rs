@@ -1,16 +1,18 @@
 //! A client's connection to the daemon, which it starts if need be.
 
+use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::pipe::{PipeFlags, pipe_with};
 use softib_shm::Patience;
 use softib_shm::descriptor::GuardedFd;
 
+use super::spawn::{Background, adopts_orphans};
 use super::{Call, FabricStatus, Failure, Location, Message, Reply, greeting, receive, send};
 
 /// The hidden subcommand that starts a fabric's daemon. It returns once one is listening or
@@ -25,6 +27,8 @@ pub struct Connection {
     socket: GuardedFd,
     scratch: Vec<u8>,
     patience: Patience,
+    /// The daemon's log, and how much of it earlier daemons wrote.
+    log: (PathBuf, u64),
 }
 
 impl Connection {
@@ -62,7 +66,10 @@ impl Connection {
             None,
         )?;
         let (scratch, patience) = Default::default();
-        let mut connection = Self { socket: GuardedFd::new(socket)?, scratch, patience };
+        let log = location.log_path();
+        let earlier = length_of(&log);
+        let mut connection =
+            Self { socket: GuardedFd::new(socket)?, scratch, patience, log: (log, earlier) };
         let address = Location::socket_address(&home)?;
         rustix::io::retry_on_intr(|| rustix::net::connect(&connection.socket, &address))?;
         let theirs = receive(&connection.socket, &mut connection.scratch)?.body;
@@ -126,17 +133,25 @@ impl Connection {
             receive(&self.socket, &mut self.scratch)
         });
         let Message::<Result<Reply, Failure>> { body, descriptors, .. } =
-            answer.map_err(|error| {
-                Failure::new(libc::EIO, format!("the fabric's daemon is gone: {error}"))
-            })?;
+            answer.map_err(|error| Failure::new(libc::EIO, self.explain_loss(&error)))?;
         Ok((body?, descriptors))
+    }
+
+    /// Says that the daemon is gone, and where to read why if it has failed.
+    pub fn explain_loss(&self, otherwise: &dyn std::fmt::Display) -> String {
+        let (log, earlier) = &self.log;
+        if length_of(log) > *earlier {
+            format!("the fabric's daemon is gone: it failed, and {} says why", log.display())
+        } else {
+            format!("the fabric's daemon is gone: {otherwise}")
+        }
     }
 
     /// For calls that are answered with a file, because it can be far longer than a message.
     pub fn fetch(&mut self, call: &Call) -> Result<Vec<u8>, Failure> {
         let (reply, mut descriptors) = self.exchange(call, &[])?;
         let mut bytes = Vec::new();
-        std::fs::File::from(descriptors.pop().ok_or_else(|| Failure::unexpected(&reply))?)
+        File::from(descriptors.pop().ok_or_else(|| Failure::unexpected(&reply))?)
             .read_to_end(&mut bytes)?;
         Ok(bytes)
     }
@@ -157,26 +172,28 @@ impl AsFd for Connection {
     }
 }
 
+fn length_of(file: &Path) -> u64 {
+    rustix::fs::stat(file).map_or(0, |status| status.st_size as u64)
+}
+
 fn start_daemon(location: &Location, executable: &Path) -> Result<(), Failure> {
     let fail = |cause: &str| {
         Failure::new(libc::ENODEV, format!("cannot start the daemon of fabric {location}: {cause}"))
     };
-    let mut child = Command::new(executable)
-        .args([DAEMON_SUBCOMMAND, &location.to_string()])
-        // Whatever the program preloads or is told, the daemon serves others too.
-        .env_clear()
-        .envs(std::env::vars_os().filter(|(name, _)| name == "PATH"))
-        .stdin(Stdio::null())
-        .stdout(Stdio::null())
-        .stderr(Stdio::piped())
-        .spawn()
-        .map_err(|error| fail(&format!("{}: {error}", executable.display())))?;
-    let mut complaint = String::new();
-    if let Some(mut stderr) = child.stderr.take() {
-        let _ = stderr.read_to_string(&mut complaint);
-    }
-    // The program may reap children itself, so the status tells nothing.
-    let _ = child.wait();
+    let start = || -> io::Result<String> {
+        let nothing = File::options().read(true).write(true).open("/dev/null")?;
+        let (complaints, stderr) = pipe_with(PipeFlags::CLOEXEC)?;
+        // This daemon stays while its keeper does. The next might be started by a child, and adopted.
+        let (stdin, held) =
+            adopts_orphans().then(|| pipe_with(PipeFlags::CLOEXEC)).transpose()?.unzip();
+        let stdin = stdin.as_ref().map_or(nothing.as_fd(), AsFd::as_fd);
+        let arguments = &[DAEMON_SUBCOMMAND, &location.to_string()];
+        let streams = [stdin, nothing.as_fd(), stderr.as_fd()];
+        Background { executable, arguments, streams, held }.start()?;
+        drop(stderr);
+        io::read_to_string(File::from(complaints))
+    };
+    let complaint = start().map_err(|error| fail(&format!("{}: {error}", executable.display())))?;
     match complaint.trim() {
         "" => Ok(()),
         complaint => Err(fail(complaint.trim_start_matches("softib: "))),

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{Access, FlockOperation, Mode, OFlags};
 
 use super::check_name;
 
@@ -22,8 +22,12 @@ pub enum Location {
 
 impl Location {
     pub const DEFAULT: &str = "default";
-    const PRIVATE: &str = "private";
+    pub const PRIVATE: &str = "private";
     pub const SOCKET: &str = "control";
+    /// The daemon's standard error, in its home. It is empty unless a daemon has failed.
+    pub const LOG: &str = "daemon.log";
+    /// Where named fabrics live: in the first that is not read-only.
+    pub const PARENTS: [&str; 3] = ["/tmp", "/dev/shm", "/var/tmp"];
 
     /// A path has a slash, or is `.` or `..`. `private` gives a new fabric each time.
     pub fn parse(text: &str) -> Result<Self, String> {
@@ -46,10 +50,21 @@ impl Location {
     pub fn home(&self) -> PathBuf {
         match self {
             Self::Named(name) => {
-                format!("/tmp/softib-{}.{name}", rustix::process::geteuid().as_raw()).into()
+                let name = Self::home_prefix() + name;
+                let homes = Self::PARENTS.map(|parent| Path::new(parent).join(&name));
+                homes.iter().find(|home| is_usable(home)).unwrap_or(&homes[0]).clone()
             }
             Self::Directory(path) => path.join("softib-fabric"),
         }
+    }
+
+    /// How the homes of this user's named fabrics begin.
+    pub fn home_prefix() -> String {
+        format!("softib-{}.", rustix::process::geteuid().as_raw())
+    }
+
+    pub fn log_path(&self) -> PathBuf {
+        self.home().join(Self::LOG)
     }
 
     /// Opens the home, refusing one that another user could have planted or can enter.
@@ -90,6 +105,18 @@ impl Location {
     pub fn channel_path(home: &Path, channel: u32) -> PathBuf {
         home.join(format!("channel-{channel}"))
     }
+}
+
+/// A sandbox that sees /tmp read-only can still join a fabric that runs there.
+fn is_usable(home: &Path) -> bool {
+    let has_daemon = || {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        rustix::fs::open(home, flags, Mode::empty())
+            .and_then(|home| rustix::fs::flock(home, FlockOperation::NonBlockingLockShared))
+            == Err(rustix::io::Errno::WOULDBLOCK)
+    };
+    home.parent().is_some_and(|parent| rustix::fs::access(parent, Access::WRITE_OK).is_ok())
+        || has_daemon()
 }
 
 /// As `--fabric` takes it.

@@ -5,7 +5,8 @@ use std::io;
 use serde::{Deserialize, Serialize};
 use softib_checker::Journals;
 use softib_transport::{
-    Access, AsyncEvent, Modification, ModifyError, QpAttributes, QpType, Status, WindowType,
+    Access, AddressVector, AsyncEvent, Modification, ModifyError, QpAttributes, QpType, Status,
+    WindowType,
 };
 use softib_wire::Gid;
 
@@ -68,6 +69,30 @@ pub struct QpRequest {
     pub xrc: Option<Xrc>,
 }
 
+/// The successful requests of a `--require-traffic` run.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Tally {
+    pub messages: u64,
+    /// The payload of the run's own requests.
+    pub requested_bytes: u64,
+    /// The payload of those that it answered.
+    pub served_bytes: u64,
+}
+
+impl Tally {
+    /// Shared memory may hold garbage, so sums saturate.
+    pub fn add(&mut self, other: Self) {
+        self.messages = self.messages.saturating_add(other.messages);
+        self.requested_bytes = self.requested_bytes.saturating_add(other.requested_bytes);
+        self.served_bytes = self.served_bytes.saturating_add(other.served_bytes);
+    }
+
+    /// A byte counts once, also if both its ends are in the run.
+    pub fn bytes(self) -> u64 {
+        self.requested_bytes.max(self.served_bytes)
+    }
+}
+
 /// Registered pages that their process has moved aside.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Move {
@@ -87,9 +112,16 @@ pub enum Call {
     Down,
     /// Prepares the fabric for a program that is about to join there, or says why it could not.
     Check(Seat),
-    /// How many requests have completed in this run's processes, since the first such call.
+    /// Answered with what this run's processes have moved since the first such call.
     Traffic {
         run: u64,
+    },
+    /// Comes with a file in memory. While the caller stays, it takes what this journal does not.
+    Collect(std::path::PathBuf),
+    /// Records that a process could not write to this journal.
+    Deliver {
+        journal: std::path::PathBuf,
+        bytes: Vec<u8>,
     },
     /// Writes to this journal the findings that would otherwise wait for their QPs to go.
     Conclude(std::path::PathBuf),
@@ -105,7 +137,8 @@ pub enum Call {
         switch: Option<bool>,
         clear: bool,
     },
-    /// Comes with the caller's /proc/self/mem; answered with the arena and the doorbell.
+    /// Comes with the caller's /proc/self/mem, its /proc/self/task and perhaps its page file;
+    /// answered with the arena and the doorbell.
     Join(Hello),
 
     /// Comes with a datagram socket of that network namespace; answered with a nonce, its SDP memory,
@@ -234,6 +267,11 @@ pub enum Call {
         qpn: u32,
         change: Modification,
     },
+    /// For an address handle on a port that reaches other hosts. Answered with the address to use.
+    ResolveAddress {
+        context: u32,
+        address: AddressVector,
+    },
     QueryQp {
         qpn: u32,
     },
@@ -283,6 +321,7 @@ pub enum Reply {
     Source(std::net::IpAddr),
     Done,
     Count(u64),
+    Traffic(Tally),
     Welcome(Welcome),
     Handle(u32),
     Srq(ReceivePlace),
@@ -292,6 +331,7 @@ pub enum Reply {
     },
     /// Addresses and lengths.
     Ranges(Vec<(u64, u64)>),
+    Address(AddressVector),
     Route(IdRoute),
     Transition(Modification),
     /// What becomes of a request.

@@ -12,6 +12,7 @@ mod provocation;
 mod sdp;
 mod settings;
 mod socket;
+mod spawn;
 mod status;
 mod subnet;
 mod trace;
@@ -26,7 +27,7 @@ pub use limits::{Limit, Limits};
 pub use location::{LAST_TOKEN, Location};
 pub use mads::{MadLabel, in_file};
 pub use messages::{
-    Call, CqRequest, Failure, Hello, Move, QpRequest, Registration, Reply, Welcome,
+    Call, CqRequest, Failure, Hello, Move, QpRequest, Registration, Reply, Tally, Welcome,
     decode_async_event, encode_async_event,
 };
 pub use provocation::{Harm, Occasion, Provocation, QpChoice, Target, Trigger};
@@ -38,6 +39,7 @@ pub use settings::{
     parse_address, parse_capture, parse_devices, parse_switch, variables,
 };
 pub use socket::{Message, greeting, receive, send};
+pub use spawn::{Background, swap_signal_mask};
 pub use status::{
     AdapterStatus, ConnectionStatus, ErrorStatus, FabricStatus, FaultStatus, IdStatus,
     PacketCounters, PortCounters, ProcessStatus, QpStatus, SocketStatus, SubnetStatus,

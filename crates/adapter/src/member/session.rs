@@ -85,6 +85,15 @@ pub fn thread_id(session: &Session) -> u32 {
     KNOWN.get().1
 }
 
+fn create_page_file() -> std::io::Result<PageFile> {
+    // Pages cannot be taken back from the file without this advice.
+    let mut probe = 0u8;
+    if super::page_in((&raw mut probe).expose_provenance() as u64, 1, true).is_err() {
+        return Err(std::io::Error::other("it needs Linux 5.14"));
+    }
+    PageFile::create()
+}
+
 impl Session {
     pub fn join(settings: &Settings) -> Result<&'static Self, Failure> {
         softib_shm::elide_locks_while_single_threaded();
@@ -106,12 +115,16 @@ impl Session {
         let memory = PeerMemory::open_own().map_err(|error| {
             Failure::new(libc::ENODEV, format!("cannot open /proc/self/mem: {error}"))
         })?;
-        let page_file = settings.shares_memory.then(PageFile::create).and_then(|created| {
+        let listing = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let threads = rustix::fs::open(c"/proc/self/task", listing, Mode::empty())?;
+        let page_file = settings.shares_memory.then(create_page_file).and_then(|created| {
             let explain = |error: &_| complain(&format!("--share-memory has no effect: {error}"));
             created.inspect_err(explain).ok()
         });
-        let offered: Vec<_> =
-            [memory.as_fd()].into_iter().chain(page_file.as_ref().map(AsFd::as_fd)).collect();
+        let offered: Vec<_> = [memory.as_fd(), threads.as_fd()]
+            .into_iter()
+            .chain(page_file.as_ref().map(AsFd::as_fd))
+            .collect();
         let (reply, descriptors) = control.take_seat(&Call::Join(hello), &offered)?;
         let Reply::Welcome(welcome) = reply else { return Err(Failure::unexpected(&reply)) };
         let [arena, doorbell] =
@@ -247,9 +260,9 @@ impl Session {
             && self.daemon_is_gone()
             && !self.loss_explained.swap(true, Relaxed)
         {
-            self.explain(
-                "the fabric's daemon is gone (killed, or stopped by `softib down`): queued requests may never complete",
-            );
+            let control = self.control.lock().unwrap_or_else(PoisonError::into_inner);
+            let loss = control.explain_loss(&"it was killed, or stopped by `softib down`");
+            self.explain(&format!("{loss}; queued requests may never complete"));
         }
     }
 

@@ -36,7 +36,7 @@ pub fn main(args: Args) -> Result<()> {
         return Err(Refusal::Usage("--mode and --eager need --sdp".into()).into());
     }
     choices.sdp = args.sdp.then(|| args.sdp_options.resolve()).transpose()?;
-    if choices.require_traffic {
+    if choices.requires_traffic() {
         let cause = "--require-traffic (SOFTIB_REQUIRE_TRAFFIC) needs a parent process to give \
                      the verdict: use `softib run`";
         return Err(Refusal::Usage(cause.into()).into());

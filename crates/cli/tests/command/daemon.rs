@@ -108,8 +108,40 @@ fn a_program_that_waits_for_a_killed_daemon_is_told() {
     wait_until("the daemon to die", || !is_alive(killed));
     program.stdin().write_all(b"\n").unwrap();
     assert!(program.success().stderr.contains("the fabric's daemon is gone"));
+    wait_until("its files to go", || fabric.files().is_empty());
+}
 
-    // The next daemon clears away the files of the last.
+#[test]
+fn it_keeps_none_of_its_starters_soft_limits() {
+    let fabric = Fabric::new();
+    fabric.script("ulimit -S -t 100 -v 600000 -d 600000 -f 100000 -n 100 -s 1000; softib up");
+    let limits = fs::read_to_string(format!("/proc/{}/limits", fabric.daemon_pid())).unwrap();
+    for name in ["cpu time", "address space", "data size", "file size", "open files", "stack size"]
+    {
+        let row = limits.lines().find_map(|line| line.strip_prefix(&format!("Max {name}")));
+        let values: Vec<_> = row.unwrap().split_whitespace().collect();
+        assert_eq!(values[0], values[1], "{name}");
+    }
+}
+
+#[test]
+fn its_last_words_are_where_the_error_and_the_doctor_point() {
+    let fabric = Fabric::new();
     fabric.ok("up");
-    fabric.ok("down");
+    // Its heap cannot grow, and a large subnet needs that.
+    let failure = fabric
+        .shell(&format!(
+            "prlimit --pid {} --as=1; softib up --topology fat-tree:4000",
+            fabric.daemon_pid()
+        ))
+        .finish();
+    let log = fabric.dir().join("softib-fabric/daemon.log");
+    let named = log.to_str().unwrap();
+    assert!(failure.stderr.contains(named), "{failure:?}");
+
+    // It outlasts the next daemon.
+    fabric.script("softib up; softib down");
+    assert!(fs::read_to_string(&log).unwrap().contains("memory allocation"));
+    let report = fabric.ok("doctor");
+    assert!(report.contains(named) && report.contains("memory allocation"), "{report}");
 }

@@ -21,7 +21,7 @@ fn this_machine_passes_and_the_chosen_fabric_is_left_alone() {
     let fabric = Fabric::new();
     let output = fabric.start("doctor").success();
     let last = output.stdout.lines().last().unwrap();
-    assert!(last.starts_with("ok") && last.ends_with("loads and lists softib0"), "{output:?}");
+    assert!(last.starts_with("ok") && last.ends_with("two processes on softib0"), "{output:?}");
     assert_eq!(output.stderr, "");
     assert!(fabric.files().is_empty());
 }
@@ -84,6 +84,33 @@ fn a_noexec_cache_a_small_cgroup_and_a_real_adapter_are_warnings() {
         assert_eq!(check["result"], "warning", "{check}");
         assert!(check["detail"].as_str().unwrap().contains(detail), "{check}");
     }
+}
+
+#[test]
+fn yama_and_a_small_rmem_max_are_warnings() {
+    let fabric = Fabric::new();
+    for (name, file, values) in [
+        ("yama", "kernel/yama/ptrace_scope", [0, 1]),
+        ("rmem_max", "net/core/rmem_max", [8 << 20, 212_992]),
+    ] {
+        for (value, result) in values.into_iter().zip(["ok", "warning"]) {
+            let mounting = format!(
+                "mount -t tmpfs none /proc/sys; mkdir -p /proc/sys/kernel/yama /proc/sys/net/core; \
+                 echo {value} >/proc/sys/{file}"
+            );
+            let (code, check) = examine(&fabric, &after(&mounting), name);
+            assert_eq!((code, &check["result"]), (0, &result.into()), "{check}");
+        }
+    }
+}
+
+#[test]
+fn the_self_test_fails_where_data_cannot_move() {
+    let fabric = Fabric::new();
+    let sandbox = fabric.compile("tests/support/without_process_vm.c");
+    let read_only = "unshare -rmpf --mount-proc sh -ec 'mount -o remount,bind,ro /proc; \"$@\"' -";
+    let (code, check) = examine(&fabric, &format!("{read_only} {sandbox}"), "self_test");
+    assert_eq!((code, &check["result"]), (1, &"failure".into()), "{check}");
 }
 
 #[test]

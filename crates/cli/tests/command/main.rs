@@ -5,6 +5,7 @@ mod daemon;
 mod doctor;
 mod env;
 mod fabrics;
+mod guest;
 mod live_view;
 mod manual;
 mod packages;
@@ -15,6 +16,7 @@ mod status;
 mod support;
 mod sysfs;
 mod usage;
+mod verdict;
 
 use std::fs;
 use std::path::PathBuf;

@@ -71,3 +71,36 @@ fn killing_softib_kills_the_program() {
     run.signal(Signal::KILL);
     wait_until("the program to die", || !is_alive(program));
 }
+
+#[test]
+fn a_threshold_counts_each_byte_once() {
+    let fabric = Fabric::polling();
+    fabric.compile("tests/command/guest.c");
+    // It writes and reads 1 MiB, 200 times.
+    let run = |size| fabric.start(&format!("run --require-traffic={size} ./guest reuses_queues"));
+    assert_eq!(
+        run("400MiB").success().stderr,
+        "softib: traffic: 419430400 bytes, of 419430400 required\n"
+    );
+    assert_fails(run("419430401"), 1, "moved only 419430400 bytes, and 419430401 are required");
+    assert_fails(run("much"), 2, "10MiB");
+    assert_fails(
+        fabric.shell(&format!("SOFTIB_REQUIRE_TRAFFIC=1GB softib run {TRAFFIC}")),
+        1,
+        "moved only",
+    );
+}
+
+#[test]
+fn sdps_bytes_count_towards_a_threshold() {
+    let fabric = Fabric::polling();
+    let program = "import socket
+listener = socket.create_server(('127.0.0.1', 0))
+sender = socket.create_connection(listener.getsockname())
+receiver = listener.accept()[0]
+for _ in range(100):
+    sender.sendall(bytes(1000))
+    receiver.recv(1000, socket.MSG_WAITALL)";
+    let mut command = fabric.softib("sdp --mode sdp --require-traffic=1MB python3 -c");
+    assert_fails(fabric.spawn(command.arg(program)), 1, "moved only 100000 bytes");
+}

@@ -70,8 +70,8 @@ impl Member {
             cookie_address: 0,
             cookie: 0,
         };
-        let memory = fs::File::open("/dev/null").unwrap();
-        let (reply, _) = connection.exchange(&Call::Join(hello), &[memory.as_fd()]).unwrap();
+        let memory = fs::File::options().read(true).write(true).open("/dev/null").unwrap();
+        let (reply, _) = connection.exchange(&Call::Join(hello), &[memory.as_fd(); 2]).unwrap();
         let Reply::Welcome(welcome) = reply else { panic!("{reply:?}") };
         let (random, numbers) = (fastrand::Rng::with_seed(seed), numbers.to_vec());
         Self { connection, id: welcome.member, random, sound: Vec::new(), numbers }
@@ -190,6 +190,7 @@ fn is_administrative(call: &Call) -> bool {
         Up(..)
             | Down
             | Check(_)
+            | Collect(_)
             | Conclude(_)
             | Provoke { .. }
             | Join(_)

@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
-use softib_adapter::control::{Failure, Hello, Reply, Welcome};
+use softib_adapter::control::{Failure, Hello, Reply, Tally, Welcome};
 use softib_adapter::fabric::{self, MEMBER_INDEX_BITS, MemberConfig, MemberId};
 use softib_shm::PeerMemory;
 use softib_shm::descriptor::GuardedFd;
@@ -13,9 +13,10 @@ use super::{Answer, Registry};
 use crate::aliases::Aliases;
 use crate::displaced::Displaced;
 use crate::members::Member;
+use crate::threads::Threads;
 
 /// For each `--require-traffic` run, the traffic of its QPs that are gone.
-pub type Runs = rustc_hash::FxHashMap<u64, u64>;
+pub type Runs = rustc_hash::FxHashMap<u64, Tally>;
 
 impl Registry {
     pub fn join(
@@ -23,6 +24,7 @@ impl Registry {
         hello: Hello,
         pid: i32,
         memory: OwnedFd,
+        threads: Threads,
         page_file: Option<OwnedFd>,
     ) -> Result<(MemberId, Answer), Failure> {
         let devices = self.subnet.devices_of(&hello.seat.node, &hello.devices)?;
@@ -32,6 +34,7 @@ impl Registry {
             devices.iter().map(|name| self.adapter(&node, name)).collect::<Result<_, _>>()?;
         let sysfs = self.subnet.sysfs_tree(&self.home, &adapters)?;
         let descriptors = vec![self.heap.file.try_clone()?, self.doorbell.try_clone()?];
+        let is_writable = rustix::fs::fcntl_getfl(&memory)?.contains(rustix::fs::OFlags::RDWR);
         let by_descriptor = PeerMemory::Descriptor(GuardedFd::new(memory)?);
 
         let (index, generation) =
@@ -44,6 +47,13 @@ impl Registry {
             cookie: hello.cookie,
             has_page_file: page_file.is_some(),
         };
+        let by_pid = config.memory_by_pid();
+        if by_pid.is_none() && !is_writable {
+            self.member_indices.give_back(index, generation);
+            let cause = "this process's memory cannot be written: mount /proc writable, or let \
+                         the daemon use process_vm_writev (see `softib doctor`)";
+            return Err(Failure::new(libc::ENODEV, cause));
+        }
         self.fabric.member(id).gates.reset();
         self.fabric.key(id.alias_key()).forget_staging_cqs();
         fabric::publish(&self.fabric.member(id).config, Some(&config));
@@ -59,8 +69,9 @@ impl Registry {
             runs: hello.runs,
             journals: hello.journals.into(),
             qps_created: 0,
-            by_pid: config.memory_by_pid(),
+            by_pid,
             by_descriptor,
+            threads,
             page_file,
             displaced: Displaced::default(),
             aliases: Aliases::default(),
@@ -121,27 +132,35 @@ impl Registry {
         for (id, member) in &self.members {
             let mut since = None;
             let still_runs =
-                |thread| member.still_runs(thread, *since.get_or_insert_with(Instant::now));
+                |thread| member.threads.still_runs(thread, *since.get_or_insert_with(Instant::now));
             self.fabric.member(*id).gates.revoke(&matches, still_runs);
         }
     }
 
     /// For a QP of `owner` that is being destroyed.
     pub fn count_for_runs(&mut self, owner: MemberId, qpn: u32) {
-        let messages = self.fabric.qp(qpn).messages();
+        let tally = self.tally_of(qpn);
         for run in &self.members[&owner].runs {
-            self.runs.entry(*run).and_modify(|count| *count = count.saturating_add(messages));
+            self.runs.entry(*run).and_modify(|total| total.add(tally));
+        }
+    }
+
+    fn tally_of(&self, qpn: u32) -> Tally {
+        let record = self.fabric.qp(qpn);
+        Tally {
+            messages: record.messages(),
+            requested_bytes: record.requester.traffic.bytes(),
+            served_bytes: record.served.bytes(),
         }
     }
 
     /// Starts to count for a run, and gives the count so far.
-    pub fn traffic_of(&mut self, run: u64) -> u64 {
-        let live =
-            self.qps.values().filter(|qp| self.members[&qp.owner.member].runs.contains(&run));
-        let live = live.fold(0, |sum: u64, qp| {
-            sum.saturating_add(self.fabric.qp(qp.config.qp.number).messages())
-        });
-        let live = live.saturating_add(self.sdp_traffic_of(run));
-        self.runs.entry(run).or_default().saturating_add(live)
+    pub fn traffic_of(&mut self, run: u64) -> Tally {
+        let mut total = *self.runs.entry(run).or_default();
+        for qpn in self.qps.handles_where(|qp| self.members[&qp.owner.member].runs.contains(&run)) {
+            total.add(self.tally_of(qpn));
+        }
+        self.sdp_traffic_of(run).for_each(|tally| total.add(tally));
+        total
     }
 }

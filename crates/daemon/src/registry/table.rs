@@ -1,5 +1,7 @@
 //! Objects by handle, each with its owner and a count of the objects that depend on it.
 
+mod users;
+
 use std::ops::{Deref, DerefMut, Index, IndexMut};
 
 use rustc_hash::FxHashMap;
@@ -78,14 +80,7 @@ impl<T> Table<T> {
     pub fn check_unused(&self, member: MemberId, handle: u32) -> Result<(), Failure> {
         match self.owned(member, handle)?.users {
             0 => Ok(()),
-            users => Err(Failure::new(
-                libc::EBUSY,
-                format!(
-                    "{} {handle:#x} is still used by {users} other object{}",
-                    self.what,
-                    if users == 1 { "" } else { "s" }
-                ),
-            )),
+            _ => Err(Failure::new(libc::EBUSY, format!("{} {handle:#x} is still used", self.what))),
         }
     }
 

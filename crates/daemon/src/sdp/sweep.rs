@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::Duration;
 
+use softib_adapter::control::Tally;
 use softib_management::cm::CommId;
 use softib_sdp_link::{Counter, EndId, EndState, Totals, flag};
 
@@ -18,8 +19,8 @@ const PERIOD: Duration = Duration::from_millis(400);
 #[derive(Default)]
 struct Freed {
     connections: Vec<(usize, CommId)>,
-    /// Messages, by `--require-traffic` run.
-    traffic: Vec<(u64, u64)>,
+    /// By `--require-traffic` run.
+    traffic: Vec<(u64, Tally)>,
     /// The bridges whose sockets have gone.
     bridges: Vec<u32>,
     /// Something is left to look at again.
@@ -45,17 +46,22 @@ impl Namespace {
         }
     }
 
-    /// The messages that each end of a link has sent or received, with its run.
-    pub fn traffic(&self, index: u32, linked: &Linked) -> [(u64, u64); 2] {
-        let mut totals = Totals::default();
-        self.region
-            .link(index)
-            .inspect(|link| (0..2).for_each(|side| totals.include(link.side(side))));
-        linked.ends.map(|id| {
-            (
-                self.region.handle(id).map_or(0, |handle| handle.end.run.load(Relaxed)),
-                totals.counter(Counter::Data),
-            )
+    /// What each end of a link has sent and received, with its run.
+    pub fn traffic(&self, index: u32, linked: &Linked) -> [(u64, Tally); 2] {
+        let mut sides = [Totals::default(), Totals::default()];
+        if let Some(link) = self.region.link(index) {
+            sides.iter_mut().enumerate().for_each(|(side, totals)| totals.include(link.side(side)));
+        }
+        let messages =
+            sides[0].counter(Counter::Data).saturating_add(sides[1].counter(Counter::Data));
+        [0, 1].map(|side| {
+            let end = self.region.handle(linked.ends[side]);
+            let tally = Tally {
+                messages,
+                requested_bytes: sides[side].counter(Counter::TxBytes),
+                served_bytes: sides[side].counter(Counter::RxBytes),
+            };
+            (end.map_or(0, |handle| handle.end.run.load(Relaxed)), tally)
         })
     }
 
@@ -164,8 +170,8 @@ impl Registry {
                 is_used && namespace.clients.is_empty() && !namespace.links.is_empty();
             is_used
         });
-        for (run, messages) in freed.traffic {
-            self.runs.entry(run).and_modify(|count| *count = count.saturating_add(messages));
+        for (run, tally) in freed.traffic {
+            self.runs.entry(run).and_modify(|total| total.add(tally));
         }
         self.end_sdp_connections(freed.connections);
         for qpn in freed.bridges {
@@ -177,15 +183,10 @@ impl Registry {
         }
     }
 
-    pub fn sdp_traffic_of(&self, run: u64) -> u64 {
-        let of_links = |namespace: &Namespace| -> u64 {
-            let ends = namespace
-                .links
-                .iter()
-                .flat_map(|(index, linked)| namespace.traffic(*index, linked));
-            ends.filter(|(its, _)| *its == run)
-                .fold(0, |sum, (_, messages)| sum.saturating_add(messages))
-        };
-        self.sdp.namespaces.values().map(of_links).fold(0, u64::saturating_add)
+    pub fn sdp_traffic_of(&self, run: u64) -> impl Iterator<Item = Tally> {
+        let ends = self.sdp.namespaces.values().flat_map(|namespace| {
+            namespace.links.iter().flat_map(|(index, linked)| namespace.traffic(*index, linked))
+        });
+        ends.filter(move |(its, _)| *its == run).map(|(_, tally)| tally)
     }
 }

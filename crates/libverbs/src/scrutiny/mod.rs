@@ -9,6 +9,7 @@ mod stacks;
 
 use std::cell::Cell;
 use std::collections::VecDeque;
+use std::path::Path;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU32};
@@ -18,18 +19,15 @@ use rustc_hash::FxHashMap;
 use softib_adapter::control::{Call, Failure, Occasion, Settings, errno_name, variables};
 use softib_adapter::fabric::{Attention, Interest, Step, Traced, timestamp};
 use softib_adapter::member::{QueuePair, Session, complain, set_call_site, thread_id};
-use softib_checker::{Finding, Journals, Rule, Site, Verb};
+use softib_checker::{Detour, Finding, Journals, Rule, Site, Verb};
 use softib_preload::lock;
 
 pub use data_path::{poll, post_batch, post_recv, post_send, post_sends, post_srq_recv};
 pub use lifetimes::{bury, closing, is_destroyed, missing, object, remains_of};
-pub use rules::{
-    abandoning, acknowledged_twice, deregistering, hasten, patience_for_acks, releasing, stuck,
-    surplus_acks,
-};
+pub use rules::*;
 
 use crate::errno;
-use crate::verbs::attachment::Attachment;
+use crate::verbs::attachment::{Attachment, attached_session};
 
 /// A process that has not joined its fabric has yet to find out what is wanted.
 static UNATTACHED: AtomicU32 = AtomicU32::new(1 << 31);
@@ -58,12 +56,22 @@ impl Scrutiny {
         let (stacks, posts, late, graves) = Default::default();
         Self {
             has_faults: !settings.faults.is_empty(),
-            journals: settings.journals.into(),
+            journals: settings.journals.with_detour(Arc::new(ByDaemon)).into(),
             stacks,
             posts,
             late,
             graves,
         }
+    }
+}
+
+/// The control connection takes neither a new descriptor nor room in a file system.
+struct ByDaemon;
+
+impl Detour for ByDaemon {
+    fn deliver(&self, journal: &Path, bytes: &[u8]) -> bool {
+        let call = Call::Deliver { journal: journal.into(), bytes: bytes.into() };
+        attached_session().is_some_and(|session| session.call(&call).is_ok())
     }
 }
 

@@ -161,6 +161,14 @@ extern "C" fn detach_child() {
     crate::hooks::after_fork_in_child();
 }
 
+/// For calls that make an object. Afterwards their own small allocations cannot fail.
+pub fn reserve_memory() -> Result<(), Failure> {
+    if crate::HEAP.fill_reserve() {
+        return Ok(());
+    }
+    Err(Failure::new(libc::ENOMEM, "this process has no memory left (is `ulimit -v` too low?)"))
+}
+
 pub fn attached_session() -> Option<&'static Session> {
     Attachment::current().map(|attachment| attachment.session)
 }

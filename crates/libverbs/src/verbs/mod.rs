@@ -46,9 +46,9 @@ pub fn minus_one_on_failure(verb: Verb, call: impl FnOnce() -> Result<c_int, Fai
     scrutiny::call(verb, call).unwrap_or_else(|failure| errno::fail(failure.errno, -1))
 }
 
-/// For verbs that return null and set `errno`.
+/// For verbs that make something, or else return null and set `errno`.
 pub fn null_on_failure<T>(verb: Verb, call: impl FnOnce() -> Result<*mut T, Failure>) -> *mut T {
-    scrutiny::call(verb, call)
+    scrutiny::call(verb, || attachment::reserve_memory().and_then(|()| call()))
         .unwrap_or_else(|failure| errno::fail(failure.errno, std::ptr::null_mut()))
 }
 

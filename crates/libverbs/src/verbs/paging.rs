@@ -47,8 +47,15 @@ pub unsafe extern "C" fn advise_mr(
                 };
                 Failure::new(errno, fault.to_string())
             })?;
+            let (start, for_writing) = (span.address as usize, !need.is_empty());
             let is_in = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT
-                || page_in(span.address, span.length.into(), !need.is_empty()).is_ok();
+                || match page_in(span.address, span.length.into(), for_writing) {
+                    // Before Linux 5.14, the pages come at their first use.
+                    Err(rustix::io::Errno::INVAL) => {
+                        crate::hooks::is_mapped(&(start..start + span.length as usize), for_writing)
+                    }
+                    outcome => outcome.is_ok(),
+                };
             if is_in || flags == 0 {
                 Ok(())
             } else {

@@ -3,14 +3,15 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::path::Path;
+use std::process::Command;
 use std::{ptr, thread};
 
 use anyhow::{Context, Result, anyhow};
 use rustix::fs::{Dir, Mode, OFlags};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::net::{AddressFamily, SocketType, sockopt};
 use rustix::process::{Resource, getrlimit};
 use softib_adapter::control::{Call, Connection, Location};
-use softib_shm::ARENA_BYTES;
 
 use super::probe::{self, Probe};
 use super::{Check, Finding};
@@ -21,15 +22,24 @@ use crate::{environment, libraries, program};
 const ENOUGH_DESCRIPTORS: u64 = 1024;
 /// What the stages of a busy fabric grow to.
 const ENOUGH_MEMORY: u64 = 1 << 30;
+/// Below this, a daemon has less than 1 GiB for queues.
+const ENOUGH_ADDRESS_SPACE: u64 = 3 << 30;
+/// The receive buffer that a RoCE port asks for.
+const ENOUGH_RECEIVE_BUFFER: u64 = 8 << 20;
+
+const PTRACE_SCOPE: &str = "kernel/yama/ptrace_scope";
 
 pub fn all(chosen: &Location) -> Vec<Check> {
     let private = private_fabric();
     let checks = [
         ("memory_access", memory_access()),
+        ("yama", yama()),
         ("library_cache", library_cache()),
         ("fabric_directory", fabric_directory(chosen)),
+        ("daemon_log", daemon_log(chosen)),
         ("shared_memory", shared_memory()),
         ("descriptors", descriptors()),
+        ("rmem_max", rmem_max()),
         ("cpus", cpus()),
         ("real_adapters", real_adapters()),
         ("daemon", daemon(&private)),
@@ -45,15 +55,17 @@ pub fn all(chosen: &Location) -> Vec<Check> {
 }
 
 pub fn program(name: &OsStr) -> Check {
-    let finding = match program::find(name).map(|file| (program::obstacle(&file), file)) {
+    let finding = match program::find(name) {
         None => Finding::failure(
             anyhow!("found no program {} that you may run", name.display()),
             "Give its path, or a name that is on PATH.",
         ),
-        Some((Some(obstacle), _)) => Finding::failure(anyhow!("{obstacle}"), obstacle.advice()),
-        Some((None, file)) => {
-            Finding::ok(format!("nothing keeps the libraries out of {}", file.display()))
-        }
+        Some(file) => match program::examine(&file) {
+            Ok(None) => Finding::ok(format!("{} loads with softib's libraries", file.display())),
+            Ok(Some(risk)) if risk.is_risk() => Finding::warning(risk.to_string(), risk.advice()),
+            Ok(Some(obstacle)) => Finding::failure(anyhow!("{obstacle}"), obstacle.advice()),
+            Err(error) => Finding::failure(error, "Mend the failures above first."),
+        },
     };
     Check { name: "program", finding }
 }
@@ -65,19 +77,77 @@ fn memory_access() -> Finding {
     if let Err(error) = probe::between_siblings(Probe::CopyByDescriptor) {
         return Finding::failure(
             error.context("neither process_vm_* nor /proc/self/mem reaches another process"),
-            "Mount /proc, or let the sandbox allow process_vm_readv and process_vm_writev.",
+            "Mount /proc writable, or let the sandbox allow process_vm_readv and process_vm_writev.",
         );
     }
-    let yama = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
-    let advice = if yama.is_ok_and(|scope| scope.trim() != "0") {
-        "Yama forbids the faster way; `sysctl kernel.yama.ptrace_scope=0` allows it, and lets \
-         each user's processes debug one another."
+    let advice = if sysctl(PTRACE_SCOPE).is_some_and(|scope| scope > 0) {
+        "Yama forbids the faster way: see below."
     } else {
         "For the faster way, let the seccomp filter or security module allow process_vm_readv \
          and process_vm_writev."
     };
     let detail = format!("WRITE and READ go through /proc/self/mem, which is slower ({refusal:#})");
     Finding::warning(detail, advice)
+}
+
+fn sysctl(name: &str) -> Option<u64> {
+    fs::read_to_string(Path::new("/proc/sys").join(name)).ok()?.trim().parse().ok()
+}
+
+/// Root passes the test of memory access even where the users whom it serves would not.
+fn yama() -> Finding {
+    let Some(scope) = sysctl(PTRACE_SCOPE).filter(|scope| *scope > 0) else {
+        return Finding::ok("does not restrict access between a user's processes");
+    };
+    let (whom, advice) = match scope {
+        1 | 2 => (
+            "programs without CAP_SYS_PTRACE",
+            "softib then goes through /proc/self/mem. `sysctl kernel.yama.ptrace_scope=0` allows \
+             process_vm_*, and lets each user's processes debug one another.",
+        ),
+        _ => {
+            ("all programs", "softib goes through /proc/self/mem. Only a reboot lowers this level.")
+        }
+    };
+    let detail =
+        format!("kernel.yama.ptrace_scope is {scope}, which denies process_vm_* to {whom}");
+    Finding::warning(detail, advice)
+}
+
+fn rmem_max() -> Finding {
+    // A container may not show the setting, so ask a socket. The kernel doubles what it grants.
+    let granted = || -> Result<u64> {
+        let socket = rustix::net::socket(AddressFamily::UNIX, SocketType::DGRAM, None)?;
+        sockopt::set_socket_recv_buffer_size(&socket, ENOUGH_RECEIVE_BUFFER as usize)?;
+        Ok(sockopt::socket_recv_buffer_size(&socket)? as u64 / 2)
+    };
+    let advice = "It matters only for RoCE between hosts, where RC is then slower, and UC and UD \
+                  lose bursts: `sysctl net.core.rmem_max=8388608` on each host.";
+    match sysctl("net/core/rmem_max").map_or_else(granted, Ok) {
+        Ok(bytes) if bytes >= ENOUGH_RECEIVE_BUFFER => {
+            Finding::ok("a socket can have the 8 MiB that a RoCE port asks for")
+        }
+        Ok(bytes) => Finding::warning(
+            format!(
+                "net.core.rmem_max is {bytes}, and a RoCE port asks for {ENOUGH_RECEIVE_BUFFER}"
+            ),
+            advice,
+        ),
+        Err(error) => Finding::warning(format!("cannot find net.core.rmem_max: {error}"), advice),
+    }
+}
+
+fn daemon_log(location: &Location) -> Finding {
+    let path = location.log_path();
+    let log = location.open_home().and_then(|_| fs::read(&path)).unwrap_or_default();
+    match String::from_utf8_lossy(&log).lines().find(|line| !line.is_empty()) {
+        None => Finding::ok(format!("no daemon of fabric {location} has failed")),
+        Some(line) => Finding::warning(
+            format!("a daemon has failed, and wrote {}:\n{line}", path.display()),
+            "Unless it ran out of memory, this is a bug in softib: report it with that file. \
+             Delete the file to end this warning.",
+        ),
+    }
 }
 
 fn library_cache() -> Finding {
@@ -121,12 +191,11 @@ fn fabric_directory(location: &Location) -> Finding {
 }
 
 fn shared_memory() -> Finding {
-    let wanted = format!("{} GiB of address space", ARENA_BYTES >> 30);
     if let Err(error) = Probe::MapArena.run([]) {
         return Finding::failure(
             error.context("cannot map a fabric's shared memory"),
-            "It is a sparse file that needs at least 512 MiB of address space: lift `ulimit -v` \
-             and `ulimit -f`.",
+            "It is a sparse file of 16 GiB, and the daemon needs about 600 MiB of address space: \
+             raise `ulimit -f` and `ulimit -v`.",
         );
     }
     if let Some(limit) = cgroup_memory_limit().filter(|limit| *limit < ENOUGH_MEMORY) {
@@ -137,11 +206,11 @@ fn shared_memory() -> Finding {
         );
     }
     match getrlimit(Resource::As).current {
-        Some(limit) if limit <= ARENA_BYTES => Finding::warning(
-            format!("a program is limited to {} MiB, and softib asks for {wanted}", limit >> 20),
-            "softib makes do with less, and then holds fewer queues. Raise `ulimit -v`.",
+        Some(limit) if limit < ENOUGH_ADDRESS_SPACE => Finding::warning(
+            format!("a program is limited to {} MiB of address space", limit >> 20),
+            "softib takes about 60 MiB of that, and the fabric holds fewer queues. Raise `ulimit -v`.",
         ),
-        _ => Finding::ok(format!("a program can reserve {wanted}")),
+        _ => Finding::ok("a program can map it"),
     }
 }
 
@@ -205,16 +274,27 @@ fn daemon(private: &Location) -> Finding {
     };
     match attempt() {
         Ok(()) => Finding::ok("starts and answers on a private fabric"),
-        Err(error) => Finding::failure(error, "It needs /proc, Unix sockets and a writable /tmp."),
+        Err(error) => Finding::failure(
+            error,
+            "It needs /proc, Unix sockets, and a writable /tmp, /dev/shm or /var/tmp.",
+        ),
     }
 }
 
 fn self_test(private: &Location) -> Finding {
     let choices = Choices::plain(private.clone());
     let advice = "Mend the failures above first. If there are none, this is a bug in softib.";
-    let listed = environment::for_program(&choices).and_then(|set| Probe::ListDevices.run(set));
-    match listed {
-        Ok(name) => Finding::ok(format!("the library loads and lists {name}")),
-        Err(error) => Finding::failure(error, advice),
-    }
+    let attempt = || -> Result<String> {
+        let settings = environment::for_program(&choices)?;
+        let name = Probe::ListDevices.run(settings.clone())?;
+        for operation in ["send", "write", "read"] {
+            // The benchmark checks the bytes that arrive.
+            let mut bench = Command::new(environment::executable()?);
+            bench.args(["bench", "--launched", "bw", "-s", "8,64K", "-n", "4", "--op", operation]);
+            probe::run(bench.env_clear().envs(settings.clone()))
+                .with_context(|| format!("{name} cannot {operation}"))?;
+        }
+        Ok(format!("SEND, WRITE and READ move data between two processes on {name}"))
+    };
+    attempt().map_or_else(|error| Finding::failure(error, advice), Finding::ok)
 }

@@ -10,6 +10,7 @@ use clap::ValueEnum;
 use libloading::Library;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use softib_adapter::control::{Message, receive, send};
+use softib_adapter::fabric::Fabric;
 use softib_shm::descriptor::GuardedFd;
 use softib_shm::{Arena, Direction, Gate, Identity, PeerMemory, Transfer};
 
@@ -36,8 +37,7 @@ pub enum Probe {
 impl Probe {
     /// Runs it in a child, and returns what that printed.
     pub fn run(self, settings: impl IntoIterator<Item = Variable>) -> Result<String> {
-        let mut command = self.command()?;
-        finish(command.envs(settings).stdin(Stdio::null()).spawn()?)
+        run(self.command()?.envs(settings))
     }
 
     /// The child's side.
@@ -45,7 +45,10 @@ impl Probe {
         match self {
             Self::Target => offer_memory(),
             Self::CopyByPid | Self::CopyByDescriptor => copy(self),
-            Self::MapArena => Ok(Arena::map(Arena::create_file()?).map(drop)?),
+            Self::MapArena => {
+                let fabric = Fabric::map(Arena::create_file()?)?;
+                Ok(fabric.arena.map_tables(fabric.heap_start)?)
+            }
             Self::ListDevices => list_devices(),
         }
     }
@@ -77,6 +80,11 @@ pub fn between_siblings(way: Probe) -> Result<()> {
     })();
     drop(to_target);
     finish(target).and(copied)
+}
+
+/// Returns what the command printed.
+pub fn run(command: &mut Command) -> Result<String> {
+    finish(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?)
 }
 
 fn finish(child: Child) -> Result<String> {

@@ -1,0 +1,76 @@
+//! The files in which a run's records arrive.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{MemfdFlags, Mode};
+use softib_adapter::control::{Call, Connection, Location};
+use softib_checker::{Journal, Journals, Record};
+use tempfile::NamedTempFile;
+
+pub struct Inbox {
+    journal: NamedTempFile,
+    /// The daemon writes here what the journal did not take.
+    spare: File,
+    spare_offset: u64,
+    /// For each of the two, the start of a record that is not whole yet.
+    unread: [Vec<u8>; 2],
+}
+
+impl Inbox {
+    pub fn open(daemon: &mut Connection) -> Result<Self> {
+        let create = |dir: &Path| NamedTempFile::with_prefix_in("softib-journal-", dir);
+        let journal = create(&std::path::absolute(std::env::temp_dir())?)
+            .or_else(|error| {
+                Location::PARENTS.iter().find_map(|dir| create(dir.as_ref()).ok()).ok_or(error)
+            })
+            .context("cannot make a file for findings in TMPDIR")?;
+        let path = journal.path();
+        ensure!(
+            path.to_str().is_some_and(|path| !path.contains(':')),
+            "TMPDIR must be UTF-8 and have no colon, for {path:?} to hold findings"
+        );
+        let spare = File::from(rustix::fs::memfd_create("softib-journal", MemfdFlags::CLOEXEC)?);
+        daemon.exchange(&Call::Collect(path.into()), &[spare.as_fd()])?;
+        Ok(Self { journal, spare, spare_offset: 0, unread: Default::default() })
+    }
+
+    pub fn path(&self) -> &Path {
+        self.journal.path()
+    }
+
+    /// Those that have come since the last call, with stacks before the findings that name them.
+    pub fn take_records(&mut self) -> io::Result<Vec<Record>> {
+        let [from_journal, from_spare] = &mut self.unread;
+        self.journal.read_to_end(from_journal)?;
+        // The file's own offset is the daemon's too.
+        let mut piece = [0; 1 << 14];
+        while let length @ 1.. = rustix::io::pread(&self.spare, &mut piece, self.spare_offset)? {
+            from_spare.extend(&piece[..length]);
+            self.spare_offset += length as u64;
+        }
+        let mut records: Vec<_> = self.unread.iter_mut().flat_map(Journals::take_records).collect();
+        records.sort_by_key(|record| !matches!(record, Record::Stack(..)));
+        Ok(records)
+    }
+
+    /// Fails if an error may have been found that did not arrive.
+    pub fn check_complete(&self) -> Result<()> {
+        let (path, file) = (self.path().display(), self.journal.as_file().metadata()?);
+        ensure!(
+            self.path().metadata().is_ok_and(|named| named.ino() == file.ino()),
+            "findings may be lost, as {path} was removed: give softib a TMPDIR that the program \
+             leaves alone"
+        );
+        ensure!(
+            !Mode::from_raw_mode(file.mode()).contains(Journal::LOSS_MARK),
+            "an error was found, but could not be written to {path}: is its file system full, or \
+             had the program no descriptor left?"
+        );
+        Ok(())
+    }
+}
