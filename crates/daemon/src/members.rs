@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use softib_adapter::execute::MoveError;
-use softib_adapter::fabric::MemberConfig;
+use softib_adapter::fabric::{DISPLACED, MemberConfig};
 use softib_checker::Journals;
 use softib_shm::{Buffer, CopyError, Direction, Gate, PeerMemory, Transfer};
 
@@ -52,6 +52,10 @@ impl Member {
             match self.by_pid.as_ref().map(copy) {
                 // A pid leads nowhere once the main thread has exited, though others run on.
                 None | Some(Err(CopyError::Forbidden | CopyError::Gone)) => {
+                    copy(&self.by_descriptor)
+                }
+                // The descriptor ignores `mprotect`, as an adapter does with pinned pages.
+                Some(Err(CopyError::Unmapped)) if address & DISPLACED != 0 => {
                     copy(&self.by_descriptor)
                 }
                 Some(outcome) => outcome,
