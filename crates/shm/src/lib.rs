@@ -29,7 +29,7 @@ mod restartable;
 mod shared;
 mod watched;
 
-pub use arena::{ARENA_BYTES, Arena};
+pub use arena::{ARENA_BYTES, Arena, Table};
 pub use buffer::Buffer;
 pub use doorbell::Doorbell;
 pub use gate::{Gate, Gates};

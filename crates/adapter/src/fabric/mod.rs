@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::atomic::{AtomicU32, AtomicU64};
 use softib_shm::receive_ring::CLAIMANT_BITS;
-use softib_shm::{Arena, Doorbell, Gates, Line, Published, Shared, shared_struct};
+use softib_shm::{Arena, Doorbell, Gates, Line, Published, Shared, Table, shared_struct};
 
 pub use attention::{Attention, Interest};
 pub use completion::{Kind, Note, QpTag, Report};
@@ -145,9 +145,9 @@ pub struct Fabric {
     cuts: &'static [AtomicU64],
     atomic_locks: &'static [Line<AtomicU32>],
     members: &'static [MemberRecord],
-    qps: &'static [QpRecord],
-    cqs: &'static [CqRecord],
-    keys: &'static [KeyRecord],
+    qps: Table<QpRecord>,
+    cqs: Table<CqRecord>,
+    keys: Table<KeyRecord>,
 }
 
 impl Fabric {
@@ -176,9 +176,9 @@ impl Fabric {
             cuts: table(&arena, &mut end, ADAPTERS * ADAPTERS / 64)?,
             atomic_locks: table(&arena, &mut end, ATOMIC_LOCKS)?,
             members: table(&arena, &mut end, 1 << MEMBER_INDEX_BITS)?,
-            qps: table(&arena, &mut end, 1 << INDEX_BITS)?,
-            cqs: table(&arena, &mut end, 1 << INDEX_BITS)?,
-            keys: table(&arena, &mut end, 1 << KEY_INDEX_BITS)?,
+            qps: Table::new(&arena, &mut end, 1 << INDEX_BITS)?,
+            cqs: Table::new(&arena, &mut end, 1 << INDEX_BITS)?,
+            keys: Table::new(&arena, &mut end, 1 << KEY_INDEX_BITS)?,
             heap_start: end,
             arena,
         })))
@@ -196,17 +196,17 @@ impl Fabric {
 
     #[inline]
     pub fn qp(&self, number: u32) -> &'static QpRecord {
-        &self.qps[index_of(number) as usize]
+        self.qps.get(&self.arena, index_of(number) as usize)
     }
 
     #[inline]
     pub fn cq(&self, handle: u32) -> &'static CqRecord {
-        &self.cqs[index_of(handle) as usize]
+        self.cqs.get(&self.arena, index_of(handle) as usize)
     }
 
     #[inline]
     pub fn key(&self, key: u32) -> &'static KeyRecord {
-        &self.keys[(key >> 8) as usize & ((1 << KEY_INDEX_BITS) - 1)]
+        self.keys.get(&self.arena, (key >> 8) as usize & ((1 << KEY_INDEX_BITS) - 1))
     }
 
     /// Serialises an adapter's atomics on one word. It goes by the offset in the page, which is
