@@ -41,7 +41,7 @@ pub struct Netlink {
 impl Netlink {
     pub fn new(event_loop: &OwnedFd) -> io::Result<Self> {
         let ready = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        epoll::add(event_loop, &ready, EventData::new_u64(NETLINK_TOKEN), EventFlags::ET)?;
+        epoll::add(event_loop, &ready, EventData::new_u64(NETLINK_TOKEN), EventFlags::IN)?;
         Ok(Self { sockets: FxHashMap::default(), ready })
     }
 }
