@@ -1,13 +1,17 @@
 //! Reads the output of `ibnetdiscover`, and ibsim's net files, which are a plainer form of it.
 
+mod limits;
+
 use std::collections::HashMap;
 
 use softib_wire::UNICAST_LIDS;
 use softib_wire::smp::{VENDOR_ID, port_state};
 
 use crate::{End, Kind, MOST_NODES, MOST_SWITCHES, Network, Node, Rate, Speed};
+use limits::Limits;
 
 pub const LONGEST_DUMP: u64 = 256 << 20;
+const MOST_WARNINGS: usize = 10;
 const MOST_PORTS: usize = 1 << 20;
 /// How the lines begin that group nodes, and the warnings that end up in a dump with `2>&1`.
 const ASIDES: [&str; 4] = ["non-chassis nodes", "chassis ", "hostname:", "ibwarn:"];
@@ -36,6 +40,7 @@ struct Cable {
     peer_port: u8,
     peer_guid: Option<u64>,
     rate: Option<Rate>,
+    limits: Limits,
 }
 
 #[derive(Default)]
@@ -47,6 +52,9 @@ struct Reader {
     guids: HashMap<u64, usize>,
     ports: usize,
     cables: Vec<Cable>,
+    warnings: Vec<DumpError>,
+    /// For each cable so far, under its lower end, what either end has said of it.
+    rates: HashMap<End, (Option<Rate>, Limits)>,
 }
 
 /// UTF-8, or UTF-16 as Windows writes it. Descriptions may hold any bytes.
@@ -244,7 +252,11 @@ impl Reader {
             Some(Err(_)) if rest == comment => None,
             rate => rate.transpose()?,
         };
-        self.cables.push(Cable { line, end, peer: peer.to_owned(), peer_port, peer_guid, rate });
+        let (peer, (limits, complaints)) = (peer.to_owned(), Limits::parse(after));
+        let room = MOST_WARNINGS - self.warnings.len();
+        self.warnings
+            .extend(complaints.into_iter().take(room).map(|cause| DumpError { line, cause }));
+        self.cables.push(Cable { line, end, peer, peer_port, peer_guid, rate, limits });
         Ok(())
     }
 
@@ -269,11 +281,15 @@ impl Reader {
         if let Some(guid) = cable.peer_guid.filter(|_| !network.node(peer).is_switch()) {
             network[peer].guid = guid;
         }
+        let (rate, limits) = self.rates.entry(cable.end.min(peer)).or_default();
         // Unless the tool knows a node's device, it takes FDR10 for QDR.
-        if network[peer].peer.is_none() || cable.rate.is_some_and(|rate| rate.speed == Speed::Fdr10)
-        {
-            network.connect([cable.end, peer], cable.rate.unwrap_or_default());
+        if rate.is_none() || cable.rate.is_some_and(|rate| rate.speed == Speed::Fdr10) {
+            *rate = cable.rate;
         }
+        *limits = limits.and(cable.limits);
+        let Rate { lanes, speed } = rate.unwrap_or_default();
+        let (lanes, speed) = (limits.lanes.unwrap_or(lanes), limits.speed.unwrap_or(speed));
+        network.connect([cable.end, peer], Rate { lanes, speed });
         Ok(())
     }
 
@@ -304,6 +320,11 @@ impl Reader {
 impl Network {
     /// Ports have the LIDs that the dump gives them.
     pub fn from_dump(bytes: &[u8]) -> Result<Self, DumpError> {
+        Self::from_dump_with_warnings(bytes).map(|(network, _)| network)
+    }
+
+    /// Also gives the first few things that it has passed over.
+    pub fn from_dump_with_warnings(bytes: &[u8]) -> Result<(Self, Vec<DumpError>), DumpError> {
         let (text, mut reader, mut last) = (decode(bytes), Reader::default(), 1);
         let separator = if text.contains('\n') { '\n' } else { '\r' };
         for (line, text) in (1..).zip(text.split_terminator(separator)) {
@@ -328,7 +349,7 @@ impl Network {
                 line: last,
                 cause: "the dump ends without a Ca that has a cable".into(),
             }),
-            false => Ok(reader.network),
+            false => Ok((reader.network, reader.warnings)),
         }
     }
 

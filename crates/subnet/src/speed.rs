@@ -54,6 +54,16 @@ impl Speed {
         SPEEDS[self as usize].1
     }
 
+    /// Of a mask such as PortInfo's LinkSpeedEnabled.
+    pub(crate) fn fastest_basic_in(mask: u8) -> Option<Self> {
+        [Self::Sdr, Self::Ddr, Self::Qdr].get(mask.checked_ilog2()? as usize).copied()
+    }
+
+    /// Of a mask such as PortInfo's LinkSpeedExtEnabled.
+    pub(crate) fn fastest_extended_in(mask: u8) -> Option<Self> {
+        [Self::Fdr, Self::Edr, Self::Hdr, Self::Ndr].get(mask.checked_ilog2()? as usize).copied()
+    }
+
     /// As `ibv_port_attr` has it.
     pub fn verbs_bit(self) -> u8 {
         1 << self as u8
@@ -61,6 +71,11 @@ impl Speed {
 }
 
 impl Rate {
+    /// The most lanes in a mask such as PortInfo's LinkWidthEnabled.
+    pub(crate) fn widest_in(mask: u8) -> Option<u8> {
+        WIDTHS.iter().rfind(|(_, bit)| mask < 32 && mask & bit != 0).map(|(lanes, _)| *lanes)
+    }
+
     pub fn width_bit(self) -> u8 {
         WIDTHS.iter().find(|(lanes, _)| *lanes == self.lanes).map_or(1, |(_, bit)| *bit)
     }

@@ -156,3 +156,37 @@ proptest! {
         }
     }
 }
+
+/// The link's rate, and then the warnings.
+fn link_with([at_switch, at_adapter]: [&str; 2]) -> String {
+    let text = format!(
+        "Switch 8 \"S\"\n[1] \"A\"[1]\t{at_switch}\n\nHca 1 \"A\"\n[1] \"S\"[1] {at_adapter}\n"
+    );
+    let (network, warnings) = Network::from_dump_with_warnings(text.as_bytes()).unwrap();
+    let network = managed(network);
+    let rate = network[ports(&network)[0]].rate.to_string();
+    warnings.iter().fold(rate, |text, warning| format!("{text}, {warning}"))
+}
+
+#[test]
+fn a_link_has_the_width_and_speed_that_both_its_ends_allow() {
+    for (options, rate) in [
+        (["w=1", "w=1"], "1xEDR"),
+        (["w=4", ""], "4xEDR"),
+        (["", "w=12"], "12xEDR"),
+        (["w=12", "W = 1"], "1xEDR"),
+        (["w=0x3", "w=15"], "4xEDR"),
+        (["w=1 s=1", "s=7"], "1xSDR"),
+        (["s=3", ""], "4xDDR"),
+        (["e=1 s=4", ""], "4xFDR"),
+        (["s=4 e=0", "e=4"], "4xQDR"),
+        (["", "# \"S\" lid 1 8xHDR"], "8xHDR"),
+        (["# \"A\" lid 2 4xQDR s=4 w=1 v=4", ""], "4xQDR"),
+    ] {
+        assert_eq!(link_with(options), rate, "{options:?}");
+    }
+    for option in ["w=0", "w=64", "w=four", "w=", "w=1.5", "s=8", "e=16", "x=1"] {
+        let read = link_with(["", option]);
+        assert!(read.starts_with(&format!("4xEDR, line 5: \"{option}\" is ignored")), "{read}");
+    }
+}

@@ -52,7 +52,10 @@ fn check_topology(topology: &Path) -> Result<Option<File>> {
         "{name} is longer than the limit of {} MiB",
         LONGEST_DUMP >> 20
     );
-    Network::from_dump(&dump).context(name)?;
+    let (_, warnings) = Network::from_dump_with_warnings(&dump).context(name.clone())?;
+    for warning in warnings {
+        output::warn(format_args!("{name}: {warning}"));
+    }
     Ok(Some(in_file(&dump)?))
 }
 
