@@ -26,6 +26,11 @@ impl Journal {
     /// Set in the file's mode once an error was lost. That takes neither space nor a descriptor.
     pub const LOSS_MARK: Mode = Mode::XUSR;
 
+    /// An empty file that takes the mark too, for a program may delete all that is in TMPDIR.
+    pub fn twin_of(journal: &Path) -> PathBuf {
+        Path::new("/dev/shm").join(journal.file_name().unwrap_or_default()).with_extension("twin")
+    }
+
     fn write(&self, bytes: &[u8]) -> bool {
         let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NOFOLLOW;
         rustix::fs::open(&self.path, flags, Mode::empty())
@@ -34,8 +39,9 @@ impl Journal {
     }
 
     fn mark_loss(&self) {
-        // The command notices by itself if the file is gone.
-        let _ = rustix::fs::chmod(&self.path, Mode::RUSR | Mode::WUSR | Self::LOSS_MARK);
+        for file in [&self.path, &Self::twin_of(&self.path)] {
+            let _ = rustix::fs::chmod(file, Mode::RUSR | Mode::WUSR | Self::LOSS_MARK);
+        }
     }
 }
 

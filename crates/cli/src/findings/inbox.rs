@@ -3,17 +3,18 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, Mode};
 use softib_adapter::control::{Call, Connection, Location};
 use softib_checker::{Journal, Journals, Record};
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempPath};
 
 pub struct Inbox {
     journal: NamedTempFile,
+    twin: Option<NamedTempFile>,
     /// The daemon writes here what the journal did not take.
     spare: File,
     spare_offset: u64,
@@ -36,7 +37,14 @@ impl Inbox {
         );
         let spare = File::from(rustix::fs::memfd_create("softib-journal", MemfdFlags::CLOEXEC)?);
         daemon.exchange(&Call::Collect(path.into()), &[spare.as_fd()])?;
-        Ok(Self { journal, spare, spare_offset: 0, unread: Default::default() })
+        let twin_path = Journal::twin_of(path);
+        let twin = File::options().write(true).create_new(true).mode(0o600).open(&twin_path);
+        let twin = twin
+            .and_then(|file| {
+                Ok(NamedTempFile::from_parts(file, TempPath::try_from_path(twin_path)?))
+            })
+            .ok();
+        Ok(Self { journal, twin, spare, spare_offset: 0, unread: Default::default() })
     }
 
     pub fn path(&self) -> &Path {
@@ -58,19 +66,17 @@ impl Inbox {
         Ok(records)
     }
 
-    /// Fails if an error may have been found that did not arrive.
+    /// Fails if an error was found that did not arrive.
     pub fn check_complete(&self) -> Result<()> {
-        let (path, file) = (self.path().display(), self.journal.as_file().metadata()?);
-        ensure!(
-            self.path().metadata().is_ok_and(|named| named.ino() == file.ino()),
-            "findings may be lost, as {path} was removed: give softib a TMPDIR that the program \
-             leaves alone"
-        );
-        ensure!(
-            !Mode::from_raw_mode(file.mode()).contains(Journal::LOSS_MARK),
-            "an error was found, but could not be written to {path}: is its file system full, or \
-             had the program no descriptor left?"
-        );
+        for file in self.twin.iter().chain([&self.journal]) {
+            ensure!(
+                !Mode::from_raw_mode(file.as_file().metadata()?.mode())
+                    .contains(Journal::LOSS_MARK),
+                "an error was found, but could not be written to {}: was that removed, is its file \
+                 system full, or had the program no descriptor left?",
+                self.path().display()
+            );
+        }
         Ok(())
     }
 }

@@ -39,8 +39,10 @@ fn findings_arrive_although_the_journal_is_removed() {
     };
     for (case, rule) in ERRORS {
         assert_fails(removing(&format!("./guest {case}")), ERROR_FOUND, rule);
+        let elsewhere = removing(&format!("softib run --fabric private ./guest {case}"));
+        assert_fails(elsewhere, 1, "an error was found, but");
     }
-    assert_fails(removing("true"), 1, "findings may be lost");
+    removing("./guest prefetches").success();
 }
 
 #[test]
