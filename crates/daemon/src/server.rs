@@ -149,6 +149,7 @@ impl Server {
                     SDP_DOORBELL => self.registry.answer_sdp_bells(),
                     crate::link::TOKEN => self.registry.receive_packets(),
                     crate::registry::NETLINK_TOKEN => self.registry.serve_netlink(),
+                    crate::link::INTERFACES_TOKEN => self.registry.follow_interfaces(),
                     SIGNALS => self.stopping = true,
                     KEEPER => (self.is_kept, self.idle_since) = (false, Instant::now()),
                     token if crate::umad::TOKENS.contains(&token) => {

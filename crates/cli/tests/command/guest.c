@@ -49,7 +49,7 @@ static void *create(int kind)
 
 CASE(runs_out_of_memory)
 {
-	for (int kind = 0; kind < 6; kind++) {
+	for (int kind = 0; kind < 7; kind++) {
 		pid_t child = fork();
 		if (child) {
 			check_child(child);
