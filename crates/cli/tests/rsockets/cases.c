@@ -403,6 +403,74 @@ static void smallest_queues(void)
 }
 #endif
 
+static int waiting_listener;
+
+static void *block_for_ever(void *call)
+{
+    fd_set set;
+    FD_ZERO(&set);
+    FD_SET(far, &set);
+    switch (*(char *)call) {
+    case 'a': R(accept)(waiting_listener, NULL, NULL); break;
+    case 'r': R(recv)(far, bytes, 1, 0); break;
+    case 'p': events(far, POLLIN, -1); break;
+    case 's': R(select)(far + 1, &set, NULL, NULL, NULL); break;
+    case 'n': R(poll)(NULL, 0, -1); break;
+    case 'w': while (R(send)(far, bytes, sizeof bytes, 0) > 0) {} break;
+    case 'b': while (R(recv)(far, bytes, 1, MSG_DONTWAIT) == -1) {} break;
+    }
+    abort();
+}
+
+static void *receive_uncancellably(void *byte)
+{
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, NULL);
+    assert(R(recv)(far, byte, 1, 0) == 1);
+    return byte;
+}
+
+static int open_descriptors(void)
+{
+    int count = 0;
+    for (int number = 0; number < 1024; number++)
+        count += fcntl(number, F_GETFD) != -1;
+    return count;
+}
+
+static void cancellation(void)
+{
+    pthread_t thread;
+    void *result;
+    char byte = 0;
+    pair();
+    waiting_listener = listening();
+    for (const char *call = "arpsnwb"; *call; call++) {
+        for (int delay = 0; delay <= 20000; delay += 10000) {
+            assert(pthread_create(&thread, NULL, block_for_ever, (void *)call) == 0);
+            usleep(delay);
+            assert(pthread_cancel(thread) == 0 && pthread_join(thread, &result) == 0);
+            assert(result == PTHREAD_CANCELED);
+        }
+    }
+    assert(pthread_create(&thread, NULL, receive_uncancellably, &byte) == 0);
+    assert(pthread_cancel(thread) == 0);
+    usleep(10000);
+    assert(R(send)(near, "x", 1, 0) == 1 && pthread_join(thread, &result) == 0);
+    assert(result == &byte && byte == 'x');
+
+    /* The sockets still work, and the cancelled calls hold on to nothing. */
+    int client = connected(), server = R(accept)(waiting_listener, NULL, NULL);
+    assert(server >= 0 && R(close)(client) == 0 && R(close)(server) == 0);
+    int before = open_descriptors();
+    assert(pthread_create(&thread, NULL, block_for_ever, "r") == 0);
+    usleep(10000);
+    assert(pthread_cancel(thread) == 0 && pthread_join(thread, NULL) == 0);
+    assert(open_descriptors() <= before);
+    assert(R(close)(near) == 0 && R(close)(far) == 0);
+    FAILS(fcntl(far, F_GETFD), EBADF);
+    assert(R(close)(waiting_listener) == 0);
+}
+
 #define RUN(name) (puts(#name), name())
 
 int main(void)
@@ -422,6 +490,7 @@ int main(void)
     RUN(shutdown_wakes_a_reader);
     RUN(mixed_descriptors);
     RUN(timeouts_and_signals);
+    RUN(cancellation);
     RUN(a_peer_exits);
     RUN(a_peer_is_killed);
     RUN(datagrams);

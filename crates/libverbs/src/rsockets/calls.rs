@@ -9,7 +9,7 @@ use softib_abi::AF_IB;
 
 use super::buffers::{read_address, write_address};
 use super::socket::Socket;
-use super::{Table, export};
+use super::{Table, blocking_export, export};
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rsocket(family: c_int, kind: c_int, protocol: c_int) -> c_int {
@@ -44,8 +44,8 @@ pub extern "C" fn rlisten(number: c_int, backlog: c_int) -> c_int {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn raccept(number: c_int, out: *mut sockaddr, room: *mut socklen_t) -> c_int {
-    export(|| {
-        let socket = Table::find(number)?.accept()?;
+    blocking_export(|| {
+        let socket = Table::lend(number, |listener| listener.accept())?;
         // SAFETY: the caller passes that much room, or none.
         unsafe { write_address(socket.name(true).ok(), out, room) };
         Table::add(socket)
@@ -59,7 +59,11 @@ pub unsafe extern "C" fn rconnect(
     length: socklen_t,
 ) -> c_int {
     // SAFETY: the caller passes an address of that length.
-    export(|| Table::find(number)?.connect(&unsafe { read_address(peer, length) }?).map(|()| 0))
+    blocking_export(|| {
+        Table::lend(number, |socket| {
+            socket.connect(&unsafe { read_address(peer, length) }?).map(|()| 0)
+        })
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -79,7 +79,7 @@ pub struct Datagrams {
 impl Datagrams {
     pub fn new(attachment: &Attachment) -> Result<Box<Self>> {
         let device = attachment.present_devices().next().ok_or(Errno::NODEV)?;
-        let devices::Opened { context, pd } =
+        let devices::Opened { context, pd, .. } =
             devices::open(attachment, device.index).map_err(|failure| to_errno(failure.errno))?;
         let mut port = ibv_port_attr::default();
         // SAFETY: the device is open, and there is room for the result.

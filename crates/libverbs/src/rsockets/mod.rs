@@ -7,6 +7,7 @@
 
 mod buffers;
 mod calls;
+mod cancel;
 mod datagram;
 mod endpoint;
 mod envelope;
@@ -38,11 +39,6 @@ type Result<T> = rustix::io::Result<T>;
 
 /// How long an exiting process waits for its last bytes to be acknowledged.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
-const PTHREAD_CANCEL_DISABLE: c_int = 1;
-
-unsafe extern "C" {
-    fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
-}
 
 /// A process's rsockets, by descriptor.
 #[derive(Default)]
@@ -55,6 +51,11 @@ impl Table {
 
     fn find(number: c_int) -> Result<Arc<Socket>> {
         lock(&Self::current()?.0).get(&number).cloned().ok_or(Errno::BADF)
+    }
+
+    /// Lends a socket to an `action` that may sleep.
+    fn lend<T>(number: c_int, action: impl FnOnce(&Arc<Socket>) -> Result<T>) -> Result<T> {
+        cancel::holding(Self::find(number)?, |socket| action(socket))
     }
 
     fn add(socket: Socket) -> Result<c_int> {
@@ -81,13 +82,16 @@ fn checked<T: Into<i64> + Copy>(result: T) -> Result<T> {
 
 /// Runs the body of an export, which returns -1 and sets `errno` on failure.
 fn export<T: From<i8>>(body: impl FnOnce() -> Result<T>) -> T {
-    let mut state = 0;
-    // SAFETY: there is room for the old state. Reading an event is a cancellation point, and
-    // would leave a socket locked.
-    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state) };
-    let outcome = errno::preserved(|| untraced(body));
-    // SAFETY: as above.
-    unsafe { pthread_setcancelstate(state, &mut state) };
+    run(false, body)
+}
+
+/// The same for an export that is a cancellation point, as the socket call is.
+fn blocking_export<T: From<i8>>(body: impl FnOnce() -> Result<T>) -> T {
+    run(true, body)
+}
+
+fn run<T: From<i8>>(is_a_point: bool, body: impl FnOnce() -> Result<T>) -> T {
+    let outcome = cancel::shielded(is_a_point, || errno::preserved(|| untraced(body)));
     outcome.unwrap_or_else(|error| errno::fail(error.raw_os_error(), T::from(-1)))
 }
 

@@ -1,13 +1,16 @@
 //! `rpoll` and `rselect`, over rsockets and ordinary descriptors.
 
 use std::ffi::{c_int, c_short, c_ulong};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use libc::{POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, POLLRDNORM, POLLWRNORM};
 use libc::{fd_set, nfds_t, pollfd, timeval};
 use rustix::io::Errno;
 
-use super::{Result, Table, export, wait};
+use super::cancel::holding;
+use super::socket::Socket;
+use super::{Result, Table, blocking_export, wait};
 
 /// For each of `select`'s sets: what to ask for, and what counts as ready.
 const SETS: [(c_short, c_short); 3] =
@@ -21,22 +24,36 @@ fn with_synonyms(events: c_short) -> c_short {
 
 fn poll(entries: &mut [pollfd], timeout: Option<Duration>) -> Result<c_int> {
     let found: Vec<_> = entries.iter().map(|entry| Table::find(entry.fd).ok()).collect();
-    let sockets: Vec<_> = found.iter().flatten().map(|socket| &**socket).collect();
-    if sockets.is_empty() {
-        return wait::poll(entries, timeout).map(|ready| ready as c_int);
-    }
-    let ordinary = entries.iter().zip(&found).filter(|(_, socket)| socket.is_none());
-    let others: Vec<_> = ordinary.map(|(entry, _)| *entry).collect();
-    let mut polled = others.clone();
+    holding(found, |found| {
+        if found.iter().all(Option::is_none) {
+            return wait::sleep(entries, timeout);
+        }
+        let sockets: Vec<_> = found.iter().flatten().map(|socket| &**socket).collect();
+        let ordinary = entries.iter().zip(&*found).filter(|(_, socket)| socket.is_none());
+        let others: Vec<_> = ordinary.map(|(entry, _)| *entry).collect();
+        holding((sockets, others), |(sockets, others)| {
+            poll_mixed(entries, found, (sockets, others), timeout)
+        })
+    })
+}
+
+/// `found` has the rsocket of each entry that is one. The two lists are the entries of each kind.
+fn poll_mixed(
+    entries: &mut [pollfd],
+    found: &[Option<Arc<Socket>>],
+    (sockets, others): (&[&Socket], &[pollfd]),
+    timeout: Option<Duration>,
+) -> Result<c_int> {
     let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     let attempt = || {
+        let mut polled = others.to_vec();
         if !polled.is_empty()
             && let Err(error) = wait::poll(&mut polled, Some(Duration::ZERO))
         {
             return Some(Err(error));
         }
         let mut answers = polled.iter().map(|entry| entry.revents);
-        for (entry, socket) in entries.iter_mut().zip(&found) {
+        for (entry, socket) in entries.iter_mut().zip(found) {
             let wanted = entry.events | POLLERR | POLLHUP | POLLNVAL;
             entry.revents = match socket {
                 Some(socket) => with_synonyms(socket.with(|inner| inner.readiness())) & wanted,
@@ -46,12 +63,12 @@ fn poll(entries: &mut [pollfd], timeout: Option<Duration>) -> Result<c_int> {
         let ready = entries.iter().filter(|entry| entry.revents != 0).count();
         (ready > 0).then_some(Ok(ready as c_int))
     };
-    wait::until(&sockets, &others, deadline, attempt)?.unwrap_or(Ok(0))
+    wait::until(sockets, others, deadline, attempt)?.unwrap_or(Ok(0))
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rpoll(entries: *mut pollfd, count: nfds_t, timeout_ms: c_int) -> c_int {
-    export(|| {
+    blocking_export(|| {
         let entries = match count {
             0 => &mut [],
             _ if count > c_int::MAX as nfds_t => return Err(Errno::INVAL),
@@ -92,7 +109,7 @@ pub unsafe extern "C" fn rselect(
     urgent: *mut fd_set,
     timeout: *mut timeval,
 ) -> c_int {
-    export(|| {
+    blocking_export(|| {
         let sets = [reading, writing, urgent].map(|set| Set(set.cast()));
         // SAFETY: the caller passes a timeout, or none.
         let timeout = unsafe { timeout.as_mut() };
@@ -109,9 +126,10 @@ pub unsafe extern "C" fn rselect(
             let asked = sets.iter().zip(SETS).filter(|(set, _)| unsafe { set.has(fd as usize) });
             pollfd { fd, events: asked.fold(0, |all, (_, (event, _))| all | event), revents: 0 }
         };
-        let mut entries: Vec<_> = (0..count).map(entry).filter(|entry| entry.events != 0).collect();
+        let entries: Vec<_> = (0..count).map(entry).filter(|entry| entry.events != 0).collect();
         let start = Instant::now();
-        let outcome = poll(&mut entries, limit);
+        let (outcome, entries) =
+            holding(entries, |entries| (poll(entries, limit), std::mem::take(entries)));
         if let Some((timeout, limit)) = timeout.zip(limit) {
             let left = limit.saturating_sub(start.elapsed());
             *timeout = timeval { tv_sec: left.as_secs() as _, tv_usec: left.subsec_micros() as _ };

@@ -20,7 +20,7 @@ use super::listener::Listener;
 use super::options::{self, RdmaOptions};
 use super::stream::{Phase, Stream};
 use super::wait::{self, Waker};
-use super::{Result, lock, to_errno};
+use super::{Result, cancel, lock, to_errno};
 use crate::rdmacm::sockaddr::Address;
 use crate::verbs::attachment::Attachment;
 
@@ -330,16 +330,13 @@ impl Socket {
             inner.state = State::Stream(Stream::start(endpoint, sizes, None)?);
             Ok(())
         })?;
-        let outcome = match self.blocks() {
+        let outcome = cancel::holding(Handshake(self), |_| match self.blocks() {
             true => self.block(0, Timeout::Send, |inner| match inner.is_connecting() {
                 true => Err(Errno::AGAIN),
                 false => inner.stream().map(drop),
             }),
             false => Err(Errno::AGAIN),
-        };
-        if matches!(outcome, Err(Errno::AGAIN | Errno::INTR)) {
-            self.attend();
-        }
+        });
         outcome.map_err(|error| if error == Errno::AGAIN { Errno::INPROGRESS } else { error })
     }
 
@@ -402,6 +399,17 @@ impl Socket {
             address.set_ip(as_ipv6(address.ip()).into());
         }
         from_ip(address)
+    }
+}
+
+/// An attempt to connect, which goes on when its call returns early or is cancelled.
+struct Handshake<'a>(&'a Arc<Socket>);
+
+impl Drop for Handshake<'_> {
+    fn drop(&mut self) {
+        if lock(&self.0.inner).is_connecting() {
+            self.0.attend();
+        }
     }
 }
 

@@ -10,7 +10,12 @@ use rustix::net::sockopt::Timeout;
 
 use super::buffers::{Buffers, read_address, to_ip, write_address};
 use super::socket::Socket;
-use super::{Result, Table, export};
+use super::{Result, Table, blocking_export};
+
+/// Runs the body of an export that may sleep on one rsocket.
+fn on_socket<T: From<i8>>(number: c_int, body: impl FnOnce(&Socket) -> Result<T>) -> T {
+    blocking_export(|| Table::lend(number, |socket| body(socket)))
+}
 
 /// Bytes that have moved count for more than the error that followed.
 fn count(buffers: &Buffers<'_>, outcome: Result<()>) -> Result<usize> {
@@ -50,18 +55,18 @@ fn receive_stream(socket: &Socket, mut buffers: Buffers<'_>, flags: c_int) -> Re
 /// # Safety
 /// `parts` has `count` readable buffers, and `to` is null or has its length.
 unsafe fn send(
-    number: c_int,
+    socket: &Socket,
     (parts, count): (*const iovec, usize),
     flags: c_int,
     (to, length): (*const sockaddr, socklen_t),
 ) -> Result<isize> {
     // SAFETY: the caller's promise.
-    let (socket, mut data) = (Table::find(number)?, unsafe { Buffers::new(parts, count) }?);
+    let mut data = unsafe { Buffers::new(parts, count) }?;
     if flags & libc::MSG_OOB != 0 {
         return Err(Errno::OPNOTSUPP);
     }
     if socket.is_stream {
-        return send_stream(&socket, data, flags, None).map(|sent| sent as isize);
+        return send_stream(socket, data, flags, None).map(|sent| sent as isize);
     }
     // SAFETY: the caller's promise.
     let to = (!to.is_null()).then(|| to_ip(&unsafe { read_address(to, length) }?)).transpose()?;
@@ -76,18 +81,18 @@ unsafe fn send(
 /// # Safety
 /// `parts` has `count` writable buffers, and `from` is null or has its room.
 unsafe fn receive(
-    number: c_int,
+    socket: &Socket,
     (parts, count): (*const iovec, usize),
     flags: c_int,
     (from, room): (*mut sockaddr, *mut socklen_t),
 ) -> Result<(isize, c_int)> {
     // SAFETY: the caller's promise.
-    let (socket, mut buffers) = (Table::find(number)?, unsafe { Buffers::new(parts, count) }?);
+    let mut buffers = unsafe { Buffers::new(parts, count) }?;
     if flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) != 0 {
         return Err(Errno::OPNOTSUPP);
     }
     let (sender, length, is_cut) = if socket.is_stream {
-        (None, receive_stream(&socket, buffers, flags)?, false)
+        (None, receive_stream(socket, buffers, flags)?, false)
     } else {
         let (sender, whole) = socket.block(flags, Timeout::Recv, |inner| {
             inner.datagrams()?.receive(&mut buffers, flags & MSG_PEEK != 0)
@@ -114,7 +119,9 @@ pub unsafe extern "C" fn rsendto(
     to_length: socklen_t,
 ) -> isize {
     // SAFETY: the caller passes a buffer, and an address or none.
-    export(|| unsafe { send(number, (&part(start, length), 1), flags, (to, to_length)) })
+    on_socket(number, |socket| unsafe {
+        send(socket, (&part(start, length), 1), flags, (to, to_length))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -137,19 +144,19 @@ pub unsafe extern "C" fn rwrite(number: c_int, start: *const c_void, length: usi
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rwritev(number: c_int, parts: *const iovec, count: c_int) -> isize {
     // SAFETY: the caller passes that many buffers.
-    export(|| unsafe { send(number, (parts, count as usize), 0, (null(), 0)) })
+    on_socket(number, |socket| unsafe { send(socket, (parts, count as usize), 0, (null(), 0)) })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rsendmsg(number: c_int, message: *const msghdr, flags: c_int) -> isize {
     // SAFETY: the caller passes a valid message.
-    export(|| unsafe {
+    on_socket(number, |socket| unsafe {
         let message = message.as_ref().ok_or(Errno::FAULT)?;
         if message.msg_controllen > 0 {
             return Err(Errno::OPNOTSUPP);
         }
         let to = (message.msg_name.cast_const().cast(), message.msg_namelen);
-        send(number, (message.msg_iov, message.msg_iovlen), flags, to)
+        send(socket, (message.msg_iov, message.msg_iovlen), flags, to)
     })
 }
 
@@ -163,7 +170,9 @@ pub unsafe extern "C" fn rrecvfrom(
     room: *mut socklen_t,
 ) -> isize {
     // SAFETY: the caller passes a buffer, and room for an address or none.
-    export(|| Ok(unsafe { receive(number, (&part(start, length), 1), flags, (from, room)) }?.0))
+    on_socket(number, |socket| {
+        Ok(unsafe { receive(socket, (&part(start, length), 1), flags, (from, room)) }?.0)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -187,16 +196,19 @@ pub unsafe extern "C" fn rread(number: c_int, start: *mut c_void, length: usize)
 pub unsafe extern "C" fn rreadv(number: c_int, parts: *const iovec, count: c_int) -> isize {
     let nobody = (null_mut(), null_mut());
     // SAFETY: the caller passes that many buffers.
-    export(|| Ok(unsafe { receive(number, (parts, count as usize), 0, nobody) }?.0))
+    on_socket(
+        number,
+        |socket| Ok(unsafe { receive(socket, (parts, count as usize), 0, nobody) }?.0),
+    )
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rrecvmsg(number: c_int, message: *mut msghdr, flags: c_int) -> isize {
     // SAFETY: the caller passes a valid message.
-    export(|| unsafe {
+    on_socket(number, |socket| unsafe {
         let message = message.as_mut().ok_or(Errno::FAULT)?;
         let from = (message.msg_name.cast(), &raw mut message.msg_namelen);
-        let (length, found) = receive(number, (message.msg_iov, message.msg_iovlen), flags, from)?;
+        let (length, found) = receive(socket, (message.msg_iov, message.msg_iovlen), flags, from)?;
         (message.msg_flags, message.msg_controllen) = (found, 0);
         Ok(length)
     })
@@ -212,8 +224,7 @@ pub extern "C" fn riomap(
     flags: c_int,
     offset: off_t,
 ) -> off_t {
-    export(|| {
-        let socket = Table::find(number)?;
+    on_socket(number, |socket| {
         let offset = if offset == -1 { start.addr() as off_t } else { offset };
         if rights & !libc::PROT_WRITE != 0 || offset < 0 {
             return Err(Errno::INVAL);
@@ -226,9 +237,8 @@ pub extern "C" fn riomap(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn riounmap(number: c_int, start: *mut c_void, length: usize) -> c_int {
-    export(|| {
-        Table::find(number)?
-            .block(0, Timeout::Send, |inner| inner.stream()?.unmap(start, length))?;
+    on_socket(number, |socket| {
+        socket.block(0, Timeout::Send, |inner| inner.stream()?.unmap(start, length))?;
         Ok(0)
     })
 }
@@ -242,11 +252,11 @@ pub unsafe extern "C" fn riowrite(
     offset: off_t,
     flags: c_int,
 ) -> isize {
-    export(|| {
-        let (socket, part) = (Table::find(number)?, part(start, length));
+    on_socket(number, |socket| {
+        let part = part(start, length);
         let offset = offset.try_into().map_err(|_| Errno::INVAL)?;
         // SAFETY: the caller passes a buffer.
         let data = unsafe { Buffers::new(&part, 1) }?;
-        send_stream(&socket, data, flags, Some(offset)).map(|sent| sent as isize)
+        send_stream(socket, data, flags, Some(offset)).map(|sent| sent as isize)
     })
 }

@@ -3,7 +3,7 @@
 //! Any thread may take the completion or the event that another sleeps for. So each sleeper leaves
 //! an eventfd with its sockets, which whoever changes one of them writes to.
 
-use std::ffi::c_long;
+use std::ffi::c_int;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::ptr;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use libc::pollfd;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::socket::Socket;
-use super::{Result, checked};
+use super::{Result, cancel, checked};
 
 const SPIN: Duration = Duration::from_micros(50);
 /// How long a thread sleeps that has no descriptor left to be woken by.
@@ -23,6 +23,46 @@ pub type Waker = Arc<OwnedFd>;
 
 pub fn wake(waker: &Waker) {
     let _ = rustix::io::write(waker, &1u64.to_ne_bytes());
+}
+
+/// A thread's place among the sleepers of its sockets, which it gives up when this is dropped.
+struct Sleep<'a> {
+    sockets: &'a [&'a Socket],
+    waker: Option<Waker>,
+    /// The waker's, then each socket's, then the other descriptors.
+    entries: Vec<pollfd>,
+    /// Where each socket's entries end.
+    ends: Vec<usize>,
+}
+
+impl<'a> Sleep<'a> {
+    fn prepare(sockets: &'a [&'a Socket], others: &[pollfd]) -> Self {
+        let waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).ok().map(Arc::new);
+        let mut descriptors: Vec<_> = waker.iter().map(AsRawFd::as_raw_fd).collect();
+        let mut ends = Vec::new();
+        for socket in sockets {
+            socket.enlist(waker.as_ref(), &mut descriptors);
+            ends.push(descriptors.len());
+        }
+        let entries = descriptors.into_iter().map(readable).chain(others.iter().copied()).collect();
+        Self { sockets, waker, entries, ends }
+    }
+
+    fn take(&mut self, left: Option<Duration>) -> Result<c_int> {
+        let timeout = if self.waker.is_some() { left } else { Some(left.unwrap_or(NAP).min(NAP)) };
+        sleep(&mut self.entries, timeout)
+    }
+}
+
+impl Drop for Sleep<'_> {
+    fn drop(&mut self) {
+        let mut first = self.waker.iter().len();
+        for (socket, &end) in self.sockets.iter().zip(&self.ends) {
+            let woken = self.entries[first..end].iter().any(|entry| entry.revents != 0);
+            socket.delist(self.waker.as_ref(), woken);
+            first = end;
+        }
+    }
 }
 
 /// Repeats `attempt` whenever one of the sockets or `others` may have changed. `None` at the deadline.
@@ -47,29 +87,15 @@ pub fn until<T>(
             rustix::thread::sched_yield();
             continue;
         }
-        let waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).ok().map(Arc::new);
-        let mut descriptors: Vec<_> = waker.iter().map(AsRawFd::as_raw_fd).collect();
-        let ends: Vec<_> = sockets
-            .iter()
-            .map(|socket| {
-                socket.enlist(waker.as_ref(), &mut descriptors);
-                descriptors.len()
-            })
-            .collect();
-        let mut entries: Vec<_> = descriptors.into_iter().map(readable).collect();
-        entries.extend(others);
-        // What came before the CQs were armed gives no event.
-        let found = attempt();
-        let timeout = if waker.is_some() { left } else { Some(left.unwrap_or(NAP).min(NAP)) };
-        let slept = if found.is_some() { Ok(0) } else { poll(&mut entries, timeout) };
-        let mut first = waker.iter().len();
-        for (socket, end) in sockets.iter().zip(ends) {
-            let woken = entries[first..end].iter().any(|entry| entry.revents != 0);
-            socket.delist(waker.as_ref(), woken);
-            first = end;
-        }
-        if slept.is_err() || found.is_some() {
-            return slept.map(|_| found);
+        let found = cancel::holding(Sleep::prepare(sockets, others), |sleep| {
+            // What came before the CQs were armed gives no event.
+            match attempt() {
+                None => sleep.take(left).map(|_| None),
+                found => Ok(found),
+            }
+        });
+        if !matches!(found, Ok(None)) {
+            return found;
         }
     }
 }
@@ -78,17 +104,24 @@ pub fn readable(fd: RawFd) -> pollfd {
     pollfd { fd, events: libc::POLLIN, revents: 0 }
 }
 
-pub fn poll(entries: &mut [pollfd], timeout: Option<Duration>) -> Result<c_long> {
-    let mut timeout = timeout.map(|timeout| libc::timespec {
+fn to_timespec(timeout: Duration) -> libc::timespec {
+    libc::timespec {
         tv_sec: timeout.as_secs().min(i32::MAX as u64) as _,
         tv_nsec: timeout.subsec_nanos() as _,
-    });
-    let timeout = timeout.as_mut().map_or(ptr::null_mut(), ptr::from_mut);
-    let (list, no_mask) = (entries.as_mut_ptr(), ptr::null::<libc::sigset_t>());
-    // SAFETY: the list has that length, and the timeout is null or writable.
-    checked(unsafe {
-        libc::syscall(libc::SYS_ppoll, list, entries.len(), timeout, no_mask, 0usize)
-    })
+    }
+}
+
+pub fn poll(entries: &mut [pollfd], timeout: Option<Duration>) -> Result<c_int> {
+    let timeout = timeout.map(to_timespec);
+    let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
+    // SAFETY: the list has that length, and the timeout is null or valid. Unlike `poll`, this
+    // function is not one that librspreload stands in for.
+    checked(unsafe { libc::ppoll(entries.as_mut_ptr(), entries.len() as _, timeout, ptr::null()) })
+}
+
+/// A `poll` in which the thread can be cancelled.
+pub fn sleep(entries: &mut [pollfd], timeout: Option<Duration>) -> Result<c_int> {
+    cancel::exposed(|| poll(entries, timeout))
 }
 
 /// Whether an interrupted call goes on. `ppoll` does not say which signal it was, so every handler
