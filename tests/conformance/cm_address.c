@@ -247,6 +247,20 @@ CASE(cm_resolve, keeps_the_source)
 	EXPECT_ADDRESS(rdma_get_local_addr(id), source);
 }
 
+CASE(cm_resolve, bad_arguments)
+{
+	struct sockaddr_storage no_family = { 0 };
+	struct sockaddr *destination = own_address(AF_INET, htons(7471));
+	struct rdma_cm_id *id = tcp_id();
+
+	EXPECT_CM_ERRNO(rdma_resolve_addr(id, (struct sockaddr *)&no_family, destination, RESOLVE_MS),
+			EINVAL);
+	start_resolving(id, destination);
+	EXPECT_CM_EVENT(id, ADDR_RESOLVED);
+	EXPECT_CM_ERRNO(rdma_resolve_route(id, 0), EINVAL);
+	EXPECT_CM_OK(rdma_resolve_route(id, 1));
+}
+
 /* Which step finds it out depends on the link. */
 CASE(cm_resolve, address_that_nobody_has)
 {

@@ -199,6 +199,16 @@ CASE(cm_qp, one_that_cannot_be_initialised_is_not_left_behind)
 	EXPECT_OK(ibv_dealloc_pd(pd));
 }
 
+CASE(cm_qp, extended_srq_needs_a_type)
+{
+	struct ibv_srq_init_attr_ex init = { .attr = { .max_wr = QUEUE_DEPTH, .max_sge = 1 } };
+	struct rdma_cm_id *id = id_on_the_device();
+
+	EXPECT_CM_ERRNO(rdma_create_srq_ex(id, &init), EINVAL);
+	init.comp_mask = IBV_SRQ_INIT_ATTR_TYPE;
+	EXPECT_CM_OK(rdma_create_srq_ex(id, &init));
+}
+
 CASE(cm_qp, uses_the_ids_srq)
 {
 	struct side *side = listening_sides(PLAN());

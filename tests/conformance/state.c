@@ -138,6 +138,53 @@ CASE(state, psns_are_cut_to_24_bits)
 	EXPECT_DELIVERY(end);
 }
 
+/* Soft-RoCE stores such values whole, and mlx5 cuts them, so only the bits that fit are compared. */
+CASE(state, oversized_values_are_taken)
+{
+	struct end *end = introduce_pair(SETUP());
+
+	for (enum ibv_qp_state state = IBV_QPS_INIT; state <= IBV_QPS_RTS; state++) {
+		struct ibv_qp_attr attributes = qp_attributes(end, state);
+		attributes.retry_cnt = 8 + 5;
+		attributes.rnr_retry = 255;
+		attributes.min_rnr_timer = 32 + 12;
+		attributes.ah_attr.sl = 16;
+		attributes.ah_attr.grh.flow_label = 1 << 20;
+		EXPECT_OK(ibv_modify_qp(end->qp, &attributes, required_mask(IBV_QPT_RC, state)));
+	}
+	EXPECT_EQ(query_qp(end).retry_cnt % 8, 5);
+	EXPECT_EQ(query_qp(end).rnr_retry % 8, 7);
+	EXPECT_EQ(query_qp(end).min_rnr_timer % 32, 12);
+	meet(end->peer);
+	EXPECT_DELIVERY(end);
+}
+
+CASE(state, migrated_needs_no_alternate_path)
+{
+	struct end *end = connect_pair(SETUP());
+	struct ibv_qp_attr attributes = { .path_mig_state = IBV_MIG_MIGRATED };
+
+	EXPECT_OK(ibv_modify_qp(end->qp, &attributes, IBV_QP_PATH_MIG_STATE));
+	EXPECT_EQ(query_qp(end).path_mig_state, IBV_MIG_MIGRATED);
+	EXPECT_DELIVERY(end);
+}
+
+/* On RoCE Linux resolves the destination in these calls. InfiniBand takes any. */
+CASE(state, destination_of_the_other_ip_version)
+{
+	static const union ibv_gid ipv4 = { .raw = { [10] = 0xff, 0xff, 127, 0, 0, 1 } };
+	struct end *end = open_lone_end(SETUP());
+	int expected = end->port.link_layer == IBV_LINK_LAYER_ETHERNET ? EINVAL : 0;
+
+	advance_to(end, IBV_QPS_INIT);
+	end->by_gid = true;
+	end->remote.gid = is_ipv4_mapped(&end->local.gid) ? (union ibv_gid){ .raw[15] = 1 } : ipv4;
+	struct ibv_qp_attr attributes = qp_attributes(end, IBV_QPS_RTR);
+	EXPECT_ERRNO(CREATION_ERRNO(ibv_create_ah(end->pd, &attributes.ah_attr)), expected);
+	EXPECT_ERRNO(ibv_modify_qp(end->qp, &attributes, required_mask(IBV_QPT_RC, IBV_QPS_RTR)),
+		     expected);
+}
+
 #define EXPECT_SAME(field) EXPECT_EQ(got.field, set.field)
 
 CASE(state, query_returns_what_was_set)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import bad_packets
 import captures
+import interfaces
 import mishaps
 import reliability
 import settings
@@ -26,6 +27,12 @@ TESTS: dict[str, Callable[[Network], None]] = {
     "many-senders": stock.many_senders,
     "no-offloads": stock.no_offloads,
     "mtu": stock.mtu,
+    "router": interfaces.router,
+    "default-gid": interfaces.default_gid,
+    "default-gid-ipv6": partial(interfaces.default_gid, ipv6=True),
+    "no-route": interfaces.no_route,
+    "interface-down": interfaces.down_and_up,
+    "interface-down-at-start": interfaces.down_from_the_start,
     "faults-stream": reliability.stream_under_faults,
     "faults-read": reliability.reads_under_faults,
     "faults-atomic": reliability.atomics_under_faults,

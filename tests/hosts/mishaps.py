@@ -36,19 +36,23 @@ def daemon_of(host: Host) -> Path:
     return Path("/proc", str(host.status()["daemon_pid"]))
 
 
+def wait_until_asleep(host: Host) -> None:
+    statistics = daemon_of(host) / "schedstat"
+
+    def is_asleep() -> bool:
+        before = statistics.read_text()
+        time.sleep(1)
+        return statistics.read_text() == before
+
+    wait_until(is_asleep, "the daemon to sleep")
+
+
 def crowd(network: Network) -> None:
     server, client = network.pair()
     with server.serve(scene(server, "echo", server)):
         client.succeed(scene(client, "crowd", server))
-        daemon = daemon_of(server)
         wait_until(lambda: len(server.status()["sdp_sockets"]) == 1, "the connections to go")
-
-        def is_asleep() -> bool:
-            before = (daemon / "schedstat").read_text()
-            time.sleep(1)
-            return (daemon / "schedstat").read_text() == before
-
-        wait_until(is_asleep, "the daemon to sleep")
+        wait_until_asleep(server)
 
 
 def full_backlog(network: Network) -> None:

@@ -80,6 +80,8 @@ rules! {
         "Lower its count, or check its target: the error path that it was to test did not run."
     FailedCall "failed-call" Note
         "Correct the argument that the message names, unless the program expects this failure."
+    OversizedValue "oversized-value" Note
+        "Keep the value within its field: 7 is the most retries, and for rnr_retry it means for ever."
     LeakedResource "leaked-resource" Note
         "Destroy QPs, SRQs, CQs, channels, MRs and PDs, in that order, and close the device."
 }

@@ -44,6 +44,7 @@ examples! {
     abandoned_send: "abandoned-send", "warning";
     failed_request: "failed-request", "warning";
     failed_call: "failed-call", "note";
+    oversized_value: "oversized-value", "note";
     leaked_resource: "leaked-resource", "note";
     mad_freed_on_timeout: "freed-while-posted", "error";
     srq_pingpong_255: "cq-overrun", "error";

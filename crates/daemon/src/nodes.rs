@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
-use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use softib_adapter::control::{
@@ -10,9 +9,10 @@ use softib_adapter::control::{
 };
 use softib_subnet::{End, Rate};
 use softib_transport::{Link, Port, limits};
-use softib_wire::{Gid, MULTICAST_LIDS, Mtu};
+use softib_wire::{Gid, MULTICAST_LIDS};
 
 use crate::allocation::check_limit;
+use crate::link::Interface;
 use crate::sysfs::{self, AdapterView};
 use crate::topology::Topology;
 
@@ -35,6 +35,8 @@ pub struct Subnet {
     pub adapters: Vec<Adapter>,
     /// Of the nodes that have one of their own, with whether they have UDP port 4791 there.
     addresses: BTreeMap<String, (IpAddr, bool)>,
+    /// Of the addresses that have that port.
+    pub interfaces: BTreeMap<IpAddr, Interface>,
     /// The lists of adapters for which a sysfs tree has been written.
     views: Vec<Vec<usize>>,
 }
@@ -45,6 +47,7 @@ impl Subnet {
         (self.link, self.topology) = (link, topology);
         self.adapters.clear();
         self.addresses.clear();
+        self.interfaces.clear();
         self.views.iter_mut().for_each(Vec::clear);
     }
 
@@ -82,28 +85,30 @@ impl Subnet {
         self.adapters.iter().position(|adapter| wanted(&adapter.info.port))
     }
 
+    /// The network interface through which an adapter reaches other hosts.
+    pub fn interface_of(&self, adapter: usize) -> Option<&Interface> {
+        let port = self.port(adapter);
+        self.interfaces.get(&port.ip_gid.filter(|_| port.is_networked)?.to_ip())
+    }
+
     pub fn first_adapter_of(&self, node: &str) -> Option<usize> {
         self.adapters.iter().position(|adapter| adapter.node == node)
     }
 
     /// Gives an adapter what it has from its node's network interface.
-    fn plugged_in(&self, node: &str, info: AdapterInfo) -> AdapterInfo {
+    fn plugged_in(&self, node: &str, mut info: AdapterInfo) -> AdapterInfo {
         if self.link == Link::Ib {
             return info;
+        }
+        if self.link == Link::Roce {
+            let (guid, _) = self.invent_addresses(node, &info.name);
+            (info.port.guid, info.node_guid, info.system_guid) = (guid, guid, guid);
         }
         let (own, is_networked) = self.addresses.get(node).copied().unzip();
         let ((address, interface), is_networked) =
             (interface_with(own), is_networked == Some(true));
-        let mtu = is_networked
-            .then(|| mtu_of(&interface.0))
-            .flatten()
-            .map_or(limits::PORT_MTU, Mtu::within);
-        let port = Port {
-            ip_gid: Some(Gid::from_ip(own.unwrap_or(address))),
-            mtu,
-            is_networked,
-            ..info.port
-        };
+        let port =
+            Port { ip_gid: Some(Gid::from_ip(own.unwrap_or(address))), is_networked, ..info.port };
         AdapterInfo { port, interface: Some(interface), ..info }
     }
 
@@ -118,11 +123,19 @@ impl Subnet {
     /// The GUID and the LID of an adapter that no topology names.
     fn invent_addresses(&self, node: &str, name: &str) -> (u64, u16) {
         // Both come from the names, so that an adapter keeps them from one daemon to the next.
-        let hash = fnv1a(format!("{node}/{name}").as_bytes());
-        let ports = || self.adapters.iter().map(|adapter| adapter.info.port);
+        let outside = self.addresses.get(node).filter(|(_, is_networked)| *is_networked);
+        // Another host may have a node of the same name.
+        let host = outside.map_or(node.to_owned(), |(address, _)| address.to_string());
+        let hash = fnv1a(format!("{host}/{name}").as_bytes());
+        let others =
+            || self.adapters.iter().filter(|other| other.node != node || other.info.name != name);
+        let ports = || others().map(|adapter| adapter.info.port);
         let guid = (0..)
-            .map(|step| {
-                u64::from(AdapterInfo::VENDOR_ID) << 40 | hash.wrapping_add(step) & ((1 << 40) - 1)
+            .take(limits::ADAPTERS as usize)
+            .map(|step| hash.wrapping_add(step))
+            .map(|number| match outside {
+                Some((IpAddr::V4(address), _)) => Port::guid_at(*address, number as u8),
+                _ => u64::from(AdapterInfo::VENDOR_ID) << 40 | number & ((1 << 40) - 1),
             })
             .find(|guid| ports().all(|port| port.guid != *guid));
         let lids = FIRST_LID..*MULTICAST_LIDS.start();
@@ -221,21 +234,6 @@ fn interface_with(address: Option<IpAddr>) -> (IpAddr, (String, u32)) {
     let found = all.iter().find(has_it).or(all.iter().find(usable));
     let found = found.and_then(|one| Some((one.ip(), (one.name.clone(), one.index?))));
     found.unwrap_or_else(|| (Ipv4Addr::LOCALHOST.into(), ("lo".to_owned(), 1)))
-}
-
-/// Not from /sys, which may be another network namespace's.
-fn mtu_of(interface: &str) -> Option<u32> {
-    let socket = std::os::unix::net::UnixDatagram::unbound().ok()?;
-    // SAFETY: zeroes are a request, the name keeps its last one, and the kernel fills in the MTU.
-    unsafe {
-        let mut request: libc::ifreq = std::mem::zeroed();
-        request.ifr_name[..libc::IFNAMSIZ - 1]
-            .iter_mut()
-            .zip(interface.bytes())
-            .for_each(|(to, byte)| *to = byte as _);
-        (libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU, &mut request) == 0)
-            .then_some(request.ifr_ifru.ifru_mtu as u32)
-    }
 }
 
 /// Unlike the standard library's hashes, it is the same in every release.

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use softib_adapter::control::{AdapterInfo, Condition, Failure, PortState};
 use softib_subnet::Rate;
-use softib_transport::{AsyncEvent, Port};
+use softib_transport::{AsyncEvent, Port, limits};
+use softib_wire::Mtu;
 use softib_wire::smp::{PortInfo, capability, physical_state, port_state};
 
 use crate::nodes::Subnet;
@@ -19,14 +20,19 @@ impl Subnet {
     /// The adapter as the network has it now.
     fn current(&self, adapter: usize) -> AdapterInfo {
         let (known, network) = (&self.adapters[adapter], &self.topology.network);
-        let mut port = known.info.port;
+        let (mut port, interface) = (known.info.port, self.interface_of(adapter));
         let (info, rate, reregistrations) = match known.end.map(|end| &network[end]) {
             Some(own) => {
                 let PortInfo { lid, lmc, subnet_prefix, .. } = own.info;
                 port = Port { lid, lmc, subnet_prefix, pkeys: own.pkeys, ..port };
                 (own.info, own.rate, own.reregistrations)
             }
-            None => (ethernet_port(known.info.condition), Rate::default(), 0),
+            None => {
+                port.mtu = interface.and_then(|own| own.mtu).map_or(limits::PORT_MTU, Mtu::within);
+                let is_up =
+                    known.info.condition == Condition::Active && self.defect(adapter).is_none();
+                (ethernet_port(is_up), Rate::default(), 0)
+            }
         };
         let state = PortState {
             logical: info.state,
@@ -41,11 +47,22 @@ impl Subnet {
             gbits: rate.tenths_of_gbits() / 10,
             reregistrations,
         };
-        AdapterInfo { port, state, ..known.info.clone() }
+        let interface = interface.map(|own| (own.name.clone(), own.index));
+        let interface = interface.or_else(|| known.info.interface.clone());
+        AdapterInfo { port, state, interface, ..known.info.clone() }
+    }
+
+    /// Why an adapter's network interface keeps its port down, if it does.
+    fn defect(&self, adapter: usize) -> Option<String> {
+        let interface = self.interface_of(adapter)?;
+        Some(format!("network interface {} {}", interface.name, interface.defect?))
     }
 
     /// Why the subnet does not carry data from one adapter to another, if it does not.
     pub fn obstacle(&self, from: usize, to: usize) -> Option<String> {
+        if let Some(defect) = self.defect(from).or_else(|| self.defect(to)) {
+            return Some(defect);
+        }
         let (network, far) = (&self.topology.network, self.adapters[to].end?);
         let stop = network.reach(self.adapters[from].end?, far).err()?;
         Some(network.explain(stop, network[far].info.lid))
@@ -54,13 +71,14 @@ impl Subnet {
     fn reaches(&self, from: usize, to: usize) -> bool {
         let ends = self.adapters[from].end.zip(self.adapters[to].end);
         ends.is_none_or(|(from, to)| self.topology.network.reach(from, to).is_ok())
+            && [from, to].iter().all(|end| self.defect(*end).is_none())
     }
 }
 
-fn ethernet_port(condition: Condition) -> PortInfo {
-    let (state, physical_state) = match condition {
-        Condition::Active => (port_state::ACTIVE, physical_state::LINK_UP),
-        _ => (port_state::DOWN, physical_state::POLLING),
+fn ethernet_port(is_up: bool) -> PortInfo {
+    let (state, physical_state) = match is_up {
+        true => (port_state::ACTIVE, physical_state::LINK_UP),
+        false => (port_state::DOWN, physical_state::POLLING),
     };
     let capabilities =
         capability::SYSTEM_IMAGE_GUID | capability::EXTENDED_SPEEDS | capability::IP_BASED_GIDS;

@@ -1,6 +1,7 @@
 //! Ports, and the address vectors that name them.
 
 use std::fmt;
+use std::net::Ipv4Addr;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -98,6 +99,8 @@ impl Port {
     pub const NUMBER: u8 = 1;
     pub const GID_TABLE_LENGTH: u32 = 8;
     pub const PKEY_TABLE_LENGTH: usize = 8;
+    /// Linux's default for a route. Packets for other hosts get that of their real one.
+    pub const ROCE_HOP_LIMIT: u8 = 64;
 
     /// As it is before a subnet manager has set anything.
     pub fn new(link: Link, guid: u64) -> Self {
@@ -119,8 +122,13 @@ impl Port {
         Self { ip_gid: Some(gid), is_networked: true, ..Self::new(Link::Roce, 0) }
     }
 
+    /// Programs that know nothing of RoCE use this one, so it must reach other hosts too. An IPv6
+    /// address stands in for it, and an IPv4 address is in the GUID.
     pub fn default_gid(&self) -> Gid {
-        Gid::in_subnet(self.subnet_prefix, self.guid)
+        match self.ip_gid {
+            Some(own) if self.is_networked && own.to_ipv4().is_none() => own,
+            _ => Gid::in_subnet(self.subnet_prefix, self.guid),
+        }
     }
 
     /// `None` for an empty entry, and beyond the table.
@@ -158,6 +166,41 @@ impl Port {
             None if self.link == Link::Roce => Err(ModifyError::GrhRequired),
             None => Ok(()),
         }
+    }
+
+    /// The GUID of a port that reaches other hosts from `address`. It is much like an ISATAP
+    /// interface id, with a `number` for the adapters that share the address.
+    pub fn guid_at(address: Ipv4Addr, number: u8) -> u64 {
+        let [a, b, c, d] = address.octets();
+        u64::from_be_bytes([2, number, 0x5e, 0xfe, a, b, c, d])
+    }
+
+    /// The way by IPv4 that `address` stands for, if it leads from our GID 0 to such a port's.
+    pub fn by_ipv4(&self, address: &AddressVector) -> Option<AddressVector> {
+        self.ip_gid.filter(|_| self.is_networked)?.to_ipv4()?;
+        let route = address.global.filter(|route| route.sgid_index == 0)?;
+        let [.., number, _, _, a, b, c, d] = route.dgid.0;
+        let host = Ipv4Addr::new(a, b, c, d);
+        let global = Some(GlobalRoute { dgid: Gid::from_ipv4(host), sgid_index: 1, ..route });
+        (route.dgid == Gid::link_local(Self::guid_at(host, number)))
+            .then_some(AddressVector { global, ..*address })
+    }
+
+    /// `address` as this port uses it. On RoCE, Linux gives a unicast one to its IP stack.
+    pub fn resolve(&self, address: &AddressVector) -> Result<AddressVector, ModifyError> {
+        self.check_address(address)?;
+        let is_routed = self.link == Link::Roce && !address.is_multicast();
+        let Some(route) = address.global.filter(|_| is_routed) else { return Ok(*address) };
+        let (sgid_index, dgid) = (route.sgid_index.into(), route.dgid);
+        let sgid = self.gid(sgid_index).unwrap_or_default();
+        if dgid == Gid::default() {
+            return Err(ModifyError::NoDestination);
+        }
+        if sgid.to_ipv4().is_some() != dgid.to_ipv4().is_some() {
+            return Err(ModifyError::MixedVersions { sgid_index, sgid, dgid });
+        }
+        let route = GlobalRoute { hop_limit: Self::ROCE_HOP_LIMIT, ..route };
+        Ok(AddressVector { global: Some(route), ..*address })
     }
 
     /// Whether a packet sent to `address` arrives here.

@@ -2,7 +2,7 @@
 
 use bitflags::bitflags;
 use serde::{Deserialize, Serialize};
-use softib_wire::QPN_MASK;
+use softib_wire::{Gid, QPN_MASK};
 
 use crate::{Port, QpAttributes, QpState, QpType, QueuePair, limits};
 
@@ -69,6 +69,10 @@ pub enum ModifyError {
     EmptyGid(u32),
     #[error("RoCE needs is_global")]
     GrhRequired,
+    #[error("dgid is all zeros")]
+    NoDestination,
+    #[error("dgid {dgid} and GID {sgid_index}, which is {sgid}, differ in IP version")]
+    MixedVersions { sgid_index: u32, sgid: Gid, dgid: Gid },
 }
 
 impl ModifyError {
@@ -85,7 +89,11 @@ impl QueuePair {
     /// The attributes after `change`. An error changes nothing.
     pub fn modified(&self, change: &Modification) -> Result<QpAttributes, ModifyError> {
         use AttributeMask as M;
-        let Modification { mask, attributes: new, .. } = *change;
+        let Modification { mask, attributes: mut new, .. } = *change;
+        // Linux looks at the address before the driver looks at the rest.
+        if mask.contains(M::AV) {
+            new.address = self.port.resolve(&new.address)?;
+        }
         let from = self.state();
         let to = if mask.contains(M::STATE) { new.state } else { from };
         let (required, optional) =
@@ -96,19 +104,13 @@ impl QueuePair {
         };
         complain(required - mask, ModifyError::Missing)?;
         complain(mask - required - optional - M::STATE, ModifyError::Surplus)?;
-        complain(
-            mask & (M::ALT_PATH | M::PATH_MIG_STATE | M::RATE_LIMIT),
-            ModifyError::Unsupported,
-        )?;
+        complain(mask & (M::ALT_PATH | M::RATE_LIMIT), ModifyError::Unsupported)?;
         if mask.contains(M::CUR_STATE) {
             let assumed = change.assumed_state;
             ModifyError::require("cur_qp_state", assumed as u32, assumed == from)?;
         }
         if to == QpState::Reset {
             return Ok(QpAttributes::default());
-        }
-        if mask.contains(M::AV) {
-            self.port.check_address(&new.address)?;
         }
 
         let mut result = QpAttributes { state: to, ..self.attributes };

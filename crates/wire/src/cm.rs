@@ -141,6 +141,12 @@ impl Path {
     }
 }
 
+impl Req {
+    pub fn is_xrc(&self) -> bool {
+        (self.transport, self.extended_transport) == (transport::EXTENDED, transport::XRC)
+    }
+}
+
 impl Rep {
     pub fn vendor_id(&self) -> u32 {
         u32::from_be_bytes([0, self.vendor_id_high, self.vendor_id_middle, self.vendor_id_low])
@@ -156,6 +162,10 @@ impl Rep {
 pub mod transport {
     pub const RC: u8 = 0;
     pub const UC: u8 = 1;
+    /// `extended_transport` says which.
+    pub const EXTENDED: u8 = 3;
+    /// The only `extended_transport`.
+    pub const XRC: u8 = 1;
 }
 
 /// The message that an MRA or a REJ is about.

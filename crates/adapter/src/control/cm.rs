@@ -62,6 +62,9 @@ pub enum IdOption {
     ReuseAddress(bool),
     FamilyOnly(bool),
     AckTimeout(u8),
+    /// These two make a new RC id that of an XRC_SEND or an XRC_RECV QP.
+    XrcSend,
+    XrcReceive,
 }
 
 /// A `qp` is the id's own, which the daemon takes through its states. The caller holds its lock.

@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <infiniband/ib.h>
 #include <pthread.h>
+#include <rdma/rdma_verbs.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
@@ -142,6 +143,55 @@ static void unreliable_connection(void)
     struct rdma_cm_id *passive = connect_routed(id, NULL);
     assert(passive->qp->qp_type == IBV_QPT_UC && attributes_of(passive).qp_state == IBV_QPS_RTS);
     assert(attributes_of(id).dest_qp_num == passive->qp->qp_num);
+}
+
+static struct rdma_cm_id *endpoint(enum ibv_qp_type type, int flags)
+{
+    struct rdma_addrinfo hints = { .ai_flags = flags, .ai_qp_type = type, .ai_port_space = RDMA_PS_IB }, *info;
+    struct rdma_cm_id *id;
+    OK(rdma_getaddrinfo("127.0.0.1", "7000", &hints, &info) || rdma_create_ep(&id, info, NULL, NULL));
+    OK(rdma_migrate_id(id, channel));
+    assert(id->qp_type == type);
+    return id;
+}
+
+static void extended_connection(void)
+{
+    OK(rdma_listen(endpoint(IBV_QPT_XRC_RECV, RAI_PASSIVE), 1));
+    struct rdma_conn_param external = { .qp_num = 0x99 };
+    assert(rdma_connect(endpoint(IBV_QPT_XRC_RECV, 0), &external) == -1 && errno == EINVAL);
+    OK(rdma_connect(endpoint(IBV_QPT_RC, 0), &external));
+    expect(RDMA_CM_EVENT_REJECTED);
+
+    struct rdma_cm_id *id = endpoint(IBV_QPT_XRC_SEND, 0), *passive = connect_routed(id, NULL);
+    assert(passive->qp->qp_type == IBV_QPT_XRC_RECV && passive->qp->state == IBV_QPS_RTS);
+    OK(rdma_create_srq(passive, NULL, &(struct ibv_srq_init_attr){ .attr = { 1, 1, 0 } }));
+    char sent[] = "through the SRQ", received[sizeof(sent)] = "";
+    struct ibv_mr *mr = rdma_reg_msgs(passive, received, sizeof(received));
+    OK(rdma_post_recv(passive, NULL, received, sizeof(received), mr));
+    struct ibv_sge sge = { (uintptr_t)sent, sizeof(sent), 0 };
+    struct ibv_send_wr *bad, wr = { .sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_SEND,
+                                    .send_flags = IBV_SEND_INLINE };
+    struct ibv_wc wc;
+    OK(ibv_get_srq_num(passive->srq, &wr.qp_type.xrc.remote_srqn) || ibv_post_send(id->qp, &wr, &bad));
+    assert(rdma_get_recv_comp(passive, &wc) == 1 && !wc.status && !strcmp(received, sent));
+
+    OK(rdma_disconnect(passive));
+    assert(expect(RDMA_CM_EVENT_DISCONNECTED) == id && passive->qp->state == IBV_QPS_ERR);
+    rdma_destroy_qp(passive);
+    assert(passive->recv_cq);
+    rdma_destroy_srq(passive);
+    assert(!passive->recv_cq && !passive->recv_cq_channel);
+}
+
+static void parent_domain_takes_the_newest_flag(void)
+{
+    enum { ALLOW_CC_UNPROTECTED_ALLOC = 1 << 2 };
+    struct ibv_pd *pd = resolved(loopback(7000), RDMA_PS_TCP)->pd;
+    struct ibv_parent_domain_init_attr init = { .pd = pd, .comp_mask = ALLOW_CC_UNPROTECTED_ALLOC };
+    assert(ibv_alloc_parent_domain(pd->context, &init));
+    init.comp_mask <<= 1;
+    assert(!ibv_alloc_parent_domain(pd->context, &init) && errno == EINVAL);
 }
 
 /* Debian's header lacks these. */
@@ -349,6 +399,8 @@ int main(int argc, char **argv)
     } cases[] = { CASE(stays_connected),       CASE(by_gid),          CASE(chosen_path),
                   CASE(unreliable_connection), CASE(newer_functions), CASE(sends_bad_mads),
                   CASE(readers_outlast_their_channels),
+                  CASE(extended_connection),
+                  CASE(parent_domain_takes_the_newest_flag),
                   CASE(listens_on_any_port),
                   CASE(tells_own_addresses),
                   CASE(only_the_nodes_address_has_a_device),

@@ -188,6 +188,8 @@ cases!(
     by_gid,
     chosen_path,
     unreliable_connection,
+    extended_connection,
+    parent_domain_takes_the_newest_flag,
     newer_functions,
     readers_outlast_their_channels,
     late_call_does_not_revive_an_id,

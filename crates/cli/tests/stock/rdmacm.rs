@@ -188,6 +188,18 @@ fn rdma_client_and_rdma_server_use_synchronous_ids() {
     assert_prints(&client, &["rdma_client: end 0"]);
 }
 
+#[test]
+fn rdma_xclient_and_rdma_xserver_connect_by_xrc() {
+    let [server, client] = pair(
+        &Fabric::new(),
+        ("ib", 7471),
+        "run --require-traffic -- rdma_xserver -c x",
+        "run --require-traffic -- rdma_xclient -c x -s 127.0.0.1",
+    );
+    assert_prints(&server, &["rdma_xserver: end 0"]);
+    assert_prints(&client, &["rdma_xclient: end 0"]);
+}
+
 /// One test for each line: its name, the program and the message size that it must report.
 macro_rules! perftest {
     ($($name:ident: $program:literal => $size:literal;)*) => {$(

@@ -3,15 +3,15 @@
 //! Each node has port spaces of its own. An address from `--addr` leads to its node. The machine's
 //! own addresses are shared by the nodes that have none, and lead to whichever of those listens.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use softib_adapter::control::{Failure, IdHandle, IdOption, Notice, NoticeKind, Place};
 use softib_management::{BindError, Binding};
 use softib_transport::{Port, QpType, limits, same_partition};
 use softib_wire::cm::Path;
-use softib_wire::{Endpoint, Gid, Host, Mtu, PortSpace, ROCE_PORT};
+use softib_wire::{Endpoint, Gid, Host, Mtu, PortSpace};
 
-use super::id::{Id, Phase, Target, address_vector, path_between};
+use super::id::{Id, Phase, Target, XrcHalf, address_vector, path_between};
 use crate::management::random;
 use crate::registry::Registry;
 
@@ -29,6 +29,8 @@ impl Registry {
                 id.reusable = reusable;
             }
             (IdOption::FamilyOnly(only), Phase::Idle | Phase::Bound) => id.family_only = Some(only),
+            (IdOption::XrcSend, Phase::Idle) => id.xrc = Some(XrcHalf::Send),
+            (IdOption::XrcReceive, Phase::Idle) => id.xrc = Some(XrcHalf::Receive),
             _ => return Err(Failure::invalid("the option does not apply to the id as it is")),
         }
         if id.phase == Phase::Bound {
@@ -179,13 +181,8 @@ impl Registry {
     /// Whether packets from `port` for `address` leave the fabric, and the kernel knows a way there.
     pub fn has_route(&self, port: &Port, address: IpAddr) -> bool {
         let target = Port::remote(Gid::from_ip(address));
-        let is_reachable = |source: Gid| {
-            let connect = |socket: UdpSocket| socket.connect((address, ROCE_PORT));
-            source.to_ip().is_loopback() == address.is_loopback()
-                && UdpSocket::bind((source.to_ip(), 0)).and_then(connect).is_ok()
-        };
-        self.is_remote(port, &address_vector(port, &path_between(port, &target, 0)))
-            && port.ip_gid.is_some_and(is_reachable)
+        let vector = address_vector(port, &path_between(port, &target, 0));
+        self.is_remote(port, &vector) && self.check_route(port, &vector).is_ok()
     }
 
     fn locate_adapter(&self, id: &Id, own: usize, destination: Place) -> Option<usize> {
@@ -252,13 +249,13 @@ impl Registry {
         let (id, host) = (self.cm.id(handle), destination.endpoint.host);
         id.require(&[Phase::Idle, Phase::Bound])?;
         let own = id.local.or(source.map(|source| source.endpoint)).map(|local| local.host);
-        if own.is_some_and(|own| !own.has_family_of(host)) {
-            return Err(Failure::invalid("the source and the destination differ in family"));
-        }
         match (id.phase, source) {
             (Phase::Idle, Some(source)) => self.bind(handle, source)?,
             (Phase::Idle, None) => self.bind_wildcard(handle, host)?,
             _ => {}
+        }
+        if own.is_some_and(|own| !own.has_family_of(host)) {
+            return Err(Failure::invalid("the source and the destination differ in family"));
         }
         let own = own.filter(|own| !own.is_wildcard());
         if host.is_wildcard() {

@@ -4,16 +4,13 @@ use softib_adapter::control::{Failure, IdHandle, Offer, QpRequest};
 use softib_management::cm::{CommId, RESPONSE_TIMEOUT, RETRIES, State, Terms, WrongState};
 use softib_management::mad::Address;
 use softib_transport::{AttributeMask, Modification, QpAttributes, QpState, QpType};
-use softib_wire::cm::{Rej, Rep, Req, SidrRep, SidrReq, reason, sidr_status, transport};
+use softib_wire::cm::{Rej, Rep, Req, SidrRep, SidrReq, reason, sidr_status};
 use softib_wire::mad::GSI_QPN;
 use softib_wire::{DEFAULT_PKEY, Endpoint, IpHeader, Padded};
 
 use super::id::{Id, Phase, Target};
 use crate::management::address_of;
 use crate::registry::Registry;
-
-/// Retry counts have three bits.
-const MOST_RETRIES: u8 = 7;
 
 fn area<const N: usize>(header: &[u8], private_data: &[u8]) -> Result<Padded<N>, Failure> {
     Padded::new(&[header, private_data].concat()).ok_or_else(|| {
@@ -139,6 +136,7 @@ impl Registry {
             let request = SidrReq { pkey, service_id, private_data, ..SidrReq::default() };
             (self.manager(adapter).look_up(to, request), None)
         } else {
+            let (transport, extended_transport) = id.transport()?;
             let req = Req {
                 vendor_id: offer.vendor_id,
                 service_id,
@@ -146,14 +144,15 @@ impl Registry {
                 responder_resources: offer.responder_resources,
                 initiator_depth: offer.initiator_depth,
                 remote_response_timeout: RESPONSE_TIMEOUT,
-                transport: if id.qp_type == QpType::Uc { transport::UC } else { transport::RC },
+                transport,
+                extended_transport,
                 flow_control: offer.flow_control,
                 starting_psn: id.psn.value(),
                 local_response_timeout: RESPONSE_TIMEOUT,
-                retry_count: offer.retry_count.min(MOST_RETRIES),
+                retry_count: offer.retry_count,
                 pkey,
                 mtu: id.mtu.unwrap_or_default() as u8,
-                rnr_retry: offer.rnr_retry.min(MOST_RETRIES),
+                rnr_retry: offer.rnr_retry,
                 max_cm_retries: RETRIES,
                 srq: offer.srq,
                 primary: id.path,
@@ -202,7 +201,7 @@ impl Registry {
             responder_resources: offer.responder_resources,
             initiator_depth: offer.initiator_depth,
             flow_control: offer.flow_control,
-            rnr_retry: offer.rnr_retry.min(MOST_RETRIES),
+            rnr_retry: offer.rnr_retry,
             srq: offer.srq,
             private_data: area(&[], &offer.private_data)?,
             ..Rep::default()

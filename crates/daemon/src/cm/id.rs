@@ -6,7 +6,7 @@ use softib_adapter::control::{Failure, IdHandle, IdRoute, NewId, Notice, Place};
 use softib_adapter::fabric::MemberId;
 use softib_management::cm::{CommId, Terms};
 use softib_transport::{AddressVector, GlobalRoute, Link, Port, QpAttributes, QpType};
-use softib_wire::cm::Path;
+use softib_wire::cm::{Path, transport};
 use softib_wire::{Endpoint, Gid, Host, Mtu, PERMISSIVE_LID, PortSpace, Psn};
 
 use crate::management::random;
@@ -16,7 +16,6 @@ use crate::registry::Registry;
 const ACK_TIMEOUT: u8 = 17;
 /// 100 Gb/s, the port's speed.
 const RATE: u8 = 16;
-const ROCE_HOP_LIMIT: u8 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -35,11 +34,19 @@ pub enum Target {
     Host(IpAddr),
 }
 
+/// An XRC connection goes one way, from the side that connects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum XrcHalf {
+    Send,
+    Receive,
+}
+
 pub struct Id {
     pub member: MemberId,
     pub channel: u32,
     pub space: PortSpace,
     pub qp_type: QpType,
+    pub xrc: Option<XrcHalf>,
     pub phase: Phase,
     pub type_of_service: u8,
     pub reusable: bool,
@@ -74,6 +81,7 @@ impl Id {
             channel,
             space,
             qp_type,
+            xrc: None,
             phase: Phase::Idle,
             type_of_service: 0,
             reusable: false,
@@ -101,6 +109,16 @@ impl Id {
 
     pub fn wrong_phase(&self) -> Failure {
         Failure::invalid(format!("the id is in state {:?}", self.phase))
+    }
+
+    /// What its REQ has as `transport` and `extended_transport`.
+    pub fn transport(&self) -> Result<(u8, u8), Failure> {
+        match (self.xrc, self.qp_type) {
+            (Some(XrcHalf::Receive), _) => Err(Failure::invalid("an XRC_RECV id can only accept")),
+            (Some(XrcHalf::Send), _) => Ok((transport::EXTENDED, transport::XRC)),
+            (None, QpType::Uc) => Ok((transport::UC, 0)),
+            (None, _) => Ok((transport::RC, 0)),
+        }
     }
 
     /// Its adapter and its communication id there.
@@ -140,7 +158,7 @@ pub fn path_between(own: &Port, peer: &Port, traffic_class: u8) -> Path {
         remote_gid,
         rate: RATE,
         traffic_class,
-        hop_limit: if roce { ROCE_HOP_LIMIT } else { 0 },
+        hop_limit: if roce { Port::ROCE_HOP_LIMIT } else { 0 },
         subnet_local: !roce,
         ack_timeout: ACK_TIMEOUT,
         ..Path::default()

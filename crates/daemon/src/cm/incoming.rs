@@ -6,7 +6,7 @@ use softib_transport::{QpType, limits};
 use softib_wire::cm::{Rej, Rep, Req, SidrRep, SidrReq, reason, sidr_status, transport};
 use softib_wire::{Endpoint, Gid, Host, IpHeader, Mtu, Padded, PortSpace};
 
-use super::id::{Id, Phase, Target, address_vector, path_between};
+use super::id::{Id, Phase, Target, XrcHalf, address_vector, path_between};
 use crate::registry::Registry;
 
 /// The additional information of a REJ that no program caused.
@@ -18,6 +18,8 @@ struct Request<'a> {
     comm: CommId,
     service_id: u64,
     qp_type: QpType,
+    /// The half that it asks for.
+    xrc: Option<XrcHalf>,
     /// The requester's and ours, for ids that are addressed by GID.
     gids: [Gid; 2],
     private_data: &'a [u8],
@@ -84,7 +86,8 @@ impl Registry {
                     }
                     _ => "that host".into(),
                 };
-                let (qp_type, space) = (id.qp_type, id.space);
+                let qp_type = if id.xrc.is_some() { "XRC".into() } else { id.qp_type.to_string() };
+                let space = id.space;
                 format!("nothing on {place} listens there for {qp_type} in port space {space}")
             }
             reason::CONSUMER => "the peer rejected it, destroyed its id or has ended".into(),
@@ -105,7 +108,7 @@ impl Registry {
     /// Makes the id for a request that a listener wants. Gives its event and the private data that
     /// is the program's.
     fn admit(&mut self, request: &Request) -> Option<(Notice, Vec<u8>)> {
-        let Request { adapter, comm, qp_type, private_data, .. } = *request;
+        let Request { adapter, comm, qp_type, xrc, private_data, .. } = *request;
         let (space, port) = PortSpace::of_service(request.service_id)?;
         let by_ip = IpHeader::parse(private_data).and_then(|header| header.ends());
         let by_ip = by_ip.map(|(remote, host)| (remote, host, IpHeader::LENGTH));
@@ -128,11 +131,13 @@ impl Registry {
         let parent = &self.cm.ids[&listener];
         let reachable = parent.adapter.is_none_or(|bound| bound == adapter)
             && self.members[&parent.member].adapters.contains(&adapter);
-        if !reachable || parent.qp_type != qp_type || self.cm.ids.len() >= limits::CM_IDS as usize {
+        let fits = (parent.qp_type, parent.xrc) == (qp_type, xrc);
+        if !reachable || !fits || self.cm.ids.len() >= limits::CM_IDS as usize {
             return None;
         }
 
         let id = Id {
+            xrc,
             phase: Phase::Connected(comm),
             adapter: Some(adapter),
             local: Some(local),
@@ -175,6 +180,7 @@ impl Registry {
             comm,
             service_id: req.service_id,
             qp_type: if req.transport == transport::UC { QpType::Uc } else { QpType::Rc },
+            xrc: req.is_xrc().then_some(XrcHalf::Receive),
             gids: [path.remote_gid, path.local_gid],
             private_data: &req.private_data.0,
         };
@@ -220,6 +226,7 @@ impl Registry {
             comm,
             service_id: lookup.service_id,
             qp_type: QpType::Ud,
+            xrc: None,
             // A lookup does not say which GID it comes from.
             gids: [Gid::default(), own],
             private_data: &lookup.private_data.0,

@@ -8,6 +8,7 @@ mod capture;
 mod connection;
 mod faults;
 mod frames;
+mod interfaces;
 mod placement;
 mod requests;
 mod responses;
@@ -29,6 +30,7 @@ pub use arrivals::check_origin;
 pub use capture::Capture;
 pub use connection::Connection;
 pub use frames::Envelope;
+pub use interfaces::Interface;
 pub use requests::ProgramEnd;
 
 use crate::registry::Registry;
@@ -36,11 +38,14 @@ use crate::timers::Timer;
 use connection::Share;
 use faults::Injector;
 use frames::Frames;
+use interfaces::Watch;
 use placement::Placement;
 use socket::{Inbox, Socket};
 
 /// What the event loop is told when a socket is readable.
 pub const TOKEN: u64 = u64::MAX;
+/// What it is told when a network interface has changed.
+pub const INTERFACES_TOKEN: u64 = TOKEN - 1;
 /// How long local packets may keep the daemon from its other work.
 const TURN: Duration = Duration::from_millis(2);
 /// Packets for other hosts leave early once they are this many bytes, so that the receiver can start.
@@ -49,6 +54,8 @@ const EARLY_BYTES: usize = 60 << 10;
 pub struct PacketLink {
     epoll: OwnedFd,
     sockets: BTreeMap<IpAddr, Socket>,
+    /// Open while there are sockets, unless a sandbox forbids netlink.
+    watch: Option<Watch>,
     pub capture: Option<Capture>,
     faults: Option<Injector>,
     /// What the fabric started with, and programs that join must agree to.
@@ -72,6 +79,7 @@ impl PacketLink {
         Self {
             epoll,
             sockets: BTreeMap::new(),
+            watch: None,
             capture: None,
             faults: None,
             agreed_faults: None,
@@ -133,6 +141,16 @@ impl PacketLink {
             )?;
             self.sockets.insert(address, socket);
             ask_for_short_slices();
+            if self.watch.is_none()
+                && let Ok(watch) = Watch::open()
+            {
+                let (token, flags) = (
+                    epoll::EventData::new_u64(INTERFACES_TOKEN),
+                    epoll::EventFlags::IN | epoll::EventFlags::ET,
+                );
+                epoll::add(&self.epoll, &watch.0, token, flags)?;
+                self.watch = Some(watch);
+            }
         }
         Ok(true)
     }
@@ -140,6 +158,7 @@ impl PacketLink {
     pub fn close(&mut self, address: IpAddr) {
         self.send_remote();
         self.sockets.remove(&address);
+        self.watch.take_if(|_| self.sockets.is_empty());
     }
 
     pub fn send(&mut self, envelope: &Envelope, header: Header, payload: &[u8]) {

@@ -194,23 +194,22 @@ impl Socket {
     }
 
     fn send_groups(&self, groups: &[&[Frame]], bytes: &[u8]) -> io::Result<usize> {
-        let (level, class, hops) = match self.address {
-            IpAddr::V4(_) => (libc::SOL_IP, libc::IP_TOS, libc::IP_TTL),
-            IpAddr::V6(_) => (libc::SOL_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT),
+        // The TTL is left to the route, as Linux replaces `hop_limit` with that.
+        let (level, class) = match self.address {
+            IpAddr::V4(_) => (libc::SOL_IP, libc::IP_TOS),
+            IpAddr::V6(_) => (libc::SOL_IPV6, libc::IPV6_TCLASS),
         };
         let parts = |group: &&[Frame]| {
             let ((envelope, first), (_, last)) = (&group[0], &group[group.len() - 1]);
             let (route, all) =
                 (envelope.destination.global.unwrap_or_default(), &bytes[first.start..last.end]);
-            let hop_limit = if route.hop_limit == 0 { 64 } else { route.hop_limit };
             let controls = [
                 Control::new(level, class, &c_int::from(route.traffic_class).to_ne_bytes()),
-                Control::new(level, hops, &c_int::from(hop_limit).to_ne_bytes()),
                 Control::new(libc::SOL_UDP, libc::UDP_SEGMENT, &(first.len() as u16).to_ne_bytes()),
             ];
             let name = SocketAddrAny::from(SocketAddr::new(route.dgid.to_ip(), ROCE_PORT));
             let vector = iovec { iov_base: all.as_ptr().cast_mut().cast(), iov_len: all.len() };
-            (name, vector, controls, 2 + usize::from(group.len() > 1))
+            (name, vector, controls, 1 + usize::from(group.len() > 1))
         };
         let parts: Vec<_> = groups.iter().map(parts).collect();
         let mut messages: Vec<_> = parts

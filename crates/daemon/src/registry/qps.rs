@@ -203,7 +203,10 @@ impl Registry {
         }
         let (config, record) = (self.qps[qpn].config, self.fabric.qp(qpn));
         let change = &super::xrc::for_half(config.xrc, config.qp.state(), change);
-        let attributes = config.qp.modified(change)?;
+        let mut attributes = config.qp.modified(change)?;
+        if change.mask.contains(AttributeMask::AV) {
+            attributes.address = self.route_from(&config.qp.port, &attributes.address)?;
+        }
         if attributes.state != config.qp.state() {
             let change = || {
                 (

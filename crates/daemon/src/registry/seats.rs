@@ -156,6 +156,7 @@ impl Registry {
             let on_network = address.filter(|_| self.subnet.link == Link::Roce);
             let is_networked = on_network.map_or(Ok(false), |address| self.link.open(address))?;
             self.subnet.set_address(&seat.node, address.map(|address| (address, is_networked)));
+            self.follow_interfaces();
             self.plan_closing_sockets();
         }
         Ok(())
@@ -176,5 +177,6 @@ impl Registry {
                 node.inspect(|node| self.subnet.set_address(node, None));
             }
         }
+        self.follow_interfaces();
     }
 }

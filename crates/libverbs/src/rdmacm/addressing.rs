@@ -11,6 +11,7 @@ use softib_wire::DEFAULT_PKEY;
 use super::id::Id;
 use super::sockaddr::Address;
 use super::{devices, zero_on_success};
+use crate::verbs::require;
 
 /// What fits a call, and far more than a machine has.
 const MOST_INTERFACES: usize = 2048;
@@ -134,15 +135,22 @@ pub unsafe extern "C" fn rdma_resolve_addr(
 ) -> c_int {
     zero_on_success(verb!(rdma_resolve_addr), || {
         // SAFETY: the caller passes addresses.
-        let (source, destination) =
-            unsafe { (Address::read_optional(source)?, Address::read(destination)?) };
+        let (source, destination) = unsafe {
+            (
+                (!source.is_null()).then(|| Address::read(source)).transpose()?,
+                Address::read(destination)?,
+            )
+        };
         Id::live(id)?.resolve_address(source, destination)
     })
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn rdma_resolve_route(id: *mut rdma_cm_id, _timeout_ms: c_int) -> c_int {
-    zero_on_success(verb!(rdma_resolve_route), || Id::live(id)?.resolve_route())
+pub extern "C" fn rdma_resolve_route(id: *mut rdma_cm_id, timeout_ms: c_int) -> c_int {
+    zero_on_success(verb!(rdma_resolve_route), || {
+        require(timeout_ms != 0, "timeout_ms is 0")?;
+        Id::live(id)?.resolve_route()
+    })
 }
 
 #[unsafe(no_mangle)]

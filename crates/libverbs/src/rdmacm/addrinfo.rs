@@ -5,12 +5,13 @@ use std::ptr;
 
 use softib_abi::*;
 use softib_adapter::control::{Failure, IdRequest, NoticeKind};
-use softib_wire::{Endpoint, Host, PortSpace};
+use softib_wire::{Endpoint, Gid, Host, PortSpace};
 
 use super::id::Id;
 use super::sockaddr::Address;
 use super::zero_on_success;
 use crate::c_heap;
+use crate::verbs::attachment::Attachment;
 use crate::verbs::{argument, require, unsupported};
 
 /// Of newer headers: ask the subnet administrator.
@@ -59,6 +60,9 @@ impl Info {
     unsafe fn hinted(hints: *const rdma_addrinfo) -> Result<Self, Failure> {
         // SAFETY: the caller's promise.
         let hints = unsafe { hints.as_ref().map(|hints| Self::read(hints)) }.transpose()?;
+        if hints.as_ref().is_some_and(|hints| hints.flags & RAI_SA != 0) {
+            return Err(unsupported("asking the subnet administrator"));
+        }
         // Routes and connection data come only from an address service, of which there is none.
         Ok(Self { route: Vec::new(), connect_data: Vec::new(), ..hints.unwrap_or_default() })
     }
@@ -147,7 +151,15 @@ impl Info {
     }
 }
 
-/// Programs use only the first answer, so IPv4 wins: `localhost` then reaches a server on 0.0.0.0.
+/// Whether other hosts are reached by IPv6. A node has only one address.
+fn is_on_ipv6() -> bool {
+    let adapters = Attachment::get().map(|attachment| &attachment.session.welcome.adapters[..]);
+    let port = adapters.unwrap_or_default().first().map(|adapter| adapter.port);
+    port.is_some_and(|port| port.is_networked && port.ip_gid.and_then(Gid::to_ipv4).is_none())
+}
+
+/// There is one answer, as in librdmacm: if possible, of the node's IP version. For the loopback
+/// that is IPv4, so that `localhost` reaches a server on 0.0.0.0.
 ///
 /// # Safety
 /// `node` and `service` are null or C strings.
@@ -164,10 +176,15 @@ unsafe fn look_up(
             error => return Err(error),
         }
         let answers = std::iter::successors(list.as_ref(), |answer| answer.ai_next.as_ref());
-        let best = answers.min_by_key(|answer| answer.ai_family != libc::AF_INET);
-        let address = best.and_then(|answer| Address::read(answer.ai_addr).ok());
+        let answers: Vec<_> =
+            answers.filter_map(|answer| Address::read(answer.ai_addr).ok()).collect();
         libc::freeaddrinfo(list);
-        address.ok_or(libc::EAI_FAMILY)
+        let wants_ipv6 = answers.len() > 1 && is_on_ipv6();
+        let is_other_version = |answer: &Address| {
+            let is_ipv6 = c_int::from(answer.0.ss_family) == libc::AF_INET6;
+            is_ipv6 != (wants_ipv6 && !answer.endpoint().host.is_loopback())
+        };
+        answers.into_iter().min_by_key(is_other_version).ok_or(libc::EAI_FAMILY)
     }
 }
 
@@ -227,9 +244,6 @@ pub unsafe extern "C" fn rdma_resolve_addrinfo(
         )?;
         // SAFETY: the caller passes valid hints, or none.
         let (id, hints) = (Id::live(id)?, unsafe { Info::hinted(hints) }?);
-        if hints.flags & RAI_SA != 0 {
-            return Err(unsupported("asking the subnet administrator"));
-        }
         // SAFETY: the caller passes C strings, or null.
         let resolved = unsafe { hints.resolve(node, service) };
         let (kind, status) = match resolved {

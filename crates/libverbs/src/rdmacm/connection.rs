@@ -5,15 +5,17 @@ use std::ffi::{c_int, c_void};
 use softib_abi::*;
 use softib_adapter::control::{Failure, IdRequest, Limit, Offer, Reply};
 use softib_transport::{QpState, QpType};
+use softib_wire::QPN_MASK;
 use softib_wire::cm::reason;
 
 use super::id::Id;
 use super::{explain, zero_on_success};
+use crate::scrutiny::taken_as;
 use crate::verbs::qp_attributes::attributes_to_c;
 use crate::verbs::{argument, require};
 
-/// What a program gets that gives no parameters. For RNR it means "for ever".
-const DEFAULT_RETRIES: u8 = 7;
+/// It is also what a program gets that gives no parameters. For RNR it means "for ever".
+const MOST_RETRIES: u8 = 7;
 
 /// # Safety
 /// `data` is null or has `length` bytes.
@@ -40,8 +42,8 @@ impl Id {
         let param = given.copied().unwrap_or(rdma_conn_param {
             responder_resources: RDMA_MAX_RESP_RES,
             initiator_depth: RDMA_MAX_INIT_DEPTH,
-            retry_count: DEFAULT_RETRIES,
-            rnr_retry_count: DEFAULT_RETRIES,
+            retry_count: MOST_RETRIES,
+            rnr_retry_count: MOST_RETRIES,
             ..rdma_conn_param::default()
         });
         let limits = &self.attachment.limits;
@@ -52,9 +54,13 @@ impl Id {
                 Err(Failure::invalid(format!("{name}: {wanted} outstanding READs exceed {limit}")))
             }
         };
+        let retries = |name, count: u8| taken_as(name, count, count.min(MOST_RETRIES));
         let ece = self.private().local_ece;
         Ok(Offer {
-            qpn: qp.map_or(param.qp_num, |qp| qp.qp_num),
+            qpn: qp.map_or_else(
+                || taken_as("qp_num", param.qp_num, param.qp_num & QPN_MASK),
+                |qp| qp.qp_num,
+            ),
             responder_resources: depth(
                 "responder_resources",
                 param.responder_resources,
@@ -68,9 +74,10 @@ impl Id {
                 Limit::OwnReads,
             )?,
             flow_control: param.flow_control != 0,
-            retry_count: param.retry_count,
-            rnr_retry: param.rnr_retry_count,
-            srq: qp.map_or(param.srq != 0, |qp| !qp.srq.is_null()),
+            retry_count: retries("retry_count", param.retry_count),
+            rnr_retry: retries("rnr_retry_count", param.rnr_retry_count),
+            srq: qp
+                .map_or(param.srq != 0, |qp| !qp.srq.is_null() || qp.qp_type == IBV_QPT_XRC_RECV),
             vendor_id: ece.vendor_id,
             vendor_options: ece.options,
             // SAFETY: the caller's promise.

@@ -1,31 +1,31 @@
-//! The open devices that all ids of a process share, each with its default PD.
+//! The open devices that all ids of a process share, each with its default domains.
 
 use std::ffi::c_int;
-use std::ptr;
 
-use softib_abi::{ibv_context, ibv_pd};
+use softib_abi::*;
 use softib_adapter::control::Failure;
 
 use super::{created, lock};
 use crate::c_heap;
 use crate::verbs::attachment::Attachment;
 use crate::verbs::device::{Context, ibv_open_device};
-use crate::verbs::domains::{Pd, ibv_alloc_pd};
+use crate::verbs::domains::{Pd, Xrcd, ibv_alloc_pd, open_xrcd};
 use crate::verbs::null_on_failure;
 use crate::verbs::object::Object;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Opened {
     pub context: *mut ibv_context,
     pub pd: *mut ibv_pd,
+    /// Null until an id needs it.
+    pub xrcd: *mut ibv_xrcd,
 }
 
 /// They stay open for good. What the program has closed all the same is made again.
 pub fn open(attachment: &Attachment, index: u32) -> Result<Opened, Failure> {
     let device = attachment.devices.get(index as usize).ok_or(rustix::io::Errno::NODEV)?;
     let mut devices = lock(&attachment.cm.devices);
-    let opened =
-        devices.entry(index).or_insert(Opened { context: ptr::null_mut(), pd: ptr::null_mut() });
+    let opened = devices.entry(index).or_default();
     if crate::scrutiny::unseen(|| Context::live(opened.context).is_err()) {
         // SAFETY: the device is the attachment's.
         opened.context = created(unsafe { ibv_open_device(device.pointer()) })?;
@@ -37,6 +37,23 @@ pub fn open(attachment: &Attachment, index: u32) -> Result<Opened, Failure> {
         })?;
     }
     Ok(*opened)
+}
+
+/// The XRC domain of the ids on an open device whose program names none.
+pub fn xrc_domain(
+    attachment: &Attachment,
+    context: *mut ibv_context,
+) -> Result<*mut ibv_xrcd, Failure> {
+    let mut devices = lock(&attachment.cm.devices);
+    let opened = devices.values_mut().find(|opened| opened.context == context);
+    let opened = opened.ok_or(rustix::io::Errno::NODEV)?;
+    if Object::<Xrcd>::find(opened.xrcd).is_none() {
+        let comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
+        let mut init = ibv_xrcd_init_attr { comp_mask, fd: -1, oflags: libc::O_CREAT };
+        // SAFETY: the attributes are whole, and the device is looked up.
+        opened.xrcd = created(unsafe { open_xrcd(context, &mut init) })?;
+    }
+    Ok(opened.xrcd)
 }
 
 /// For a device that has been removed. Later ids open it afresh, should it come back.

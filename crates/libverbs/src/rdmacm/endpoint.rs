@@ -61,7 +61,7 @@ pub unsafe extern "C" fn rdma_create_ep(
             unsafe { (argument(out)?, Info::read(argument(info)?)?, init.as_mut()) };
         let qp_type = Some(info.qp_type).filter(|code| *code != 0);
         let id = Id::create(ptr::null_mut(), ptr::null_mut(), info.space, qp_type)?;
-        init.iter_mut().for_each(|init| init.qp_type = id.qp_type as u32);
+        init.iter_mut().for_each(|init| init.qp_type = id.public().qp_type);
         id.prepare(info, pd, init).inspect_err(|_| id.destroy_endpoint())?;
         *out = id.pointer();
         Ok(())

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use softib_abi::*;
-use softib_adapter::control::{Call, Failure, IdHandle, IdRequest, NewId, Reply};
+use softib_adapter::control::{Call, Failure, IdHandle, IdOption, IdRequest, NewId, Reply};
 use softib_transport::QpType;
 use softib_wire::PortSpace;
 
@@ -28,6 +28,7 @@ pub struct Id {
     pub attachment: &'static Attachment,
     pub handle: IdHandle,
     pub space: PortSpace,
+    /// RC for XRC too, which the public field tells apart.
     pub qp_type: QpType,
     pub unacknowledged: Unacknowledged,
     pub site: softib_checker::Site,
@@ -68,13 +69,18 @@ impl Id {
     ) -> Result<Arc<Self>, Failure> {
         let space = PortSpace::from_code(space.into())
             .ok_or_else(|| Failure::invalid("ps is not a port space"))?;
-        let qp_type = match (space, qp_type) {
-            (PortSpace::Udp | PortSpace::Ipoib, _) => QpType::Ud,
-            (PortSpace::Ib, Some(code)) => {
-                QpType::from_code(code).ok_or_else(|| unsupported(&format!("qp_type {code}")))?
-            }
-            (PortSpace::Tcp | PortSpace::Ib, _) => QpType::Rc,
+        let code = match space {
+            PortSpace::Udp | PortSpace::Ipoib => IBV_QPT_UD,
+            PortSpace::Ib => qp_type.unwrap_or(IBV_QPT_RC),
+            PortSpace::Tcp => IBV_QPT_RC,
         };
+        let xrc = match code {
+            IBV_QPT_XRC_SEND => Some(IdOption::XrcSend),
+            IBV_QPT_XRC_RECV => Some(IdOption::XrcReceive),
+            _ => None,
+        };
+        let qp_type = if xrc.is_some() { Some(QpType::Rc) } else { QpType::from_code(code) };
+        let qp_type = qp_type.ok_or_else(|| unsupported(&format!("qp_type {code}")))?;
         let synchronous = channel.is_null();
         let channel = if synchronous { Channel::create()? } else { Channel::live(channel)? };
         let (attachment, mut tables) = (channel.attachment, lock(&channel.attachment.cm.tables));
@@ -86,15 +92,18 @@ impl Id {
             }
         };
         drop(tables);
-        let id = Self::register(&channel, handle, (space, qp_type), context);
+        let id = Self::register(&channel, handle, (space, qp_type, code), context);
         id.private().own_channel = synchronous.then_some(channel);
+        if let Some(option) = xrc {
+            id.call(IdRequest::SetOption(option)).inspect_err(|_| id.destroy())?;
+        }
         Ok(id)
     }
 
     /// The id of a request, which the daemon has made.
     pub fn adopt(listener: &Self, handle: IdHandle) -> Result<Arc<Self>, Failure> {
-        let rdma_cm_id { channel, context, .. } = listener.public();
-        let kind = (listener.space, listener.qp_type);
+        let rdma_cm_id { channel, context, qp_type, .. } = listener.public();
+        let kind = (listener.space, listener.qp_type, qp_type);
         let id = Self::register(&*Channel::live(channel)?, handle, kind, context);
         id.private().known_to_daemon = true;
         Ok(id)
@@ -104,14 +113,14 @@ impl Id {
     fn register(
         channel: &Channel,
         handle: IdHandle,
-        (space, qp_type): (PortSpace, QpType),
+        (space, qp_type, code): (PortSpace, QpType, u32),
         context: *mut c_void,
     ) -> Arc<Self> {
         let public = rdma_cm_id {
             channel: channel.pointer(),
             context,
             ps: space as u32,
-            qp_type: qp_type as u32,
+            qp_type: code,
             ..rdma_cm_id::default()
         };
         let id = Arc::new(Self {
@@ -188,8 +197,7 @@ impl Id {
     ) -> Result<(), Failure> {
         let Some(qp) = self.qp() else { return self.call(request(None)).map(drop) };
         let call = self.as_call(request(Some(qp.handle)));
-        let show = |state| qp.update(|public| public.qp_base.state = state as u32);
-        qp.queues.clone().modify_by(&call, show).map_err(without_device)
+        qp.modify_by(&call).map_err(without_device)
     }
 
     /// With no channel it becomes synchronous.

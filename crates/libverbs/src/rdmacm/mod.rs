@@ -56,12 +56,12 @@ struct Tables {
 }
 
 impl Cm {
-    /// The addresses of the contexts and PDs that are librdmacm's own, not the program's.
+    /// The addresses of the contexts and domains that are librdmacm's own, not the program's.
     pub fn own_objects(&self) -> Vec<usize> {
         lock(&self.devices)
             .values()
             .chain(&*lock(&self.removed_devices))
-            .flat_map(|opened| [opened.context.addr(), opened.pd.addr()])
+            .flat_map(|opened| [opened.context.addr(), opened.pd.addr(), opened.xrcd.addr()])
             .collect()
     }
 

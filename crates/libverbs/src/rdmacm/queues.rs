@@ -7,14 +7,14 @@ use softib_abi::*;
 use softib_adapter::control::{Failure, IdRequest, Reply};
 
 use super::id::Id;
-use super::{created, silently, zero_on_success};
+use super::{created, devices, silently, zero_on_success};
 use crate::scrutiny;
 use crate::verbs::cq::{ibv_create_cq, ibv_destroy_cq};
 use crate::verbs::domains::Pd;
 use crate::verbs::events::{ibv_create_comp_channel, ibv_destroy_comp_channel};
 use crate::verbs::object::Object;
 use crate::verbs::qp::{create_extended, ibv_destroy_qp};
-use crate::verbs::srq::{create_srq_ex, ibv_destroy_srq};
+use crate::verbs::srq::{Srq, create_srq_ex, ibv_destroy_srq};
 use crate::verbs::{argument, require};
 
 const BASIC_QP_FIELDS: usize = std::mem::offset_of!(ibv_qp_init_attr_ex, comp_mask);
@@ -42,8 +42,30 @@ impl Id {
         Ok((channel, cq.inspect_err(|_| _ = unsafe { ibv_destroy_comp_channel(channel) })?))
     }
 
+    /// The id's own CQ for receives, which is made if there is none.
+    fn receive_cq(&self, depth: u32) -> Result<*mut ibv_cq, Failure> {
+        if self.public().recv_cq.is_null() {
+            let made = self.create_cq(depth)?;
+            self.update(|id| (id.recv_cq_channel, id.recv_cq) = made);
+        }
+        Ok(self.public().recv_cq)
+    }
+
+    /// The XRC domain that the program named, or else the device's.
+    fn xrc_domain(&self, named: *mut ibv_xrcd) -> Result<*mut ibv_xrcd, Failure> {
+        if named.is_null() {
+            devices::xrc_domain(self.attachment, self.public().verbs)
+        } else {
+            Ok(named)
+        }
+    }
+
+    /// They stay while the id's QP or its XRC SRQ may use them.
     fn destroy_cqs(&self) {
         let id = self.public();
+        if !id.qp.is_null() || Object::<Srq>::find(id.srq).is_some_and(|srq| srq.door.is_some()) {
+            return;
+        }
         for (channel, cq) in [(id.send_cq_channel, id.send_cq), (id.recv_cq_channel, id.recv_cq)] {
             // SAFETY: each is looked up, so null or a second mention does nothing.
             scrutiny::unseen(|| unsafe { (ibv_destroy_cq(cq), ibv_destroy_comp_channel(channel)) });
@@ -63,18 +85,27 @@ impl Id {
             let has_pd = (*init).comp_mask & IBV_QP_INIT_ATTR_PD != 0;
             (*init).pd = self.domain(if has_pd { (*init).pd } else { ptr::null_mut() })?;
             (*init).comp_mask |= IBV_QP_INIT_ATTR_PD;
+            if (*init).qp_type == IBV_QPT_XRC_RECV {
+                let has_domain = (*init).comp_mask & IBV_QP_INIT_ATTR_XRCD != 0;
+                (*init).xrcd =
+                    self.xrc_domain(if has_domain { (*init).xrcd } else { ptr::null_mut() })?;
+                (*init).comp_mask |= IBV_QP_INIT_ATTR_XRCD;
+            }
             init.cast::<ibv_qp_init_attr>().read()
         };
+        let own = self.public();
+        for (named, own) in [(basic.send_cq, own.send_cq), (basic.recv_cq, own.recv_cq)] {
+            require(own.is_null() || or(named, own) == own, "the id has another CQ of its own")?;
+        }
         let create = || {
-            let ibv_qp_init_attr { send_cq, recv_cq, srq, cap, .. } = basic;
-            let own = self.public();
-            if send_cq.is_null() && own.send_cq.is_null() {
+            let ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, .. } = basic;
+            if send_cq.is_null() && own.send_cq.is_null() && qp_type != IBV_QPT_XRC_RECV {
                 let made = self.create_cq(cap.max_send_wr)?;
                 self.update(|id| (id.send_cq_channel, id.send_cq) = made);
             }
-            if recv_cq.is_null() && own.recv_cq.is_null() {
-                let made = self.create_cq(cap.max_recv_wr)?;
-                self.update(|id| (id.recv_cq_channel, id.recv_cq) = made);
+            // XRC receives into an SRQ, which knows how deep its CQ must be.
+            if recv_cq.is_null() && !matches!(qp_type, IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV) {
+                self.receive_cq(cap.max_recv_wr)?;
             }
             let own = self.public();
             let (send_cq, recv_cq, srq) =
@@ -123,16 +154,28 @@ impl Id {
     /// # Safety
     /// `init` is valid, and has the fields that its mask names.
     unsafe fn create_srq(&self, init: *mut ibv_srq_init_attr_ex) -> Result<(), Failure> {
-        require(self.public().srq.is_null(), "the id has an SRQ already")?;
-        require(!init.is_null(), "attr is null")?;
-        // SAFETY: the caller's promise. Every form of the struct reaches as far as the PD.
-        let (srq, pd) = unsafe {
-            let has_pd = (*init).comp_mask & IBV_SRQ_INIT_ATTR_PD != 0;
-            (*init).pd = self.domain(if has_pd { (*init).pd } else { ptr::null_mut() })?;
-            (*init).comp_mask |= IBV_SRQ_INIT_ATTR_PD;
-            (created(create_srq_ex(self.public().verbs, init))?, (*init).pd)
-        };
-        self.update(|id| (id.srq, id.pd) = (srq, pd));
+        // SAFETY: the caller's promise.
+        let init = unsafe { argument(init) }?;
+        let mask = init.comp_mask;
+        let has = |field| mask & field != 0;
+        require(has(IBV_SRQ_INIT_ATTR_TYPE), "comp_mask lacks the type")?;
+        init.pd = self.domain(if has(IBV_SRQ_INIT_ATTR_PD) { init.pd } else { ptr::null_mut() })?;
+        init.comp_mask |= IBV_SRQ_INIT_ATTR_PD;
+        if init.srq_type == IBV_SRQT_XRC {
+            init.xrcd = self.xrc_domain(if has(IBV_SRQ_INIT_ATTR_XRCD) {
+                init.xrcd
+            } else {
+                ptr::null_mut()
+            })?;
+            if !has(IBV_SRQ_INIT_ATTR_CQ) || init.cq.is_null() {
+                init.cq = self.receive_cq(init.attr.max_wr)?;
+            }
+            init.comp_mask |= IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
+        }
+        // SAFETY: the caller's promise.
+        let srq = created(unsafe { create_srq_ex(self.public().verbs, init) })
+            .inspect_err(|_| self.destroy_cqs())?;
+        self.update(|id| (id.srq, id.pd) = (srq, init.pd));
         Ok(())
     }
 
@@ -140,6 +183,7 @@ impl Id {
         // SAFETY: it is looked up, and the program gives it up by this call.
         if scrutiny::unseen(|| unsafe { ibv_destroy_srq(self.public().srq) }) != libc::EBUSY {
             self.update(|id| id.srq = ptr::null_mut());
+            self.destroy_cqs();
         }
     }
 }
@@ -179,15 +223,18 @@ pub unsafe extern "C" fn rdma_create_srq(
     zero_on_success(verb!(rdma_create_srq), || {
         // SAFETY: the caller passes valid attributes.
         let ibv_srq_init_attr { srq_context, attr } = unsafe { argument(init) }?;
+        let id = Id::live(id)?;
+        let is_xrc = id.public().qp_type == IBV_QPT_XRC_RECV;
         let mut extended = ibv_srq_init_attr_ex {
             srq_context: *srq_context,
             attr: *attr,
-            comp_mask: IBV_SRQ_INIT_ATTR_PD,
+            comp_mask: IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD,
+            srq_type: if is_xrc { IBV_SRQT_XRC } else { IBV_SRQT_BASIC },
             pd,
             ..Default::default()
         };
         // SAFETY: the attributes are whole.
-        unsafe { Id::live(id)?.create_srq(&mut extended) }?;
+        unsafe { id.create_srq(&mut extended) }?;
         *attr = extended.attr;
         Ok(())
     })

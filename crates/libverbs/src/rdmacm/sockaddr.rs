@@ -48,7 +48,7 @@ impl Address {
         })
     }
 
-    /// For a source, which may be null or have no family.
+    /// For one in an `rdma_addrinfo`, which may be null or have no family.
     ///
     /// # Safety
     /// As for [`Self::read`].

@@ -172,3 +172,15 @@ pub fn acknowledged_twice() {
             .at("called", observer.site()),
     );
 }
+
+/// Gives `taken`, which is what an adapter makes of the value `given` for the field `name`.
+pub fn taken_as<T: Copy + PartialEq + fmt::Display>(name: &str, given: T, taken: T) -> T {
+    if let Some(observer) = Observer::checking().filter(|_| given != taken) {
+        let message =
+            format!("{name} is {given}, which does not fit its field and counts as {taken}");
+        let finding =
+            Finding { variant: name.into(), ..Finding::new(Rule::OversizedValue, message) };
+        observer.report(finding.at("called", observer.site()));
+    }
+    taken
+}

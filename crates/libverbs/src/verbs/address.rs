@@ -14,6 +14,7 @@ use super::domains::Pd;
 use super::object::{Object, State};
 use super::query::port_of;
 use super::{argument, errno_of, minus_one_on_failure, null_on_failure, require};
+use crate::scrutiny::taken_as;
 
 pub struct Ah {
     pub address: AddressVector,
@@ -34,15 +35,21 @@ pub fn gid_from_c(gid: ibv_gid) -> Gid {
     Gid(unsafe { gid.raw })
 }
 
+/// Like an adapter, it keeps the bits that fit each field.
 pub fn address_from_c(attributes: &ibv_ah_attr) -> AddressVector {
     let ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class } =
         attributes.grh;
-    let route =
-        GlobalRoute { dgid: gid_from_c(dgid), flow_label, sgid_index, hop_limit, traffic_class };
+    let route = || GlobalRoute {
+        dgid: gid_from_c(dgid),
+        flow_label: taken_as("grh.flow_label", flow_label, flow_label & 0xf_ffff),
+        sgid_index,
+        hop_limit,
+        traffic_class,
+    };
     AddressVector {
-        global: (attributes.is_global != 0).then_some(route),
+        global: (attributes.is_global != 0).then(route),
         dlid: attributes.dlid,
-        sl: attributes.sl,
+        sl: taken_as("ah_attr.sl", attributes.sl, attributes.sl & 0xf),
         source_path_bits: attributes.src_path_bits,
         static_rate: attributes.static_rate,
         port: attributes.port_num,
@@ -79,7 +86,7 @@ pub unsafe extern "C" fn ibv_create_ah(
         // SAFETY: the caller passes valid attributes.
         let (pd, address) =
             (Object::<Pd>::live(pointer)?, address_from_c(unsafe { argument(attributes) }?));
-        pd.context.info.port.check_address(&address)?;
+        let address = pd.context.info.port.resolve(&address)?;
         pd.context.attachment.check_room::<Ah>(Limit::AddressHandles)?;
         let below_limit = |count| (count < limits::ADDRESS_HANDLES).then_some(count + 1);
         pd.context.address_handles.fetch_update(Relaxed, Relaxed, below_limit).map_err(|most| {

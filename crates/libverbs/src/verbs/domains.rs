@@ -15,7 +15,11 @@ use super::device::Context;
 use super::object::{Object, Objects, State, Users};
 use super::qp::Qp;
 use super::srq::Srq;
+pub use super::xrc::{Xrcd, open_xrcd};
 use super::{argument, errno_of, null_on_failure, require};
+
+/// Of newer headers. It only permits memory that a confidential guest shares with its host.
+const ALLOW_CC_UNPROTECTED_ALLOC: u32 = 1 << 2;
 
 #[derive(Default)]
 pub struct Pd {
@@ -96,7 +100,9 @@ pub unsafe extern "C" fn alloc_parent_domain(
         require(!init.is_null(), "the attributes are null")?;
         // SAFETY: the caller passes attributes that have at least these fields.
         let (pd, td, mask) = unsafe { ((*init).pd, (*init).td, (*init).comp_mask) };
-        let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+        let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS
+            | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT
+            | ALLOW_CC_UNPROTECTED_ALLOC;
         require(mask & !known == 0, "comp_mask has unknown bits")?;
         require(!pd.is_null(), "pd is null")?;
         let (pd, td) =

@@ -68,6 +68,22 @@ impl Qp {
     }
 }
 
+impl Object<Qp> {
+    /// Makes a call in which the daemon may take the QP to another state, and shows that state.
+    /// Another thread may destroy the QP as soon as the call has had its effect.
+    pub fn modify_by(&self, call: &Call) -> Result<(), Failure> {
+        let show = |qp: &Self, state| qp.update(|public| public.qp_base.state = state);
+        if self.hold.is_none() {
+            return self.queues.clone().modify_by(call, |state| show(self, state as u32));
+        }
+        let (context, qpn) = (self.context, self.handle);
+        let outcome = self.session().call(call);
+        let state = xrc::state_of(context.attachment.session, qpn);
+        Self::with_subject(context, qpn, |qp| show(qp, state));
+        outcome.map(drop)
+    }
+}
+
 /// Has the daemon make a QP, and gives its number.
 pub type Maker<'a> = &'a dyn Fn(&Session, QpRequest) -> Result<u32, Failure>;
 
@@ -220,7 +236,7 @@ pub unsafe fn create_extended(
         if basic.qp_type == IBV_QPT_XRC_RECV {
             xrc::check_offered(Attachment::get()?.session)?;
             require(has(IBV_QP_INIT_ATTR_XRCD), "comp_mask lacks the XRC domain")?;
-            return Object::<Xrcd>::live((*init).xrcd)?.create_target(basic.qp_context);
+            return Object::<Xrcd>::live((*init).xrcd)?.create_target(basic.qp_context, make);
         }
         require(has(IBV_QP_INIT_ATTR_PD), "comp_mask lacks the PD")?;
         create(

@@ -4,10 +4,11 @@ use softib_abi::*;
 use softib_adapter::control::Failure;
 use softib_adapter::fabric::Capacities;
 use softib_transport::{Access, AttributeMask, Modification, QpAttributes, QpState};
-use softib_wire::{Mtu, Psn};
+use softib_wire::{Mtu, Psn, QPN_MASK};
 
 use super::address::{address_from_c, address_to_c};
 use super::unsupported;
+use crate::scrutiny::taken_as;
 
 pub fn capacities_from_c(cap: &ibv_qp_cap) -> Capacities {
     Capacities {
@@ -41,6 +42,13 @@ pub fn modification_from_c(attributes: &ibv_qp_attr, mask: u32) -> Result<Modifi
     use AttributeMask as M;
     let mask = M::from_bits(mask)
         .ok_or_else(|| unsupported(&format!("attr_mask {:#x}", mask & !M::all().bits())))?;
+    if mask.contains(M::PATH_MIG_STATE) && attributes.path_mig_state != IBV_MIG_MIGRATED {
+        return Err(unsupported("path_mig_state: arming an alternate path"));
+    }
+    // Linux passes these on unchecked, and an adapter keeps the bits that fit.
+    let cut = |flag, name, value: u32, field: u32| {
+        if mask.contains(flag) { taken_as(name, value, value & field) } else { 0 }
+    };
     Ok(Modification {
         mask,
         assumed_state: checked(
@@ -64,14 +72,23 @@ pub fn modification_from_c(attributes: &ibv_qp_attr, mask: u32) -> Result<Modifi
             pkey_index: attributes.pkey_index,
             port: attributes.port_num,
             qkey: attributes.qkey,
-            address: address_from_c(&attributes.ah_attr),
-            dest_qpn: attributes.dest_qp_num,
+            address: if mask.contains(M::AV) {
+                address_from_c(&attributes.ah_attr)
+            } else {
+                Default::default()
+            },
+            dest_qpn: cut(M::DEST_QPN, "dest_qp_num", attributes.dest_qp_num, QPN_MASK),
             rq_psn: Psn::new(attributes.rq_psn),
             sq_psn: Psn::new(attributes.sq_psn),
             timeout: attributes.timeout,
-            retry_count: attributes.retry_cnt,
-            rnr_retry: attributes.rnr_retry,
-            min_rnr_timer: attributes.min_rnr_timer,
+            retry_count: cut(M::RETRY_CNT, "retry_cnt", attributes.retry_cnt.into(), 7) as u8,
+            rnr_retry: cut(M::RNR_RETRY, "rnr_retry", attributes.rnr_retry.into(), 7) as u8,
+            min_rnr_timer: cut(
+                M::MIN_RNR_TIMER,
+                "min_rnr_timer",
+                attributes.min_rnr_timer.into(),
+                31,
+            ) as u8,
             max_rd_atomic: attributes.max_rd_atomic,
             max_dest_rd_atomic: attributes.max_dest_rd_atomic,
         },

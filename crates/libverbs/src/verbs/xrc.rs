@@ -13,7 +13,7 @@ use softib_transport::QpType;
 
 use super::device::Context;
 use super::object::{Object, State, Users};
-use super::qp::Qp;
+use super::qp::{Maker, Qp};
 use super::{argument, errno_of, null_on_failure, require, unsupported};
 
 pub struct Xrcd {
@@ -52,6 +52,12 @@ impl State for Xrcd {
 
 pub fn check_offered(session: &Session) -> Result<(), Failure> {
     if session.welcome.has_packets { Err(unsupported("XRC on the packet link")) } else { Ok(()) }
+}
+
+/// The state of a target, which is the daemon's QP.
+pub fn state_of(session: &Session, qpn: u32) -> u32 {
+    let config = session.fabric.qp_config(qpn).and_then(|(config, _)| config);
+    config.map_or(IBV_QPS_UNKNOWN, |config| config.qp.state() as u32)
 }
 
 fn without_queues(pd: u32, cq: u32, role: Xrc) -> QpRequest {
@@ -155,18 +161,17 @@ pub unsafe extern "C" fn close_xrcd(pointer: *mut ibv_xrcd) -> c_int {
 }
 
 impl Object<Xrcd> {
-    pub fn create_target(&self, qp_context: *mut c_void) -> Result<*mut ibv_qp, Failure> {
+    pub fn create_target(
+        &self,
+        qp_context: *mut c_void,
+        make: Maker,
+    ) -> Result<*mut ibv_qp, Failure> {
         let request = without_queues(self.pd, self.cq.handle, Xrc::Target(self.handle));
-        Ok(self.handle_on(self.session().create(&Call::CreateQp(request))?, qp_context))
+        Ok(self.handle_on(make(self.session(), request)?, qp_context))
     }
 
     fn handle_on(&self, qp_num: u32, qp_context: *mut c_void) -> *mut ibv_qp {
-        let state = self
-            .session()
-            .fabric
-            .qp_config(qp_num)
-            .and_then(|(config, _)| config)
-            .map_or(IBV_QPS_UNKNOWN, |config| config.qp.state() as u32);
+        let state = state_of(self.session(), qp_num);
         let public =
             ibv_qp { qp_context, qp_num, state, qp_type: IBV_QPT_XRC_RECV, ..ibv_qp::default() };
         let hold = Hold { opening: self.handle, _domain: self.users.add() };

@@ -84,7 +84,9 @@ impl Manager {
             }
             Some((_, known)) if known.state == State::Timewait => Some(reason::STALE_CONNECTION),
             Some(_) => return None,
-            None if req.transport > transport::UC => Some(reason::INVALID_TRANSPORT),
+            None if req.transport > transport::UC && !req.is_xrc() => {
+                Some(reason::INVALID_TRANSPORT)
+            }
             None if Mtu::from_code(req.mtu.into()).is_none() => Some(reason::INVALID_MTU),
             None => {
                 self.end_stale(arrival.from, req.guid, req.qpn).then_some(reason::STALE_CONNECTION)

@@ -53,6 +53,18 @@ fn a_source_gid_must_exist_and_roce_needs_one() {
 }
 
 #[test]
+fn roce_alone_routes_a_unicast_address() {
+    let hops = |dgid, sgid_index| {
+        let resolve = |link| port(link, 1).resolve(&by_gid(2, dgid, sgid_index));
+        [Link::Roce, Link::Any].map(|link| Some(resolve(link).ok()?.global?.hop_limit))
+    };
+    let [ipv6, ipv4] = [0, 1].map(|index| port(Link::Roce, 2).gid(index).unwrap());
+    assert_eq!([hops(ipv6, 0), hops(ipv4, 1)], [[Some(64), Some(0)]; 2]);
+    assert_eq!([hops(ipv6, 1), hops(ipv4, 0), hops(Gid::default(), 0)], [[None, Some(0)]; 3]);
+    assert_eq!(hops(Gid::assigned_group(1), 1), [Some(0); 2]);
+}
+
+#[test]
 fn only_a_reliable_connection_needs_the_way_back() {
     for qp_type in QpType::ALL {
         let (qp, peer) = (queue_pair(qp_type), origin(qp_type));
