@@ -13,7 +13,7 @@ use super::channel::Channel;
 use super::multicast::Membership;
 use super::{lock, zero_on_success};
 use crate::scrutiny;
-use crate::verbs::attachment::Attachment;
+use crate::verbs::attachment::{Attachment, reserve_memory};
 use crate::verbs::events::Unacknowledged;
 use crate::verbs::object::Object;
 use crate::verbs::qp::Qp;
@@ -67,6 +67,7 @@ impl Id {
         space: u32,
         qp_type: Option<u32>,
     ) -> Result<Arc<Self>, Failure> {
+        reserve_memory()?;
         let space = PortSpace::from_code(space.into())
             .ok_or_else(|| Failure::invalid("ps is not a port space"))?;
         let code = match space {
