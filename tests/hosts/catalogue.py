@@ -25,6 +25,7 @@ TESTS: dict[str, Callable[[Network], None]] = {
     "rdmacm-ipv6": partial(stock.rdmacm, ipv6=True),
     "many-qps": stock.many_qps,
     "many-senders": stock.many_senders,
+    "unreliable-burst": stock.unreliable_burst,
     "no-offloads": stock.no_offloads,
     "mtu": stock.mtu,
     "router": interfaces.router,

@@ -3,7 +3,7 @@
 import re
 from contextlib import ExitStack, nullcontext
 
-from network import PORT, Host, Network, administer, converse, crossing, expect_text
+from network import MIB, PORT, Host, Network, administer, converse, crossing, expect_text
 from sandbox import expect, tail
 
 BULK = 65536
@@ -101,6 +101,16 @@ def many_senders(network: Network) -> None:
         ]
         for program in clients + servers:
             expect_row(program.finish(), BULK, count)
+
+
+def unreliable_burst(network: Network) -> None:
+    """Each burst is many times what a socket holds, and any loss would leave its receiver waiting."""
+    server, client = network.pair()
+    line = f"ibv_uc_pingpong -g 1 -e -n 2 -s {32 * MIB}"
+    converse(server, server.verbs(line), client, client.verbs(f"{line} {server.ipv4}"))
+    perftest(server, client, "ib_send_bw -x 1 -c UD -r 16000 -t 8000", 1024, 16000)
+    for host in (server, client):
+        expect(host.counter("Udp", "RcvbufErrors") == 0, f"{host.name}'s socket overflowed")
 
 
 def no_offloads(network: Network) -> None:

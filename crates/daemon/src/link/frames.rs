@@ -6,6 +6,8 @@ use softib_transport::{AddressVector, Link, Port};
 use softib_wire::packet::Header;
 use softib_wire::{Grh, Network, ROCE_PORT};
 
+use super::pacing::Ends;
+
 /// A packet's ends. Within the fabric it says more than headers do, for explanations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Envelope {
@@ -19,6 +21,12 @@ pub struct Envelope {
 }
 
 impl Envelope {
+    /// The two hosts' addresses, for a packet that leaves the fabric.
+    pub fn hosts(&self) -> Option<Ends> {
+        let (own, route) = self.source.ip_gid.zip(self.destination.global)?;
+        (!self.is_local).then(|| (own.to_ip(), route.dgid.to_ip()))
+    }
+
     pub fn network(&self) -> Network {
         let (source, AddressVector { global, dlid, sl, .. }) = (self.source, self.destination);
         let grh = global.map(|route| Grh {

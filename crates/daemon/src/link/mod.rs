@@ -9,6 +9,7 @@ mod connection;
 mod faults;
 mod frames;
 mod interfaces;
+mod pacing;
 mod placement;
 mod requests;
 mod responses;
@@ -24,7 +25,8 @@ use rustix::event::epoll;
 use softib_adapter::control::{Failure, Faults, PacketCounters};
 use softib_transport::packets::{Burst, Time};
 use softib_wire::Gid;
-use softib_wire::packet::Header;
+use softib_wire::mad::GSI_QPN;
+use softib_wire::packet::{Header, Service};
 
 pub use arrivals::check_origin;
 pub use capture::Capture;
@@ -39,6 +41,7 @@ use connection::Share;
 use faults::Injector;
 use frames::Frames;
 use interfaces::Watch;
+use pacing::Pacing;
 use placement::Placement;
 use socket::{Inbox, Socket};
 
@@ -67,6 +70,7 @@ pub struct PacketLink {
     remote: Frames,
     /// What is under way to each other host.
     shares: FxHashMap<Gid, Share>,
+    pacing: Pacing,
     /// The QPs that have got a packet since they last answered.
     touched: Vec<u32>,
     placement: Placement,
@@ -88,6 +92,7 @@ impl PacketLink {
             local: Frames::default(),
             remote: Frames::default(),
             shares: FxHashMap::default(),
+            pacing: Pacing::default(),
             touched: Vec::new(),
             placement: Placement::default(),
             inbox: None,
@@ -158,6 +163,7 @@ impl PacketLink {
     pub fn close(&mut self, address: IpAddr) {
         self.send_remote();
         self.sockets.remove(&address);
+        self.pacing.forget(address);
         self.watch.take_if(|_| self.sockets.is_empty());
     }
 
@@ -166,6 +172,13 @@ impl PacketLink {
             return self.counters.injected_drops += 1;
         }
         self.counters.sent += 1;
+        // The CM repeats what is lost.
+        if header.service != Service::Rc
+            && header.dest_qpn != GSI_QPN
+            && let Some(ends) = envelope.hosts()
+        {
+            self.pacing.note_sent(ends);
+        }
         let frames = if envelope.is_local { &mut self.local } else { &mut self.remote };
         frames.emit(envelope, header, payload);
         if let Some(injector) = &mut self.faults {
@@ -192,6 +205,22 @@ impl PacketLink {
             self.counters.unsent += unsent.unwrap_or(run.len()) as u64;
         }
         self.remote.clear();
+        while self.pacing.may_have_marks()
+            && let Some(((own, host), mark)) = self.pacing.poll_mark(Instant::now())
+        {
+            self.sockets.get(&own).inspect(|socket| socket.send_mark(host, mark));
+        }
+    }
+
+    /// Echoes the marks that have come, and takes in the echoes.
+    fn answer_marks(&mut self) {
+        for (ends, mark) in self.inbox.iter_mut().flat_map(|inbox| inbox.marks.drain(..)) {
+            if let Some(socket) = self.sockets.get(&ends.0)
+                && let Some(echo) = self.pacing.handle(Instant::now(), ends, mark, socket.capacity)
+            {
+                socket.send_mark(ends.1, echo);
+            }
+        }
     }
 }
 
@@ -212,9 +241,25 @@ fn ask_for_short_slices() {
 }
 
 impl Registry {
+    /// How many packets a UC or UD QP may send now. If none, it is visited when that changes.
+    pub fn pace(&mut self, envelope: &Envelope) -> u32 {
+        let Some(ends) = envelope.hosts().filter(|_| !self.link.bars(envelope)) else {
+            return u32::MAX;
+        };
+        let allowance = self.link.pacing.allowance(Instant::now(), ends, envelope.source_qpn);
+        if allowance == 0 {
+            self.timers.set(Timer::Sends(envelope.source_qpn), pacing::PATIENCE);
+        }
+        allowance
+    }
+
     /// Carries MADs and packets until nothing more is to be done, or the turn is over.
     pub fn carry_packets(&mut self) {
         let started = Instant::now();
+        self.link.answer_marks();
+        for qpn in self.link.pacing.released.drain(..).filter(|qpn| self.qps.get(*qpn).is_some()) {
+            self.timers.set(Timer::Sends(qpn), Duration::ZERO);
+        }
         loop {
             self.run_managers();
             self.answer_touched();

@@ -12,11 +12,12 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use libc::{c_int, iovec, mmsghdr};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketAddrAny, SocketFlags, SocketType, sockopt};
+use rustix::net::{AddressFamily, SendFlags, SocketAddrAny, SocketFlags, SocketType, sockopt};
 use softib_adapter::control::Failure;
 use softib_wire::{Gid, Grh, ROCE_PORT, icrc};
 
 use super::frames::Frame;
+use super::pacing::{Ends, Mark};
 
 /// Linux's limits for one send.
 const MOST_SEGMENTS: usize = 64;
@@ -62,6 +63,8 @@ impl Control {
 pub struct Inbox {
     bytes: Vec<u8>,
     pub datagrams: Vec<Datagram>,
+    /// These stay until they are taken.
+    pub marks: Vec<(Ends, Mark)>,
 }
 
 /// One packet, or several of one size that the kernel has joined.
@@ -74,7 +77,29 @@ pub struct Datagram {
 
 impl Inbox {
     pub fn new() -> Self {
-        Self { bytes: vec![0; MESSAGES_AT_ONCE * SLOT_BYTES], datagrams: Vec::new() }
+        Self {
+            bytes: vec![0; MESSAGES_AT_ONCE * SLOT_BYTES],
+            datagrams: Vec::new(),
+            marks: Vec::new(),
+        }
+    }
+
+    /// Sets the marks aside. The kernel may have joined them to each other, or to the end of packets.
+    fn add(&mut self, mut datagram: Datagram) {
+        let ends = (datagram.ip.destination.to_ip(), datagram.ip.source.to_ip());
+        let last = |inbox: &Self, datagram: &Datagram| {
+            let bytes =
+                inbox.bytes[datagram.range.clone()].chunks(datagram.segment.max(1)).last()?;
+            Some((Mark::parse(bytes)?, bytes.len()))
+        };
+        while let Some((mark, length)) = last(self, &datagram) {
+            self.marks.push((ends, mark));
+            datagram.range.end -= length;
+            if datagram.range.is_empty() {
+                return;
+            }
+        }
+        self.datagrams.push(datagram);
     }
 
     pub fn packets(&self, datagram: &Datagram) -> impl Iterator<Item = &[u8]> {
@@ -182,7 +207,15 @@ impl Socket {
         unsent
     }
 
-    /// Nothing else holds back UC, UD and READ responses on a slow interface. False if it stays full.
+    pub fn send_mark(&self, host: IpAddr, mark: Mark) {
+        let (bytes, to) = (mark.emit(), SocketAddr::new(host, ROCE_PORT));
+        let send = || rustix::net::sendto(&self.fd, &bytes, SendFlags::empty(), &to);
+        if send() == Err(Errno::AGAIN) && self.wait_for_room() {
+            let _ = send();
+        }
+    }
+
+    /// Nothing else holds back READ responses on a slow interface. False if it stays full.
     fn wait_for_room(&self) -> bool {
         poll(&mut [PollFd::new(&self.fd, PollFlags::OUT)], Some(&LONGEST_WAIT)) == Ok(1)
     }
@@ -290,7 +323,7 @@ impl Socket {
                     _ => {}
                 }
             }
-            inbox.datagrams.push(datagram);
+            inbox.add(datagram);
         }
     }
 }
