@@ -63,9 +63,6 @@ impl Registry {
         Ok(match call {
             Call::Consult(occasion) => self.consult(member, occasion)?,
             Call::Unfired => Reply::Texts(self.unfired_faults(member)),
-            Call::ResolveAddress { context, address } => {
-                Reply::Address(self.route_for_handle(member, context, &address)?)
-            }
             Call::Adapters => {
                 let info = |adapter: &usize| self.subnet.adapters[*adapter].info.clone();
                 Reply::Adapters(self.members[&member].adapters.iter().map(info).collect())
