@@ -232,7 +232,10 @@ impl Registry {
             {
                 return true;
             }
-            let allowance = self.allowance(qp, connection);
+            let allowance = match qp.qp_type {
+                QpType::Rc => self.allowance(qp, connection),
+                _ => self.pace(&envelope),
+            };
             let Some((index, burst)) = connection.requester.next_burst(qp, allowance) else {
                 return false;
             };
@@ -394,6 +397,11 @@ impl Registry {
         if is_local && !self.link.carries_all() {
             return Ok(true);
         }
+        let envelope =
+            Envelope { source: qp.port, source_qpn: qpn, destination, is_local, adapter: None };
+        if self.pace(&envelope) == 0 {
+            return Ok(false);
+        }
         self.queued_request(qpn, 0, &mut list);
         let length = Sge::total_length(&list).min(qp.mtu().bytes().into()) as u32;
         let mut bytes = vec![0; length as usize];
@@ -417,11 +425,7 @@ impl Registry {
             immediate: work_of(request, length).immediate,
             ..qp.header(operation.ok_or(LocalFault::Corrupt)?, Psn::new(psn))
         };
-        self.link.send(
-            &Envelope { source: qp.port, source_qpn: qpn, destination, is_local, adapter: None },
-            header,
-            &bytes,
-        );
+        self.link.send(&envelope, header, &bytes);
         Ok(true)
     }
 }
