@@ -95,6 +95,9 @@ impl Registry {
                 Reply::Srq(self.create_srq(member, pd, depth, sges)?)
             }
             Call::CreateQp(request) => Reply::Handle(self.create_qp(member, request)?),
+            Call::ResolveAddress { context, address } => {
+                Reply::Address(self.route_for_handle(member, context, &address)?)
+            }
             Call::QueryQp { qpn } => self.query_qp(self.acting_for(member, qpn), qpn)?,
             Call::OpenXrcDomain { pd, cq, file, may_create, must_create } => Reply::Handle(
                 self.open_xrc_domain(member, (pd, cq), file, (may_create, must_create))?,

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use softib_abi::*;
-use softib_adapter::control::{Failure, Limit};
+use softib_adapter::control::{Call, Failure, Limit, Reply};
 use softib_transport::{AddressVector, GlobalRoute, Port, limits};
 use softib_wire::{GRH_LENGTH, Gid, Grh};
 
@@ -86,7 +86,16 @@ pub unsafe extern "C" fn ibv_create_ah(
         // SAFETY: the caller passes valid attributes.
         let (pd, address) =
             (Object::<Pd>::live(pointer)?, address_from_c(unsafe { argument(attributes) }?));
-        let address = pd.context.info.port.resolve(&address)?;
+        let mut address = pd.context.info.port.resolve(&address)?;
+        if pd.context.info.port.is_networked {
+            address = match pd
+                .session()
+                .call(&Call::ResolveAddress { context: pd.context.handle, address })?
+            {
+                Reply::Address(address) => address,
+                reply => return Err(Failure::unexpected(&reply)),
+            };
+        }
         pd.context.attachment.check_room::<Ah>(Limit::AddressHandles)?;
         let below_limit = |count| (count < limits::ADDRESS_HANDLES).then_some(count + 1);
         pd.context.address_handles.fetch_update(Relaxed, Relaxed, below_limit).map_err(|most| {
