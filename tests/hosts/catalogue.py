@@ -23,6 +23,8 @@ TESTS: dict[str, Callable[[Network], None]] = {
     "perftest-ipv6": partial(stock.perftests, ipv6=True),
     "rdmacm": stock.rdmacm,
     "rdmacm-ipv6": partial(stock.rdmacm, ipv6=True),
+    "multicast": stock.multicast,
+    "multicast-ipv6": partial(stock.multicast, ipv6=True),
     "many-qps": stock.many_qps,
     "many-senders": stock.many_senders,
     "unreliable-burst": stock.unreliable_burst,

@@ -3,7 +3,7 @@
 import re
 from contextlib import ExitStack, nullcontext
 
-from network import MIB, PORT, Host, Network, administer, converse, crossing, expect_text
+from network import MIB, PORT, Host, Network, administer, converse, crossing, expect_text, wait_until
 from sandbox import expect, tail
 
 BULK = 65536
@@ -77,6 +77,31 @@ def rdmacm(network: Network, ipv6: bool = False) -> None:
     for program in EXAMPLE_PORTS:
         with crossing(server, 2 * 4 * 10 * 1000):
             cm_example(server, client, program, server.address)
+
+
+def multicast(network: Network, ipv6: bool = False) -> None:
+    """Each member gets each datagram once, on the sender's host too."""
+    sender, *others = (network.host(ipv6=ipv6) for _ in range(3))
+    group = "ff05::1:2" if ipv6 else "239.1.2.3"
+
+    def mckey(host: Host, options: str = "") -> list[str]:
+        return host.verbs(f"stdbuf -oL mckey -m {group} -b {host.address} -C 10 {options}")
+
+    def has_joined(host: Host) -> bool:
+        return group in administer(f"ip -n {host.name} maddress show dev eth0")
+
+    with ExitStack() as stack:
+        members = [stack.enter_context(host.start(mckey(host))) for host in (sender, *others)]
+        wait_until(lambda: all("joined" in each.output() for each in members), "the members")
+        for host in others:
+            host.keep_up()
+            expect(has_joined(host), f"{host.name}'s interface is not in the group")
+        sender.succeed(mckey(sender, "-s"))
+        for member in members:
+            expect_text(member.finish(), "data transfers complete")
+    for host in others:
+        expect(host.packets()["received"] == 10, f"{host.name} counts {host.packets()}")
+        wait_until(lambda: not has_joined(host), "the interface to leave the group")
 
 
 def many_qps(network: Network) -> None:

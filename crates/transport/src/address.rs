@@ -186,6 +186,12 @@ impl Port {
             .then_some(AddressVector { global, ..*address })
     }
 
+    /// Whether `group` is an IP multicast group that this port shares with other hosts.
+    pub fn meets_hosts_in(&self, group: Gid) -> bool {
+        let own = self.ip_gid.filter(|_| self.is_networked && group.is_multicast()).map(Gid::to_ip);
+        own.is_some_and(|own| !own.is_loopback() && own.is_ipv4() == group.to_ip().is_ipv4())
+    }
+
     /// `address` as this port uses it. On RoCE, Linux gives a unicast one to its IP stack.
     pub fn resolve(&self, address: &AddressVector) -> Result<AddressVector, ModifyError> {
         self.check_address(address)?;

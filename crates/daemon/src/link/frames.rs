@@ -21,10 +21,18 @@ pub struct Envelope {
 }
 
 impl Envelope {
-    /// The two hosts' addresses, for a packet that leaves the fabric.
+    /// The two hosts' addresses, for a unicast that leaves the fabric.
     pub fn hosts(&self) -> Option<Ends> {
         let (own, route) = self.source.ip_gid.zip(self.destination.global)?;
-        (!self.is_local).then(|| (own.to_ip(), route.dgid.to_ip()))
+        (!self.is_local && !route.dgid.is_multicast()).then(|| (own.to_ip(), route.dgid.to_ip()))
+    }
+
+    /// Whether it is a multicast that other hosts get too.
+    pub fn is_for_all_hosts(&self) -> bool {
+        self.destination.global.is_some_and(|route| {
+            self.source.meets_hosts_in(route.dgid)
+                && self.source.gid(route.sgid_index.into()) == self.source.ip_gid
+        })
     }
 
     pub fn network(&self) -> Network {

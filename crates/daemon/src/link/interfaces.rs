@@ -107,7 +107,9 @@ impl Registry {
     pub fn follow_interfaces(&mut self) {
         self.link.watch.iter().for_each(Watch::drain);
         let before = std::mem::take(&mut self.subnet.interfaces);
-        for address in self.link.addresses() {
+        for (&address, socket) in
+            self.link.sockets.iter().filter(|(address, _)| !address.is_multicast())
+        {
             let known = before.get(&address).cloned();
             // An address that none ever had, as under `ip_nonlocal_bind`, has nothing to follow.
             let lost = |known| Interface { defect: Some("has lost its address"), ..known };
@@ -115,6 +117,7 @@ impl Registry {
                 Ok(found) => found.or(known.map(lost)),
                 Err(_) => known,
             };
+            now.iter().for_each(|interface| socket.multicast_through(interface.index));
             self.subnet.interfaces.extend(now.map(|interface| (address, interface)));
         }
         // Another node may just have taken over a dead address.

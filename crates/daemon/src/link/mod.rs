@@ -130,21 +130,37 @@ impl PacketLink {
         !envelope.is_local && self.barred.iter().any(is_between)
     }
 
+    /// Those of nodes, and of multicast groups.
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.sockets.keys().copied()
+    }
+
+    fn add(&mut self, address: IpAddr, socket: Socket) -> Result<(), Failure> {
+        epoll::add(
+            &self.epoll,
+            &socket.fd,
+            epoll::EventData::new_u64(TOKEN),
+            epoll::EventFlags::IN,
+        )?;
+        self.sockets.insert(address, socket);
+        Ok(())
+    }
+
+    /// Receives what other hosts send to `group` through the interface that has the address `own`.
+    pub fn join(&mut self, group: IpAddr, own: IpAddr, interface: u32) -> Result<(), Failure> {
+        if let Some(socket) = self.sockets.get(&group) {
+            return socket.join(own, interface);
+        }
+        let Some(socket) = Socket::bind(group, interface)? else { return Ok(()) };
+        socket.join(own, interface)?;
+        self.add(group, socket)
     }
 
     /// False if the machine does not have the address, which then serves within the fabric alone.
     pub fn open(&mut self, address: IpAddr) -> Result<bool, Failure> {
         if !self.sockets.contains_key(&address) {
-            let Some(socket) = Socket::bind(address)? else { return Ok(false) };
-            epoll::add(
-                &self.epoll,
-                &socket.fd,
-                epoll::EventData::new_u64(TOKEN),
-                epoll::EventFlags::IN,
-            )?;
-            self.sockets.insert(address, socket);
+            let Some(socket) = Socket::bind(address, 0)? else { return Ok(false) };
+            self.add(address, socket)?;
             ask_for_short_slices();
             if self.watch.is_none()
                 && let Ok(watch) = Watch::open()
@@ -168,6 +184,12 @@ impl PacketLink {
     }
 
     pub fn send(&mut self, envelope: &Envelope, header: Header, payload: &[u8]) {
+        if envelope.is_local && envelope.is_for_all_hosts() {
+            self.send(&Envelope { is_local: false, ..*envelope }, header, payload);
+            if !self.carries_all() {
+                return;
+            }
+        }
         if self.bars(envelope) {
             return self.counters.injected_drops += 1;
         }

@@ -5,7 +5,7 @@
 
 use std::io;
 use std::mem::zeroed;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 
@@ -126,12 +126,18 @@ fn message(
 
 impl Socket {
     /// `None` if the machine does not have the address.
-    pub fn bind(address: IpAddr) -> Result<Option<Self>, Failure> {
+    /// A multicast group may need the index of an `interface`, and other fabrics may have it too.
+    pub fn bind(address: IpAddr, interface: u32) -> Result<Option<Self>, Failure> {
+        let place = match address {
+            IpAddr::V4(_) => SocketAddr::new(address, ROCE_PORT),
+            IpAddr::V6(address) => SocketAddrV6::new(address, ROCE_PORT, 0, interface).into(),
+        };
         let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let bound =
             rustix::net::socket_with(family, SocketType::DGRAM, flags, None).and_then(|fd| {
-                rustix::net::bind(&fd, &SocketAddr::new(address, ROCE_PORT)).map(|()| fd)
+                sockopt::set_socket_reuseaddr(&fd, address.is_multicast())?;
+                rustix::net::bind(&fd, &place).map(|()| fd)
             });
         let fd = match bound {
             // The last is for a link-local address, which would need its interface named.
@@ -150,17 +156,23 @@ impl Socket {
         sockopt::set_socket_send_buffer_size(&fd, SEND_BUFFER_BYTES)?;
         let capacity = (sockopt::socket_recv_buffer_size(&fd)? / (16 << 10)).clamp(24, 512) as u32;
         let mut socket = Self { fd, address, may_segment: false, capacity };
-        let (level, required, optional) = match address {
-            IpAddr::V4(_) => {
-                (libc::SOL_IP, libc::IP_MTU_DISCOVER, [libc::IP_RECVTOS, libc::IP_RECVTTL])
-            }
+        let (level, required, looping, optional) = match address {
+            IpAddr::V4(_) => (
+                libc::SOL_IP,
+                libc::IP_MTU_DISCOVER,
+                libc::IP_MULTICAST_LOOP,
+                [libc::IP_RECVTOS, libc::IP_RECVTTL],
+            ),
             IpAddr::V6(_) => (
                 libc::SOL_IPV6,
                 libc::IPV6_MTU_DISCOVER,
+                libc::IPV6_MULTICAST_LOOP,
                 [libc::IPV6_RECVTCLASS, libc::IPV6_RECVHOPLIMIT],
             ),
         };
         socket.set(level, required, libc::IP_PMTUDISC_PROBE)?;
+        // The fabric's own members of a group have had their copy.
+        let _ = socket.set(level, looping, 0);
         optional.into_iter().for_each(|name| drop(socket.set(level, name, 1)));
         // RoCE adapters send no UDP checksum.
         [libc::UDP_GRO, UDP_NO_CHECK6_RX]
@@ -168,6 +180,25 @@ impl Socket {
             .for_each(|name| drop(socket.set(libc::SOL_UDP, name, 1)));
         socket.may_segment = socket.set(libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();
         Ok(Some(socket))
+    }
+
+    /// Has a group's socket get what comes through the interface that has the address `own`.
+    pub fn join(&self, own: IpAddr, interface: u32) -> Result<(), Failure> {
+        let joined = match (self.address, own) {
+            (IpAddr::V4(group), IpAddr::V4(own)) => {
+                sockopt::set_ip_add_membership(&self.fd, &group, &own)
+            }
+            (IpAddr::V6(group), _) => sockopt::set_ipv6_add_membership(&self.fd, &group, interface),
+            _ => Err(Errno::INVAL),
+        };
+        if joined == Err(Errno::ADDRINUSE) { Ok(()) } else { Ok(joined?) }
+    }
+
+    /// IPv4 finds the interface for multicast from the source address, but IPv6 does not.
+    pub fn multicast_through(&self, interface: u32) {
+        if self.address.is_ipv6() {
+            let _ = self.set(libc::SOL_IPV6, libc::IPV6_MULTICAST_IF, interface as c_int);
+        }
     }
 
     fn set(&self, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
@@ -227,28 +258,35 @@ impl Socket {
     }
 
     fn send_groups(&self, groups: &[&[Frame]], bytes: &[u8]) -> io::Result<usize> {
-        // The TTL is left to the route, as Linux replaces `hop_limit` with that.
-        let (level, class) = match self.address {
-            IpAddr::V4(_) => (libc::SOL_IP, libc::IP_TOS),
-            IpAddr::V6(_) => (libc::SOL_IPV6, libc::IPV6_TCLASS),
+        let (level, class, hops) = match self.address {
+            IpAddr::V4(_) => (libc::SOL_IP, libc::IP_TOS, libc::IP_TTL),
+            IpAddr::V6(_) => (libc::SOL_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT),
         };
         let parts = |group: &&[Frame]| {
             let ((envelope, first), (_, last)) = (&group[0], &group[group.len() - 1]);
             let (route, all) =
                 (envelope.destination.global.unwrap_or_default(), &bytes[first.start..last.end]);
             let controls = [
+                Control::new(level, hops, &c_int::from(route.hop_limit.max(1)).to_ne_bytes()),
                 Control::new(level, class, &c_int::from(route.traffic_class).to_ne_bytes()),
                 Control::new(libc::SOL_UDP, libc::UDP_SEGMENT, &(first.len() as u16).to_ne_bytes()),
             ];
             let name = SocketAddrAny::from(SocketAddr::new(route.dgid.to_ip(), ROCE_PORT));
             let vector = iovec { iov_base: all.as_ptr().cast_mut().cast(), iov_len: all.len() };
-            (name, vector, controls, 1 + usize::from(group.len() > 1))
+            // As on Linux, the TTL of a unicast is the route's.
+            let used = usize::from(!route.dgid.is_multicast())..2 + usize::from(group.len() > 1);
+            (name, vector, controls, used)
         };
         let parts: Vec<_> = groups.iter().map(parts).collect();
         let mut messages: Vec<_> = parts
             .iter()
-            .map(|(name, vector, controls, count)| {
-                message(name.as_ptr().cast(), name.addr_len() as usize, vector, &controls[..*count])
+            .map(|(name, vector, controls, used)| {
+                message(
+                    name.as_ptr().cast(),
+                    name.addr_len() as usize,
+                    vector,
+                    &controls[used.clone()],
+                )
             })
             .collect();
         // SAFETY: all that the messages point to lives until the call returns, and is only read.

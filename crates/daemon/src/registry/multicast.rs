@@ -55,6 +55,12 @@ impl Registry {
             )?,
             None => check_limit("multicast groups", self.groups.len(), limits::MULTICAST_GROUPS)?,
         }
+        let adapter = usize::from(self.qps[qpn].config.adapter);
+        let port = self.subnet.port(adapter);
+        let interface = self.subnet.interface_of(adapter).filter(|_| port.meets_hosts_in(gid));
+        if let Some((own, interface)) = port.ip_gid.zip(interface) {
+            self.link.join(gid.to_ip(), own.to_ip(), interface.index)?;
+        }
         self.groups.entry(gid).or_default().push((qpn, lid));
         self.qps[qpn].users += 1;
         Ok(())
@@ -74,14 +80,18 @@ impl Registry {
         group.retain(|attached| *attached != (qpn, lid));
         if group.is_empty() {
             self.groups.remove(&gid);
+            self.link.close(gid.to_ip());
         }
         self.qps[qpn].users -= 1;
         Ok(())
     }
 
     pub(super) fn leave_all_groups(&mut self, qpn: u32) {
-        self.groups.retain(|_, group| {
+        self.groups.retain(|gid, group| {
             group.retain(|(attached, _)| *attached != qpn);
+            if group.is_empty() {
+                self.link.close(gid.to_ip());
+            }
             !group.is_empty()
         });
     }

@@ -170,7 +170,8 @@ impl Registry {
     }
 
     pub fn close_idle_sockets(&mut self) {
-        for address in self.link.addresses().collect::<Vec<_>>() {
+        let of_nodes = self.link.addresses().filter(|address| !address.is_multicast());
+        for address in of_nodes.collect::<Vec<_>>() {
             let node = self.subnet.node_with(address).map(str::to_owned);
             if !node.as_ref().is_some_and(|node| self.kept_up || self.is_in_use(node)) {
                 self.link.close(address);
