@@ -163,6 +163,12 @@ impl Registry {
                 }
             }
             Chore::Perform => {
+                // Other hosts' copy goes first.
+                match self.send_datagram(qpn, request) {
+                    Ok(true) => {}
+                    Ok(false) => return self.let_owner_try(qpn),
+                    Err(fault) => return self.on_fault(executor, request, Fault::Local(fault)),
+                }
                 self.qps[qpn].progress.oldest.copies =
                     Some(self.multicast_receivers(&qp.port, &request.datagram_address()))
             }

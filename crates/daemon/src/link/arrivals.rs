@@ -130,7 +130,7 @@ impl Registry {
                 );
                 return count(&mut self.link.counters, verdict);
             }
-            (Service::Ud, MULTICAST_QPN) if envelope.is_local => {
+            (Service::Ud, MULTICAST_QPN) if envelope.destination.is_multicast() => {
                 self.multicast_receivers(&envelope.source, &envelope.destination)
             }
             (_, qpn) => return self.deliver(qpn, (envelope, grh), packet),

@@ -394,11 +394,11 @@ impl Registry {
         let (qp, destination, mut list) =
             (self.qps[qpn].config.qp, request.datagram_address(), SgeList::new());
         let is_local = !self.is_remote(&qp.port, &destination);
-        if is_local && !self.link.carries_all() {
-            return Ok(true);
-        }
         let envelope =
             Envelope { source: qp.port, source_qpn: qpn, destination, is_local, adapter: None };
+        if is_local && !self.link.carries_all() && !envelope.is_for_all_hosts() {
+            return Ok(true);
+        }
         if self.pace(&envelope) == 0 {
             return Ok(false);
         }
