@@ -28,6 +28,16 @@ pub static GRAFTS: [Graft; 8] = [
     Graft { parent: "/sys/devices/virtual/misc", prefix: "rdma_cm" },
 ];
 
+/// By byte: whether a name of ours can begin with it. Every path is tested, so this comes first.
+pub static INITIALS: [bool; 256] = {
+    let (mut initials, mut index) = ([false; 256], 0);
+    while index < GRAFTS.len() {
+        initials[GRAFTS[index].prefix.as_bytes()[0] as usize] = true;
+        index += 1;
+    }
+    initials
+};
+
 /// A file's device and inode.
 pub type Identity = (u64, u64);
 

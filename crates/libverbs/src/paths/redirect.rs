@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use libc::{c_char, c_int};
 
-use super::grafts::{GRAFTS, Graft, Identity, exists, identity};
+use super::grafts::{GRAFTS, Graft, INITIALS, Identity, exists, identity};
 use super::{Failure, counters};
 use crate::errno;
 
@@ -154,16 +154,17 @@ impl<'a> Redirection<'a> {
 ///
 /// Only a name like one of ours costs system calls, which ask where the path has led by then.
 fn through_graft(dir: c_int, path: &[u8]) -> Option<(&'static str, &[u8])> {
-    let mut start = 0;
-    for name in path.split(|byte| *byte == b'/') {
+    for (start, byte) in path.iter().enumerate() {
+        if !INITIALS[*byte as usize] || (start > 0 && path[start - 1] != b'/') {
+            continue;
+        }
         let (before, rest) = path.split_at(start);
-        for graft in GRAFTS.iter().filter(|graft| graft.claims(name)) {
+        for graft in GRAFTS.iter().filter(|graft| graft.claims(rest)) {
             let is_spelled_out = before.strip_suffix(b"/") == Some(graft.parent.as_bytes());
             if is_spelled_out || leads_to(dir, before, graft) {
                 return Some((graft.parent, rest));
             }
         }
-        start += name.len() + 1;
     }
     None
 }
