@@ -153,3 +153,10 @@ fn counters_are_fresh_from_inside_their_directory() {
     fabric.script("echo >go");
     assert_eq!(reader.success().stdout, "ready\n5000\n");
 }
+
+#[test]
+fn a_machine_without_pci_gains_the_bus() {
+    let script = "unshare -rm sh -ec 'mount -t tmpfs none /sys/bus
+                  softib run -- ls /sys/bus/pci/devices; softib down >/dev/null'";
+    assert_eq!(Fabric::new().script(script), "5f1b:00:00.0\n");
+}
