@@ -82,7 +82,8 @@ pub fn pages_of(chosen: impl Fn(Keeper) -> bool) -> Vec<Pages> {
 
 /// Copies the `exposed` pages, and afterwards gives keys the copies of those that `call` took.
 pub fn sweeping<T>(exposed: &[Pages], call: impl FnOnce() -> T) -> T {
-    let Some(mut freeze) = Freeze::begin(&exposed.iter().collect::<Vec<_>>()) else {
+    let Some(mut freeze) = Freeze::around_allocator(&exposed.iter().collect::<Vec<_>>()) else {
+        let _inside = Inside::enter();
         return call();
     };
     exposed.iter().for_each(|pages| freeze.copy(pages));

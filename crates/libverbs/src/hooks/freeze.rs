@@ -5,6 +5,7 @@ use std::sync::MutexGuard;
 use softib_adapter::control::{Call, Move, Reply};
 use softib_adapter::fabric::MOVES_AT_ONCE;
 
+use super::arena_locks::Pass;
 use super::aside::Aside;
 use super::coverage::Coverage;
 use super::pages::{Pages, common};
@@ -76,14 +77,28 @@ pub struct Freeze {
     saved: Vec<Aside>,
     moves: Vec<Move>,
     _turn: MutexGuard<'static, ()>,
+    pass: Pass,
     _inside: Inside,
 }
 
 impl Freeze {
     /// `None` if no key uses any of the ranges. They are private pages from here on.
     pub fn begin(ranges: &[&Pages]) -> Option<Self> {
+        Self::through_gate(ranges, false)
+    }
+
+    /// The same, for a freeze during which glibc's allocator is called.
+    pub fn around_allocator(ranges: &[&Pages]) -> Option<Self> {
+        Self::through_gate(ranges, true)
+    }
+
+    fn through_gate(ranges: &[&Pages], will_call_allocator: bool) -> Option<Self> {
+        let watch = ranges.iter().find_map(|pages| Watch::over(pages))?;
+        let pass = errno::preserved(|| watch.gate.pass(will_call_allocator))?;
         ranges.iter().for_each(|pages| super::sharing::withdraw(pages));
-        Self::keys(ranges)
+        let mut freeze = Self::keys(ranges)?;
+        freeze.pass = pass;
+        Some(freeze)
     }
 
     /// Only stops the keys.
@@ -101,6 +116,7 @@ impl Freeze {
                 saved: Vec::new(),
                 moves: Vec::new(),
                 _turn: watch.turn_to_freeze(),
+                pass: Pass::default(),
                 _inside,
             };
             let (address, length) = (hull.start as u64, hull.len() as u64);

@@ -127,7 +127,7 @@ unsafe fn resizing_mapped(
     size: usize,
     realloc: impl FnOnce() -> *mut c_void,
 ) -> *mut c_void {
-    let Some(mut freeze) = Freeze::begin(&[old]) else { return realloc() };
+    let Some(mut freeze) = Freeze::around_allocator(&[old]) else { return realloc() };
     freeze.copy(&(pages::round_up(block.saturating_add(size))..old.end));
     let result = realloc();
     if !result.is_null() {

@@ -7,6 +7,7 @@
 //!
 //! Not seen: system calls made without libc, and what other processes do to a shared file.
 
+mod arena_locks;
 mod aside;
 mod census;
 mod coverage;

@@ -2,8 +2,10 @@
 
 use libc::{c_int, c_long, c_void};
 
+use super::arena_locks::perhaps_held;
+use super::mappings::{advising, mapping, moving_break, remapping, unmapping};
 use super::protection::{SAME_KEY, protecting};
-use super::{mappings, shared_segments};
+use super::shared_segments::{attaching, detaching};
 
 /// The arguments are variadic in C, and arrive where named ones would.
 ///
@@ -29,17 +31,15 @@ pub unsafe extern "C" fn syscall(
     // SAFETY: each function gets the call that it is for, and that call's arguments.
     unsafe {
         match number {
-            libc::SYS_munmap => mappings::unmapping(address, b, status).into(),
-            libc::SYS_mmap => mappings::mapping(address, b, d as _, pointer) as _,
-            libc::SYS_mremap => mappings::remapping(address, b, c, d as _, e as _, pointer) as _,
-            libc::SYS_madvise => mappings::advising(address, b, c as _, status).into(),
-            libc::SYS_brk => mappings::moving_break(address.addr(), call),
+            libc::SYS_munmap => perhaps_held(|| unmapping(address, b, status)).into(),
+            libc::SYS_mmap => perhaps_held(|| mapping(address, b, d as _, pointer)) as _,
+            libc::SYS_mremap => remapping(address, b, c, d as _, e as _, pointer) as _,
+            libc::SYS_madvise => perhaps_held(|| advising(address, b, c as _, status)).into(),
+            libc::SYS_brk => perhaps_held(|| moving_break(address.addr(), call)),
             libc::SYS_mprotect => protecting(address, b, c as _, SAME_KEY, status).into(),
             libc::SYS_pkey_mprotect => protecting(address, b, c as _, d as _, status).into(),
-            libc::SYS_shmdt => shared_segments::detaching(address, status).into(),
-            libc::SYS_shmat => {
-                shared_segments::attaching(address as _, b as _, c as _, pointer) as _
-            }
+            libc::SYS_shmdt => detaching(address, status).into(),
+            libc::SYS_shmat => attaching(address as _, b as _, c as _, pointer) as _,
             _ => call(),
         }
     }

@@ -111,7 +111,7 @@ fn beyond_padding(top: &Pages) -> Pages {
 /// Saves the registered pages in the `top` that a chunk is to join, in case `call` trims them.
 fn expecting_trim<T>(chunk: Chunk, heap: Heap, mut top: Pages, call: impl FnOnce() -> T) -> T {
     let mut freeze = loop {
-        let mut freeze = Freeze::begin(&[&beyond_padding(&top)]);
+        let mut freeze = Freeze::around_allocator(&[&beyond_padding(&top)]);
         freeze.iter_mut().for_each(|freeze| freeze.copy(&beyond_padding(&top)));
         // That took long enough for another thread to free the block below.
         match chunk.read_again().edge(0) {
@@ -119,6 +119,8 @@ fn expecting_trim<T>(chunk: Chunk, heap: Heap, mut top: Pages, call: impl FnOnce
             _ => break freeze,
         }
     };
+    // A patched glibc comes back through `syscall`, which has nothing to add.
+    let _inside = Inside::enter();
     let result = call();
     errno::preserved(|| {
         let trimmed = pages::round_up(heap.end_now())..pages::round_up(top.end);

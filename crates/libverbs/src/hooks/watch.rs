@@ -10,6 +10,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockW
 
 use rustix::process::{Pid, getpid};
 
+use super::arena_locks::Gate;
 use super::coverage::Coverage;
 use super::exposed::{self, Exposure, Keeper};
 use super::pages::{self, Pages};
@@ -133,6 +134,7 @@ pub struct Watch {
     process: Pid,
     /// Read only on the way to a system call or to a lock of glibc's.
     places: RwLock<Places>,
+    pub gate: Gate,
     freezing: Mutex<()>,
     /// Locked after `freezing`, and before `places`.
     protections: Mutex<Protections>,
@@ -163,6 +165,7 @@ impl Watch {
             let watch = Self {
                 process: getpid(),
                 places: RwLock::default(),
+                gate: Gate::default(),
                 freezing: Mutex::new(()),
                 protections: Mutex::default(),
             };
