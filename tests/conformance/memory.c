@@ -1,19 +1,15 @@
-/* Memory regions: what can be registered, how it is addressed, and that it stays pinned. */
-#include "end.h"
+/* Memory regions: what can be registered, and how it is addressed. */
+#include "memory.h"
 
-#include <malloc.h>
 #include <stdio.h>
 
-enum { LENGTH = 20000, BEFORE = 1, WRITTEN, SENT, NEWCOMER };
-
-/* Leaves in the requester's buffer what a READ finds in the offered region. */
-static void read_back(struct end *end, uint32_t length)
+void read_back(struct end *end, uint32_t length)
 {
 	memset(end->buffer, 0, length);
 	perform(end, IBV_WR_RDMA_READ, .length = length);
 }
 
-static void read_then_overwrite(struct end *end)
+void read_then_overwrite(struct end *end)
 {
 	read_back(end, LENGTH);
 	EXPECT_PATTERN(end->buffer, LENGTH, BEFORE);
@@ -67,7 +63,7 @@ static int temporary_file(void)
 	return file;
 }
 
-static void *map_at(void *address, size_t length, int protection, int flags, int file)
+void *map_at(void *address, size_t length, int protection, int flags, int file)
 {
 	void *bytes = mmap(address, length, protection, flags, file, 0);
 	EXPECT_SYSTEM_OK((intptr_t)bytes);
@@ -177,6 +173,13 @@ CASE(mr, inaccessible)
 	EXPECT_REFUSED(ibv_reg_mr(end->pd, bytes, PAGE, IBV_ACCESS_LOCAL_WRITE), EFAULT);
 }
 
+CASE(mr, more_pages_than_can_be_pinned)
+{
+	struct end *end = open_end(SETUP(), NULL);
+
+	EXPECT_REFUSED(ibv_reg_mr(end->pd, end->buffer, PAGE << 32, 0), EINVAL);
+}
+
 static const struct {
 	const char *name;
 	uint64_t iova;
@@ -253,128 +256,16 @@ CASE(mr, rereg_access)
 	}
 }
 
-/* Each of these takes registered memory away, and returns what the program has there next. */
-
-enum { BLOCK = 256 * KIB };
-
-static void *map_again(void *address, int placement)
-{
-	return map_at(address, BLOCK, PROT_READ | PROT_WRITE,
-		      MAP_PRIVATE | MAP_ANONYMOUS | placement, -1);
-}
-
-static void *unmap_only(void *bytes)
-{
-	EXPECT_SYSTEM_OK(munmap(bytes, BLOCK));
-	return NULL;
-}
-
-static void *unmap_one_page(void *bytes)
-{
-	EXPECT_SYSTEM_OK(munmap((uint8_t *)bytes + PAGE, PAGE));
-	return NULL;
-}
-
-static void *unmap_and_map(void *bytes)
-{
-	unmap_only(bytes);
-	return map_again(bytes, MAP_FIXED_NOREPLACE);
-}
-
-static void *map_over(void *bytes)
-{
-	return map_again(bytes, MAP_FIXED);
-}
-
-static void *move_and_map(void *bytes)
-{
-	EXPECT_SYSTEM_OK((intptr_t)mremap(bytes, BLOCK, BLOCK, MREMAP_MAYMOVE | MREMAP_FIXED,
-					  map_private(BLOCK)));
-	return map_again(bytes, MAP_FIXED_NOREPLACE);
-}
-
-/* A block with a mapping of its own, which glibc gives back to the kernel when it is freed. */
-static void *allocate_mapped(size_t length)
-{
-	mallopt(M_MMAP_THRESHOLD, length / 2);
-	for (size_t mapped_blocks = mallinfo2().hblks;;) {
-		void *bytes = CREATED(malloc(length));
-		if (mallinfo2().hblks > mapped_blocks)
-			return bytes;
-	}
-}
-
-static void *free_and_allocate(void *bytes)
-{
-	free(bytes);
-	return allocate_mapped(BLOCK);
-}
-
-static void *grow_and_allocate(void *bytes)
-{
-	/* If nothing follows the block, this keeps it from growing in place. */
-	mmap((uint8_t *)bytes + malloc_usable_size(bytes), PAGE, PROT_NONE,
-	     MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0);
-	CREATED(realloc(bytes, 4 * BLOCK));
-	return allocate_mapped(BLOCK);
-}
-
-static const struct {
-	const char *name;
-	void *(*allocate)(size_t);
-	void *(*take_away)(void *);
-} removals[] = {
-	{ "munmap", map_private, unmap_only },
-	{ "munmap_of_one_page", map_private, unmap_one_page },
-	{ "munmap_and_mmap", map_private, unmap_and_map },
-	{ "map_fixed", map_private, map_over },
-	{ "mremap", map_private, move_and_map },
-	{ "free", allocate_mapped, free_and_allocate },
-	{ "realloc", allocate_mapped, grow_and_allocate },
-};
-
-static void use_old_pages(struct end *end)
-{
-	uint64_t *word = (uint64_t *)end->buffer;
-
-	read_then_overwrite(end);
-	read_back(end, LENGTH);
-	EXPECT_PATTERN(end->buffer, LENGTH, WRITTEN);
-
-	uint64_t before = *word;
-	perform(end, IBV_WR_ATOMIC_FETCH_AND_ADD, .compare_add = 1);
-	read_back(end, sizeof(*word));
-	EXPECT_EQ(*word, before + 1);
-
-	fill_pattern(end->buffer, SMALL, SENT);
-	post_receive(end, .offset = SMALL);
-	perform(end, IBV_WR_SEND);
-	EXPECT_RECEIVED(end, 0);
-	EXPECT_PATTERN(end->buffer + SMALL, SMALL, SENT);
-}
-
-CASES(mr, pinned_across, removals)
+CASE(mr, rereg_access_keeps_the_pinned_pages)
 {
 	struct end *end = connect_pair(SETUP());
-	uint8_t *bytes = row->allocate(BLOCK);
+	uint8_t *bytes = map_private(LENGTH);
 
-	fill_pattern(bytes, BLOCK, BEFORE);
-	struct ibv_mr *mr = register_memory(end, bytes, BLOCK, FULL_ACCESS);
-	struct region local = local_region(mr);
-	if (end->responder)
-		post_receive(end, .local = &local);
-	uint8_t *newcomer = row->take_away(bytes);
-	if (newcomer)
-		fill_pattern(newcomer, BLOCK, NEWCOMER);
+	fill_pattern(bytes, LENGTH, BEFORE);
+	struct ibv_mr *mr = register_memory(end, bytes, LENGTH, IBV_ACCESS_LOCAL_WRITE);
+	EXPECT_SYSTEM_OK(mprotect(bytes, LENGTH, PROT_NONE));
+	REREGISTER(mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, FULL_ACCESS);
 	offer_region(end, remote_region(mr));
-
-	if (end->requester) {
-		use_old_pages(end);
-	} else {
-		EXPECT_RECEIVED(end, 0);
-		perform(end, IBV_WR_SEND, .local = &local);
-	}
-	EXPECT_OK(ibv_dereg_mr(mr));
-	if (newcomer)
-		EXPECT_PATTERN(newcomer, BLOCK, NEWCOMER);
+	if (end->requester)
+		read_then_overwrite(end);
 }

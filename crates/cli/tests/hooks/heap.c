@@ -70,7 +70,7 @@ CASE(a_trimmed_block_is_kept)
 	check_apart(mr, malloc(3 * MIB), 3 * MIB);
 }
 
-CASE(a_block_trimmed_later_is_replaced)
+CASE(a_block_trimmed_later_is_kept)
 {
 	keep_big_blocks_in_heap();
 	for (int explicitly = 0; explicitly < 2; explicitly++) {
@@ -81,7 +81,6 @@ CASE(a_block_trimmed_later_is_replaced)
 		CHECK(!is_beyond_heap(mr));
 		free(above);
 		CHECK((!explicitly || malloc_trim(0)) && is_beyond_heap(mr));
-		key_writes(mr, OLD);
 		check_apart(mr, malloc(3 * MIB), 3 * MIB);
 	}
 }
@@ -99,4 +98,184 @@ CASE(an_untrimmed_block_stays_in_place)
 		key_writes(mr, value);
 		CHECK(holds(next, MIB, value));
 	}
+}
+
+static bool has_no_memory(const struct ibv_mr *mr)
+{
+	unsigned char state;
+	char *middle = mr->addr + mr->length / 2, *page = middle - (uintptr_t)middle % PAGE;
+	return mincore(page, PAGE, &state) != 0 || !(state & 1);
+}
+
+static void check_trimmed_and_kept(const struct ibv_mr *mr)
+{
+	CHECK(has_no_memory(mr));
+	CHECK(key_reads(mr, OLD));
+}
+
+static void *in_thread(void *(*work)(void *))
+{
+	pthread_t thread;
+	void *result;
+	CHECK(!pthread_create(&thread, NULL, work, NULL) && !pthread_join(thread, &result));
+	return result;
+}
+
+CASE(a_write_between_free_and_trim_is_kept)
+{
+	keep_big_blocks_in_heap();
+	char *block = malloc(2 * MIB), *volatile above = malloc(MIB);
+	struct ibv_mr *mr = pin(block + MIB, MIB / 2);
+	free(block);
+	key_writes(mr, REMOTE);
+	free(above);
+	CHECK(is_beyond_heap(mr) && key_reads(mr, REMOTE));
+}
+
+CASE(the_end_that_realloc_cuts_off_is_kept)
+{
+	keep_big_blocks_in_heap();
+	char *block = malloc(2 * MIB);
+	struct ibv_mr *mr = pin(block + MIB, MIB / 2);
+	CHECK(realloc(block, 100));
+	check_trimmed_and_kept(mr);
+}
+
+/* More than the thread's cache takes, in sizes with and without a fast bin. */
+CASE(small_blocks_above_are_no_surprise)
+{
+	enum { BLOCKS = 4000 };
+	static void *small[BLOCKS];
+	keep_big_blocks_in_heap();
+	for (size_t size = 64; size <= 512; size *= 8) {
+		for (int small_first = 0; small_first < 2; small_first++) {
+			for (int i = 0; i < BLOCKS / 2; i++)
+				small[i] = malloc(size);
+			char *block = malloc(2 * MIB);
+			for (int i = BLOCKS / 2; i < BLOCKS; i++)
+				small[i] = malloc(size);
+			struct ibv_mr *mr = pin(block + MIB, MIB / 2);
+			if (!small_first)
+				free(block);
+			for (int i = 0; i < BLOCKS; i++)
+				free(small[i]);
+			if (small_first)
+				free(block);
+			CHECK(key_reads(mr, OLD) && ibv_dereg_mr(mr) == 0);
+		}
+	}
+}
+
+CASE(a_block_kept_back_is_freed_with_the_region)
+{
+	keep_big_blocks_in_heap();
+	char *block = malloc(2 * MIB), *volatile above = malloc(1000);
+	struct ibv_mr *mr = pin(block + MIB, MIB / 2);
+	CHECK(above > block);
+	free(block);
+	free(above);
+	CHECK(key_reads(mr, OLD) && ibv_dereg_mr(mr) == 0 && malloc(1000) == above);
+}
+
+CASE(malloc_trim_leaves_a_block_that_is_used_again)
+{
+	keep_big_blocks_in_heap();
+	char *block = malloc(MIB), *volatile above = malloc(MIB);
+	struct ibv_mr *mr = pin(block, MIB);
+	free(block);
+	CHECK(above && malloc(MIB) == mr->addr);
+	malloc_trim(0);
+	key_writes(mr, REMOTE);
+	CHECK(holds(mr->addr, MIB, REMOTE));
+}
+
+static void *fill_and_empty_several_heaps(void *unused)
+{
+	enum { BLOCKS = 10 };
+	char *blocks[BLOCKS];
+	struct ibv_mr *mrs[BLOCKS];
+	connect_thread();
+	for (int upwards = 0; upwards < 2; upwards++) {
+		for (int i = 0; i < BLOCKS; i++)
+			mrs[i] = pin((blocks[i] = malloc(15 * MIB)) + MIB, MIB / 4);
+		for (int i = 0; i < BLOCKS; i++)
+			free(blocks[upwards ? i : BLOCKS - 1 - i]);
+		for (int i = 0; i < BLOCKS; i++) {
+			check_trimmed_and_kept(mrs[i]);
+			CHECK(ibv_dereg_mr(mrs[i]) == 0);
+		}
+	}
+	return unused;
+}
+
+CASE(whole_heaps_of_a_thread_go)
+{
+	keep_big_blocks_in_heap();
+	CHECK(mallopt(M_MMAP_THRESHOLD, 16 * MIB));
+	in_thread(fill_and_empty_several_heaps);
+}
+
+static void *free_in_any_order(void *unused)
+{
+	enum { BLOCKS = 300, MARGIN = 64 };
+	static const size_t longest[] = { 100, 1000, 10000, 120000 };
+	struct ibv_mr *mrs[BLOCKS];
+	char *blocks[BLOCKS];
+
+	connect_thread();
+	for (unsigned round = 0, seed = 1; round < 20; round++) {
+		int regions = 0;
+		for (int i = 0; i < BLOCKS; i++) {
+			size_t length = 1 + rand_r(&seed) % longest[rand_r(&seed) % 4];
+			blocks[i] = malloc(length);
+			/* glibc writes to both ends of a free block. */
+			if (length > PAGE && rand_r(&seed) % 4 == 0)
+				mrs[regions++] = pin(blocks[i] + MARGIN, length - 2 * MARGIN);
+		}
+		for (int left = BLOCKS; left > 0; left--) {
+			int chosen = rand_r(&seed) % left;
+			free(blocks[chosen]);
+			blocks[chosen] = blocks[left - 1];
+			if (round % 2 && left % 100 == 1)
+				malloc_trim(0);
+		}
+		for (int i = 0; i < regions; i++)
+			CHECK(key_reads(mrs[i], OLD));
+		for (int i = 0; i < regions; i++)
+			CHECK(ibv_dereg_mr(mrs[i]) == 0);
+	}
+	return unused;
+}
+
+CASE(blocks_are_freed_in_any_order)
+{
+	free_in_any_order(NULL);
+	in_thread(free_in_any_order);
+}
+
+static void *leave_a_cached_block_above(void *unused)
+{
+	char *block = malloc(2 * MIB), *volatile above = malloc(500);
+	struct ibv_mr *mr = pin(block + MIB, MIB / 2);
+	free(above);
+	free(block);
+	CHECK(!unused && !has_no_memory(mr));
+	return mr;
+}
+
+CASE(a_thread_empties_its_cache_as_it_ends)
+{
+	keep_big_blocks_in_heap();
+	check_trimmed_and_kept(in_thread(leave_a_cached_block_above));
+}
+
+static void *pin_deep_in_stack(void *unused)
+{
+	char bytes[MIB];
+	return unused ?: pin(bytes + MIB / 4, MIB / 4);
+}
+
+CASE(the_stack_of_a_thread_that_ends_is_kept)
+{
+	check_trimmed_and_kept(in_thread(pin_deep_in_stack));
 }

@@ -5,6 +5,7 @@ mod support;
 
 use std::process::Command;
 
+use rustix::process::{Pid, Signal, kill_process};
 use support::Fabric;
 
 /// A test for each named case of a C file, under the options of `softib run` if any are given.
@@ -46,6 +47,9 @@ cases! { mappings:
     moved_pages_outlive_their_key
     advice
     detached_segment
+    a_segment_attached_over_a_region
+    calls_by_number
+    the_break_is_lowered
     a_child_unmaps_only_its_own
     threads
     a_hole_stays_free
@@ -58,8 +62,27 @@ cases! { heap:
     a_mapped_block_is_kept
     a_mapped_block_is_resized
     a_trimmed_block_is_kept
-    a_block_trimmed_later_is_replaced
+    a_block_trimmed_later_is_kept
     an_untrimmed_block_stays_in_place
+    a_write_between_free_and_trim_is_kept
+    the_end_that_realloc_cuts_off_is_kept
+    small_blocks_above_are_no_surprise
+    a_block_kept_back_is_freed_with_the_region
+    malloc_trim_leaves_a_block_that_is_used_again
+    blocks_are_freed_in_any_order
+    whole_heaps_of_a_thread_go
+    a_thread_empties_its_cache_as_it_ends
+    the_stack_of_a_thread_that_ends_is_kept
+}
+
+cases! { protection:
+    a_region_of_unlike_mappings
+    protected_pages_are_unmapped
+    flips_leave_no_mapping_behind
+    a_call_that_fails_halfway
+    protection_keys
+    a_collector_sees_only_the_programs_writes
+    a_signal_handler_interrupts_other_verbs
 }
 
 cases! { sharing "--share-memory":
@@ -73,6 +96,7 @@ cases! { sharing "--share-memory":
     discarded_pages_read_as_zeros
     unmapped_pages_stay_with_their_key
     pages_unmapped_unseen_do_not_serve_a_new_key
+    a_share_outlasts_a_protection
     a_second_region_outlives_the_first
     no_store_of_a_signal_handler_is_lost
     no_store_of_a_thread_is_lost
@@ -91,25 +115,86 @@ fn a_region_that_is_not_shared_says_why_once() {
     }
 }
 
-#[test]
-fn keys_keep_their_pages_when_those_are_shared() {
+fn run_all_cases(options: &str) {
     let fabric = Fabric::new();
-    for (file, cases) in [("mappings", mappings::CASES), ("heap", heap::CASES)] {
+    for (file, cases) in
+        [("mappings", mappings::CASES), ("heap", heap::CASES), ("protection", protection::CASES)]
+    {
         let program = fabric.compile(&format!("tests/hooks/{file}.c"));
         for case in cases {
-            fabric.ok(&format!("run --share-memory -- {program} {case}"));
+            fabric.ok(&format!("run {options} -- {program} {case}"));
         }
     }
 }
 
-/// A fabric in whose home `./allocators` has been built with `option`.
-fn with_allocator(option: &str) -> Fabric {
+#[test]
+fn keys_keep_their_pages_when_those_are_shared() {
+    run_all_cases("--share-memory");
+}
+
+#[test]
+fn keys_keep_their_pages_on_the_packet_link() {
+    run_all_cases("--faults drop=0");
+}
+
+#[test]
+fn only_guarded_regions_need_the_daemon() {
     let fabric = Fabric::new();
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/hooks/allocators.c");
+    let program = fabric.compile("tests/hooks/protection.c");
+    let mut process =
+        fabric.start(&format!("run -- {program} only_guarded_regions_need_the_daemon"));
+    process.wait_for_output("ready");
+    let stopped = Stopped::daemon_of(&fabric);
+    process.signal(Signal::USR1);
+    process.wait_for_output("done");
+    drop(stopped);
+    process.success();
+}
+
+/// A process that goes on when this is dropped.
+struct Stopped(Pid);
+
+impl Stopped {
+    fn daemon_of(fabric: &Fabric) -> Self {
+        let status: serde_json::Value = serde_json::from_str(&fabric.ok("status --json")).unwrap();
+        let pid = Pid::from_raw(status["daemon_pid"].as_i64().unwrap() as i32).unwrap();
+        kill_process(pid, Signal::STOP).unwrap();
+        Self(pid)
+    }
+}
+
+impl Drop for Stopped {
+    fn drop(&mut self) {
+        let _ = kill_process(self.0, Signal::CONT);
+    }
+}
+
+/// A fabric in whose home `output` has been built from a C file of this folder, with `option`.
+fn with_built(output: &str, file: &str, option: &str) -> Fabric {
+    let fabric = Fabric::new();
+    let source = format!("{}/tests/hooks/{file}", env!("CARGO_MANIFEST_DIR"));
     let mut cc = Command::new("cc");
-    cc.current_dir(fabric.home()).args(["-Wall", "-Werror", "-g", "-pthread", option, source]);
-    fabric.spawn(cc.args(["-o", "allocators", "-libverbs"])).success();
+    cc.current_dir(fabric.home()).args(["-Wall", "-Werror", "-g", "-pthread", "-fPIC", &source]);
+    fabric.spawn(cc.args([option, "-o", output, "-libverbs"])).success();
     fabric
+}
+
+fn with_allocator(option: &str) -> Fabric {
+    with_built("allocators", "allocators.c", option)
+}
+
+#[test]
+fn an_unloaded_library_leaves_its_pages_to_their_key() {
+    let fabric = with_built("library.so", "library.c", "-shared");
+    let program = fabric.compile("tests/hooks/mappings.c");
+    fabric.ok(&format!("run -- {program} a_library_is_unloaded"));
+}
+
+#[test]
+fn jemalloc_leaves_purged_pages_to_their_key() {
+    let fabric = with_allocator("-l:libjemalloc.so.2");
+    fabric.ok("run -- ./allocators blocks_and_mappings");
+    fabric.ok("run -- env MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0 ./allocators a_freed_block_is_kept");
 }
 
 #[test]

@@ -1,7 +1,9 @@
 /* Registered pages are unmapped, replaced, moved and emptied. */
-#include "../support/loopback.h"
+#include "maps.h"
 
+#include <dlfcn.h>
 #include <sys/shm.h>
+#include <sys/syscall.h>
 
 static char *map_hole(void *address, size_t length)
 {
@@ -21,17 +23,6 @@ static bool file_holds(int file, char value)
 {
 	char bytes[PAGE];
 	return pread(file, bytes, PAGE, 0) == (ssize_t)PAGE && holds(bytes, PAGE, value);
-}
-
-static int mappings_of_files(void)
-{
-	FILE *maps = fopen("/proc/self/maps", "r");
-	char line[512];
-	int count = 0;
-	while (fgets(line, sizeof(line), maps))
-		count += strstr(line, "memfd:registered") != NULL;
-	fclose(maps);
-	return count;
 }
 
 CASE(partial_unmap)
@@ -89,8 +80,8 @@ CASE(pages_are_given_back_with_their_last_key)
 	struct ibv_mr *one = pin(bytes, PAGE), *other = pin(bytes, PAGE);
 	CHECK(munmap(bytes, PAGE) == 0 && ibv_dereg_mr(one) == 0);
 	key_writes(other, REMOTE);
-	CHECK(file_holds(file, REMOTE) && mappings_of_files() == 1);
-	CHECK(ibv_dereg_mr(other) == 0 && mappings_of_files() == 0);
+	CHECK(file_holds(file, REMOTE) && mappings_of("memfd:registered") == 1);
+	CHECK(ibv_dereg_mr(other) == 0 && mappings_of("memfd:registered") == 0);
 }
 
 CASE(failed_calls_change_nothing)
@@ -164,6 +155,51 @@ CASE(detached_segment)
 	CHECK(shmdt(bytes) == 0);
 	check_apart(mr, map_hole(bytes, 2 * PAGE), 2 * PAGE);
 	CHECK(holds(view, 2 * PAGE, REMOTE));
+}
+
+CASE(a_segment_attached_over_a_region)
+{
+	int id = shmget(IPC_PRIVATE, 2 * PAGE, 0600);
+	struct ibv_mr *mr = pin(map(2 * PAGE), 2 * PAGE);
+	char *bytes = shmat(id, mr->addr, SHM_REMAP);
+	CHECK(shmctl(id, IPC_RMID, NULL) == 0 && bytes == mr->addr);
+	check_apart(mr, bytes, 2 * PAGE);
+}
+
+CASE(calls_by_number)
+{
+	char *bytes = map(4 * PAGE);
+	struct ibv_mr *mr = pin(bytes, 4 * PAGE);
+	CHECK(syscall(SYS_mremap, bytes, 4 * PAGE, 3 * PAGE, 0) == (long)bytes);
+	CHECK(syscall(SYS_madvise, bytes, PAGE, MADV_DONTNEED) == 0);
+	CHECK(syscall(SYS_mmap, bytes + PAGE, PAGE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED,
+		      -1, 0) == (long)(bytes + PAGE));
+	CHECK(syscall(SYS_mprotect, bytes + 2 * PAGE, PAGE, PROT_NONE) == 0);
+	check_apart(mr, bytes, PAGE);
+	CHECK(syscall(SYS_munmap, bytes + 1, PAGE) == -1 && errno == EINVAL);
+}
+
+CASE(the_break_is_lowered)
+{
+	char *start = sbrk(3 * PAGE), *bytes = start + PAGE - (uintptr_t)start % PAGE;
+	struct ibv_mr *mr = pin(bytes, PAGE);
+	/* The kernel refuses this, and libc does not say so. */
+	brk((void *)PAGE);
+	key_writes(mr, NEW);
+	CHECK(holds(bytes, PAGE, NEW));
+	memset(bytes, OLD, PAGE);
+	CHECK(sbrk(-3 * PAGE) == start + 3 * PAGE && sbrk(3 * PAGE) == start);
+	check_apart(mr, bytes, PAGE);
+}
+
+CASE(a_library_is_unloaded)
+{
+	void *library = dlopen("./library.so", RTLD_NOW);
+	CHECK(library);
+	struct ibv_mr *mr = pin(dlsym(library, "data"), 4 * PAGE);
+	CHECK(dlclose(library) == 0 && !dlopen("./library.so", RTLD_NOW | RTLD_NOLOAD));
+	CHECK(key_reads(mr, NEW));
+	key_writes(mr, REMOTE);
 }
 
 CASE(a_child_unmaps_only_its_own)
@@ -251,5 +287,5 @@ CASE(closing_a_device_with_thousands_of_unmapped_regions)
 	CHECK(munmap(bytes, 2 * THOUSANDS * PAGE) == 0);
 	CHECK(ibv_close_device(other) == 0);
 	key_writes(pin(map(PAGE), PAGE), REMOTE);
-	CHECK(mappings_of_files() == 0);
+	CHECK(mappings_of("memfd:registered") == 0);
 }

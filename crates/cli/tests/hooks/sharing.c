@@ -1,10 +1,10 @@
 /* Under --share-memory, registered pages behave as the private ones that they were. */
 #include "../support/loopback.h"
 
+#include <dlfcn.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 #include <sys/time.h>
 #include <ucontext.h>
 
@@ -262,8 +262,30 @@ CASE(pages_unmapped_unseen_do_not_serve_a_new_key)
 	start_peer();
 	char *bytes = map(MIB);
 	share(bytes, MIB);
-	CHECK(syscall(SYS_munmap, bytes, MIB) == 0);
+	int (*unhooked)(void *, size_t) = dlsym(dlopen("libc.so.6", RTLD_NOW), "munmap");
+	CHECK(unhooked(bytes, MIB) == 0);
 	check_reachable(pin(map_at(bytes, MIB, MAP_FIXED_NOREPLACE), MIB), bytes);
+}
+
+CASE(a_share_outlasts_a_protection)
+{
+	start_peer();
+	char *bytes = map(MIB);
+	struct ibv_mr *mr = share(bytes, MIB);
+	CHECK(mprotect(bytes, MIB, PROT_READ) == 0);
+	ask(WRITE, mr, REMOTE);
+	CHECK(holds(bytes, MIB, REMOTE) && mprotect(bytes, MIB, PROT_READ | PROT_WRITE) == 0);
+	CHECK(is_shared(bytes));
+	check_reachable(mr, bytes);
+
+	/* A fork takes the pages back while they are protected. */
+	CHECK(mprotect(bytes, MIB, PROT_READ) == 0);
+	pid_t child = fork();
+	if (child == 0)
+		_exit(!holds(bytes, MIB, REMOTE));
+	check_child(child);
+	ask(WRITE, mr, NEW);
+	CHECK(!is_shared(bytes) && holds(bytes, MIB, NEW));
 }
 
 CASE(a_second_region_outlives_the_first)
