@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static void *library;
@@ -18,6 +19,25 @@ static void *find(const char *name, const char *version)
 	return function;
 }
 #define CALL(name) ((__typeof__(name) *)find(#name, "IBVERBS_1.1"))
+
+/* As a library's constructor may, which runs before softib's: looks for what is not there. */
+static void probe_early(void)
+{
+	void *volatile blocks[8];
+
+	for (int i = 0; i < 8; i++)
+		blocks[i] = malloc(24);
+	for (int i = 0; i < 8; i++)
+		free(blocks[i]);
+	if (dlsym(RTLD_DEFAULT, "ibv_no_such_verb") || !dlerror())
+		abort();
+	for (int i = 0; i < 8; i++)
+		blocks[i] = malloc(24);
+	for (int i = 0; i < 8; i++)
+		free(blocks[i]);
+}
+
+__attribute__((used, section(".preinit_array"))) static void (*early)(void) = probe_early;
 
 int main(int argc, char **argv)
 {
