@@ -7,18 +7,22 @@ import argparse
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from clients import TESTS
+from clients import ALL, TESTS
 from sandbox import Outcome, run_all, run_suite, scratch
 
 HERE = Path(__file__).resolve().parent
+HUGE_PAGES = Path("/sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages")
 HEADING = "| Software | Version | What ran | Result |\n|---|---|---|---|\n"
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tests/software/run", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(TESTS)} (all)")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(ALL)}")
+    parser.add_argument("--all", action="store_true", help="run the older-* tests too")
     parser.add_argument("--softib", type=Path, metavar="BINARY", required=True)
     parser.add_argument(
         "--prepared",
@@ -29,8 +33,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--table", type=Path, metavar="PAGE", help="rewrite the table in this page")
     args = parser.parse_args()
-    if unknown := set(args.names) - set(TESTS):
-        parser.error(f"no test is called {min(unknown)}; choose from {', '.join(TESTS)}")
+    if unknown := set(args.names) - set(ALL):
+        parser.error(f"no test is called {min(unknown)}; choose from {', '.join(ALL)}")
     if args.table and HEADING not in args.table.read_text():
         parser.error(f"{args.table} has no table of results")
     return args
@@ -39,20 +43,31 @@ def parse_arguments() -> argparse.Namespace:
 def install(binary: Path, prepared: Path, tools: Path) -> Path:
     """Puts softib and the tests' own programs where nobody can run them."""
     flags = ["-std=gnu11", "-O1", "-Wall", "-Wextra", "-Werror"]
-    for compiler, name in (("mpicc", "ranks"), ("cc", "late_binding")):
-        subprocess.run([compiler, *flags, HERE / f"{name}.c", "-o", tools / name], check=True)
+    subprocess.run(
+        ["cc", *flags, HERE / "late_binding.c", "-o", tools / "late_binding"], check=True
+    )
     for program in (binary, prepared / "debug/with-ibverbs", prepared / "debug/with-sideway"):
         shutil.copy(program, tools / ("softib" if program == binary else program.name))
-    if (prepared / "newest").exists():
-        shutil.copytree(prepared / "newest", tools / "newest", symlinks=True)
     subprocess.run(["chmod", "-R", "a+rX", tools], check=True)
+    (tools / "prepared").symlink_to(prepared.resolve())
     return tools / "softib"
+
+
+@contextmanager
+def huge_pages() -> Iterator[None]:
+    """Lends the machine's pool some, without which three of rdma-core's tests skip themselves."""
+    before = int(HUGE_PAGES.read_text())
+    HUGE_PAGES.write_text(str(before + 8))
+    try:
+        yield
+    finally:
+        HUGE_PAGES.write_text(str(before))
 
 
 def row(name: str, outcome: Outcome) -> str:
     """A test that passes ends by printing its version and what ran."""
     detail = outcome.output.splitlines()[-1] if outcome.passed else "|"
-    return f"| {TESTS[name].software} | {detail} | {'passes' if outcome.passed else 'FAILS'} |\n"
+    return f"| {ALL[name].software} | {detail} | {'passes' if outcome.passed else 'FAILS'} |\n"
 
 
 def rewrite_table(page: Path, outcomes: dict[str, Outcome]) -> None:
@@ -64,11 +79,8 @@ def rewrite_table(page: Path, outcomes: dict[str, Outcome]) -> None:
 
 def main() -> None:
     args = parse_arguments()
-    names = args.names or list(TESTS)
-    if not args.names and not (args.prepared / "newest").exists():
-        print("Not run: the newest-* tests, whose programs only micromamba can install")
-        names = [name for name in names if not name.startswith("newest-")]
-    with scratch() as tools:
+    names = args.names or list(ALL if args.all else TESTS)
+    with scratch() as tools, huge_pages():
         softib = install(args.softib, args.prepared, tools)
         # Most of these programs busy-poll.
         outcomes = run_all(HERE / "clients.py", softib, names, concurrent=1)

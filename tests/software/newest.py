@@ -1,21 +1,20 @@
-"""The latest releases, so that a new upstream symbol does not go unnoticed."""
+"""Releases from conda-forge, which are later than Debian's."""
 
+from functools import partial
 from pathlib import Path
 
 import middleware
-from network import PORT, Host, Network, administer, converse, expect_text
+import mpi
+from machines import NEWEST, NEWEST_OPEN_MPI
+from network import PORT, Network, administer, converse, expect_text
 from proof import Report, lone_host, through_device
 from sandbox import expect
 
 LIBRARIES = ("libibverbs.so.1", "librdmacm.so.1", "libibumad.so.3", "libmlx5.so.1", "libefa.so.1")
 
 
-def prefix(host: Host) -> Path:
-    return host.binary.parent / "newest"
-
-
-def version(host: Host, package: str) -> str:
-    record = next(prefix(host).glob(f"conda-meta/{package}-[0-9]*.json"))
+def version(package: str, prefix: Path = NEWEST) -> str:
+    record = next(prefix.glob(f"conda-meta/{package}-[0-9]*.json"))
     return record.stem.rsplit("-", 2)[1]
 
 
@@ -29,11 +28,11 @@ def rdma_core(network: Network) -> Report:
     host.succeed([str(host.binary), "install-libs", "libraries"])
     ours = exports(host.home / "libraries/libibverbs.so.1")
     for name in LIBRARIES:
-        theirs = exports(prefix(host) / "lib" / name)
+        theirs = exports(NEWEST / "lib" / name)
         expect(theirs and theirs <= ours, f"softib lacks these of {name}: {sorted(theirs - ours)}")
-    programs = prefix(host) / "bin"
+    programs = NEWEST / "bin"
     source, program = Path(__file__).parent / "new_verbs.c", host.home / "new_verbs"
-    paths = f"-I{prefix(host)}/include -L{prefix(host)}/lib"
+    paths = f"-I{NEWEST}/include -L{NEWEST}/lib"
     administer(f"cc -Wall -Werror {paths} {source} -libverbs -o {program}")
     expect_text(host.succeed(host.verbs("./new_verbs")), "as documented")
     expect_text(host.succeed(host.verbs(f"{programs}/ibv_devinfo -v")), "PORT_ACTIVE")
@@ -45,22 +44,35 @@ def rdma_core(network: Network) -> Report:
     with through_device(host, 2 * 10 * 1000):
         converse(host, host.verbs(f"{line} -s"), host, host.verbs(f"{line} -c"))
     ran = "Every public symbol is present; `ibv_devinfo`, the five ping-pongs and `rping`"
-    return Report(version(host, "rdma-core"), ran)
+    return Report(version("rdma-core"), ran)
 
 
 def ucx(network: Network) -> Report:
-    host = lone_host(network)
-    # Its strong fence READs with a key that only an mlx5 peer has; docs/compatibility.md says more.
-    weak = "UCX_FENCE_MODE=weak"
-    middleware.ucx_perftest(host, f"{weak} {prefix(host)}/bin/ucx_perftest")
-    return Report(version(host, "ucx"), f"{middleware.UCX_RAN} and `{weak}`")
+    middleware.ucx_everywhere(network, f"{NEWEST}/bin/ucx_perftest")
+    return Report(version("ucx"), middleware.UCX_RAN)
 
 
 def libfabric(network: Network) -> Report:
     host = lone_host(network)
     # The package has no programs, so Debian's runs on its library.
-    launcher = f"env LD_LIBRARY_PATH={prefix(host)}/lib"
-    release = version(host, "libfabric")
+    launcher = f"env LD_LIBRARY_PATH={NEWEST}/lib"
+    release = version("libfabric")
     expect_text(host.succeed(host.verbs(f"{launcher} fi_info --version")), f"libfabric: {release}")
-    middleware.fi_pingpong(host, f"{launcher} fi_pingpong")
+    middleware.libfabric_everywhere(network, f"{launcher} fi_pingpong")
     return Report(release, middleware.LIBFABRIC_RAN)
+
+
+MPICH = mpi.MPICH._replace(
+    compiler=f"{NEWEST}/bin/mpicc -cc=gcc",
+    launcher=f"{NEWEST}/bin/mpirun",
+    version=partial(version, "mpich"),
+)
+MPICH_ON_LIBFABRIC = MPICH._replace(launcher=f"{MPICH.launcher} -genv MPIR_CVAR_CH4_NETMOD ofi")
+OPEN_MPI = mpi.Mpi(
+    f"env OMPI_CC=gcc {NEWEST_OPEN_MPI}/bin/mpicc",
+    f"{NEWEST_OPEN_MPI}/bin/mpirun",
+    partial(version, "openmpi", NEWEST_OPEN_MPI),
+    # It gives them to libfabric's rxd, where they hang over UDP too; see docs/compatibility.md.
+    additions=0,
+)
+OPEN_MPI_ON_UCX = OPEN_MPI._replace(within="--mca osc ucx", between="--mca osc ucx", additions=20)

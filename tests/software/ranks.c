@@ -1,11 +1,12 @@
-/* Point-to-point, collective and one-sided MPI, with every value checked. */
+/* Point-to-point, collective and one-sided MPI, with every value checked: ranks [ADDITIONS]. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
-enum { MOST = 1 << 18, ADDITIONS = 20 };
+enum { MOST = 1 << 18 };
 
-static int rank, ranks, next, previous;
+static int rank, ranks, next, previous, additions;
 
 static int value(int owner, int index)
 {
@@ -49,30 +50,41 @@ static void collectives(int *own, int *got)
 		expect(got[i], value(i / share, rank * share + i % share), "MPI_Alltoall");
 }
 
-static void windows(const int *own, int *got)
+static void one_sided(MPI_Win window, int *exposed, const int *own, int *got)
 {
-	int *exposed, one = 1, old;
-	MPI_Win window;
+	int one = 1, old;
 
-	MPI_Win_allocate((MOST + 1) * sizeof(int), sizeof(int), MPI_INFO_NULL, MPI_COMM_WORLD, &exposed,
-			 &window);
 	exposed[MOST] = 0;
 	MPI_Win_fence(0, window);
 	MPI_Put(own, MOST, MPI_INT, next, 0, MOST, MPI_INT, window);
 	MPI_Win_fence(0, window);
 	expect_from(previous, exposed, MOST, "MPI_Put");
+	memset(got, 0, MOST * sizeof(int));
 	MPI_Get(got, MOST, MPI_INT, next, 0, MOST, MPI_INT, window);
 	MPI_Win_fence(MPI_MODE_NOSUCCEED, window);
 	expect_from(rank, got, MOST, "MPI_Get");
-	for (int i = 0; i < ADDITIONS; i++) {
+	for (int i = 0; i < additions; i++) {
 		MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, window);
 		MPI_Fetch_and_op(&one, &old, MPI_INT, 0, MOST, MPI_SUM, window);
 		MPI_Win_unlock(0, window);
 	}
 	MPI_Barrier(MPI_COMM_WORLD);
 	if (rank == 0)
-		expect(exposed[MOST], ADDITIONS * ranks, "MPI_Fetch_and_op");
+		expect(exposed[MOST], additions * ranks, "MPI_Fetch_and_op");
 	MPI_Win_free(&window);
+}
+
+/* Within a host, a library may put memory that it allocates where all ranks can map it. */
+static void windows(const int *own, int *got)
+{
+	static int ours[MOST + 1];
+	int *theirs;
+	MPI_Win window;
+
+	MPI_Win_allocate(sizeof(ours), sizeof(int), MPI_INFO_NULL, MPI_COMM_WORLD, &theirs, &window);
+	one_sided(window, theirs, own, got);
+	MPI_Win_create(ours, sizeof(ours), sizeof(int), MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+	one_sided(window, ours, own, got);
 }
 
 int main(int argc, char **argv)
@@ -82,6 +94,7 @@ int main(int argc, char **argv)
 	MPI_Init(&argc, &argv);
 	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
 	MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+	additions = argc > 1 ? atoi(argv[1]) : 20;
 	next = (rank + 1) % ranks;
 	previous = (rank + ranks - 1) % ranks;
 	for (int i = 0; i < MOST; i++)

@@ -3,15 +3,15 @@
 import gzip
 import re
 import tomllib
+from collections import Counter
 from pathlib import Path
 
-from network import Network, expect_text
+from network import MIB, Host, Network, expect_text
 from proof import Report, debian_version, lone_host, through_device
-from sandbox import PYTHON, expect, tail
+from sandbox import PYTHON, expect
 
 SUITE = Path("/usr/share/doc/rdma-core/tests")
 VENDORS = ("test_mlx5", "test_efa", "test_cuda")
-LEAST_PASSES = 135
 MESSAGE = "over the adapter"
 
 
@@ -23,17 +23,30 @@ def unpack_suite(directory: Path) -> None:
             (directory / file.name.removesuffix(".gz")).write_bytes(text)
 
 
-def pyverbs(network: Network) -> Report:
-    host = lone_host(network)
+def run_suite(host: Host, least: int) -> Report:
     unpack_suite(host.home / "tests")
-    output = host.succeed(host.verbs(f"{PYTHON} tests/run_tests.py"))
+    with through_device(host, MIB):
+        output = host.succeed(host.verbs(f"{PYTHON} tests/run_tests.py -v"))
     verdict = re.search(r"^Ran (\d+) tests.*\n\nOK \(skipped=(\d+)\)$", output, re.MULTILINE)
     ran, skipped = map(int, verdict.groups()) if verdict else (0, 0)
-    expect(ran - skipped >= LEAST_PASSES, f"too few tests passed:\n{tail(output)}")
+    reasons = Counter(re.findall(r"\bskipped (.*)", output))
+    print(*(f"{count:3} skip: {reason}" for reason, count in reasons.most_common()), sep="\n")
+    expect(ran - skipped >= least, f"{ran - skipped} tests passed, not {least}")
     counts = f"{ran - skipped} pass, {skipped} skip themselves"
     return Report(
         debian_version("python3-pyverbs"), f"The {ran} vendor-neutral pyverbs tests: {counts}"
     )
+
+
+def pyverbs(network: Network, least: int = 150) -> Report:
+    return run_suite(lone_host(network), least)
+
+
+def pyverbs_on_roce(network: Network) -> Report:
+    host = network.host()
+    host.keep_up()
+    report = run_suite(host, 143)
+    return report._replace(what_ran=f"On RoCE. {report.what_ran}")
 
 
 def late_binding(network: Network) -> Report:
