@@ -26,7 +26,7 @@ mod server;
 mod status;
 mod switching;
 mod sysfs;
-pub mod threads;
+mod threads;
 mod timers;
 mod topology;
 mod umad;
