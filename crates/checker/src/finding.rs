@@ -23,6 +23,8 @@ pub struct Finding {
     pub rule: Rule,
     pub severity: Severity,
     pub message: String,
+    /// Advice that fits better than the rule's.
+    pub fix: Option<String>,
     pub pid: i32,
     pub program: String,
     pub objects: Vec<String>,
@@ -42,6 +44,7 @@ impl Finding {
             rule,
             severity: rule.severity(),
             message: message.into(),
+            fix: None,
             pid: 0,
             program: String::new(),
             objects: Vec::new(),

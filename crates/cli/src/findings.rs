@@ -164,7 +164,7 @@ impl Findings {
                 .iter()
                 .map(|(what, site)| Stack { what, frames: self.frames(*site) })
                 .collect(),
-            fix: rule.fix(),
+            fix: finding.fix.as_deref().unwrap_or(rule.fix()),
             count: finding.adds_up().then_some(count),
             lost_ns: lost.map(|lost| lost.as_nanos()),
         };

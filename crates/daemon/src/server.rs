@@ -191,7 +191,8 @@ impl Server {
             Ok(socket) => drop(self.admit(socket)),
             Err(rustix::io::Errno::MFILE | rustix::io::Errno::NFILE) => {
                 self.spare = None;
-                let excuse = "a daemon that has no descriptor left (raise `ulimit -Hn`)";
+                let excuse =
+                    "a daemon that has no descriptor left (start it under a higher `ulimit -Hn`)";
                 let _ = accept().map(|socket| control::send(socket, &excuse, &[]));
                 self.spare = self.epoll.try_clone().ok();
             }
@@ -234,7 +235,8 @@ impl Server {
                 Ok(Answer { reply, descriptors }) => (Ok(reply), descriptors),
                 // The program would take it for a shortage of its own.
                 Err(Failure { errno: errno @ libc::EMFILE, .. }) => {
-                    let cause = "the daemon has no descriptor left (raise `ulimit -Hn`)";
+                    let cause =
+                        "the daemon has no descriptor left (start it under a higher `ulimit -Hn`)";
                     (Err(Failure::new(errno, cause)), Vec::new())
                 }
                 Err(failure) => (Err(failure), Vec::new()),

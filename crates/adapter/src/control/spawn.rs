@@ -7,7 +7,7 @@
 //!
 //! The keeper is a copy of a process that may have threads, so it makes only system calls.
 
-use std::ffi::{CString, OsStr, c_char, c_long};
+use std::ffi::{CString, OsStr, c_char, c_int, c_long};
 use std::io::{self, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -43,7 +43,11 @@ struct Plan {
 }
 
 pub fn adopts_orphans() -> bool {
-    process::getpid().is_init() || process::child_subreaper().is_ok_and(|flag| flag.is_some())
+    // Valgrind does not know that the kernel fills it, so it needs a value.
+    let mut is_subreaper: c_int = 0;
+    // SAFETY: the call writes one int.
+    unsafe { libc::prctl(libc::PR_GET_CHILD_SUBREAPER, &mut is_subreaper) };
+    is_subreaper != 0 || process::getpid().is_init()
 }
 
 impl Background<'_> {

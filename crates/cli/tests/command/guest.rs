@@ -27,7 +27,7 @@ fn the_daemon_is_nobodys_child() {
         format!("{first_process} softib run ./adopter late"),
         format!("{by_library} {first_process} ./adopter plain"),
         format!("{by_library} ./adopter subreaper"),
-        format!("{by_library} ./adopter plain"),
+        format!("{by_library} valgrind -q --error-exitcode=9 ./adopter plain"),
     ] {
         fabric.script(&line);
         fabric.ok("down");
@@ -111,6 +111,7 @@ fn a_sender_that_is_stopped_in_another_pid_namespace_holds_up_nobody() {
 fn a_busy_object_names_its_users() {
     let output = with_cases().start("run --check ./guest destroys_what_is_in_use").success();
     assert_eq!(output.stdout.lines().count(), 5);
+    assert_eq!(output.stderr.matches("fix: First destroy or detach").count(), 5);
     for message in output.stdout.lines() {
         assert!(output.stderr.contains(message), "no {message:?} in {}", output.stderr);
     }

@@ -163,9 +163,28 @@ impl Observer {
         let is_routine = matches!(failure.errno, libc::EAGAIN | libc::EINTR | libc::ENODATA);
         if self.interest.contains(Interest::CHECK) && !is_routine && !UNSEEN.get() {
             let message = format!("{verb} failed with {}: {failure}", errno_name(failure.errno));
-            self.report(Finding::new(Rule::FailedCall, message).at("called", self.site()));
+            let finding = Finding::new(Rule::FailedCall, message).at("called", self.site());
+            self.report(Finding { fix: advice(verb, failure.errno).map(Into::into), ..finding });
         }
     }
+}
+
+/// For failures that no argument is to blame for.
+fn advice(verb: Verb, errno: i32) -> Option<&'static str> {
+    let posts = [verb!(ibv_post_send), verb!(ibv_post_recv), verb!(ibv_post_srq_recv)];
+    Some(match errno {
+        libc::EBUSY => "First destroy or detach what still uses the object.",
+        libc::ENOMEM if posts.contains(&verb) => {
+            "Poll completions before posting more, or ask for a deeper queue."
+        }
+        libc::ENOMEM | libc::EMFILE => {
+            "Destroy objects that are no longer needed, or raise the limit that the message names."
+        }
+        libc::EOPNOTSUPP => "None is needed if the program only asks whether the device has this.",
+        libc::EIO => "Find out why the device has failed, and then open it again.",
+        libc::EADDRINUSE => "Use another port, or end the program that has this one.",
+        _ => return None,
+    })
 }
 
 /// Runs a control verb.
