@@ -12,19 +12,24 @@ use crate::errno;
 /// `next!(close as unsafe extern "C" fn(c_int) -> c_int)`. Whoever calls it vouches for that type.
 ///
 /// The look-up happens when the library is loaded, or at a first use before that. Later uses take
-/// no lock and allocate nothing. `None` means that no library defines the function, or that the
-/// look-up itself has called the hook, as `dlsym` may do with `free`.
+/// no lock and allocate nothing. `None` means that no library defines the function, or that a
+/// look-up has called the hook, as `dlsym` may do with `free`.
 ///
 /// Before glibc 2.36 `RTLD_NEXT` finds a function's *oldest* version. Where that behaves
 /// differently, name the version to prefer: `next!(glob @ c"GLIBC_2.27" as ...)`.
 #[macro_export]
 macro_rules! next {
+    (realloc as $type:ty) => {
+        $crate::next!(@in $crate::next::REALLOC, $type)
+    };
     ($name:ident $(@ $version:literal)? as $type:ty) => {{
         static NEXT: $crate::next::Next =
             $crate::next::Next::new(concat!(stringify!($name), "\0"), &[$($version)?]);
-
+        $crate::next!(@in NEXT, $type)
+    }};
+    (@in $next:path, $type:ty) => {{
         extern "C" fn look_up() {
-            NEXT.get();
+            $next.get();
         }
         #[used]
         #[unsafe(link_section = ".init_array")]
@@ -34,20 +39,25 @@ macro_rules! next {
             // SAFETY: the address is a function's, and calling through the pointer is unsafe.
             unsafe { ::std::mem::transmute::<::std::ptr::NonNull<::libc::c_void>, $type>(address) }
         }
-        NEXT.get().map(typed)
+        $next.get().map(typed)
     }};
 }
 
 /// Where functions that glibc keeps only for old binaries, such as `__xstat`, are found.
 const RETIRED_VERSIONS: [&CStr; 3] = [c"GLIBC_2.2.5", c"GLIBC_2.4", c"GLIBC_2.17"];
 
+/// Found before any other function, `free` above all. `dlerror` calls `realloc`, and a look-up from
+/// there that could free would take away the record that `dlerror` is about to write to.
+pub static REALLOC: Next = Next::new("realloc\0", &[]);
+
+/// The thread that is looking an address up, or zero.
+static SEEKER: AtomicUsize = AtomicUsize::new(0);
+
 /// The state behind one use of [`next!`].
 pub struct Next {
     name: &'static CStr,
     preferred_versions: &'static [&'static CStr],
     address: AtomicPtr<c_void>,
-    /// The thread that is looking the address up, or zero.
-    seeker: AtomicUsize,
 }
 
 impl Next {
@@ -55,8 +65,7 @@ impl Next {
         let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else {
             panic!("the name must end in NUL");
         };
-        let (address, seeker) = (AtomicPtr::new(ptr::null_mut()), AtomicUsize::new(0));
-        Self { name, preferred_versions, address, seeker }
+        Self { name, preferred_versions, address: AtomicPtr::new(ptr::null_mut()) }
     }
 
     #[inline]
@@ -66,16 +75,19 @@ impl Next {
 
     #[cold]
     fn look_up_once(&self) -> Option<NonNull<c_void>> {
+        if !ptr::eq(self, &REALLOC) {
+            REALLOC.get();
+        }
         // SAFETY: it has no preconditions.
         let thread = unsafe { libc::pthread_self() } as usize;
-        if self.seeker.swap(thread, Relaxed) == thread {
+        if SEEKER.swap(thread, Relaxed) == thread {
             return None;
         }
         let address = errno::preserved(|| self.look_up());
         if let Some(address) = address {
             self.address.store(address.as_ptr(), Relaxed);
         }
-        self.seeker.store(0, Relaxed);
+        SEEKER.store(0, Relaxed);
         address
     }
 
