@@ -121,8 +121,10 @@ impl Plan {
         while process::getppid() == Some(self.program) {
             while let Ok(Some(_)) = process::wait(WaitOptions::NOHANG) {}
             let wanted: u64 = 1 << (libc::SIGCHLD - 1);
-            // SAFETY: the set has the size given, and the other two pointers may be null.
-            unsafe { libc::syscall(libc::SYS_rt_sigtimedwait, &wanted, 0usize, 0usize, 8usize) };
+            // A program that has changed its user may not signal us when it dies.
+            let patience = libc::timespec { tv_sec: 10, tv_nsec: 0 };
+            // SAFETY: the set has the size given, and the second pointer may be null.
+            unsafe { libc::syscall(libc::SYS_rt_sigtimedwait, &wanted, 0usize, &patience, 8usize) };
         }
         exit()
     }
