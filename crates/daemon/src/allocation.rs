@@ -3,7 +3,9 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::sync::LazyLock;
 
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use rustix::process::{Resource, getrlimit};
 use softib_adapter::control::Failure;
 use softib_shm::atomic::AtomicU64;
@@ -17,6 +19,13 @@ const RESTING: usize = 1024;
 const SMALL: u64 = 4096;
 /// New queues leave this fraction of the shared memory.
 const KEPT_FOR_UPKEEP: u64 = 64;
+
+/// What a new object leaves of the daemon's address space: for its records, and for a table to double.
+const HEADROOM: usize = 32 << 20;
+const HEADROOM_PER_OBJECT: usize = 2 << 10;
+
+/// The hard `ulimit -v` of whoever started the daemon.
+static ADDRESS_SPACE: LazyLock<Option<u64>> = LazyLock::new(|| getrlimit(Resource::As).current);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
@@ -52,10 +61,23 @@ impl Indices {
 }
 
 pub fn check_limit(what: &str, live: usize, limit: u32) -> Result<(), Failure> {
-    if live < limit as usize {
+    let cause = if live >= limit as usize {
+        format!("the fabric has reached its limit of {limit} {what}")
+    } else if ADDRESS_SPACE.is_some() && !can_map(HEADROOM + live * HEADROOM_PER_OBJECT) {
+        format!("the daemon has no memory for more {what} (start it under a higher `ulimit -v`)")
+    } else {
         return Ok(());
+    };
+    Err(Failure::new(libc::ENOMEM, cause))
+}
+
+fn can_map(length: usize) -> bool {
+    // SAFETY: a new mapping, which is removed without being used.
+    unsafe {
+        mmap_anonymous(std::ptr::null_mut(), length, ProtFlags::empty(), MapFlags::PRIVATE)
+            .and_then(|start| munmap(start, length))
+            .is_ok()
     }
-    Err(Failure::new(libc::ENOMEM, format!("the fabric has reached its limit of {limit} {what}")))
 }
 
 fn held_up(what: &str) -> Failure {
@@ -77,8 +99,7 @@ pub struct Heap {
 impl Heap {
     pub fn new(file: OwnedFd, arena: &'static Arena, start: u64) -> Self {
         // Under a hard `ulimit -v` the daemon needs room for its own heap, and for windows that overlap.
-        let room = getrlimit(Resource::As).current.unwrap_or(u64::MAX).saturating_sub(start);
-        let capacity = (ARENA_BYTES - start).min(room / 2);
+        let capacity = (ARENA_BYTES - start).min(ADDRESS_SPACE.unwrap_or(u64::MAX) / 2);
         Self { file, arena, gaps: Gaps::new(start..start + capacity), capacity, reserved: 0 }
     }
 

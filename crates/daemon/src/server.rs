@@ -78,7 +78,6 @@ impl Server {
     pub fn new(home: &Path, listener: OwnedFd, signals: OwnedFd) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let registry = Registry::new(home, epoll.try_clone()?)?;
-        registry.fabric.arena.map_tables(registry.fabric.heap_start)?;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
         for (source, token) in
             [(&listener, LISTENER), (&signals, SIGNALS), (&registry.cm.drained, DRAINED)]

@@ -110,13 +110,6 @@ impl Arena {
         Ok(Self(Mapped::Windows { file, windows: Mutex::default() }))
     }
 
-    /// For the daemon, which cannot do without any record of the tables that end at `end`.
-    pub fn map_tables(&self, end: u64) -> io::Result<()> {
-        let cause =
-            format!("its tables need {} MiB of address space: raise `ulimit -v`", end >> 20);
-        self.reach(0, end as usize).map(drop).ok_or(io::Error::other(cause))
-    }
-
     pub fn get<T: Shared>(&self, offset: u64) -> Option<&'static T> {
         self.slice(offset, 1)?.first()
     }

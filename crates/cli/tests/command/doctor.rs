@@ -45,7 +45,7 @@ fn limits_that_softib_can_live_with_are_warnings() {
 fn what_stops_softib_is_a_failure() {
     let fabric = Fabric::new();
     for (prefix, name) in [
-        ("ulimit -v 400000;", "shared_memory"),
+        ("ulimit -f 1000000;", "shared_memory"),
         ("mkdir -m 500 closed; SOFTIB_FABRIC=./closed", "fabric_directory"),
         ("mkdir -pm 777 open/softib-fabric; SOFTIB_FABRIC=./open", "fabric_directory"),
     ] {

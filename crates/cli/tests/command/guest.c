@@ -78,6 +78,16 @@ CASE(fills_the_fabric)
 	key_writes(target, REMOTE);
 }
 
+CASE(fills_the_daemon)
+{
+	struct ibv_mr *last = NULL, *next;
+	char *bytes = map(MIB);
+	for (size_t index = 0; (next = ibv_reg_mr(pd, bytes + index, 1, ACCESS)); index++)
+		last = next;
+	CHECK(errno == ENOMEM && last);
+	key_writes(last, REMOTE);
+}
+
 /* Memory that a queue has used must be clean for the next. */
 CASE(reuses_queues)
 {

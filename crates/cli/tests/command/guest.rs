@@ -36,7 +36,8 @@ fn the_daemon_is_nobodys_child() {
 
 #[test]
 fn a_program_keeps_its_address_space_under_a_limit() {
-    with_cases().script("ulimit -v 1000000; softib run ./guest takes_little_address_space");
+    let script = "softib run ./guest takes_little_address_space";
+    with_cases().script(&format!("ulimit -v 600000; {script}; {DATA_MOVES}"));
 }
 
 #[test]
@@ -45,6 +46,9 @@ fn running_out_of_memory_gives_enomem() {
     fabric.script("softib run ./guest runs_out_of_memory; softib down");
     fabric.script("ulimit -v 1000000; softib run ./guest runs_out_of_memory; softib down");
     fabric.script("ulimit -v 1000000; softib run ./guest fills_the_fabric; softib down");
+    let filling =
+        fabric.shell("ulimit -v 200000; softib run ./guest fills_the_daemon; softib down");
+    assert!(filling.success().stderr.contains("the daemon has no memory for more"));
     fabric.script("softib up; ulimit -v 300000; softib run ./guest fills_the_fabric");
 }
 

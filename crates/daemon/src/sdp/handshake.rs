@@ -169,7 +169,9 @@ impl Registry {
             self.end_sdp_connections(connections);
             return Err(Failure::new(
                 libc::ENOBUFS,
-                format!("the limit is {LINKS} SDP connections"),
+                format!(
+                    "the daemon is out of address space, or at its limit of {LINKS} SDP connections"
+                ),
             ));
         };
         link.set_up(0, ends[0], ack);

@@ -23,7 +23,7 @@ const ENOUGH_DESCRIPTORS: u64 = 1024;
 /// What the stages of a busy fabric grow to.
 const ENOUGH_MEMORY: u64 = 1 << 30;
 /// Below this, a daemon has less than 1 GiB for queues.
-const ENOUGH_ADDRESS_SPACE: u64 = 3 << 30;
+const ENOUGH_ADDRESS_SPACE: u64 = 2 << 30;
 /// The receive buffer that a RoCE port asks for.
 const ENOUGH_RECEIVE_BUFFER: u64 = 8 << 20;
 
@@ -194,8 +194,8 @@ fn shared_memory() -> Finding {
     if let Err(error) = Probe::MapArena.run([]) {
         return Finding::failure(
             error.context("cannot map a fabric's shared memory"),
-            "It is a sparse file of 16 GiB, and the daemon needs about 600 MiB of address space: \
-             raise `ulimit -f` and `ulimit -v`.",
+            "It is a sparse file of 16 GiB, of which a process maps about 60 MiB at first: raise \
+             `ulimit -f` and `ulimit -v`.",
         );
     }
     if let Some(limit) = cgroup_memory_limit().filter(|limit| *limit < ENOUGH_MEMORY) {

@@ -45,10 +45,7 @@ impl Probe {
         match self {
             Self::Target => offer_memory(),
             Self::CopyByPid | Self::CopyByDescriptor => copy(self),
-            Self::MapArena => {
-                let fabric = Fabric::map(Arena::create_file()?)?;
-                Ok(fabric.arena.map_tables(fabric.heap_start)?)
-            }
+            Self::MapArena => Ok(Fabric::map(Arena::create_file()?).map(drop)?),
             Self::ListDevices => list_devices(),
         }
     }
