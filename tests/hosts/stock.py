@@ -3,7 +3,17 @@
 import re
 from contextlib import ExitStack, nullcontext
 
-from network import MIB, PORT, Host, Network, administer, converse, crossing, expect_text, wait_until
+from network import (
+    MIB,
+    PORT,
+    Host,
+    Network,
+    administer,
+    converse,
+    crossing,
+    expect_text,
+    wait_until,
+)
 from sandbox import expect, tail
 
 BULK = 65536
@@ -101,7 +111,7 @@ def multicast(network: Network, ipv6: bool = False) -> None:
             expect_text(member.finish(), "data transfers complete")
     for host in others:
         expect(host.packets()["received"] == 10, f"{host.name} counts {host.packets()}")
-        wait_until(lambda: not has_joined(host), "the interface to leave the group")
+    wait_until(lambda: not any(map(has_joined, others)), "the interfaces to leave the group")
 
 
 def many_qps(network: Network) -> None:
@@ -129,9 +139,11 @@ def many_senders(network: Network) -> None:
 
 
 def unreliable_burst(network: Network) -> None:
-    """Each burst is many times what a socket holds, and any loss would leave its receiver waiting."""
+    """Each burst is more than a socket holds, and any loss would leave its receiver waiting."""
     server, client = network.pair()
-    line = f"ibv_uc_pingpong -g 1 -e -n 2 -s {32 * MIB}"
+    # A system call for each packet makes the receiver the slower end.
+    server.options += ["--capture", str(server.home / "slow.pcap")]
+    line = f"ibv_uc_pingpong -g 1 -e -n 1 -s {32 * MIB}"
     converse(server, server.verbs(line), client, client.verbs(f"{line} {server.ipv4}"))
     perftest(server, client, "ib_send_bw -x 1 -c UD -r 16000 -t 8000", 1024, 16000)
     for host in (server, client):

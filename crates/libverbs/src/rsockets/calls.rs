@@ -58,9 +58,9 @@ pub unsafe extern "C" fn rconnect(
     peer: *const sockaddr,
     length: socklen_t,
 ) -> c_int {
-    // SAFETY: the caller passes an address of that length.
     blocking_export(|| {
         Table::lend(number, |socket| {
+            // SAFETY: the caller passes an address of that length.
             socket.connect(&unsafe { read_address(peer, length) }?).map(|()| 0)
         })
     })

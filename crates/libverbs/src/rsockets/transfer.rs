@@ -169,8 +169,8 @@ pub unsafe extern "C" fn rrecvfrom(
     from: *mut sockaddr,
     room: *mut socklen_t,
 ) -> isize {
-    // SAFETY: the caller passes a buffer, and room for an address or none.
     on_socket(number, |socket| {
+        // SAFETY: the caller passes a buffer, and room for an address or none.
         Ok(unsafe { receive(socket, (&part(start, length), 1), flags, (from, room)) }?.0)
     })
 }
