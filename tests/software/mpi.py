@@ -44,6 +44,8 @@ class Mpi(NamedTuple):
     # Whether a run without those options comes first, which must be right whichever way it goes.
     also_plain: bool = False
     additions: int = 20
+    # Whether the ranks look for their adapter among the PCI devices that the launcher has seen.
+    launcher_needs_device: bool = False
 
 
 OPEN_MPI = Mpi(
@@ -62,13 +64,7 @@ OPEN_MPI_ON_UCX = OPEN_MPI._replace(
     known_errors=REFUSED_FENCE,
     also_plain=False,
 )
-MPICH = Mpi(
-    "mpicc.mpich",
-    "mpirun.mpich",
-    partial(debian_version, "mpich"),
-    within="-genv MPIR_CVAR_NOLOCAL 1",
-    also_plain=True,
-)
+MPICH = Mpi("mpicc.mpich", "mpirun.mpich", partial(debian_version, "mpich"))
 
 
 def build(mpi: Mpi, host: Host) -> Path:
@@ -81,6 +77,8 @@ def build(mpi: Mpi, host: Host) -> Path:
 def launch(mpi: Mpi, host: Host, command: list[str]) -> None:
     output = host.succeed(command)
     expect_text(output, "rank 0 of 2 is right", "rank 1 of 2 is right")
+    # Several are installed, and the loader could have taken another.
+    expect_text(output, mpi.version())
     expect_no_errors(output, but=mpi.known_errors)
 
 
@@ -108,13 +106,16 @@ def two_hosts(cluster: Cluster, mpi: Mpi) -> Report:
         f"exec {first.binary} run --fabric {cluster.directory}/$(hostname)/fabric"
         f" --link roce --addr $(hostname -i) -- {build(mpi, first)} {mpi.additions}".encode(),
     )
+
+    def start(host: Host, line: str) -> list[str]:
+        return host.verbs(line) if mpi.launcher_needs_device else line.split()
+
     line = f"{mpi.launcher} -host {first.name},{second.name} -n 2"
-    sshd = ["socat", "TCP-LISTEN:2222,fork", "EXEC:sh,stderr"]
-    with second.serve(sshd, 2222):
+    with second.serve(start(second, "socat TCP-LISTEN:2222,fork EXEC:sh,stderr"), 2222):
         if mpi.also_plain and mpi.between:
-            launch(mpi, first, f"{line} sh {rank}".split())
+            launch(mpi, first, start(first, f"{line} sh {rank}"))
         with crossing(first, mpi.payload), through_device(first, mpi.payload, second):
-            launch(mpi, first, f"{line} {mpi.between} sh {rank}".split())
+            launch(mpi, first, start(first, f"{line} {mpi.between} sh {rank}"))
     return report(mpi, "2 hosts over RoCE", mpi.between)
 
 

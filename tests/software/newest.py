@@ -62,12 +62,18 @@ def libfabric(network: Network) -> Report:
     return Report(release, middleware.LIBFABRIC_RAN)
 
 
-MPICH = mpi.MPICH._replace(
-    compiler=f"{NEWEST}/bin/mpicc -cc=gcc",
+MPICH = mpi.Mpi(
+    compiler=f"{NEWEST}/bin/mpicc -cc=gcc -Wl,-rpath,{NEWEST}/lib",
     launcher=f"{NEWEST}/bin/mpirun",
     version=partial(version, "mpich"),
+    within="-genv MPIR_CVAR_NOLOCAL 1",
+    also_plain=True,
 )
-MPICH_ON_LIBFABRIC = MPICH._replace(launcher=f"{MPICH.launcher} -genv MPIR_CVAR_CH4_NETMOD ofi")
+# Of libfabric's providers it likes `sockets` best, whatever the device.
+VERBS = "-genv MPIR_CVAR_CH4_NETMOD ofi -genv FI_PROVIDER verbs"
+MPICH_ON_LIBFABRIC = MPICH._replace(
+    within=f"{VERBS} {MPICH.within}", between=VERBS, also_plain=False, launcher_needs_device=True
+)
 OPEN_MPI = mpi.Mpi(
     f"env OMPI_CC=gcc {NEWEST_OPEN_MPI}/bin/mpicc",
     f"{NEWEST_OPEN_MPI}/bin/mpirun",

@@ -90,6 +90,8 @@ static void windows(const int *own, int *got)
 int main(int argc, char **argv)
 {
 	static int own[MOST], got[MOST];
+	static char library[MPI_MAX_LIBRARY_VERSION_STRING];
+	int length;
 
 	MPI_Init(&argc, &argv);
 	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
@@ -102,6 +104,7 @@ int main(int argc, char **argv)
 	point_to_point(own, got);
 	collectives(own, got);
 	windows(own, got);
-	printf("rank %d of %d is right\n", rank, ranks);
+	MPI_Get_library_version(library, &length);
+	printf("rank %d of %d is right, on %.*s\n", rank, ranks, (int)strcspn(library, ",\n"), library);
 	return MPI_Finalize();
 }
