@@ -56,12 +56,16 @@ def install(binary: Path, prepared: Path, tools: Path) -> Path:
 @contextmanager
 def huge_pages() -> Iterator[None]:
     """Lends the machine's pool some, without which three of rdma-core's tests skip themselves."""
-    before = int(HUGE_PAGES.read_text())
-    HUGE_PAGES.write_text(str(before + 8))
+
+    def add(count: int) -> None:
+        # To the present count, which another run may have changed.
+        HUGE_PAGES.write_text(str(max(0, int(HUGE_PAGES.read_text()) + count)))
+
+    add(8)
     try:
         yield
     finally:
-        HUGE_PAGES.write_text(str(before))
+        add(-8)
 
 
 def row(name: str, outcome: Outcome) -> str:
