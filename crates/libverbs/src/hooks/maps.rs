@@ -66,6 +66,11 @@ pub fn is_mapped(pages: &Pages, writable: bool) -> bool {
     fill(&mappings, pages) && mappings.iter().all(|mapping| mapping.access.contains(need))
 }
 
+/// Whether any of the pages is in a shared mapping, or that cannot be told.
+pub fn has_shared(pages: &Pages) -> bool {
+    within(pages, Detail::Plain).ok().is_none_or(|all| all.iter().any(|mapping| mapping.is_shared))
+}
+
 /// The number after `name` in the process's status.
 pub fn status<const N: usize>(names: [&str; N]) -> [Option<u64>; N] {
     let text = read_own([c"/proc/thread-self/status", c"/proc/self/status"]).unwrap_or_default();

@@ -31,7 +31,7 @@ mod trimming;
 mod unloading;
 mod watch;
 
-pub use maps::is_mapped;
+pub use maps::{has_shared, is_mapped};
 pub use regions::Region;
 pub use watch::{
     after_fork_in_child, check_release, deregistered, registered, release_places, rights_changed,
