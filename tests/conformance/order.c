@@ -276,3 +276,75 @@ CASE(order, sends_to_one_buffer_through_many_cqs)
 		EXPECT_FILLED(end->buffer, BEYOND_INLINE_SCATTER, round * QPS + QPS - 1);
 	}
 }
+
+static const struct follower rails[] = {
+	{ "write", IBV_WR_RDMA_WRITE, 1 },
+	{ "send", IBV_WR_SEND, 1 },
+};
+
+/* Data goes over one connection, and once that has completed, word of it over another. */
+CASES(order, completed_send_is_in_memory_before_another_qps, rails)
+{
+	enum { FLAG = 4096 };
+	struct end *data = connect_pair(SETUP()), *control = clone_end(data);
+
+	control->receive_cq = create_cq(data, 4);
+	connect_end(control);
+	for (int round = 1; round <= 10; round++) {
+		reconnect(data);
+		if (data->responder) {
+			post_receive(data, .length = BEYOND_INLINE_SCATTER);
+			post_receive(control, .offset = FLAG);
+		} else {
+			memset(data->buffer, round, FLAG + 1);
+		}
+		meet(data->peer);
+		if (data->requester) {
+			perform(data, IBV_WR_SEND, .length = BEYOND_INLINE_SCATTER);
+			perform(control, row->opcode, .length = 1, .offset = FLAG, .remote_offset = FLAG);
+		} else if (is_send(row->opcode)) {
+			EXPECT_RECEIVED(control, 0);
+		}
+		AWAIT(((volatile uint8_t *)data->buffer)[FLAG] == round);
+		EXPECT_FILLED(data->buffer, BEYOND_INLINE_SCATTER, round);
+	}
+}
+
+CASE(order, completed_send_outlives_its_receiver_in_shared_memory)
+{
+	uint8_t *log = map_shared(PAGE);
+	struct end *end = connect_pair(SETUP());
+	struct region region = local_region(register_memory(end, log, PAGE, IBV_ACCESS_LOCAL_WRITE));
+
+	if (end->responder)
+		post_receive(end, .local = &region, .length = BEYOND_INLINE_SCATTER);
+	meet(end->peer);
+	if (end->responder)
+		return;
+	fill_pattern(end->buffer, BEYOND_INLINE_SCATTER, FIRST);
+	perform(end, IBV_WR_SEND, .length = BEYOND_INLINE_SCATTER);
+	kill_child(end->peer);
+	EXPECT_PATTERN(log, BEYOND_INLINE_SCATTER, FIRST);
+}
+
+CASE(order, unpolled_send_then_write_to_another_address_of_its_page)
+{
+	struct end *end = connect_pair(SETUP());
+	uint8_t *page = map_shared(PAGE), *mirror = mremap(page, 0, PAGE, MREMAP_MAYMOVE);
+	struct region region = local_region(register_memory(end, page, PAGE, FULL_ACCESS));
+
+	offer_region(end, remote_region(register_memory(end, mirror, PAGE, FULL_ACCESS)));
+	if (end->responder)
+		post_receive(end, .local = &region, .length = BEYOND_INLINE_SCATTER);
+	meet(end->peer);
+	if (end->requester) {
+		perform(end, IBV_WR_SEND, .length = BEYOND_INLINE_SCATTER);
+		fill_pattern(end->buffer, BEYOND_INLINE_SCATTER, SECOND);
+		perform(end, IBV_WR_RDMA_WRITE, .length = BEYOND_INLINE_SCATTER);
+	}
+	meet(end->peer);
+	if (end->responder) {
+		EXPECT_RECEIVED(end, 0);
+		EXPECT_PATTERN(page, BEYOND_INLINE_SCATTER, SECOND);
+	}
+}

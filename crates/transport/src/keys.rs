@@ -24,6 +24,9 @@ bitflags! {
 impl Access {
     pub const REMOTE: Self = Self::REMOTE_WRITE.union(Self::REMOTE_READ).union(Self::REMOTE_ATOMIC);
 
+    /// No right, and no flag of the verbs: some of the region's pages are a file's, or shared.
+    pub const SHARED_PAGES: Self = Self::from_bits_retain(1 << 7);
+
     /// Remote writes and atomics are granted only together with local writes.
     pub fn needs_local_write(self) -> bool {
         self.intersects(Self::REMOTE_WRITE | Self::REMOTE_ATOMIC)

@@ -53,7 +53,7 @@ impl<A: Agent> Attempt<'_, A> {
                 }
             }
             self.place_directly(&mut targets)?;
-            self.route.direct_sends.update(|left| left.saturating_sub(1));
+            self.requester.count_direct_send();
         }
         self.complete_receive(receive, None)
     }
@@ -172,7 +172,7 @@ impl<A: Agent> Attempt<'_, A> {
     fn may_stage(&self, targets: &[Span]) -> bool {
         let cq = &self.route.cq;
         self.segment.length <= cq.ring(Side::Receive).longest_payload()
-            && self.route.direct_sends.get() == 0
+            && !self.requester.sends_directly()
             && targets.iter().all(|target| target.address & DISPLACED == 0)
             && self.keys.allow_staging(cq.config.handle)
     }
@@ -225,6 +225,10 @@ impl<A: Agent> Attempt<'_, A> {
         unplaced: Option<&[Span]>,
     ) -> Result<(), Halt> {
         let cq = &self.route.cq;
+        // An XRC QP sends to several CQs.
+        if self.requester.last_staged().is_some_and(|last| last.cq != cq.config.handle) {
+            self.await_earlier_sends()?;
+        }
         if let Some(targets) = unplaced {
             self.check_may_follow(targets)?;
             targets.iter().for_each(|target| cq.record.note_destination(*target));

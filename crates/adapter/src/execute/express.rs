@@ -45,7 +45,7 @@ impl Executor {
         let route = self.route.as_deref_mut()?;
         require(sge.length.wrapping_sub(1) < route.express_limit.min(SHORTEST_CHOSEN - 1))?;
         require(requester.held.load(Relaxed) == 0 && route.is_current())?;
-        require(route.direct_sends.get() == 0)?;
+        require(!requester.sends_directly())?;
 
         let payload = route.payload(fabric, agent, qp, request, sge)?;
         let offer = match route.receives.ring.peek() {

@@ -26,7 +26,8 @@ use softib_transport::{
 pub use agent::{Agent, MoveError, Peer, announce};
 
 use crate::fabric::{
-    CqView, Early, Fabric, Keys, Note, QpRecord, Report, Request, Requester, Side, Stage, timestamp,
+    CqView, Early, Fabric, Keys, Note, QpRecord, Report, Request, Requester, Side, Stage, Staged,
+    timestamp,
 };
 use attempt::Attempt;
 use order::Search;
@@ -378,6 +379,7 @@ impl Executor {
             } else {
                 Note::None
             },
+            inline: [self.record.requester.last_staged().map_or(0, Staged::pack), 0],
             ..Report::default()
         }
     }

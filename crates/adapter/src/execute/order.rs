@@ -11,9 +11,6 @@ use crate::fabric::{Bell, CqView, Fabric, Keys, Unplaced, index_of};
 
 /// How many entries a sender looks through for unplaced payloads, before it asks the daemon.
 pub(super) const LONGEST_SEARCH: u32 = 256;
-/// How many SENDs go straight across once a request has had to wait for a receiver that does not
-/// poll. Together they cost about as much as that wait.
-const DIRECT_SENDS: u32 = 256;
 
 /// A look for unplaced payloads that would land on `targets`.
 #[derive(Clone, Copy)]
@@ -64,10 +61,6 @@ impl<A: Agent> Attempt<'_, A> {
     /// For a payload that is about to be staged. Within one CQ, payloads land in order.
     pub(super) fn check_may_follow(&self, targets: &[Span]) -> Result<(), Halt> {
         let handle = self.route.cq.config.handle;
-        // An XRC QP sends to several CQs.
-        if self.requester.last_staged().is_some_and(|last| last.cq != handle) {
-            self.await_earlier_sends()?;
-        }
         let in_the_way = |cq| Halt::Needs(Chore::Settle(cq));
         Search { targets, waivers: self.waivers, in_the_way }.through_all(
             self.fabric,
@@ -80,12 +73,7 @@ impl<A: Agent> Attempt<'_, A> {
     #[inline]
     pub(super) fn await_earlier_sends(&self) -> Result<(), Halt> {
         let Some(last) = self.requester.last_staged() else { return Ok(()) };
-        let cq = &self.route.cq;
-        let has_landed = || match last.cq == cq.config.handle {
-            true => cq.has_landed(last.position),
-            false => last.has_landed(self.fabric),
-        };
-        if !self.agent.wait_briefly(has_landed) {
+        if !self.agent.wait_briefly(|| last.has_landed(self.fabric)) {
             return Err(Halt::Needs(Chore::Land));
         }
         self.requester.set_last_staged(None);
@@ -95,7 +83,7 @@ impl<A: Agent> Attempt<'_, A> {
     /// The same for a one-sided request, which should not depend on its target's polling.
     #[inline]
     pub(super) fn follow_earlier_sends(&self) -> Result<(), Halt> {
-        self.await_earlier_sends().inspect_err(|_| self.route.direct_sends.set(DIRECT_SENDS))
+        self.await_earlier_sends().inspect_err(|_| self.requester.send_directly_for_a_while())
     }
 }
 

@@ -70,8 +70,6 @@ pub(super) struct Route {
     /// The shared pages that were last written to.
     pub share: Option<Arc<MappedShare>>,
     pub passage: Cell<Passage>,
-    /// So many SENDs are to go straight across.
-    pub direct_sends: Cell<u32>,
 }
 
 /// The door of SRQ `srqn`, with the connection of `target`. The daemon publishes a domain's doors
@@ -172,7 +170,6 @@ impl Route {
             share: None,
             polled_when_dry: 0,
             passage: Cell::default(),
-            direct_sends: Cell::new(0),
         })
     }
 

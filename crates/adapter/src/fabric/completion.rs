@@ -66,7 +66,8 @@ pub struct Report {
     pub source_lid: u16,
     pub sl: u8,
     pub note: Note,
-    /// A short payload, as [`Buffer::pack`](softib_shm::Buffer::pack) gives it.
+    /// A short payload, as [`Buffer::pack`](softib_shm::Buffer::pack) gives it. For a send, the
+    /// first is its QP's last [`Staged`](super::Staged) SEND, or 0.
     pub inline: [u64; 2],
 }
 

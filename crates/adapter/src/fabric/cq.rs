@@ -3,14 +3,21 @@
 //! It has two rings, because the owner completes its sends while peers complete its receives, and
 //! one head would bounce between their caches. Together they hold no more than the CQ's depth.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use softib_shm::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use softib_shm::atomic::{AtomicU32, AtomicU64};
-use softib_shm::completion_ring::{Entry, Header, Progress, Reservation, Ring, Slot, Unavailable};
+use softib_shm::completion_ring::{
+    Entry, Header, Progress, Reservation, Ring, Slot, Unavailable, is_before,
+};
 use softib_shm::{Arena, Buffer, Line, Notifier, Published, Watched, shared_struct};
 use softib_transport::Span;
 
 use super::{Fabric, Report, Version};
+
+/// A receiver that has been placing one payload for this long is taken to be stopped.
+pub const LONGEST_PLACING: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
@@ -166,6 +173,13 @@ impl CqRecord {
         self.status.handle.store(handle, Relaxed);
     }
 
+    /// Whether the payloads of the receive completions up to `position` are in their buffers.
+    #[inline]
+    pub fn has_landed(&self, position: u32) -> bool {
+        is_before(position, self.side(Side::Receive).progress.consumed())
+            || is_before(position, self.status.settled.load(Acquire))
+    }
+
     /// Notes the target of a payload that is about to be staged.
     #[inline(always)]
     pub fn note_destination(&self, target: Span) {
@@ -279,12 +293,6 @@ impl CqView {
         } else {
             consumed
         }
-    }
-
-    /// Whether the payloads of the receive completions up to `position` are in their buffers.
-    pub fn has_landed(&self, position: u32) -> bool {
-        let first = self.unsettled_from();
-        position.wrapping_sub(first) >= self.ring(Side::Receive).ring.head().wrapping_sub(first)
     }
 
     /// Whether any unplaced payload `matters`, judging by at most `longest` entries.

@@ -116,6 +116,7 @@ struct Used {
     version: Version<'static>,
     parent: u32,
     is_on_demand: bool,
+    is_shared: bool,
 }
 
 /// Looks keys up for one attempt at a request, and remembers what the attempt relies on.
@@ -148,10 +149,12 @@ impl Keys {
         self.used.iter().any(|used| used.is_on_demand)
     }
 
+    /// Shared pages outlive their process and have other addresses, so their bytes cannot wait.
     #[inline]
     pub fn allow_staging(&self, cq: u32) -> bool {
         self.used.iter().all(|used| {
-            !used.is_on_demand && self.fabric.key(used.parent).allows_staging(self.fabric, cq)
+            !(used.is_on_demand || used.is_shared)
+                && self.fabric.key(used.parent).allows_staging(self.fabric, cq)
         })
     }
 
@@ -172,6 +175,7 @@ impl KeyTable for Keys {
                         version,
                         parent,
                         is_on_demand: region.access.contains(Access::ON_DEMAND),
+                        is_shared: region.access.contains(Access::SHARED_PAGES),
                     })
                     .ok()?;
                 Some(region)

@@ -27,7 +27,7 @@ use softib_shm::{Arena, Doorbell, Gates, Line, Published, Shared, Table, shared_
 
 pub use attention::{Attention, Interest};
 pub use completion::{Kind, Note, QpTag, Report};
-pub use cq::{CqConfig, CqRecord, CqView, RingPlace, RingView, Side, Unplaced};
+pub use cq::{CqConfig, CqRecord, CqView, LONGEST_PLACING, RingPlace, RingView, Side, Unplaced};
 pub use keys::{DISPLACED, KeyEntry, KeyRecord, Keys, MOVES_AT_ONCE, RecentKey};
 pub use qp::{Capacities, Explanation, QpConfig, QpRecord, Requester, Stage, Staged, Xrc};
 pub use receive_queue::{ReceivePlace, ReceiveView};
@@ -112,11 +112,19 @@ pub enum Bell {
     EventUnderway(u32),
     /// The CQ with this index has a payload in its stage, and is not watched.
     Staged(u32),
+    /// The payloads in the CQ with this index are waited for.
+    Land(u32),
 }
 
 impl Bell {
-    const KINDS: [fn(u32) -> Self; 5] =
-        [Self::Sends, Self::Receives, Self::EventUnsent, Self::EventUnderway, Self::Staged];
+    const KINDS: [fn(u32) -> Self; 6] = [
+        Self::Sends,
+        Self::Receives,
+        Self::EventUnsent,
+        Self::EventUnderway,
+        Self::Staged,
+        Self::Land,
+    ];
 
     fn number(self) -> u32 {
         match self {
@@ -125,6 +133,7 @@ impl Bell {
             Self::EventUnsent(index) => 2 << BELL_BITS | index,
             Self::EventUnderway(index) => 3 << BELL_BITS | index,
             Self::Staged(index) => 4 << BELL_BITS | index,
+            Self::Land(index) => 5 << BELL_BITS | index,
         }
     }
 

@@ -9,8 +9,8 @@ use softib_transport::QueuePair;
 
 use super::request::{join, split};
 use super::{
-    CqView, Fabric, MemberId, QpTag, ReceivePlace, ReceiveView, SendPlace, Stalls, Traffic,
-    Version, index_of,
+    Fabric, MemberId, QpTag, ReceivePlace, ReceiveView, SendPlace, Stalls, Traffic, Version,
+    index_of,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,6 +83,8 @@ shared_struct! {
         /// The receive that the oldest request has taken, or is about to, from QP `target`.
         pub held: AtomicU64,
         pub target: AtomicU32,
+        /// So many SENDs are to go straight across. The owner also sets it when it polls.
+        direct_sends: AtomicU32,
         /// A [`Staged`], or 0.
         last_staged: AtomicU64,
         pub traffic: Traffic,
@@ -118,11 +120,22 @@ pub struct Staged {
 
 impl Staged {
     /// Whether it and all before it are in their buffers, or their CQ is gone.
+    #[inline]
     pub fn has_landed(self, fabric: &Fabric) -> bool {
-        match CqView::open(fabric, self.cq) {
-            Some(cq) => cq.has_landed(self.position),
-            None => !fabric.cq(self.cq).is(self.cq),
-        }
+        let record = fabric.cq(self.cq);
+        record.has_landed(self.position) || !record.is(self.cq)
+    }
+
+    /// In a word that is not 0.
+    #[inline(always)]
+    pub fn pack(self) -> u64 {
+        join(self.cq, self.position)
+    }
+
+    #[inline(always)]
+    pub fn unpack(word: u64) -> Option<Self> {
+        let (cq, position) = split(word);
+        (cq != 0).then_some(Self { cq, position })
     }
 }
 
@@ -154,6 +167,7 @@ impl Requester {
         self.held.store(0, Relaxed);
         self.watched.store(0, Relaxed);
         self.set_last_staged(None);
+        self.direct_sends.store(0, Relaxed);
         self.stalls.end_wait();
         self.lease.release();
     }
@@ -175,13 +189,27 @@ impl Requester {
     /// The connection's newest SEND that is not known to have landed.
     #[inline(always)]
     pub fn last_staged(&self) -> Option<Staged> {
-        let (cq, position) = split(self.last_staged.load(Relaxed));
-        (cq != 0).then_some(Staged { cq, position })
+        Staged::unpack(self.last_staged.load(Relaxed))
     }
 
     #[inline(always)]
     pub fn set_last_staged(&self, staged: Option<Staged>) {
-        self.last_staged.store(staged.map_or(0, |it| join(it.cq, it.position)), Relaxed);
+        self.last_staged.store(staged.map_or(0, Staged::pack), Relaxed);
+    }
+
+    /// For a QP that has had to wait for a receiver that does not poll. So many direct SENDs cost
+    /// about as much as that wait.
+    pub fn send_directly_for_a_while(&self) {
+        self.direct_sends.store(256, Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn sends_directly(&self) -> bool {
+        self.direct_sends.load(Relaxed) != 0
+    }
+
+    pub fn count_direct_send(&self) {
+        self.direct_sends.store(self.direct_sends.load(Relaxed).saturating_sub(1), Relaxed);
     }
 
     #[inline]

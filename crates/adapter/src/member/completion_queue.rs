@@ -15,7 +15,7 @@ use softib_transport::Status;
 use super::moderation::Moderation;
 use super::{QueuePair, Session};
 use crate::control::{Call, CqRequest, Failure};
-use crate::fabric::{CqRecord, CqView, Kind, QpTag, Report, RingPlace, RingView, Side};
+use crate::fabric::{CqRecord, CqView, Kind, QpTag, Report, RingPlace, RingView, Side, Staged};
 
 /// Completions in a row from one side, before the other gets its turn.
 const LONGEST_RUN: u32 = 32;
@@ -255,6 +255,11 @@ impl CompletionQueue {
             (None, ..) => None,
             (Some(qp), Side::Send, _) => {
                 qp.retired.store(report.immediate.wrapping_add(1), Relaxed);
+                if qp.peer.has_other_connections()
+                    && let Some(staged) = Staged::unpack(report.inline[0])
+                {
+                    qp.await_landing(staged);
+                }
                 Some((report.token, true))
             }
             (Some(qp), Side::Receive, Kind::Returned) => {

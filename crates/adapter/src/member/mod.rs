@@ -3,6 +3,7 @@
 
 mod agent;
 mod completion_queue;
+mod landing;
 mod late;
 mod moderation;
 mod queue_pair;

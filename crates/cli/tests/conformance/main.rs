@@ -4,6 +4,7 @@
 mod support;
 
 use std::io::Write;
+use std::process::Stdio;
 
 use rustix::process::{Pid, Signal, kill_process};
 use support::{Fabric, Output};
@@ -158,7 +159,9 @@ fn status(fabric: &Fabric) -> serde_json::Value {
 #[test]
 fn a_small_send_needs_no_system_call_and_no_daemon() {
     let fabric = Fabric::new();
-    let mut process = start_case(&fabric, "sends_without_system_calls");
+    let program = fabric.compile("tests/conformance/promises.c");
+    let mut command = fabric.softib(&format!("run -- {program} sends_without_system_calls"));
+    let mut process = fabric.spawn(command.stdin(Stdio::piped()));
     process.wait_for_output("ready");
     let pid = status(&fabric)["daemon_pid"].as_i64().unwrap();
     let daemon = Pid::from_raw(pid as i32).unwrap();

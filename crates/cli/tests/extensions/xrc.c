@@ -96,6 +96,23 @@ CASE(xrc, one_connection_reaches_two_processes)
 	EXPECT_PATTERN(end->buffer + KIB, SMALL, 1);
 }
 
+CASE(xrc, an_empty_message_follows_a_send_to_another_srq)
+{
+	struct end *data = open_end(SETUP(), NULL), *signal = clone_end(data);
+	struct ibv_xrcd *domain = CREATED(try_domain(data, -1, O_CREAT));
+
+	signal->receive_cq = create_cq(data, 4);
+	uint32_t srqs[] = { create_srq(data, domain), create_srq(signal, domain) };
+	connect_to_target(data, domain);
+	post_receive(data);
+	post_receive(signal, .offset = 2 * KIB);
+	fill_pattern(data->buffer + KIB, SMALL, 1);
+	post_through(data, srqs[0], REQUEST(.opcode = IBV_WR_SEND, .offset = KIB), IBV_WC_SUCCESS);
+	post_through(data, srqs[1], REQUEST(.opcode = IBV_WR_SEND, .length = 0), IBV_WC_SUCCESS);
+	EXPECT_RECEIVED(signal, 0);
+	EXPECT_PATTERN(data->buffer, SMALL, 1);
+}
+
 CASE(xrc, an_srq_of_another_domain_is_out_of_reach)
 {
 	struct end *end = open_end(SETUP(), NULL);

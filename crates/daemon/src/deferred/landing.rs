@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use softib_adapter::fabric::{CqView, ReceiveView, Report, RingView, SgeList, Side};
+use softib_adapter::fabric::{
+    CqView, LONGEST_PLACING, ReceiveView, Report, RingView, SgeList, Side,
+};
 use softib_shm::Direction;
 use softib_shm::atomic::Ordering::{Relaxed, Release};
 use softib_shm::completion_ring::{Entry, is_before};
@@ -18,8 +20,6 @@ use crate::timers::Timer;
 const PERIOD: Duration = Duration::from_millis(2);
 /// A watch ends after so many looks that find nothing new. The next sender rings again.
 const QUIET_LOOKS: u32 = 10;
-/// A receiver that has been placing one payload for this long is taken to be stopped.
-const LONGEST_PLACING: Duration = Duration::from_millis(100);
 
 /// The CQs that have had payloads staged lately, by handle.
 pub type WatchedCqs = FxHashMap<u32, Watch>;
@@ -43,6 +43,11 @@ impl Registry {
         }
     }
 
+    /// Places at once what waits in the CQ with this index.
+    pub fn land_now(&self, index: u32) {
+        self.settle(self.fabric.cq(index).status.handle.load(Relaxed));
+    }
+
     fn receive_head(&self, handle: u32) -> u32 {
         self.newest_ring(handle, Side::Receive).ring.head()
     }
@@ -64,7 +69,7 @@ impl Registry {
     fn look_at_stage(&self, handle: u32, watch: &mut Watch, deadline: Instant) -> bool {
         let Some(cq) = self.open_cq(handle) else { return false };
         let (due, mut is_out_of_time) = (watch.head, false);
-        if !cq.has_landed(due.wrapping_sub(1)) {
+        if !cq.record.has_landed(due.wrapping_sub(1)) {
             self.settle_while(&cq, |position| {
                 is_out_of_time = Instant::now() > deadline;
                 is_before(position, due) && !is_out_of_time

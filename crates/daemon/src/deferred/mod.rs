@@ -42,6 +42,8 @@ pub struct Progress {
     seen_head: u32,
     seen_heartbeat: u32,
     oldest: Oldest,
+    /// When a datagram last gave up waiting for its receive.
+    gave_up_at: Option<Instant>,
 }
 
 /// The state of the oldest request.

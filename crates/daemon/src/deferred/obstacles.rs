@@ -58,9 +58,9 @@ impl Registry {
         match wait {
             Wait::Poll(cq) => return self.settle_for(qpn, cq),
             Wait::Repost
-                if self.stalled_for(qpn) > REPOST_PATIENCE
-                    && self.keeps_others_waiting(qpn, peer) =>
+                if self.is_out_of_patience(qpn) && self.keeps_others_waiting(qpn, peer) =>
             {
+                self.qps[qpn].progress.gave_up_at = Some(Instant::now());
                 if let Some(peer) = self.qps.get(peer) {
                     peer.receives.backlog.give_up();
                     return Next::Continue;
@@ -75,6 +75,15 @@ impl Registry {
             Wait::Turn | Wait::Change => {}
         }
         self.let_owner_try(qpn)
+    }
+
+    /// One wait serves for all the slow receivers that follow.
+    fn is_out_of_patience(&mut self, qpn: u32) -> bool {
+        self.stalled_for(qpn) > REPOST_PATIENCE
+            || self.qps[qpn]
+                .progress
+                .gave_up_at
+                .is_some_and(|time| time.elapsed() < REPOST_PATIENCE)
     }
 
     /// Whether a UD QP has copies or requests for others than `peer` behind its oldest.

@@ -195,6 +195,7 @@ impl Registry {
                 }
                 Bell::Receives(id) => self.receives_posted(id),
                 Bell::Staged(index) => self.watch_stage(index),
+                Bell::Land(index) => self.land_now(index),
                 Bell::EventUnsent(index) => self.watch_event(index, Duration::ZERO),
                 // Long enough that a sender which merely lost its processor is not doubled.
                 Bell::EventUnderway(index) => self.watch_event(index, Duration::from_millis(100)),

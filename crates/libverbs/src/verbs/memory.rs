@@ -10,6 +10,7 @@ use softib_adapter::control::{Call, Failure, Limit, Registration, Reply};
 use softib_adapter::member::{Session, page_in};
 use softib_transport::{Access, WindowType};
 
+use super::backing::has_shared_pages;
 use super::device_memory::Words;
 use super::domains::Pd;
 use super::object::{Object, State};
@@ -159,6 +160,15 @@ fn check_pages(
     }
 }
 
+/// [`Access::SHARED_PAGES`], if that holds for pages that receives could fill.
+fn backing(&Registration { address, length, access, .. }: &Registration) -> Access {
+    let matters = access.contains(Access::LOCAL_WRITE) && !access.contains(Access::ON_DEMAND);
+    match matters && has_shared_pages(address..address + length) {
+        true => Access::SHARED_PAGES,
+        false => Access::empty(),
+    }
+}
+
 /// `public` has the address and the length that the program is to see.
 pub fn register(
     pd: &Object<Pd>,
@@ -203,7 +213,7 @@ pub extern "C" fn ibv_reg_mr_iova2(
         let iova = if access.contains(Access::ZERO_BASED) { 0 } else { iova };
         let is_implicit =
             access.contains(Access::ON_DEMAND) && (address, iova, length) == (0, 0, usize::MAX);
-        let registration = Registration {
+        let mut registration = Registration {
             pd: pd.handle,
             address,
             length: if is_implicit { ADDRESS_SPACE } else { length as u64 },
@@ -212,6 +222,7 @@ pub extern "C" fn ibv_reg_mr_iova2(
         };
         pd.context.attachment.limits.check(Limit::RegionBytes, "length", registration.length)?;
         check_pages(&registration)?;
+        registration.access |= backing(&registration);
         register(pd, registration, ibv_mr { addr, length, ..ibv_mr::default() }, None)
     })
 }
@@ -281,6 +292,9 @@ pub extern "C" fn ibv_rereg_mr(
         if moves || (is_writable(new.access) && !is_writable(old.access)) {
             check_pages(&new)?;
         }
+        let is_known = !moves && old.access.contains(Access::LOCAL_WRITE);
+        new.access.remove(Access::SHARED_PAGES);
+        new.access |= if is_known { old.access & Access::SHARED_PAGES } else { backing(&new) };
         mr.context.attachment.limits.check(Limit::RegionBytes, "length", new.length)?;
         scrutiny::deregistering(mr.handle, "reregistered");
         let change = Call::Reregister { key: mr.handle, registration: new, same_pages: !moves };

@@ -7,6 +7,7 @@
 
 pub mod address;
 pub mod attachment;
+mod backing;
 mod buffers;
 pub mod cq;
 mod cq_ex;
