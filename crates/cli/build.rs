@@ -20,6 +20,12 @@ const SDP: &str = "libsdp.so.1";
 /// Rust's own symbols. `local: *` would also hide the exports that have no version.
 const HIDDEN: &str = "_ZN*; _R*; __rust*; rust_*; anon.*; DW.ref.*;";
 
+/// The hooks that `patchable.c` exports.
+const PATCHABLE: [&str; 9] =
+    ["mmap", "mmap64", "munmap", "mremap", "madvise", "brk", "sbrk", "shmat", "shmdt"];
+/// The version of those that `dlsym` finds.
+const LOOKUP_VERSION: &str = "SOFTIB_LOOKUP";
+
 /// Clippy links nothing, so it need not wait for the libraries. Nothing else can compile this.
 const FOR_CLIPPY: &str = r#"
 #[cfg(not(clippy))]
@@ -60,7 +66,7 @@ fn build_libraries(out: &Path) -> String {
 
     let [verbs, sdp] = build_archives(workspace, &out.join("target"));
     [&verbs, &sdp].into_iter().for_each(|archive| watch_sources(&archive.with_extension("d")));
-    link_real(&libraries, &verbs, out);
+    link_real(&libraries, &verbs, &workspace.join("crates/libverbs/patchable.c"), out);
     link_sdp(&sdp, &workspace.join("crates/libsdp/variadic.c"), out);
     for facade in &libraries[1..] {
         link_facade(facade, &libraries[0], out);
@@ -118,15 +124,17 @@ fn watch_sources(dependency_file: &Path) {
 }
 
 /// Links the first library, which holds the functions of all.
-fn link_real(libraries: &[Library], archive: &Path, out: &Path) {
+fn link_real(libraries: &[Library], archive: &Path, patchable: &Path, out: &Path) {
     let versions = || libraries.iter().flat_map(|library| &library.versions);
-    let mut script = String::new();
+    let libc_version = first_libc_version();
+    // A reference without a version binds to the first node.
+    let mut script = format!("{libc_version} {{ }};\n{LOOKUP_VERSION} {{ }};\n");
     for Version { name, symbols } in versions() {
         writeln!(script, "{name} {{ global: {}; }};", symbols.join("; ")).unwrap();
     }
     for number in PRIVATE_VERSIONS {
         let hidden = if number == *PRIVATE_VERSIONS.end() {
-            format!("local: {HIDDEN}")
+            format!("local: {HIDDEN} __wrap_*; patchable_*;")
         } else {
             String::new()
         };
@@ -137,7 +145,27 @@ fn link_real(libraries: &[Library], archive: &Path, out: &Path) {
     for number in PRIVATE_VERSIONS {
         linker.arg(format!("-Wl,--defsym,verbs_register_driver_{number}=verbs_register_driver"));
     }
+    watch(patchable);
+    linker.args(["-O2", "-fPIC"]).arg(patchable);
+    linker.arg(format!("-DLIBC_VERSION={libc_version:?}"));
+    linker.arg(format!("-DLOOKUP_VERSION={LOOKUP_VERSION:?}"));
+    linker.arg(format!("-DNAMES={}", PATCHABLE.map(|name| format!("EXPORT({name})")).join(" ")));
+    // Our own calls go straight to the hooks.
+    linker.args(PATCHABLE.map(|name| format!("-Wl,--wrap={name}")));
     finish_link(linker, archive);
+}
+
+/// The version that glibc gives its oldest functions on the target.
+fn first_libc_version() -> &'static str {
+    match (&*variable("CARGO_CFG_TARGET_ARCH"), &*variable("CARGO_CFG_TARGET_ENDIAN")) {
+        ("x86_64", _) => "GLIBC_2.2.5",
+        ("aarch64", _) | ("powerpc64", "little") => "GLIBC_2.17",
+        ("powerpc64", _) => "GLIBC_2.3",
+        ("s390x" | "sparc64", _) => "GLIBC_2.2",
+        ("riscv64", _) => "GLIBC_2.27",
+        ("loongarch64", _) => "GLIBC_2.36",
+        (other, _) => panic!("the symbol version of glibc's munmap on {other} is not known"),
+    }
 }
 
 fn link_sdp(archive: &Path, variadic: &Path, out: &Path) {

@@ -36,6 +36,27 @@ static void point_to_point(const int *own, int *got)
 	}
 }
 
+/* A registration cache must notice that an address has new pages. */
+static void fresh_buffers(void)
+{
+	/* glibc gives a block of this size a mapping of its own, whatever it has seen before. */
+	enum { MAPPED = 40 << 20 };
+
+	for (int round = 1; round <= 6; round++) {
+		size_t size = round <= 3 ? MAPPED : MOST * sizeof(int);
+		int *out = malloc(size), *in = malloc(size);
+
+		expect(out && in, 1, "malloc");
+		for (int i = 0; i < MOST; i++)
+			out[i] = value(rank + round * ranks, i);
+		MPI_Sendrecv(out, MOST, MPI_INT, next, 0, in, MOST, MPI_INT, previous, 0,
+			     MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+		expect_from(previous + round * ranks, in, MOST, "MPI_Sendrecv of a new buffer");
+		free(in);
+		free(out);
+	}
+}
+
 static void collectives(int *own, int *got)
 {
 	int share = MOST / ranks;
@@ -102,6 +123,7 @@ int main(int argc, char **argv)
 	for (int i = 0; i < MOST; i++)
 		own[i] = value(rank, i);
 	point_to_point(own, got);
+	fresh_buffers();
 	collectives(own, got);
 	windows(own, got);
 	MPI_Get_library_version(library, &length);

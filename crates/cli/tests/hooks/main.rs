@@ -75,6 +75,11 @@ cases! { heap:
     the_stack_of_a_thread_that_ends_is_kept
 }
 
+cases! { patchers:
+    dlsym_finds_libc
+    a_patch_sees_what_free_unmaps
+}
+
 cases! { protection:
     a_region_of_unlike_mappings
     protected_pages_are_unmapped
@@ -188,6 +193,12 @@ fn an_unloaded_library_leaves_its_pages_to_their_key() {
     let fabric = with_built("library.so", "library.c", "-shared");
     let program = fabric.compile("tests/hooks/mappings.c");
     fabric.ok(&format!("run -- {program} a_library_is_unloaded"));
+}
+
+#[test]
+fn a_wrapper_in_the_executable_leads_to_the_hook() {
+    with_built("patchers", "patchers.c", "-DWRAPPER")
+        .ok("run -- ./patchers a_wrapper_leads_to_the_hook");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Hooks on the calls that unmap, replace, move or empty pages.
 //!
-//! Each export hands its call to a function that `syscall` uses as well.
+//! Each export hands its call to a function that `syscall` uses as well. `patchable.c` gives
+//! the exports their names.
 
 use libc::{MAP_FAILED, c_int, c_void, intptr_t, off_t};
 
@@ -18,7 +19,7 @@ type Advise = unsafe extern "C" fn(*mut c_void, usize, c_int) -> c_int;
 
 /// # Safety
 /// As for libc's.
-#[unsafe(no_mangle)]
+#[unsafe(export_name = "__wrap_munmap")]
 pub unsafe extern "C" fn munmap(address: *mut c_void, length: usize) -> c_int {
     // SAFETY: the caller's arguments, unchanged.
     let unmap = || unsafe {
@@ -51,7 +52,7 @@ macro_rules! map_hooks {
     ($($name:ident),+) => {$(
         /// # Safety
         /// As for libc's.
-        #[unsafe(no_mangle)]
+        #[unsafe(export_name = concat!("__wrap_", stringify!($name)))]
         pub unsafe extern "C" fn $name(
             address: *mut c_void,
             length: usize,
@@ -97,7 +98,7 @@ pub unsafe fn mapping(
 ///
 /// # Safety
 /// As for libc's.
-#[unsafe(no_mangle)]
+#[unsafe(export_name = "__wrap_mremap")]
 pub unsafe extern "C" fn mremap(
     address: *mut c_void,
     old_length: usize,
@@ -163,7 +164,7 @@ pub unsafe fn remapping(
 
 /// # Safety
 /// As for libc's.
-#[unsafe(no_mangle)]
+#[unsafe(export_name = "__wrap_madvise")]
 pub unsafe extern "C" fn madvise(address: *mut c_void, length: usize, advice: c_int) -> c_int {
     // SAFETY: the caller's arguments, unchanged.
     let advise = || unsafe {
@@ -216,7 +217,7 @@ pub unsafe fn advising(
 
 /// # Safety
 /// As for libc's.
-#[unsafe(no_mangle)]
+#[unsafe(export_name = "__wrap_brk")]
 pub unsafe extern "C" fn brk(end: *mut c_void) -> c_int {
     let Some(next) = next!(brk as unsafe extern "C" fn(*mut c_void) -> c_int) else {
         return errno::fail(libc::ENOMEM, -1);
@@ -227,7 +228,7 @@ pub unsafe extern "C" fn brk(end: *mut c_void) -> c_int {
 
 /// # Safety
 /// As for libc's.
-#[unsafe(no_mangle)]
+#[unsafe(export_name = "__wrap_sbrk")]
 pub unsafe extern "C" fn sbrk(change: intptr_t) -> *mut c_void {
     let Some(next) = next!(sbrk as unsafe extern "C" fn(intptr_t) -> *mut c_void) else {
         return errno::fail(libc::ENOMEM, MAP_FAILED);

@@ -1,4 +1,4 @@
-//! The hooks on attaching and detaching System V shared memory.
+//! The hooks on attaching and detaching System V shared memory. `patchable.c` exports them.
 
 use std::mem::MaybeUninit;
 
@@ -11,7 +11,7 @@ use crate::errno;
 
 /// # Safety
 /// As for libc's.
-#[unsafe(no_mangle)]
+#[unsafe(export_name = "__wrap_shmdt")]
 pub unsafe extern "C" fn shmdt(address: *const c_void) -> c_int {
     // SAFETY: the caller's argument, unchanged.
     unsafe {
@@ -36,7 +36,7 @@ pub unsafe fn detaching(address: *const c_void, detach: impl FnOnce() -> c_int) 
 
 /// # Safety
 /// As for libc's.
-#[unsafe(no_mangle)]
+#[unsafe(export_name = "__wrap_shmat")]
 pub unsafe extern "C" fn shmat(id: c_int, address: *const c_void, flags: c_int) -> *mut c_void {
     type Attach = unsafe extern "C" fn(c_int, *const c_void, c_int) -> *mut c_void;
     // SAFETY: the caller's arguments, unchanged.

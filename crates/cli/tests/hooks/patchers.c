@@ -1,0 +1,78 @@
+/* Other libraries' ways to see pages go. With WRAPPER the executable has a munmap of its own. */
+#include "../support/loopback.h"
+
+#include <dlfcn.h>
+#include <malloc.h>
+#include <sys/syscall.h>
+
+static volatile int calls;
+
+#ifdef WRAPPER
+int munmap(void *address, size_t length)
+{
+	int (*next)(void *, size_t) = dlsym(RTLD_NEXT, "munmap");
+	calls++;
+	return next(address, length);
+}
+#endif
+
+static void check_unmap_is_seen_by_both(void)
+{
+	struct ibv_mr *mr = pin(map(MIB), MIB);
+	calls = 0;
+	CHECK(munmap(mr->addr, MIB) == 0 && calls == 1);
+	check_apart(mr, map_at(mr->addr, MIB, MAP_FIXED), MIB);
+}
+
+CASE(a_wrapper_leads_to_the_hook)
+{
+	check_unmap_is_seen_by_both();
+}
+
+CASE(dlsym_finds_libc)
+{
+	static const char *const names[] = { "mmap", "mmap64", "munmap", "mremap", "madvise",
+					     "brk",  "sbrk",   "shmat",  "shmdt" };
+	void *libc = dlopen("libc.so.6", RTLD_NOW);
+	for (size_t i = 0; i < sizeof(names) / sizeof(*names); i++) {
+		void *function = dlsym(libc, names[i]);
+		CHECK(function && dlsym(RTLD_DEFAULT, names[i]) == function);
+		CHECK(dlsym(RTLD_NEXT, names[i]) == function && !dlerror());
+	}
+}
+
+static int counting_munmap(void *address, size_t length)
+{
+	calls++;
+	return syscall(SYS_munmap, address, length);
+}
+
+static void write_jump(char *code, void *target)
+{
+#if defined(__x86_64__)
+	/* jmp *0(%rip) */
+	const unsigned char jump[] = { 0xff, 0x25, 0, 0, 0, 0 };
+#elif defined(__aarch64__)
+	/* ldr x16, .+8; br x16 */
+	const uint32_t jump[] = { 0x58000050, 0xd61f0200 };
+#else
+#error "no jump is known for this machine"
+#endif
+	char *page = code - (uintptr_t)code % PAGE;
+	CHECK(mprotect(page, 2 * PAGE, PROT_READ | PROT_WRITE | PROT_EXEC) == 0);
+	memcpy(code, jump, sizeof(jump));
+	memcpy(code + sizeof(jump), &target, sizeof(target));
+	__builtin___clear_cache(page, page + 2 * PAGE);
+}
+
+CASE(a_patch_sees_what_free_unmaps)
+{
+	write_jump(dlsym(RTLD_DEFAULT, "munmap"), counting_munmap);
+	CHECK(mallopt(M_MMAP_THRESHOLD, MIB / 8));
+	struct ibv_mr *mr = pin(malloc(MIB), MIB);
+	calls = 0;
+	free(mr->addr);
+	CHECK(calls == 1);
+	check_apart(mr, malloc(MIB), MIB);
+	check_unmap_is_seen_by_both();
+}
