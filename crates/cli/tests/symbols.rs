@@ -93,7 +93,7 @@ fn all_other_exports_are_rdma_cores_or_hooks_of_libc_functions() {
     let libc = exports(&system("libc.so.6"));
     let allowed: BTreeSet<_> = libc.iter().map(|symbol| without_version(symbol)).collect();
     let mut leaked = exports(&ours(REAL));
-    leaked.retain(|symbol| !symbol.contains("@@") && !allowed.contains(symbol.as_str()));
+    leaked.retain(|symbol| !symbol.contains("@@") && !allowed.contains(without_version(symbol)));
     leaked.retain(|name| !PREFIXES.iter().any(|ours| name.trim_matches('_').starts_with(ours)));
     assert!(leaked.is_empty(), "{leaked:?}");
 }
