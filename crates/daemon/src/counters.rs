@@ -113,7 +113,12 @@ impl Registry {
     }
 
     pub fn write_counters(&mut self, member: MemberId) -> Result<(), Failure> {
-        let (adapters, counters) = (&self.members[&member].adapters, self.port_counters());
+        self.write_counters_of(&self.members[&member].adapters.clone())
+    }
+
+    /// For the view that shows these adapters.
+    pub fn write_counters_of(&mut self, adapters: &[usize]) -> Result<(), Failure> {
+        let counters = self.port_counters();
         let root = self.home.join(self.subnet.sysfs_tree(&self.home, adapters)?);
         for (index, adapter) in (0..).zip(adapters) {
             let name = &self.subnet.adapters[*adapter].info.name;

@@ -297,6 +297,9 @@ impl Server {
                 registry.answer_sdp(namespace, client.pid, call)?.into()
             }
             (Call::Check(seat), _) => registry.take_seat(&seat, true).map(|()| Reply::Done)?.into(),
+            (Call::View { seat, devices, with_counters }, _) => {
+                Reply::View(registry.show_view(&seat, &devices, with_counters)?).into()
+            }
             (Call::Up(wiring, plan), _) => {
                 registry.keep_up(&wiring, plan, message.descriptors.pop().map(Into::into))?;
                 Reply::Done.into()

@@ -112,6 +112,12 @@ pub enum Call {
     Down,
     /// Prepares the fabric for a program that is about to join there, or says why it could not.
     Check(Seat),
+    /// Answered with the tree that a program would have there, for one that does not join.
+    View {
+        seat: Seat,
+        devices: Vec<String>,
+        with_counters: bool,
+    },
     /// Answered with what this run's processes have moved since the first such call.
     Traffic {
         run: u64,
@@ -323,6 +329,8 @@ pub enum Reply {
     Count(u64),
     Traffic(Tally),
     Welcome(Welcome),
+    /// As [`Welcome::sysfs`].
+    View(String),
     Handle(u32),
     Srq(ReceivePlace),
     Attributes {
@@ -347,9 +355,10 @@ impl Call {
     /// The node that it is made from, if it names one.
     pub fn node_mut(&mut self) -> Option<&mut String> {
         match self {
-            Self::Check(seat) | Self::Join(Hello { seat, .. }) | Self::AttachSdp { seat, .. } => {
-                Some(&mut seat.node)
-            }
+            Self::Check(seat)
+            | Self::View { seat, .. }
+            | Self::Join(Hello { seat, .. })
+            | Self::AttachSdp { seat, .. } => Some(&mut seat.node),
             Self::Sdp(call) => Some(&mut call.node),
             _ => None,
         }

@@ -160,3 +160,75 @@ fn a_machine_without_pci_gains_the_bus() {
                   softib run -- ls /sys/bus/pci/devices; softib down >/dev/null'";
     assert_eq!(Fabric::new().script(script), "5f1b:00:00.0\n");
 }
+
+const PARENTS: &str = "/dev /sys/class /sys/devices /sys/bus/pci/devices /sys/class/pci_bus \
+                       /sys/bus/pci/drivers /sys/class/misc /sys/devices/virtual/misc";
+
+#[test]
+fn listings_need_no_daemon_and_are_the_same_with_one() {
+    let fabric = Fabric::new();
+    let script = format!(
+        r#"eval "$(softib env --device x,y)"
+           list() {{ for parent in {PARENTS}; do ls $parent 2>&1 || :; done; }}
+           list >without; ls -A "$SOFTIB_FABRIC" 2>/dev/null | wc -l
+           softib up >/dev/null; list >with; cmp with without; grep pci5f1b: with"#
+    );
+    assert_eq!(fabric.script(&script), "0\npci5f1b:00\npci5f1b:01\n");
+}
+
+#[test]
+fn a_program_that_only_walks_keeps_nothing_of_the_fabric() {
+    let script = r#"python3 -c '
+import os, resource
+before = os.listdir("/proc/self/fd")
+for top in "/dev", "/sys/class", "/sys/bus/pci":
+    for parent, directories, files in os.walk(top):
+        if "infiniband" in parent or "softib" in parent:
+            print(*(os.lstat(f"{parent}/{name}") and name for name in files if name == "uverbs0"), end="")
+assert os.listdir("/proc/self/fd") == before
+resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+bytearray(10 << 20)'"#;
+    assert_eq!(inside(&Fabric::new(), "", script), "uverbs0");
+}
+
+#[test]
+fn a_listing_does_without_a_fabric_that_is_stopped_or_impossible() {
+    let fabric = Fabric::new();
+    fabric.ok("up");
+    let status: serde_json::Value = serde_json::from_str(&fabric.ok("status --json")).unwrap();
+    let script = format!(
+        "SOFTIB_FABRIC=/nonexistent/fabric ls -l /sys/class >/dev/null
+         trap 'kill -CONT {0}' EXIT; kill -STOP {0}; ls -l /sys/class >/dev/null",
+        status["daemon_pid"]
+    );
+    inside(&fabric, "", &script);
+}
+
+#[test]
+fn not_even_root_changes_the_view_or_what_its_nodes_lead_to() {
+    // Here /dev/null is a plain file, in a /dev of the test's own.
+    let script = r#"unshare -rm bash -ec '
+        mount -t tmpfs none /dev; : >/dev/null; chmod 644 /dev/null
+        state() { find /dev/infiniband $S/ -printf "%p %m %s %T@\n"; stat -c %a /dev/null; }
+        before=$(state)
+        chmod -R go-rx /dev/infiniband; chown -R 0:0 /dev; chmod 600 /dev/infiniband/uverbs0
+        touch -h /dev/infiniband; mkdir -p /dev/infiniband
+        (cd /dev/infiniband; chmod 600 uverbs0; rm umad0)
+        for change in "echo x >$S/node_desc" "echo >$S/new" "cd $S; rm fw_ver" "cd $S; mv ports x" \
+            "cd $S; echo | tee hw_rev" "rm -r $S/ports" "cd /dev/infiniband; ln -sf x uverbs0"; do
+            if bash -c "$change" >~/output 2>&1; then echo "$change"; fi
+        done
+        test "$(state)" = "$before"
+        rm -rf /dev/*; ls /dev/infiniband'"#;
+    let fabric = Fabric::new();
+    fabric.ok("up");
+    assert_eq!(inside(&fabric, "", script), "issm0\nrdma_cm\numad0\nuverbs0\n");
+}
+
+#[test]
+fn two_dots_lead_back_to_the_real_directory() {
+    let script = r#"test -c /dev/infiniband/../null; test -d /dev/infiniband/../../sys/class/infiniband
+                    test "$(ls /sys/class/infiniband/..)" = "$(ls /sys/class)"
+                    cd /sys/class/infiniband; ls -d ../mem ../infiniband_mad"#;
+    assert_eq!(inside(&Fabric::new(), "", script), "../infiniband_mad\n../mem\n");
+}

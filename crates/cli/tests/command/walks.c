@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 #include <assert.h>
 #include <dirent.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <fts.h>
 #include <ftw.h>
@@ -49,8 +50,30 @@ static int is_mad_or_mem(const struct dirent *entry)
     return !strcmp(entry->d_name, "infiniband_mad") || !strcmp(entry->d_name, "mem");
 }
 
+/* Takes each entry from a new stream, at the position that the last one ended at. */
+static void page_through(const char *path)
+{
+    DIR *whole = opendir(path);
+    long position = 0;
+    for (struct dirent *expected; (expected = readdir(whole));) {
+        DIR *page = opendir(path);
+        for (int round = 0; round < 2; round++) {
+            seekdir(page, position);
+            assert(strcmp(readdir(page)->d_name, expected->d_name) == 0);
+        }
+        position = telldir(page);
+        closedir(page);
+    }
+    seekdir(whole, position);
+    assert(!readdir(whole));
+}
+
 int main(void)
 {
+    page_through("/sys/class");
+    const char *volatile wild = (const char *)8;
+    assert(access(wild, F_OK) == -1 && errno == EFAULT);
+
     DIR *class = fdopendir(open("/sys/class", O_RDONLY));
     assert(times_listed(class, "infiniband") == 1 && !readdir(class));
     rewinddir(class);

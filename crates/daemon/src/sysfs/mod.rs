@@ -5,6 +5,7 @@
 mod directory;
 mod node;
 mod pci;
+mod visitors;
 
 use std::path::Path;
 use std::{fs, io};

@@ -3,7 +3,6 @@
 use libc::c_int;
 
 use super::grafts::identity;
-use crate::errno;
 
 /// How the names of the counters that change begin.
 const NAMES: [&str; 8] =
@@ -18,7 +17,7 @@ pub fn refresh_if_named(dir: c_int, path: &[u8]) {
     let (directory, name) = path.split_at(start);
     if NAMES.iter().any(|prefix| name.starts_with(prefix.as_bytes())) && is_of_port(dir, directory)
     {
-        errno::preserved(|| crate::verbs::sysfs_root().map(|_| crate::verbs::write_counters()));
+        super::view::root(true);
     }
 }
 

@@ -3,7 +3,8 @@
 use libc::{c_char, c_int, c_uint, c_void, mode_t};
 
 use super::Failure;
-use super::redirect::with_redirected;
+use super::changes::Change;
+use super::redirect::{Redirection, with_redirected};
 
 /// A pointer that the hook passes on untouched.
 type Opaque = *mut c_void;
@@ -15,8 +16,18 @@ macro_rules! start {
     ($other:ident $same:ident $($rest:ident)*) => { start!($($rest)*) };
 }
 
+/// Only an open can change something.
+macro_rules! redirected {
+    ($dir:expr, $path:ident, $call:expr) => {
+        with_redirected($dir, $path, $call)
+    };
+    ($dir:expr, $path:ident, $call:expr, $change:expr) => {
+        $change.guard(($dir, $path), Failure::with_errno, $call)
+    };
+}
+
 /// Defines hooks that share a signature. `[path]` marks the path among the parameters, and
-/// `[flags]` those of an `open` that takes no mode.
+/// `[flags]` those of an `open` that takes no mode, and `{mode}` that of an `fopen`.
 macro_rules! forward {
     ($($($name:ident),+: $parameters:tt -> $result:ty;)+) => {
         $($(forward!(@hook $name $parameters -> $result);)+)+
@@ -32,12 +43,16 @@ macro_rules! forward {
         forward!(@define $name ($($before: $b),*) ($flags: c_int) -> $result,
             unsafe extern "C" fn($($b,)* *const c_char, c_int) -> $result, $flags);
     };
+    (@hook $name:ident ([path], {$mode:ident} $(, $after:ident: $a:ty)*) -> $result:ty) => {
+        forward!(@define $name () ($mode: *const c_char $(, $after: $a)*) -> $result,
+            unsafe extern "C" fn(*const c_char, *const c_char $(, $a)*) -> $result; $mode);
+    };
     (@hook $name:ident ($($before:ident: $b:ty,)* [path] $(, $after:ident: $a:ty)*) -> $result:ty) => {
         forward!(@define $name ($($before: $b),*) ($($after: $a),*) -> $result,
             unsafe extern "C" fn($($b,)* *const c_char $(, $a)*) -> $result);
     };
     (@define $name:ident ($($before:ident: $b:ty),*) ($($after:ident: $a:ty),*) -> $result:ty,
-        $next:ty $(, $open_flags:ident)?) => {
+        $next:ty $(, $open_flags:ident)? $(; $mode:ident)?) => {
         /// # Safety
         /// As for the libc function of this name.
         #[unsafe(no_mangle)]
@@ -50,7 +65,10 @@ macro_rules! forward {
             )?
             let Some(next) = next!($name as $next) else { return Failure::with_errno(libc::ENOSYS) };
             // SAFETY: the caller's arguments are passed on, with one C string for another.
-            unsafe { with_redirected(start!($($before $before)*), path, |path| next($($before,)* path $(, $after)*)) }
+            unsafe {
+                redirected!(start!($($before $before)*), path, |path| next($($before,)* path $(, $after)*)
+                    $(, Change::Opening($open_flags))? $(, Change::of_mode($mode))?)
+            }
         }
     };
 }
@@ -60,16 +78,16 @@ forward! {
     openat, openat64: (dir: c_int, [path], flags: c_int, ...mode: mode_t) -> c_int;
     __open_2, __open64_2: ([path], [flags]) -> c_int;
     __openat_2, __openat64_2: (dir: c_int, [path], [flags]) -> c_int;
-    fopen, fopen64: ([path], mode: Opaque) -> Opaque;
-    freopen, freopen64: ([path], mode: Opaque, stream: Opaque) -> Opaque;
+    fopen, fopen64: ([path], {mode}) -> Opaque;
+    freopen, freopen64: ([path], {mode}, stream: Opaque) -> Opaque;
 
-    chdir: ([path]) -> c_int;
     opendir: ([path]) -> Opaque;
 
     stat, stat64, lstat, lstat64: ([path], out: Opaque) -> c_int;
     fstatat, fstatat64: (dir: c_int, [path], out: Opaque, flags: c_int) -> c_int;
     statx: (dir: c_int, [path], flags: c_int, mask: c_uint, out: Opaque) -> c_int;
     statfs, statfs64, statvfs, statvfs64: ([path], out: Opaque) -> c_int;
+    pathconf: ([path], name: c_int) -> isize;
     // Programs built against glibc before 2.33 call these instead.
     __xstat, __xstat64, __lxstat, __lxstat64: (version: c_int, [path], out: Opaque) -> c_int;
     __fxstatat, __fxstatat64:
@@ -86,4 +104,23 @@ forward! {
 
     getxattr, lgetxattr: ([path], name: Opaque, out: Opaque, size: usize) -> isize;
     listxattr, llistxattr: ([path], out: Opaque, size: usize) -> isize;
+}
+
+/// # Safety
+/// As for libc's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn chdir(path: *const c_char) -> c_int {
+    let Some(next) = next!(chdir as unsafe extern "C" fn(*const c_char) -> c_int) else {
+        return Failure::with_errno(libc::ENOSYS);
+    };
+    // SAFETY: the caller's argument is passed on, or a C string for it.
+    unsafe {
+        let Some(redirection) = Redirection::of(libc::AT_FDCWD, path) else { return next(path) };
+        let result = redirection.apply(|path| next(path));
+        if result == 0 && !redirection.root.is_empty() {
+            // Only a member keeps the daemon, and with it the directory.
+            crate::errno::preserved(crate::verbs::sysfs_root);
+        }
+        result
+    }
 }

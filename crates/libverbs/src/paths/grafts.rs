@@ -6,26 +6,46 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::c_int;
-use rustix::fs::{AtFlags, Dir, DirEntry, Mode, OFlags};
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
 
-use crate::errno;
+use super::view::{self, View};
 
 /// A real directory, and how the names of our entries in it begin.
 pub struct Graft {
     pub parent: &'static str,
     prefix: &'static str,
+    kind: FileType,
+    /// What a daemon writes there. A name with `#` is there once for each adapter's bus.
+    names: &'static [&'static str],
 }
+
+pub struct Entry {
+    pub name: CString,
+    pub inode: u64,
+    pub kind: FileType,
+}
+
+const fn graft(
+    parent: &'static str,
+    prefix: &'static str,
+    kind: FileType,
+    names: &'static [&'static str],
+) -> Graft {
+    Graft { parent, prefix, kind, names }
+}
+
+const CLASSES: [&str; 3] = ["infiniband", "infiniband_mad", "infiniband_verbs"];
 
 /// `5f1b` is the PCI domain in which the daemon places adapters.
 pub static GRAFTS: [Graft; 8] = [
-    Graft { parent: "/sys/class", prefix: "infiniband" },
-    Graft { parent: "/dev", prefix: "infiniband" },
-    Graft { parent: "/sys/devices", prefix: "pci5f1b:" },
-    Graft { parent: "/sys/bus/pci/devices", prefix: "5f1b:" },
-    Graft { parent: "/sys/class/pci_bus", prefix: "5f1b:" },
-    Graft { parent: "/sys/bus/pci/drivers", prefix: "softib" },
-    Graft { parent: "/sys/class/misc", prefix: "rdma_cm" },
-    Graft { parent: "/sys/devices/virtual/misc", prefix: "rdma_cm" },
+    graft("/sys/class", "infiniband", FileType::Directory, &CLASSES),
+    graft("/dev", "infiniband", FileType::Directory, &["infiniband"]),
+    graft("/sys/devices", "pci5f1b:", FileType::Directory, &["pci5f1b:#"]),
+    graft("/sys/bus/pci/devices", "5f1b:", FileType::Symlink, &["5f1b:#:00.0"]),
+    graft("/sys/class/pci_bus", "5f1b:", FileType::Symlink, &["5f1b:#"]),
+    graft("/sys/bus/pci/drivers", "softib", FileType::Directory, &["softib"]),
+    graft("/sys/class/misc", "rdma_cm", FileType::Symlink, &["rdma_cm"]),
+    graft("/sys/devices/virtual/misc", "rdma_cm", FileType::Directory, &["rdma_cm"]),
 ];
 
 /// By byte: whether a name of ours can begin with it. Every path is tested, so this comes first.
@@ -41,13 +61,17 @@ pub static INITIALS: [bool; 256] = {
 /// A file's device and inode.
 pub type Identity = (u64, u64);
 
-/// Of what `path` names, from the directory `dir`, without the hooks.
-pub fn identity(dir: c_int, path: impl rustix::path::Arg) -> Option<Identity> {
+/// The directory that a program has passed with a path, for the time of its call.
+pub fn borrow(dir: c_int) -> BorrowedFd<'static> {
     // An absolute path may come with any number.
     let dir = if dir < 0 { libc::AT_FDCWD } else { dir };
     // SAFETY: it is used only during the program's call, and at worst gives EBADF.
-    let dir = unsafe { BorrowedFd::borrow_raw(dir) };
-    let status = rustix::fs::statat(dir, path, AtFlags::EMPTY_PATH).ok()?;
+    unsafe { BorrowedFd::borrow_raw(dir) }
+}
+
+/// Of what `path` names, from the directory `dir`, without the hooks.
+pub fn identity(dir: c_int, path: impl rustix::path::Arg) -> Option<Identity> {
+    let status = rustix::fs::statat(borrow(dir), path, AtFlags::EMPTY_PATH).ok()?;
     Some((status.st_dev, status.st_ino))
 }
 
@@ -76,16 +100,44 @@ impl Graft {
     }
 
     /// Ours that the real directory lacks, and so has to gain in a listing.
-    pub fn entries(&self) -> Vec<DirEntry> {
-        let Some(root) = errno::preserved(crate::verbs::sysfs_root) else { return Vec::new() };
+    pub fn entries(&self) -> Vec<Entry> {
+        let mut entries = match view::for_listing() {
+            View::At(root) => self.written(root),
+            View::Expected(adapters) => self.expected(adapters),
+            View::Absent => Vec::new(),
+        };
+        entries.retain(|entry| !exists(join(self.parent.as_bytes(), &entry.name)));
+        entries
+    }
+
+    fn written(&self, root: &CStr) -> Vec<Entry> {
         let path = [root.to_bytes(), self.parent.as_bytes()].concat();
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let listing = rustix::fs::open(path, flags, Mode::empty()).and_then(Dir::new);
-        let mut entries: Vec<_> = listing.into_iter().flatten().map_while(Result::ok).collect();
-        entries.retain(|entry| {
-            self.claims(entry.file_name().to_bytes())
-                && !exists(join(self.parent.as_bytes(), entry.file_name()))
-        });
+        let all = listing.into_iter().flatten().map_while(Result::ok);
+        let mut entries: Vec<_> = all
+            .filter(|entry| self.claims(entry.file_name().to_bytes()))
+            .map(|entry| Entry {
+                name: entry.file_name().into(),
+                inode: entry.ino(),
+                kind: entry.file_type(),
+            })
+            .collect();
+        // As the expected ones are, so that a position holds when a daemon starts.
+        entries.sort_by(|one, other| one.name.cmp(&other.name));
+        entries
+    }
+
+    fn expected(&self, adapters: usize) -> Vec<Entry> {
+        let mut entries = Vec::new();
+        for name in self.names {
+            for bus in 0..if name.contains('#') { adapters } else { 1 } {
+                let name =
+                    CString::new(name.replace('#', &format!("{bus:02x}"))).unwrap_or_default();
+                // It has no inode yet, and some programs skip an entry whose number is 0.
+                entries.push(Entry { name, inode: u32::MAX.into(), kind: self.kind });
+            }
+        }
         entries
     }
 }

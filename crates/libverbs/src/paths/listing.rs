@@ -9,12 +9,15 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use libc::{DIR, c_char, c_int, c_long, c_void, dirent64};
 
 use super::Failure;
-use super::grafts::Graft;
+use super::grafts::{Entry, Graft};
 use super::redirect::with_redirected;
 use crate::errno;
 
 // On 64-bit Linux the functions with and without `64` are the same.
 const _: () = assert!(size_of::<libc::dirent>() == size_of::<dirent64>());
+
+/// Plus the number of our entries that a stream has given, its position. Real ones are not negative.
+const TAIL_POSITIONS: c_long = c_long::MIN;
 
 /// Our entries for a stream that has given all its real ones.
 struct Tail {
@@ -40,25 +43,24 @@ fn slot_of(stream: *mut DIR) -> Option<&'static Slot> {
 }
 
 fn entries_of(graft: &Graft) -> Vec<dirent64> {
-    let convert = |entry: rustix::fs::DirEntry| {
-        let name = entry.file_name().to_bytes();
+    let convert = |(given, entry): (c_long, Entry)| {
+        let name = entry.name.to_bytes();
         dirent64 {
-            d_ino: entry.ino(),
-            d_off: 0,
+            d_ino: entry.inode,
+            d_off: TAIL_POSITIONS + given,
             d_reclen: size_of::<dirent64>() as u16,
-            d_type: (entry.file_type().as_raw_mode() >> 12) as u8,
+            d_type: (entry.kind.as_raw_mode() >> 12) as u8,
             d_name: std::array::from_fn(|index| name.get(index).map_or(0, |byte| *byte as c_char)),
         }
     };
-    graft.entries().into_iter().map(convert).collect()
+    (1..).zip(graft.entries()).map(convert).collect()
 }
 
-/// Our next entry for a stream that has no more real ones, or null.
+/// That of a stream that has no more real entries, if its directory has any of ours.
 ///
 /// # Safety
 /// `stream` is open, and no other thread is using it.
-#[inline(never)]
-unsafe fn next_of_ours(stream: *mut DIR) -> *mut dirent64 {
+unsafe fn tail_of<'a>(stream: *mut DIR) -> Option<&'a mut Tail> {
     let begin = || {
         // SAFETY: the caller's promise.
         let graft = Graft::at(unsafe { libc::dirfd(stream) }, c"")?;
@@ -70,16 +72,27 @@ unsafe fn next_of_ours(stream: *mut DIR) -> *mut dirent64 {
         USED.fetch_max(index + 1, Release);
         Some(&SLOTS[index])
     };
-    let Some(slot) = slot_of(stream).or_else(begin) else { return ptr::null_mut() };
+    let slot = slot_of(stream).or_else(begin)?;
     // SAFETY: the tail lives until its stream is closed or moved.
-    let tail = unsafe { &mut *slot.tail.load(Relaxed) };
+    unsafe { slot.tail.load(Relaxed).as_mut() }
+}
+
+/// Our next entry for a stream that has no more real ones, or null.
+///
+/// # Safety
+/// As for [`tail_of`].
+#[inline(never)]
+unsafe fn next_of_ours(stream: *mut DIR) -> *mut dirent64 {
+    // SAFETY: the caller's promise.
+    let Some(tail) = (unsafe { tail_of(stream) }) else { return ptr::null_mut() };
+    let Some(entry) = tail.entries.get_mut(tail.given) else { return ptr::null_mut() };
     tail.given += 1;
-    tail.entries.get_mut(tail.given - 1).map_or(ptr::null_mut(), ptr::from_mut)
+    entry
 }
 
 fn forget(stream: *mut DIR) {
     if let Some(slot) = slot_of(stream) {
-        // SAFETY: `next_of_ours` made it, and only this stream's user has it.
+        // SAFETY: `tail_of` made it, and only this stream's user has it.
         drop(unsafe { Box::from_raw(slot.tail.load(Relaxed)) });
         slot.stream.store(ptr::null_mut(), Release);
     }
@@ -254,9 +267,38 @@ pub unsafe extern "C" fn rewinddir(stream: *mut DIR) {
 /// As for libc's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn seekdir(stream: *mut DIR, position: c_long) {
+    if let Ok(given) = u16::try_from(position.abs_diff(TAIL_POSITIONS))
+        && let Some(read) = next!(readdir64 as unsafe extern "C" fn(*mut DIR) -> *mut dirent64)
+    {
+        // SAFETY: the caller's promise.
+        unsafe {
+            while !read(stream).is_null() {}
+            if let Some(tail) = tail_of(stream) {
+                tail.given = given.into();
+            }
+        }
+        return;
+    }
     forget(stream);
     if let Some(next) = next!(seekdir as unsafe extern "C" fn(*mut DIR, c_long)) {
         // SAFETY: the caller's promise.
         unsafe { next(stream, position) }
+    }
+}
+
+/// # Safety
+/// As for libc's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn telldir(stream: *mut DIR) -> c_long {
+    // SAFETY: the caller's promise, and only this stream's user has its tail.
+    unsafe {
+        let given = slot_of(stream).map_or(0, |slot| (*slot.tail.load(Relaxed)).given);
+        if given > 0 {
+            return TAIL_POSITIONS + given as c_long;
+        }
+        match next!(telldir as unsafe extern "C" fn(*mut DIR) -> c_long) {
+            Some(next) => next(stream),
+            None => errno::fail(libc::ENOSYS, -1),
+        }
     }
 }

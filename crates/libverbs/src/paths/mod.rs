@@ -7,14 +7,23 @@
 //!
 //! Not seen: system calls made without libc.
 
+mod changes;
 mod counters;
 mod forward;
 mod glob;
 mod grafts;
+mod inside;
 mod listing;
 mod realpath;
 mod redirect;
+mod view;
 mod walks;
+
+/// Nothing is mapped in the first page. Such a path is left to libc, which gives `EFAULT`.
+#[inline]
+fn is_address(path: *const libc::c_char) -> bool {
+    path.addr() >= 4096
+}
 
 /// The value by which a libc function reports failure.
 trait Failure {

@@ -5,9 +5,8 @@ use std::ptr;
 
 use libc::c_char;
 
-use super::Failure;
 use super::redirect::{PATH_MAX, Redirection};
-use crate::errno;
+use super::{Failure, inside};
 
 /// # Safety
 /// As for libc's.
@@ -107,13 +106,11 @@ unsafe fn as_shown(resolved: *mut c_char) -> *mut c_char {
         return resolved;
     }
     // SAFETY: the caller's promise.
-    let names = unsafe { CStr::from_ptr(resolved) }.to_bytes().split(|byte| *byte == b'/');
-    let mut below_view = names.skip_while(|name| !name.starts_with(b"view-")).skip(1);
-    if matches!(below_view.next(), Some(b"sys" | b"dev")) {
-        errno::preserved(|| {
-            // SAFETY: the caller's promise.
-            crate::verbs::sysfs_root().inspect(|root| unsafe { remove_root(resolved, root) })
-        });
+    let path = unsafe { CStr::from_ptr(resolved) }.to_bytes();
+    if let Some(root) = inside::root_length(path) {
+        let length = path.len() + 1 - root;
+        // SAFETY: both ranges lie within the string, and `copy_from` lets them overlap.
+        unsafe { resolved.copy_from(resolved.add(root), length) };
     }
     resolved
 }

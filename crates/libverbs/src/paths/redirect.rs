@@ -1,11 +1,12 @@
 //! Decides which paths are ours, and rewrites them.
 
 use std::ffi::CStr;
+use std::os::fd::AsRawFd;
 
 use libc::{c_char, c_int};
 
-use super::grafts::{GRAFTS, Graft, INITIALS, Identity, exists, identity};
-use super::{Failure, counters};
+use super::grafts::{GRAFTS, Graft, INITIALS, exists, identity};
+use super::{Failure, counters, inside, view};
 use crate::errno;
 
 pub const PATH_MAX: usize = libc::PATH_MAX as usize;
@@ -44,7 +45,7 @@ impl<'a> Redirection<'a> {
     /// `path` is null or a C string that outlives the result.
     #[inline]
     pub unsafe fn of(dir: c_int, path: *const c_char) -> Option<Self> {
-        if path.is_null() {
+        if !super::is_address(path) {
             return None;
         }
         // SAFETY: the caller's promise.
@@ -66,6 +67,10 @@ impl<'a> Redirection<'a> {
         if !rest.starts_with(b"/") {
             counters::refresh_if_named(dir, rest);
         }
+        if rest.starts_with(b"view-") {
+            // A walk that comes by the tree's own name may clear away the fabric's directory.
+            inside::set_entered(false);
+        }
         if rest == b".." || rest.starts_with(b"../") {
             return Self::out_of_tree(dir, &rest[2..]);
         }
@@ -74,11 +79,34 @@ impl<'a> Redirection<'a> {
 
     #[cold]
     fn in_tree(parent: &'static str, rest: &'a [u8]) -> Option<Self> {
-        let root = errno::preserved(crate::verbs::sysfs_root)?;
-        if rest.windows(b"counters".len()).any(|part| part == b"counters") {
-            errno::preserved(crate::verbs::write_counters);
+        if parent == "/sys/class" && is_within_adapter(rest) {
+            // Such a program does use RDMA: it keeps the fabric, or learns why there is none.
+            errno::preserved(crate::verbs::sysfs_root)?;
         }
-        Some(Self { root, parent, rest })
+        let root = view::root(rest.windows(b"counters".len()).any(|part| part == b"counters"))?;
+        inside::set_entered(true);
+        let whole = Self { root, parent, rest };
+        let mut end = 0;
+        for name in rest.split(|byte| *byte == b'/') {
+            end += name.len();
+            if name == b".."
+                && let Some(graft) = (Self { rest: &rest[..end], ..whole }).graft()
+            {
+                return Self::from_real(graft, &rest[end..]);
+            }
+            end += 1;
+        }
+        Some(whole)
+    }
+
+    /// Goes on from a graft's real directory, perhaps into the tree again.
+    fn from_real(graft: &Graft, rest: &'a [u8]) -> Option<Self> {
+        let rest = &rest[rest.iter().take_while(|byte| **byte == b'/').count()..];
+        let real = inside::open_directory(libc::AT_FDCWD, graft.parent.as_bytes())?;
+        match through_graft(real.as_raw_fd(), rest) {
+            Some((parent, rest)) => Self::in_tree(parent, rest),
+            None => Some(Self { root: c"", parent: graft.parent, rest }),
+        }
     }
 
     /// An adapter's interface has it for its `device`. One that has a real device keeps that, which
@@ -93,7 +121,9 @@ impl<'a> Redirection<'a> {
             return None;
         }
         let whole = Self::in_tree("", path)?;
-        Self { rest: device, ..whole }.identity().map(|_| whole)
+        Self { rest: device, ..whole }
+            .examine(|device| identity(libc::AT_FDCWD, device))
+            .map(|_| whole)
     }
 
     /// On a machine without PCI, for one, the directories that hold our entries are ours too.
@@ -111,21 +141,20 @@ impl<'a> Redirection<'a> {
     /// A walk that has entered the tree must come out in the real directory, which it may check.
     #[cold]
     fn out_of_tree(dir: c_int, rest: &'a [u8]) -> Option<Self> {
-        crate::verbs::attached_session()?;
-        let (root, above) = (errno::preserved(crate::verbs::sysfs_root)?, identity(dir, c"..")?);
-        identity(libc::AT_FDCWD, root).filter(|tree| tree.0 == above.0)?;
-        let is_above = |parent| Self { root, parent, rest: b"" }.identity() == Some(above);
-        let graft = GRAFTS.iter().find(|graft| is_above(graft.parent) && exists(graft.parent))?;
-        let rest = rest.strip_prefix(b"/").unwrap_or(rest);
-        Some(Self { root: c"", parent: graft.parent, rest })
+        let graft = inside::has_entered().then(|| mirrored_at(dir, b".."))??;
+        Self::from_real(graft, rest)
     }
 
-    fn identity(&self) -> Option<Identity> {
+    fn graft(&self) -> Option<&'static Graft> {
+        self.examine(|path| mirrored_at(libc::AT_FDCWD, path.to_bytes()))
+    }
+
+    fn examine<R>(&self, look: impl FnOnce(&CStr) -> Option<R>) -> Option<R> {
         let mut found = None;
         errno::preserved(|| {
             self.apply(|path| {
                 // SAFETY: `apply` passes a C string.
-                found = identity(libc::AT_FDCWD, unsafe { CStr::from_ptr(path) });
+                found = look(unsafe { CStr::from_ptr(path) });
                 0 as c_int
             })
         });
@@ -148,6 +177,18 @@ impl<'a> Redirection<'a> {
         }
         call(joined.as_ptr().cast())
     }
+}
+
+/// Whether a path from `/sys/class` goes on below a device, as `infiniband/NAME/ports` does.
+fn is_within_adapter(path: &[u8]) -> bool {
+    let names = path.split(|byte| *byte == b'/').take_while(|name| *name != b"..");
+    names.filter(|name| !matches!(*name, b"" | b".")).count() > 2
+}
+
+/// The graft whose real directory this directory of the tree stands for.
+fn mirrored_at(dir: c_int, path: &[u8]) -> Option<&'static Graft> {
+    let find = |shown: &[u8]| GRAFTS.iter().find(|graft| graft.parent.as_bytes() == shown);
+    inside::examine(dir, path, find).filter(|graft| exists(graft.parent))
 }
 
 /// Splits a path that leads through an entry of ours into that entry's directory and the rest.

@@ -127,7 +127,7 @@ impl Walk<'_> {
         let inner = Walk { level: position.level + 1, ..self };
         for entry in graft.entries() {
             let [shown, absolute] = [path.to_bytes(), graft.parent.as_bytes()]
-                .map(|directory| join(directory, entry.file_name()));
+                .map(|directory| join(directory, &entry.name));
             // SAFETY: it is a C string; the caller vouches for the visitor.
             let result = unsafe {
                 Redirection::of(libc::AT_FDCWD, absolute.as_ptr())
