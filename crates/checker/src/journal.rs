@@ -1,8 +1,8 @@
 //! The file through which a run's processes and daemons tell its `softib` command what they found.
 //!
 //! Appending never blocks, needs no descriptor to be kept, and outlasts a writer that is killed.
-//! A record that the file does not take goes to the run's daemon. If that fails too, and the record
-//! is an error, the file is marked, so that the run cannot pass.
+//! A record that the file does not take goes to the daemon, or to the run's [`Mailbox`]. If those
+//! fail too, and the record is an error, the file is marked, so that the run cannot pass.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -11,15 +11,30 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags};
+use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
-use crate::{Finding, Record, Severity};
+use crate::{Finding, Mailbox, Record, Severity};
+
+/// What other writers may add to a journal between a look at its size and a write.
+const RACING_BYTES: u64 = 16 << 20;
+
+/// What became of a record. The later ones are worse.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Delivery {
+    Done,
+    /// No verdict is wrong for it.
+    Lost,
+    /// An error, and a run that knows nothing of it may be about to pass.
+    LostUnnoticed,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Journal {
     pub path: PathBuf,
     /// False for a run that only wants to know which faults fired.
     pub checks: bool,
+    pub mailbox: Mailbox,
 }
 
 impl Journal {
@@ -33,15 +48,18 @@ impl Journal {
 
     fn write(&self, bytes: &[u8]) -> bool {
         let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NOFOLLOW;
-        rustix::fs::open(&self.path, flags, Mode::empty())
-            .and_then(|file| rustix::io::write(file, bytes))
-            == Ok(bytes.len())
+        let Ok(file) = rustix::fs::open(&self.path, flags, Mode::empty()) else { return false };
+        // A write past `ulimit -f` would end the program with SIGXFSZ.
+        let has_room = getrlimit(Resource::Fsize).current.is_none_or(|limit| {
+            rustix::fs::fstat(&file).is_ok_and(|file| file.st_size as u64 + RACING_BYTES < limit)
+        });
+        has_room && rustix::io::write(file, bytes) == Ok(bytes.len())
     }
 
-    fn mark_loss(&self) {
-        for file in [&self.path, &Self::twin_of(&self.path)] {
-            let _ = rustix::fs::chmod(file, Mode::RUSR | Mode::WUSR | Self::LOSS_MARK);
-        }
+    /// False if neither file took the mark.
+    fn mark_loss(&self) -> bool {
+        let mark = |file| rustix::fs::chmod(file, Mode::RUSR | Mode::WUSR | Self::LOSS_MARK);
+        [&self.path, &Self::twin_of(&self.path)].map(mark).iter().any(Result::is_ok)
     }
 }
 
@@ -72,7 +90,12 @@ impl Journals {
     pub fn parse(text: &str) -> Self {
         let journal = |entry: &str| {
             let (kind, path) = entry.split_once('=')?;
-            Some(Journal { path: path.into(), checks: kind == "check" })
+            let (kind, mailbox) = kind.split_once('.')?;
+            Some(Journal {
+                path: path.into(),
+                checks: kind == "check",
+                mailbox: Mailbox::parse(mailbox)?,
+            })
         };
         Self { list: text.split(':').filter_map(journal).collect(), ..Self::default() }
     }
@@ -86,30 +109,44 @@ impl Journals {
         self.list.iter().any(|journal| journal.checks)
     }
 
-    /// Drops a repeat. False if the finding is new and could not be written.
-    pub fn report(&mut self, finding: &Finding) -> bool {
+    /// Drops a repeat.
+    pub fn report(&mut self, finding: &Finding) -> Delivery {
         let identity = self.reported.hasher().hash_one(finding.identity());
-        (!finding.adds_up() && !self.reported.insert(identity))
-            || self.append(&Record::Finding(finding.clone()))
+        if !finding.adds_up() && !self.reported.insert(identity) {
+            return Delivery::Done;
+        }
+        self.append(&Record::Finding(finding.clone()))
     }
 
-    pub fn append(&self, record: &Record) -> bool {
+    pub fn append(&self, record: &Record) -> Delivery {
         // A zero ends each record and occurs in none, so one that is cut short harms no other.
         let mut bytes = vec![0];
         bytes.extend(postcard::to_allocvec_cobs(record).unwrap_or_default());
         let is_error =
             matches!(record, Record::Finding(finding) if finding.severity == Severity::Error);
-        let mut all_have_it = true;
-        for journal in &self.list {
-            let by_detour = |detour: &Arc<dyn Detour>| detour.deliver(&journal.path, &bytes);
-            if !journal.write(&bytes) && !self.detour.as_ref().is_some_and(by_detour) {
-                all_have_it = false;
-                if is_error {
-                    journal.mark_loss();
-                }
+        let deliver = |journal: &Journal| {
+            if self.forward(&journal.path, &bytes) {
+                Delivery::Done
+            } else if !is_error
+                || !journal.checks
+                || journal.mark_loss()
+                || journal.mailbox.is_closed(&journal.path)
+            {
+                Delivery::Lost
+            } else {
+                Delivery::LostUnnoticed
             }
-        }
-        all_have_it
+        };
+        self.list.iter().map(deliver).max().unwrap_or(Delivery::Done)
+    }
+
+    /// Tries each way to one journal's reader. False if the bytes will not reach it.
+    pub fn forward(&self, path: &Path, bytes: &[u8]) -> bool {
+        self.list.iter().find(|journal| journal.path == path).is_some_and(|journal| {
+            journal.write(bytes)
+                || self.detour.as_ref().is_some_and(|detour| detour.deliver(path, bytes))
+                || journal.mailbox.post(path, bytes)
+        })
     }
 
     /// Takes the whole records off the front of what has been read from a journal.
@@ -126,7 +163,7 @@ impl fmt::Display for Journals {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let entry = |journal: &Journal| {
             let kind = if journal.checks { "check" } else { "faults" };
-            format!("{kind}={}", journal.path.display())
+            format!("{kind}.{}={}", journal.mailbox, journal.path.display())
         };
         formatter.write_str(&self.list.iter().map(entry).collect::<Vec<_>>().join(":"))
     }

@@ -6,10 +6,15 @@
 
 mod finding;
 mod journal;
+mod mailbox;
 mod rule;
 mod verb;
 
 pub use finding::{Finding, Frame, Record, Site};
-pub use journal::{Detour, Journal, Journals};
+pub use journal::{Delivery, Detour, Journal, Journals};
+pub use mailbox::Mailbox;
 pub use rule::{Rule, Severity};
 pub use verb::Verb;
+
+/// The exit status that says that the checker found an error.
+pub const ERROR_STATUS: u8 = 66;

@@ -1,6 +1,7 @@
 //! Collects a run's findings from its journal, and shows each once.
 
 mod inbox;
+mod listener;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::File;
@@ -74,7 +75,11 @@ impl Findings {
     ) -> Result<Self> {
         let inbox = Inbox::open(daemon)?;
         let mut journals = Journals::parse(&std::env::var(variables::JOURNALS).unwrap_or_default());
-        journals.list.push(Journal { path: inbox.path().into(), checks: choices.checking.is_on });
+        journals.list.push(Journal {
+            path: inbox.path().into(),
+            checks: choices.checking.is_on,
+            mailbox: inbox.mailbox,
+        });
         command.env(variables::JOURNALS, journals.to_string());
         let create = |path: PathBuf| {
             File::create(&path)

@@ -24,7 +24,7 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     ExitCode::from(match error.downcast_ref() {
         None => 1,
         Some(Refusal::Usage(_)) => 2,
-        Some(Refusal::Findings(_)) => 66,
+        Some(Refusal::Findings(_)) => softib_checker::ERROR_STATUS,
         Some(Refusal::Program { source, .. }) if source.kind() == io::ErrorKind::NotFound => 127,
         Some(Refusal::Program { .. }) => 126,
     })

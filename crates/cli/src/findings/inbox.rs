@@ -1,4 +1,4 @@
-//! The files in which a run's records arrive.
+//! The files and sockets in which a run's records arrive.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -9,8 +9,10 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, Mode};
 use softib_adapter::control::{Call, Connection, Location};
-use softib_checker::{Journal, Journals, Record};
+use softib_checker::{Journal, Journals, Mailbox, Record};
 use tempfile::{NamedTempFile, TempPath};
+
+use super::listener::Listener;
 
 pub struct Inbox {
     journal: NamedTempFile,
@@ -18,8 +20,10 @@ pub struct Inbox {
     /// The daemon writes here what the journal did not take.
     spare: File,
     spare_offset: u64,
-    /// For each of the two, the start of a record that is not whole yet.
-    unread: [Vec<u8>; 2],
+    pub mailbox: Mailbox,
+    listener: Listener,
+    /// For each of the three, the start of a record that is not whole yet.
+    unread: [Vec<u8>; 3],
 }
 
 impl Inbox {
@@ -44,7 +48,17 @@ impl Inbox {
                 Ok(NamedTempFile::from_parts(file, TempPath::try_from_path(twin_path)?))
             })
             .ok();
-        Ok(Self { journal, twin, spare, spare_offset: 0, unread: Default::default() })
+        let mailbox = Mailbox::new()?;
+        let listener = Listener::start(mailbox, path).context("cannot listen for findings")?;
+        Ok(Self {
+            journal,
+            twin,
+            spare,
+            spare_offset: 0,
+            mailbox,
+            listener,
+            unread: Default::default(),
+        })
     }
 
     pub fn path(&self) -> &Path {
@@ -53,7 +67,8 @@ impl Inbox {
 
     /// Those that have come since the last call, with stacks before the findings that name them.
     pub fn take_records(&mut self) -> io::Result<Vec<Record>> {
-        let [from_journal, from_spare] = &mut self.unread;
+        let [from_journal, from_spare, from_mailbox] = &mut self.unread;
+        from_mailbox.extend(self.listener.take());
         self.journal.read_to_end(from_journal)?;
         // The file's own offset is the daemon's too.
         let mut piece = [0; 1 << 14];

@@ -19,7 +19,7 @@ use rustc_hash::FxHashMap;
 use softib_adapter::control::{Call, Failure, Occasion, Settings, errno_name, variables};
 use softib_adapter::fabric::{Attention, Interest, Step, Traced, timestamp};
 use softib_adapter::member::{QueuePair, Session, complain, set_call_site, thread_id};
-use softib_checker::{Detour, Finding, Journals, Rule, Site, Verb};
+use softib_checker::{Delivery, Detour, ERROR_STATUS, Finding, Journals, Rule, Site, Verb};
 use softib_preload::lock;
 
 pub use data_path::{poll, post_batch, post_recv, post_send, post_sends, post_srq_recv};
@@ -129,8 +129,14 @@ impl Observer {
         let name = std::fs::read("/proc/self/comm").unwrap_or_default();
         let program = String::from_utf8_lossy(name.trim_ascii_end()).into_owned();
         let finding = Finding { pid: std::process::id() as i32, program, ..finding };
-        if !lock(&self.attachment.scrutiny.journals).report(&finding) {
+        let delivery = lock(&self.attachment.scrutiny.journals).report(&finding);
+        if delivery != Delivery::Done {
             complain(&format!("{}: {}: {}", finding.severity, finding.rule.id(), finding.message));
+        }
+        if delivery == Delivery::LostUnnoticed {
+            complain("this process ends, as it has no other way to tell `softib run --check`");
+            // SAFETY: it takes no pointer.
+            unsafe { libc::_exit(ERROR_STATUS.into()) };
         }
     }
 
