@@ -232,3 +232,15 @@ fn two_dots_lead_back_to_the_real_directory() {
                     cd /sys/class/infiniband; ls -d ../mem ../infiniband_mad"#;
     assert_eq!(inside(&Fabric::new(), "", script), "../infiniband_mad\n../mem\n");
 }
+
+#[test]
+fn an_interface_without_a_device_lists_the_adapter_as_one() {
+    let script = r#"unshare -rmn bash -ec 'mount -t sysfs none /sys; ip link set lo up
+        softib up >/dev/null; trap "softib down >/dev/null" EXIT; eval "$(softib env)"
+        ls -l /sys/class/net/lo/ | grep -c " device -> "
+        find /sys/devices/virtual/net -name device -type l
+        realpath /sys/class/net/lo/device; cd /sys/class/net/lo; ls device/infiniband'"#;
+    let expected = "1\n/sys/devices/virtual/net/lo/device\n\
+                    /sys/devices/pci5f1b:00/5f1b:00:00.0\nsoftib0\n";
+    assert_eq!(Fabric::new().script(script), expected);
+}

@@ -84,6 +84,10 @@ fn write_adapter(tree: &Directory, adapter: &AdapterView) -> io::Result<()> {
         let net = format!("class/net/{}", file_name(interface)?);
         sys.link(&format!("{function}/net/{interface}"), &format!("/sys/{net}"))?;
         sys.link(&format!("{net}/device"), &format!("../../../{function}"))?;
+        sys.link(
+            &format!("devices/virtual/net/{interface}/device"),
+            &format!("../../../../{function}"),
+        )?;
     }
 
     let device = sys.join(&format!("{function}/infiniband/{name}"));

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::c_int;
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
 
+use super::interfaces::Interface;
 use super::view::{self, View};
 
 /// A real directory, and how the names of our entries in it begin.
@@ -79,16 +80,16 @@ pub fn exists(path: impl rustix::path::Arg) -> bool {
     identity(libc::AT_FDCWD, path).is_some()
 }
 
-impl Graft {
-    /// The one whose real directory `path` names. Most directories cost one system call.
-    pub fn at(dir: c_int, path: impl rustix::path::Arg) -> Option<&'static Self> {
-        let found = identity(dir, path)?;
-        if !may_hold_grafts(found.0) {
-            return None;
-        }
-        GRAFTS.iter().find(|graft| graft.is_at(found))
+/// Our entries in the directory at `path`, if it may have any. Most cost one system call.
+pub fn entries_at(dir: c_int, path: &CStr) -> Option<Vec<Entry>> {
+    let found = identity(dir, path).filter(|found| may_hold_grafts(found.0))?;
+    match GRAFTS.iter().find(|graft| graft.is_at(found)) {
+        Some(graft) => Some(graft.entries()),
+        None => Some(Vec::from_iter(Interface::at(dir, path.to_bytes())?.entry())),
     }
+}
 
+impl Graft {
     pub fn is_at(&self, directory: Identity) -> bool {
         identity(libc::AT_FDCWD, self.parent) == Some(directory)
     }
@@ -100,7 +101,7 @@ impl Graft {
     }
 
     /// Ours that the real directory lacks, and so has to gain in a listing.
-    pub fn entries(&self) -> Vec<Entry> {
+    fn entries(&self) -> Vec<Entry> {
         let mut entries = match view::for_listing() {
             View::At(root) => self.written(root),
             View::Expected(adapters) => self.expected(adapters),

@@ -55,14 +55,18 @@ pub fn open_directory(dir: c_int, path: &[u8]) -> Option<OwnedFd> {
 }
 
 /// If the directory at `path` is in a tree, calls `look` with the path that programs know it by.
+pub fn examine<R>(dir: c_int, path: &[u8], look: impl FnOnce(&[u8]) -> Option<R>) -> Option<R> {
+    resolve(dir, path, |real| look(&real[root_length(real)?..]))
+}
+
+/// Calls `look` with the kernel's name for the directory at `path`.
 #[cold]
 #[inline(never)]
-pub fn examine<R>(dir: c_int, path: &[u8], look: impl FnOnce(&[u8]) -> Option<R>) -> Option<R> {
+pub fn resolve<R>(dir: c_int, path: &[u8], look: impl FnOnce(&[u8]) -> Option<R>) -> Option<R> {
     let directory = open_directory(dir, path)?;
     let (mut link, mut target) = ([0; 40], [0; PATH_MAX]);
     write!(&mut link[..], "/proc/thread-self/fd/{}", directory.as_raw_fd()).ok()?;
     let link = std::ffi::CStr::from_bytes_until_nul(&link).ok()?;
     let length = rustix::fs::readlinkat_raw(CWD, link, &mut target[..]).ok()?;
-    let target = &target[..length];
-    look(&target[root_length(target)?..])
+    look(&target[..length])
 }

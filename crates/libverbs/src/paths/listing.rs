@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use libc::{DIR, c_char, c_int, c_long, c_void, dirent64};
 
 use super::Failure;
-use super::grafts::{Entry, Graft};
+use super::grafts::{Entry, entries_at};
 use super::redirect::with_redirected;
 use crate::errno;
 
@@ -42,7 +42,7 @@ fn slot_of(stream: *mut DIR) -> Option<&'static Slot> {
     used.iter().find(|slot| !stream.is_null() && slot.stream.load(Acquire) == stream)
 }
 
-fn entries_of(graft: &Graft) -> Vec<dirent64> {
+fn converted(entries: Vec<Entry>) -> Vec<dirent64> {
     let convert = |(given, entry): (c_long, Entry)| {
         let name = entry.name.to_bytes();
         dirent64 {
@@ -53,7 +53,7 @@ fn entries_of(graft: &Graft) -> Vec<dirent64> {
             d_name: std::array::from_fn(|index| name.get(index).map_or(0, |byte| *byte as c_char)),
         }
     };
-    (1..).zip(graft.entries()).map(convert).collect()
+    (1..).zip(entries).map(convert).collect()
 }
 
 /// That of a stream that has no more real entries, if its directory has any of ours.
@@ -63,11 +63,11 @@ fn entries_of(graft: &Graft) -> Vec<dirent64> {
 unsafe fn tail_of<'a>(stream: *mut DIR) -> Option<&'a mut Tail> {
     let begin = || {
         // SAFETY: the caller's promise.
-        let graft = Graft::at(unsafe { libc::dirfd(stream) }, c"")?;
+        let entries = entries_at(unsafe { libc::dirfd(stream) }, c"")?;
         let index = SLOTS.iter().position(|slot| {
             slot.stream.compare_exchange(ptr::null_mut(), stream, Acquire, Relaxed).is_ok()
         })?;
-        let tail = Box::new(Tail { entries: entries_of(graft), given: 0 });
+        let tail = Box::new(Tail { entries: converted(entries), given: 0 });
         SLOTS[index].tail.store(Box::into_raw(tail), Relaxed);
         USED.fetch_max(index + 1, Release);
         Some(&SLOTS[index])
@@ -191,10 +191,8 @@ unsafe fn scan(
         }
         // SAFETY: `next` has read the path, and has made a list of that length with `malloc`.
         unsafe {
-            match Graft::at(dir, std::ffi::CStr::from_ptr(path)) {
-                Some(graft) => {
-                    errno::preserved(|| add(graft, (list, count as usize), filter, order))
-                }
+            match entries_at(dir, std::ffi::CStr::from_ptr(path)) {
+                Some(ours) => errno::preserved(|| add(ours, (list, count as usize), filter, order)),
                 None => count,
             }
         }
@@ -208,7 +206,7 @@ unsafe fn scan(
 /// # Safety
 /// `list` holds a result of `scandir` with `count` entries.
 unsafe fn add(
-    graft: &Graft,
+    ours: Vec<Entry>,
     (list, mut count): (List, usize),
     filter: Filter,
     order: Order,
@@ -216,7 +214,7 @@ unsafe fn add(
     const POINTER: usize = size_of::<*mut dirent64>();
     // SAFETY: the caller's promise. The program frees the list and each entry.
     unsafe {
-        for entry in entries_of(graft) {
+        for entry in converted(ours) {
             if filter.is_some_and(|wanted| wanted(&entry) == 0) {
                 continue;
             }

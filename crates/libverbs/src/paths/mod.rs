@@ -13,6 +13,7 @@ mod forward;
 mod glob;
 mod grafts;
 mod inside;
+mod interfaces;
 mod listing;
 mod realpath;
 mod redirect;

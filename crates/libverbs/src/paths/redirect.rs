@@ -6,6 +6,7 @@ use std::os::fd::AsRawFd;
 use libc::{c_char, c_int};
 
 use super::grafts::{GRAFTS, Graft, INITIALS, exists, identity};
+use super::interfaces::{self, Interface};
 use super::{Failure, counters, inside, view};
 use crate::errno;
 
@@ -29,12 +30,13 @@ pub unsafe fn with_redirected<R: Failure>(
     }
 }
 
-/// The absolute path that a program's stands for, in three parts.
+/// The absolute path that a program's stands for, in parts.
 #[derive(Clone, Copy)]
 pub struct Redirection<'a> {
     /// The tree's, or empty on the way out of it.
     pub root: &'static CStr,
     parent: &'static str,
+    interface: Interface,
     rest: &'a [u8],
 }
 
@@ -56,13 +58,20 @@ impl<'a> Redirection<'a> {
         let rest = path.to_bytes();
         if rest.starts_with(b"/proc/net/sdp") {
             let root = errno::preserved(|| crate::verbs::sdp_report_root(path))?;
-            return Some(Self { root, parent: "", rest });
+            return Some(Self { root, parent: "", interface: Interface::default(), rest });
         }
         if let Some((parent, rest)) = through_graft(dir, rest) {
             return Self::in_tree(parent, rest);
         }
         if rest.starts_with(b"/sys/") {
-            return Self::of_interface(rest).or_else(|| Self::of_absent_parent(rest));
+            return Self::of_virtual_interface(dir, rest)
+                .or_else(|| Self::of_interface(rest))
+                .or_else(|| Self::of_absent_parent(rest));
+        }
+        if is_device_link(rest)
+            && let Some(link) = Self::of_virtual_interface(dir, rest)
+        {
+            return Some(link);
         }
         if !rest.starts_with(b"/") {
             counters::refresh_if_named(dir, rest);
@@ -85,7 +94,7 @@ impl<'a> Redirection<'a> {
         }
         let root = view::root(rest.windows(b"counters".len()).any(|part| part == b"counters"))?;
         inside::set_entered(true);
-        let whole = Self { root, parent, rest };
+        let whole = Self { root, parent, interface: Interface::default(), rest };
         let mut end = 0;
         for name in rest.split(|byte| *byte == b'/') {
             end += name.len();
@@ -105,19 +114,34 @@ impl<'a> Redirection<'a> {
         let real = inside::open_directory(libc::AT_FDCWD, graft.parent.as_bytes())?;
         match through_graft(real.as_raw_fd(), rest) {
             Some((parent, rest)) => Self::in_tree(parent, rest),
-            None => Some(Self { root: c"", parent: graft.parent, rest }),
+            None => Some(Self {
+                root: c"",
+                parent: graft.parent,
+                interface: Interface::default(),
+                rest,
+            }),
         }
     }
 
-    /// An adapter's interface has it for its `device`. One that has a real device keeps that, which
-    /// gains only the adapter's classes.
+    /// An adapter's interface has it for its `device`.
+    #[cold]
+    fn of_virtual_interface(dir: c_int, path: &'a [u8]) -> Option<Self> {
+        let mut starts = (0..path.len()).filter(|start| *start == 0 || path[start - 1] == b'/');
+        let (before, rest) = path.split_at(starts.find(|start| is_device_link(&path[*start..]))?);
+        let interface = Interface::at(dir, before)?;
+        let whole = Self { interface, ..Self::in_tree(interfaces::VIRTUAL, rest)? };
+        let link = Self { rest: interfaces::LINK.to_bytes(), ..whole };
+        link.examine(|link| identity(libc::AT_FDCWD, link)).map(|_| whole)
+    }
+
+    /// An interface that has a real device keeps that, which gains only the adapter's classes.
     #[cold]
     fn of_interface(path: &'a [u8]) -> Option<Self> {
         let mut names = path.strip_prefix(INTERFACES.as_bytes())?.splitn(3, |byte| *byte == b'/');
         let interface = names.next()?;
         names.next().filter(|name| *name == b"device")?;
         let device = &path[..INTERFACES.len() + interface.len() + b"/device".len()];
-        if !names.next().unwrap_or_default().starts_with(b"infiniband") && exists(device) {
+        if !names.next().unwrap_or_default().starts_with(b"infiniband") || !exists(device) {
             return None;
         }
         let whole = Self::in_tree("", path)?;
@@ -168,7 +192,13 @@ impl<'a> Redirection<'a> {
     pub fn apply<R: Failure>(&self, call: impl FnOnce(*const c_char) -> R) -> R {
         let slash: &[u8] = if self.parent.is_empty() { b"" } else { b"/" };
         let (mut joined, mut length) = ([0u8; PATH_MAX], 0);
-        for part in [self.root.to_bytes(), self.parent.as_bytes(), slash, self.rest] {
+        for part in [
+            self.root.to_bytes(),
+            self.parent.as_bytes(),
+            slash,
+            self.interface.as_bytes(),
+            self.rest,
+        ] {
             if length + part.len() >= PATH_MAX {
                 return R::with_errno(libc::ENAMETOOLONG);
             }
@@ -177,6 +207,12 @@ impl<'a> Redirection<'a> {
         }
         call(joined.as_ptr().cast())
     }
+}
+
+/// Whether a path starts with the name of an interface's link to its device.
+#[inline]
+fn is_device_link(path: &[u8]) -> bool {
+    matches!(path.strip_prefix(interfaces::LINK.to_bytes()), Some([] | [b'/', ..]))
 }
 
 /// Whether a path from `/sys/class` goes on below a device, as `infiniband/NAME/ports` does.
@@ -263,7 +299,7 @@ mod tests {
     fn joins_root_and_path_or_says_that_they_are_too_long() {
         let length = |rest: &[u8]| {
             // SAFETY: `apply` passes a C string.
-            Redirection { root: c"/tree", parent: "", rest }
+            Redirection { root: c"/tree", parent: "", interface: Interface::default(), rest }
                 .apply(|joined| unsafe { libc::strlen(joined) } as isize)
         };
         assert_eq!(length(&[b'/'; PATH_MAX - 6]), PATH_MAX as isize - 1);

@@ -10,7 +10,7 @@ use std::ptr;
 use libc::{c_char, c_int, c_void};
 
 use super::Failure;
-use super::grafts::{Graft, join};
+use super::grafts::{entries_at, join};
 use super::redirect::Redirection;
 
 const FTW_F: c_int = 0;
@@ -123,11 +123,15 @@ impl Walk<'_> {
             _ if is_inside => c".",
             _ => &path[position.base as usize..],
         };
-        let Some(graft) = Graft::at(libc::AT_FDCWD, name) else { return 0 };
+        let Some(entries) = entries_at(libc::AT_FDCWD, name) else { return 0 };
         let inner = Walk { level: position.level + 1, ..self };
-        for entry in graft.entries() {
-            let [shown, absolute] = [path.to_bytes(), graft.parent.as_bytes()]
-                .map(|directory| join(directory, &entry.name));
+        // Absolute, because an inner walk may change the working directory.
+        let real =
+            super::inside::resolve(libc::AT_FDCWD, name.to_bytes(), |real| Some(real.to_vec()));
+        let Some(real) = real else { return 0 };
+        for entry in entries {
+            let [shown, absolute] =
+                [path.to_bytes(), &real].map(|directory| join(directory, &entry.name));
             // SAFETY: it is a C string; the caller vouches for the visitor.
             let result = unsafe {
                 Redirection::of(libc::AT_FDCWD, absolute.as_ptr())
