@@ -44,7 +44,7 @@ pub struct Unmapped {
 /// Pages that their process is moving right now.
 #[derive(Default)]
 pub struct Frozen {
-    pub range: Extent,
+    pub ranges: Vec<Extent>,
     /// The regions that use them.
     pub keys: Vec<u32>,
     /// The moves that the process has reported so far.
@@ -100,7 +100,8 @@ impl Displaced {
             .filter(|(offset, piece)| *offset < piece.length)
             .ok_or(MoveError::Responder(CopyError::Unmapped))?;
         let (real, mut length) = (piece.real + offset, piece.length - offset);
-        match self.frozen.as_ref().and_then(|frozen| intersect((real, length), frozen.range)) {
+        let frozen = self.frozen.iter().flat_map(|frozen| &frozen.ranges);
+        match frozen.filter_map(|range| intersect((real, length), *range)).min() {
             Some((start, _)) if start == real => return Err(MoveError::OutOfReach),
             Some((start, _)) => length = start - real,
             None => {}
@@ -281,11 +282,12 @@ mod tests {
     #[test]
     fn only_the_frozen_pages_are_out_of_reach() {
         let mut displaced = Displaced::default();
-        let address = displaced.add((0x1000, 0x3000)).unwrap();
-        displaced.frozen = Some(Frozen { range: (0x2000, 0x1000), ..Frozen::default() });
+        let address = displaced.add((0x1000, 0x4000)).unwrap();
+        let ranges = vec![(0x4000, 0x1000), (0x2000, 0x1000)];
+        displaced.frozen = Some(Frozen { ranges, ..Frozen::default() });
         let is_frozen = |offset, length| displaced.is_frozen((address + offset, length));
         assert!(!is_frozen(0, 0x1000) && !is_frozen(0x2000, 0x1000));
-        assert!(is_frozen(0, 0x1001) && is_frozen(0x1fff, 1));
+        assert!(is_frozen(0, 0x1001) && is_frozen(0x1fff, 1) && is_frozen(0x2000, 0x1001));
     }
 
     #[test]

@@ -189,6 +189,20 @@ CASE(malloc_trim_leaves_a_block_that_is_used_again)
 	CHECK(holds(mr->addr, MIB, REMOTE));
 }
 
+CASE(malloc_trim_leaves_a_tiny_region_its_bytes)
+{
+	keep_big_blocks_in_heap();
+	char *blocks[64];
+	for (int i = 0; i < 64; i++)
+		blocks[i] = malloc(1000);
+	char *volatile above = malloc(MIB);
+	struct ibv_mr *mr = pin(blocks[40] + 100, 64);
+	for (int i = 0; i < 64; i++)
+		free(blocks[i]);
+	CHECK(above && malloc_trim(0));
+	check_trimmed_and_kept(mr);
+}
+
 static void *fill_and_empty_several_heaps(void *unused)
 {
 	enum { BLOCKS = 10 };

@@ -69,6 +69,7 @@ cases! { heap:
     small_blocks_above_are_no_surprise
     a_block_kept_back_is_freed_with_the_region
     malloc_trim_leaves_a_block_that_is_used_again
+    malloc_trim_leaves_a_tiny_region_its_bytes
     blocks_are_freed_in_any_order
     whole_heaps_of_a_thread_go
     a_thread_empties_its_cache_as_it_ends
@@ -78,6 +79,7 @@ cases! { heap:
 cases! { patchers:
     dlsym_finds_libc
     a_patch_sees_what_free_unmaps
+    a_pause_in_malloc_trim_holds_up_no_live_region
 }
 
 cases! { protection:

@@ -65,6 +65,49 @@ static void write_jump(char *code, void *target)
 	__builtin___clear_cache(page, page + 2 * PAGE);
 }
 
+static int to_peer[2], from_peer[2];
+
+/* Stands still, as a process does that is stopped here, until the peer has had its turn. */
+static int pausing_madvise(void *address, size_t length, int advice)
+{
+	char byte;
+	if (calls++ == 0)
+		CHECK(write(to_peer[1], "", 1) == 1 && read(from_peer[0], &byte, 1) == 1);
+	return syscall(SYS_madvise, address, length, advice);
+}
+
+static void *write_during_pause(void *regions)
+{
+	char byte;
+	connect_thread();
+	CHECK(write(from_peer[1], "", 1) == 1 && read(to_peer[0], &byte, 1) == 1);
+	for (struct ibv_mr **mr = regions; *mr; mr++)
+		key_writes(*mr, REMOTE);
+	CHECK(write(from_peer[1], "", 1) == 1);
+	return NULL;
+}
+
+CASE(a_pause_in_malloc_trim_holds_up_no_live_region)
+{
+	enum { SIZE = 100 << 10 };
+	char word[8], byte, *tiny = malloc(64), *low = malloc(SIZE), *between = malloc(SIZE);
+	char *high = malloc(SIZE), *volatile above = malloc(SIZE);
+	struct ibv_mr *freed[] = { pin(low + SIZE / 4, SIZE / 2), pin(high + SIZE / 4, SIZE / 2) };
+	struct ibv_mr *live[] = { pin(tiny, 64), pin(between + SIZE / 4, SIZE / 2),
+				  pin(map(MIB), MIB), pin(word, sizeof(word)), NULL };
+	pthread_t peer;
+
+	alarm(20);
+	CHECK(above && pipe(to_peer) == 0 && pipe(from_peer) == 0);
+	CHECK(!pthread_create(&peer, NULL, write_during_pause, live));
+	CHECK(read(from_peer[0], &byte, 1) == 1);
+	free(low);
+	free(high);
+	write_jump(dlsym(RTLD_DEFAULT, "madvise"), pausing_madvise);
+	CHECK(malloc_trim(0) && calls > 0 && !pthread_join(peer, NULL));
+	CHECK(key_reads(freed[0], OLD) && key_reads(freed[1], OLD));
+}
+
 CASE(a_patch_sees_what_free_unmaps)
 {
 	write_jump(dlsym(RTLD_DEFAULT, "munmap"), counting_munmap);

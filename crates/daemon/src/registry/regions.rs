@@ -266,6 +266,7 @@ impl Registry {
     }
 
     /// Gives the registered pages within `range`, whose regions are the daemon's business now.
+    /// The range joins any that have been frozen since the last thaw.
     pub(super) fn freeze(&mut self, member: MemberId, range: (u64, u64)) -> Vec<(u64, u64)> {
         let page = rustix::param::page_size() as u64;
         let (mut pages, mut keys) = (Vec::new(), Vec::new());
@@ -289,8 +290,11 @@ impl Registry {
             kept.1 = if joined { kept.1.max(next.1) } else { kept.1 };
             joined
         });
-        let frozen = (!keys.is_empty()).then(|| Frozen { range, keys, moves: Vec::new() });
-        self.members.entry(member).and_modify(|member| member.displaced.frozen = frozen);
+        if let Some(member) = self.members.get_mut(&member).filter(|_| !keys.is_empty()) {
+            let frozen = member.displaced.frozen.get_or_insert_default();
+            frozen.ranges.push(range);
+            frozen.keys.extend(keys);
+        }
         pages.into_iter().map(|(start, end)| (start, end - start)).collect()
     }
 
@@ -299,7 +303,9 @@ impl Registry {
         let Some(Member { displaced, .. }) = self.members.get_mut(&id) else { return };
         displaced.frozen.iter_mut().for_each(|frozen| frozen.moves.extend(&moves));
         let last = displaced.frozen.take_if(|_| moves.len() < MOVES_AT_ONCE);
-        let Some(Frozen { keys, mut moves, .. }) = last else { return };
+        let Some(Frozen { mut keys, mut moves, .. }) = last else { return };
+        keys.sort_unstable();
+        keys.dedup();
         moves.retain(|moved| can_be_mapped((moved.to, moved.length)));
         moves.sort_by_key(|moved| moved.from);
         for key in keys {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::aside::Aside;
 use super::census::Counted;
 use super::coverage::Coverage;
 use super::freeze::Freeze;
@@ -23,10 +24,17 @@ impl Keeper {
     pub const MAIN_ARENA: Self = Self(1);
     /// For regions so small that `free` does not look for them.
     const ANY_ARENA: Self = Self(2);
+    /// Added to the address of a thread, which is aligned, as an arena's is.
+    const THREAD: usize = 1;
 
     pub fn this_thread() -> Self {
         // SAFETY: it has no preconditions.
-        Self(unsafe { libc::pthread_self() } as usize)
+        Self(unsafe { libc::pthread_self() } as usize | Self::THREAD)
+    }
+
+    /// Whether it is one known arena.
+    pub fn is_arena(self) -> bool {
+        self == Self::MAIN_ARENA || self.0 & Self::THREAD == 0 && self.0 > Self::ANY_ARENA.0
     }
 }
 
@@ -88,10 +96,33 @@ pub fn sweeping<T>(exposed: &[Pages], call: impl FnOnce() -> T) -> T {
     };
     exposed.iter().for_each(|pages| freeze.copy(pages));
     let result = call();
-    errno::preserved(|| {
-        // A page that has only been swapped out still has its contents.
-        let absent = exposed.iter().flat_map(pages::absent);
-        absent.filter(|run| aside::is_blank(run.start)).for_each(|run| freeze.gone(&run));
-    });
+    exposed.iter().flat_map(emptied).for_each(|run| freeze.gone(&run));
     result
+}
+
+/// The same for regions that `free` does not look for. Most are in use, and a process that is
+/// stopped in `call` must not hold up their peers. So only pages that have gone are frozen.
+pub fn sweeping_small<T>(call: impl FnOnce() -> T) -> T {
+    let copies: Vec<_> = errno::preserved(|| {
+        let small = pages_of(|keeper| keeper == Keeper::ANY_ARENA).into_iter();
+        small.filter(|pages| glibc::is_in_heap(pages.start)).filter_map(Aside::copy).collect()
+    });
+    let result = call();
+    for copy in copies {
+        let lost = emptied(&copy.from);
+        if let Some(mut freeze) = Freeze::begin(&lost.iter().collect::<Vec<_>>()) {
+            freeze.copy_from(&copy);
+            // Looked at again: another thread may have allocated and registered them.
+            lost.iter().flat_map(emptied).for_each(|run| freeze.gone(&run));
+        }
+        copy.undo();
+    }
+    result
+}
+
+/// The runs of pages that have been given back. One that is only swapped out has its contents.
+fn emptied(pages: &Pages) -> Vec<Pages> {
+    errno::preserved(|| {
+        pages::absent(pages).into_iter().filter(|run| aside::is_blank(run.start)).collect()
+    })
 }

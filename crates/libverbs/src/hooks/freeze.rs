@@ -104,11 +104,18 @@ impl Freeze {
     /// Only stops the keys.
     pub fn keys(ranges: &[&Pages]) -> Option<Self> {
         errno::preserved(|| {
-            let watched =
-                ranges.iter().filter_map(|&pages| Some((Watch::over(pages)?, pages.clone())));
-            let (watch, hull) = watched.reduce(|(watch, one), (_, other)| {
-                (watch, one.start.min(other.start)..one.end.max(other.end))
-            })?;
+            let mut watched: Vec<Pages> = ranges.iter().map(|&pages| pages.clone()).collect();
+            watched.retain(|pages| Watch::over(pages).is_some());
+            let watch = Watch::get().filter(|_| !watched.is_empty())?;
+            // Each range takes a call, so those with nothing registered between them are joined.
+            watched.sort_unstable_by_key(|pages| pages.start);
+            watched.dedup_by(|next, kept| {
+                let joins = Watch::over(&(kept.end..next.start)).is_none();
+                if joins {
+                    kept.end = kept.end.max(next.end);
+                }
+                joins
+            });
             let _inside = Inside::enter()?;
             let mut freeze = Self {
                 watch,
@@ -119,11 +126,15 @@ impl Freeze {
                 pass: Pass::default(),
                 _inside,
             };
-            let (address, length) = (hull.start as u64, hull.len() as u64);
-            let Reply::Ranges(parts) = ask(&Call::Freeze { address, length })? else { return None };
-            for (address, length) in parts {
-                let part = address as usize..address.saturating_add(length) as usize;
-                freeze.used.include(&common(&part, &hull)?);
+            for pages in watched {
+                let (address, length) = (pages.start as u64, pages.len() as u64);
+                let Reply::Ranges(parts) = ask(&Call::Freeze { address, length })? else {
+                    return None;
+                };
+                for (address, length) in parts {
+                    let part = address as usize..address.saturating_add(length) as usize;
+                    freeze.used.include(&common(&part, &pages)?);
+                }
             }
             (!freeze.used.is_empty()).then_some(freeze).inspect(|_| super::posts::wait_for_all())
         })
@@ -140,6 +151,17 @@ impl Freeze {
 
     pub fn copy(&mut self, pages: &Pages) {
         errno::preserved(|| self.saved.extend(self.used.within(pages).filter_map(Aside::copy)));
+    }
+
+    /// Saves what an `earlier` copy holds, for pages that have gone since.
+    pub fn copy_from(&mut self, earlier: &Aside) {
+        for from in self.used.within(&earlier.from) {
+            let place = earlier.part(from.clone()).place();
+            if let Some(mut copy) = errno::preserved(|| Aside::copy(place)) {
+                copy.from = from;
+                self.saved.push(copy);
+            }
+        }
     }
 
     /// The program no longer has `pages`. Keys get what was saved of them, or else fresh pages.

@@ -97,6 +97,15 @@ pub fn may_be_in_heap(bytes: &Range<usize>) -> bool {
     bytes.end <= heap_end() || bytes.len() < THREAD_HEAP
 }
 
+/// False only if it is in none. Slower than [`may_be_in_heap`].
+pub fn is_in_heap(address: usize) -> bool {
+    let start = address & !(THREAD_HEAP - 1);
+    let has_it = |size| size <= THREAD_HEAP && address - start < size;
+    address < heap_end()
+        || !KNOWS_THREAD_HEAPS.load(Relaxed)
+        || aside::peek(start + 2 * WORD).is_some_and(has_it)
+}
+
 /// Empties those of the main arena and of this thread's, and keeps all from being filled again.
 pub fn close_fast_bins() {
     // SAFETY: the block is freed once. A request of this size empties the bins of its arena.

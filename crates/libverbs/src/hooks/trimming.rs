@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use libc::c_int;
 
+use super::exposed::Keeper;
 use super::freeze::Freeze;
 use super::glibc::{self, Chunk, Edge, Heap};
 use super::pages::{self, Pages};
@@ -135,8 +136,8 @@ fn expecting_trim<T>(chunk: Chunk, heap: Heap, mut top: Pages, call: impl FnOnce
 
 /// Makes a `malloc_trim`, which empties free pages wherever they lie.
 pub fn trimming_all<T>(call: impl FnOnce() -> T) -> T {
-    let at_stake = errno::preserved(|| exposed::pages_of(|_| true));
-    noticing_trim(|| exposed::sweeping(&at_stake, call))
+    let at_stake = errno::preserved(|| exposed::pages_of(Keeper::is_arena));
+    noticing_trim(|| exposed::sweeping_small(|| exposed::sweeping(&at_stake, call)))
 }
 
 /// Another thread's `free` can spoil the forecast. Keys then get blank pages, not the next blocks.
