@@ -283,6 +283,60 @@ CASE(a_thread_empties_its_cache_as_it_ends)
 	check_trimmed_and_kept(in_thread(leave_a_cached_block_above));
 }
 
+enum { MEDIUM = 100 << 10 };
+
+CASE(a_distant_free_trims_after_mallopt)
+{
+	for (int option = 0; option < 2; option++) {
+		char *volatile blocks[7];
+		CHECK(mallopt(option ? M_TOP_PAD : M_TRIM_THRESHOLD, 64 * MIB));
+		for (int i = 0; i < 7; i++)
+			blocks[i] = malloc(MEDIUM);
+		struct ibv_mr *mr = pin(blocks[6], MEDIUM);
+		for (int i = 2; i < 7; i++)
+			free(blocks[i]);
+		CHECK(!has_no_memory(mr) && mallopt(option ? M_TOP_PAD : M_TRIM_THRESHOLD, MIB / 8));
+		free(blocks[0]);
+		CHECK(has_no_memory(mr));
+		transfer(IBV_WR_RDMA_READ, mr);
+		/* glibc writes to both ends of a free block. */
+		CHECK(holds(staging->addr + 64, MEDIUM - 128, OLD));
+	}
+}
+
+static pthread_barrier_t turn;
+static char *volatile foreign;
+
+static void *fill_fast_bins_above_a_block(void *unused)
+{
+	char *volatile small[26], *volatile below[4];
+	for (int i = 0; i < 7; i++)
+		small[i] = malloc(64);
+	for (int i = 0; i < 4; i++)
+		below[i] = malloc(MEDIUM);
+	foreign = malloc(MEDIUM);
+	for (int i = 7; i < 26; i++)
+		small[i] = malloc(64);
+	for (int i = 0; i < 4; i++)
+		free(below[i]);
+	for (int i = 0; i < 26; i++)
+		free(small[i]);
+	pthread_barrier_wait(&turn);
+	pthread_barrier_wait(&turn);
+	return unused;
+}
+
+CASE(another_arenas_fast_bins_are_no_surprise)
+{
+	pthread_t thread;
+	CHECK(!pthread_barrier_init(&turn, NULL, 2));
+	CHECK(!pthread_create(&thread, NULL, fill_fast_bins_above_a_block, NULL));
+	pthread_barrier_wait(&turn);
+	struct ibv_mr *mr = pin(foreign + MEDIUM / 4, MEDIUM / 2);
+	free(foreign);
+	check_trimmed_and_kept(mr);
+}
+
 static void *pin_deep_in_stack(void *unused)
 {
 	char bytes[MIB];

@@ -73,6 +73,8 @@ cases! { heap:
     blocks_are_freed_in_any_order
     whole_heaps_of_a_thread_go
     a_thread_empties_its_cache_as_it_ends
+    a_distant_free_trims_after_mallopt
+    another_arenas_fast_bins_are_no_surprise
     the_stack_of_a_thread_that_ends_is_kept
 }
 

@@ -74,6 +74,30 @@ pub fn expose(block: &Range<usize>, arena: Keeper) -> bool {
     regions.inspect(|(_, exposure)| exposure.keeper.store(arena.0, Relaxed)).count() > 0
 }
 
+/// Notes that every arena with an exposed region is due for a trim. False if there is none.
+pub fn make_arenas_overdue() -> bool {
+    let (Some(watch), Some(_inside)) = (Watch::own(), Inside::enter()) else { return false };
+    let places = &mut *watch.write();
+    for (_, exposure) in places.regions.overlapping(&ALL) {
+        let keeper = Keeper(exposure.keeper.load(Relaxed));
+        if keeper.is_arena() && !places.overdue.contains(&keeper) {
+            places.overdue.push(keeper);
+        }
+    }
+    !places.overdue.is_empty()
+}
+
+pub fn is_overdue(arena: Keeper) -> bool {
+    let (Some(watch), Some(_inside)) = (Watch::get(), Inside::enter()) else { return false };
+    watch.read_own().is_some_and(|places| places.overdue.contains(&arena))
+}
+
+pub fn note_trimmed(arena: Keeper) {
+    if let (Some(watch), Some(_inside)) = (Watch::own(), Inside::enter()) {
+        watch.write().overdue.retain(|overdue| *overdue != arena);
+    }
+}
+
 /// The pages of the exposed regions whose keeper is `chosen`.
 pub fn pages_of(chosen: impl Fn(Keeper) -> bool) -> Vec<Pages> {
     let (Some(watch), Some(_inside)) = (Watch::get(), Inside::enter()) else { return Vec::new() };

@@ -106,12 +106,12 @@ pub fn is_in_heap(address: usize) -> bool {
         || aside::peek(start + 2 * WORD).is_some_and(has_it)
 }
 
-/// Empties those of the main arena and of this thread's, and keeps all from being filled again.
+/// Empties the fast bins of all arenas, and keeps them from being filled again.
 pub fn close_fast_bins() {
-    // SAFETY: the block is freed once. A request of this size empties the bins of its arena.
+    // SAFETY: neither has preconditions. Only a trim visits every arena; this one leaves each top.
     unsafe {
         libc::mallopt(libc::M_MXFAST, 0);
-        libc::free(std::hint::black_box(libc::malloc(4 * LARGEST_CACHED)));
+        libc::malloc_trim(isize::MAX as usize);
     }
 }
 
@@ -228,13 +228,29 @@ impl Chunk {
         own <= size && size.saturating_add(MARGIN) <= own + self.following()
     }
 
-    /// `None` if freeing it gives no pages back, provided that a top of `untrimmed` bytes stays.
+    /// The most free space in one piece that freeing it can leave.
     #[inline(always)]
-    pub fn edge(self, untrimmed: usize) -> Option<Edge> {
+    fn joined(self) -> Range<usize> {
         let is_first = self.size_and_flags & PREVIOUS_IN_USE != 0;
         // SAFETY: the header's first word, which here is the size of the free chunk before it.
         let before = if is_first { 0 } else { unsafe { word_at(self.start) } };
-        let joined = self.start.saturating_sub(before)..self.end().wrapping_add(self.following());
+        self.start.saturating_sub(before)..self.end().wrapping_add(self.following())
+    }
+
+    /// Whether freeing it may make glibc look at the arena's top, however far away that is.
+    pub fn may_prompt_trim(self) -> bool {
+        self.joined().len() >= LEAST_TRIMMING
+    }
+
+    /// Whether it is certain to.
+    pub fn prompts_trim(self) -> bool {
+        self.bytes().len() >= LEAST_TRIMMING
+    }
+
+    /// `None` if freeing it gives no pages back, provided that a top of `untrimmed` bytes stays.
+    #[inline(always)]
+    pub fn edge(self, untrimmed: usize) -> Option<Edge> {
+        let joined = self.joined();
         if joined.len() < LEAST_TRIMMING {
             return None;
         }

@@ -2,7 +2,8 @@
 //!
 //! It does so when a freed block joins the free space at the heap's end, the *top*, and that has
 //! grown large. Blocks in its *fast bins* would join unforeseen, so those are turned off once a
-//! registered block has been freed.
+//! registered block has been freed. After `mallopt` the top may be too large already, and then any
+//! large `free` in its arena trims it.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -27,6 +28,8 @@ static PADDING: AtomicUsize = AtomicUsize::new(DEFAULT_PADDING);
 static THRESHOLD: AtomicUsize = AtomicUsize::new(0);
 /// The longest top that is known not to be trimmed. glibc raises its threshold by itself.
 static UNTRIMMED: AtomicUsize = AtomicUsize::new(DEFAULT_PADDING + PAGE);
+/// Whether any arena has ever been overdue for a trim.
+static MAY_BE_OVERDUE: AtomicBool = AtomicBool::new(false);
 
 /// Follows a `mallopt` that has succeeded.
 pub fn note_option(option: c_int, value: c_int) {
@@ -37,6 +40,9 @@ pub fn note_option(option: c_int, value: c_int) {
     }
     let below_threshold = THRESHOLD.load(Relaxed).saturating_sub(1);
     UNTRIMMED.store(below_threshold.max(PADDING.load(Relaxed).saturating_add(PAGE)), Relaxed);
+    if errno::preserved(exposed::make_arenas_overdue) {
+        MAY_BE_OVERDUE.store(true, Relaxed);
+    }
 }
 
 /// Makes a `call` that may give all or part of a heap's chunk back to glibc. With `may_keep`, a
@@ -49,9 +55,22 @@ pub fn releasing<T>(mut chunk: Chunk, may_keep: bool, call: impl FnOnce() -> T) 
         chunk = chunk.read_again();
     }
     match chunk.edge(UNTRIMMED.load(Relaxed)) {
+        None if MAY_BE_OVERDUE.load(Relaxed) && may_trim_from_afar(chunk) => {
+            let (arena, is_certain) = (chunk.arena(), may_keep && chunk.prompts_trim());
+            let result = noticing_trim(|| releasing_in_arena(chunk, may_keep, call));
+            if is_certain {
+                errno::preserved(|| exposed::note_trimmed(arena));
+            }
+            result
+        }
         None => Some(noticing_trim(call)),
         Some(edge) => releasing_at(edge, chunk, may_keep, call),
     }
+}
+
+#[cold]
+fn may_trim_from_afar(chunk: Chunk) -> bool {
+    chunk.may_prompt_trim() && errno::preserved(|| exposed::is_overdue(chunk.arena()))
 }
 
 #[cold]
@@ -89,13 +108,17 @@ fn releasing_at<T>(
                 Some(noticing_trim(call))
             }
         }
-        Edge::Seam => {
-            let arena = chunk.arena();
-            let at_stake = errno::preserved(|| exposed::pages_of(|keeper| keeper == arena));
-            let is_kept = chunk.is_small() && may_keep && !at_stake.is_empty() && keep(chunk);
-            (!is_kept).then(|| exposed::sweeping(&at_stake, call))
-        }
+        Edge::Seam => releasing_in_arena(chunk, may_keep, call),
     }
+}
+
+/// For a `call` that may trim any heap of the chunk's arena.
+#[cold]
+fn releasing_in_arena<T>(chunk: Chunk, may_keep: bool, call: impl FnOnce() -> T) -> Option<T> {
+    let arena = chunk.arena();
+    let at_stake = errno::preserved(|| exposed::pages_of(|keeper| keeper == arena));
+    let is_kept = chunk.is_small() && may_keep && !at_stake.is_empty() && keep(chunk);
+    (!is_kept).then(|| exposed::sweeping(&at_stake, call))
 }
 
 /// Leaves a chunk allocated, as a cache would, until the next deregistration.

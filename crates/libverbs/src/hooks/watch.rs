@@ -110,6 +110,8 @@ pub struct Places {
     pub regions: Regions<Exposure>,
     /// Small blocks whose `free` could have trimmed registered pages.
     pub kept_blocks: Vec<usize>,
+    /// Arenas with exposed regions, whose top may be longer than `mallopt` now allows.
+    pub overdue: Vec<Keeper>,
     /// Mappings of ours that hold pages for keys.
     pub aside: Coverage,
     /// Where the program has moved registered pages to, and still uses them.
