@@ -46,6 +46,7 @@ cases! { mappings:
     a_key_follows_moved_pages
     moved_pages_outlive_their_key
     advice
+    shared_pages_outlast_dontneed
     detached_segment
     a_segment_attached_over_a_region
     calls_by_number
@@ -144,6 +145,13 @@ fn keys_keep_their_pages_when_those_are_shared() {
 #[test]
 fn keys_keep_their_pages_on_the_packet_link() {
     run_all_cases("--faults drop=0");
+}
+
+#[test]
+fn the_checker_knows_that_shared_pages_outlast_dontneed() {
+    let fabric = Fabric::new();
+    let program = fabric.compile("tests/hooks/mappings.c");
+    fabric.ok(&format!("run --check -- env ONLY_SHARED=1 {program} shared_pages_outlast_dontneed"));
 }
 
 #[test]

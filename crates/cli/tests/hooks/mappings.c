@@ -289,3 +289,18 @@ CASE(closing_a_device_with_thousands_of_unmapped_regions)
 	key_writes(pin(map(PAGE), PAGE), REMOTE);
 	CHECK(mappings_of("memfd:registered") == 0);
 }
+
+CASE(shared_pages_outlast_dontneed)
+{
+	char *bytes = map(2 * PAGE), *shared = bytes + PAGE;
+	CHECK(mmap(shared, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1,
+		   0) == shared);
+	struct ibv_mr *mr = pin(shared, PAGE), *private = pin(bytes, PAGE);
+	CHECK(madvise(shared, PAGE, MADV_DONTNEED) == 0 && holds(shared, PAGE, OLD));
+	CHECK(madvise(bytes, 2 * PAGE, MADV_DONTNEED) == 0 && holds(bytes, PAGE, 0));
+	key_writes(mr, REMOTE);
+	CHECK(holds(shared, PAGE, REMOTE));
+	/* The checker would be right to report this. */
+	if (!getenv("ONLY_SHARED"))
+		check_apart(private, bytes, PAGE);
+}

@@ -6,6 +6,8 @@
 use libc::{MAP_FAILED, c_int, c_void, intptr_t, off_t};
 
 use super::freeze::{self, Freeze};
+use super::maps::{self, Detail};
+use super::pages::Pages;
 use super::watch::{self, Watch};
 use super::{glibc, pages, sharing};
 use crate::errno;
@@ -204,15 +206,45 @@ pub unsafe fn advising(
         {
             advise()
         }
-        // SAFETY: the call discards these pages.
-        libc::MADV_DONTNEED | libc::MADV_DONTNEED_LOCKED | MADV_GUARD_INSTALL => unsafe {
-            freeze::discarding(&pages, advise, followed)
+        // SAFETY: that is what the call does.
+        libc::MADV_DONTNEED | libc::MADV_DONTNEED_LOCKED => unsafe {
+            discarding_private(&pages, advise, followed)
         },
+        // SAFETY: the call discards these pages.
+        MADV_GUARD_INSTALL => unsafe { freeze::discarding(&pages, advise, followed) },
         libc::MADV_REMOVE => freeze::erasing(&pages, advise, followed),
         // The kernel may reclaim such pages or not, and never does while they are pinned.
         libc::MADV_FREE if Watch::over(&pages).is_some() => 0,
         _ => advise(),
     }
+}
+
+/// # Safety
+/// `advise` discards the private pages among `pages`, and leaves shared ones their contents.
+unsafe fn discarding_private(
+    pages: &Pages,
+    advise: impl FnOnce() -> c_int,
+    followed: impl FnOnce(&c_int) -> bool,
+) -> c_int {
+    if Watch::over(pages).is_none() {
+        return advise();
+    }
+    // Those that we have shared are private to the program.
+    sharing::withdraw(pages);
+    let mappings = errno::preserved(|| maps::within(pages, Detail::Plain)).unwrap_or_default();
+    if !mappings.iter().any(|mapping| mapping.is_shared) {
+        // SAFETY: the caller's promise.
+        return unsafe { freeze::discarding(pages, advise, followed) };
+    }
+    let private: Vec<_> = mappings.iter().filter(|it| !it.is_shared).map(|it| &it.pages).collect();
+    let Some(mut freeze) = Freeze::begin(&private) else { return advise() };
+    // SAFETY: the caller's promise.
+    private.iter().for_each(|pages| unsafe { freeze.take(pages) });
+    let result = advise();
+    if followed(&result) {
+        private.iter().for_each(|pages| freeze.gone(pages));
+    }
+    result
 }
 
 /// # Safety
