@@ -199,8 +199,8 @@ CASE(malloc_trim_leaves_a_tiny_region_its_bytes)
 	struct ibv_mr *mr = pin(blocks[40] + 100, 64);
 	for (int i = 0; i < 64; i++)
 		free(blocks[i]);
-	CHECK(above && malloc_trim(0));
-	check_trimmed_and_kept(mr);
+	CHECK(above && malloc_trim(0) && holds(mr->addr, 64, 0));
+	CHECK(key_reads(mr, OLD));
 }
 
 static void *fill_and_empty_several_heaps(void *unused)

@@ -133,10 +133,10 @@ pub fn sweeping_small<T>(call: impl FnOnce() -> T) -> T {
     });
     let result = call();
     for copy in copies {
-        let lost = emptied(&copy.from);
+        let lost = errno::preserved(|| pages::absent(&copy.from));
         if let Some(mut freeze) = Freeze::begin(&lost.iter().collect::<Vec<_>>()) {
             freeze.copy_from(&copy);
-            // Looked at again: another thread may have allocated and registered them.
+            // Looked at again, as another thread may have allocated and registered them.
             lost.iter().flat_map(emptied).for_each(|run| freeze.gone(&run));
         }
         copy.undo();
