@@ -22,6 +22,15 @@ macro_rules! next {
     (realloc as $type:ty) => {
         $crate::next!(@in $crate::next::REALLOC, $type)
     };
+    (syscall as $type:ty) => {
+        $crate::next!(@in $crate::next::SYSCALL, $type)
+    };
+    (brk as $type:ty) => {
+        $crate::next!(@in $crate::next::BRK, $type)
+    };
+    (sbrk as $type:ty) => {
+        $crate::next!(@in $crate::next::SBRK, $type)
+    };
     ($name:ident $(@ $version:literal)? as $type:ty) => {{
         static NEXT: $crate::next::Next =
             $crate::next::Next::new(concat!(stringify!($name), "\0"), &[$($version)?]);
@@ -50,6 +59,12 @@ const RETIRED_VERSIONS: [&CStr; 3] = [c"GLIBC_2.2.5", c"GLIBC_2.4", c"GLIBC_2.17
 /// there that could free would take away the record that `dlerror` is about to write to.
 pub static REALLOC: Next = Next::new("realloc\0", &[]);
 
+/// Found next. A look-up that fails calls the program's allocator, which may get its pages with
+/// these, or with a hook that falls back on `syscall`.
+pub static SYSCALL: Next = Next::new("syscall\0", &[]);
+pub static BRK: Next = Next::new("brk\0", &[]);
+pub static SBRK: Next = Next::new("sbrk\0", &[]);
+
 /// The thread that is looking an address up, or zero.
 static SEEKER: AtomicUsize = AtomicUsize::new(0);
 
@@ -75,8 +90,11 @@ impl Next {
 
     #[cold]
     fn look_up_once(&self) -> Option<NonNull<c_void>> {
-        if !ptr::eq(self, &REALLOC) {
-            REALLOC.get();
+        for earlier in [&REALLOC, &SYSCALL, &BRK, &SBRK] {
+            if ptr::eq(self, earlier) {
+                break;
+            }
+            earlier.get();
         }
         // SAFETY: it has no preconditions.
         let thread = unsafe { libc::pthread_self() } as usize;
