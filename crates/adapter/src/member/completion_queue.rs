@@ -185,28 +185,30 @@ impl CompletionQueue {
             // A send's completion comes before that of the reply, unless sends are all that comes.
             let [sends, receives] = &mut polling.readers;
             let sends_first = polling.served % (2 * LONGEST_RUN) < LONGEST_RUN;
-            let completion =
-                if sends.consumer.is_ready() && (sends_first || !receives.consumer.is_ready()) {
-                    polling.served = if sends_first { polling.served + 1 } else { 0 };
-                    self.consume(sends, &polling.qps, Side::Send)
-                } else if receives.consumer.is_ready() {
-                    polling.served = if sends_first { 0 } else { polling.served.wrapping_add(1) };
-                    self.consume(receives, &polling.qps, Side::Receive)
-                } else if count == 0 && polling.moderation.is_due(receives.consumer.position()) {
-                    let consumer = &receives.consumer;
-                    polling.moderation.pause(consumer.position(), || consumer.fetch_backlog());
+            let completion = if sends.consumer.is_ready()
+                && ((sends_first && !self.awaits_own_receive(sends, &polling.qps))
+                    || !receives.consumer.is_ready())
+            {
+                polling.served = if sends_first { polling.served + 1 } else { 0 };
+                self.consume(sends, &polling.qps, Side::Send)
+            } else if receives.consumer.is_ready() {
+                polling.served = if sends_first { 0 } else { polling.served.wrapping_add(1) };
+                self.consume(receives, &polling.qps, Side::Receive)
+            } else if count == 0 && polling.moderation.is_due(receives.consumer.position()) {
+                let consumer = &receives.consumer;
+                polling.moderation.pause(consumer.position(), || consumer.fetch_backlog());
+                continue;
+            } else {
+                let inspect = count == 0
+                    && polling.empty_polls % POLLS_PER_INSPECTION == POLLS_PER_INSPECTION - 1;
+                let chained =
+                    sends.consumer.successor().is_some() || receives.consumer.successor().is_some();
+                if (chained || inspect || self.has_channel) && self.unblock(polling) {
                     continue;
                 } else {
-                    let inspect = count == 0
-                        && polling.empty_polls % POLLS_PER_INSPECTION == POLLS_PER_INSPECTION - 1;
-                    let chained = sends.consumer.successor().is_some()
-                        || receives.consumer.successor().is_some();
-                    if (chained || inspect || self.has_channel) && self.unblock(polling) {
-                        continue;
-                    } else {
-                        break;
-                    }
-                };
+                    break;
+                }
+            };
             if let Some(completion) = completion {
                 each(count, &completion);
                 count += 1;
@@ -219,6 +221,17 @@ impl CompletionQueue {
             self.pause(is_long_idle)?;
         }
         Ok(count)
+    }
+
+    /// Whether the next send's completion would wait for a payload that polling this CQ places.
+    #[inline(always)]
+    fn awaits_own_receive(&self, sends: &Reader, qps: &FxHashMap<QpTag, Arc<QueuePair>>) -> bool {
+        let report = Report::unpack(sends.consumer.oldest().body);
+        Staged::unpack(report.inline[0]).is_some_and(|staged| {
+            staged.cq == self.handle
+                && !self.record.has_landed(staged.position)
+                && qps.get(&report.tag).is_some_and(|qp| qp.peer.has_other_connections())
+        })
     }
 
     #[cold]
