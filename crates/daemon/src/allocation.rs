@@ -8,9 +8,9 @@ use std::sync::LazyLock;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use rustix::process::{Resource, getrlimit};
 use softib_adapter::control::Failure;
+use softib_shm::Arena;
 use softib_shm::atomic::AtomicU64;
 use softib_shm::atomic::Ordering::Relaxed;
-use softib_shm::{ARENA_BYTES, Arena};
 
 use crate::gaps::Gaps;
 
@@ -99,7 +99,7 @@ pub struct Heap {
 impl Heap {
     pub fn new(file: OwnedFd, arena: &'static Arena, start: u64) -> Self {
         // Under a hard `ulimit -v` the daemon needs room for its own heap, and for windows that overlap.
-        let capacity = (ARENA_BYTES - start).min(ADDRESS_SPACE.unwrap_or(u64::MAX) / 2);
+        let capacity = (arena.size() - start).min(ADDRESS_SPACE.unwrap_or(u64::MAX) / 2);
         Self { file, arena, gaps: Gaps::new(start..start + capacity), capacity, reserved: 0 }
     }
 

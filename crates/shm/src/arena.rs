@@ -16,8 +16,10 @@ use rustix::process::{Resource, getrlimit};
 use crate::descriptor::GuardedFd;
 use crate::{Buffer, Shared};
 
-/// Address space only: a page takes memory once it is touched.
+/// Address space only: a page takes memory once it is touched. `ulimit -f` can make it smaller.
 pub const ARENA_BYTES: u64 = 16 << 30;
+/// Room for the tables, and for some queues.
+const FEWEST_BYTES: u64 = 576 << 20;
 /// The accessible prefix grows in these steps. The rest stays `PROT_NONE`, so that
 /// `mlockall` does not populate it.
 const GROWTH: u64 = 32 << 20;
@@ -27,7 +29,10 @@ const ROOM_FOR_ALL: u64 = 16 * ARENA_BYTES;
 const WINDOW_STEP: u64 = 1 << 20;
 
 /// Mappings that last as long as the process, so references into them are `'static`.
-pub struct Arena(Mapped);
+pub struct Arena {
+    mapped: Mapped,
+    size: u64,
+}
 
 enum Mapped {
     Whole {
@@ -53,7 +58,7 @@ pub struct Table<T: 'static> {
 impl<T: Shared> Table<T> {
     /// Lays it out at `end`, and moves that past it.
     pub fn new(arena: &Arena, end: &mut u64, count: usize) -> io::Result<Self> {
-        let at_once = if matches!(arena.0, Mapped::Whole { .. }) { count } else { count / 32 };
+        let at_once = if matches!(arena.mapped, Mapped::Whole { .. }) { count } else { count / 32 };
         let offset = *end + size_of::<T>() as u64;
         let blank_and_mapped = arena.slice(*end, 1 + at_once).and_then(<[T]>::split_first);
         let (blank, mapped) = blank_and_mapped.ok_or(io::ErrorKind::OutOfMemory)?;
@@ -89,25 +94,42 @@ fn map_part(file: impl AsFd, part: Range<u64>, access: ProtFlags) -> io::Result<
 impl Arena {
     /// A file of zeros that nobody can shrink, so that no access ever raises SIGBUS.
     pub fn create_file() -> io::Result<OwnedFd> {
+        let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
+        let size = ARENA_BYTES.min(limit - limit % GROWTH);
+        if size < FEWEST_BYTES {
+            return Err(io::Error::other(format!(
+                "`ulimit -f` is below {} MiB",
+                FEWEST_BYTES >> 20
+            )));
+        }
         let file =
             rustix::fs::memfd_create("softib", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        rustix::fs::ftruncate(&file, ARENA_BYTES)?;
+        rustix::fs::ftruncate(&file, size)?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok(file)
     }
 
     pub fn map(file: impl AsFd) -> io::Result<Self> {
         let sealed = rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
-        if !sealed || rustix::fs::fstat(&file)?.st_size != ARENA_BYTES as i64 {
+        let size = rustix::fs::fstat(&file)?.st_size as u64;
+        if !sealed || !(FEWEST_BYTES..=ARENA_BYTES).contains(&size) || !size.is_multiple_of(GROWTH)
+        {
             return Err(io::Error::other("not a fabric's shared memory"));
         }
         if getrlimit(Resource::As).current.is_none_or(|limit| limit >= ROOM_FOR_ALL)
-            && let Ok(base) = map_part(&file, 0..ARENA_BYTES, ProtFlags::empty())
+            && let Ok(base) = map_part(&file, 0..size, ProtFlags::empty())
         {
-            return Ok(Self(Mapped::Whole { base, accessible: AtomicU64::new(0) }));
+            return Ok(Self {
+                mapped: Mapped::Whole { base, accessible: AtomicU64::new(0) },
+                size,
+            });
         }
         let file = GuardedFd::new(file.as_fd().try_clone_to_owned()?)?;
-        Ok(Self(Mapped::Windows { file, windows: Mutex::default() }))
+        Ok(Self { mapped: Mapped::Windows { file, windows: Mutex::default() }, size })
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size
     }
 
     pub fn get<T: Shared>(&self, offset: u64) -> Option<&'static T> {
@@ -154,8 +176,8 @@ impl Arena {
     }
 
     fn reach(&self, offset: u64, length: usize) -> Option<*mut u8> {
-        let end = offset.checked_add(length as u64).filter(|end| *end <= ARENA_BYTES)?;
-        let (first, address) = match &self.0 {
+        let end = offset.checked_add(length as u64).filter(|end| *end <= self.size)?;
+        let (first, address) = match &self.mapped {
             Mapped::Whole { base, accessible } => {
                 if end > accessible.load(Acquire) {
                     let prefix = end.next_multiple_of(GROWTH);

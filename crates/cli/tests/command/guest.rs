@@ -41,6 +41,17 @@ fn a_program_keeps_its_address_space_under_a_limit() {
 }
 
 #[test]
+fn a_fabric_fits_under_a_limit_on_the_size_of_files() {
+    let fabric = with_cases();
+    fabric.script(
+        "ulimit -f 589824; softib bench bw -s 8,1M -n 20
+         softib run ./guest fills_the_fabric; softib down",
+    );
+    let too_low = fabric.shell("ulimit -f 589823; softib run true");
+    crate::assert_fails(too_low, 1, "`ulimit -f` is below 576 MiB");
+}
+
+#[test]
 fn running_out_of_memory_gives_enomem() {
     let fabric = with_cases();
     fabric.script("softib run ./guest runs_out_of_memory; softib down");

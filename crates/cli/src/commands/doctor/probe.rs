@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use libloading::Library;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use softib_adapter::control::{Message, receive, send};
 use softib_adapter::fabric::Fabric;
 use softib_shm::descriptor::GuardedFd;
@@ -45,7 +46,7 @@ impl Probe {
         match self {
             Self::Target => offer_memory(),
             Self::CopyByPid | Self::CopyByDescriptor => copy(self),
-            Self::MapArena => Ok(Fabric::map(Arena::create_file()?).map(drop)?),
+            Self::MapArena => map_arena(),
             Self::ListDevices => list_devices(),
         }
     }
@@ -93,6 +94,13 @@ fn finish(child: Child) -> Result<String> {
         "" => bail!("the attempt ended with {}", output.status),
         complaint => bail!("{}", complaint.replace("softib: ", "")),
     }
+}
+
+fn map_arena() -> Result<()> {
+    // As a daemon does.
+    let maximum = getrlimit(Resource::Fsize).maximum;
+    setrlimit(Resource::Fsize, Rlimit { current: maximum, maximum })?;
+    Ok(Fabric::map(Arena::create_file()?).map(drop)?)
 }
 
 fn offer_memory() -> Result<()> {
