@@ -10,7 +10,7 @@ use softib_adapter::control::{Call, Connection, variables};
 use crate::findings::Findings;
 use crate::options::Choices;
 use crate::output::{Refusal, escape};
-use crate::traffic::Count;
+use crate::traffic::{Count, Requirement};
 use crate::{environment, program, signals};
 
 /// Returns `Ok` only after a run that needed a verdict, and passed.
@@ -27,15 +27,15 @@ pub fn on_fabric(mut command: Command, choices: &Choices) -> Result<()> {
         command.env_remove(name);
     }
     // Inside the program, a refusal would look like a machine without devices.
-    let mut daemon = match Connection::open_or_start(&choices.location, &environment::executable()?)
-    {
-        Ok(daemon) => daemon,
-        Err(failure) if choices.can_do_without_fabric() => {
-            crate::output::warn(format_args!("connections stay on TCP: {failure}"));
-            return Err(exec(command));
-        }
-        Err(failure) => return Err(failure.into()),
-    };
+    let mut daemon =
+        match crate::daemon::open_or_start(&choices.location, &environment::executable()?) {
+            Ok(daemon) => daemon,
+            Err(failure) if choices.can_do_without_fabric() => {
+                crate::output::warn(format_args!("connections stay on TCP: {failure}"));
+                return Err(exec(command));
+            }
+            Err(failure) => return Err(failure.into()),
+        };
     daemon.take_seat(&Call::Check(choices.seat()), &[])?;
     if choices.needs_verdict() { supervise(command, daemon, choices) } else { Err(exec(command)) }
 }
@@ -60,7 +60,12 @@ fn supervise(mut command: Command, mut daemon: Connection, choices: &Choices) ->
 
     signals::pass_on_sigpipe(&mut command);
     let forwarder = signals::Forwarder::new(&mut command).context("cannot forward signals")?;
-    let child = command.spawn().map_err(|error| cannot_run(&command, error))?;
+    let child = command.spawn().map_err(|error| {
+        if choices.traffic == Requirement::Request && error.kind() == io::ErrorKind::NotFound {
+            hint_at_size(&name(&command));
+        }
+        cannot_run(&command, error)
+    })?;
     let status = forwarder.wait(child, findings.as_mut()).context("cannot wait for the program")?;
     let errors = findings.map(|findings| findings.conclude(&mut daemon)).transpose();
     if !status.success() {
@@ -71,6 +76,15 @@ fn supervise(mut command: Command, mut daemon: Connection, choices: &Choices) ->
         return Err(Refusal::Findings(name(&command)).into());
     }
     count.map_or(Ok(()), |count| count.judge(&mut daemon, &name(&command), choices.quiet))
+}
+
+/// After `--require-traffic` and a space, a size is taken for the program.
+fn hint_at_size(program: &str) {
+    if Requirement::parse(program).is_ok() {
+        crate::output::warn(format_args!(
+            "--require-traffic takes its value after `=`, as in --require-traffic={program}"
+        ));
+    }
 }
 
 fn cannot_run(command: &Command, source: io::Error) -> anyhow::Error {

@@ -1,6 +1,7 @@
 //! The `softib` command.
 
 mod commands;
+mod daemon;
 mod environment;
 mod findings;
 mod launch;

@@ -14,6 +14,9 @@ use crate::server::Server;
 use crate::undertaker::Undertaker;
 pub use home::{Home, remove_private_remains};
 
+/// As many as the kernel allows.
+const BACKLOG: i32 = i32::MAX;
+
 /// The limits that would end the daemon, or fail its work for other programs.
 const LIMITS: [Resource; 9] = [
     Resource::As,
@@ -47,6 +50,8 @@ pub fn start(location: &Location) -> io::Result<()> {
     }
     // Whoever started us reads stderr until it closes, so errors up to that point reach the user.
     let outcome = leave_caller().and_then(|signals| {
+        // Clients learn the pid of whoever called `listen` last.
+        rustix::net::listen(&listener, BACKLOG)?;
         let undertaker = Undertaker::hire(&home, &listener)?;
         let mut server = Server::new(&home.path, listener, signals)?;
         log_failures(&home)?;
@@ -119,7 +124,7 @@ fn leave_caller() -> io::Result<OwnedFd> {
     unsafe {
         let mut signals = std::mem::zeroed();
         libc::sigemptyset(&mut signals);
-        // Under a low `ulimit -f` the arena cannot be made, which should be an error and not death.
+        // Under a low `ulimit -f` a file cannot be made, which should be an error and not death.
         libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
         for signal in [libc::SIGTERM, libc::SIGINT, libc::SIGHUP] {
             libc::sigaddset(&mut signals, signal);

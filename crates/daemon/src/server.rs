@@ -14,7 +14,6 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use softib_adapter::control::{self, Call, Failure, Location, Message, Reply};
 use softib_adapter::fabric::MemberId;
-use softib_checker::Detour;
 use softib_shm::Patience;
 
 use crate::registry::{Answer, Registry};
@@ -200,7 +199,7 @@ impl Server {
     }
 
     fn admit(&mut self, socket: OwnedFd) -> io::Result<()> {
-        let peer = peer_credentials(&socket)?;
+        let peer = control::peer_credentials(&socket)?;
         if peer.uid != rustix::process::geteuid().as_raw() {
             return control::send(socket, &"another user", &[]);
         }
@@ -319,9 +318,9 @@ impl Server {
                 client.journal = Some(journal);
                 Reply::Done.into()
             }
-            (Call::Deliver { journal, bytes }, _) => {
-                if !self.spares.deliver(&journal, &bytes) {
-                    return Err(Failure::new(libc::ENOENT, "that run is not on this fabric"));
+            (Call::Deliver { journal, bytes }, Some(member)) => {
+                if !registry.members[&member].journals.borrow().forward(&journal, &bytes) {
+                    return Err(Failure::new(libc::ENOENT, "that run cannot be reached"));
                 }
                 Reply::Done.into()
             }
@@ -347,22 +346,4 @@ impl Server {
             (_, None) => return Err(Failure::new(libc::EPROTO, "join the fabric first")),
         })
     }
-}
-
-/// The pid is 0 for a peer outside our pid namespace, which rustix's form cannot hold.
-fn peer_credentials(socket: &OwnedFd) -> io::Result<libc::ucred> {
-    use std::os::fd::AsRawFd;
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let mut size = size_of_val(&peer) as libc::socklen_t;
-    // SAFETY: `size` is the size of `peer`.
-    let result = unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            (&raw mut peer).cast(),
-            &mut size,
-        )
-    };
-    if result == 0 { Ok(peer) } else { Err(io::Error::last_os_error()) }
 }

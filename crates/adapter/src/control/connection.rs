@@ -7,13 +7,17 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::pipe::{PipeFlags, pipe_with};
 use softib_shm::Patience;
 use softib_shm::descriptor::GuardedFd;
 
 use super::spawn::{Background, adopts_orphans};
-use super::{Call, FabricStatus, Failure, Location, Message, Reply, greeting, receive, send};
+use super::{
+    Call, FabricStatus, Failure, Location, Message, Reply, greeting, peer_credentials, receive,
+    send,
+};
 
 /// The hidden subcommand that starts a fabric's daemon. It returns once one is listening or
 /// another is about to, and says on stderr what went wrong.
@@ -34,7 +38,15 @@ pub struct Connection {
 impl Connection {
     /// `None` if the fabric is not running.
     pub fn open(location: &Location) -> Result<Option<Self>, Failure> {
-        match Self::greet(location) {
+        Self::open_within(location, None)
+    }
+
+    /// Fails with ETIMEDOUT if the daemon is silent for longer than `limit`, as a stopped one is.
+    pub fn open_within(
+        location: &Location,
+        limit: Option<Duration>,
+    ) -> Result<Option<Self>, Failure> {
+        match Self::greet(location, limit) {
             Ok((connection, theirs)) if theirs == greeting() => Ok(Some(connection)),
             Ok((_, theirs)) => Err(Failure::new(
                 libc::EPROTO,
@@ -49,6 +61,7 @@ impl Connection {
                 | ErrorKind::ConnectionRefused
                 | ErrorKind::ConnectionReset
                 | ErrorKind::UnexpectedEof => Ok(None),
+                ErrorKind::TimedOut => Err(Failure::new(libc::ETIMEDOUT, error.to_string())),
                 _ => {
                     let cause = format!("cannot reach fabric {location}: {error}");
                     Err(Failure { cause, ..error.into() })
@@ -57,7 +70,7 @@ impl Connection {
         }
     }
 
-    fn greet(location: &Location) -> io::Result<(Self, String)> {
+    fn greet(location: &Location, limit: Option<Duration>) -> io::Result<(Self, String)> {
         let home = location.open_home()?;
         let socket = rustix::net::socket_with(
             AddressFamily::UNIX,
@@ -71,8 +84,26 @@ impl Connection {
         let mut connection =
             Self { socket: GuardedFd::new(socket)?, scratch, patience, log: (log, earlier) };
         let address = Location::socket_address(&home)?;
-        rustix::io::retry_on_intr(|| rustix::net::connect(&connection.socket, &address))?;
-        let theirs = receive(&connection.socket, &mut connection.scratch)?.body;
+        let socket = &connection.socket;
+        let set_limit = |limit| {
+            [Timeout::Send, Timeout::Recv]
+                .into_iter()
+                .try_for_each(|way| set_socket_timeout(socket, way, limit))
+        };
+        if limit.is_some() {
+            set_limit(limit)?;
+        }
+        let greeted = rustix::io::retry_on_intr(|| rustix::net::connect(socket, &address))
+            .map_err(io::Error::from)
+            .and_then(|()| receive(socket, &mut connection.scratch));
+        let theirs = match greeted {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Err(silence(location, socket)),
+            greeted => greeted,
+        }?
+        .body;
+        if limit.is_some() {
+            set_limit(None)?;
+        }
         Ok((connection, theirs))
     }
 
@@ -170,6 +201,17 @@ impl AsFd for Connection {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
+}
+
+fn silence(location: &Location, socket: impl AsFd) -> io::Error {
+    let cause = match peer_credentials(socket) {
+        Ok(libc::ucred { pid: pid @ 1.., .. }) => format!(
+            "the daemon of fabric {location}, pid {pid}, does not answer; if it is stopped, \
+             `kill -CONT {pid}` resumes it"
+        ),
+        _ => format!("the daemon of fabric {location} does not answer; is it stopped?"),
+    };
+    io::Error::new(ErrorKind::TimedOut, cause)
 }
 
 fn length_of(file: &Path) -> u64 {

@@ -38,7 +38,7 @@ pub use settings::{
     DEVICES_PER_NODE, EXECUTABLE_MARK, EXECUTABLE_ROOM, Seat, Settings, Wiring, check_name,
     parse_address, parse_capture, parse_devices, parse_switch, variables,
 };
-pub use socket::{Message, greeting, receive, send};
+pub use socket::{Message, greeting, peer_credentials, receive, send};
 pub use spawn::{Background, swap_signal_mask};
 pub use status::{
     AdapterStatus, ConnectionStatus, ErrorStatus, FabricStatus, FaultStatus, IdStatus,

@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::io::retry_on_intr;
 use rustix::net::{
@@ -76,4 +76,22 @@ pub fn receive<T: DeserializeOwned>(
     }
     let body = postcard::from_bytes(&scratch[..received.bytes]).map_err(io::Error::other)?;
     Ok(Message { body, descriptors, truncated: received.flags.contains(ReturnFlags::CTRUNC) })
+}
+
+/// Who is at the other end. The pid is 0 for a peer outside our pid namespace, which
+/// rustix's form cannot hold.
+pub fn peer_credentials(socket: impl AsFd) -> io::Result<libc::ucred> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut size = size_of_val(&peer) as libc::socklen_t;
+    // SAFETY: `size` is the size of `peer`.
+    let result = unsafe {
+        libc::getsockopt(
+            socket.as_fd().as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut size,
+        )
+    };
+    if result == 0 { Ok(peer) } else { Err(io::Error::last_os_error()) }
 }

@@ -1,7 +1,7 @@
 //! `softib down`.
 
 use anyhow::{Result, bail};
-use softib_adapter::control::{Call, Connection, Reply};
+use softib_adapter::control::{Call, Reply};
 
 use crate::options::FabricOption;
 use crate::output;
@@ -14,7 +14,7 @@ pub struct Args {
 
 pub fn main(args: Args) -> Result<()> {
     let location = args.fabric.resolve()?;
-    let Some(mut daemon) = Connection::open(&location)? else {
+    let Some(mut daemon) = crate::daemon::open_patiently(&location)? else {
         return output::print(format!("Fabric {location} is not running.\n"));
     };
     let attached = match daemon.call(&Call::Down) {

@@ -3,7 +3,7 @@
 use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Result, ensure};
-use softib_adapter::control::{Call, Connection};
+use softib_adapter::control::Call;
 
 use crate::environment::{self, Variable};
 use crate::options::{Options, SdpOptions, default_fabric};
@@ -46,7 +46,7 @@ pub fn main(args: Args) -> Result<()> {
         return Err(Refusal::Usage(cause.into()).into());
     }
     // The first program starts the daemon, but one that runs already can refuse us now.
-    if let Some(mut daemon) = Connection::open(&choices.location)? {
+    if let Some(mut daemon) = crate::daemon::open(&choices.location)? {
         daemon.call(&Call::Check(choices.seat()))?;
     }
     let line = if args.plain { plain_line } else { export_line };

@@ -1,7 +1,7 @@
 //! `softib fault`.
 
 use anyhow::{Context, Result, bail};
-use softib_adapter::control::{Call, Connection, FaultSpec, Reply};
+use softib_adapter::control::{Call, FaultSpec, Reply};
 
 use crate::options::FabricOption;
 use crate::output::{self, Refusal, align, escape};
@@ -95,7 +95,7 @@ fn read_spec(args: &Args) -> Result<FaultSpec, String> {
 pub fn main(args: Args) -> Result<()> {
     let FaultSpec { packets, provocations: faults } = read_spec(&args).map_err(Refusal::Usage)?;
     let location = args.fabric.resolve()?;
-    let mut daemon = Connection::open(&location)?
+    let mut daemon = crate::daemon::open(&location)?
         .with_context(|| format!("fabric {location} is not running"))?;
     let (asked, clear) = (faults.len() as u64, args.clear);
     let fired = match daemon.call(&Call::Provoke { faults, packets, clear })? {

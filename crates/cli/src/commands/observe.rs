@@ -10,7 +10,7 @@ use softib_adapter::control::{Connection, FabricStatus, Location};
 use crate::output::is_plain;
 
 pub fn connect(location: &Location) -> Result<Connection> {
-    Connection::open(location)?.with_context(|| {
+    crate::daemon::open(location)?.with_context(|| {
         format!(
             "fabric {location} is not running; `softib up` keeps it, and its figures, between programs"
         )

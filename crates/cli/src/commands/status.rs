@@ -3,8 +3,8 @@
 use anyhow::Result;
 use serde::Serialize;
 use softib_adapter::control::{
-    AdapterStatus, Call, Connection, ConnectionStatus, FabricStatus, FaultStatus, IdStatus,
-    ProcessStatus, QpStatus, SocketStatus, SubnetStatus,
+    AdapterStatus, Call, ConnectionStatus, FabricStatus, FaultStatus, IdStatus, ProcessStatus,
+    QpStatus, SocketStatus, SubnetStatus,
 };
 
 use super::observe::{connect, json_text};
@@ -41,7 +41,7 @@ pub fn main(args: Args) -> Result<()> {
     if args.dot {
         return output::print(connect(&location)?.fetch(&Call::Draw)?);
     }
-    let status = Connection::open(&location)?.map(|mut daemon| daemon.status()).transpose()?;
+    let status = crate::daemon::open(&location)?.map(|mut daemon| daemon.status()).transpose()?;
     let fabric = location.to_string();
     match status {
         status if args.json => {

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use softib_adapter::control::{Call, Connection, SubnetManager, SubnetPlan, in_file};
+use softib_adapter::control::{Call, SubnetManager, SubnetPlan, in_file};
 use softib_subnet::{LONGEST_DUMP, Network, Shape};
 
 use super::status::describe_subnet;
@@ -67,7 +67,7 @@ pub fn main(args: Args) -> Result<()> {
         manager: args.sm,
     };
     let is_planned = plan.topology.is_some() || plan.manager.is_some();
-    let mut daemon = Connection::open_or_start(&location, &environment::executable()?)?;
+    let mut daemon = crate::daemon::open_or_start(&location, &environment::executable()?)?;
     daemon.take_seat(&Call::Up(wiring, plan), dump.as_ref().map(File::as_fd).as_slice())?;
     daemon.call(&Call::Provoke { faults, packets: None, clear: false })?;
     let status = daemon.status()?;

@@ -145,3 +145,21 @@ fn its_last_words_are_where_the_error_and_the_doctor_point() {
     let report = fabric.ok("doctor");
     assert!(report.contains(named) && report.contains("memory allocation"), "{report}");
 }
+
+#[test]
+fn commands_name_a_daemon_that_is_stopped() {
+    let fabric = Fabric::new();
+    fabric.ok("up");
+    let pid = fabric.daemon_pid();
+    let signal = |signal| kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
+    signal(Signal::STOP);
+    let commands = ["doctor", "status", "env", "stat"]
+        .map(|command| fabric.shell(&format!("timeout 25 softib {command} 2>&1")));
+    let outputs = commands.map(|command| command.finish());
+    signal(Signal::CONT);
+    for output in outputs {
+        assert_eq!(output.status.code(), Some(1), "{output:?}");
+        assert!(output.stdout.contains(&format!("pid {pid}, does not answer")), "{output:?}");
+    }
+    assert_eq!(fabric.daemon_pid(), pid);
+}

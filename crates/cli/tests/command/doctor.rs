@@ -33,6 +33,7 @@ fn limits_that_softib_can_live_with_are_warnings() {
     for (prefix, name) in [
         (&*sandbox, "memory_access"),
         ("ulimit -v 2000000;", "shared_memory"),
+        ("ulimit -f 1000000;", "shared_memory"),
         ("ulimit -n 100;", "descriptors"),
         (&format!("taskset -c {}", rustix::thread::sched_getcpu()), "cpus"),
     ] {
@@ -45,7 +46,7 @@ fn limits_that_softib_can_live_with_are_warnings() {
 fn what_stops_softib_is_a_failure() {
     let fabric = Fabric::new();
     for (prefix, name) in [
-        ("ulimit -f 1000000;", "shared_memory"),
+        ("ulimit -f 200000;", "shared_memory"),
         ("mkdir -m 500 closed; SOFTIB_FABRIC=./closed", "fabric_directory"),
         ("mkdir -pm 777 open/softib-fabric; SOFTIB_FABRIC=./open", "fabric_directory"),
     ] {
@@ -143,5 +144,21 @@ fn programs_that_ignore_the_preload_are_named_by_doctor_and_run() {
         let check = report["checks"].as_array().unwrap().last().unwrap();
         assert_eq!((&check["name"], &report["works"]), (&"program".into(), &works.into()));
         assert_eq!(output.status.success(), works);
+    }
+}
+
+#[test]
+fn a_programs_fault_is_not_blamed_on_the_machine() {
+    let fabric = Fabric::new();
+    fabric.script("touch plain; mkdir folder");
+    for (program, detail) in [
+        ("./absent", "found no program ./absent"),
+        ("./plain", "./plain is not executable"),
+        ("plain", "/plain is not executable"),
+        ("./folder", "./folder is a directory"),
+    ] {
+        let doctor = fabric.shell(&format!("softib doctor {program}"));
+        let output = crate::assert_fails(doctor, 1, "softib works here, but this program");
+        assert!(output.stdout.contains(detail), "{output:?}");
     }
 }

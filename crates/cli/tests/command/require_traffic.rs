@@ -104,3 +104,11 @@ for _ in range(100):
     let mut command = fabric.softib("sdp --mode sdp --require-traffic=1MB python3 -c");
     assert_fails(fabric.spawn(command.arg(program)), 1, "moved only 100000 bytes");
 }
+
+#[test]
+fn a_size_after_a_space_gets_a_hint() {
+    let fabric = Fabric::new();
+    assert_fails(fabric.start("run --require-traffic 1MiB -- true"), 127, "--require-traffic=1MiB");
+    let output = assert_fails(fabric.start("run --require-traffic absent"), 127, "cannot run");
+    assert!(!output.stderr.contains('='), "{output:?}");
+}

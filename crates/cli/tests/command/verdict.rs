@@ -54,6 +54,9 @@ fn findings_arrive_although_no_descriptor_is_left() {
     let fabric = with_cases();
     let run = fabric.start("run --check ./guest frees_it_with_no_descriptor_left");
     assert_fails(run, ERROR_FOUND, "freed-while-posted");
+    let elsewhere = "softib run --fabric private ./guest frees_it_with_no_descriptor_left";
+    let run = fabric.shell(&format!("softib run --check {elsewhere}"));
+    assert_fails(run, ERROR_FOUND, "findings: 1 error");
 }
 
 #[test]

@@ -11,7 +11,7 @@ use rustix::fs::{Dir, Mode, OFlags};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::net::{AddressFamily, SocketType, sockopt};
 use rustix::process::{Resource, getrlimit};
-use softib_adapter::control::{Call, Connection, Location};
+use softib_adapter::control::{Call, Failure, Location};
 
 use super::probe::{self, Probe};
 use super::{Check, Finding};
@@ -24,6 +24,8 @@ const ENOUGH_DESCRIPTORS: u64 = 1024;
 const ENOUGH_MEMORY: u64 = 1 << 30;
 /// Below this, a daemon has less than 1 GiB for queues.
 const ENOUGH_ADDRESS_SPACE: u64 = 2 << 30;
+/// About the size of the sparse file that holds SDP's connections.
+const SDP_FILE_BYTES: u64 = 517 << 30;
 /// The receive buffer that a RoCE port asks for.
 const ENOUGH_RECEIVE_BUFFER: u64 = 8 << 20;
 
@@ -46,7 +48,7 @@ pub fn all(chosen: &Location) -> Vec<Check> {
         ("self_test", self_test(&private)),
     ];
     // Should this fail, the daemon soon leaves by itself.
-    if let Ok(Some(mut daemon)) = Connection::open(&private)
+    if let Ok(Some(mut daemon)) = crate::daemon::open(&private)
         && daemon.call(&Call::Down).is_ok()
     {
         daemon.wait_for_close();
@@ -56,10 +58,7 @@ pub fn all(chosen: &Location) -> Vec<Check> {
 
 pub fn program(name: &OsStr) -> Check {
     let finding = match program::find(name) {
-        None => Finding::failure(
-            anyhow!("found no program {} that you may run", name.display()),
-            "Give its path, or a name that is on PATH.",
-        ),
+        None => unrunnable(Path::new(name)),
         Some(file) => match program::examine(&file) {
             Ok(None) => Finding::ok(format!("{} loads with softib's libraries", file.display())),
             Ok(Some(risk)) if risk.is_risk() => Finding::warning(risk.to_string(), risk.advice()),
@@ -68,6 +67,27 @@ pub fn program(name: &OsStr) -> Check {
         },
     };
     Check { name: "program", finding }
+}
+
+/// Says why `execvp` would find nothing to run.
+fn unrunnable(name: &Path) -> Finding {
+    let is_path = name.as_os_str().as_encoded_bytes().contains(&b'/');
+    let search_path = std::env::var_os("PATH").filter(|_| !is_path).unwrap_or_default();
+    let mut files = std::env::split_paths(&search_path).map(|dir| dir.join(name));
+    match files.find(|file| file.exists()) {
+        Some(file) if file.is_dir() => Finding::failure(
+            anyhow!("{} is a directory", file.display()),
+            "Name the program's own file.",
+        ),
+        Some(file) => Finding::failure(
+            anyhow!("{} is not executable", file.display()),
+            "Allow it with `chmod +x`, on a file system that is not mounted noexec.",
+        ),
+        None => Finding::failure(
+            anyhow!("found no program {}", name.display()),
+            if is_path { "Check its path." } else { "Give its path, or a name that is on PATH." },
+        ),
+    }
 }
 
 fn memory_access() -> Finding {
@@ -178,7 +198,7 @@ fn library_cache() -> Finding {
 fn fabric_directory(location: &Location) -> Finding {
     let home = location.home();
     let attempt = || -> Result<String> {
-        if Connection::open(location)?.is_some() {
+        if crate::daemon::open(location)?.is_some() {
             return Ok(format!("fabric {location} is running in {}", home.display()));
         }
         let existing = home.ancestors().find(|dir| dir.exists()).unwrap_or(&home);
@@ -186,16 +206,24 @@ fn fabric_directory(location: &Location) -> Finding {
             .with_context(|| format!("cannot write in {}", existing.display()))?;
         Ok(format!("fabric {location} can start in {}", home.display()))
     };
-    let advice = "Give --fabric another name, or a directory of yours.";
-    attempt().map_or_else(|error| Finding::failure(error, advice), Finding::ok)
+    let advise = |error: anyhow::Error| {
+        let advice = match error.downcast_ref() {
+            Some(Failure { errno: libc::ETIMEDOUT, .. }) => {
+                "Resume or end that daemon, or give --fabric another name."
+            }
+            _ => "Give --fabric another name, or a directory of yours.",
+        };
+        Finding::failure(error, advice)
+    };
+    attempt().map_or_else(advise, Finding::ok)
 }
 
 fn shared_memory() -> Finding {
     if let Err(error) = Probe::MapArena.run([]) {
         return Finding::failure(
             error.context("cannot map a fabric's shared memory"),
-            "It is a sparse file of 16 GiB, of which a process maps about 60 MiB at first: raise \
-             `ulimit -f` and `ulimit -v`.",
+            "It is a sparse file of at least 576 MiB, of which a process maps about 60 MiB at first: \
+             raise `ulimit -f` and `ulimit -v`.",
         );
     }
     if let Some(limit) = cgroup_memory_limit().filter(|limit| *limit < ENOUGH_MEMORY) {
@@ -203,6 +231,14 @@ fn shared_memory() -> Finding {
             format!("this cgroup is limited to {} MiB, queues included", limit >> 20),
             "Many busy queues can take 1 GiB: raise the container's memory limit. The size of \
              /dev/shm does not matter.",
+        );
+    }
+    if let Some(limit) = getrlimit(Resource::Fsize).maximum.filter(|limit| *limit < SDP_FILE_BYTES)
+    {
+        return Finding::warning(
+            format!("files are limited to {} MiB, and shared memory is a file", limit >> 20),
+            "SDP needs a sparse file of 517 GiB, and below 16 GiB a fabric holds fewer queues. \
+             Raise the hard `ulimit -f`.",
         );
     }
     match getrlimit(Resource::As).current {
@@ -269,7 +305,7 @@ fn real_adapters() -> Finding {
 
 fn daemon(private: &Location) -> Finding {
     let attempt = || -> Result<()> {
-        Connection::open_or_start(private, &environment::executable()?)?.status()?;
+        crate::daemon::open_or_start(private, &environment::executable()?)?.status()?;
         Ok(())
     };
     match attempt() {

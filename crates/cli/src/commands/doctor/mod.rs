@@ -51,7 +51,7 @@ enum Verdict {
     Ok,
     /// softib works, but more slowly or with less room.
     Warning,
-    /// softib cannot work.
+    /// softib, or the program, cannot work.
     Failure,
 }
 
@@ -73,14 +73,17 @@ impl Finding {
 pub fn main(args: Args) -> Result<()> {
     signals::keep_child_statuses();
     let mut checks = checks::all(&args.fabric.resolve()?);
+    let passes = |check: &Check| check.finding.result != Verdict::Failure;
+    let softib_works = checks.iter().all(passes);
     checks.extend(args.program.as_deref().map(checks::program));
-    let works = checks.iter().all(|check| check.finding.result != Verdict::Failure);
+    let works = checks.iter().all(passes);
     if args.json {
         output::print_json(&Report { works, checks })?;
     } else {
         output::print(output::align(&checks.iter().map(rows).collect::<String>()))?;
     }
-    ensure!(works, "softib cannot work here until the failures are mended");
+    ensure!(softib_works, "softib cannot work here until the failures are mended");
+    ensure!(works, "softib works here, but this program cannot use it");
     Ok(())
 }
 

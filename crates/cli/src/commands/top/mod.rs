@@ -18,7 +18,7 @@ use nix::sys::signal::Signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use ratatui::Terminal;
 use ratatui::backend::CrosstermBackend;
 use ratatui::crossterm::event::{self, Event};
-use softib_adapter::control::{Connection, Location, parse_time};
+use softib_adapter::control::{Location, parse_time};
 
 use crate::options::FabricOption;
 use crate::output::Refusal;
@@ -108,7 +108,7 @@ fn run(
 /// Follows one daemon after another, until nobody listens.
 fn watch(location: &Location, interval: Duration, sender: &SyncSender<News>) -> Option<()> {
     loop {
-        let reason = match Connection::open(location) {
+        let reason = match crate::daemon::open(location) {
             Ok(Some(mut daemon)) => {
                 let (mut meter, mut pause) = (Meter::default(), interval.min(SOON));
                 while let Ok(status) = daemon.status() {

@@ -88,7 +88,7 @@ pub fn main(args: Args) -> Result<()> {
     let mut daemon = if words.is_empty() {
         connect(&location)?
     } else {
-        Connection::open_or_start(&location, &environment::executable()?)?
+        crate::daemon::open_or_start(&location, &environment::executable()?)?
     };
     if args.sdp {
         let events =
