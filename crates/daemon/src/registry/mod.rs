@@ -112,11 +112,8 @@ pub struct Registry {
 impl Registry {
     /// `epoll` is the event loop's.
     pub fn new(home: &Path, epoll: OwnedFd) -> io::Result<Self> {
-        let file = Arena::create_file().map_err(|error| {
-            io::Error::other(format!(
-                "cannot make its shared memory (is `ulimit -f` below 16 GiB?): {error}"
-            ))
-        })?;
+        let file = Arena::create_file()
+            .map_err(|error| io::Error::other(format!("cannot make its shared memory: {error}")))?;
         let (fabric, recorder) = (Fabric::map(&file)?, Recorder::default());
         Ok(Self {
             fabric,
