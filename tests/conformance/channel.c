@@ -116,6 +116,9 @@ CASE(channel, events_name_their_cqs)
 	arm(end, ANY_COMPLETION);
 	EXPECT_OK(ibv_req_notify_cq(end->send_cq, ANY_COMPLETION));
 	send_one(end, 0);
+	/* The buffer is the adapter's until then. */
+	if (end->responder)
+		EXPECT_RECEIVED(end, 0);
 	check_delivery(HERE, end, end->responder);
 	for (int i = 0; end->requester && i < 2; i++) {
 		EXPECT_SYSTEM_OK(ibv_get_cq_event(end->channel, &cq, &cq_context));
