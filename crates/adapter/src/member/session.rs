@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -51,6 +51,8 @@ pub struct Session {
     pub home: PathBuf,
     /// Under `--share-memory`.
     pub page_file: Option<PageFile>,
+    /// `/proc/self/pagemap`, once a registration has wanted it.
+    pub pagemap: OnceLock<Option<GuardedFd>>,
     pub(super) gates: &'static Gates,
     quiet: bool,
     inherited: AtomicBool,
@@ -146,6 +148,7 @@ impl Session {
             gates: &fabric.member(welcome.member).gates,
             welcome,
             page_file,
+            pagemap: OnceLock::new(),
             home: settings.location.home(),
             quiet: settings.quiet,
             inherited: AtomicBool::new(false),

@@ -161,9 +161,12 @@ fn check_pages(
 }
 
 /// [`Access::SHARED_PAGES`], if that holds for pages that receives could fill.
-fn backing(&Registration { address, length, access, .. }: &Registration) -> Access {
+fn backing(
+    session: &Session,
+    &Registration { address, length, access, .. }: &Registration,
+) -> Access {
     let matters = access.contains(Access::LOCAL_WRITE) && !access.contains(Access::ON_DEMAND);
-    match matters && has_shared_pages(address..address + length) {
+    match matters && has_shared_pages(session, address..address + length) {
         true => Access::SHARED_PAGES,
         false => Access::empty(),
     }
@@ -222,7 +225,7 @@ pub extern "C" fn ibv_reg_mr_iova2(
         };
         pd.context.attachment.limits.check(Limit::RegionBytes, "length", registration.length)?;
         check_pages(&registration)?;
-        registration.access |= backing(&registration);
+        registration.access |= backing(pd.session(), &registration);
         register(pd, registration, ibv_mr { addr, length, ..ibv_mr::default() }, None)
     })
 }
@@ -294,7 +297,8 @@ pub extern "C" fn ibv_rereg_mr(
         }
         let is_known = !moves && old.access.contains(Access::LOCAL_WRITE);
         new.access.remove(Access::SHARED_PAGES);
-        new.access |= if is_known { old.access & Access::SHARED_PAGES } else { backing(&new) };
+        new.access |=
+            if is_known { old.access & Access::SHARED_PAGES } else { backing(mr.session(), &new) };
         mr.context.attachment.limits.check(Limit::RegionBytes, "length", new.length)?;
         scrutiny::deregistering(mr.handle, "reregistered");
         let change = Call::Reregister { key: mr.handle, registration: new, same_pages: !moves };
