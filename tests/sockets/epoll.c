@@ -274,3 +274,35 @@ CASE(epoll, signal_masks)
 	EXPECT_EQ(epoll_pwait2(epoll, &event, 1, NULL, &open), 1);
 	EXPECT_EQ(epoll_pwait(epoll, &event, 1, -1, &open), 1);
 }
+
+/* As PostgreSQL waits. On one core the sleeper runs before whoever woke it has finished. */
+CASE(epoll, a_new_instance_for_each_wait)
+{
+	cpu_set_t one;
+	char byte = 0;
+	int fd;
+
+	CPU_ZERO(&one);
+	CPU_SET(sched_getcpu(), &one);
+	CHECKED(sched_setaffinity(0, sizeof(one), &one));
+	struct peer *peer = fork_connected(&fd);
+	for (int request = 0; request < 2000; request++) {
+		struct epoll_event event = { .events = EPOLLIN };
+
+		if (peer->is_parent) {
+			EXPECT_EQ(read(fd, &byte, 1), 1);
+			sleep_for(100);
+			send_x(fd);
+			continue;
+		}
+		int epoll = CHECKED(epoll_create1(0));
+		int64_t start = now();
+		send_x(fd);
+		CHECKED(epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event));
+		EXPECT_EQ(epoll_wait(epoll, &event, 1, PATIENCE_MS), 1);
+		/* A missed wake-up finds its byte when the time is up. */
+		EXPECT_LE(now() - start, PATIENCE - 1);
+		close(epoll);
+		EXPECT_TEXT(fd, "x");
+	}
+}

@@ -47,6 +47,8 @@ shared_struct! {
         generation: AtomicU32,
         /// Nonzero while its owner wants a datagram. It differs from one sleep to the next.
         ticket: AtomicU32,
+        /// Outlasts each owner, so that a slow waker of the last one cannot take the next's ticket.
+        last_ticket: AtomicU32,
         /// A bit for each word of `ready` that is not zero.
         summary: AtomicU64,
         ready: [AtomicU64; 64],
@@ -143,7 +145,6 @@ pub struct Waker<'a> {
     record: &'static WakerRecord,
     /// Its generation and its index, as a subscription has them.
     identity: u64,
-    last_ticket: AtomicU32,
     pub socket: GuardedFd,
 }
 
@@ -163,7 +164,7 @@ impl<'a> Waker<'a> {
         let generation = record.generation.fetch_add(1, AcqRel).wrapping_add(1);
         record.ticket.store(0, SeqCst);
         let identity = u64::from(generation) << 32 | u64::from(index) << WAKER_SHIFT;
-        Ok(Self { region, record, identity, last_ticket: AtomicU32::new(0), socket })
+        Ok(Self { region, record, identity, socket })
     }
 
     fn subscription(&self, key: u32) -> u64 {
@@ -201,7 +202,7 @@ impl<'a> Waker<'a> {
 
     /// From now on the next signal makes the socket readable. Look again before sleeping.
     pub fn arm(&self) {
-        self.record.ticket.store(self.last_ticket.fetch_add(2, Relaxed) | 1, SeqCst);
+        self.record.ticket.store(self.record.last_ticket.fetch_add(2, Relaxed) | 1, SeqCst);
         std::sync::atomic::fence(SeqCst);
     }
 
