@@ -178,3 +178,32 @@ CASES(family, traffic, families)
 	CHECKED(shutdown(p.client, SHUT_WR));
 	EXPECT_EOF(p.client);
 }
+
+static struct pair pair_from(int listener, const struct address *to, struct address *from)
+{
+	int client = tcp_socket(AF_INET);
+
+	CHECKED(bind(client, &from->any, from->length));
+	CHECKED(getsockname(client, &from->any, &from->length));
+	CHECKED(connect(client, &to->any, to->length));
+	return (struct pair){ client, CHECKED(accept(listener, NULL, NULL)) };
+}
+
+/* Only the server's end of the first connection is busy enough to want SDP, and stays open. */
+CASE(connect, addresses_of_a_reset_connection_are_used_again)
+{
+	struct address to, from = address_of("127.0.0.1", 0);
+	int listener = listen_on("127.0.0.1", &to);
+	struct pair old = pair_from(listener, &to, &from);
+
+	send_stream(old.client, 0, ROUNDS);
+	for (int i = 0; i < ROUNDS; i++)
+		EXPECT_STREAM(old.server, i, 1);
+	close_with_reset(old.client);
+
+	struct pair new = pair_from(listener, &to, &from);
+	for (int i = 0; i < ROUNDS; i++)
+		send_stream(new.client, i, 1);
+	EXPECT_STREAM(new.server, 0, ROUNDS);
+	EXPECT_FAILS(read(old.server, &(char){ 0 }, 1), ECONNRESET);
+}

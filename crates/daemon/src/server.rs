@@ -293,7 +293,7 @@ impl Server {
                     client.sockets = Some((namespace, call.node.clone()));
                     registry.add_sdp_client(namespace, client.pid, &call.node);
                 }
-                registry.answer_sdp(namespace, client.pid, call)?.into()
+                registry.answer_sdp(namespace, call)?.into()
             }
             (Call::Check(seat), _) => registry.take_seat(&seat, true).map(|()| Reply::Done)?.into(),
             (Call::View { seat, devices, with_counters }, _) => {

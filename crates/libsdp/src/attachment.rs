@@ -17,7 +17,7 @@ use softib_shm::SpinLock;
 use softib_shm::descriptor::GuardedFd;
 
 use crate::settings::{choices, level, log};
-use crate::{Fd, errno, signals, tcp};
+use crate::{Fd, errno, identity, signals, tcp};
 
 /// A daemon that takes longer counts as dead: the program must go on.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -167,6 +167,7 @@ impl Attachment {
     pub fn register(&self, fd: Fd, handle: Handle, listens: bool) -> Option<()> {
         handle.end.pid.store(std::process::id(), Relaxed);
         handle.end.run.store(self.settings.runs.last().copied().unwrap_or(0), Relaxed);
+        handle.end.cookies[0].store(identity::cookie(fd)?, Relaxed);
         let data = EventData::new_u64(handle.id.into());
         epoll::add(
             &self.registries[usize::from(listens)],

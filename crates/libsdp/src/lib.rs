@@ -16,6 +16,7 @@ mod epoll;
 mod escape;
 mod greeting;
 mod hooks;
+mod identity;
 mod inflow;
 mod lifecycle;
 mod outflow;

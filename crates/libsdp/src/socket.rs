@@ -19,7 +19,7 @@ use crate::attachment::Attachment;
 use crate::epoll::Epoll;
 use crate::settings::{level, log};
 use crate::table::{self, Entry, Numbers, Table};
-use crate::{Fd, inflow, tcp};
+use crate::{Fd, identity, inflow, tcp};
 
 /// Either makes an end offer SDP. The move costs about as much as ten calls on TCP.
 const OFFER_AFTER_CALLS: u32 = 16;
@@ -223,7 +223,10 @@ impl Socket {
             return handle.return_to_tcp(Reason::Option);
         }
         handle.end.set_addresses([local, peer]);
-        handle.end.set_flag(flag::CLOSED_ONCE, false);
+        let Some(peer_cookie) = identity::peer_cookie(fd, [local, peer]) else {
+            return handle.return_to_tcp(Reason::Unidentified);
+        };
+        handle.end.cookies[1].store(peer_cookie, Relaxed);
         if handle.end.change_state(EndState::Enrolled, EndState::Offered) {
             let offered = Attachment::usable()
                 .map(|fabric| fabric.call(SdpRequest::Offer { end: handle.id.into() }));

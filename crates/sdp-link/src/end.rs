@@ -76,6 +76,7 @@ coded! {
         Urgent: "urgent data was sent before it moved",
         Forked: "it was in use, or not yet connected, during a fork",
         Credentials: "its process changed user or network namespace",
+        Unidentified: "sock_diag does not show its peer's socket: that has gone, its address is translated, or the kernel lacks inet_diag",
         Unavailable: "the daemon is gone, or a limit was reached",
         Refused: "nothing there listens for SDP",
         Unanswered: "its Hello was not answered: is the peer under softib sdp with --link roce and that --addr, and UDP port 4791 open?",
@@ -102,8 +103,6 @@ pub mod flag {
     pub const NATIVE: u32 = 1 << 7;
     /// A listener, or a socket that is connecting, whose rule is `sdp`.
     pub const WANTS_SDP: u32 = 1 << 8;
-    /// A descriptor of its own has been closed since it offered.
-    pub const CLOSED_ONCE: u32 = 1 << 9;
     /// Its lock's holder seems to be stopped. Whoever has the lock next wakes those who gave up.
     pub const STALLED: u32 = 1 << 10;
     /// It has no socket, and stands for a peer that is reached by packets.
@@ -137,8 +136,6 @@ shared_struct! {
         /// Where it last ran.
         pub cpu: AtomicU32,
         pub pid: AtomicU32,
-        /// The process that offered it, as the daemon knows that.
-        pub offerer: AtomicU32,
         /// The process from which others have inherited it, until that closes it.
         pub keeper: AtomicU32,
         /// Who gets SIGURG, as F_GETOWN gives it.
@@ -151,6 +148,8 @@ shared_struct! {
         pub(crate) lock: Line<RobustMutex>,
         /// The local address and the peer's, and then both ports.
         addresses: [AtomicU64; 5],
+        /// The kernel's cookie for its socket; and once it has offered, for its peer's.
+        pub cookies: [AtomicU64; 2],
         /// SO_RCVTIMEO and SO_SNDTIMEO, in microseconds.
         pub timeouts: [AtomicU64; 2],
         /// When the kernel was last asked about the TCP connection, in nanoseconds.

@@ -1,7 +1,6 @@
 //! Hello and HelloAck, which go through the communication manager on behalf of two sockets.
 
 use std::net::SocketAddr;
-use std::sync::atomic::Ordering::Relaxed;
 
 use softib_adapter::control::Failure;
 use softib_management::cm::{CmEvent, CommId, RESPONSE_TIMEOUT, RETRIES};
@@ -199,16 +198,14 @@ impl Registry {
         &mut self,
         key: u64,
         end: EndId,
-        pid: i32,
         adapter: AdapterName,
     ) -> Result<(), Failure> {
         let namespace = self.sdp.namespace(key);
         let own = namespace.in_state(end, EndState::Offered)?.end;
-        own.offerer.store(pid as u32, Relaxed);
         let ([local, peer], is_passive) = (own.addresses(), own.has(flag::PASSIVE));
         let waiting = namespace.offers.remove(&[peer, local]);
         let Some((other, its_adapter)) =
-            waiting.filter(|(other, _)| namespace.is_same_connection(*other))
+            waiting.filter(|(other, _)| namespace.is_same_connection([end, *other]))
         else {
             namespace.offers.insert([local, peer], (end, adapter));
             return Ok(());

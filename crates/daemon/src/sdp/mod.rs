@@ -120,7 +120,7 @@ impl Registry {
         self.plan_closing_sockets();
     }
 
-    pub fn answer_sdp(&mut self, key: u64, pid: i32, call: SdpCall) -> Result<Reply, Failure> {
+    pub fn answer_sdp(&mut self, key: u64, call: SdpCall) -> Result<Reply, Failure> {
         let node = softib_adapter::control::check_name(&call.node).map_err(Failure::invalid)?;
         let device = self.subnet.devices_of(&node, call.device.as_slice())?.swap_remove(0);
         let adapter = (node, device);
@@ -128,7 +128,7 @@ impl Registry {
         self.adapter(&adapter.0, &adapter.1)?;
         let namespace = self.sdp.namespace(key);
         match call.request {
-            SdpRequest::Offer { end } => self.offer_sdp(key, end.into(), pid, adapter)?,
+            SdpRequest::Offer { end } => self.offer_sdp(key, end.into(), adapter)?,
             SdpRequest::Listen { end, dual_stack } => {
                 namespace.listen(end.into(), dual_stack, adapter)?
             }

@@ -129,15 +129,13 @@ impl Namespace {
         handle.ok_or_else(|| Failure::invalid("the socket has gone back to TCP"))
     }
 
-    /// An offer that waits may be of an earlier connection between the same ports, which is closed
-    /// but not yet swept. Looking that up is slow, so it is done only if its socket may be closed:
-    /// it has lost a descriptor, or its process has ended.
-    pub fn is_same_connection(&self, waiting: EndId) -> bool {
-        self.in_state(waiting, EndState::Offered).is_ok_and(|handle| {
-            let is_held = !handle.end.has(flag::CLOSED_ONCE)
-                && self.clients.contains(&(handle.end.offerer.load(Relaxed) as i32));
-            is_held || self.open_sockets().is_ok_and(|open| open.contains_key(&waiting))
-        })
+    /// An offer that waits may be of an earlier connection between the same addresses.
+    pub fn is_same_connection(&self, ends: [EndId; 2]) -> bool {
+        let cookies = |id| {
+            let end = self.in_state(id, EndState::Offered).ok()?.end;
+            Some(end.cookies.each_ref().map(|cookie| cookie.load(Relaxed)))
+        };
+        cookies(ends[0]).is_some_and(|[own, peer]| cookies(ends[1]) == Some([peer, own]))
     }
 
     pub fn listen(

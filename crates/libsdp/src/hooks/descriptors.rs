@@ -21,7 +21,6 @@ fn after_closing(socket: Arc<Socket>) {
         if !handle.is_live() {
             return;
         }
-        handle.end.set_flag(flag::CLOSED_ONCE, true);
         if socket.numbers.any() >= 0 {
             // A thread that sleeps on the closed number goes on with another.
             handle.stir();
