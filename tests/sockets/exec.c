@@ -65,6 +65,20 @@ static pid_t by_vfork(struct launch l)
 	return CHECKED(child);
 }
 
+static pid_t by_vfork_without_environment(struct launch l)
+{
+	pid_t child = vfork();
+	if (child == 0) {
+		dup2(l.fd, l.in);
+		dup2(l.fd, l.out);
+		close_range(STDERR_FILENO + 1, HIGH_FD - 1, 0);
+		close_range(HIGH_FD + 1, ~0u, 0);
+		execve(l.argv[0], l.argv, (char *[]){ NULL });
+		_exit(127);
+	}
+	return CHECKED(child);
+}
+
 static pid_t by_posix_spawn(struct launch l)
 {
 	posix_spawn_file_actions_t actions;
@@ -116,6 +130,7 @@ static const struct {
 } starters[] = {
 	VARIANTS(execv),  VARIANTS(execl), VARIANTS(vfork),		VARIANTS(posix_spawn),
 	VARIANTS(system), VARIANTS(popen), VARIANTS(empty_environment),
+	VARIANTS(vfork_without_environment),
 };
 
 static void check_served_until_eof(int fd, pid_t child)
@@ -198,6 +213,41 @@ CASE(exec, failure_changes_nothing)
 	struct pair p = connected_pair();
 	send_x(p.client);
 	EXPECT_FAILS(execl("/dev/null/none", "none", NULL), ENOTDIR);
+	EXPECT_TEXT(p.server, "x");
+	ping_pong(p, ROUNDS);
+}
+
+static volatile int fork_handlers, error_in_child;
+
+static void count_fork_handler(void)
+{
+	fork_handlers++;
+}
+
+/* OpenBLAS's fork handler hangs while it is at work, so CPython's subprocess must not run it. */
+CASE(exec, vfork_shares_memory_and_nothing_else)
+{
+	struct pair p = connected_pair();
+
+	CHECKED(fcntl(p.client, F_SETFD, FD_CLOEXEC));
+	CHECKED(fcntl(p.server, F_SETFD, FD_CLOEXEC));
+	EXPECT_OK(pthread_atfork(count_fork_handler, NULL, NULL));
+	handle(SIGUSR1, count_signal, 0);
+	send_x(p.client);
+	pid_t child = vfork();
+	if (child == 0) {
+		signal(SIGUSR1, _exit);
+		dup2(STDERR_FILENO, p.client);
+		close(p.server);
+		execl("/dev/null/none", "none", NULL);
+		error_in_child = errno;
+		_exit(0);
+	}
+	EXPECT_EXIT(child, 0);
+	EXPECT_EQ(fork_handlers, 0);
+	EXPECT_EQ(error_in_child, ENOTDIR);
+	raise(SIGUSR1);
+	EXPECT_EQ(signals_caught, 1);
 	EXPECT_TEXT(p.server, "x");
 	ping_pong(p, ROUNDS);
 }

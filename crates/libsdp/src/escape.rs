@@ -46,12 +46,33 @@ pub fn escape_all(table: &mut Table, reason: Reason) {
     }
 }
 
+/// For the descriptors that a new program gets.
+pub fn escape_inheritable(table: &mut Table, unread: Unread) {
+    let survives =
+        |fd: &Fd| rustix::io::fcntl_getfd(tcp::borrow(*fd)).is_ok_and(|flags| flags.is_empty());
+    for fd in table::numbers_from(0).filter(survives) {
+        let Some(socket) = table::socket(fd) else { continue };
+        let is_input = fd == libc::STDIN_FILENO;
+        escape(table, &socket, Reason::Exec, if is_input { Unread::Relay } else { unread });
+        if unread == Unread::Leave {
+            socket.keep(table);
+        }
+    }
+}
+
 pub fn escape(table: &mut Table, socket: &Arc<Socket>, reason: Reason, unread: Unread) {
     errno::preserved(|| match (socket.phase(), socket.handle()) {
         (Phase::Listening, _) if unread == Unread::Leave => {}
         (Phase::Listening, handle) => drop(handle.inspect(|handle| handle.return_to_tcp(reason))),
         (Phase::Enrolled, Some(handle)) => {
-            if hand_back(table, socket, handle, reason, unread) {
+            let numbers: Vec<_> = table.numbers_of(&Entry::Socket(socket.clone())).collect();
+            if unread == Unread::RelayUnlessKept {
+                leave_link(socket.numbers.any(), handle, reason);
+                if is_kept(table, socket, handle) {
+                    return;
+                }
+            }
+            if hand_back(handle, &numbers, reason, unread) {
                 socket.retire(table);
             }
         }
@@ -93,15 +114,8 @@ fn is_kept(table: &mut Table, socket: &Socket, handle: Handle) -> bool {
     false
 }
 
-/// True if the kernel has all of the connection afterwards.
-fn hand_back(
-    table: &mut Table,
-    socket: &Arc<Socket>,
-    handle: Handle,
-    reason: Reason,
-    unread: Unread,
-) -> bool {
-    let fd = socket.numbers.any();
+/// Afterwards no further byte comes over SDP.
+fn leave_link(fd: Fd, handle: Handle, reason: Reason) {
     outflow::note_tcp_events(fd, handle, tcp::poll(fd));
     outflow::return_to_tcp(fd, handle, reason);
     if handle.end.has(flag::PEER_CLOSED) {
@@ -110,9 +124,12 @@ fn hand_back(
     }
     // A write that the peer began before that ends first.
     drop(handle.peer().and_then(Handle::lock));
-    if unread == Unread::RelayUnlessKept && is_kept(table, socket, handle) {
-        return false;
-    }
+}
+
+/// True if the kernel has all of the connection afterwards. `numbers` are its descriptors.
+pub fn hand_back(handle: Handle, numbers: &[Fd], reason: Reason, unread: Unread) -> bool {
+    let Some(&fd) = numbers.first() else { return false };
+    leave_link(fd, handle, reason);
     let Some(mut guard) = handle.lock().filter(|_| !handle.end.has(flag::NATIVE)) else {
         return true;
     };
@@ -124,7 +141,7 @@ fn hand_back(
         if unread == Unread::Leave {
             return false;
         }
-        if let Err(error) = start_relay(table, socket, session, lacks_fin) {
+        if let Err(error) = start_relay(numbers, session, lacks_fin) {
             log(
                 level::ERROR,
                 format_args!(
@@ -161,13 +178,8 @@ fn loopback_pair() -> std::io::Result<[OwnedFd; 2]> {
         .or_else(|_| connect((Ipv6Addr::LOCALHOST, 0).into()))?)
 }
 
-fn start_relay(
-    table: &mut Table,
-    socket: &Arc<Socket>,
-    session: &mut Session,
-    ends: bool,
-) -> std::io::Result<()> {
-    let (fd, stream) = (socket.numbers.any(), *session.stream());
+fn start_relay(numbers: &[Fd], session: &mut Session, ends: bool) -> std::io::Result<()> {
+    let (fd, stream) = (numbers[0], *session.stream());
     let mut held = std::fs::File::from(rustix::fs::memfd_create(
         "softib-relay",
         rustix::fs::MemfdFlags::CLOEXEC,
@@ -205,7 +217,7 @@ fn start_relay(
     if stream.is_write_shut() {
         rustix::net::shutdown(&near, rustix::net::Shutdown::Write)?;
     }
-    for number in table.numbers_of(&Entry::Socket(socket.clone())) {
+    for &number in numbers {
         let closes = rustix::io::fcntl_getfd(tcp::borrow(number))?.contains(FdFlags::CLOEXEC);
         // SAFETY: the number is open, and is not closed by us.
         let mut target =

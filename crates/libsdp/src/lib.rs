@@ -30,6 +30,7 @@ mod spin;
 mod table;
 mod tcp;
 mod transfer;
+mod vfork;
 
 use softib_preload::{Heap, Zone, errno};
 

@@ -18,7 +18,7 @@ use crate::escape::{self, Unread};
 use crate::sleep::WAKERS;
 use crate::socket::{Phase, Socket};
 use crate::table::{self, Entry};
-use crate::{Fd, errno, settings, signals, tcp};
+use crate::{Fd, errno, settings, signals, tcp, vfork};
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -74,6 +74,8 @@ fn epolls() -> impl Iterator<Item = Arc<Epoll>> {
 
 /// Parent and child must agree on each socket's way from now on.
 extern "C" fn before_fork() {
+    // Or the new child would take itself for that of an earlier `vfork`.
+    vfork::is_child();
     signals::defer();
     let mut table = table::lock_for_fork();
     errno::preserved(|| {
@@ -144,29 +146,18 @@ pub unsafe fn before_exec(environment: *const *const c_char) {
     // SAFETY: the caller's promise.
     let unread =
         if unsafe { preloads_us(environment) } { Unread::Leave } else { Unread::RelayUnlessKept };
-    let survives =
-        |fd: &Fd| rustix::io::fcntl_getfd(tcp::borrow(*fd)).is_ok_and(|flags| flags.is_empty());
-    table::with(|table| {
-        for fd in table::numbers_from(0).filter(survives) {
-            let Some(socket) = table::socket(fd) else { continue };
-            escape::escape(
-                table,
-                &socket,
-                Reason::Exec,
-                if fd == libc::STDIN_FILENO { Unread::Relay } else { unread },
-            );
-            if unread == Unread::Leave {
-                socket.keep(table);
-            }
-        }
-    });
+    if !vfork::is_child() {
+        table::with(|table| escape::escape_inheritable(table, unread));
+    } else if unread != Unread::Leave {
+        vfork::before_plain_exec();
+    }
 }
 
 /// A process that has become another user's, or has changed its network namespace, gives up all
 /// that it has of the fabric. Its next connection attaches afresh.
 pub fn leave_fabric(keeps: impl FnOnce(&Attachment) -> bool) {
     match Attachment::current() {
-        Some(fabric) if !keeps(fabric) => table::with(|table| {
+        Some(fabric) if !keeps(fabric) && !vfork::is_child() => table::with(|table| {
             escape::escape_all(table, Reason::Credentials);
             table::sockets().iter().for_each(|socket| socket.retire(table));
             drop_wakers();

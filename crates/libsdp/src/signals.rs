@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicUsize, compiler_fence};
 
 use libc::{SIG_DFL, SIG_ERR, SIG_IGN, sighandler_t, siginfo_t};
 
-use crate::errno;
+use crate::{errno, vfork};
 
 const SIGNALS: usize = 65;
 /// These are about the instruction that is running, and so cannot wait.
@@ -180,6 +180,7 @@ pub unsafe fn sigaction(
         if let Some(new) = new
             .as_mut()
             .filter(|new| ![SIG_DFL, SIG_IGN, SIG_ERR, ours()].contains(&new.sa_sigaction))
+            .filter(|_| !vfork::is_child())
         {
             slot[0].store(new.sa_sigaction, SeqCst);
             slot[1].store((new.sa_flags & libc::SA_SIGINFO) as usize, Relaxed);

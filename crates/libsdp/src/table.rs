@@ -9,7 +9,7 @@ use softib_shm::{SpinGuard, SpinLock};
 
 use crate::epoll::Epoll;
 use crate::socket::Socket;
-use crate::{Fd, signals};
+use crate::{Fd, signals, vfork};
 
 /// Linux's default for the most that a process can have. Higher ones stay on TCP.
 const DESCRIPTORS: usize = 1 << 20;
@@ -116,7 +116,8 @@ pub fn get(fd: Fd) -> Option<Entry> {
 
 #[inline]
 pub fn socket(fd: Fd) -> Option<Arc<Socket>> {
-    if let Entry::Socket(socket) = get(fd)? { Some(socket) } else { None }
+    let Entry::Socket(socket) = get(fd)? else { return None };
+    (!vfork::is_child() || vfork::still_has(fd, &socket)).then_some(socket)
 }
 
 #[inline]

@@ -12,7 +12,7 @@ use super::{from_c, to_c};
 use crate::escape::escape_descriptor;
 use crate::socket::{Phase, Socket};
 use crate::table::{self, Entry};
-use crate::{Fd, connecting, errno, greeting, outflow, signals, tcp};
+use crate::{Fd, connecting, errno, greeting, outflow, signals, tcp, vfork};
 
 /// # Safety
 /// `address` is null or has `length` bytes.
@@ -29,7 +29,7 @@ unsafe fn internet_address(address: *const sockaddr, length: socklen_t) -> Optio
 
 /// Whatever had this number was closed where no hook saw it.
 fn track(fd: Fd, socket: Option<Entry>) {
-    if socket.is_some() || table::has(fd) {
+    if (socket.is_some() || table::has(fd)) && !vfork::is_child() {
         table::with(|table| table.set(fd, socket));
     }
 }

@@ -11,7 +11,7 @@ use softib_sdp_link::{Reason, flag};
 use crate::escape::{Unread, escape, escape_descriptor};
 use crate::socket::Socket;
 use crate::table;
-use crate::{Fd, errno, signals};
+use crate::{Fd, errno, signals, vfork};
 
 /// Whether that was the socket's last descriptor only the kernel knows. The peer asks it, and the
 /// daemon looks.
@@ -37,6 +37,9 @@ fn after_closing(socket: Arc<Socket>) {
 
 /// The table goes first: once a number is closed, another thread may be given it.
 fn closing<R>(numbers: RangeInclusive<Fd>, close: impl FnOnce() -> R) -> R {
+    if vfork::is_child() {
+        return close();
+    }
     let mut sockets = Vec::new();
     table::with(|table| {
         for fd in table::numbers_from(*numbers.start())
@@ -68,6 +71,9 @@ pub fn duplicating(source: Fd, target: Option<Fd>, duplicate: impl FnOnce() -> F
         || signals::is_deferring()
     {
         return duplicate();
+    }
+    if vfork::is_child() {
+        return vfork::handing_on(source, target, duplicate);
     }
     let (copy, replaced) = table::with(|table| {
         let (entry, replaced) = (table::get(source), target.and_then(table::socket));

@@ -8,7 +8,7 @@ use softib_sdp_link::{Guard, Reason, flag};
 
 use super::descriptors::duplicating;
 use crate::socket::Phase;
-use crate::{Fd, errno, inflow, outflow, signals, table, tcp};
+use crate::{Fd, errno, inflow, outflow, signals, table, tcp, vfork};
 
 const SIOCATMARK: c_ulong = 0x8905;
 const FIOSETOWN: c_ulong = 0x8901;
@@ -50,7 +50,11 @@ fn set_nonblocking(fd: Fd, result: c_int, on: bool) -> c_int {
 
 /// After a call that shows that the socket is meant for the next program.
 fn handed_on(fd: Fd, result: c_int) -> c_int {
-    table::socket(fd).inspect(|socket| table::with(|table| socket.set_inherited(table, false)));
+    if vfork::is_child() {
+        vfork::handing_on(fd, None, || fd);
+    } else if let Some(socket) = table::socket(fd) {
+        table::with(|table| socket.set_inherited(table, false));
+    }
     result
 }
 

@@ -46,13 +46,6 @@ pub fn with_io_uring<R>(set_up: impl FnOnce() -> R) -> R {
     set_up()
 }
 
-/// A child that shared our memory would change the parent's table with its `dup2` and `close`.
-#[unsafe(no_mangle)]
-pub extern "C" fn vfork() -> libc::pid_t {
-    // SAFETY: whatever is allowed after `vfork` is allowed after `fork`.
-    unsafe { libc::fork() }
-}
-
 hooks!(
     #[also(execvp)]
     fn execv(next: Next, path: *const c_char, arguments: Strings) -> c_int {
