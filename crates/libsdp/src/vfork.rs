@@ -14,11 +14,14 @@ use crate::escape::{self, Unread};
 use crate::socket::{Phase, Socket};
 use crate::{Fd, errno, identity, signals, table};
 
+type Numbered = (Fd, Arc<Socket>);
+
 thread_local! {
     /// The process that has called `vfork` on this thread, until that is seen to have gone on.
     static PARENT: Cell<u32> = const { Cell::new(0) };
     /// The descriptors whose unread bytes a program without this library would miss.
-    static HANDED_ON: ManuallyDrop<RefCell<Vec<(Fd, Arc<Socket>)>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
+    static HANDED_ON: ManuallyDrop<RefCell<Vec<Numbered>>> =
+        const { ManuallyDrop::new(RefCell::new(Vec::new())) };
 }
 
 #[inline]
@@ -92,9 +95,8 @@ pub fn before_plain_exec() {
     let handed_on = HANDED_ON.with(|list| list.take());
     table::with(|_| {
         for (_, socket) in &handed_on {
-            let is_its = |(fd, other): &&(Fd, Arc<Socket>)| {
-                Arc::ptr_eq(other, socket) && still_has(*fd, socket)
-            };
+            let is_its =
+                |(fd, other): &&Numbered| Arc::ptr_eq(other, socket) && still_has(*fd, socket);
             let numbers: Vec<_> = handed_on.iter().filter(is_its).map(|(fd, _)| *fd).collect();
             match (socket.phase(), socket.handle()) {
                 (Phase::Listening, Some(handle)) => handle.return_to_tcp(Reason::Exec),
