@@ -52,8 +52,8 @@ OPEN_MPI = Mpi(
     "mpicc.openmpi",
     "mpirun.openmpi",
     partial(debian_version, "openmpi-bin"),
-    within="--mca mtl ofi -x UCX_MEM_EVENTS=no",
-    between="--mca mtl ofi -x UCX_MEM_EVENTS=no",
+    within="--mca mtl ofi",
+    between="--mca mtl ofi",
     payload=MESSAGES,
     also_plain=True,
 )

@@ -82,6 +82,7 @@ cases! { heap:
 cases! { patchers:
     dlsym_finds_libc
     a_patch_sees_what_free_unmaps
+    a_patch_on_munmap_hears_of_a_lowered_break
     a_pause_in_malloc_trim_holds_up_no_live_region
 }
 

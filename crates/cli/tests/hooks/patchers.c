@@ -119,3 +119,28 @@ CASE(a_patch_sees_what_free_unmaps)
 	check_apart(mr, malloc(MIB), MIB);
 	check_unmap_is_seen_by_both();
 }
+
+static char *volatile heard_from, *volatile heard_to;
+
+static int noting_munmap(void *address, size_t length)
+{
+	heard_from = address;
+	heard_to = heard_from + length;
+	return syscall(SYS_munmap, address, length);
+}
+
+/* As a cache whose patch on brk is bypassed by another library's patch on sbrk. */
+CASE(a_patch_on_munmap_hears_of_a_lowered_break)
+{
+	write_jump(dlsym(RTLD_DEFAULT, "munmap"), noting_munmap);
+	CHECK(mallopt(M_MMAP_THRESHOLD, 8 * MIB));
+	char *block = malloc(4 * MIB), *volatile middle = block + 2 * MIB;
+	struct ibv_mr *mr = pin(middle, MIB);
+	free(block);
+	CHECK((char *)sbrk(0) < middle && heard_from <= middle && heard_to >= middle + MIB);
+	CHECK(key_reads(mr, OLD));
+
+	middle = (char *)sbrk(4 * MIB) + 2 * MIB;
+	heard_to = NULL;
+	CHECK(sbrk(-4 * MIB) != (void *)-1 && heard_from <= middle && heard_to >= middle + MIB);
+}

@@ -9,7 +9,7 @@ use super::freeze::{self, Freeze};
 use super::maps::{self, Detail};
 use super::pages::Pages;
 use super::watch::{self, Watch};
-use super::{glibc, pages, sharing};
+use super::{glibc, pages, sharing, trimming};
 use crate::errno;
 
 /// From Linux 6.13. It empties the pages.
@@ -267,7 +267,11 @@ pub unsafe extern "C" fn sbrk(change: intptr_t) -> *mut c_void {
     };
     let end = if change < 0 { glibc::heap_end().saturating_add_signed(change) } else { 0 };
     // SAFETY: the caller's argument, unchanged.
-    unsafe { moving_break(end, || next(change)) }
+    let old_end = unsafe { moving_break(end, || next(change)) };
+    if change < 0 && old_end != MAP_FAILED && watch::is_active() {
+        trimming::tell_caches(&(pages::round_up(end)..pages::round_up(old_end.addr())));
+    }
+    old_end
 }
 
 /// # Safety

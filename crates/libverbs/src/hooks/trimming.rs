@@ -8,7 +8,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use libc::c_int;
+use libc::{c_int, c_void};
 
 use super::exposed::Keeper;
 use super::freeze::Freeze;
@@ -180,5 +180,18 @@ fn replace_trimmed(old_end: usize) {
     if let Some(mut freeze) = Freeze::begin(&[&beyond_heap()]) {
         // Measured again: another thread may have grown the heap and registered the new pages.
         freeze.gone(&beyond_heap());
+    }
+    tell_caches(&beyond_heap());
+}
+
+/// Tells a registration cache that has patched `munmap` of pages that a trim has taken.
+///
+/// Its patch on `brk` is bypassed if another library has patched `sbrk`, and it would go on using
+/// the old pages' keys. The address is misaligned, so the kernel refuses the call.
+pub fn tell_caches(trimmed: &Pages) {
+    let munmap = next!(munmap as unsafe extern "C" fn(*mut c_void, usize) -> c_int);
+    if let Some(munmap) = munmap.filter(|_| !trimmed.is_empty()) {
+        // SAFETY: nothing is unmapped.
+        errno::preserved(|| unsafe { munmap((trimmed.start + 1) as _, trimmed.len() - 1) });
     }
 }
