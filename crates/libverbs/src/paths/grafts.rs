@@ -91,13 +91,16 @@ pub fn entries_at(dir: c_int, path: &CStr) -> Option<Vec<Entry>> {
 
 impl Graft {
     pub fn is_at(&self, directory: Identity) -> bool {
-        identity(libc::AT_FDCWD, self.parent) == Some(directory)
+        may_hold_grafts(directory.0) && identity(libc::AT_FDCWD, self.parent) == Some(directory)
     }
 
     /// Whether a path, relative to the directory, starts with an entry of ours.
     #[inline]
     pub fn claims(&self, path: &[u8]) -> bool {
-        path.starts_with(self.prefix.as_bytes())
+        // Every `open` below a name that is claimed pays a system call, so `softib-1` is not.
+        path.strip_prefix(self.prefix.as_bytes()).is_some_and(|rest| {
+            self.prefix.ends_with(':') || matches!(rest, [] | [b'/' | b'_', ..])
+        })
     }
 
     /// Ours that the real directory lacks, and so has to gain in a listing.

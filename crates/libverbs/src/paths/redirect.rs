@@ -285,6 +285,7 @@ mod tests {
             "/",
             "/sys/class",
             "/sys/class/infini",
+            "/dev/infiniband-tests",
             "/sys/devices/pci0000:00",
             "/usr/include/infiniband",
             "infiniband",
