@@ -6,6 +6,7 @@ use softib_adapter::execute::MoveError;
 use softib_adapter::fabric::{DISPLACED, MemberConfig};
 use softib_checker::Journals;
 use softib_shm::{Buffer, CopyError, Direction, Gate, PeerMemory, Transfer};
+use softib_transport::Span;
 
 use crate::aliases::Aliases;
 use crate::displaced::Displaced;
@@ -61,6 +62,20 @@ impl Member {
                 Some(outcome) => outcome,
             }
             .map_err(MoveError::Responder)?;
+        }
+        Ok(())
+    }
+
+    /// Copies between `spans`, in their order, and what it takes off the front of `here`.
+    pub fn copy_spans(
+        &self,
+        direction: Direction,
+        here: &mut Buffer<'_>,
+        spans: &[Span],
+        ordered: bool,
+    ) -> Result<(), MoveError> {
+        for span in spans {
+            self.copy(direction, here.split_off(span.length as usize), span.address, ordered)?;
         }
         Ok(())
     }

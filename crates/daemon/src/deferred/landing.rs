@@ -174,15 +174,8 @@ impl Registry {
         let Some(qp) = self.qp_with_tag(report.tag) else { return true };
         let (member, spans) = (&self.members[&qp.config.owner], self.destination(&report));
         view.payload(entry, &mut scratch).is_some_and(|mut payload| {
-            let mut copy = |span: &Span| {
-                member.copy(
-                    Direction::ToPeer,
-                    payload.split_off(span.length as usize),
-                    span.address,
-                    true,
-                )
-            };
-            spans.iter().all(|span| copy(span).is_ok()) && payload.length() == 0
+            member.copy_spans(Direction::ToPeer, &mut payload, &spans, true).is_ok()
+                && payload.length() == 0
         })
     }
 }

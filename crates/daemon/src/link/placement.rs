@@ -195,17 +195,8 @@ impl Registry {
         spans: &[Span],
         bytes: &mut [u8],
     ) -> Result<(), Unreachable> {
-        let (member, mut rest) =
-            (&self.members[&self.qps[qpn].owner.member], softib_shm::Buffer::from(bytes));
-        let mut load = |span: &Span| {
-            member.copy(
-                Direction::FromPeer,
-                rest.split_off(span.length as usize),
-                span.address,
-                false,
-            )
-        };
-        Ok(spans.iter().try_for_each(&mut load)?)
+        let member = &self.members[&self.qps[qpn].owner.member];
+        Ok(member.copy_spans(Direction::FromPeer, &mut bytes.into(), spans, false)?)
     }
 
     /// Payloads from the direct link that wait for a poll must not land on later bytes. False if
