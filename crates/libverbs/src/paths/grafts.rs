@@ -91,7 +91,7 @@ pub fn entries_at(dir: c_int, path: &CStr) -> Option<Vec<Entry>> {
 
 impl Graft {
     pub fn is_at(&self, directory: Identity) -> bool {
-        may_hold_grafts(directory.0) && identity(libc::AT_FDCWD, self.parent) == Some(directory)
+        identity(libc::AT_FDCWD, self.parent) == Some(directory)
     }
 
     /// Whether a path, relative to the directory, starts with an entry of ours.
@@ -152,7 +152,7 @@ pub fn join(directory: &[u8], name: &CStr) -> CString {
 }
 
 /// Whether `/sys` or `/dev` is on this device.
-fn may_hold_grafts(device: u64) -> bool {
+pub fn may_hold_grafts(device: u64) -> bool {
     /// The last that was neither. A walk of a tree asks about the same one again and again.
     static OTHER: AtomicU64 = AtomicU64::new(0);
     if OTHER.load(Relaxed) == device {

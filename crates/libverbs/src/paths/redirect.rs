@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 
 use libc::{c_char, c_int};
 
-use super::grafts::{GRAFTS, Graft, INITIALS, exists, identity};
+use super::grafts::{GRAFTS, Graft, INITIALS, exists, identity, may_hold_grafts};
 use super::interfaces::{self, Interface};
 use super::{Failure, counters, inside, view};
 use crate::errno;
@@ -250,7 +250,8 @@ fn through_graft(dir: c_int, path: &[u8]) -> Option<(&'static str, &[u8])> {
 #[inline(never)]
 fn leads_to(dir: c_int, path: &[u8], graft: &Graft) -> bool {
     // rustix takes a longer path to the heap, and a hook may run in a signal handler.
-    path.len() < 256 && identity(dir, path).is_some_and(|found| graft.is_at(found))
+    path.len() < 256
+        && identity(dir, path).is_some_and(|found| may_hold_grafts(found.0) && graft.is_at(found))
 }
 
 #[cfg(test)]
