@@ -1,0 +1,73 @@
+/*
+ * Steers the generator clear of SDP's known limits, and of no other difference:
+ *
+ * 1. A look past the hooks that does not block may not yet see bytes. So such reads and polls wait.
+ * 2. A write past the hooks behind unread hooked bytes cannot be put in order for a read past
+ *    the hooks, or a hand-over, at the other end. A close past the hooks is a write of FIN or RST.
+ * 3. The same holds for the unread bytes of a sender that was killed.
+ * 4. libc's epoll_wait and an inline one cannot share an instance. No step has an inline one.
+ *
+ * Besides, TCP does not say when bytes arrive. After a write or an ending that the hooks did not
+ * see, the other end therefore waits for it before it makes a call that does not block.
+ */
+#include "model.h"
+
+bool is_seen(const struct handle *handle)
+{
+	return handle->process->hooked && !handle->hidden;
+}
+
+bool is_settled(const struct end *end)
+{
+	return end->read >= end->unseen_until && !end->unseen_ending;
+}
+
+bool may_look(const struct handle *handle)
+{
+	return is_seen(handle) && is_settled(handle->end);
+}
+
+/* Whether this end may be read past the hooks, or handed over. */
+bool may_bypass(const struct end *end)
+{
+	return end->read >= end->tangled_until;
+}
+
+static void tangle(struct end *reader)
+{
+	if (reader->hooked_until > reader->tangled_until)
+		reader->tangled_until = reader->hooked_until;
+}
+
+void limit_after_write(struct end *end, size_t length, bool seen)
+{
+	struct end *reader = end->peer;
+	if (seen) {
+		reader->hooked_until = reader->arrived + length;
+	} else {
+		reader->unseen_until = reader->arrived + length;
+		tangle(reader);
+	}
+}
+
+void limit_after_unseen_drop(struct end *end)
+{
+	tangle(end->peer);
+}
+
+void limit_after_unseen_ending(struct end *end)
+{
+	end->peer->unseen_ending = true;
+	tangle(end->peer);
+	/* The kernel does not know of these unread bytes, and so sends FIN in place of RST. */
+	if (end->read < end->hooked_until && count_handles(NULL, end) == 0)
+		end->peer->tangled_until = UINT64_MAX;
+}
+
+/* A hand-over puts the socket's own unread bytes on TCP, so that any write may follow them. */
+void limit_after_hand_over(const struct handle *handle)
+{
+	struct end *reader = handle->end->peer;
+	if (is_seen(handle) && may_bypass(reader))
+		reader->hooked_until = 0;
+}
