@@ -81,6 +81,7 @@ void map_mailboxes(void);
 void post(struct actor actor, routine *run, struct call call);
 /* False if the actor hangs. */
 bool collect(struct actor actor, struct call *call);
+const char *text_so_far(struct actor actor);
 _Noreturn void serve(struct actor actor);
 void answer(struct actor actor);
 

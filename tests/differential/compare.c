@@ -111,9 +111,10 @@ int compare(int count, char **arguments)
 	unsigned long amount = strtoul(arguments[1], &unit, 10);
 	bool timed = strcmp(unit, "m") == 0;
 	if (amount == 0 || (*unit && !timed))
-		errx(2, "expected a count of seeds, or minutes as in 30m, got \"%s\"", arguments[1]);
+		errx(2, "expected a count, or minutes as in 30m, got \"%s\"", arguments[1]);
 	time_t deadline = time(NULL) + 60 * amount;
-	totals = mmap(NULL, sizeof(*totals), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	totals = mmap(NULL, sizeof(*totals), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS,
+		      -1, 0);
 	if (totals == MAP_FAILED)
 		err(1, "mmap");
 
@@ -133,6 +134,7 @@ int compare(int count, char **arguments)
 	bool complete = true;
 	for (int status; wait(&status) > 0;)
 		complete &= status == 0;
-	say("%lu of %lu seeds failed; bytes read: %lu", totals->failed, totals->compared, totals->bytes);
+	say("%lu of %lu seeds failed; bytes read: %lu", totals->failed, totals->compared,
+	    totals->bytes);
 	return !complete || totals->failed > 0;
 }

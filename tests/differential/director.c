@@ -44,13 +44,27 @@ struct job start(struct process *process, routine *run, struct call call, const 
 	return job;
 }
 
+/* The cause is often that the job at the other end has failed. */
+static void report_hang(struct call *call)
+{
+	report(call, " HANGS");
+	EACH(process, processes) {
+		for (int thread = 0; thread < THREADS; thread++) {
+			const char *text = text_so_far((struct actor){ process->number, thread });
+			if (process->busy[thread] && text[0])
+				report(call, ", and p%d.%d has%s", process->number, thread, text);
+		}
+	}
+}
+
 struct call finish(struct job job)
 {
 	struct call call;
 	bool answered = collect(job.actor, &call);
-	const char *outcome = call.text[0] ? call.text : " ok";
+	if (!answered)
+		report_hang(&call);
 	say("p%d.%d %s:%s", job.actor.process, job.actor.thread, job.title,
-	    answered ? outcome : " HANGS");
+	    call.text[0] ? call.text : " ok");
 	if (!answered || call.failed)
 		give_up();
 	processes[job.actor.process].busy[job.actor.thread] = false;

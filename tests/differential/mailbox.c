@@ -51,8 +51,9 @@ static bool leaves_state(struct mailbox *box, int state, int seconds)
 {
 	struct timespec limit = { .tv_sec = seconds };
 	while (box->state == state) {
-		long woken = inline_call(SYS_futex, (long)&box->state, FUTEX_WAIT, state, (long)&limit);
-		if (woken < 0 && errno == ETIMEDOUT)
+		long word = (long)&box->state;
+		if (inline_call(SYS_futex, word, FUTEX_WAIT, state, (long)&limit) < 0 &&
+		    errno == ETIMEDOUT)
 			return false;
 	}
 	return true;
@@ -72,6 +73,11 @@ bool collect(struct actor actor, struct call *call)
 	bool answered = leaves_state(box, POSTED, PATIENCE_S);
 	*call = box->call;
 	return answered;
+}
+
+const char *text_so_far(struct actor actor)
+{
+	return mailbox_of(actor)->call.text;
 }
 
 void answer(struct actor actor)

@@ -60,7 +60,8 @@ extern struct watch watches[MAX_WATCHES];
 extern int process_count, end_count, watch_count;
 extern uint64_t bytes_read;
 
-#define EACH(item, array) for (__typeof__(&(array)[0]) item = array; item < array + COUNT(array); item++)
+#define EACH(item, array) \
+	for (__typeof__(&(array)[0]) item = array; item < array + COUNT(array); item++)
 
 /* random.c */
 void seed_random(uint64_t seed);
@@ -135,6 +136,7 @@ bool drain(struct handle *handle);
 void read_ending(struct handle *handle);
 
 /* Parts of steps that others use too. */
+void peek_at(struct handle *handle);
 void look(struct handle *handle);
 void open_stream(struct handle *handle);
 void close_handle(struct handle *handle);

@@ -119,7 +119,8 @@ void step_connect(void)
 	struct call call = { .local = client->address, .peer = server->address };
 	call.how = some_flags(client);
 	call.value = below(BY_RETRYING);
-	call = RUN(connecting, connect_to_peer, call, "%s connect with %#x", client->name, call.how);
+	call = RUN(connecting, connect_to_peer, call, "%s connect with %#x", client->name,
+		   call.how);
 	client->address = call.local;
 	struct handle *handle = hold(client, connecting, &call);
 	if (one_in(5))

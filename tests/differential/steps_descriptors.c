@@ -50,7 +50,8 @@ static int choose_target(const struct handle *handle, enum copying how, const ch
 
 void step_dup(struct handle *handle)
 {
-	static const char *const names[] = { "dup", "F_DUPFD_CLOEXEC", "dup2", "dup3", "inline dup3" };
+	static const char *const names[] = { "dup", "F_DUPFD_CLOEXEC", "dup2", "dup3",
+					     "inline dup3" };
 	enum copying how = below(COUNT(names));
 	const char *name;
 	int target = choose_target(handle, how, &name);

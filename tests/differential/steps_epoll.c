@@ -65,7 +65,8 @@ static bool may_gather(const struct process *process)
 	EACH(watch, watches) {
 		if (!watch->end || watch->process != process)
 			continue;
-		if (!is_settled(watch->end) || (watch->events & EPOLLOUT && watch->end->small_buffer))
+		bool depends_on_acks = watch->events & EPOLLOUT && watch->end->small_buffer;
+		if (!is_settled(watch->end) || depends_on_acks)
 			return false;
 		any = true;
 	}

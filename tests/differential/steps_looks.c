@@ -36,6 +36,12 @@ static void peek(struct call *call)
 	}
 }
 
+void peek_at(struct handle *handle)
+{
+	struct flow flow = plan_read(handle, some_size(WINDOW), true);
+	RUN_ON(handle, peek, CALL(.in = flow), "peek %zu", flow.length);
+}
+
 static void take_error(struct call *call)
 {
 	int error = 0;
@@ -49,15 +55,17 @@ void look(struct handle *handle)
 		return;
 	unsigned choice = below(10);
 	if (choice < 5) {
+		int events = POLLIN | POLLPRI | POLLRDHUP;
 		/* With a small buffer, POLLOUT depends on when the ACKs come. */
-		int events = POLLIN | POLLPRI | POLLRDHUP | (handle->end->small_buffer ? 0 : POLLOUT);
+		if (!handle->end->small_buffer)
+			events |= POLLOUT;
 		enum wait wait = below(BY_RETRYING);
-		RUN_ON(handle, poll_once, CALL(.how = wait, .value = events), "%s", wait_names[wait]);
+		RUN_ON(handle, poll_once, CALL(.how = wait, .value = events), "%s",
+		       wait_names[wait]);
 	} else if (choice < 7) {
 		RUN_ON(handle, count_unread, CALL(0), "FIONREAD");
 	} else if (choice < 9) {
-		struct flow flow = plan_read(handle, some_size(WINDOW), true);
-		RUN_ON(handle, peek, CALL(.in = flow), "peek %zu", flow.length);
+		peek_at(handle);
 	} else {
 		RUN_ON(handle, take_error, CALL(0), "SO_ERROR");
 	}
@@ -99,7 +107,8 @@ static void report_address(struct call *call, const char *name, int result,
 	if (result < 0)
 		report_result(call, name, result);
 	else
-		report(call, " %s=%s", name, memcmp(found, expected, sizeof(*found)) ? "OTHER" : "same");
+		report(call, " %s=%s", name,
+		       memcmp(found, expected, sizeof(*found)) ? "OTHER" : "same");
 }
 
 static void check_addresses(struct call *call)

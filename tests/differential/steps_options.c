@@ -56,6 +56,11 @@ void step_option(struct handle *handle)
 	} else if (is_seen(handle)) {
 		int on = !one_in(4);
 		RUN_ON(handle, set_inq, CALL(.value = on), "TCP_INQ %d", on);
+		struct handle *writer = some_handle(end->peer);
+		if (writer)
+			write_some(writer, some_size(WINDOW / 2), true);
+		if (may_look(handle))
+			peek_at(handle);
 	}
 }
 

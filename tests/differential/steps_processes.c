@@ -197,7 +197,8 @@ void end_process(struct process *process)
 		say("SIGKILL p%d", process->number);
 		kill(process->pid, SIGKILL);
 	} else {
-		RUN(process, leave, CALL(.how = how, .value = below(100)), how == EXIT ? "exit" : "_exit");
+		RUN(process, leave, CALL(.how = how, .value = below(100)),
+		    how == EXIT ? "exit" : "_exit");
 	}
 	await_change(process, 0);
 	process->alive = false;

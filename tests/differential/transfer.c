@@ -110,7 +110,9 @@ static ssize_t one_call(int fd, enum way way, uint8_t *bytes, size_t length, boo
 			return send(fd, bytes, length, MSG_DONTWAIT);
 		return recv(fd, bytes, length, MSG_DONTWAIT);
 	case SPECIAL:
-		return writing ? by_sendfile(fd, bytes, length) : recv(fd, bytes, length, MSG_WAITALL);
+		if (writing)
+			return by_sendfile(fd, bytes, length);
+		return recv(fd, bytes, length, MSG_WAITALL);
 	case SPLICE:
 		return by_splice(fd, bytes, length, writing);
 	case STDIO:
@@ -123,8 +125,9 @@ static ssize_t one_call(int fd, enum way way, uint8_t *bytes, size_t length, boo
 static ssize_t next_piece(struct call *call, struct flow *flow, size_t length)
 {
 	bool writing = flow == &call->out;
+	uint8_t *bytes = buffers[self.thread];
 	for (;;) {
-		ssize_t count = one_call(call->fd, flow->way, buffers[self.thread], length, writing);
+		ssize_t count = one_call(call->fd, flow->way, bytes, length, writing);
 		if (count >= 0 || errno != EAGAIN || !flow->patient)
 			return count;
 		if (wait_for(call->fd, flow->wait, writing ? POLLOUT : POLLIN, -1) < 0)
@@ -171,7 +174,7 @@ void receive_flow(struct call *call)
 	do {
 		size_t room = MIN(flow->length - flow->done + flow->slack, LONGEST_CALL);
 		ssize_t count = next_piece(call, flow, room);
-		/* Unlike the other calls, recvmmsg reports a reset before the bytes that precede it. */
+		/* Only recvmmsg reports a reset before the bytes that precede it. */
 		if (count < 0 && flow->way == MESSAGES && flow->length > 0) {
 			report_result(call, "first", count);
 			count = next_piece(call, flow, room);
