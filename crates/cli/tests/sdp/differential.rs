@@ -17,7 +17,7 @@ fn compare(options: Option<&str>, first: u64) -> f64 {
         command.arg(launcher.get_program()).args(launcher.get_args());
     }
     let output = fabric.spawn(&mut command).for_suite().success();
-    let read: u64 = output.stdout.split_whitespace().last().unwrap().parse().unwrap();
+    let read: u64 = output.stdout.split_whitespace().next_back().unwrap().parse().unwrap();
     counter(&fabric, "rx_bytes") as f64 / read as f64
 }
 
