@@ -118,18 +118,6 @@ CASE(connect, refused)
 	EXPECT_EQ(get_option(fd, SOL_SOCKET, SO_ERROR), ECONNREFUSED);
 }
 
-#define NAME(call, fd)                                                       \
-	({                                                                   \
-		struct address name = { .v6 = { 0 }, .length = sizeof(name.v6) }; \
-		CHECKED(call(fd, &name.any, &name.length));                  \
-		name;                                                        \
-	})
-
-static bool same(struct address one, struct address other)
-{
-	return one.length == other.length && memcmp(&one, &other, one.length) == 0;
-}
-
 /* A mapped address gives mixed families without listening beyond loopback. */
 static const struct family {
 	const char *name, *server, *client;
@@ -177,16 +165,6 @@ CASES(family, traffic, families)
 		EXPECT_ECHO(p.client);
 	CHECKED(shutdown(p.client, SHUT_WR));
 	EXPECT_EOF(p.client);
-}
-
-static struct pair pair_from(int listener, const struct address *to, struct address *from)
-{
-	int client = tcp_socket(AF_INET);
-
-	CHECKED(bind(client, &from->any, from->length));
-	CHECKED(getsockname(client, &from->any, &from->length));
-	CHECKED(connect(client, &to->any, to->length));
-	return (struct pair){ client, CHECKED(accept(listener, NULL, NULL)) };
 }
 
 /* Only the server's end of the first connection is busy enough to want SDP, and stays open. */

@@ -153,24 +153,6 @@ CASE(fork, child_closes_with_unread_data)
 	ping_pong(p, ROUNDS);
 }
 
-union rights {
-	struct cmsghdr header;
-	char space[CMSG_SPACE(sizeof(int))];
-};
-
-/* Sends `fd`, or receives a descriptor if it is negative. */
-static int pass(int channel, int fd)
-{
-	union rights rights = { .header = { CMSG_LEN(sizeof(fd)), SOL_SOCKET, SCM_RIGHTS } };
-	struct msghdr message = { .msg_iov = &(struct iovec){ &(char){ 0 }, 1 }, .msg_iovlen = 1,
-				  .msg_control = &rights, .msg_controllen = sizeof(rights) };
-	memcpy(CMSG_DATA(&rights.header), &fd, sizeof(fd));
-	EXPECT_EQ(fd < 0 ? recvmsg(channel, &message, 0) : sendmsg(channel, &message, 0), 1);
-	EXPECT_EQ(message.msg_flags, 0);
-	memcpy(&fd, CMSG_DATA(&rights.header), sizeof(fd));
-	return fd;
-}
-
 static const struct {
 	const char *name, *text;
 } backlogs[] = { { "drained", "" }, { "unread", "early" } };

@@ -57,10 +57,28 @@ int bind_to(const char *ip, struct address *bound);
 int listen_on(const char *ip, struct address *bound);
 int connect_to(const struct address *address);
 void ping_pong(struct pair pair, int rounds);
+/* The same between two processes, of which each calls this. */
+void take_turns(const struct peer *peer, int end, int rounds);
 struct pair warmed(struct pair pair);
 struct pair connected_pair(void);
 /* Returns in two processes, each with an end that the other never held. */
 struct peer *fork_connected(int *end);
+/* Binds the client to `from`, whose port is filled in if it was 0. */
+struct pair pair_from(int listener, const struct address *to, struct address *from);
+/* These two have had ROUNDS exchanges, whatever WARM says. */
+struct pair busy_pair(void);
+struct peer *fork_busy(int *end);
+
+#define NAME(call, fd)                                                       \
+	({                                                                   \
+		struct address name = { .v6 = { 0 }, .length = sizeof(name.v6) }; \
+		CHECKED(call(fd, &name.any, &name.length));                  \
+		name;                                                        \
+	})
+
+bool same(struct address one, struct address other);
+/* Sends `fd` over a Unix socket, or receives a descriptor if it is negative. */
+int pass(int channel, int fd);
 
 void set_option(int fd, int level, int name, int value);
 int get_option(int fd, int level, int name);
@@ -118,3 +136,5 @@ void alarm_every(int64_t interval);
 sigset_t make_pending(int signal);
 void check_exit(struct site site, pid_t child, int wait_status);
 #define EXPECT_EXIT(...) check_exit(HERE, __VA_ARGS__)
+/* Runs cc, and gives a path to its output that is good in this process and its forks. */
+const char *compiled(const char *flags, const char *source);
