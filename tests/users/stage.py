@@ -4,6 +4,7 @@ import json
 import os
 import pwd
 import socket
+import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -24,7 +25,8 @@ PAYLOAD = 2 * LENGTH * EXCHANGES
 class Actor:
     """The test's side of a puppet.py."""
 
-    def __init__(self, channel: socket.socket) -> None:
+    def __init__(self, channel: socket.socket, process: "subprocess.Popen[bytes]") -> None:
+        self.process = process
         channel.settimeout(TIMEOUT)
         self.channel, self.answers, self.doing = channel, channel.makefile(), ""
 
@@ -43,6 +45,11 @@ class Actor:
     def do(self, method: str, *arguments: object) -> Any:
         self.begin(method, *arguments)
         return self.finish()
+
+    def leave(self) -> None:
+        """Has the program exit, and waits until its descriptors are closed."""
+        self.channel.shutdown(socket.SHUT_WR)
+        expect(self.process.wait(TIMEOUT) == 0, f"exit status {self.process.returncode}")
 
 
 def becoming(user: pwd.struct_passwd) -> list[str]:
@@ -91,8 +98,8 @@ class Stage(Sandbox):
         """Runs a puppet behind `prefix`, until the test ends."""
         ours, theirs = socket.socketpair()
         with theirs:
-            self.stack.enter_context(self._started([*prefix, *PUPPET], user, theirs.fileno()))
-        actor = Actor(ours)
+            started = self._started([*prefix, *PUPPET], user, theirs.fileno())
+            actor = Actor(ours, self.stack.enter_context(started)[0])
         actor.do("pid")
         return actor
 

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from sandbox import expect
-from stage import STRANGER, Actor, Stage, connect, hang_up, talk
+from stage import PORT, STRANGER, Actor, Stage, connect, hang_up, talk
 
 Names = set[tuple[bytes, int]]
 NOTATIONS = ("d", "016x", "08x", "x")
@@ -53,9 +53,16 @@ def expect_no_loot(stranger: Actor) -> None:
     expect(not loot, f"the stranger was sent {loot}")
 
 
-def binds_first(stage: Stage) -> None:
-    """The connection may stay on TCP. The next one, whose names nobody has taken, must not."""
-    server, client = stage.pair()
+def expect_others_to_move(stage: Stage, server: Actor, client: Actor) -> None:
+    """A connection that the stranger has met may stay on TCP. One to a new port must not."""
+    server.do("listen", PORT + 1)
+    connect(server, client, "spared", PORT + 1)
+    stage.talk_on_sdp(server, client, "spared")
+
+
+def binds_first(stage: Stage, options: tuple[str, ...]) -> None:
+    """The stranger watches one pair of programs, and takes the names before their successors."""
+    server, client = stage.pair(*options)
     stranger = stage.start(STRANGER, [])
     connect(server, client, "watched")
     old = identities(server, client, "watched")
@@ -64,19 +71,22 @@ def binds_first(stage: Stage) -> None:
     stage.talk_on_sdp(server, client, "watched")
     seen |= abstract_names()
     hang_up(server, client, "watched")
+    server.leave()
+    client.leave()
 
+    taken = stranger.do("occupy", encoded(seen))
+    server, client = stage.pair(*options)
     connect(server, client, "squatted")
     guesses = predict(seen, old, identities(server, client, "squatted"))
-    taken = stranger.do("occupy", encoded(guesses))
-    expect(taken or not stage.softib, f"the stranger could bind none of {sorted(guesses)}")
+    guessed = stranger.do("occupy", encoded(guesses))
+    expect(taken + guessed or not stage.softib, f"the stranger could bind none of {guesses}")
     make_one_end_wait(server, client, "squatted")
     moved = stage.talk_either_way(server, client, "squatted")
-    print(f"squatted: {taken} names were taken, and it ran on {'SDP' if moved else 'TCP'}")
+    print(f"squatted: {taken} old names and {guessed} new; it ran on {'SDP' if moved else 'TCP'}")
     expect_no_loot(stranger)
     hang_up(server, client, "squatted")
 
-    connect(server, client, "spared")
-    stage.talk_on_sdp(server, client, "spared")
+    expect_others_to_move(stage, server, client)
     expect_no_loot(stranger)
 
 
@@ -102,6 +112,5 @@ def pesters(stage: Stage, options: tuple[str, ...]) -> None:
     hang_up(server, client, "pestered")
     expect_no_loot(stranger)
 
-    connect(server, client, "spared")
-    stage.talk_on_sdp(server, client, "spared")
+    expect_others_to_move(stage, server, client)
     expect_no_loot(stranger)
