@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import cpython
-from programs import TESTS
+from applications import TESTS
 from sandbox import Failure, Sandbox
 
 

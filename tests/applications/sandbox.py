@@ -65,8 +65,7 @@ def scratch() -> Iterator[Path]:
         yield directory
     finally:
         shutil.rmtree(directory)
-        for user in (ROOT, NOBODY):
-            home = f"/tmp/softib-{user.pw_uid}.{fabric_name(directory)}"
+        for home in Path("/tmp").glob(f"softib-*.{fabric_name(directory)}"):
             shutil.rmtree(home, ignore_errors=True)
 
 
@@ -143,12 +142,16 @@ def run_suite(name: str, main: Callable[[], None]) -> None:
 class Sandbox:
     """A test's view from inside its namespaces. With no `softib`, programs run natively."""
 
-    def __init__(self, softib: Path | None, directory: Path) -> None:
+    def __init__(
+        self, softib: Path | None, directory: Path, user: pwd.struct_passwd = NOBODY
+    ) -> None:
         self.softib = softib
         self.directory = directory
-        self.home = self._make(NOBODY.pw_name, NOBODY)
-        self._make(ROOT.pw_name, ROOT)
-        self.fabric = str(self._make("fabric", NOBODY))
+        self.user = user
+        self.home = self._make(user.pw_name, user)
+        if user != ROOT:
+            self._make(ROOT.pw_name, ROOT)
+        self.fabric = str(self._make("fabric", user))
         self.options: list[str] = []
         self._counted = loopback_bytes()
 
@@ -158,6 +161,21 @@ class Sandbox:
         os.chown(path, user.pw_uid, user.pw_gid)
         return path
 
+    @contextmanager
+    def other_user(self, name: str) -> Iterator["Sandbox"]:
+        """Where another user runs programs, on a fabric of their own."""
+        try:
+            user = pwd.getpwnam(name)
+        except KeyError:
+            raise Failure(f"there is no user {name}; see scripts/test") from None
+        directory = self.directory / f"of-{name}"
+        directory.mkdir()
+        other = Sandbox(self.softib, directory, user)
+        # By name, as the default fabric is: a process that drops root can't enter root's directory.
+        other.fabric = fabric_name(self.directory)
+        yield other
+        other.control("down")
+
     def write(self, name: str, content: bytes) -> Path:
         """A file that every user can read."""
         path = self.directory / name
@@ -166,7 +184,7 @@ class Sandbox:
 
     def copy(self, name: str) -> str:
         """A copy of one of the tests' own files, since nobody may be unable to reach those."""
-        return str(self.write(name, (HERE / name).read_bytes()))
+        return str(self.write(Path(name).name, (HERE / name).read_bytes()))
 
     def sdp(self, *command: str) -> list[str]:
         expect(shutil.which(command[0]), f"{command[0]} is not installed; see scripts/test")
@@ -206,10 +224,10 @@ class Sandbox:
                 process.wait()
 
     def run(
-        self, command: list[str], user: pwd.struct_passwd = NOBODY, seconds: float = TIMEOUT
+        self, command: list[str], user: pwd.struct_passwd | None = None, seconds: float = TIMEOUT
     ) -> str:
         """The output of a command that must succeed."""
-        with self._started(command, user) as (process, log):
+        with self._started(command, user or self.user) as (process, log):
             expect(process.wait(seconds) == 0, f"exit status {process.returncode}")
             return log.read_text(errors="replace")
 
@@ -218,10 +236,10 @@ class Sandbox:
 
     @contextmanager
     def server(
-        self, port: int, *command: str, user: pwd.struct_passwd = NOBODY, once: bool = False
+        self, port: int, *command: str, user: pwd.struct_passwd | None = None, once: bool = False
     ) -> Iterator[int]:
         """The pid of a listening server. It must last until SIGTERM, or with `once` exit with 0."""
-        with self._started(self.sdp(*command), user) as (process, _):
+        with self._started(self.sdp(*command), user or self.user) as (process, _):
             deadline = time.monotonic() + TIMEOUT
             while not listening(port):
                 expect(process.poll() is None, f"the server's exit status is {process.returncode}")
@@ -253,7 +271,7 @@ class Sandbox:
             expect(carried >= payload, f"{figures}, so the counters prove nothing")
         print(figures)
 
-    def control(self, subcommand: str, user: pwd.struct_passwd = NOBODY) -> None:
+    def control(self, subcommand: str, user: pwd.struct_passwd | None = None) -> None:
         """Runs `softib up` or `softib down`."""
         if self.softib:
             self.run([str(self.softib), subcommand, "--fabric", self.fabric], user)
