@@ -60,9 +60,9 @@ pub fn for_program(choices: &Choices) -> Result<Vec<Variable>> {
 
 /// The loader's variables. Installs the libraries.
 pub fn for_loader(wants_sdp: bool) -> Result<[Variable; 2]> {
-    let libraries = libraries::install()?;
     let has_sdp =
         wants_sdp || split(PRELOAD, b": ").iter().any(|path| libraries::is_cached_sdp(path));
+    let libraries = if has_sdp { libraries::install_for_sdp() } else { libraries::install() }?;
     // Ours come first, so that they see a call to `free` before a preloaded allocator does.
     let preload = libraries.preload_paths(has_sdp).into_iter();
     let preload =

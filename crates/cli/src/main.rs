@@ -16,11 +16,11 @@ mod traffic;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use softib_adapter::control::{DAEMON_SUBCOMMAND, Location, RELAY_SUBCOMMAND};
+use softib_adapter::control::{DAEMON_SUBCOMMAND, Location};
 
 use commands::{
-    bench, completions, doctor, down, env, fault, install_libs, manual, relay, run, sdp, stat,
-    status, top, trace, up,
+    bench, completions, doctor, down, env, fault, install_libs, manual, run, sdp, stat, status,
+    top, trace, up,
 };
 
 /// Runs unmodified RDMA programs on a software InfiniBand adapter
@@ -63,8 +63,6 @@ enum Command {
         #[arg(value_parser = Location::parse, allow_hyphen_values = true)]
         location: Location,
     },
-    #[command(name = RELAY_SUBCOMMAND, hide = true)]
-    Relay(relay::Args),
     #[command(name = doctor::probe::SUBCOMMAND, hide = true)]
     Probe { probe: doctor::probe::Probe },
 }
@@ -80,7 +78,6 @@ fn main() -> ExitCode {
         Command::Trace(args) => trace::main(args),
         Command::Fault(args) => fault::main(args),
         Command::InstallLibs(args) => install_libs::main(args),
-        Command::Relay(args) => relay::main(args),
         Command::Env(args) => env::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Status(args) => status::main(args),

@@ -117,9 +117,7 @@ impl Registry {
             let Some(manager) = self.managers.managers.get_mut(&adapter) else { continue };
             match manager.poll_event(now) {
                 Some(Event::Cm(id, event)) => {
-                    if !self.on_sdp_event(adapter, id, &event)
-                        && !self.on_bridge_event((adapter, id), &event)
-                    {
+                    if !self.on_bridge_event((adapter, id), &event) {
                         self.on_cm_event(adapter, id, event);
                     }
                 }

@@ -17,6 +17,7 @@ use softib_adapter::fabric::MemberId;
 use softib_shm::Patience;
 
 use crate::registry::{Answer, Registry};
+use crate::sdp::Family;
 use crate::threads::Threads;
 use spares::Spares;
 
@@ -30,7 +31,7 @@ const LISTENER: u64 = 0;
 const DOORBELL: u64 = 1;
 const TIMER: u64 = 2;
 const DRAINED: u64 = 3;
-const SDP_DOORBELL: u64 = 4;
+const SDP: u64 = 4;
 const SIGNALS: u64 = 5;
 const KEEPER: u64 = 6;
 
@@ -38,8 +39,8 @@ struct Client {
     socket: OwnedFd,
     pid: i32,
     member: Option<MemberId>,
-    /// The network namespace whose SDP memory it uses, and its node.
-    sockets: Option<(u64, String)>,
+    /// It is under libsdp. Its processes may have become other users', so they can only join.
+    family: Option<Family>,
     runs: Vec<u64>,
     /// The one that it collects findings in.
     journal: Option<PathBuf>,
@@ -78,17 +79,16 @@ impl Server {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let registry = Registry::new(home, epoll.try_clone()?)?;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-        for (source, token) in
-            [(&listener, LISTENER), (&signals, SIGNALS), (&registry.cm.drained, DRAINED)]
-        {
+        for (source, token) in [
+            (&listener, LISTENER),
+            (&signals, SIGNALS),
+            (&registry.cm.drained, DRAINED),
+            (&registry.sdp.epoll, SDP),
+        ] {
             epoll::add(&epoll, source, epoll::EventData::new_u64(token), epoll::EventFlags::IN)?;
         }
         // Edge-triggered, so that none has to be read.
-        for (source, token) in [
-            (&registry.doorbell, DOORBELL),
-            (&registry.sdp.doorbell, SDP_DOORBELL),
-            (&timer, TIMER),
-        ] {
+        for (source, token) in [(&registry.doorbell, DOORBELL), (&timer, TIMER)] {
             let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
             epoll::add(&epoll, source, epoll::EventData::new_u64(token), flags)?;
         }
@@ -144,7 +144,7 @@ impl Server {
                     DOORBELL => self.registry.answer_bells(),
                     TIMER => self.timer_set_for = None,
                     DRAINED => self.registry.cm.refill_channels(),
-                    SDP_DOORBELL => self.registry.answer_sdp_bells(),
+                    SDP => self.registry.serve_sdp(),
                     crate::link::TOKEN => self.registry.receive_packets(),
                     crate::registry::NETLINK_TOKEN => self.registry.serve_netlink(),
                     crate::link::INTERFACES_TOKEN => self.registry.follow_interfaces(),
@@ -156,11 +156,13 @@ impl Server {
                     }
                     token => {
                         self.serve(token);
-                        served = true;
+                        // Nobody waits for what a family says.
+                        served = self.clients.get(&token).is_none_or(|it| it.family.is_none());
                     }
                 }
             }
             self.registry.run_timers();
+            self.registry.publish_wiring();
         }
         self.registry.close_bridges();
         Ok(())
@@ -217,7 +219,7 @@ impl Server {
                 socket,
                 pid: peer.pid,
                 member: None,
-                sockets: None,
+                family: None,
                 runs: Vec::new(),
                 journal: None,
             },
@@ -229,6 +231,13 @@ impl Server {
     fn serve(&mut self, token: u64) {
         let Some(mut client) = self.clients.remove(&token) else { return };
         let served = control::receive(&client.socket, &mut self.scratch).and_then(|message| {
+            if let Some(family) = &client.family {
+                let Call::JoinSdp(process) = message.body else {
+                    return Err(ErrorKind::InvalidData.into());
+                };
+                let _ = self.registry.join_sdp(family, process, message.descriptors);
+                return Ok(());
+            }
             let (reply, descriptors) = match self.answer(&mut client, message) {
                 Ok(Answer { reply, descriptors }) => (Ok(reply), descriptors),
                 // The program would take it for a shortage of its own.
@@ -249,8 +258,8 @@ impl Server {
         if let Some(member) = client.member {
             self.registry.remove_member(member);
         }
-        if let Some((namespace, node)) = client.sockets {
-            self.registry.remove_sdp_client(namespace, client.pid, &node);
+        if let Some(family) = &client.family {
+            self.registry.detach_sdp(family);
         }
         self.registry.runs.retain(|run, _| !client.runs.contains(run));
         if let Some(journal) = client.journal {
@@ -270,6 +279,9 @@ impl Server {
         {
             node.clone_from(&host.name);
         }
+        if matches!(message.body, Call::Status | Call::WriteSdpFile(_)) {
+            registry.serve_sdp();
+        }
         Ok(match (message.body, client.member) {
             (Call::Status, _) => registry.write_status()?,
             (Call::QuerySdp(query), _) => {
@@ -278,22 +290,10 @@ impl Server {
             (Call::WriteSdpFile(file), _) => {
                 registry.write_sdp_file(file).map(|()| Reply::Done)?.into()
             }
-            (Call::AttachSdp { namespace, seat }, _) if client.sockets.is_none() => {
-                let sender = message.descriptors.pop().ok_or(rustix::io::Errno::MFILE)?;
-                registry.take_seat(&seat, false)?;
-                let answer = registry.attach_sdp(namespace, sender)?;
-                registry.add_sdp_client(namespace, client.pid, &seat.node);
-                client.sockets = Some((namespace, seat.node));
+            (Call::AttachSdp { namespace, seat, device }, None) => {
+                let (family, answer) = registry.attach_sdp(namespace, seat, device)?;
+                client.family = Some(family);
                 answer
-            }
-            (Call::Sdp(call), _) => {
-                let namespace = registry.sdp_namespace(&call)?;
-                // A forked child has the memory already, and only opens a connection of its own.
-                if client.sockets.is_none() {
-                    client.sockets = Some((namespace, call.node.clone()));
-                    registry.add_sdp_client(namespace, client.pid, &call.node);
-                }
-                registry.answer_sdp(namespace, call)?.into()
             }
             (Call::Check(seat), _) => registry.take_seat(&seat, true).map(|()| Reply::Done)?.into(),
             (Call::View { seat, devices, with_counters }, _) => {

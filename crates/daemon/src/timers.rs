@@ -37,7 +37,12 @@ pub enum Timer {
     Fault(u32),
     /// Give this id the event that a fault has planned.
     Doom(IdHandle),
-    SdpSweep,
+    /// Look at the rings that have traffic.
+    SdpRound,
+    /// Answer the peers that wait for a recall.
+    SdpKnocks,
+    /// Go on with the recall of the link that has this serial.
+    SdpLink(u64),
     Reclaim,
     /// Give the heap that a burst of objects left back to the system.
     Trim,

@@ -1,48 +1,213 @@
-//! This process's way to its fabric's SDP memory, taken at its first connection.
+//! This process's way to its user's daemon, which acts for it while it is busy or stopped.
 //!
-//! A forked child keeps it. If the daemon dies, connections that are on SDP stay there, and new
-//! ones stay on TCP.
+//! The first process of a family opens a connection, which is good for SDP alone. Its children
+//! inherit that, so they need no path and no rights. Each process then has a channel of its own.
+//! Without a daemon, connections that are on SDP stay there, and no other moves.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::cell::Cell;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 use std::time::Duration;
 
-use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::Errno;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use softib_adapter::control::{Call, Connection, Failure, Reply, SdpCall, SdpRequest, Settings};
-use softib_sdp_link::{EndState, Handle, Region, datagram_socket};
-use softib_shm::SpinLock;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use softib_adapter::control::{
+    self, Call, Connection, Failure, Location, SdpMessage, SdpProcess, Settings,
+};
+use softib_sdp_link::{Board, End, Ledger, Statistics, tcp, waker};
 use softib_shm::descriptor::GuardedFd;
+use softib_shm::{Sealed, SpinLock};
 
 use crate::settings::{choices, level, log};
-use crate::{Fd, errno, identity, signals, tcp};
+use crate::{Fd, Result, absence, errno, notes, signals, trust, vfork};
 
-/// A daemon that takes longer counts as dead: the program must go on.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// A daemon that takes longer to answer counts as stopped: the program must go on.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// Nanoseconds between looks for a daemon that is not there, and for one that has not served.
+const RETRY_IF_ABSENT: u64 = 50_000_000;
+const RETRY_IF_FAILED: u64 = 20_000_000_000;
+/// Nanoseconds between reminders to a daemon that is watching, which show whether it lives.
+const REMINDER_PERIOD: u64 = 1_000_000_000;
 
 pub struct Attachment {
-    pub region: Region,
-    /// Epoll instances, of connections and of listeners, that nobody waits on. The kernel drops an
-    /// entry with its socket's last descriptor, which is how the daemon learns of that.
-    registries: [GuardedFd; 2],
-    settings: &'static Settings,
-    pub uid: u32,
-    is_lost: AtomicBool,
+    pub board: &'static Board,
+    pub ledger: Sealed<Ledger>,
+    pub token: u32,
+    /// The daemon's waker for this process.
+    pub keeper: u64,
+    reminded_at: AtomicU64,
 }
 
-static CURRENT: AtomicPtr<Attachment> = AtomicPtr::new(ptr::null_mut());
-/// Set when attaching has failed, or SDP would not be safe in this process.
-static REFUSED: AtomicBool = AtomicBool::new(false);
-/// With the process that opened it.
-type Control = (Connection, u32);
-/// A child keeps its parent's until it needs one, which keeps the daemon running.
-pub static CONTROL: SpinLock<Option<Control>> = SpinLock::new(None);
+pub struct Control {
+    family: Option<(Connection, &'static Board)>,
+    channel: Option<GuardedFd>,
+    /// Only the first attempt starts a daemon, or `softib down` would not last.
+    may_start: bool,
+}
 
-fn with_patience(connection: Connection) -> Result<Control, Failure> {
-    set_socket_timeout(&connection, Timeout::Recv, Some(PATIENCE))?;
-    Ok((connection, std::process::id()))
+pub static CONTROL: SpinLock<Control> =
+    SpinLock::new(Control { family: None, channel: None, may_start: true });
+static CURRENT: AtomicPtr<Attachment> = AtomicPtr::new(ptr::null_mut());
+/// That of the family's daemon, or zero.
+static NONCE: AtomicU64 = AtomicU64::new(0);
+static RETRY_AT: AtomicU64 = AtomicU64::new(0);
+/// Set when SDP would not be safe in this process.
+static REFUSED: AtomicBool = AtomicBool::new(false);
+
+pub fn refuse(refused: bool) {
+    REFUSED.store(refused, Relaxed);
+}
+
+#[inline]
+pub fn is_refused() -> bool {
+    REFUSED.load(Relaxed)
+}
+
+/// The daemon's nonce, as far as we know.
+#[inline]
+pub fn nonce() -> u64 {
+    NONCE.load(Relaxed)
+}
+
+/// Whether a daemon has the end's link.
+#[inline]
+pub fn is_kept(end: &End) -> bool {
+    end.keeper.load(Relaxed) == nonce()
+}
+
+fn socket_pair() -> Result<(OwnedFd, OwnedFd)> {
+    rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
+}
+
+/// A fabric has one user, so a program that was started as another has that one's default.
+fn location_for(settings: &Settings) -> Location {
+    let is_foreign = match rustix::fs::lstat(settings.location.home()) {
+        Ok(home) => home.st_uid != rustix::process::geteuid().as_raw(),
+        Err(error) => error == Errno::ACCESS,
+    };
+    if is_foreign { Location::Named(Location::DEFAULT.into()) } else { settings.location.clone() }
+}
+
+impl Control {
+    /// False if no daemon is running.
+    fn found_family(&mut self, settings: &Settings) -> std::result::Result<bool, Failure> {
+        let (location, may_start) = (location_for(settings), std::mem::take(&mut self.may_start));
+        let mut connection = match Connection::open_within(&location, Some(PATIENCE))? {
+            Some(connection) => connection,
+            None if may_start => Connection::open_or_start(&location, &settings.executable)?,
+            None => return Ok(false),
+        };
+        set_socket_timeout(&connection, Timeout::Recv, Some(PATIENCE * 5))?;
+        let namespace = rustix::fs::stat("/proc/thread-self/ns/net")?.st_ino;
+        let (seat, device) = (settings.seat.clone(), settings.devices.first().cloned());
+        let (_, mut files) =
+            connection.take_seat(&Call::AttachSdp { namespace, seat, device }, &[])?;
+        let board = Sealed::<Board>::map_read_only(files.pop().ok_or(Errno::MFILE)?)?;
+        let board: &Board = Box::leak(Box::new(board));
+        NONCE.store(board.nonce.load(Relaxed), Relaxed);
+        self.family = Some((connection, board));
+        trust::learn_surroundings();
+        Ok(true)
+    }
+
+    fn join(&mut self, settings: &Settings) -> std::io::Result<Attachment> {
+        let (family, board) = self.family.as_ref().ok_or(Errno::NOTCONN)?;
+        let file = Sealed::<Ledger>::create_file(c"softib-ledger")?;
+        let ledger = Sealed::<Ledger>::map(&file)?;
+        let ((channel, far_end), (knocked, keeper)) = (socket_pair()?, waker::open()?);
+        let channel = GuardedFd::beyond_limit(channel)?;
+        let process = SdpProcess {
+            token: waker::random() as u32 | 1,
+            ledger_address: ptr::from_ref::<Ledger>(&ledger).addr() as u64,
+            run: settings.runs.last().copied().unwrap_or(0),
+        };
+        let files = [far_end.as_fd(), file.as_fd(), knocked.as_fd()];
+        control::send_now(family, &Call::JoinSdp(process), &files)?;
+        self.channel = Some(channel);
+        Ok(Attachment { board, ledger, token: process.token, keeper, reminded_at: 0.into() })
+    }
+
+    fn attach(&mut self) -> std::result::Result<Option<Attachment>, Failure> {
+        let settings = choices().fabric.as_ref().map_err(Failure::clone)?;
+        if self.family.as_ref().is_some_and(|(family, _)| has_hung_up(family)) {
+            self.lose();
+        }
+        if self.family.is_none() && !self.found_family(settings)? {
+            return Ok(None);
+        }
+        Ok(Some(self.join(settings)?))
+    }
+
+    /// The ledger stays mapped, since other threads may be counting in it.
+    fn lose(&mut self) {
+        CURRENT.store(ptr::null_mut(), Release);
+        NONCE.store(0, Relaxed);
+        (self.family, self.channel) = (None, None);
+    }
+
+    /// For a process in another network namespace.
+    pub fn start_afresh(&mut self) {
+        self.lose();
+        self.may_start = true;
+        RETRY_AT.store(0, Relaxed);
+    }
+
+    /// For a forked child, which may become another user's.
+    pub fn leave_to_parent(&mut self) {
+        self.channel = None;
+        let parents = CURRENT.swap(ptr::null_mut(), Relaxed);
+        if !parents.is_null() {
+            // SAFETY: it came from a box, and the only thread holds no reference while it forks.
+            drop(unsafe { Box::from_raw(parents) });
+        }
+    }
+}
+
+fn has_hung_up(socket: impl AsFd) -> bool {
+    tcp::poll(socket.as_fd().as_raw_fd()) & libc::POLLHUP != 0
+}
+
+/// Finds out whether the daemon is still there.
+pub fn check() {
+    signals::deferring(|| {
+        let mut control = CONTROL.lock();
+        if control.channel.as_ref().is_some_and(has_hung_up) && !vfork::is_child() {
+            control.lose();
+            log(level::WARNING, format_args!("the daemon is gone: no further connection moves"));
+        }
+    });
+}
+
+/// A descriptor that becomes readable when the daemon has gone.
+pub fn life_sign() -> Option<Fd> {
+    signals::deferring(|| CONTROL.lock().channel.as_ref().map(AsRawFd::as_raw_fd))
+}
+
+/// Never waits. False if the daemon is gone, or too far behind.
+pub fn tell(message: SdpMessage, files: &[BorrowedFd]) -> bool {
+    let send = |channel: &GuardedFd| control::send_now(channel, &message, files).is_ok();
+    let is_sent = signals::deferring(|| CONTROL.lock().channel.as_ref().is_some_and(send));
+    if !is_sent {
+        check();
+    }
+    is_sent
+}
+
+/// For the messages that have an answer.
+pub fn ask(
+    message: SdpMessage,
+    file: Option<BorrowedFd>,
+) -> Option<control::Message<Option<IpAddr>>> {
+    let (answers, far_end) = socket_pair().ok()?;
+    set_socket_timeout(&answers, Timeout::Recv, Some(PATIENCE)).ok()?;
+    let files: Vec<_> = [far_end.as_fd()].into_iter().chain(file).collect();
+    let is_sent = tell(message, &files);
+    drop(far_end);
+    is_sent.then(|| control::receive(&answers, &mut Vec::new()).ok())?
 }
 
 impl Attachment {
@@ -52,129 +217,86 @@ impl Attachment {
         unsafe { CURRENT.load(Acquire).as_ref() }
     }
 
-    /// One that new connections can use.
-    pub fn usable() -> Option<&'static Self> {
-        Self::current().filter(|current| !current.is_lost.load(Relaxed) && !REFUSED.load(Relaxed))
+    /// Attaches, if it is time to try.
+    #[inline]
+    pub fn get() -> Option<&'static Self> {
+        Self::current().or_else(Self::attach_if_due)
     }
 
-    /// With `start`, also starts the daemon.
-    pub fn get(start: bool) -> Option<&'static Self> {
-        if Self::current().is_none() && !REFUSED.load(Relaxed) {
-            errno::preserved(|| signals::deferring(|| Self::attach_once(start)));
+    /// For a forked child that waits, so that `softib status` has its listeners.
+    #[inline]
+    pub fn follow_parent() {
+        if nonce() != 0 {
+            Self::get();
         }
-        Self::usable()
+    }
+
+    /// The same as `get`, but not to a daemon that has died unnoticed.
+    pub fn checked() -> Option<&'static Self> {
+        check();
+        Self::get().filter(|_| !is_refused())
     }
 
     #[cold]
-    fn attach_once(start: bool) {
-        let mut control = CONTROL.lock();
-        if Self::current().is_some() || REFUSED.load(Relaxed) {
-            return;
+    fn attach_if_due() -> Option<&'static Self> {
+        let is_due = || absence::now() >= RETRY_AT.load(Relaxed);
+        if is_refused() || !is_due() || vfork::is_child() {
+            return None;
         }
-        match Self::attach(start) {
-            Ok(Some((attachment, connection))) => {
-                *control = Some(connection);
-                CURRENT.store(Box::leak(Box::new(attachment)), Release);
-            }
-            Ok(None) => {}
-            Err(failure) => {
-                REFUSED.store(true, Relaxed);
-                log(level::WARNING, format_args!("connections stay on TCP: {failure}"));
-            }
-        }
-    }
-
-    fn attach(start: bool) -> Result<Option<(Self, Control)>, Failure> {
-        let settings = choices().fabric.as_ref().map_err(Failure::clone)?;
-        let connection = match start {
-            true => Some(Connection::open_or_start(&settings.location, &settings.executable)?),
-            false => Connection::open(&settings.location)?,
-        };
-        let Some(mut control) = connection.map(with_patience).transpose()? else { return Ok(None) };
-        let namespace = rustix::fs::stat("/proc/thread-self/ns/net")?.st_ino;
-        let sender = datagram_socket()?;
-        let (reply, descriptors) = control.0.take_seat(
-            &Call::AttachSdp { namespace, seat: settings.seat.clone() },
-            &[sender.as_fd()],
-        )?;
-        let Reply::Count(nonce) = reply else { return Err(Failure::unexpected(&reply)) };
-        let [file, doorbell, connections, listeners] =
-            <[OwnedFd; 4]>::try_from(descriptors).map_err(|_| rustix::io::Errno::MFILE)?;
-        let attachment = Self {
-            region: Region::open(nonce, file, sender, doorbell)?,
-            registries: [GuardedFd::new(connections)?, GuardedFd::new(listeners)?],
-            settings,
-            uid: rustix::process::geteuid().as_raw(),
-            is_lost: AtomicBool::new(false),
-        };
-        Ok(Some((attachment, control)))
-    }
-
-    /// For a process that has become another user's, which must hold nothing of this fabric.
-    pub fn leave(&self) {
-        let mut control = CONTROL.lock();
-        CURRENT.store(ptr::null_mut(), Release);
-        *control = None;
-        self.region.detach();
-        softib_shm::descriptor::close_all();
-    }
-
-    /// Whether connections that are made from now on must stay on TCP.
-    pub fn refuse(refused: bool) {
-        REFUSED.store(refused, Relaxed);
-    }
-
-    pub fn call(&self, request: SdpRequest) -> Result<Reply, Failure> {
-        let gone = || Failure::new(libc::EIO, "the fabric's daemon is gone");
-        let exchange = || {
+        let attach = || {
             let mut control = CONTROL.lock();
-            if self.is_lost.load(Relaxed) {
-                return Err(gone());
+            if Self::current().is_some() || !is_due() {
+                return;
             }
-            if control.as_ref().is_none_or(|(_, opener)| *opener != std::process::id()) {
-                *control = Some(with_patience(
-                    Connection::open(&self.settings.location)?.ok_or_else(gone)?,
-                )?);
+            match control.attach() {
+                Ok(Some(attachment)) => {
+                    let attachment = Box::leak(Box::new(attachment));
+                    CURRENT.store(attachment, Release);
+                    notes::copy_to(&attachment.ledger);
+                }
+                Ok(None) => RETRY_AT.store(absence::now() + RETRY_IF_ABSENT, Relaxed),
+                Err(failure) => {
+                    let is_passing = [libc::EAGAIN, libc::EMFILE].contains(&failure.errno);
+                    let delay = if is_passing { RETRY_IF_ABSENT * 10 } else { RETRY_IF_FAILED };
+                    RETRY_AT.store(absence::now() + delay, Relaxed);
+                    log(level::WARNING, format_args!("connections stay on TCP: {failure}"));
+                }
             }
-            let (node, device) =
-                (self.settings.seat.node.clone(), self.settings.devices.first().cloned());
-            let call = Call::Sdp(SdpCall { region: self.region.nonce, node, device, request });
-            control.as_mut().ok_or_else(gone)?.0.call(&call)
         };
-        errno::preserved(|| signals::deferring(exchange)).inspect_err(|failure| {
-            if failure.is_fatal() && !self.is_lost.swap(true, Relaxed) {
-                log(level::WARNING, format_args!("new connections stay on TCP: {failure}"));
+        errno::preserved(|| signals::deferring(attach));
+        Self::current()
+    }
+
+    /// This thread's counters.
+    #[inline]
+    pub fn statistics(&self) -> &Statistics {
+        thread_local! {
+            /// A process's token, and the thread's number there.
+            static THREAD: Cell<(u32, u32)> = const { Cell::new((0, 0)) };
+        }
+        THREAD.with(|thread| {
+            if thread.get().0 != self.token {
+                thread.set((self.token, self.ledger.new_thread()));
             }
+            self.ledger.statistics(thread.get().1)
         })
     }
 
-    /// A record for the socket, which lasts as long as any process has that open.
-    pub fn new_end(&'static self, fd: Fd, state: EndState) -> Option<Handle<'static>> {
-        let handle = self.region.allocate()?;
-        if self.register(fd, handle, state == EndState::Listening).is_none() {
-            self.region.free(handle);
-            return None;
+    /// After a post: has the daemon see to it that the bytes are read.
+    #[inline]
+    pub fn have_watched(&self, now: u64) {
+        if self.ledger.is_watched.load(Relaxed) == 0
+            || now.saturating_sub(self.reminded_at.load(Relaxed)) > REMINDER_PERIOD
+        {
+            self.reminded_at.store(now, Relaxed);
+            self.ledger.is_watched.store(1, Relaxed);
+            tell(SdpMessage::Watch, &[]);
         }
-        handle.end.set_state(state);
-        Some(handle)
     }
 
-    /// The daemon then frees the socket's record, and it can have another.
-    pub fn unregister(&self, fd: Fd) {
-        let _ = epoll::delete(&self.registries[0], tcp::borrow(fd));
-    }
-
-    pub fn register(&self, fd: Fd, handle: Handle, listens: bool) -> Option<()> {
-        handle.end.pid.store(std::process::id(), Relaxed);
-        handle.end.run.store(self.settings.runs.last().copied().unwrap_or(0), Relaxed);
-        handle.end.cookies[0].store(identity::cookie(fd)?, Relaxed);
-        let data = EventData::new_u64(handle.id.into());
-        epoll::add(
-            &self.registries[usize::from(listens)],
-            tcp::borrow(fd),
-            data,
-            EventFlags::ONESHOT,
-        )
-        .ok()
+    /// The node's address, if SDP to `peer` goes to another host.
+    pub fn source_towards(&self, peer: SocketAddr) -> Option<IpAddr> {
+        let is_networked = self.board.is_networked.load(Relaxed) != 0;
+        is_networked.then(|| ask(SdpMessage::Route(peer), None)?.body)?
     }
 }

@@ -4,8 +4,9 @@ use std::ffi::c_int;
 
 use libc::iovec;
 use rustix::io::Errno;
+use softib_sdp_link::tcp;
 
-use crate::{Fd, Result, tcp};
+use crate::{Fd, Result};
 
 /// The most that Linux moves in one call.
 const LONGEST_TRANSFER: usize = 0x7fff_f000;

@@ -1,232 +1,139 @@
 //! Giving a socket to code that no hook sees: stdio, another program, another process, io_uring.
 //!
-//! The connection goes back to TCP. If bytes are still unread in shared memory, a relay process
-//! takes over the socket, and the program's descriptors become a connection to that.
+//! The connection goes back to TCP first. Each side repeats its unread bytes there, so the new
+//! holder reads the right stream from the same socket.
 
-use std::io::Write;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::time::Duration;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
-use rustix::io::{DupFlags, FdFlags};
-use rustix::net::sockopt::{self, Timeout};
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use softib_adapter::control::{Background, RELAY_SUBCOMMAND};
-use softib_sdp_link::{Handle, Phase as Route, Reason, Session, flag};
+use softib_sdp_link::{Bell, Reason, flag, tcp};
+use softib_shm::Subscriber;
 
-use crate::settings::{choices, level, log};
+use crate::absence::Moment;
+use crate::bell::OwnBell;
+use crate::guard::Guard;
+use crate::inflow::Source;
 use crate::socket::{Phase, Socket};
-use crate::table::{self, Entry, Table};
-use crate::{Fd, errno, inflow, outflow, tcp};
+use crate::{Fd, attachment, errno, greeting, signals, table, vfork};
 
-/// How long after a fork a parent that hands a socket over may take to close its own copy.
-const HANDOVER_TIME: Duration = Duration::from_millis(100);
+/// For a peer on this host to repeat its bytes, which its daemon does in much less. A socket that
+/// is only inherited is probably not wanted, and its bytes will come in order anyway.
+const PATIENCE: Duration = Duration::from_secs(2);
+const PATIENCE_IF_INHERITED: Duration = Duration::from_millis(300);
+/// Longer than a bridge waits for the other host.
+const PATIENCE_IF_BRIDGED: Duration = Duration::from_secs(30);
 
-/// What to do about unread bytes.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Unread {
-    Relay,
-    /// The socket may be here only because it was inherited, while its owner goes on reading it.
-    RelayUnlessKept,
-    /// The next holder has this library too, and finds them.
-    Leave,
-}
+impl Guard<'_> {
+    /// Whether the ring has bytes that TCP will never have.
+    fn is_stranded(&mut self) -> bool {
+        let has_ended = self.end.has(flag::TCP_ENDED) && !self.end.has(flag::BRIDGED);
+        matches!(self.source(), Source::Ring(_, unread)
+            if unread.length() > 0 && (has_ended || unread.head.is_marked()))
+    }
 
-pub fn escape_descriptor(fd: Fd, reason: Reason) {
-    if let Some(socket) = table::socket(fd) {
-        table::with(|table| escape(table, &socket, reason, Unread::Relay));
+    /// False while it waits for the peer.
+    fn try_to_hand_back(&mut self, reason: Reason, waited: Duration) -> bool {
+        let Some(linked) = self.linked else {
+            self.leave(reason);
+            return true;
+        };
+        linked.leave(reason);
+        self.note_tcp_events(tcp::poll(self.fd) & tcp::ENDED);
+        self.advance(true);
+        if self.linked.is_none() {
+            return true;
+        }
+        // A shutdown leaves the socket with us, and so the ring within reach.
+        if self.is_stranded() {
+            if reason != Reason::Shutdown {
+                self.reset(Reason::Stranded);
+            }
+            return true;
+        }
+        if self.end.has(flag::BRIDGED) {
+            attachment::check();
+        } else if waited.is_zero() {
+            OwnBell.knock(Subscriber { waker: linked.link.theirs().keeper.load(Relaxed), key: 0 });
+        } else if !reason.is_lasting() && self.end.outbound() == softib_sdp_link::Outbound::Done {
+            return waited > PATIENCE_IF_INHERITED;
+        }
+        let is_late =
+            waited > if self.end.has(flag::BRIDGED) { PATIENCE_IF_BRIDGED } else { PATIENCE };
+        if is_late {
+            self.reset(Reason::Stranded);
+        }
+        is_late
     }
 }
 
-pub fn escape_all(table: &mut Table, reason: Reason) {
-    for socket in table::sockets() {
-        escape(table, &socket, reason, Unread::RelayUnlessKept);
+/// Returns when the kernel has all of these connections. Each comes with one of its descriptors.
+pub fn hand_back(sockets: &[(&Arc<Socket>, Fd)], reason: Reason) {
+    let (mut pending, start, mut waited) = (sockets.to_vec(), Instant::now(), Duration::ZERO);
+    loop {
+        pending.retain(|&(socket, fd)| {
+            let Some(end) = socket.enrolled() else { return false };
+            greeting::finish(socket, end, fd);
+            signals::deferring(|| match Guard::new(socket, end, fd) {
+                Some(mut guard) => !guard.try_to_hand_back(reason, waited),
+                None => waited < PATIENCE,
+            })
+        });
+        if pending.is_empty() {
+            return;
+        }
+        std::thread::sleep((waited / 8).clamp(Duration::from_micros(20), Duration::from_millis(5)));
+        waited = start.elapsed();
+    }
+}
+
+/// If the reason is not lasting, they may move again once the hooks see all their use.
+pub fn escape(sockets: &[Arc<Socket>], reason: Reason) {
+    let moment = Moment::enter();
+    let numbered = sockets.iter().map(|socket| (socket, socket.numbers.any()));
+    let numbered: Vec<_> = numbered.filter(|(socket, fd)| socket.confirm(*fd, moment)).collect();
+    for (socket, _) in &numbered {
+        socket.excuse();
+        if reason.is_lasting() && socket.phase() != Phase::Enrolled {
+            table::with(|table| {
+                (socket.phase() != Phase::Enrolled).then(|| socket.pin(table, reason))
+            });
+        }
+    }
+    errno::preserved(|| hand_back(&numbered, reason));
+    for (socket, _) in &numbered {
+        if socket.phase() == Phase::Enrolled && socket.enrolled().is_none() {
+            table::with(|table| socket.retire(table));
+        }
+    }
+}
+
+pub fn escape_descriptor(fd: Fd, reason: Reason) {
+    if vfork::is_child() {
+        vfork::hand_on(fd, reason);
+    } else if let Some(socket) = table::socket(fd).filter(|_| !signals::is_deferring()) {
+        escape(&[socket], reason);
     }
 }
 
 /// For the descriptors that a new program gets.
-pub fn escape_inheritable(table: &mut Table, unread: Unread) {
+pub fn escape_inheritable() {
     let survives =
         |fd: &Fd| rustix::io::fcntl_getfd(tcp::borrow(*fd)).is_ok_and(|flags| flags.is_empty());
-    for fd in table::numbers_from(0).filter(survives) {
-        let Some(socket) = table::socket(fd) else { continue };
-        let is_input = fd == libc::STDIN_FILENO;
-        escape(table, &socket, Reason::Exec, if is_input { Unread::Relay } else { unread });
-        if unread == Unread::Leave {
-            socket.keep(table);
-        }
-    }
+    let sockets: Vec<_> =
+        table::numbers_from(0).filter(survives).filter_map(table::socket).collect();
+    escape(&sockets, Reason::Inherited);
 }
 
-pub fn escape(table: &mut Table, socket: &Arc<Socket>, reason: Reason, unread: Unread) {
-    errno::preserved(|| match (socket.phase(), socket.handle()) {
-        (Phase::Listening, _) if unread == Unread::Leave => {}
-        (Phase::Listening, handle) => drop(handle.inspect(|handle| handle.return_to_tcp(reason))),
-        (Phase::Enrolled, Some(handle)) => {
-            let numbers: Vec<_> = table.numbers_of(&Entry::Socket(socket.clone())).collect();
-            if unread == Unread::RelayUnlessKept {
-                leave_link(socket.numbers.any(), handle, reason);
-                if is_kept(table, socket, handle) {
-                    return;
-                }
-            }
-            if hand_back(handle, &numbers, reason, unread) {
-                socket.retire(table);
-            }
+/// For a process that can use SDP no longer. Others that hold its sockets still may.
+pub fn step_aside(reason: Reason) {
+    let (shared, own): (Vec<_>, Vec<_>) =
+        table::sockets().into_iter().partition(|socket| socket.is_shared());
+    escape(&shared, Reason::Inherited);
+    escape(&own, reason);
+    table::with(|table| {
+        for socket in table::sockets() {
+            socket.pin(table, reason);
         }
-        _ => socket.pin(table, reason),
     });
-}
-
-/// Whether the unread bytes are for the process that this one has inherited the socket from.
-fn is_kept(table: &mut Table, socket: &Socket, handle: Handle) -> bool {
-    let Some(since) = socket.idle_since(table) else { return false };
-    let has_keeper = || {
-        let keeper =
-            rustix::process::Pid::from_raw(handle.end.keeper.load(Relaxed) as i32 & i32::MAX);
-        keeper.is_some_and(|keeper| {
-            keeper != rustix::process::getpid()
-                && rustix::process::test_kill_process(keeper) != Err(rustix::io::Errno::SRCH)
-        })
-    };
-    let has_unread = || {
-        handle.lock().is_some_and(|mut guard| {
-            guard.session.as_mut().is_some_and(|session| {
-                session.stream().unread() > 0 || session.stream().has_ended()
-            })
-        })
-    };
-    while has_keeper() && has_unread() {
-        if since.elapsed() > HANDOVER_TIME {
-            log(
-                level::WARNING,
-                format_args!(
-                    "descriptor {} has unread bytes, which are left to the process that it came from",
-                    socket.numbers.any()
-                ),
-            );
-            return true;
-        }
-        std::thread::sleep(Duration::from_millis(1));
-    }
-    false
-}
-
-/// Afterwards no further byte comes over SDP.
-fn leave_link(fd: Fd, handle: Handle, reason: Reason) {
-    outflow::note_tcp_events(fd, handle, tcp::poll(fd));
-    outflow::return_to_tcp(fd, handle, reason);
-    if handle.end.has(flag::PEER_CLOSED) {
-        outflow::await_seal(handle);
-        outflow::note_tcp_events(fd, handle, tcp::poll(fd));
-    }
-    // A write that the peer began before that ends first.
-    drop(handle.peer().and_then(Handle::lock));
-}
-
-/// True if the kernel has all of the connection afterwards. `numbers` are its descriptors.
-pub fn hand_back(handle: Handle, numbers: &[Fd], reason: Reason, unread: Unread) -> bool {
-    let Some(&fd) = numbers.first() else { return false };
-    leave_link(fd, handle, reason);
-    let Some(mut guard) = handle.lock().filter(|_| !handle.end.has(flag::NATIVE)) else {
-        return true;
-    };
-    let Some(session) = guard.session.as_mut() else { return true };
-    // The peer sends the FIN for its DisConn only at its next call.
-    let lacks_fin =
-        session.theirs().write_shut.load(Acquire) != 0 && !handle.end.has(flag::TCP_ENDED);
-    if session.stream().unread() > 0 || lacks_fin {
-        if unread == Unread::Leave {
-            return false;
-        }
-        if let Err(error) = start_relay(numbers, session, lacks_fin) {
-            log(
-                level::ERROR,
-                format_args!(
-                    "descriptor {fd} has unread bytes that stay on SDP: no relay: {error}"
-                ),
-            );
-            return false;
-        }
-    }
-    handle.end.set_flag(flag::NATIVE, true);
-    true
-}
-
-/// Both ends of a new TCP connection on the loopback.
-fn loopback_pair() -> std::io::Result<[OwnedFd; 2]> {
-    let connect = |address: SocketAddr| {
-        let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let open =
-            || rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None);
-        let (listener, near) = (open()?, open()?);
-        rustix::net::bind(&listener, &address)?;
-        rustix::net::listen(&listener, 8)?;
-        let address = rustix::net::getsockname(&listener)?;
-        rustix::io::retry_on_intr(|| rustix::net::connect(&near, &address))?;
-        // Anyone could have connected first.
-        loop {
-            let (far, from) = rustix::net::acceptfrom_with(&listener, SocketFlags::CLOEXEC)?;
-            if from == Some(rustix::net::getsockname(&near)?) {
-                return rustix::io::Result::Ok([near, far]);
-            }
-        }
-    };
-    Ok(connect((Ipv4Addr::LOCALHOST, 0).into())
-        .or_else(|_| connect((Ipv6Addr::LOCALHOST, 0).into()))?)
-}
-
-fn start_relay(numbers: &[Fd], session: &mut Session, ends: bool) -> std::io::Result<()> {
-    let (fd, stream) = (numbers[0], *session.stream());
-    let mut held = std::fs::File::from(rustix::fs::memfd_create(
-        "softib-relay",
-        rustix::fs::MemfdFlags::CLOEXEC,
-    )?);
-    let mut bytes = Vec::new();
-    session.view(stream.read_bytes..stream.arrived_bytes, |from, length| {
-        // SAFETY: the session shows places that have that many bytes.
-        bytes.extend(unsafe { std::slice::from_raw_parts(from, length) })
-    });
-    held.write_all(&bytes)?;
-
-    let [near, far] = loopback_pair()?;
-    let before =
-        if session.peer_phase == Route::Tcp { 0 } else { inflow::tcp_bytes_left(fd, session) };
-    let executable = &choices()
-        .fabric
-        .as_ref()
-        .map_err(|failure| std::io::Error::other(failure.clone()))?
-        .executable;
-    let arguments = &[RELAY_SUBCOMMAND, &before.to_string(), &ends.to_string()];
-    let streams = [tcp::borrow(fd), far.as_fd(), held.as_fd()];
-    Background { executable, arguments, streams, held: None }.start()?;
-    session.consume_to(stream.arrived_bytes);
-
-    rustix::fs::fcntl_setfl(&near, rustix::fs::fcntl_getfl(tcp::borrow(fd))?)?;
-    for which in [Timeout::Recv, Timeout::Send] {
-        sockopt::set_socket_timeout(
-            &near,
-            which,
-            sockopt::socket_timeout(tcp::borrow(fd), which)?,
-        )?;
-    }
-    // The real socket still gathers small writes, if it is meant to.
-    sockopt::set_tcp_nodelay(&near, true)?;
-    if stream.is_write_shut() {
-        rustix::net::shutdown(&near, rustix::net::Shutdown::Write)?;
-    }
-    for &number in numbers {
-        let closes = rustix::io::fcntl_getfd(tcp::borrow(number))?.contains(FdFlags::CLOEXEC);
-        // SAFETY: the number is open, and is not closed by us.
-        let mut target =
-            std::mem::ManuallyDrop::new(unsafe { std::os::fd::FromRawFd::from_raw_fd(number) });
-        rustix::io::dup3(
-            &near,
-            &mut target,
-            if closes { DupFlags::CLOEXEC } else { DupFlags::empty() },
-        )?;
-    }
-    Ok(())
 }

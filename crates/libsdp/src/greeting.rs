@@ -1,84 +1,106 @@
-//! A `connect` whose Hello travels as a packet.
+//! A `connect` to another host, whose Hello travels as a packet.
 //!
 //! The TCP connection must not reach its listener before the Hello has. So a non-blocking `connect`
 //! returns without it, and the first call on the socket after the HelloAck makes it.
 
 use std::net::{IpAddr, SocketAddr};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use rustix::net::AddressFamily;
-use softib_sdp_link::{EndState, Handle, Interest, Reason, flag};
+use softib_adapter::control::SdpBridge;
+use softib_sdp_link::{End, Notice, Reason, flag, tcp};
 
+use crate::guard::Guard;
 use crate::settings::{level, log};
 use crate::sleep::{self, Awaited};
-use crate::{Fd, signals, tcp};
+use crate::socket::Socket;
+use crate::{Fd, absence, attachment, connecting, mapping, signals, table};
 
-/// Twice what the daemon waits for an answer.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// Nanoseconds: twice what the daemon waits for an answer.
+const PATIENCE: u64 = 10_000_000_000;
 
-/// Returns when the Hello has been answered, or has failed.
-pub fn await_answer(handle: Handle<'static>) {
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        let watch = handle.begin_watch();
-        if handle.end.state() != EndState::Offered {
-            return;
-        }
-        if Instant::now() > deadline {
-            handle.end.give_reason(Reason::Unavailable);
-            handle.end.change_state(EndState::Offered, EndState::Pinned);
-        }
-        signals::forget_handled();
-        let (awaited, mut spare) = (
-            Awaited { handle, watch, interest: Interest::ANY },
-            [libc::pollfd { fd: -1, events: 0, revents: 0 }],
-        );
-        let _ = sleep::wait(&[awaited], &mut spare, false, Some(deadline), None);
-    }
+/// Has the daemon send the Hello of a socket that is bound.
+pub fn begin(socket: &Arc<Socket>, fd: Fd, addresses: [SocketAddr; 2]) -> Result<&End, Reason> {
+    socket.flags.fetch_or(flag::REMOTE, Relaxed);
+    table::with(|table| socket.enrol(table));
+    let end = socket.enrolled().ok_or(Reason::Limit)?;
+    signals::deferring(|| {
+        let mut guard = Guard::new(socket, end, fd).ok_or(Reason::Limit)?;
+        mapping::check_limits(attachment::Attachment::checked().ok_or(Reason::Unavailable)?)?;
+        let _ = socket.destination.set(addresses[1]);
+        guard.adopt_link((&mapping::create_file()?, 0), addresses, Some(SdpBridge::Remote))?;
+        end.set_flag(flag::CONNECTING, true);
+        Ok(end)
+    })
 }
 
-/// Makes the TCP connection if it is time. True if the Hello still has no answer.
-#[inline]
-pub fn is_pending(fd: Fd, handle: Handle) -> bool {
-    handle.end.has(flag::CONNECTING) && signals::deferring(|| !connect_if_answered(fd, handle))
+/// True if the Hello still has no answer. Otherwise the TCP connection has been made, or has failed.
+pub fn is_pending(socket: &Socket, end: &End, fd: Fd) -> bool {
+    if end.has(flag::CONNECTING) {
+        signals::deferring(|| Guard::new(socket, end, fd).map(|mut guard| guard.refresh()));
+    }
+    end.has(flag::CONNECTING)
 }
 
 /// For a call that cannot be put off.
-pub fn finish(fd: Fd, handle: Handle) {
-    let deadline = Instant::now() + PATIENCE;
-    while is_pending(fd, handle) {
-        if Instant::now() > deadline {
-            handle.end.change_state(EndState::Offered, EndState::Pinned);
-        }
-        std::thread::sleep(Duration::from_micros(200));
+pub fn finish(socket: &Socket, end: &End, fd: Fd) {
+    while end.has(flag::CONNECTING) {
+        let wait = signals::deferring(|| {
+            let mut guard = Guard::new(socket, end, fd)?;
+            guard.refresh();
+            Some(guard.finish())
+        });
+        let Some(wait) = wait.filter(|_| end.has(flag::CONNECTING)) else { return };
+        signals::forget_handled();
+        let _ = sleep::wait(&[Awaited { socket, wait }], &mut [], true, None, None);
     }
 }
 
-#[cold]
-fn connect_if_answered(fd: Fd, handle: Handle) -> bool {
-    let end = handle.end;
-    if end.state() == EndState::Offered {
-        return false;
-    }
-    let Some(_guard) = handle.lock().filter(|_| end.has(flag::CONNECTING)) else { return true };
-    let [_, peer] = end.addresses();
-    let is_ipv6 = rustix::net::sockopt::socket_domain(tcp::borrow(fd)) == Ok(AddressFamily::INET6);
-    let address = match peer.ip() {
-        IpAddr::V4(host) if is_ipv6 => SocketAddr::new(host.to_ipv6_mapped().into(), peer.port()),
-        _ => peer,
-    };
-    let is_linked = end.state() == EndState::Linked;
-    if is_linked || !end.has(flag::WANTS_SDP) {
-        let _ = rustix::net::connect(tcp::borrow(fd), &address);
-    } else {
-        log(
+impl Guard<'_> {
+    /// Makes the TCP connection if it is time, or makes it fail. True if the link goes on.
+    #[cold]
+    pub fn connect_if_answered(&mut self, notice: Notice) -> bool {
+        let (end, fd) = (self.end, self.fd);
+        let Some(peer) = self.socket.destination.get().copied() else { return false };
+        let waited = absence::now().saturating_sub(end.offered_at.load(Relaxed));
+        let failure = if notice.has(Notice::BROKEN) {
+            Some(notice.reason())
+        } else if notice.has(Notice::ANSWERED) {
+            None
+        } else if waited > PATIENCE || !attachment::is_kept(end) {
+            Some(Reason::Unavailable)
+        } else {
+            self.wait.look_within(Duration::from_nanos(PATIENCE + 1 - waited));
+            return false;
+        };
+        let is_ipv6 =
+            rustix::net::sockopt::socket_domain(tcp::borrow(fd)) == Ok(AddressFamily::INET6);
+        let address = match peer.ip() {
+            IpAddr::V4(host) if is_ipv6 => {
+                SocketAddr::new(host.to_ipv6_mapped().into(), peer.port())
+            }
+            _ => peer,
+        };
+        end.set_flag(flag::CONNECTING, false);
+        // A blocking `connect` does the rest itself, without the lock.
+        let is_ours = crate::options::is_nonblocking(fd);
+        let Some(reason) = failure else {
+            if is_ours {
+                let _ = rustix::net::connect(tcp::borrow(fd), &address);
+                connecting::hold_writes(end);
+            }
+            return is_ours;
+        };
+        if is_ours {
             // As for a blocking call: programs wait for servers so.
-            if end.reason() == Reason::Refused { level::WARNING } else { level::ERROR },
-            format_args!("cannot connect to {peer} in mode sdp: {}", end.reason().text()),
-        );
-        tcp::refuse(fd, address);
+            let level = if reason == Reason::Refused { level::WARNING } else { level::ERROR };
+            log(level, format_args!("cannot connect to {peer} in mode sdp: {}", reason.text()));
+            connecting::refuse(fd, address);
+        }
+        end.set_flag(flag::TCP_ENDED, true);
+        self.drop_link(reason);
+        false
     }
-    end.set_flag(flag::NATIVE, !is_linked);
-    end.set_flag(flag::CONNECTING, false);
-    true
 }

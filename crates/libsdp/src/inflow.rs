@@ -1,203 +1,331 @@
 //! Where an enrolled socket's next bytes are: on TCP up to the count at which the peer moved, then
-//! on SDP, and on TCP again if the peer has gone back. Nothing here waits.
+//! in the ring, and on TCP again once that has ended. Nothing here waits.
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::io::Errno;
-use softib_sdp_link::{Counter, Guard, Handle, Phase, Session, flag};
+use softib_sdp_link::{Counter, End, EventKind, Linked, Notice, Reason, flag, tcp};
+use softib_shm::Interest;
+use softib_shm::byte_ring::{Corrupt, Head, Tail, Unread};
 
 use crate::buffers::Buffers;
-use crate::outflow::{Stop, sdp_route, take_reset};
-use crate::{Fd, signals, tcp};
+use crate::guard::Guard;
+use crate::transfer::Stop;
+use crate::{Direction, counters, notes};
 
 pub enum Received {
-    Bytes(usize),
+    Bytes,
     /// Even MSG_WAITALL must return now: the stream has ended, or is at its urgent mark.
-    Last(usize),
-    /// The peer moved during the attempt.
+    Last,
+    /// The link has changed during the attempt.
     Again,
 }
 
-/// How many bytes must still come from TCP before those of SDP.
-#[inline]
-pub fn tcp_bytes_left(fd: Fd, session: &Session) -> u64 {
-    let past = &session.own().past_tcp_bytes;
-    if past.load(Relaxed) != 0 {
-        return 0;
-    }
-    let left = tcp::left_of(fd, session.theirs().tcp_bytes.load(Relaxed));
-    past.store((left == 0).into(), Relaxed);
-    left
+/// Where the next bytes are.
+#[derive(Clone, Copy)]
+pub enum Source {
+    Tcp,
+    /// TCP has them for now, but the peer may move at any moment.
+    Unmoved,
+    /// The ring has these, after that many on TCP.
+    Ring(u64, Unread),
 }
 
-/// Whether nothing further can arrive over SDP, so that TCP has what follows.
-#[inline]
-pub fn is_tail_open(handle: Handle, session: &mut Session) -> bool {
-    let open = session.peer_phase == Phase::Sealed || handle.end.has(flag::TCP_ENDED);
-    if open {
-        session.take_arrivals();
+impl Guard<'_> {
+    /// The inbound ring's unread bytes, which are watched from now on.
+    #[inline]
+    fn inbound(&mut self, linked: Linked) -> Result<Unread, Corrupt> {
+        if self.end.has(flag::KEPT) {
+            let [head, tail] = self.end.kept.each_ref().map(|word| word.load(Relaxed));
+            return Unread::between(Head(head | Head::SEALED), Tail(tail));
+        }
+        let unread = linked.link.theirs().ring.unread()?;
+        self.wait.watch.inbound = Some((unread.tail, unread.head.is_marked()));
+        if unread.head.is_recalled() {
+            self.end.set_flag(flag::RECALLED, true);
+        }
+        Ok(unread)
     }
-    open
-}
 
-/// Hands the socket back to the kernel if shared memory has nothing left of it.
-#[inline]
-pub fn finish_return(fd: Fd, guard: &mut Guard) {
-    let handle = guard.handle;
-    if !guard.session.as_ref().is_some_and(|session| session.link.is_reverted()) {
-        return;
+    /// How many bytes have been read from TCP, also by reads that no hook saw.
+    fn tcp_consumed(&self) -> u64 {
+        let counted = self.end.tcp_bytes[1].load(Relaxed);
+        match tcp::consumed(self.fd) {
+            // The kernel no longer says whether one of them was a FIN.
+            Some((info, all)) if !(info.state == tcp::CLOSED && all == counted + 1) => all,
+            _ => counted,
+        }
     }
-    sdp_route(fd, guard);
-    let Some(session) = guard.session.as_mut() else { return };
-    if is_tail_open(handle, session)
-        && session.stream().unread() == 0
-        && (!(session.stream().has_ended() || handle.end.has(flag::PEER_CLOSED))
-            || handle.end.has(flag::TCP_ENDED))
-        && !handle.end.has(flag::RESET_PENDING)
-    {
-        handle.end.set_flag(flag::NATIVE, true);
-    }
-}
 
-/// For a call that only the kernel would get right.
-pub fn finish_return_if_reverted(fd: Fd, handle: Handle) {
-    if handle.link().is_some_and(|(link, _)| link.is_reverted()) {
-        signals::deferring(|| handle.lock().map(|mut guard| finish_return(fd, &mut guard)));
-    }
-}
-
-/// One attempt. It gathers from all three sources, because programs take a short read to mean that
-/// nothing more is there. With `continues`, the call has some bytes already.
-#[inline]
-pub fn receive_some(
-    fd: Fd,
-    guard: &mut Guard,
-    buffers: &mut Buffers,
-    flags: c_int,
-    continues: bool,
-) -> Result<Received, Stop> {
-    let (handle, peeks) = (guard.handle, flags & libc::MSG_PEEK != 0);
-    let from_tcp = |buffers: &mut Buffers, most: u64, has_bytes: bool| {
-        // An error is left for the call that has no bytes to return, and so is the urgent mark.
-        if has_bytes && tcp::unread(fd) == 0 {
-            let ended = tcp::poll(fd) & (tcp::ENDED | libc::POLLPRI) != 0;
-            return if ended { Ok(Received::Last(0)) } else { Err(Stop::Blocked(libc::POLLIN)) };
-        }
-        match buffers.receive_over_tcp(fd, most as usize, flags) {
-            Ok(0) => Ok(Received::Last(0)),
-            Ok(count) => Ok(Received::Bytes(count)),
-            Err(error) => Err(Stop::of_tcp(error, libc::POLLIN)),
-        }
-    };
-    let Some(session) = guard.session.as_mut() else {
-        return from_tcp(buffers, u64::MAX, continues);
-    };
-    session.count(Counter::ReceiveCalls, (!continues).into());
-    if session.peer_phase == Phase::Tcp {
-        if handle.is_draining() && tcp::unread(fd) == 0 {
-            return Err(Stop::Blocked(0));
-        }
-        if handle.end.has(flag::RESET_PENDING)
-            && !continues
-            && tcp::unread(fd) == 0
-            && session.theirs().phase() == Phase::Tcp
-        {
-            take_reset(fd, handle).map_err(Stop::Failed)?;
-        }
-        return match from_tcp(buffers, u64::MAX, continues) {
-            outcome @ Ok(Received::Bytes(_)) => outcome,
-            outcome if session.theirs().phase() == Phase::Tcp => outcome,
-            outcome => {
-                if matches!(outcome, Err(Stop::Failed(Errno::CONNRESET))) {
-                    handle.end.set_flag(flag::RESET_PENDING, true);
-                }
-                Ok(Received::Again)
-            }
+    #[inline]
+    pub fn source(&mut self) -> Source {
+        let end = self.end;
+        let Some(linked) = self.linked.filter(|_| !end.has(flag::INBOUND_OVER)) else {
+            return Source::Tcp;
         };
-    }
-
-    let mut count = 0;
-    if let left @ 1.. = tcp_bytes_left(fd, session) {
-        match from_tcp(buffers, left, continues)? {
-            Received::Bytes(all) if all as u64 == left => count = all,
-            part => return Ok(part),
-        }
-    }
-
-    let tail_is_open = is_tail_open(handle, session);
-    let (stream, inline) = (*session.stream(), handle.end.has(flag::URGENT_INLINE));
-    if (continues || count > 0) && stream.is_at_mark() {
-        return Ok(Received::Last(count));
-    }
-    let readable = stream.readable(inline);
-    let end = readable.end.min(readable.start + buffers.remaining as u64);
-    // SAFETY: the session shows places that have that many bytes.
-    session.view(readable.start..end, |from, length| unsafe { buffers.scatter(from, length) });
-    count += (end - readable.start) as usize;
-    if !peeks && end > stream.read_bytes {
-        session.consume_to(end);
-    }
-    if end < stream.arrived_bytes || (count > 0 && buffers.remaining == 0) {
-        return Ok(if stream.stops_at_mark(end) {
-            Received::Last(count)
+        let Ok(unread) = self.inbound(linked) else {
+            self.reset(Reason::Corrupt);
+            return Source::Tcp;
+        };
+        if end.has(flag::RECALLED) && !end.has(flag::KEPT) {
+            Source::Tcp
+        } else if end.has(flag::PAST_TCP) {
+            Source::Ring(0, unread)
         } else {
-            Received::Bytes(count)
-        });
-    }
-
-    if count == 0 && !continues {
-        take_reset(fd, handle).map_err(Stop::Failed)?;
-    }
-    let rest = match tail_is_open {
-        _ if stream.has_ended() => Ok(Received::Last(0)),
-        // What a peek has seen of TCP is still in front of the tail.
-        true if peeks && session.own().past_tcp_bytes.load(Relaxed) == 0 => Ok(Received::Bytes(0)),
-        true => from_tcp(buffers, u64::MAX, continues || count > 0),
-        false => {
-            session.count(Counter::ReceiveMisses, (count == 0).into());
-            Err(Stop::Blocked(libc::POLLRDHUP))
+            self.source_near_move(linked, unread)
         }
-    };
-    finish_return(fd, guard);
-    match rest {
-        Ok(Received::Bytes(more)) => Ok(Received::Bytes(count + more)),
-        Ok(Received::Last(more)) => Ok(Received::Last(count + more)),
-        _ if count > 0 => Ok(Received::Bytes(count)),
-        other => other,
     }
-}
 
-/// MSG_OOB. `None` if the kernel has the answer.
-pub fn receive_urgent(guard: &mut Guard, buffers: &mut Buffers, peeks: bool) -> Option<usize> {
-    let session = guard.session.as_mut().filter(|_| !guard.handle.end.has(flag::URGENT_INLINE))?;
-    let (mark, length) = (session.stream().urgent()?, buffers.remaining.min(1));
-    // SAFETY: the session shows a place that has the byte.
-    session.view(mark..mark + 1, |from, length| unsafe { buffers.scatter(from, length) });
-    if !peeks {
-        session.stream().take_urgent();
+    #[cold]
+    fn source_near_move(&mut self, linked: Linked, unread: Unread) -> Source {
+        let (end, theirs) = (self.end, linked.link.theirs());
+        if !theirs.notice().has(Notice::MOVED) {
+            return Source::Unmoved;
+        }
+        let before = if end.has(flag::KEPT) { &end.tcp_before } else { &theirs.tcp_bytes };
+        let left = before.load(Relaxed).saturating_sub(self.tcp_consumed());
+        if left == 0 {
+            end.set_flag(flag::PAST_TCP, true);
+            // Bytes behind those would raise no further edge.
+            self.note_tcp_events(tcp::poll(self.fd));
+        }
+        Source::Ring(left, unread)
     }
-    Some(length)
-}
 
-/// FIONREAD, given the kernel's answer.
-pub fn available(fd: Fd, guard: &mut Guard) -> u64 {
-    let inline = guard.handle.end.has(flag::URGENT_INLINE);
-    let Some(session) = guard.session.as_mut().filter(|session| session.peer_phase != Phase::Tcp)
-    else {
-        return tcp::unread(fd);
-    };
-    let (on_tcp, left, stream) = (tcp::unread(fd), tcp_bytes_left(fd, session), *session.stream());
-    match stream.available(inline) {
-        _ if on_tcp < left => on_tcp,
-        before_mark if before_mark < stream.unread() => left + before_mark,
-        all => on_tcp + all,
+    /// A FIN has overtaken the last packets, so what TCP says of its end does not count yet.
+    pub fn is_draining(&self) -> bool {
+        let end = self.end;
+        end.has(flag::BRIDGED)
+            && end.has(flag::TCP_ENDED)
+            && self.linked.is_some_and(|linked| !linked.link.theirs().ring.head().is_marked())
     }
-}
 
-/// SIOCATMARK. `None` if the kernel has the answer.
-pub fn is_at_mark(fd: Fd, guard: &mut Guard) -> Option<bool> {
-    let session = guard.session.as_mut()?;
-    (session.stream().unread() > 0)
-        .then(|| session.stream().is_at_mark() && tcp_bytes_left(fd, session) == 0)
+    /// Finds out whether nothing further can come from the ring.
+    pub fn finish_inbound(&mut self, linked: Linked) -> Result<(), Corrupt> {
+        let end = self.end;
+        if end.has(flag::INBOUND_OVER) {
+            return Ok(());
+        }
+        let (theirs, unread) = (linked.link.theirs(), self.inbound(linked)?);
+        let is_over = if end.has(flag::RECALLED) && !end.has(flag::KEPT) {
+            unread.length() == 0
+                || theirs.notice().has(Notice::REPEATED)
+                || (end.has(flag::TCP_ENDED) && !self.salvage(linked, unread))
+        } else if unread.length() > 0 {
+            false
+        } else if !unread.head.is_marked() && end.has(flag::LEAVING) && !end.has(flag::BRIDGED) {
+            // Our notice says that we leave, so the peer repeats whatever it posts from now on.
+            theirs.ring.consume(unread.head, Head(unread.head.0 | Head::RECALLED))?
+        } else {
+            unread.head.is_marked()
+        };
+        if is_over {
+            end.set_flag(flag::INBOUND_OVER, true);
+            linked.stir();
+        }
+        Ok(())
+    }
+
+    /// For a peer that has died during a recall. True if the ring has bytes that TCP never got.
+    fn salvage(&mut self, linked: Linked, unread: Unread) -> bool {
+        let received = self.tcp_consumed() + tcp::unread(self.fd);
+        let repeated = received.saturating_sub(linked.link.theirs().tcp_bytes.load(Relaxed));
+        let is_short = repeated < u64::from(unread.length());
+        if is_short {
+            self.keep(Unread { head: unread.head.after(repeated as u32), ..unread }, received);
+            linked.stir();
+        }
+        is_short
+    }
+
+    fn keep(&self, unread: Unread, tcp_before: u64) {
+        let end = self.end;
+        end.kept[0].store(unread.head.position().into(), Relaxed);
+        end.kept[1].store(unread.tail.0, Relaxed);
+        end.tcp_before.store(tcp_before, Relaxed);
+        end.set_flag(flag::PAST_TCP, false);
+        end.set_flag(flag::KEPT, true);
+    }
+
+    /// For an end that leaves, and can take no further byte on TCP: what has arrived stays in the ring.
+    pub fn forgo_recall(&mut self) {
+        let Some(linked) = self.linked.filter(|_| !self.end.has(flag::BRIDGED)) else { return };
+        if let Source::Ring(_, unread) = self.source()
+            && !unread.head.is_marked()
+        {
+            let (theirs, last) = (linked.link.theirs(), u64::from(unread.tail.position()));
+            if theirs.ring.consume(unread.head, Head(last | Head::RECALLED)) == Ok(true) {
+                self.keep(unread, theirs.tcp_bytes.load(Relaxed));
+            }
+        }
+    }
+
+    /// Takes up to `most` bytes. With `has_bytes`, the call has some already.
+    fn receive_over_tcp(
+        &mut self,
+        buffers: &mut Buffers,
+        most: u64,
+        flags: c_int,
+        has_bytes: bool,
+    ) -> Result<Received, Stop> {
+        let fd = self.fd;
+        self.wait.from_tcp |= libc::POLLIN;
+        // An error is left for the call that has no bytes to return, and so is the urgent mark.
+        let has_error = self.end.pending_error.load(Relaxed) != 0;
+        if (has_bytes || has_error) && tcp::unread(fd) == 0 {
+            if !has_bytes {
+                self.take_error().map_err(Stop::Failed)?;
+            }
+            let has_ended = tcp::poll(fd) & (tcp::ENDED | libc::POLLPRI) != 0;
+            return if has_ended { Ok(Received::Last) } else { Err(Stop::Blocked) };
+        }
+        let count = buffers.receive_over_tcp(fd, most as usize, flags).map_err(Stop::of_tcp)?;
+        if flags & libc::MSG_PEEK == 0 {
+            End::add(&self.end.tcp_bytes[1], count as u64);
+            notes::count(fd, Direction::Receive, count);
+        }
+        Ok(if count == 0 { Received::Last } else { Received::Bytes })
+    }
+
+    /// False if the bytes have just been recalled.
+    #[inline]
+    fn receive_from_ring(
+        &mut self,
+        (linked, unread): (Linked, Unread),
+        buffers: &mut Buffers,
+        peeks: bool,
+        now: u64,
+    ) -> Result<bool, Corrupt> {
+        let (end, theirs, before) = (self.end, linked.link.theirs(), *buffers);
+        let length = unread.length().min(buffers.remaining as u32);
+        match theirs.ring.inline(unread) {
+            // SAFETY: the copy has all the unread bytes.
+            Some(inline) => unsafe { buffers.scatter(inline.as_ptr(), length as usize) },
+            None => linked.link.reversed().with_bytes(unread.offset(), length, |from, length| {
+                // SAFETY: the part lies in the ring.
+                unsafe { buffers.scatter(from, length) }
+            }),
+        }
+        if peeks {
+            return Ok(true);
+        }
+        if end.has(flag::KEPT) {
+            end.kept[0].store(unread.head.after(length).position().into(), Relaxed);
+        } else if !theirs.ring.consume(unread.head, unread.head.after(length))? {
+            *buffers = before;
+            end.set_flag(flag::RECALLED, true);
+            return Ok(false);
+        }
+        if unread.length() - length <= theirs.low_water.load(Relaxed) {
+            linked.signal_peer(Interest::ROOM);
+        }
+        End::add(&end.sdp_bytes[1], length.into());
+        end.active_at[1].store(now, Relaxed);
+        let newest = theirs.ring.posts();
+        let posts = newest.wrapping_sub(end.seen_post.load(Relaxed));
+        end.seen_post.store(newest, Relaxed);
+        counters::count(|statistics| {
+            statistics.add(Counter::ReceiveCalls, 1);
+            statistics.add(Counter::PostRecv, posts.min(unread.length()).into());
+            statistics.add(Counter::RxBytes, length.into());
+        });
+        if posts > 0 {
+            self.trace(EventKind::Received, linked, unread.length());
+        }
+        self.trace(EventKind::Read, linked, 0);
+        Ok(true)
+    }
+
+    /// One attempt. It gathers from all three sources, because programs take a short read to mean
+    /// that nothing more is there. With `continues`, the call has some bytes already.
+    #[inline]
+    pub fn receive_some(
+        &mut self,
+        buffers: &mut Buffers,
+        flags: c_int,
+        continues: bool,
+        now: u64,
+    ) -> Result<Received, Stop> {
+        let (wanted, peeks) = (buffers.remaining, flags & libc::MSG_PEEK != 0);
+        let (left, unread, linked) = match (self.source(), self.linked) {
+            (Source::Ring(left, unread), Some(linked)) => (left, unread, linked),
+            (Source::Unmoved, Some(linked)) => {
+                return self.receive_before_move(linked, buffers, flags, continues);
+            }
+            _ => return self.receive_over_tcp(buffers, u64::MAX, flags, continues),
+        };
+        if left > 0 {
+            let outcome = self.receive_over_tcp(buffers, left, flags, continues)?;
+            if (wanted - buffers.remaining) as u64 != left || buffers.remaining == 0 {
+                return Ok(outcome);
+            }
+        }
+        if unread.length() > 0 {
+            match self.receive_from_ring((linked, unread), buffers, peeks, now) {
+                Ok(true) if buffers.remaining == 0 => return Ok(Received::Bytes),
+                Ok(true) => {}
+                Ok(false) => return Ok(Received::Again),
+                Err(Corrupt) => {
+                    self.reset(Reason::Corrupt);
+                    return Ok(Received::Again);
+                }
+            }
+        }
+        let has_bytes = buffers.remaining < wanted;
+        if unread.head.is_marked() || self.end.has(flag::LEAVING) {
+            self.advance(false);
+            // What a peek has seen of TCP is still in front of the rest.
+            let is_at_tail = matches!(self.source(), Source::Tcp)
+                || (peeks && left == 0 && unread.head.is_marked());
+            let is_repeated = peeks && has_bytes && !unread.head.is_marked();
+            if is_at_tail && !is_repeated {
+                let outcome =
+                    self.receive_over_tcp(buffers, u64::MAX, flags, continues || has_bytes);
+                return if has_bytes { outcome.or(Ok(Received::Bytes)) } else { outcome };
+            }
+        }
+        if has_bytes { Ok(Received::Bytes) } else { Err(Stop::Blocked) }
+    }
+
+    /// Takes only what TCP had before the peer was last seen not to have moved.
+    fn receive_before_move(
+        &mut self,
+        linked: Linked,
+        buffers: &mut Buffers,
+        flags: c_int,
+        continues: bool,
+    ) -> Result<Received, Stop> {
+        let events = tcp::poll(self.fd);
+        let waiting = tcp::unread(self.fd);
+        if linked.link.theirs().notice().has(Notice::MOVED) || self.note_tcp_events(events) {
+            return Ok(Received::Again);
+        }
+        if waiting > 0 {
+            return self.receive_over_tcp(buffers, waiting, flags, continues);
+        }
+        if self.is_draining() {
+            return Err(Stop::Blocked);
+        }
+        if events & (libc::POLLIN | tcp::ENDED) != 0 {
+            return self.receive_over_tcp(buffers, u64::MAX, flags, continues);
+        }
+        self.wait.from_tcp |= libc::POLLIN;
+        Err(Stop::Blocked)
+    }
+
+    /// How many bytes the ring has, and whether TCP may have any that can be read with them.
+    pub fn ring_bytes(&mut self) -> (u64, bool) {
+        match self.source() {
+            Source::Ring(left, unread) => {
+                (unread.length().into(), left > 0 || self.end.has(flag::LEAVING))
+            }
+            _ => (0, true),
+        }
+    }
+
+    /// What FIONREAD says.
+    pub fn available(&mut self) -> u64 {
+        let (in_ring, asks_tcp) = self.ring_bytes();
+        in_ring + if asks_tcp { tcp::unread(self.fd) } else { 0 }
+    }
 }

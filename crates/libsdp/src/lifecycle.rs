@@ -1,28 +1,34 @@
-//! Loading, `fork`, `exec` and changes of user.
+//! Loading, `fork`, `exec`, exit, and changes of user, namespace and sandbox.
 
 use std::any::Any;
 use std::cell::RefCell;
-use std::ffi::{CStr, c_char};
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashMap;
-use rustix::fs::{Mode, OFlags, RawDir};
-use softib_adapter::control::{Reply, SdpRequest};
-use softib_sdp_link::Reason;
+use rustix::fs::{Mode as Permissions, OFlags, RawDir};
+use softib_sdp::{Mode, Role};
+use softib_sdp_link::{Note, Reason, flag, tcp};
 
-use crate::attachment::{Attachment, CONTROL};
+use crate::attachment::{self, Attachment, CONTROL};
+use crate::bell::SENDER;
+use crate::door::DOORS;
 use crate::epoll::Epoll;
-use crate::escape::{self, Unread};
+use crate::offer::{self, Occasion};
+use crate::settings::{self, mode_for};
 use crate::sleep::WAKERS;
 use crate::socket::{Phase, Socket};
 use crate::table::{self, Entry};
-use crate::{Fd, errno, settings, signals, tcp, vfork};
+use crate::{Fd, closing, connecting, errno, escape, listening, notes, options, signals, vfork};
 
 #[used]
 #[unsafe(link_section = ".init_array")]
 static AT_LOAD: extern "C" fn() = at_load;
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = at_exit;
 
 extern "C" fn at_load() {
     errno::preserved(|| {
@@ -36,30 +42,62 @@ extern "C" fn at_load() {
     });
 }
 
-/// Takes up the connections that the last program left unread bytes in.
+extern "C" fn at_exit() {
+    errno::preserved(closing::at_exit);
+}
+
 fn find_inherited() -> Option<()> {
-    let directory =
-        rustix::fs::open("/proc/self/fd", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
-            .ok()?;
-    let (mut buffer, mut connected) = ([std::mem::MaybeUninit::uninit(); 2048], Vec::new());
+    let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let directory = rustix::fs::open("/proc/self/fd", flags, Permissions::empty()).ok()?;
+    let (mut buffer, mut numbers) = ([std::mem::MaybeUninit::uninit(); 2048], Vec::new());
     let mut names = RawDir::new(directory, &mut buffer);
     while let Some(Ok(name)) = names.next() {
-        let fd = name.file_name().to_str().ok().and_then(|name| name.parse::<Fd>().ok());
-        connected.extend(fd.filter(|fd| tcp::is_tcp(*fd) && tcp::peer_address(*fd).is_some()));
+        numbers.extend(name.file_name().to_str().ok().and_then(|name| name.parse::<Fd>().ok()));
     }
-    let mut found = FxHashMap::<u64, Arc<Socket>>::default();
-    for fd in connected {
-        let (fabric, inode) = (Attachment::get(false)?, tcp::inode(fd)?);
-        let Ok(Reply::Count(id)) = fabric.call(SdpRequest::Find { inode }) else { continue };
-        let Some(handle) = fabric.region.handle(id.into()) else { continue };
-        let socket = found.entry(inode).or_insert_with(|| Socket::new(Phase::Fresh, false));
-        table::with(|table| {
-            table.set(fd, Some(Entry::Socket(socket.clone())));
-            socket.resume(table, handle, Phase::Enrolled);
-            socket.set_inherited(table, true);
-        });
-    }
+    drop(names);
+    take_up(&numbers);
     Some(())
+}
+
+/// For descriptors that have come from another program. Its TCP sockets start as fresh ones.
+pub fn take_up(numbers: &[Fd]) {
+    let mut found = FxHashMap::<u64, Arc<Socket>>::default();
+    for &fd in numbers.iter().filter(|_| !attachment::is_refused()) {
+        table::forget(fd);
+        let Some(cookie) = options::is_tcp(fd).then(|| tcp::cookie(fd)).flatten() else { continue };
+        let is_new = !found.contains_key(&cookie);
+        let track = |found: &mut FxHashMap<_, _>, phase| {
+            let socket: &Arc<_> =
+                found.entry(cookie).or_insert_with(|| Socket::new(phase, flag::EXCUSED));
+            table::with(|table| table.set(fd, Some(Entry::Socket(socket.clone()))));
+            socket.clone()
+        };
+        match tcp::peer_address(fd) {
+            Some(peer) if !connecting::is_near(fd, peer) => {
+                notes::set(fd, Note::Tcp(Reason::Remote))
+            }
+            Some(peer) => {
+                // Which end it is, nobody has told us.
+                let modes = [
+                    mode_for(Role::Client, || Some(peer)),
+                    mode_for(Role::Server, || tcp::local_address(fd)),
+                ];
+                if !modes.contains(&Mode::Tcp) {
+                    track(&mut found, Phase::Fresh);
+                }
+                let reason =
+                    if modes.contains(&Mode::Tcp) { Reason::Rule } else { Reason::Inherited };
+                notes::set(fd, Note::Tcp(reason));
+            }
+            None if tcp::info(fd).is_some_and(|info| info.state == tcp::LISTEN) => {
+                let socket = track(&mut found, Phase::Unconnected);
+                if is_new {
+                    listening::listen(fd, &socket, || true);
+                }
+            }
+            None => {}
+        }
+    }
 }
 
 thread_local! {
@@ -73,9 +111,8 @@ fn epolls() -> impl Iterator<Item = Arc<Epoll>> {
 }
 
 /// Parent and child must agree on each socket's way from now on.
-extern "C" fn before_fork() {
-    // Or the new child would take itself for that of an earlier `vfork`.
-    vfork::is_child();
+pub extern "C" fn before_fork() {
+    vfork::note_parent_runs();
     signals::defer();
     let mut table = table::lock_for_fork();
     errno::preserved(|| {
@@ -84,15 +121,15 @@ extern "C" fn before_fork() {
                 Phase::Fresh => socket.enrol_or_pin(&mut table),
                 _ => socket.forked_unconnected.store(true, Relaxed),
             }
-            socket.keep(&mut table);
         }
     });
-    let mut held: Vec<Box<dyn Any>> =
-        vec![Box::new(table), Box::new(CONTROL.lock()), Box::new(WAKERS.lock())];
+    table.pages.share();
+    let mut held: Vec<Box<dyn Any>> = vec![Box::new(table)];
     for epoll in epolls() {
         // SAFETY: the table keeps each instance alive, and is locked for longer.
         held.push(Box::new(unsafe { &*Arc::as_ptr(&epoll) }.instance.lock()));
     }
+    held.push(Box::new((DOORS.lock(), CONTROL.lock(), WAKERS.lock(), SENDER.lock())));
     HELD.with(|slot| slot.replace(held));
 }
 
@@ -100,69 +137,86 @@ fn release_locks() {
     HELD.with(|slot| slot.take()).into_iter().rev().for_each(drop);
 }
 
-extern "C" fn after_fork() {
+pub extern "C" fn after_fork() {
     release_locks();
     signals::resume();
 }
 
-extern "C" fn after_fork_in_child() {
+pub extern "C" fn after_fork_in_child() {
     table::unlock_slots();
     softib_shm::descriptor::keep_all();
     release_locks();
-    drop_wakers();
+    CONTROL.lock().leave_to_parent();
+    drop_own_sockets();
     epolls().for_each(|epoll| epoll.note_forked());
-    table::with(|table| {
-        table::sockets().iter().for_each(|socket| socket.set_inherited(table, true))
-    });
     signals::resume();
 }
 
-fn drop_wakers() {
+/// Those that are one process's, or one network namespace's.
+fn drop_own_sockets() {
     WAKERS.lock().clear();
+    DOORS.lock().close_all();
     epolls().for_each(|epoll| epoll.instance.lock().drop_waker());
 }
 
-/// # Safety
-/// `environment` is null, or a list of C strings that ends in null.
-unsafe fn preloads_us(environment: *const *const c_char) -> bool {
-    // SAFETY: the caller's promise.
-    let variables = (0..).map_while(|index| unsafe {
-        let variable = *environment.as_ref().map(|_| environment.add(index))?;
-        (!variable.is_null()).then(|| CStr::from_ptr(variable).to_bytes())
-    });
-    let mut lists = variables.filter_map(|variable| variable.strip_prefix(b"LD_PRELOAD="));
-    lists.any(|list| list.windows(6).any(|name| name == b"libsdp"))
+/// For a program that is about to be started: in this process's place, or beside it.
+pub fn before_exec(replaces: bool) {
+    // The daemon is started from within our own locks, and closes what it inherits.
+    if !signals::is_deferring() && !vfork::is_child() {
+        escape::escape_inheritable();
+        if replaces {
+            closing::before_vanishing();
+        }
+    }
 }
 
-/// For a program that is about to be started, in this process's place or beside it.
-///
-/// # Safety
-/// As for [`preloads_us`].
-pub unsafe fn before_exec(environment: *const *const c_char) {
-    // The daemon and the relay are started from within our own locks, and close what they inherit.
-    if signals::is_deferring() {
+/// Afterwards the daemon's path may be out of reach.
+pub fn before_confinement() {
+    Attachment::get();
+}
+
+/// A socket stays its first user's, and only that one can speak for it.
+pub fn before_dropping_root() {
+    for socket in table::sockets().iter().filter(|_| !vfork::is_child()) {
+        if socket.phase() == Phase::Fresh {
+            table::with(|table| socket.enrol(table));
+        }
+        let fd = socket.numbers.any();
+        socket.enrolled().inspect(|end| offer::offer(socket, end, fd, Occasion::AtOnce));
+    }
+}
+
+/// The names by which peers wake us belong to the namespace that the process has left.
+pub fn after_changing_network() {
+    if vfork::is_child() {
         return;
     }
-    // SAFETY: the caller's promise.
-    let unread =
-        if unsafe { preloads_us(environment) } { Unread::Leave } else { Unread::RelayUnlessKept };
-    if !vfork::is_child() {
-        table::with(|table| escape::escape_inheritable(table, unread));
-    } else if unread != Unread::Leave {
-        vfork::before_plain_exec();
+    escape::step_aside(Reason::Namespace);
+    table::with(|_| {
+        drop_own_sockets();
+        *SENDER.lock() = None;
+        CONTROL.lock().start_afresh();
+    });
+    // It holds for one thread, so the others could be in either.
+    if !softib_shm::is_single_threaded() {
+        attachment::refuse(true);
     }
 }
 
-/// A process that has become another user's, or has changed its network namespace, gives up all
-/// that it has of the fabric. Its next connection attaches afresh.
-pub fn leave_fabric(keeps: impl FnOnce(&Attachment) -> bool) {
-    match Attachment::current() {
-        Some(fabric) if !keeps(fabric) && !vfork::is_child() => table::with(|table| {
-            escape::escape_all(table, Reason::Credentials);
-            table::sockets().iter().for_each(|socket| socket.retire(table));
-            drop_wakers();
-            fabric.leave();
-        }),
-        _ => {}
+/// A filter may kill the process for any call that the program would not have made itself.
+pub fn before_seccomp() {
+    if vfork::is_child() || attachment::is_refused() {
+        return;
     }
+    escape::step_aside(Reason::Sandbox);
+    attachment::refuse(true);
+    table::with(|table| {
+        epolls().for_each(|epoll| epoll.note_used());
+        drop_own_sockets();
+        table.hidden.clear();
+        table.carried.clear();
+        for fd in table::numbers_from(0) {
+            table.set(fd, None);
+        }
+    });
 }

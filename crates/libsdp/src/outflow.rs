@@ -1,326 +1,306 @@
 //! Which way an enrolled socket's bytes go out. Nothing here waits for another program.
 
-use std::ffi::{c_int, c_short};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::time::{Duration, Instant};
+use std::ffi::c_int;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use rustix::io::Errno;
-use rustix::net::{SendFlags, Shutdown};
-use softib_sdp::WINDOW;
-use softib_sdp_link::{Counter, EndState, Guard, Handle, Histogram, Phase, Reason, Session, flag};
+use softib_sdp_link::{
+    Counter, End, EventKind, Histogram, IDLE_RING_BYTES, Linked, Outbound, Reason, flag, tcp,
+};
+use softib_shm::Interest;
+use softib_shm::byte_ring::{INLINE_BYTES, RING_BYTES};
 
+use crate::absence::{self, Moment};
+use crate::attachment::{self, Attachment};
 use crate::buffers::Buffers;
-use crate::{Fd, Result, greeting, signals, tcp};
+use crate::guard::Guard;
+use crate::transfer::Stop;
+use crate::{Direction, Result, counters, mapping, notes, options};
 
-/// How stale our knowledge that the peer lives may be, in a call that does not sleep.
-const PROBE_PERIOD: Duration = Duration::from_micros(100);
-/// A daemon that has left its bridges alone for this long is stopped.
-const BRIDGE_PATIENCE: Duration = Duration::from_secs(15);
-const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+/// The most in one post, so that the reader can begin while the writer goes on.
+const LONGEST_POST: u32 = 64 << 10;
 /// A longer write lets go of the lock in between, for a reader in another thread.
 const LONGEST_HOLD: usize = 256 << 10;
-/// How much TCP gets of a write that is only to complete its handshake.
-const FIRST_WRITE_BYTES: usize = 1024;
-/// Up to this, a payload is copied into its message.
-const BCOPY_BYTES: usize = 40;
+/// A writer could put megabytes into TCP before its peer has read enough to offer too. So it waits
+/// for that, once, after this much and for at most this many nanoseconds.
+const PAUSE_AFTER_BYTES: u64 = 512 << 10;
+const PAUSE_TIME: u64 = 5_000_000;
+/// Nanoseconds after which a full ring asks again how much TCP would take.
+const WINDOW_PERIOD: u64 = 2_000_000;
+const BSDH_BYTES: u64 = 16;
 
-/// The session, if bytes go over SDP now. It moves this direction there, or back, when it is time.
-#[inline]
-pub fn sdp_route<'g, 'a>(fd: Fd, guard: &'g mut Guard<'a>) -> Option<&'g mut Session<'a>> {
-    let (handle, session) = (guard.handle, guard.session.as_mut()?);
-    let is_sdp = (session.own().phase() == Phase::Sdp && session.link.is_open())
-        || change_route(fd, handle, session);
-    is_sdp.then_some(session)
+/// One attempt of a call that writes.
+#[derive(Clone, Copy)]
+pub struct Sending {
+    pub flags: c_int,
+    pub moment: Moment,
+    pub may_block: bool,
+    /// The call has written nothing yet.
+    pub is_whole: bool,
 }
 
-#[cold]
-fn change_route(fd: Fd, handle: Handle, session: &mut Session) -> bool {
-    let own = session.own();
-    if own.phase() == Phase::Tcp && session.link.is_open() {
-        match tcp::info(fd) {
-            Some(info) if info.state == tcp::ESTABLISHED && is_in_doubt(handle, session, &info) => {
-                return false;
+impl Guard<'_> {
+    /// The error that the kernel would have had for this call.
+    #[inline]
+    pub fn take_error(&self) -> Result<()> {
+        if self.end.pending_error.load(Relaxed) == 0 {
+            return Ok(());
+        }
+        let _ = rustix::net::sockopt::socket_error(tcp::borrow(self.fd));
+        let error = self.end.pending_error.swap(0, Relaxed);
+        Err(Errno::from_raw_os_error(error.clamp(1, 4095) as i32))
+    }
+
+    /// Asks the kernel before a write to the ring, if TCP may have been used or have ended.
+    #[inline]
+    pub fn probe_before_write(&mut self, moment: Moment) {
+        let probed_at = &self.end.probed_at[0];
+        let Some(linked) = self.linked else { return };
+        if !moment.may_have_written_since(probed_at.load(Relaxed)) {
+            return;
+        }
+        probed_at.store(moment.now, Relaxed);
+        if self.end.has(flag::BRIDGED) {
+            attachment::check();
+        }
+        let info = tcp::info(self.fd).ok_or(Reason::Unseen);
+        let verdict = info.and_then(|info| self.judge(&info, linked.link.theirs().notice()));
+        // The daemon ends the ring before it adds to the kernel's count.
+        if let (Err(reason), Outbound::Ring) = (verdict, self.end.outbound()) {
+            linked.follow_leave();
+            linked.leave(reason);
+        }
+    }
+
+    /// Keeps no more unread than a recall could put into TCP's buffer.
+    pub fn measure_window(&self, linked: Linked, info: &tcp::Info) {
+        let capacity = tcp::capacity(self.fd, info);
+        let window = if !self.end.has(flag::REMOTE) {
+            tcp::room(self.fd, info).max(capacity.min(LONGEST_POST))
+        } else if options::has_chosen_buffer(self.fd) {
+            capacity
+        } else {
+            // The buffer would have grown with traffic. The daemon repeats what does not fit.
+            RING_BYTES
+        };
+        let window = window.clamp(1024, RING_BYTES);
+        self.end.window.store(window, Relaxed);
+        linked.link.own().low_water.store(window - window / 3, Relaxed);
+    }
+
+    /// How many bytes the ring can take. The head is looked at only if that seems less than `wanted`.
+    #[inline]
+    pub fn room(&mut self, linked: Linked, wanted: u32) -> u32 {
+        let (end, ring) = (self.end, &linked.link.own().ring);
+        let room = || {
+            let unread = ring.tail().position().wrapping_sub(end.known_head.load(Relaxed));
+            end.window.load(Relaxed).saturating_sub(unread)
+        };
+        if room() >= wanted {
+            return room();
+        }
+        let head = ring.head();
+        if head.is_marked() || ring.observe().is_err() {
+            linked.follow_leave();
+            linked.leave(Reason::PeerLeft);
+            return 0;
+        }
+        if end.known_head.swap(head.position(), Relaxed) != head.position() {
+            end.stuck_since.store(0, Relaxed);
+        }
+        if room() < wanted && end.window.load(Relaxed) < RING_BYTES {
+            let now = absence::now();
+            if now.saturating_sub(end.probed_at[2].load(Relaxed)) > WINDOW_PERIOD {
+                end.probed_at[2].store(now, Relaxed);
+                tcp::info(self.fd).inspect(|info| self.measure_window(linked, info));
             }
-            Some(info) if info.state == tcp::ESTABLISHED => {
-                own.tcp_bytes.store(info.bytes_written, Relaxed);
-                own.set_phase(Phase::Sdp);
-                // TCP_CORK or MSG_MORE may hold back the last of those bytes, and no more will come.
-                flush_tcp(fd);
-                return true;
+        }
+        if room() < wanted {
+            self.wait.watch.outbound = Some(head);
+        }
+        room()
+    }
+
+    /// As on TCP, a third of the window must be free.
+    #[inline]
+    pub fn is_ring_writable(&mut self, linked: Linked) -> bool {
+        let wanted = self.end.window.load(Relaxed) / 3;
+        let is_writable = self.room(linked, wanted) >= wanted;
+        if !is_writable {
+            self.stand_in_for_daemon(linked);
+        }
+        is_writable
+    }
+
+    /// Whether an offer is out, and the peer's answer may come at any moment.
+    fn awaits_peer(&self) -> bool {
+        match self.linked {
+            Some(_) => self.end.outbound() == Outbound::Tcp,
+            None => self.socket.door.load(Relaxed) != 0,
+        }
+    }
+
+    /// How long writes still wait for that answer, if they do until `until`.
+    pub fn held_for(&mut self, until: u64) -> Option<Duration> {
+        let left =
+            (until != 0 && self.awaits_peer()).then(|| until.checked_sub(absence::now()))??;
+        Some(Duration::from_nanos(left))
+    }
+
+    /// How many bytes TCP may have for now, or for how long none.
+    fn tcp_allowance(&mut self, may_block: bool) -> std::result::Result<usize, Duration> {
+        let end = self.end;
+        if !self.awaits_peer() {
+            return Ok(usize::MAX);
+        }
+        if let Some(left) = self.held_for(end.held_until.load(Relaxed)).filter(|_| may_block) {
+            return Err(left);
+        }
+        if !end.has(flag::HAS_PAUSED) {
+            if let left @ 1.. = PAUSE_AFTER_BYTES.saturating_sub(end.tcp_bytes[0].load(Relaxed)) {
+                return Ok(left as usize);
             }
-            Some(info) if info.state == tcp::SYN_SENT => return false,
-            _ => handle.return_to_tcp(Reason::PeerLeft),
+            end.set_flag(flag::HAS_PAUSED, true);
+            end.paused_until.store(absence::now() + PAUSE_TIME, Relaxed);
         }
+        self.held_for(end.paused_until.load(Relaxed)).map_or(Ok(usize::MAX), Err)
     }
-    if own.phase() != Phase::Sealed && session.link.is_reverted() {
-        seal(fd, handle, session);
-    }
-    false
-}
 
-/// A listener whose backlog is full may have dropped the handshake's last ACK. If it used a SYN
-/// cookie, only bytes that TCP repeats can still make the connection, so the first write goes there.
-fn is_in_doubt(handle: Handle, session: &Session, info: &tcp::Info) -> bool {
-    let is_accepted =
-        |peer: Handle| peer.end.state() == EndState::Linked && !peer.end.has(flag::PROXY);
-    (info.has_repeated || handle.end.has(flag::CROWDED))
-        && info.bytes_written == 0
-        && !handle.end.has(flag::PASSIVE)
-        && session.theirs().phase() == Phase::Tcp
-        && !handle.peer().is_some_and(is_accepted)
-}
-
-/// Setting TCP_NODELAY pushes, even past a cork.
-fn flush_tcp(fd: Fd) {
-    use rustix::net::sockopt::{set_tcp_nodelay, tcp_nodelay};
-    let before = tcp_nodelay(tcp::borrow(fd)).unwrap_or(true);
-    let _ = set_tcp_nodelay(tcp::borrow(fd), true);
-    let _ = set_tcp_nodelay(tcp::borrow(fd), before);
-}
-
-fn seal(fd: Fd, handle: Handle, session: &mut Session) {
-    if handle.is_bridged() {
-        seal_bridge(fd, handle, session);
-    }
-    // A read that began before we moved must end first, or it could take TCP's next bytes too soon.
-    let is_unaware = || {
-        session.own().phase() == Phase::Sdp && session.theirs().knows_peer_moved.load(Acquire) == 0
-    };
-    while is_unaware() && handle.peer().is_some_and(|peer| peer.try_lock().is_none()) {
-        std::thread::sleep(Duration::from_micros(50));
-    }
-    session.own().set_phase(Phase::Sealed);
-    if handle.is_bridged() && reset_if_broken(fd, handle) {
-        return;
-    }
-    if session.stream().is_write_shut() {
-        let _ = rustix::net::shutdown(tcp::borrow(fd), Shutdown::Write);
-    }
-    handle.peer().inspect(Handle::stir);
-}
-
-/// Waits a round trip, for the peer's side to have all that we sent, and for us to have all of its.
-fn seal_bridge(fd: Fd, handle: Handle, session: &mut Session) {
-    // In this order: a peer that is still there shuts down only after its seal has arrived.
-    let has_closed = tcp::poll(fd) & tcp::ENDED != 0 && handle.awaits_seal();
-    if has_closed {
-        handle.end.set_flag(flag::PEER_CLOSED, true);
-    }
-    session.own().set_phase(Phase::Sealed);
-    let proxy = handle.peer().inspect(Handle::stir);
-    // Such a peer reads nothing, and its host may be slow or gone. On the loopback, a FIN is at once.
-    if !(has_closed && proxy.is_some_and(|proxy| proxy.end.has(flag::REMOTE))) {
-        await_seal(handle);
-    }
-}
-
-pub fn await_seal(handle: Handle) {
-    let start = Instant::now();
-    while handle.awaits_seal() {
-        handle.region.check_bridges();
-        if start.elapsed().min(handle.region.bridges_idle_for()) > BRIDGE_PATIENCE {
-            handle.end.set_flag(flag::BROKEN, true);
-        }
-        std::thread::sleep((start.elapsed() / 8).clamp(Duration::from_micros(20), LONGEST_PAUSE));
-    }
-}
-
-/// For a socket that stays in our hands: what is unread in shared memory is still read from there.
-pub fn return_to_tcp(fd: Fd, handle: Handle, reason: Reason) {
-    greeting::finish(fd, handle);
-    signals::deferring(|| {
-        handle.return_to_tcp(reason);
-        handle.lock().map(|mut guard| sdp_route(fd, &mut guard).is_some());
-    });
-}
-
-/// Acts on what `poll` says of the TCP connection. True if that changed anything.
-///
-/// While a link is open nobody shuts the TCP connection down, so a FIN means that the peer's last
-/// descriptor has gone. The kernel then plays the rest: the write that succeeds, the reset, EPIPE.
-pub fn note_tcp_events(fd: Fd, handle: Handle, events: c_short) -> bool {
-    if events & tcp::ENDED == 0
-        || handle.end.has(flag::TCP_ENDED | flag::CONNECTING)
-        || handle.is_draining()
-    {
-        return false;
-    }
-    let Some(mut guard) = handle.lock() else { return false };
-    let Some(session) = guard.session.as_mut().filter(|_| !handle.end.has(flag::TCP_ENDED)) else {
-        return false;
-    };
-    let was_open = !session.link.is_reverted();
-    if handle.is_bridged() {
-        // The FIN may have overtaken messages.
-        handle.return_to_tcp(Reason::PeerLeft);
-        change_route(fd, handle, session);
-        if handle.is_draining() {
-            return true;
-        }
-        reset_if_broken(fd, handle);
-    }
-    let was_open = was_open || handle.end.has(flag::PEER_CLOSED);
-    let left_unread =
-        session.stream().sent_bytes > session.theirs().progress.read_bytes.load(Acquire);
-    if left_unread && was_open && events & (libc::POLLERR | libc::POLLHUP) == 0 {
-        // Closing with bytes unread resets the connection. One more byte makes the kernel do it.
-        handle.end.set_flag(flag::RESET_PENDING, !session.stream().has_ended());
-        let _ = rustix::net::send(tcp::borrow(fd), &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
-        flush_tcp(fd);
-    }
-    handle.end.set_flag(flag::TCP_ENDED, true);
-    handle.return_to_tcp(Reason::PeerLeft);
-    sdp_route(fd, &mut guard);
-    true
-}
-
-/// Asks the kernel whether the peer has gone, unless that was done a moment ago.
-#[inline]
-pub fn probe_if_due(fd: Fd, handle: Handle) -> bool {
-    let end = handle.end;
-    if end.link().is_none() || end.has(flag::TCP_ENDED) {
-        return false;
-    }
-    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    let now = now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64;
-    let is_recent = now.wrapping_sub(end.probed_at.load(Relaxed)) < PROBE_PERIOD.as_nanos() as u64;
-    if is_recent && !end.has(flag::NUDGED | flag::BROKEN) {
-        return false;
-    }
-    end.probed_at.store(now, Relaxed);
-    handle.region.check_bridges();
-    if end.has(flag::NUDGED) {
-        end.set_flag(flag::NUDGED, false);
-    }
-    reset_if_broken(fd, handle) || note_tcp_events(fd, handle, tcp::poll(fd))
-}
-
-#[inline]
-pub fn reset_if_broken(fd: Fd, handle: Handle) -> bool {
-    let broken = handle.end.has(flag::BROKEN) && !handle.end.has(flag::NATIVE);
-    if broken {
-        tcp::abort(fd);
-        handle.end.set_flag(flag::NATIVE, true);
-        handle.return_to_tcp(Reason::Corrupt);
-    }
-    broken
-}
-
-/// The kernel has EPIPE where TCP would have had ECONNRESET, because it saw a FIN first.
-#[inline]
-pub fn take_reset(fd: Fd, handle: Handle) -> Result<()> {
-    if !handle.end.has(flag::RESET_PENDING) {
-        return Ok(());
-    }
-    handle.end.set_flag(flag::RESET_PENDING, false);
-    let _ = rustix::net::sockopt::socket_error(tcp::borrow(fd));
-    Err(Errno::CONNRESET)
-}
-
-/// Why nothing could be moved.
-pub enum Stop {
-    Failed(Errno),
-    /// Besides the link, these events of the TCP socket would help.
-    Blocked(c_short),
-}
-
-impl Stop {
-    pub fn of_tcp(error: Errno, awaited: c_short) -> Self {
-        if error == Errno::AGAIN { Self::Blocked(awaited) } else { Self::Failed(error) }
-    }
-}
-
-/// Sends what fits. `is_first` is for the statistics.
-#[inline]
-pub fn send_some(
-    fd: Fd,
-    guard: &mut Guard,
-    buffers: &mut Buffers,
-    flags: c_int,
-    tcp_allowance: usize,
-    is_first: bool,
-) -> std::result::Result<usize, Stop> {
-    let (handle, urgent) = (guard.handle, flags & libc::MSG_OOB != 0);
-    if is_first {
-        take_reset(fd, handle).map_err(Stop::Failed)?;
-    }
-    let Some(session) = sdp_route(fd, guard) else {
-        if urgent {
-            // The kernel's count of unread bytes stops at the mark, so the two could not agree.
-            handle.return_to_tcp(Reason::Urgent);
-            sdp_route(fd, guard);
-        }
-        if !is_first && handle.end.has(flag::TCP_ENDED) && tcp::poll(fd) & libc::POLLERR != 0 {
+    fn send_over_tcp(
+        &mut self,
+        buffers: &mut Buffers,
+        call: Sending,
+    ) -> std::result::Result<(), Stop> {
+        let (end, fd) = (self.end, self.fd);
+        if !call.is_whole && tcp::poll(fd) & libc::POLLERR != 0 {
             // The call returns its count, and the error is for the next.
             return Err(Stop::Failed(Errno::CONNRESET));
         }
-        let is_open = handle.link().is_some_and(|(link, _)| link.is_open());
-        return buffers
-            .send_over_tcp(fd, if is_open { FIRST_WRITE_BYTES } else { tcp_allowance }, flags)
-            .map_err(|error| Stop::of_tcp(error, libc::POLLOUT));
-    };
-    if session.stream().is_write_shut() {
-        return Err(Stop::Failed(Errno::PIPE));
+        let allowance = self.tcp_allowance(call.may_block).map_err(|left| {
+            self.wait.look_within(left);
+            Stop::Held
+        })?;
+        self.wait.from_tcp |= libc::POLLOUT;
+        let count = buffers.send_over_tcp(fd, allowance, call.flags).map_err(Stop::of_tcp)?;
+        // Without the link that the others have, these bytes go past it, and must show as such.
+        if self.linked.is_some() || end.serial.load(Relaxed) == 0 {
+            End::add(&end.tcp_bytes[0], count as u64);
+        }
+        notes::count(fd, Direction::Send, count);
+        Ok(())
     }
-    if is_first {
-        session.count(Counter::SendCalls, 1);
-        for length in buffers.lengths() {
-            session.record(Histogram::SegmentLength, length as u64);
-            let is_short = buffers.remaining <= BCOPY_BYTES;
-            session
-                .count(if is_short { Counter::BcopySegments } else { Counter::BzcopySegments }, 1);
+
+    /// False if the ring may not have further pages.
+    #[cold]
+    fn extend_ring(&self, linked: Linked, extent: u32) -> bool {
+        if extent > IDLE_RING_BYTES && Attachment::current().is_some_and(mapping::is_memory_used_up)
+        {
+            linked.leave(Reason::Memory);
+            return false;
+        }
+        self.end.extent.store(extent.next_multiple_of(IDLE_RING_BYTES).min(RING_BYTES), Relaxed);
+        true
+    }
+
+    /// Posts what fits of the next piece. False if nothing does.
+    #[inline]
+    fn post(&mut self, linked: Linked, buffers: &mut Buffers, now: u64) -> bool {
+        let (end, link) = (self.end, linked.link);
+        let wanted = buffers.remaining.min(LONGEST_POST as usize) as u32;
+        let length = wanted.min(self.room(linked, wanted));
+        let start = link.place_for(length);
+        let extent = (start.offset() + length).min(RING_BYTES);
+        if length == 0 || (extent > end.extent.load(Relaxed) && !self.extend_ring(linked, extent)) {
+            return false;
+        }
+        let mut inline = [0; INLINE_BYTES];
+        let is_short = length as usize <= INLINE_BYTES;
+        if is_short {
+            // SAFETY: the copy has room for that many.
+            unsafe { { *buffers }.gather(inline.as_mut_ptr(), length as usize) };
+        }
+        // SAFETY: the part lies in the ring.
+        link.with_bytes(start.offset(), length, |to, length| unsafe { buffers.gather(to, length) });
+        link.own().ring.post(start, length, is_short.then_some(&inline), now);
+        linked.signal_peer(Interest::BYTES);
+        end.sdp_bytes[0].fetch_add(length.into(), Relaxed);
+        counters::count(|statistics| {
+            statistics.add(Counter::Data, 1);
+            statistics.add(Counter::TxBytes, length.into());
+            statistics.add(Counter::BcopyBytes, if is_short { length.into() } else { 0 });
+            statistics.record(Histogram::SendSize, u64::from(length) + BSDH_BYTES);
+        });
+        self.trace(EventKind::Sent, linked, length);
+        true
+    }
+
+    #[inline]
+    fn send_over_ring(
+        &mut self,
+        linked: Linked,
+        buffers: &mut Buffers,
+        call: Sending,
+    ) -> std::result::Result<(), Stop> {
+        let (end, whole, attachment) = (self.end, *buffers, Attachment::current());
+        if let Some(attachment) = attachment {
+            end.writer.store(u64::from(attachment.token) << 32 | self.fd as u64, Relaxed);
+            if attachment.ledger.can_be_borrowed_from.load(Relaxed) == 0 && !end.has(flag::LENT) {
+                self.lend();
+            }
+        }
+        while buffers.remaining > 0
+            && whole.remaining - buffers.remaining < LONGEST_HOLD
+            && self.post(linked, buffers, call.moment.now)
+        {}
+        if buffers.remaining == whole.remaining && whole.remaining > 0 {
+            counters::count(|statistics| statistics.add(Counter::NoCredits, 1));
+            self.stand_in_for_daemon(linked);
+            return Err(if end.outbound() == Outbound::Ring {
+                Stop::Blocked
+            } else {
+                Stop::Changed
+            });
+        }
+        end.active_at[0].store(call.moment.now, Relaxed);
+        attachment.inspect(|attachment| attachment.have_watched(call.moment.now));
+        if call.is_whole {
+            counters::count_write(&whole);
+        }
+        // Whoever has ended the ring meanwhile may not have seen these bytes.
+        self.refresh();
+        Ok(())
+    }
+
+    /// Sends what fits.
+    #[inline]
+    pub fn send_some(
+        &mut self,
+        buffers: &mut Buffers,
+        call: Sending,
+    ) -> std::result::Result<(), Stop> {
+        let end = self.end;
+        if call.flags & libc::MSG_OOB != 0 {
+            self.leave(Reason::Urgent);
+        }
+        self.refresh();
+        if end.outbound() == Outbound::Ring && self.linked.is_some() {
+            self.probe_before_write(call.moment);
+            if end.outbound() != Outbound::Ring {
+                self.advance(false);
+            }
+        }
+        if end.pending_error.load(Relaxed) != 0 {
+            let error = if call.is_whole { self.take_error() } else { Err(Errno::CONNRESET) };
+            error.map_err(Stop::Failed)?;
+        }
+        let Some(linked) = self.linked else { return self.send_over_tcp(buffers, call) };
+        match end.outbound() {
+            _ if end.has(flag::CONNECTING) => Err(Stop::Blocked),
+            Outbound::Ring => self.send_over_ring(linked, buffers, call),
+            Outbound::Tcp | Outbound::Done => self.send_over_tcp(buffers, call),
+            _ if end.has(flag::OWES_FIN) => Err(Stop::Failed(Errno::PIPE)),
+            _ => Err(Stop::Blocked),
         }
     }
-    let pending = buffers.remaining.min(LONGEST_HOLD);
-    make_room(fd, session, pending);
-    let ends_urgent = urgent && pending == buffers.remaining;
-    // SAFETY: the session shows places that have that much room.
-    let sent =
-        session.send(pending, ends_urgent, |to, length| unsafe { buffers.gather(to, length) });
-    session.count(Counter::TxBytes, sent as u64);
-    if ends_urgent && sent == pending && sent > 0 {
-        handle.peer().inspect(Handle::signal_urgent);
-    }
-    if sent == 0 && pending > 0 {
-        session.count(Counter::NoCredits, 1);
-        session.is_writable();
-        return Err(Stop::Blocked(libc::POLLRDHUP));
-    }
-    Ok(sent)
-}
-
-/// Buffers start small, and grow once for a connection that needs it.
-#[inline]
-pub fn make_room(fd: Fd, session: &mut Session, pending: usize) {
-    if session.stream().is_cramped(pending) {
-        session.stream().ask_for_window(tcp::chosen_window(fd).unwrap_or(WINDOW));
-        session.send_controls();
-    }
-}
-
-/// `None` if the kernel's call is to be made.
-pub fn shutdown(fd: Fd, handle: Handle, how: c_int) -> Option<Result<()>> {
-    greeting::finish(fd, handle);
-    let half_close = || {
-        note_tcp_events(fd, handle, tcp::poll(fd));
-        let mut guard = handle.lock()?;
-        let session = sdp_route(fd, &mut guard)?;
-        let is_closed = session.stream().is_write_shut() && session.stream().has_ended();
-        session.stream().shut_down();
-        session.own().write_shut.store(1, SeqCst);
-        drop(guard);
-        handle.assist_peer();
-        drop(handle.lock());
-        handle.stir();
-        Some(if is_closed { Err(Errno::NOTCONN) } else { Ok(()) })
-    };
-    match how {
-        libc::SHUT_WR => signals::deferring(half_close),
-        libc::SHUT_RD | libc::SHUT_RDWR => None,
-        _ => Some(Err(Errno::INVAL)),
-    }
-    .or_else(|| {
-        return_to_tcp(fd, handle, Reason::Shutdown);
-        None
-    })
 }

@@ -2,14 +2,17 @@
 
 use std::ffi::{c_int, c_ulong};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use libc::{POLLERR, POLLHUP, POLLNVAL, POLLPRI, fd_set, pollfd, sigset_t};
 use rustix::io::Errno;
-use softib_sdp_link::flag;
+use softib_sdp_link::tcp;
 
+use crate::absence::{self, Moment};
+use crate::attachment::Attachment;
 use crate::epoll::Epoll;
-use crate::readiness::{self, READABLE, WRITABLE};
+use crate::readiness::{self, Question, READABLE, UNASKED, WRITABLE};
 use crate::sleep::{self, Awaited};
 use crate::socket::{Phase, Socket};
 use crate::table::{self, Entry};
@@ -18,20 +21,22 @@ use crate::{Fd, Result, signals};
 /// What a call has of ours.
 #[derive(Default)]
 pub struct Ours {
-    /// Each with its place among the descriptors, and whether the kernel has reported it.
-    sockets: Vec<(usize, Arc<Socket>, bool)>,
+    /// Each with its place among the descriptors.
+    sockets: Vec<(usize, Arc<Socket>)>,
     epolls: Vec<Arc<Epoll>>,
 }
 
 impl Ours {
     /// `None` if the kernel can answer alone.
-    pub fn among(fds: impl Iterator<Item = Fd>, may_wait: bool) -> Option<Self> {
-        let mut ours = Self::default();
-        for (index, entry) in
-            fds.enumerate().filter_map(|(index, fd)| Some((index, table::get(fd)?)))
-        {
-            match entry {
-                Entry::Socket(socket) => {
+    pub fn among(fds: &[pollfd], may_wait: bool) -> Option<Self> {
+        let (mut ours, mut moment) = (Self::default(), None);
+        for (index, polled) in fds.iter().enumerate() {
+            match table::get(polled.fd) {
+                Some(Entry::Socket(socket)) => {
+                    Attachment::follow_parent();
+                    if polled.events & READABLE != 0 {
+                        socket.is_awaited.store(true, Relaxed);
+                    }
                     // Another thread could move it while we sleep in the kernel.
                     if may_wait
                         && socket.phase() == Phase::Fresh
@@ -39,81 +44,85 @@ impl Ours {
                     {
                         table::with(|table| socket.enrol_or_pin(table));
                     }
-                    ours.sockets.extend(socket.enrolled().map(|_| (index, socket, false)));
+                    if socket.enrolled().is_some() {
+                        moment.get_or_insert_with(Moment::enter);
+                        ours.sockets.push((index, socket));
+                    }
                 }
-                Entry::Epoll(epoll) => {
+                Some(Entry::Epoll(epoll)) => {
                     epoll.expose();
                     ours.epolls.push(epoll);
                 }
+                Some(Entry::Ring(_)) | None => {}
             }
+        }
+        if let Some(moment) = moment {
+            ours.sockets.retain(|(index, socket)| socket.confirm(fds[*index].fd, moment));
         }
         (!ours.sockets.is_empty() || !ours.epolls.is_empty()).then_some(ours)
     }
 
     pub fn poll(
-        mut self,
+        self,
         fds: &mut [pollfd],
         timeout: Option<Duration>,
         mask: Option<&sigset_t>,
     ) -> Result<usize> {
         signals::forget_handled();
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let mut kernel: Vec<_> =
-            fds.iter().copied().chain([pollfd { fd: -1, events: 0, revents: 0 }]).collect();
+        let mut kernel: Vec<_> = fds.iter().map(|fd| pollfd { revents: 0, ..*fd }).collect();
         let (mut ends, mut has_asked_kernel) = (Vec::with_capacity(self.sockets.len()), false);
-        kernel.iter_mut().for_each(|polled| polled.revents = 0);
-        loop {
+        let count = loop {
             self.epolls.iter().for_each(|epoll| epoll.reflect());
             fds.iter_mut().zip(&kernel).for_each(|(fd, polled)| fd.revents = polled.revents);
             ends.clear();
             let mut has_foreign = self.sockets.len() < fds.len();
-            for (index, socket, stirred) in &mut self.sockets {
+            for (index, socket) in &self.sockets {
                 let (fd, polled) = (&mut fds[*index], &mut kernel[*index]);
-                let Some(handle) = socket.enrolled().filter(|_| socket.numbers.any() >= 0) else {
+                let is_open = socket.numbers.any() >= 0 && polled.revents & POLLNVAL == 0;
+                let Some(end) = socket.enrolled().filter(|_| is_open) else {
                     (polled.fd, polled.events, has_foreign) = (fd.fd, fd.events, true);
-                    fd.revents =
-                        crate::tcp::poll(fd.fd) & (fd.events | POLLERR | POLLHUP | POLLNVAL);
+                    fd.revents = tcp::poll(fd.fd) & (fd.events | UNASKED);
                     continue;
                 };
-                let ready = signals::deferring(|| {
-                    readiness::of(fd.fd, handle, fd.events, std::mem::take(stirred))
-                });
-                (fd.revents, polled.events) = (ready.events, ready.from_tcp);
-                // The kernel would report a hang-up, for a socket that is not connected, or too soon.
-                let is_hidden = handle.end.has(flag::CONNECTING) || handle.is_draining();
-                polled.fd = if is_hidden { -1 } else { fd.fd };
-                has_foreign |= ready.from_tcp & !libc::POLLRDHUP != 0;
-                ends.push(Awaited {
-                    handle,
-                    watch: ready.watch,
-                    interest: readiness::interest_of(fd.events),
-                });
+                let question =
+                    Question { wanted: fd.events, is_tcp_stirred: polled.revents != 0, deadline };
+                let (events, wait) =
+                    signals::deferring(|| readiness::of(socket, end, fd.fd, question));
+                (fd.revents, polled.events) = (events, wait.from_tcp | wait.sentinels);
+                polled.fd = if wait.hides_tcp { -1 } else { fd.fd };
+                has_foreign |= wait.from_tcp & !libc::POLLRDHUP != 0;
+                ends.push(Awaited { socket, wait });
             }
             let count = fds.iter().filter(|fd| fd.revents != 0).count();
             let is_over = count > 0 || sleep::time_left(deadline) == Some(Duration::ZERO);
             if is_over && has_asked_kernel {
-                return Ok(count);
+                break count;
             }
             kernel.iter_mut().for_each(|polled| polled.revents = 0);
             if !has_asked_kernel {
                 match sleep::kernel_poll(
-                    &mut kernel[..fds.len()],
+                    &mut kernel,
                     Some(Duration::ZERO),
                     mask.filter(|_| count == 0),
                 ) {
-                    Ok(0) if is_over => return Ok(count),
+                    Ok(0) if is_over => break count,
                     Ok(0) => sleep::wait(&ends, &mut kernel, has_foreign, deadline, mask)?,
-                    Err(Errno::INTR) if count > 0 => return Ok(count),
+                    Err(Errno::INTR) if count > 0 => break count,
                     outcome => drop(outcome?),
                 }
+            } else if signals::was_interrupted() {
+                return Err(Errno::INTR);
             } else {
                 sleep::wait(&ends, &mut kernel, has_foreign, deadline, mask)?;
             }
             has_asked_kernel = true;
-            self.sockets
-                .iter_mut()
-                .for_each(|(index, _, stirred)| *stirred = kernel[*index].revents != 0);
+        };
+        if kernel.iter().any(|polled| polled.revents != 0) {
+            absence::note_other_event();
         }
+        absence::leave();
+        Ok(count)
     }
 }
 

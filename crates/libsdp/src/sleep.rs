@@ -8,12 +8,14 @@ use std::time::{Duration, Instant};
 
 use libc::{pollfd, sigset_t};
 use rustix::io::Errno;
-use softib_sdp_link::{Handle, Interest, Region, Waker, Watch};
-use softib_shm::SpinLock;
+use softib_sdp_link::waker;
+use softib_shm::descriptor::GuardedFd;
+use softib_shm::{Interest, SpinLock, Subscriber};
 
-use crate::attachment::Attachment;
-use crate::spin::{is_crowded, note_cpu, peer_cpu, spin};
-use crate::{Result, last_error, signals, table};
+use crate::guard::{Wait, Watch};
+use crate::socket::Socket;
+use crate::spin::{LOOKS_PER_ROUND, is_crowded, note_cpu, peer_cpu, spin};
+use crate::{Result, attachment, last_error, signals, table};
 
 /// For a waiter that nobody can wake: it has no descriptor left, or shares its socket with too many.
 pub const DEAF_PERIOD: Duration = Duration::from_millis(1);
@@ -22,9 +24,41 @@ pub const DEAF_PERIOD: Duration = Duration::from_millis(1);
 /// cannot hear TCP, so the death of the peer is noticed up to this much later.
 const NAP: Duration = Duration::from_millis(10);
 
+/// What a thread or an epoll instance sleeps on.
+pub struct Waker {
+    pub socket: GuardedFd,
+    number: u64,
+}
+
+impl Waker {
+    pub fn new() -> std::io::Result<Self> {
+        let (socket, number) = waker::open()?;
+        Ok(Self { socket: GuardedFd::beyond_limit(socket)?, number })
+    }
+
+    pub fn subscriber(&self, key: u32) -> Subscriber {
+        Subscriber { waker: self.number, key }
+    }
+
+    /// Has the next change to what `watch` has seen knock with `key`. False if too many others wait.
+    pub fn subscribe(&self, socket: &Socket, key: u32, watch: &Watch) -> bool {
+        let own = self.subscriber(key);
+        let link = socket.mapping.link().filter(|_| watch.notice.is_some());
+        socket.end().is_none_or(|end| end.waiters.subscribe(own, Interest::NEWS))
+            && link.is_none_or(|link| link.own().waiters().subscribe(own, watch.interest()))
+    }
+
+    pub fn unsubscribe(&self, socket: &Socket, key: u32) {
+        socket.end().inspect(|end| end.waiters.unsubscribe(self.subscriber(key)));
+        socket
+            .mapping
+            .link()
+            .inspect(|link| link.own().waiters().unsubscribe(self.subscriber(key)));
+    }
+}
+
 /// Each thread's waker, by thread. A forked child has none of them.
-pub static WAKERS: SpinLock<Vec<(libc::pthread_t, Arc<Waker<'static>>)>> =
-    SpinLock::new(Vec::new());
+pub static WAKERS: SpinLock<Vec<(libc::pthread_t, Arc<Waker>)>> = SpinLock::new(Vec::new());
 
 extern "C" fn drop_thread_waker(_: *mut c_void) {
     // SAFETY: it has no preconditions.
@@ -33,7 +67,7 @@ extern "C" fn drop_thread_waker(_: *mut c_void) {
 }
 
 /// It is found anew for each sleep, so a handler that never returns leaks nothing.
-fn thread_waker(region: &'static Region) -> Option<Arc<Waker<'static>>> {
+fn thread_waker() -> Option<Arc<Waker>> {
     static EXIT_KEY: OnceLock<libc::pthread_key_t> = OnceLock::new();
     // SAFETY: the key is ours, and any value other than null has its destructor run.
     let thread = unsafe {
@@ -48,16 +82,11 @@ fn thread_waker(region: &'static Region) -> Option<Arc<Waker<'static>>> {
     signals::deferring(|| {
         let mut wakers = WAKERS.lock();
         let index = wakers.binary_search_by_key(&thread, |(owner, _)| *owner).or_else(|index| {
-            wakers.insert(index, (thread, Arc::new(Waker::new(region)?)));
+            wakers.insert(index, (thread, Arc::new(Waker::new()?)));
             std::io::Result::Ok(index)
         });
-        Some(wakers[index.ok()?].1.clone()).filter(|waker| ptr::eq(waker.region, region))
+        Some(wakers[index.ok()?].1.clone())
     })
-}
-
-/// Before a sleep: how long it may last. It can stir ends.
-pub fn next_look() -> Option<Duration> {
-    signals::deferring(|| Attachment::current()?.region.check_bridges())
 }
 
 pub fn time_left(deadline: Option<Instant>) -> Option<Duration> {
@@ -93,24 +122,20 @@ pub fn kernel_poll(
         .map_err(|_| last_error())
 }
 
-/// An end that has been found not to be ready.
+/// A socket that has been found not to be ready.
 #[derive(Clone, Copy)]
-pub struct Awaited {
-    pub handle: Handle<'static>,
-    pub watch: Watch,
-    pub interest: Interest,
+pub struct Awaited<'a> {
+    pub socket: &'a Socket,
+    pub wait: Wait,
 }
 
-impl Awaited {
-    /// One for each interest: `poll` may list a socket twice, and a key has only one subscription.
-    fn key(&self) -> u32 {
-        let one_way = [Interest::of(true, false), Interest::of(false, true)];
-        one_way.iter().position(|interest| *interest == self.interest).unwrap_or(2) as u32
-    }
+#[inline]
+fn has_any_fired(ends: &[Awaited]) -> bool {
+    ends.iter().any(|end| end.wait.watch.has_fired(end.socket))
 }
 
-/// Returns when it is worth looking again, with the kernel's answers in `fds`. The last of those is
-/// spare, for our waker. `has_foreign` says that the kernel alone knows about some of them.
+/// Returns when it is worth looking again, with the kernel's answers in `fds`. `has_foreign` says
+/// that the kernel alone knows about some of them.
 pub fn wait(
     ends: &[Awaited],
     fds: &mut [pollfd],
@@ -118,63 +143,86 @@ pub fn wait(
     deadline: Option<Instant>,
     mask: Option<&sigset_t>,
 ) -> Result<()> {
-    let spare = fds.len() - 1;
-    let has_fired = || ends.iter().any(|end| end.watch.has_fired());
     // A mask holds only while the kernel waits.
-    if let Some(linked) = ends.iter().find(|end| end.watch.is_linked() && mask.is_none()) {
-        note_cpu(linked.handle);
+    if let Some(linked) = ends.iter().find(|end| end.wait.watch.notice.is_some() && mask.is_none())
+    {
+        note_cpu(linked.socket);
         let mut look = |ask_kernel| match ask_kernel {
-            true => {
-                has_foreign && kernel_poll(&mut fds[..spare], Some(Duration::ZERO), None) != Ok(0)
-            }
-            false => has_fired(),
+            true => has_foreign && kernel_poll(fds, Some(Duration::ZERO), None) != Ok(0),
+            false => has_any_fired(ends),
         };
-        if spin(peer_cpu(linked.handle).unwrap_or(u32::MAX), deadline, &mut look) {
+        let looks = LOOKS_PER_ROUND / (1 + ends.len() as u32 / 8);
+        if spin(peer_cpu(linked.socket).unwrap_or(u32::MAX), looks, deadline, &mut look) {
             return Ok(());
         }
     }
     if signals::was_interrupted() {
         return Err(Errno::INTR);
     }
+    let longest =
+        ends.iter().filter_map(|end| end.wait.look_again).chain(time_left(deadline)).min();
+    if let [Awaited { socket, wait }] = ends
+        && let Some(link) = socket.mapping.link().filter(|_| wait.watch.notice.is_some())
+        && !has_foreign
+        && mask.is_none()
+        && is_crowded()
+    {
+        let is_too_late = || has_any_fired(ends) || signals::was_interrupted();
+        let time = longest.map_or(NAP, |longest| longest.min(NAP));
+        if link.own().nap(wait.watch.interest(), time, is_too_late) != Err(Errno::TIMEDOUT) {
+            let is_interrupted = signals::was_interrupted() && !has_any_fired(ends);
+            return if is_interrupted { Err(Errno::INTR) } else { Ok(()) };
+        }
+        return sleep(ends, fds, longest.map(|longest| longest - time), mask);
+    }
+    sleep(ends, fds, longest, mask)
+}
 
-    let deadline = deadline.into_iter().chain(next_look().map(|time| Instant::now() + time)).min();
-    let waker = ends.first().and_then(|end| thread_waker(end.handle.region));
-    let subscribe = |waker: &Waker| {
-        ends.iter().filter(|end| !waker.subscribe(end.handle.end, end.key(), end.interest)).count()
-            == 0
-    };
-    let hears = ends.is_empty() || waker.as_deref().is_some_and(subscribe);
-    let may_nap = hears && !has_foreign && mask.is_none() && !ends.is_empty() && is_crowded();
-    if let Some(waker) = waker.as_deref().filter(|_| may_nap) {
-        let longest = time_left(deadline).map_or(NAP, |left| left.min(NAP));
-        let outcome = waker.nap(longest, || has_fired() || signals::was_interrupted());
-        if outcome != Err(Errno::TIMEDOUT) {
-            ends.iter().for_each(|end| waker.unsubscribe(end.handle.end, end.key()));
-            return if signals::was_interrupted() && !has_fired() {
-                Err(Errno::INTR)
-            } else {
-                Ok(())
-            };
+fn sleep(
+    ends: &[Awaited],
+    fds: &mut [pollfd],
+    longest: Option<Duration>,
+    mask: Option<&sigset_t>,
+) -> Result<()> {
+    let waker = ends.first().and_then(|_| thread_waker());
+    let mut hears = waker.is_some() || ends.is_empty();
+    // The kernel takes no more entries than the limit on descriptors, and some programs give that many.
+    let mut polled: Vec<_> = fds.iter().copied().filter(|polled| polled.fd >= 0).collect();
+    let own = polled.len();
+    let readable = |fd| pollfd { fd, events: libc::POLLIN, revents: 0 };
+    if let Some(waker) = &waker {
+        polled.push(readable(waker.socket.as_raw_fd()));
+        for end in ends {
+            hears &= waker.subscribe(end.socket, 0, &end.wait.watch);
         }
     }
-    waker.as_deref().inspect(|waker| waker.arm());
-    let socket = waker.as_ref().map_or(-1, |waker| waker.socket.as_raw_fd());
-    // The kernel takes no more entries than the limit on descriptors, and some programs give that many.
-    let place = fds[..spare].iter().position(|polled| polled.fd < 0).unwrap_or(spare);
-    let fds = &mut fds[..spare.max(place + 1)];
-    fds[place] = pollfd { fd: socket, events: libc::POLLIN, revents: 0 };
-    let timeout = time_left(deadline).into_iter().chain((!hears).then_some(DEAF_PERIOD)).min();
+    let first_bell = polled.len();
+    for bell in ends.iter().filter_map(|end| end.wait.bell) {
+        if polled[first_bell..].iter().all(|other| other.fd != bell) {
+            polled.push(readable(bell));
+        }
+    }
+    let timeout = longest.into_iter().chain((!hears).then_some(DEAF_PERIOD)).min();
     // No reference is held across a cancellation point. Only this thread's exit drops the waker.
     let waker = waker.map(|waker| Arc::downgrade(&waker));
-    let outcome = if has_fired() { Ok(0) } else { kernel_poll(fds, timeout, mask) };
-    let was_woken = fds[place].revents != 0;
-    fds[place] = pollfd { fd: -1, events: 0, revents: 0 };
+    let outcome = match has_any_fired(ends) {
+        true => kernel_poll(&mut polled[..own], Some(Duration::ZERO), mask),
+        false => kernel_poll(&mut polled, timeout, mask),
+    };
+    for (fd, answer) in fds.iter_mut().filter(|fd| fd.fd >= 0).zip(&polled) {
+        fd.revents = answer.revents;
+    }
     if let Some(waker) = waker.and_then(|waker| waker.upgrade()) {
-        waker.disarm();
-        ends.iter().for_each(|end| waker.unsubscribe(end.handle.end, end.key()));
-        if was_woken {
-            waker.take_datagram();
+        for end in ends {
+            waker.unsubscribe(end.socket, 0);
         }
+        if polled[own].revents != 0 {
+            // A further knock only makes the next sleep end early.
+            waker::take_key(&waker.socket);
+        }
+    }
+    if polled[first_bell..].iter().any(|bell| bell.revents & libc::POLLHUP != 0) {
+        attachment::check();
     }
     outcome.map(drop)
 }

@@ -2,35 +2,27 @@
 //!
 //! A fresh connection is left wholly to the kernel, and so costs what it did. It is *enrolled* when
 //! it has carried some traffic, or when another process or thread could be using it unseen. From
-//! then on every call goes through its [`End`](softib_sdp_link::End), and none blocks in the kernel,
-//! so the bytes can change their way at any moment.
+//! then on every call goes through its [`End`], and none blocks in the kernel, so the bytes can
+//! change their way at any moment.
 
+use std::net::SocketAddr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rustix::time::Timespec;
-use softib_adapter::control::SdpRequest;
-use softib_sdp_link::{EndState, Handle, Reason, flag};
+use softib_sdp_link::{End, EndState, Note, Reason, flag, tcp};
 use softib_shm::{SpinLock, is_single_threaded};
 
+use crate::absence::Moment;
 use crate::attachment::Attachment;
 use crate::epoll::Epoll;
+use crate::listening::Listener;
+use crate::mapping::Mapping;
+use crate::records::Record;
 use crate::settings::{level, log};
 use crate::table::{self, Entry, Numbers, Table};
-use crate::{Fd, identity, inflow, tcp};
-
-/// Either makes an end offer SDP. The move costs about as much as ten calls on TCP.
-const OFFER_AFTER_CALLS: u32 = 16;
-const OFFER_AFTER_BYTES: u64 = 128 << 10;
-/// An offer is withdrawn after both, since an enrolled connection on TCP is a little slower.
-const OFFER_CALLS: u32 = 1024;
-const OFFER_TIME: Duration = Duration::from_secs(2);
-/// A writer could put megabytes into TCP before its peer has read enough to offer too. So it waits
-/// for that, once, after this much and for at most this long.
-const PAUSE_AFTER_BYTES: u64 = 512 << 10;
-const PAUSE_TIME: Duration = Duration::from_millis(5);
+use crate::{Direction, Fd, door, notes, offer, options, vfork};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -49,21 +41,30 @@ const CHANGING: u32 = 0x80;
 /// The state word counts native calls from here up.
 const NATIVE_CALL: u32 = 0x100;
 
+#[derive(Default)]
 pub struct Socket {
     pub numbers: Numbers,
     state: AtomicU32,
-    handle: OnceLock<Handle<'static>>,
-    pub passive: bool,
+    pub record: OnceLock<Record>,
+    pub mapping: Mapping,
+    /// The flags that its end is to have.
+    pub flags: AtomicU32,
     /// Another process may have it, and would not learn that it has been connected.
     pub forked_unconnected: AtomicBool,
-    calls: AtomicU32,
-    bytes: AtomicU64,
-    offered_at: OnceLock<Instant>,
-    has_paused: AtomicBool,
-    /// Set if it was retired with epoll entries still to be given back.
-    inode: OnceLock<u64>,
-    /// When it came from another process, and `calls` then. `None` once it is put to some purpose.
-    inherited: SpinLock<Option<(Instant, u32)>>,
+    /// While it is fresh: its calls, and the bytes written and read.
+    calls: AtomicU64,
+    bytes: [AtomicU64; 2],
+    /// The number that was last seen to be this socket's, and when.
+    identified: (AtomicI32, AtomicU64),
+    /// The program has waited in the library for its bytes, or has asked for them again and again.
+    pub is_awaited: AtomicBool,
+    /// How many reads in a row have found nothing, plus one once any has not been allowed to wait.
+    pub empty_reads: AtomicU32,
+    /// Its cookie, while it has a door.
+    pub door: AtomicU64,
+    pub listener: OnceLock<Listener>,
+    /// Where it connects once its Hello has been answered.
+    pub destination: OnceLock<SocketAddr>,
     /// 0 until a multi-threaded program needs it, and then 1 or 2.
     pub nonblocking: AtomicU8,
     /// Under the table's lock: the epoll instances that have an entry for it, and their keys.
@@ -73,7 +74,7 @@ pub struct Socket {
 pub enum Access<'a> {
     /// While this is held, the socket is not enrolled.
     Native(#[expect(dead_code, reason = "it acts when it is dropped")] Option<NativeCall<'a>>),
-    Emulated(Handle<'static>),
+    Emulated(&'a End, Moment),
 }
 
 pub struct NativeCall<'a>(&'a Socket);
@@ -86,22 +87,8 @@ impl Drop for NativeCall<'_> {
 }
 
 impl Socket {
-    pub fn new(phase: Phase, passive: bool) -> Arc<Self> {
-        Arc::new(Self {
-            numbers: Numbers::none(),
-            state: AtomicU32::new(phase as u32),
-            handle: OnceLock::new(),
-            passive,
-            forked_unconnected: AtomicBool::new(false),
-            calls: AtomicU32::new(0),
-            bytes: AtomicU64::new(0),
-            offered_at: OnceLock::new(),
-            has_paused: AtomicBool::new(false),
-            inode: OnceLock::new(),
-            inherited: SpinLock::new(None),
-            nonblocking: AtomicU8::new(0),
-            watchers: SpinLock::default(),
-        })
+    pub fn new(phase: Phase, flags: u32) -> Arc<Self> {
+        Arc::new(Self { state: (phase as u32).into(), flags: flags.into(), ..Self::default() })
     }
 
     #[inline]
@@ -115,37 +102,36 @@ impl Socket {
         });
     }
 
-    /// That of a listener too.
+    /// `None` also if a child of a raw fork has given the record away.
     #[inline]
-    pub fn handle(&self) -> Option<Handle<'static>> {
-        self.handle.get().copied()
+    pub fn end(&self) -> Option<&End> {
+        let record = self.record.get()?;
+        Some(record.end()).filter(|end| end.cookie.load(Relaxed) == record.cookie)
     }
 
     /// `Some` if calls on it must be emulated.
     #[inline]
-    pub fn enrolled(&self) -> Option<Handle<'static>> {
-        self.handle().filter(|handle| {
-            self.phase() == Phase::Enrolled && !handle.end.has(flag::NATIVE) && handle.is_live()
+    pub fn enrolled(&self) -> Option<&End> {
+        self.end().filter(|end| {
+            self.phase() == Phase::Enrolled
+                && (end.state() != EndState::Pinned || end.pending_error.load(Relaxed) != 0)
         })
     }
 
-    #[inline]
-    pub fn count(&self, bytes: usize) {
-        if bytes > 0 {
-            self.calls.store(self.calls.load(Relaxed).saturating_add(1), Relaxed);
-            self.bytes.store(self.bytes.load(Relaxed).saturating_add(bytes as u64), Relaxed);
-        }
+    pub fn is_shared(&self) -> bool {
+        self.record.get().is_some_and(Record::is_shared)
     }
 
+    /// Counts a native call.
     #[inline]
-    fn is_due(&self, coming: usize) -> bool {
-        let bytes = self.bytes.load(Relaxed).saturating_add(coming as u64);
-        self.calls.load(Relaxed) >= OFFER_AFTER_CALLS || bytes >= OFFER_AFTER_BYTES
+    pub fn count(&self, direction: Direction, bytes: usize) {
+        self.calls.store(self.calls.load(Relaxed) + 1, Relaxed);
+        self.bytes[direction as usize].fetch_add(bytes as u64, Relaxed);
     }
 
     fn blocks(&self, fd: Fd) -> bool {
         if self.nonblocking.load(Relaxed) == 0 {
-            self.nonblocking.store(1 + u8::from(tcp::is_nonblocking(fd)), Relaxed);
+            self.nonblocking.store(1 + u8::from(options::is_nonblocking(fd)), Relaxed);
         }
         self.nonblocking.load(Relaxed) == 1
     }
@@ -153,8 +139,10 @@ impl Socket {
     /// How a call is to be made that is sure to move `coming` bytes, and that may wait.
     #[inline]
     pub fn access(self: &Arc<Self>, fd: Fd, coming: usize, may_wait: bool) -> Access<'_> {
+        Attachment::get();
         if self.phase() == Phase::Fresh
-            && (self.is_due(coming) || (may_wait && !is_single_threaded() && self.blocks(fd)))
+            && (offer::is_first_due(&self.calls, &self.bytes, coming)
+                || (may_wait && !is_single_threaded() && self.blocks(fd)))
         {
             table::with(|table| self.enrol(table));
         }
@@ -175,171 +163,135 @@ impl Socket {
 
     #[inline]
     fn access_enrolled(self: &Arc<Self>, fd: Fd, coming: usize) -> Access<'_> {
-        match self.enrolled().map(|handle| (handle, handle.end.state())) {
-            Some((handle, EndState::Enrolled)) if self.is_due(coming) => self.offer(fd, handle),
-            Some((handle, EndState::Offered)) if self.has_offered_in_vain() => {
-                handle.return_to_tcp(Reason::PeerSilent);
-            }
-            Some((handle, _)) if tcp::USES_KERNEL_OPTIONS.load(Relaxed) => {
-                inflow::finish_return_if_reverted(fd, handle);
-            }
-            Some((handle, _)) => return Access::Emulated(handle),
-            None => {}
+        let moment = Moment::enter();
+        if !self.confirm(fd, moment) {
+            return Access::Native(None);
         }
-        self.enrolled().map(Access::Emulated).unwrap_or_else(|| {
-            table::with(|table| self.retire(table));
-            Access::Native(None)
-        })
+        if let Some(end) = self.enrolled() {
+            offer::consider(self, end, fd, coming);
+        }
+        match self.enrolled() {
+            Some(end) => Access::Emulated(end, moment),
+            None => {
+                table::with(|table| self.retire(table));
+                Access::Native(None)
+            }
+        }
     }
 
-    /// For a write that has moved `so_far` bytes: how many more TCP may have for now.
+    /// Whether `fd` is still this socket. It may have been closed where no hook saw it.
     #[inline]
-    pub fn tcp_allowance(&self, handle: Handle, so_far: usize) -> usize {
-        let awaits_peer = || handle.end.state() == EndState::Offered;
-        if !awaits_peer() || self.has_paused.load(Relaxed) {
-            return usize::MAX;
+    pub fn is_at(&self, fd: Fd, moment: Moment) -> bool {
+        let (number, time) = &self.identified;
+        if number.load(Relaxed) == fd && !moment.may_have_closed_since(time.load(Relaxed)) {
+            return true;
         }
-        let left = PAUSE_AFTER_BYTES.checked_sub(self.bytes.load(Relaxed) + so_far as u64 + 1);
-        left.map(|left| left as usize + 1).unwrap_or_else(|| {
-            self.has_paused.store(true, Relaxed);
-            let start = Instant::now();
-            while awaits_peer() && start.elapsed() < PAUSE_TIME {
-                let _ = rustix::thread::nanosleep(&Timespec { tv_sec: 0, tv_nsec: 20_000 });
-            }
-            usize::MAX
-        })
+        let is_same = self.record.get().is_none_or(|record| tcp::cookie(fd) == Some(record.cookie));
+        number.store(if is_same { fd } else { -1 }, Relaxed);
+        time.store(moment.now, Relaxed);
+        is_same
     }
 
-    fn has_offered_in_vain(&self) -> bool {
-        self.calls.load(Relaxed) > OFFER_CALLS
-            && self.offered_at.get_or_init(Instant::now).elapsed() > OFFER_TIME
-    }
-
-    #[cold]
-    fn offer(&self, fd: Fd, handle: Handle) {
-        // It may still be connecting.
-        let Some((local, peer)) = tcp::local_address(fd).zip(tcp::peer_address(fd)) else { return };
-        if tcp::needs_kernel(fd) {
-            return handle.return_to_tcp(Reason::Option);
+    /// The same, and forgets the number if it is not.
+    #[inline]
+    pub fn confirm(&self, fd: Fd, moment: Moment) -> bool {
+        let is_same = self.is_at(fd, moment);
+        if !is_same && !vfork::is_child() {
+            table::with(|table| table::holds(fd, self).then(|| table.set(fd, None)));
         }
-        handle.end.set_addresses([local, peer]);
-        let Some(peer_cookie) = identity::peer_cookie(fd, [local, peer]) else {
-            return handle.return_to_tcp(Reason::Unidentified);
-        };
-        handle.end.cookies[1].store(peer_cookie, Relaxed);
-        if handle.end.change_state(EndState::Enrolled, EndState::Offered) {
-            let offered = Attachment::usable()
-                .map(|fabric| fabric.call(SdpRequest::Offer { end: handle.id.into() }));
-            match offered.filter(|_| tcp::info(fd).is_some()) {
-                Some(Ok(_)) => log(level::SUMMARY, format_args!("{local} offers SDP to {peer}")),
-                _ => handle.return_to_tcp(Reason::Unavailable),
-            }
-        }
+        is_same
     }
 
     /// False if a native call is under way.
     pub fn enrol(self: &Arc<Self>, table: &mut Table) -> bool {
-        let from = self.phase();
-        let idle = || {
-            self.state
-                .compare_exchange(from as u32, from as u32 | CHANGING, AcqRel, Acquire)
-                .is_ok()
-        };
-        if !matches!(from, Phase::Fresh | Phase::Unconnected) || !idle() {
-            return !matches!(from, Phase::Fresh | Phase::Unconnected);
+        let (from, fd) = (self.phase(), self.numbers.any());
+        if !matches!(from, Phase::Fresh | Phase::Unconnected) {
+            return true;
         }
-        if tcp::USES_KERNEL_OPTIONS.load(Relaxed) && tcp::needs_kernel(self.numbers.any()) {
+        let changing = from as u32 | CHANGING;
+        if self.state.compare_exchange(from as u32, changing, AcqRel, Acquire).is_err() {
+            return false;
+        }
+        if options::USES_KERNEL_OPTIONS.load(Relaxed) && options::needs_kernel(fd) {
             self.pin(table, Reason::Option);
             return true;
         }
-        match Attachment::usable()
-            .and_then(|fabric| fabric.new_end(self.numbers.any(), EndState::Enrolled))
-        {
-            Some(handle) => self.adopt(table, handle, Phase::Enrolled),
-            None => self.retire(table),
+        let cookie = tcp::cookie(fd).filter(|_| options::is_tcp(fd));
+        let Some(record) = cookie.and_then(|cookie| table.pages.take(cookie)) else {
+            self.pin(table, Reason::Limit);
+            return true;
+        };
+        let end = self.record.get_or_init(|| record).end();
+        end.set_flag(self.flags.load(Relaxed), true);
+        end.calls.store(self.calls.load(Relaxed), Relaxed);
+        end.next_offer.store(offer::FIRST_CALLS, Relaxed);
+        for (total, count) in end.tcp_bytes.iter().zip(&self.bytes) {
+            total.store(count.load(Relaxed), Relaxed);
         }
+        options::mirror(fd, end);
+        self.set_phase(table, Phase::Enrolled);
+        self.each_watcher(|epoll, key| epoll.follow(key, self));
         true
     }
 
     /// For a fresh socket that must not stay so. Native calls of other threads do not block.
     pub fn enrol_or_pin(self: &Arc<Self>, table: &mut Table) {
-        const PATIENCE: usize = 200;
-        let mut attempts = (0..PATIENCE)
-            .inspect(|attempt| std::thread::sleep(Duration::from_micros(*attempt as u64 / 4)));
-        if !self.enrol(table) && !attempts.any(|_| self.enrol(table)) {
-            self.pin(table, Reason::Forked);
+        const PATIENCE: u64 = 200;
+        for attempt in 0..PATIENCE {
+            if self.enrol(table) {
+                return;
+            }
+            std::thread::sleep(Duration::from_micros(attempt / 4));
         }
+        self.pin(table, Reason::Forked);
     }
 
-    pub fn adopt(self: &Arc<Self>, table: &mut Table, handle: Handle<'static>, phase: Phase) {
-        handle.end.set_flag(flag::PASSIVE, self.passive);
-        tcp::mirror_settings(self.numbers.any(), handle.end);
-        self.resume(table, handle, phase);
-    }
-
-    /// For an end that is set up already.
-    pub fn resume(self: &Arc<Self>, table: &mut Table, handle: Handle<'static>, phase: Phase) {
-        let _ = self.handle.set(handle);
-        self.set_phase(table, phase);
-        self.each_watcher(|epoll, key| epoll.follow(key, self));
-    }
-
-    /// Leaves it to the kernel for good, and notes why for `softib status`.
+    /// Leaves one that is not enrolled to the kernel for good.
     pub fn pin(self: &Arc<Self>, table: &mut Table, reason: Reason) {
         let fd = self.numbers.any();
-        let record = || Attachment::usable()?.new_end(fd, EndState::Pinned);
-        if let Some(handle) = (self.phase() == Phase::Fresh).then(record).flatten() {
-            handle.end.give_reason(reason);
-            handle.region.alert_daemon();
-        }
-        self.retire(table);
-    }
-
-    pub fn retire(self: &Arc<Self>, table: &mut Table) {
-        if let Some(handle) =
-            self.handle().filter(|handle| handle.is_live() && self.phase() == Phase::Enrolled)
-        {
-            let [local, peer] = handle.end.addresses();
-            log(
-                level::SUMMARY,
-                format_args!("{local} to {peer} is on TCP: {}", handle.end.reason().text()),
-            );
-            handle.region.alert_daemon();
-        }
-        if self.handle().is_some() && !self.watchers.lock().is_empty() {
-            tcp::inode(self.numbers.any()).inspect(|inode| _ = self.inode.set(*inode));
-        }
-        self.set_phase(table, Phase::Plain);
-        self.each_watcher(|epoll, key| epoll.follow(key, self));
         let numbers: Vec<_> = table.numbers_of(&Entry::Socket(self.clone())).collect();
-        numbers.into_iter().for_each(|fd| table.set(fd, None));
-    }
-
-    pub fn retired_as(&self, fd: Fd) -> bool {
-        self.numbers.any() < 0
-            && self.inode.get().is_some_and(|inode| tcp::inode(fd) == Some(*inode))
-    }
-
-    pub fn set_inherited(&self, _: &mut Table, inherited: bool) {
-        *self.inherited.lock() = inherited.then(|| (Instant::now(), self.calls.load(Relaxed)));
-    }
-
-    /// Since when this process has had it, if it has inherited it and done nothing with it.
-    pub fn idle_since(&self, _: &mut Table) -> Option<Instant> {
-        let (since, calls) = (*self.inherited.lock())?;
-        (calls == self.calls.load(Relaxed)).then_some(since)
-    }
-
-    /// Before another process inherits it.
-    pub fn keep(&self, table: &mut Table) {
-        if let Some(keeper) = self.enrolled().map(|handle| &handle.end.keeper)
-            && (self.idle_since(table).is_none() || keeper.load(Relaxed) == 0)
-        {
-            keeper.store(std::process::id(), Relaxed);
+        let is_listener = self.phase() == Phase::Listening;
+        self.set_phase(table, Phase::Plain);
+        door::close(self);
+        self.mapping.release();
+        self.each_watcher(|epoll, key| epoll.follow(key, self));
+        for number in numbers {
+            table.set(number, None);
+            if let Some(end) = self.end().filter(|end| end.has(flag::HAS_LINKED)) {
+                let bytes = end.sdp_bytes.each_ref().map(|bytes| bytes.load(Relaxed));
+                table.carried.insert(number, (end.cookie.load(Relaxed), bytes));
+            }
+            notes::set(number, if is_listener { Note::Unknown } else { Note::Tcp(reason) });
+        }
+        if reason.hides_bytes() && !is_listener {
+            notes::hide(table, fd);
         }
     }
 
-    fn each_watcher(&self, mut each: impl FnMut(&Epoll, Fd)) {
+    /// The same for an enrolled one, whose end has the reason.
+    pub fn retire(self: &Arc<Self>, table: &mut Table) {
+        if self.phase() != Phase::Plain && !vfork::is_child() {
+            let (fd, reason) = (self.numbers.any(), self.end().map_or(Reason::Forked, End::reason));
+            log(level::SUMMARY, format_args!("descriptor {fd} is on TCP: {}", reason.text()));
+            self.pin(table, reason);
+        }
+    }
+
+    /// Another program may use it for a while, and then the counts start again.
+    pub fn excuse(&self) {
+        self.flags.fetch_or(flag::EXCUSED, Relaxed);
+        if let Some(end) = self.end() {
+            end.set_flag(flag::EXCUSED, true);
+        }
+    }
+
+    /// The table does not know the numbers of a socket that has been retired.
+    pub fn retired_as(&self, fd: Fd) -> bool {
+        let is_its = |record: &Record| tcp::cookie(fd) == Some(record.cookie);
+        self.numbers.any() < 0 && self.record.get().is_some_and(is_its)
+    }
+
+    pub fn each_watcher(&self, mut each: impl FnMut(&Epoll, Fd)) {
         for (epoll, key) in self.watchers.lock().iter() {
             epoll.upgrade().inspect(|epoll| each(epoll, *key));
         }

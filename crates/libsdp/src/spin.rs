@@ -4,9 +4,8 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use softib_sdp_link::Handle;
-
 use crate::signals;
+use crate::socket::Socket;
 
 /// Of our own time on the core.
 const LONGEST_SPIN: Duration = Duration::from_micros(60);
@@ -18,7 +17,7 @@ const LONELY_YIELD: Duration = Duration::from_micros(3);
 const TURN: Duration = Duration::from_micros(12);
 /// One that takes longer gave the core to a program that keeps it.
 const STARVED_AFTER: Duration = Duration::from_micros(700);
-const LOOKS_PER_ROUND: u32 = 48;
+pub const LOOKS_PER_ROUND: u32 = 48;
 const LONGEST_REST: u32 = 255;
 
 /// What a thread's last spins have shown.
@@ -46,21 +45,27 @@ pub fn own_cpu() -> u32 {
 }
 
 #[inline]
-pub fn note_cpu(handle: Handle) {
-    let cpu = own_cpu();
-    if handle.end.cpu.load(Relaxed) != cpu {
-        handle.end.cpu.store(cpu, Relaxed);
+pub fn note_cpu(socket: &Socket) {
+    if let Some(link) = socket.mapping.link()
+        && link.own().cpu.load(Relaxed) != own_cpu()
+    {
+        link.own().cpu.store(own_cpu(), Relaxed);
     }
 }
 
-pub fn peer_cpu(handle: Handle) -> Option<u32> {
-    handle.peer().map(|peer| peer.end.cpu.load(Relaxed))
+pub fn peer_cpu(socket: &Socket) -> Option<u32> {
+    socket.mapping.link().map(|link| link.theirs().cpu.load(Relaxed))
 }
 
-/// Spins until `look` says yes, which is then returned. It is told when to ask the kernel too.
+/// Spins until `look` says yes, which is then returned. It is told to ask the kernel after every `looks`.
 /// A peer that last ran on our own core cannot be running, so it gets the core at once.
 #[inline]
-pub fn spin(peer_cpu: u32, deadline: Option<Instant>, mut look: impl FnMut(bool) -> bool) -> bool {
+pub fn spin(
+    peer_cpu: u32,
+    looks: u32,
+    deadline: Option<Instant>,
+    mut look: impl FnMut(bool) -> bool,
+) -> bool {
     let habit = HABIT.get();
     if habit.rest > 0 {
         HABIT.set(Habit { rest: habit.rest - 1, ..habit });
@@ -78,7 +83,7 @@ pub fn spin(peer_cpu: u32, deadline: Option<Instant>, mut look: impl FnMut(bool)
             (away, _) = lap();
             (is_crowded, spent) = (away > LONELY_YIELD, spent + away.min(TURN));
         }
-        let looks = 0..if shares_core || is_crowded { 1 } else { LOOKS_PER_ROUND };
+        let looks = 0..if shares_core || is_crowded { 1 } else { looks.max(1) };
         if looks.inspect(|_| std::hint::spin_loop()).any(|_| look(false)) || look(true) {
             break true;
         }

@@ -5,29 +5,50 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize};
 
+use rustc_hash::FxBuildHasher;
+use softib_sdp_link::{DESCRIPTORS, Note};
 use softib_shm::{SpinGuard, SpinLock};
 
+use crate::absence::Moment;
 use crate::epoll::Epoll;
-use crate::socket::Socket;
-use crate::{Fd, signals, vfork};
+use crate::notes::{self, Counts};
+use crate::records::Pages;
+use crate::socket::{Phase, Socket};
+use crate::uring::Ring;
+use crate::{Fd, closing, signals, vfork};
 
-/// Linux's default for the most that a process can have. Higher ones stay on TCP.
-const DESCRIPTORS: usize = 1 << 20;
 /// Set in a slot while its reference is being cloned or taken.
 const LOCKED: usize = 1;
 const IS_EPOLL: usize = 2;
+const IS_RING: usize = 4;
 
 static SLOTS: [AtomicUsize; DESCRIPTORS] = [const { AtomicUsize::new(0) }; DESCRIPTORS];
 static HIGHEST: AtomicI32 = AtomicI32::new(-1);
-static STRUCTURE: SpinLock<Table> = SpinLock::new(Table(()));
+static STRUCTURE: SpinLock<Table> = SpinLock::new(Table {
+    pages: Pages::new(),
+    hidden: Counts::with_hasher(FxBuildHasher),
+    carried: Counts::with_hasher(FxBuildHasher),
+    closed: Vec::new(),
+});
+
+/// Sockets, each with a descriptor that it has lost.
+pub type Closed = Vec<(Arc<Socket>, Fd)>;
 
 /// The right to change the table, a socket's phase, or which epoll instances watch it.
-pub struct Table(());
+pub struct Table {
+    pub pages: Pages,
+    /// For sockets whose calls no hook sees: what the kernel had counted when they left.
+    pub hidden: Counts,
+    /// For those that are back on TCP for good: what SDP has carried.
+    pub carried: Counts,
+    closed: Closed,
+}
 
 #[derive(Clone)]
 pub enum Entry {
     Socket(Arc<Socket>),
     Epoll(Arc<Epoll>),
+    Ring(Arc<Ring>),
 }
 
 /// The descriptors that this process has for one file.
@@ -36,9 +57,15 @@ pub struct Numbers {
     any: AtomicI32,
 }
 
-impl Numbers {
-    pub const fn none() -> Self {
+impl Default for Numbers {
+    fn default() -> Self {
         Self { count: AtomicU32::new(0), any: AtomicI32::new(-1) }
+    }
+}
+
+impl Numbers {
+    pub fn count(&self) -> u32 {
+        self.count.load(Relaxed)
     }
 
     /// -1 if all are closed.
@@ -53,6 +80,7 @@ impl Entry {
         match self {
             Self::Socket(socket) => &socket.numbers,
             Self::Epoll(epoll) => &epoll.numbers,
+            Self::Ring(ring) => &ring.numbers,
         }
     }
 
@@ -60,6 +88,7 @@ impl Entry {
         match self {
             Self::Socket(socket) => Arc::as_ptr(socket).expose_provenance(),
             Self::Epoll(epoll) => Arc::as_ptr(epoll).expose_provenance() | IS_EPOLL,
+            Self::Ring(ring) => Arc::as_ptr(ring).expose_provenance() | IS_RING,
         }
     }
 
@@ -67,11 +96,12 @@ impl Entry {
     /// `bits` stand for a reference that the caller gives up, or does not drop.
     #[inline]
     unsafe fn from_bits(bits: usize) -> Self {
-        let address = bits & !(LOCKED | IS_EPOLL);
+        let address = bits & !(LOCKED | IS_EPOLL | IS_RING);
         // SAFETY: the caller's promise.
         unsafe {
-            match bits & IS_EPOLL {
+            match bits & (IS_EPOLL | IS_RING) {
                 0 => Self::Socket(Arc::from_raw(ptr::with_exposed_provenance(address))),
+                IS_RING => Self::Ring(Arc::from_raw(ptr::with_exposed_provenance(address))),
                 _ => Self::Epoll(Arc::from_raw(ptr::with_exposed_provenance(address))),
             }
         }
@@ -120,6 +150,11 @@ pub fn socket(fd: Fd) -> Option<Arc<Socket>> {
     (!vfork::is_child() || vfork::still_has(fd, &socket)).then_some(socket)
 }
 
+/// The same, unless it was closed where no hook saw it.
+pub fn confirmed_socket(fd: Fd) -> Option<Arc<Socket>> {
+    socket(fd).filter(|socket| socket.enrolled().is_none() || socket.confirm(fd, Moment::enter()))
+}
+
 #[inline]
 pub fn epoll(fd: Fd) -> Option<Arc<Epoll>> {
     if let Entry::Epoll(epoll) = get(fd)? { Some(epoll) } else { None }
@@ -141,7 +176,35 @@ pub fn sockets() -> Vec<Arc<Socket>> {
 }
 
 pub fn with<R>(work: impl FnOnce(&mut Table) -> R) -> R {
-    signals::deferring(|| work(&mut STRUCTURE.lock()))
+    let (result, closed) = with_closed(work);
+    closing::after_closing(closed);
+    result
+}
+
+/// The same, for a caller that has yet to close the descriptors that `work` takes from sockets.
+pub fn with_closed<R>(work: impl FnOnce(&mut Table) -> R) -> (R, Closed) {
+    signals::deferring(|| {
+        let mut table = STRUCTURE.lock();
+        (work(&mut table), std::mem::take(&mut table.closed))
+    })
+}
+
+/// Whether closing it changes anything of ours.
+#[inline]
+pub fn knows(fd: Fd) -> bool {
+    has(fd) || notes::get(fd) != Note::Unknown
+}
+
+pub fn known_in(numbers: std::ops::RangeInclusive<Fd>) -> impl Iterator<Item = Fd> {
+    let last = HIGHEST.load(Relaxed).max(notes::highest()).min(*numbers.end());
+    (*numbers.start()..=last).filter(|fd| knows(*fd))
+}
+
+/// For a number that a call has just given: whatever had it was closed where no hook saw it.
+pub fn forget(fd: Fd) {
+    if knows(fd) && !vfork::is_child() {
+        with(|table| table.set(fd, None));
+    }
 }
 
 pub fn lock_for_fork() -> SpinGuard<'static, Table> {
@@ -156,6 +219,7 @@ pub fn unlock_slots() {
 impl Table {
     /// Makes `fd` stand for `entry`, or for nothing of ours.
     pub fn set(&mut self, fd: Fd, entry: Option<Entry>) {
+        notes::set(fd, Note::Unknown);
         let Some(slot) = SLOTS.get(fd as usize).filter(|_| entry.is_some() || has(fd)) else {
             return;
         };
@@ -173,12 +237,18 @@ impl Table {
         let numbers = old.numbers();
         if numbers.count.fetch_sub(1, Relaxed) > 1 {
             numbers.any.store(self.numbers_of(&old).next().unwrap_or(-1), Relaxed);
-            return;
+        } else {
+            numbers.any.store(-1, Relaxed);
+            match &old {
+                Entry::Socket(socket) => socket.leave_epolls(self),
+                Entry::Epoll(epoll) => epoll.close(),
+                Entry::Ring(_) => {}
+            }
         }
-        numbers.any.store(-1, Relaxed);
-        match old {
-            Entry::Socket(socket) => socket.leave_epolls(self),
-            Entry::Epoll(epoll) => epoll.close(),
+        if let Entry::Socket(socket) = old
+            && socket.phase() != Phase::Plain
+        {
+            self.closed.push((socket, fd));
         }
     }
 

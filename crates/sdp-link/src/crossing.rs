@@ -1,216 +1,267 @@
-//! The daemon's side of a link whose messages go on as packets.
+//! The daemon as the other end of a link whose bytes go on as packets.
 //!
-//! The daemon holds no stream. It passes messages between the program's end and an RC connection,
-//! and a proxy end shows the program what its peer would have put in shared memory. Two messages
-//! that take no credit say the rest: SuspCommAck, after how many bytes of TCP a side has moved to
-//! SDP, unless that is none; and SuspComm, that it is back on TCP, and how much it has read.
+//! The bytes cross as SDP's Data messages, under its credits. Two messages that take no credit
+//! copy the rest of each link to the other host: SuspComm has an end's notice, and follows the
+//! bytes before it; SuspCommAck has the head of the ring that it reads.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
-use softib_sdp::{LARGEST_PAYLOAD, Message};
-use softib_wire::sdp::{Bsdh, mid};
+use softib_sdp::{LARGEST_PAYLOAD, Message, Stream, WINDOW};
+use softib_shm::byte_ring::{Head, RING_BYTES, Unread};
+use softib_shm::{Interest, Subscriber};
+use softib_wire::sdp::{Bsdh, Buffers, mid};
 
-use crate::end::{Handle, flag};
-use crate::link::{INLINE_BYTES, Link, Phase, Posted, RING_BYTES, should_rewind};
-use crate::waker::Interest;
+use crate::link::{Half, Link, Notice};
+use crate::{Counter, Histogram, Reason, Statistics};
 
-const PROGRAM: usize = 0;
-const PROXY: usize = 1;
-/// In SuspComm's count: the side has shut down its writing.
-const WRITE_SHUT: u64 = 1 << 63;
-/// In the same: its socket has gone, so the count is final.
-const CLOSED: u64 = 1 << 62;
+/// Less than this of reading is told only now and then.
+const REPORT_BYTES: u32 = 2 << 10;
+/// The daemon's place among a link's waiters.
+const DAEMON: Subscriber = Subscriber { waker: 1, key: 0 };
 
-/// How far one direction has got.
-#[derive(Default)]
-struct Flow {
-    mseq: u32,
-    position: u64,
-    /// The position that is at the start of the byte ring.
-    base: u64,
-    has_moved: bool,
-    is_sealed: bool,
-}
-
-/// A message from the network that is not SDP.
+/// A message from the network that is not SDP, or a link that the program has spoilt.
+#[derive(Debug)]
 pub struct Garbage;
 
-#[derive(Default)]
 pub struct Crossing {
-    outgoing: Flow,
-    incoming: Flow,
+    stream: Stream,
+    /// What the other host has been told.
+    told: Notice,
+    told_head: Head,
+    /// What it has told us: its end's notice, and the count at which that moved.
+    theirs: (Notice, u64),
 }
 
-fn notice(mid: u8, count: u64) -> Vec<u8> {
-    let header =
-        Bsdh { mid, length: (Bsdh::LENGTH + size_of_val(&count)) as u32, ..Bsdh::default() };
-    [&header.emit()[..], &count.to_be_bytes()].concat()
+fn without_credit(mid: u8, words: &[u64]) -> Vec<u8> {
+    let length = (Bsdh::LENGTH + size_of_val(words)) as u32;
+    let mut bytes = Bsdh { mid, length, ..Bsdh::default() }.emit().to_vec();
+    bytes.extend(words.iter().flat_map(|word| word.to_be_bytes()));
+    bytes
 }
 
-/// Whether the stream cannot do without it.
-fn is_news(message: &Message) -> bool {
-    message.payload() > 0 || matches!(message.header.mid, mid::DISCONN | mid::ABORT_CONN)
+/// Whether nothing more will become of the ring that this half writes.
+fn is_settled(half: &Half) -> bool {
+    let has_ended = |unread: Unread| {
+        let is_complete = half.notice().has(Notice::REPEATED | Notice::SEALING);
+        unread.head.is_marked() && (unread.length() == 0 || is_complete)
+    };
+    half.ring.observe().map_or(true, has_ended)
 }
 
 impl Crossing {
     pub const LONGEST_MESSAGE: usize = Bsdh::LENGTH + LARGEST_PAYLOAD as usize;
 
-    pub fn is_peer_sealed(&self) -> bool {
-        self.incoming.is_sealed
+    /// `peer` is from its Hello or HelloAck.
+    pub fn new(peer: Buffers) -> Self {
+        let (told, told_head, theirs) = Default::default();
+        Self { stream: Stream::new(peer), told, told_head, theirs }
     }
 
-    pub fn is_sealed(&self) -> bool {
-        self.outgoing.is_sealed
+    pub fn is_peer_leaving(&self) -> bool {
+        self.theirs.0.has(Notice::LEAVING)
     }
 
-    /// Gives each message that the program has posted. `is_closed` says that its socket has gone.
-    pub fn collect(&mut self, end: Handle, is_closed: bool, mut each: impl FnMut(Vec<u8>)) {
-        let (Some((link, _)), Some(proxy), false) = (end.link(), end.peer(), self.is_sealed())
-        else {
-            return;
+    /// Whether our side waits for the other host to mark a ring.
+    pub fn awaits_answer(&self, link: Link) -> bool {
+        let lacks_mark = |half: &Half| !half.ring.head().is_marked();
+        (self.told.has(Notice::RECALLING | Notice::SEALING) && lacks_mark(link.own()))
+            || (self.told.has(Notice::LEAVING) && lacks_mark(link.theirs()))
+    }
+
+    /// Whether the program has read bytes that the other host does not know of, or may do so
+    /// without a word.
+    pub fn has_news_to_come(&self, link: Link) -> bool {
+        let ring = &link.theirs().ring;
+        !self.told_head.is_marked() && ring.tail().position() != self.told_head.position()
+    }
+
+    /// Whether both directions are back on TCP, and the other host has been told.
+    pub fn is_over(&self, link: Link) -> bool {
+        is_settled(link.own())
+            && is_settled(link.theirs())
+            && self.told == link.own().notice()
+            && self.told_head.is_marked()
+    }
+
+    /// Shows a program that has just come what the other host has said so far.
+    pub fn present(&self, link: Link) {
+        let (notice, tcp_bytes) = self.theirs;
+        let proxy = link.theirs();
+        proxy.cpu.store(u32::MAX, Relaxed);
+        proxy.tcp_bytes.store(tcp_bytes, Relaxed);
+        proxy.announce(Notice::ANSWERED);
+        proxy.copy_notice(notice);
+        if notice.has(Notice::RECALLING) {
+            proxy.ring.mark(Head::RECALLED);
+        } else if notice.has(Notice::SEALING) {
+            proxy.ring.mark(Head::SEALED);
+        }
+    }
+
+    /// Nothing further will cross.
+    pub fn finish(link: Link, reason: Reason) {
+        link.theirs().announce_with(Notice::BROKEN, reason);
+    }
+
+    /// Gives each message that is due. With `is_thorough`, even a little reading is told.
+    pub fn collect(
+        &mut self,
+        link: Link,
+        is_thorough: bool,
+        statistics: &Statistics,
+        mut each: impl FnMut(Vec<u8>),
+    ) -> Result<(), Garbage> {
+        let inbound = &link.theirs().ring;
+        let unreported = inbound.tail().position().wrapping_sub(self.told_head.position());
+        link.theirs().waiters().subscribe(DAEMON, Interest::of(true, unreported >= REPORT_BYTES));
+        link.theirs().low_water.store(RING_BYTES, Relaxed);
+
+        let head = inbound.head();
+        let newly_read = head.position().wrapping_sub(self.told_head.position());
+        if newly_read > unreported {
+            return Err(Garbage);
+        }
+        let is_due = is_thorough || head.is_marked() || newly_read >= REPORT_BYTES;
+        if head != self.told_head && is_due {
+            self.stream.consume(newly_read.into());
+            self.told_head = head;
+            each(without_credit(mid::SUSP_COMM_ACK, &[head.0]));
+        }
+
+        // In this order, so that the notice follows all that was posted before it.
+        let notice = link.own().notice();
+        let tail = link.own().ring.tail();
+        let after_bytes = Notice::RECALLING | Notice::SEALING | Notice::REPEATED;
+        let tell = |told: &mut Notice, notice: Notice, each: &mut dyn FnMut(Vec<u8>)| {
+            if std::mem::replace(told, notice) != notice {
+                let words = [notice.0.into(), link.own().tcp_bytes.load(Relaxed)];
+                each(without_credit(mid::SUSP_COMM, &words));
+            }
         };
-        proxy.end.asked.store(0, SeqCst);
-        fence(SeqCst);
-        let (own, flow) = (link.side(PROGRAM), &mut self.outgoing);
-        // Having had the lock, no call that began before the peer's SuspComm is under way.
-        let seals = is_closed
-            || own.phase() == Phase::Sealed
-            || (self.incoming.is_sealed && end.try_lock().is_some());
-        while let Some(posted) = link.posted(PROGRAM, flow.mseq.wrapping_add(1)) {
-            if is_news(&posted.message) && !std::mem::replace(&mut flow.has_moved, true) {
-                let count = Some(own.tcp_bytes.load(Relaxed)).filter(|count| *count > 0);
-                count.into_iter().for_each(|count| each(notice(mid::SUSP_COMM_ACK, count)));
+        if !self.told.has(after_bytes) {
+            let unsent = Unread::between(Head(self.stream.sent_bytes as u32 as u64), tail);
+            let unsent = unsent.map_err(|_| Garbage)?;
+            if unsent.length() > 0 {
+                // The move may have come between the two loads.
+                let early = Notice(notice.0 & !after_bytes | Notice::MOVED);
+                tell(&mut self.told, early, &mut each);
             }
-            each(flow.take(link, &posted));
-            if !self.incoming.is_sealed {
-                link.side(PROXY).progress.read_bytes.store(flow.position, Release);
+            if !self.send_bytes(link, unsent, statistics, &mut each) {
+                return Ok(());
             }
         }
-        if seals {
-            flow.is_sealed = true;
-            let shut = if own.write_shut.load(Acquire) != 0 { WRITE_SHUT } else { 0 };
-            let closed = if is_closed && !link.is_reverted() { CLOSED } else { 0 };
-            each(notice(mid::SUSP_COMM, own.progress.read_bytes.load(Acquire) | shut | closed));
+        if notice.has(after_bytes) {
+            self.stream.shut_down();
         }
-    }
-
-    /// Gives the program a message from its peer.
-    pub fn deliver(&mut self, end: Handle, bytes: &[u8]) -> Result<(), Garbage> {
-        let (header, rest) = bytes.split_first_chunk().ok_or(Garbage)?;
-        let (header, (link, _), flow) =
-            (Bsdh::from_bytes(*header), end.link().ok_or(Garbage)?, &mut self.incoming);
-        let (proxy, count) =
-            (link.side(PROXY), rest.first_chunk().copied().map(u64::from_be_bytes));
-        let mut moves_after = |count| {
-            if !std::mem::replace(&mut flow.has_moved, true) {
-                proxy.tcp_bytes.store(count, Relaxed);
-                proxy.set_phase(Phase::Sdp);
-            }
-        };
-        match header.mid {
-            _ if header.length as usize != bytes.len() || flow.is_sealed => return Err(Garbage),
-            mid::SUSP_COMM_ACK => moves_after(count.ok_or(Garbage)?),
-            mid::SUSP_COMM => {
-                let count = count.ok_or(Garbage)?;
-                if count & CLOSED != 0 {
-                    end.end.set_flag(flag::PEER_CLOSED, true);
-                }
-                link.revert();
-                proxy.progress.read_bytes.store(count & !(WRITE_SHUT | CLOSED), Release);
-                proxy.write_shut.fetch_or((count & WRITE_SHUT != 0).into(), SeqCst);
-                proxy.set_phase(Phase::Sealed);
-                flow.is_sealed = true;
-                end.end.give_reason(crate::Reason::PeerLeft);
-                end.stir();
-            }
-            _ if header.mseq != flow.mseq.wrapping_add(1) => return Err(Garbage),
-            _ => {
-                let message = Message {
-                    header,
-                    size: rest.first_chunk().copied().map_or(0, u32::from_be_bytes),
-                };
-                if is_news(&message) {
-                    moves_after(0);
-                }
-                proxy.write_shut.fetch_or((header.mid == mid::DISCONN).into(), SeqCst);
-                flow.post(link, message, &rest[..message.payload() as usize]);
-                proxy.note_extent(flow.position - flow.base, end.region);
-                fence(SeqCst);
-                end.signal(Interest::of(is_news(&message), end.end.starved.load(Relaxed) != 0));
-                if header.flags & Bsdh::OOB_PRESENT != 0 {
-                    end.signal_urgent();
-                }
-            }
-        }
+        self.send_controls(statistics, &mut each);
+        let moved = self.told.0 & Notice::MOVED;
+        tell(&mut self.told, Notice(notice.0 | moved), &mut each);
         Ok(())
     }
 
-    /// The peer is known to be linked too.
-    pub fn go_live(end: Handle) {
-        if let Some((link, _)) = end.link().filter(|(link, _)| !link.has_gone_live()) {
-            link.go_live_if(true);
-            end.stir();
-        }
-    }
-
-    /// Has the messages arrive, and be answered, though the program is busy elsewhere.
-    pub fn interrupt(end: Handle) {
-        end.end.asked.store(1, SeqCst);
-        drop(end.try_lock());
-    }
-
-    /// Nothing more will cross. Unless the peer had sent all, the program gets a reset.
-    pub fn finish(end: Handle) {
-        match end.link() {
-            Some((link, _)) if !link.has_gone_live() => {
-                link.revert();
-                link.side(PROXY).set_phase(Phase::Sealed);
+    /// False if some wait for credits.
+    fn send_bytes(
+        &mut self,
+        link: Link,
+        mut unsent: Unread,
+        statistics: &Statistics,
+        each: &mut impl FnMut(Vec<u8>),
+    ) -> bool {
+        loop {
+            if self.stream.is_cramped(unsent.length() as usize) {
+                self.stream.ask_for_window(WINDOW);
             }
-            Some((link, _)) if link.side(PROXY).phase() != Phase::Sealed => {
-                end.end.set_flag(flag::BROKEN, true)
-            }
-            _ => {}
-        }
-        end.stir();
-    }
-}
-
-impl Flow {
-    fn take(&mut self, link: Link, Posted { message, rewinds, inline }: &Posted) -> Vec<u8> {
-        let length = message.payload().min(LARGEST_PAYLOAD) as usize;
-        let mut bytes = Vec::with_capacity(Bsdh::LENGTH + length);
-        bytes.extend(message.header.emit());
-        self.base = if *rewinds { self.position } else { self.base };
-        match inline.get(..length) {
-            _ if matches!(message.header.mid, mid::CH_RCV_BUF | mid::CH_RCV_BUF_ACK) => {
-                bytes.extend(message.size.to_be_bytes())
-            }
-            Some(payload) => bytes.extend(payload),
-            None => link.with_bytes(PROGRAM, self.position - self.base, length, |from, length| {
-                // SAFETY: the part is in the ring, and the program leaves it alone until the peer has it.
+            self.send_controls(statistics, each);
+            let Some(message) = self.stream.next_data(unsent.length() as usize) else {
+                return unsent.length() == 0;
+            };
+            let mut bytes = Vec::with_capacity(message.header.length as usize);
+            bytes.extend(message.header.emit());
+            link.with_bytes(unsent.offset(), message.payload(), |from, length| {
+                // SAFETY: the part is in the ring, and stays as it is until its reader has had it.
                 bytes.extend_from_slice(unsafe { std::slice::from_raw_parts(from, length) });
-            }),
+            });
+            self.stream.note_sent(&message);
+            unsent.head = unsent.head.after(message.payload());
+            each(bytes);
         }
-        (self.mseq, self.position) = (self.mseq.wrapping_add(1), self.position + length as u64);
-        bytes
     }
 
-    fn post(&mut self, link: Link, message: Message, mut payload: &[u8]) {
-        let (length, offset) = (payload.len(), (self.position - self.base) % RING_BYTES as u64);
-        let rewinds = should_rewind(offset, length, link.side(PROGRAM), self.position);
-        self.base = if rewinds { self.position } else { self.base };
-        let mut inline = [0; INLINE_BYTES];
-        match inline.get_mut(..length) {
-            Some(room) => room.copy_from_slice(payload),
-            None => link.with_bytes(PROXY, self.position - self.base, length, |to, length| {
-                // SAFETY: the parts are in the ring, and together as long as the payload.
-                unsafe { to.copy_from_nonoverlapping(payload.as_ptr(), length) };
-                payload = &payload[length..];
-            }),
+    /// The programs count the messages that have a payload.
+    fn send_controls(&mut self, statistics: &Statistics, each: &mut impl FnMut(Vec<u8>)) {
+        while let Some(message) = self.stream.next_control() {
+            let mut bytes = message.header.emit().to_vec();
+            if message.header.length as usize > Bsdh::LENGTH {
+                bytes.extend(message.size.to_be_bytes());
+            }
+            self.stream.note_sent(&message);
+            statistics.add(Counter::for_message(message.header.mid), 1);
+            statistics.add(Counter::PostSendCredits, (message.header.mid == mid::DATA).into());
+            each(bytes);
         }
-        link.post(PROXY, Posted { message, rewinds, inline });
-        (self.mseq, self.position) = (message.header.mseq, self.position + length as u64);
-        link.side(PROXY).progress.sent_bytes.store(self.position, Relaxed);
+    }
+
+    /// Takes a message from the other host. `link` is `None` until the connection is accepted.
+    /// Gives what the program's sleepers may have waited for.
+    pub fn deliver(
+        &mut self,
+        link: Option<Link>,
+        bytes: &[u8],
+        statistics: &Statistics,
+        now: u64,
+    ) -> Result<Interest, Garbage> {
+        let (header, rest) = bytes.split_first_chunk().ok_or(Garbage)?;
+        let header = Bsdh::from_bytes(*header);
+        if header.length as usize != bytes.len() {
+            return Err(Garbage);
+        }
+        let word = |index| rest.as_chunks().0.get(index).copied().map(u64::from_be_bytes);
+        let interest = match header.mid {
+            mid::SUSP_COMM => {
+                self.theirs = (Notice(word(0).ok_or(Garbage)? as u32), word(1).ok_or(Garbage)?);
+                link.inspect(|link| self.present(*link));
+                Interest::NEWS
+            }
+            mid::SUSP_COMM_ACK => {
+                let (ring, head) =
+                    (&link.ok_or(Garbage)?.own().ring, Head(word(0).ok_or(Garbage)?));
+                let sent = (self.stream.sent_bytes as u32).wrapping_sub(ring.head().position());
+                if head.position().wrapping_sub(ring.head().position()) > sent {
+                    return Err(Garbage);
+                }
+                ring.set_head(head);
+                if head.is_marked() { Interest::NEWS } else { Interest::ROOM }
+            }
+            _ => {
+                let size = rest.first_chunk().copied().map_or(0, u32::from_be_bytes);
+                let (message, credits) = (Message { header, size }, self.stream.credits());
+                self.stream.handle(&message).map_err(|_| Garbage)?;
+                statistics.record(Histogram::CreditsBeforeUpdate, credits.into());
+                if message.payload() == 0 {
+                    return Ok(Interest(0));
+                }
+                Self::post(link.ok_or(Garbage)?.reversed(), rest, now)?;
+                Interest::BYTES
+            }
+        };
+        fence(SeqCst);
+        Ok(interest)
+    }
+
+    fn post(proxy: Link, mut payload: &[u8], now: u64) -> Result<(), Garbage> {
+        let (ring, length) = (&proxy.own().ring, payload.len() as u32);
+        let unread = ring.observe().map_err(|_| Garbage)?;
+        if unread.head.is_marked() || unread.length() + length > RING_BYTES {
+            return Err(Garbage);
+        }
+        let start = proxy.place_for(length);
+        proxy.with_bytes(start.offset(), length, |to, length| {
+            // SAFETY: the parts are in the ring, and together as long as the payload.
+            unsafe { to.copy_from_nonoverlapping(payload.as_ptr(), length) };
+            payload = &payload[length..];
+        });
+        ring.post(start, length, None, now);
+        Ok(())
     }
 }

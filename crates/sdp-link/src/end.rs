@@ -1,177 +1,183 @@
-//! One socket's record.
+//! The state of one socket. The processes that hold it share this, as they share the socket.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use rustix::process::{Pid, Signal, kill_process, kill_process_group};
-use softib_shm::{Line, shared_struct};
+use softib_shm::{Line, Waiters, shared_struct};
 
-use crate::link::{Link, Phase};
+use crate::Reason;
+use crate::coded::coded;
 use crate::mutex::RobustMutex;
-use crate::region::Region;
-use crate::waker::{Interest, Subscribers};
-
-/// Declares an enum that is stored as a number.
-macro_rules! coded {
-    ($(#[$meta:meta])* $name:ident { $($(#[$variant_meta:meta])* $variant:ident $(: $text:literal)?,)+ }) => {
-        $(#[$meta])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum $name {
-            $($(#[$variant_meta])* $variant,)+
-        }
-
-        impl $name {
-            pub const ALL: &[Self] = &[$(Self::$variant),+];
-
-            /// Garbage counts as the first.
-            #[inline]
-            pub fn from_code(code: u32) -> Self {
-                *Self::ALL.get(code as usize).unwrap_or(&Self::ALL[0])
-            }
-
-            pub fn text(self) -> &'static str {
-                match self {
-                    $(Self::$variant => [$($text,)? stringify!($variant)][0],)+
-                }
-            }
-        }
-    };
-}
-pub(crate) use coded;
 
 coded! {
     EndState {
-        Free,
-        /// The daemon cannot yet tell whether its socket is open.
-        Allocated,
-        /// Every process that has the socket goes through this record.
-        Enrolled,
-        /// It waits for its peer to offer too.
-        Offered,
+        /// It is on TCP, and may move.
+        Tcp,
         Linked,
         /// It stays on TCP.
         Pinned,
-        Listening,
-        /// Linked, but its connection has not been accepted yet.
-        Unclaimed,
     }
 }
 
 coded! {
-    /// Why a connection is on TCP.
-    Reason {
-        Young: "it has not carried enough traffic yet",
-        Waiting: "its peer has not offered SDP yet",
-        Rule: "its mode is tcp",
-        Remote: "its peer is on another host or in another network namespace",
-        PeerSilent: "its peer never offered SDP: it is not under softib sdp on this fabric, or does not use libc",
-        PeerLeft: "its peer went back to TCP, or has closed",
-        Stdio: "it was given to stdio, or made a standard stream",
-        Exec: "another program inherited it",
-        Passed: "it was passed over a Unix socket",
-        Asynchronous: "the program uses io_uring or POSIX AIO",
-        Option: "a socket option or flag needs the kernel's TCP",
-        Shutdown: "it was shut down",
-        Urgent: "urgent data was sent before it moved",
-        Forked: "it was in use, or not yet connected, during a fork",
-        Credentials: "its process changed user or network namespace",
-        Unidentified: "sock_diag does not show its peer's socket: that has gone, its address is translated, or the kernel lacks inet_diag",
-        Unavailable: "the daemon is gone, or a limit was reached",
-        Refused: "nothing there listens for SDP",
-        Unanswered: "its Hello was not answered: is the peer under softib sdp with --link roce and that --addr, and UDP port 4791 open?",
-        Mtu: "its peer's network interface has a smaller MTU",
-        Corrupt: "its packets got no answer, or its shared memory held garbage",
+    /// Where the bytes go that a linked end writes.
+    Outbound {
+        /// To TCP, until both ends have joined.
+        Tcp,
+        Ring,
+        /// Nowhere, until it is decided what becomes of the unread ones.
+        Ending,
+        /// Nowhere, until the unread ones have been repeated on TCP.
+        Repeating,
+        /// Nowhere, until a distant reader knows that the ring's bytes come first.
+        Sealing,
+        /// To TCP again.
+        Done,
     }
 }
 
 /// [`End::flags`]
 pub mod flag {
     pub const NONBLOCKING: u32 = 1;
-    pub const URGENT_INLINE: u32 = 1 << 1;
+    /// TCP_INQ is set.
+    pub const TELLS_QUEUE: u32 = 1 << 1;
     /// It came from `accept`.
     pub const PASSIVE: u32 = 1 << 2;
-    /// A message broke the rules. Bytes would be missing, so TCP cannot take over: it is reset.
-    pub const BROKEN: u32 = 1 << 3;
-    /// The TCP connection has had a FIN or an error.
-    pub const TCP_ENDED: u32 = 1 << 4;
-    /// The peer closed with bytes unread, and the program has yet to get ECONNRESET.
-    pub const RESET_PENDING: u32 = 1 << 5;
-    /// The peer has closed a descriptor, which may have been its last.
-    pub const NUDGED: u32 = 1 << 6;
-    /// Nothing is left in shared memory: the kernel has all of the connection again.
-    pub const NATIVE: u32 = 1 << 7;
-    /// A listener, or a socket that is connecting, whose rule is `sdp`.
-    pub const WANTS_SDP: u32 = 1 << 8;
-    /// Its lock's holder seems to be stopped. Whoever has the lock next wakes those who gave up.
-    pub const STALLED: u32 = 1 << 10;
-    /// It has no socket, and stands for a peer that is reached by packets.
-    pub const PROXY: u32 = 1 << 11;
+    /// Another program may have used it, so a difference from the kernel's counts proves nothing.
+    pub const EXCUSED: u32 = 1 << 3;
+    pub const HAS_LINKED: u32 = 1 << 4;
+    /// A long write has waited for the peer's offer.
+    pub const HAS_PAUSED: u32 = 1 << 5;
+    /// Its peer is on another host, and may be reached by packets.
+    pub const REMOTE: u32 = 1 << 6;
+    /// Its lock's holder seems to be stopped.
+    pub const STALLED: u32 = 1 << 7;
+    /// The daemon has a descriptor of the socket.
+    pub const LENT: u32 = 1 << 31;
+
+    /// The flags that follow belong to one link.
+    pub const OF_LINK: u32 = 0xffff << 8;
+    /// The other end of its link is the daemon.
+    pub const BRIDGED: u32 = 1 << 8;
     /// Its TCP connection is to be made once its Hello has been answered.
-    pub const CONNECTING: u32 = 1 << 12;
-    /// The socket at the other end of its bridge went while the link was open.
-    pub const PEER_CLOSED: u32 = 1 << 13;
-    /// A proxy whose peer is on another host.
-    pub const REMOTE: u32 = 1 << 14;
-    /// Its listener's backlog was full when its Hello arrived.
-    pub const CROWDED: u32 = 1 << 15;
+    pub const CONNECTING: u32 = 1 << 9;
+    pub const LEAVING: u32 = 1 << 10;
+    /// The TCP connection has had a FIN or an error.
+    pub const TCP_ENDED: u32 = 1 << 11;
+    /// It has read all that TCP had before the ring's bytes.
+    pub const PAST_TCP: u32 = 1 << 12;
+    /// The unread bytes of the inbound ring come on TCP.
+    pub const RECALLED: u32 = 1 << 13;
+    /// They stay in the ring after all, between [`End::kept`].
+    pub const KEPT: u32 = 1 << 14;
+    /// Nothing further comes from the inbound ring.
+    pub const INBOUND_OVER: u32 = 1 << 15;
+    /// The program has shut down its writing, and the FIN follows the repeated bytes.
+    pub const OWES_FIN: u32 = 1 << 16;
+    /// The daemon puts the recall off while the reader gets on.
+    pub const LINGERS: u32 = 1 << 17;
 }
 
 shared_struct! {
+    /// What calls on a socket that is on SDP use most, and then the rest.
     pub struct End {
+        /// The kernel's name for its socket. Zero in a record that is free.
+        pub cookie: AtomicU64,
+        /// Names its link. The lowest bit says which half of that is its own.
+        pub serial: AtomicU64,
         state: AtomicU32,
-        pub(crate) generation: AtomicU32,
-        pub(crate) next_free: AtomicU32,
-        reason: AtomicU32,
-        /// Its index times two, plus which of its sides this is.
-        link: AtomicU32,
+        outbound: AtomicU32,
         pub flags: AtomicU32,
-        /// Rises with whatever a waiter should look at, other than a message.
+        /// Rises with whatever a waiter should look at, other than what the link shows.
         pub changes: AtomicU32,
-        /// Nonzero while it waits for credits.
-        pub(crate) starved: AtomicU32,
-        /// Nonzero if the peer found the lock taken, and wants its holder to go on for it.
-        /// For a proxy: the daemon has been rung.
-        pub(crate) asked: AtomicU32,
-        /// Where it last ran.
-        pub cpu: AtomicU32,
-        pub pid: AtomicU32,
-        /// The process from which others have inherited it, until that closes it.
-        pub keeper: AtomicU32,
-        /// Who gets SIGURG, as F_GETOWN gives it.
-        pub owner: AtomicU32,
-        /// A listener's, as the kernel has it.
-        pub backlog: AtomicU32,
-        /// The `--require-traffic` run that it counts for.
-        pub run: AtomicU64,
-        pub(crate) subscribers: Line<Subscribers>,
-        pub(crate) lock: Line<RobustMutex>,
-        /// The local address and the peer's, and then both ports.
-        addresses: [AtomicU64; 5],
-        /// The kernel's cookie for its socket; and once it has offered, for its peer's.
-        pub cookies: [AtomicU64; 2],
-        /// SO_RCVTIMEO and SO_SNDTIMEO, in microseconds.
+        /// The peer's notice, as it was last acted on.
+        pub seen_notice: AtomicU32,
+        /// What the next call gets, because the kernel has lost it.
+        pub pending_error: AtomicU32,
+        /// The outbound ring: its head as last seen, the most that may be unread, and how far it
+        /// has pages.
+        pub known_head: AtomicU32,
+        pub window: AtomicU32,
+        pub extent: AtomicU32,
+        /// The number of the inbound ring's newest post that has been seen.
+        pub seen_post: AtomicU32,
+        /// The token of the process that wrote last, above its descriptor.
+        pub writer: AtomicU64,
+        pub lock: RobustMutex,
+        /// The daemon that has its link.
+        pub keeper: AtomicU64,
+        /// Bytes written and read on SDP, less those that were repeated.
+        pub sdp_bytes: [AtomicU64; 2],
+        /// Nanoseconds: when those last grew, and when the kernel was asked before a write, before
+        /// a read, and for the window.
+        pub active_at: [AtomicU64; 2],
+        pub probed_at: [AtomicU64; 3],
+        pub calls: AtomicU64,
+        /// Bytes written and read on TCP, as the hooks have counted them.
+        pub tcp_bytes: [AtomicU64; 2],
+        /// SO_SNDTIMEO and SO_RCVTIMEO, in microseconds.
         pub timeouts: [AtomicU64; 2],
-        /// When the kernel was last asked about the TCP connection, in nanoseconds.
-        pub probed_at: AtomicU64,
+        /// The count of calls at which it next offers SDP.
+        pub next_offer: AtomicU64,
+        /// Nanoseconds: when it made its offer, and until when blocking writes and all writes wait
+        /// for the answer.
+        pub offered_at: AtomicU64,
+        pub held_until: AtomicU64,
+        pub paused_until: AtomicU64,
+        /// The count of calls at its offer.
+        pub offered_after: AtomicU64,
+        /// Since when the outbound ring's head has been at `known_head`, with bytes unread.
+        pub stuck_since: AtomicU64,
+        /// A head and a tail.
+        pub kept: [AtomicU64; 2],
+        /// How many of TCP's bytes come before the inbound ring's.
+        pub tcp_before: AtomicU64,
+        reason: AtomicU32,
+        /// How many short-lived links in a row have ended with bytes unread.
+        pub strikes: AtomicU32,
+        /// How many unread bytes have been repeated.
+        pub(crate) repeated: AtomicU32,
+        /// The program's keep-alive settings, while the daemon's are in their place.
+        pub(crate) keepalive: AtomicU32,
+        pub waiters: Waiters,
+        /// For ending the outbound ring, which the daemon does without `lock`: a writer may be
+        /// stopped with that. It also keeps the serial from changing.
+        pub recall_lock: RobustMutex,
+    }
+
+    /// The ends that one process has made since it last forked.
+    pub struct EndPage {
+        pub ends: [Line<End>; 128],
     }
 }
 
 impl End {
-    pub(crate) fn reset(&self) {
-        for field in [
-            &self.reason,
-            &self.link,
-            &self.flags,
-            &self.starved,
-            &self.asked,
-            &self.owner,
-            &self.keeper,
-        ] {
-            field.store(0, Relaxed);
+    /// For a record that has just been taken. Its locks are free.
+    pub fn reset(&self) {
+        let small = [&self.state, &self.flags, &self.pending_error, &self.reason, &self.strikes];
+        for word in small {
+            word.store(0, Relaxed);
         }
-        self.addresses.iter().chain(&self.timeouts).for_each(|word| word.store(0, Relaxed));
-        self.subscribers.clear();
+        let large = [&self.serial, &self.offered_at, &self.held_until, &self.paused_until];
+        for word in large.into_iter().chain(&self.sdp_bytes).chain(&self.active_at) {
+            word.store(0, Relaxed);
+        }
+        self.waiters.clear();
+    }
+
+    /// Gives it a new link, with those of the flags that are [`flag::OF_LINK`].
+    pub fn attach(&self, serial: u64, flags: u32) {
+        let small = [&self.outbound, &self.seen_notice, &self.known_head, &self.seen_post];
+        for word in small.into_iter().chain([&self.extent, &self.repeated, &self.keepalive]) {
+            word.store(0, Relaxed);
+        }
+        self.writer.store(0, Relaxed);
+        self.stuck_since.store(0, Relaxed);
+        self.set_flag(flag::OF_LINK, false);
+        self.set_flag(flags, true);
+        self.set_reason(Reason::Waiting);
+        self.serial.store(serial, SeqCst);
+        self.set_state(EndState::Linked);
     }
 
     #[inline]
@@ -183,8 +189,13 @@ impl End {
         self.state.store(state as u32, SeqCst);
     }
 
-    pub fn change_state(&self, from: EndState, to: EndState) -> bool {
-        self.state.compare_exchange(from as u32, to as u32, SeqCst, SeqCst).is_ok()
+    #[inline]
+    pub fn outbound(&self) -> Outbound {
+        Outbound::from_code(self.outbound.load(SeqCst))
+    }
+
+    pub fn change_outbound(&self, from: Outbound, to: Outbound) -> bool {
+        self.outbound.compare_exchange(from as u32, to as u32, SeqCst, SeqCst).is_ok()
     }
 
     #[inline]
@@ -192,179 +203,35 @@ impl End {
         self.flags.load(Acquire) & flags != 0
     }
 
-    pub fn set_flag(&self, flag: u32, on: bool) {
-        if on {
-            self.flags.fetch_or(flag, AcqRel)
+    /// Gives whether it was set before.
+    pub fn set_flag(&self, flag: u32, on: bool) -> bool {
+        let before = if on {
+            self.flags.fetch_or(flag, SeqCst)
         } else {
-            self.flags.fetch_and(!flag, AcqRel)
+            self.flags.fetch_and(!flag, SeqCst)
         };
+        before & flag != 0
     }
 
     pub fn reason(&self) -> Reason {
         Reason::from_code(self.reason.load(Relaxed))
     }
 
-    /// The first reason stays.
-    pub fn give_reason(&self, reason: Reason) {
-        let _ = self.reason.compare_exchange(0, reason as u32, Relaxed, Relaxed);
+    pub fn set_reason(&self, reason: Reason) {
+        self.reason.store(reason as u32, Relaxed);
     }
 
-    /// The local address and the peer's, with IPv4 never in IPv6's form.
-    pub fn addresses(&self) -> [SocketAddr; 2] {
-        let [words @ .., ports] = self.addresses.each_ref().map(|word| word.load(Relaxed));
-        [0, 1].map(|side| {
-            let bits = u128::from(words[side * 2]) << 64 | u128::from(words[side * 2 + 1]);
-            SocketAddr::new(Ipv6Addr::from_bits(bits).to_canonical(), (ports >> (side * 16)) as u16)
-        })
-    }
-
-    pub fn set_addresses(&self, addresses: [SocketAddr; 2]) {
-        let [local, peer] = addresses.map(|address| match address.ip() {
-            IpAddr::V4(address) => address.to_ipv6_mapped().to_bits(),
-            IpAddr::V6(address) => address.to_bits(),
-        });
-        let ports = u128::from(addresses[1].port()) << 16 | u128::from(addresses[0].port());
-        for (word, value) in
-            self.addresses.iter().zip([local >> 64, local, peer >> 64, peer, ports])
-        {
-            word.store(value as u64, Relaxed);
+    /// Asks for its link to end. The first reason stays, unless only the new one is lasting.
+    pub fn ask_to_leave(&self, reason: Reason) {
+        if !self.has(flag::LEAVING) || (reason.is_lasting() && !self.reason().is_lasting()) {
+            self.set_reason(reason);
         }
+        self.set_flag(flag::LEAVING, true);
     }
 
-    /// Counts only once the state says so.
-    pub fn set_link(&self, index: u32, side: usize) {
-        self.link.store(index << 1 | side as u32, Release);
-    }
-
-    /// The link's index, and which of its sides this is.
+    /// Adds to a count that only the holder of a lock changes.
     #[inline]
-    pub fn link(&self) -> Option<(u32, usize)> {
-        matches!(self.state(), EndState::Linked | EndState::Unclaimed).then(|| {
-            let link = self.link.load(Acquire);
-            (link >> 1, link as usize & 1)
-        })
-    }
-}
-
-/// One use of an end's record.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct EndId {
-    pub index: u32,
-    pub generation: u32,
-}
-
-impl From<u64> for EndId {
-    fn from(bits: u64) -> Self {
-        Self { index: bits as u32, generation: (bits >> 32) as u32 }
-    }
-}
-
-impl From<EndId> for u64 {
-    fn from(id: EndId) -> Self {
-        u64::from(id.generation) << 32 | u64::from(id.index)
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Handle<'a> {
-    pub region: &'a Region,
-    pub end: &'static End,
-    pub id: EndId,
-}
-
-impl<'a> Handle<'a> {
-    /// False once the daemon has freed it, after the socket's last descriptor was closed.
-    #[inline]
-    pub fn is_live(&self) -> bool {
-        self.end.generation.load(Acquire) == self.id.generation
-            && self.end.state() != EndState::Free
-    }
-
-    #[inline]
-    pub fn link(&self) -> Option<(Link, usize)> {
-        let (index, side) = self.end.link()?;
-        let link = self.region.link(index)?;
-        // Garbage in the record must not lead into another connection.
-        (link.side(side).end.load(Relaxed) == u64::from(self.id)).then_some((link, side))
-    }
-
-    /// The two ends of a link are freed together.
-    #[inline]
-    pub fn peer(&self) -> Option<Handle<'a>> {
-        let (link, side) = self.link()?;
-        self.region.handle(link.side(1 - side).end.load(Relaxed).into())
-    }
-
-    /// Makes all that wait for this end look again.
-    pub fn stir(&self) {
-        self.end.changes.fetch_add(1, SeqCst);
-        self.signal(Interest::ANY);
-    }
-
-    #[inline]
-    pub fn signal(&self, what: Interest) {
-        if self.end.has(flag::PROXY) {
-            self.ring_bridge()
-        } else {
-            self.end.subscribers.signal(self.region, what)
-        }
-    }
-
-    #[cold]
-    fn ring_bridge(&self) {
-        if let Some((link, _)) = self.end.link().filter(|_| self.end.asked.load(SeqCst) == 0) {
-            self.end.asked.store(1, SeqCst);
-            self.region.ring(link);
-        }
-    }
-
-    pub fn is_bridged(&self) -> bool {
-        self.peer().is_some_and(|peer| peer.end.has(flag::PROXY))
-    }
-
-    /// The peer's FIN has overtaken its last messages, so what TCP says does not count yet.
-    #[inline]
-    pub fn is_draining(&self) -> bool {
-        self.end.has(flag::PEER_CLOSED) && self.awaits_seal()
-    }
-
-    /// Whether messages may still come from the peer.
-    pub fn awaits_seal(&self) -> bool {
-        let is_open = |(link, side): (Link, usize)| link.side(1 - side).phase() != Phase::Sealed;
-        !self.end.has(flag::BROKEN) && self.link().is_some_and(is_open)
-    }
-
-    /// SIGURG is ignored unless a program has asked for it.
-    #[cold]
-    pub fn signal_urgent(&self) {
-        let owner = self.end.owner.load(Relaxed) as i32;
-        // -1 would be every process.
-        let _ = match Pid::from_raw(owner.saturating_abs()).filter(|_| owner != -1) {
-            Some(process) if owner > 0 => kill_process(process, Signal::URG),
-            Some(group) => kill_process_group(group, Signal::URG),
-            None => Ok(()),
-        };
-    }
-
-    /// From now on both ends write to TCP. What is in shared memory is still read first.
-    pub fn return_to_tcp(&self, reason: Reason) {
-        use EndState::{Enrolled, Listening, Offered, Pinned};
-        self.end.give_reason(reason);
-        if [Listening, Enrolled, Offered]
-            .into_iter()
-            .any(|from| self.end.change_state(from, Pinned))
-        {
-            self.end.set_flag(flag::NATIVE, true);
-        } else if let Some((link, _)) = self.link() {
-            if link.revert() {
-                self.peer()
-                    .inspect(|peer| peer.end.give_reason(Reason::PeerLeft))
-                    .inspect(Handle::stir);
-            }
-        } else if self.end.state() == EndState::Linked {
-            // This process cannot map the link. Its bytes are out of reach.
-            self.end.set_flag(flag::NATIVE, true);
-        }
-        self.stir();
+    pub fn add(count: &AtomicU64, amount: u64) {
+        count.store(count.load(Relaxed).wrapping_add(amount), Relaxed);
     }
 }

@@ -1,32 +1,35 @@
-//! The shared memory of SDP connections.
+//! What libsdp and the daemon share of an SDP connection.
 //!
-//! An SDP queue pair belongs to its connection, not to a process: all of its state is here, so that
-//! `dup`, `fork` and threads share it as they share a socket, and it outlives its creator and the
-//! daemon.
-//!
-//! - [`Region`]: the memory of one network namespace.
-//! - [`End`]: one socket, from when it might move to SDP.
-//! - [`Link`]: the queue pair and the buffers between two ends.
-//! - [`Session`]: drives an end's [`softib_sdp::Stream`], under its lock.
-//! - [`Crossing`]: the daemon's side of a link whose messages go on as packets.
-//! - [`Waker`]: what a thread or an epoll instance sleeps on.
+//! - [`Link`]: the memory of one connection, which its two ends have. Neither trusts the other.
+//! - [`End`]: the state of one socket, which only the processes that hold it, and their daemon, have.
+//! - [`Linked`]: an end with its link: waking, leaving, and the recall of unread bytes.
+//! - [`Crossing`]: the daemon as the other end of a link whose bytes go on as packets.
+//! - [`Ledger`] and [`Board`]: what a process tells its daemon, and the daemon all its processes.
 
-mod carrier;
+pub mod advert;
+mod coded;
 mod crossing;
 mod end;
+pub mod identity;
+mod ledger;
 mod link;
+mod linked;
 mod mutex;
-mod region;
-mod session;
+mod path_check;
+mod reason;
+mod recall;
 mod statistics;
+pub mod tcp;
 mod trace;
-mod waker;
+pub mod waker;
 
 pub use crossing::{Crossing, Garbage};
-pub use end::{End, EndId, EndState, Handle, Reason, flag};
-pub use link::{Link, Phase, Side};
-pub use region::{ENDS, LINKS, Region};
-pub use session::{Guard, Session, Stalled, Watch};
-pub use statistics::{Counter, Histogram, Totals};
+pub use end::{End, EndPage, EndState, Outbound, flag};
+pub use ledger::{Board, DESCRIPTORS, Ledger, Note};
+pub use link::{IDLE_RING_BYTES, Link, LinkMemory, Notice};
+pub use linked::{Bell, Linked};
+pub use mutex::Locked;
+pub use reason::Reason;
+pub use recall::{Means, Recall};
+pub use statistics::{Counter, Histogram, Statistics, Totals};
 pub use trace::{Event, EventKind};
-pub use waker::{Interest, KEYS, Waker, datagram_socket};

@@ -1,4 +1,4 @@
-//! A lock between processes that its holder's death releases, and that garbage cannot wedge.
+//! A lock between the processes that hold one socket, which its holder's death releases.
 //!
 //! It is a robust futex on the list that glibc has given to the kernel for each thread. A
 //! `pthread_mutex_t` would not do: glibc follows pointers that it keeps inside the mutex, and waits
@@ -181,18 +181,6 @@ impl RobustMutex {
         }
     }
 
-    /// Has a holder that is a thread of this process count as dead.
-    pub fn abandon_if_ours(&self) {
-        let is_ours = |word: u64| {
-            let thread = (word & !WAITERS) as u32;
-            // SAFETY: it takes no pointer, and signal 0 is not sent.
-            is_held(word)
-                && unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), thread, 0) } == 0
-        };
-        let died = |word| is_ours(word).then_some(word | u64::from(futex::OWNER_DIED));
-        let _ = self.word.fetch_update(SeqCst, Relaxed, died);
-    }
-
     #[inline]
     fn release(&self) {
         if self.word.swap(0, SeqCst) & WAITERS != 0 {
@@ -259,13 +247,6 @@ mod tests {
             assert!(mutex.try_lock().unwrap().was_abandoned);
             assert!(!mutex.try_lock().unwrap().was_abandoned);
         }
-    }
-
-    #[test]
-    fn a_process_can_abandon_only_its_own() {
-        let [ours, theirs] = [thread_id(), (1 << 22) + 1].map(signature).map(holding);
-        [&ours, &theirs].into_iter().for_each(RobustMutex::abandon_if_ours);
-        assert!(ours.try_lock().unwrap().was_abandoned && theirs.try_lock().is_none());
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! The counters of OFED's `/proc/net/sdpstats`. Each side has its own, under its lock.
+//! The counters of OFED's `/proc/net/sdpstats`. Each thread has its own.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use softib_shm::shared_struct;
 use softib_wire::sdp::mid;
 
-use crate::end::coded;
-use crate::link::Side;
+use crate::coded::coded;
+use crate::{Ledger, Reason};
 
 coded! {
     /// The texts are the names in `softib stat --json`.
@@ -52,7 +52,6 @@ impl Counter {
             mid::DISCONN => Self::Disconn,
             mid::CH_RCV_BUF => Self::ChRcvBuf,
             mid::CH_RCV_BUF_ACK => Self::ChRcvBufAck,
-            mid::ABORT_CONN => Self::Abort,
             _ => Self::Data,
         }
     }
@@ -77,6 +76,12 @@ shared_struct! {
     }
 }
 
+impl Default for Statistics {
+    fn default() -> Self {
+        Self { words: [const { AtomicU64::new(0) }; WORDS] }
+    }
+}
+
 impl Statistics {
     #[inline]
     fn increase(&self, index: usize, amount: u64) {
@@ -97,20 +102,32 @@ impl Statistics {
     }
 }
 
-/// A sum over sides.
+/// A sum over processes: those counters, and then the bytes sent and received on TCP, by reason.
 #[derive(Clone, Copy)]
-pub struct Totals([u64; WORDS]);
+pub struct Totals([u64; WORDS + 2 * Reason::ALL.len()]);
 
 impl Default for Totals {
     fn default() -> Self {
-        Self([0; WORDS])
+        Self([0; WORDS + 2 * Reason::ALL.len()])
     }
 }
 
 impl Totals {
-    pub fn include(&mut self, side: &Side) {
-        let words = self.0.iter_mut().zip(&side.statistics.words);
-        words.for_each(|(total, word)| *total = total.wrapping_add(word.load(Relaxed)));
+    fn add<'a>(totals: &mut [u64], words: impl IntoIterator<Item = &'a AtomicU64>) {
+        for (total, word) in totals.iter_mut().zip(words) {
+            *total = total.wrapping_add(word.load(Relaxed));
+        }
+    }
+
+    pub fn include(&mut self, statistics: &Statistics) {
+        Self::add(&mut self.0, &statistics.words);
+    }
+
+    pub fn include_process(&mut self, ledger: &Ledger) {
+        for statistics in ledger.used_statistics() {
+            self.include(statistics);
+        }
+        Self::add(&mut self.0[WORDS..], ledger.tcp_bytes.as_flattened());
     }
 
     #[must_use]
@@ -124,5 +141,10 @@ impl Totals {
 
     pub fn buckets(&self, histogram: Histogram) -> &[u64] {
         &self.0[histogram.words()]
+    }
+
+    /// Sent, and received.
+    pub fn tcp_bytes(&self, reason: Reason) -> [u64; 2] {
+        [0, 1].map(|direction| self.0[WORDS + 2 * reason as usize + direction])
     }
 }

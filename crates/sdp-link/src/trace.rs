@@ -1,13 +1,13 @@
-//! The event log of OFED's `/proc/net/sdpprf`. While it is off, an event costs one load.
+//! The event log of OFED's `/proc/net/sdpprf`. Each process has its own.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rustix::time::ClockId;
 use softib_shm::{Line, shared_struct};
 use softib_wire::sdp::Bsdh;
 
-use crate::end::{End, coded};
+use crate::coded::coded;
 
 const EVENTS: u64 = 1 << 16;
 
@@ -41,7 +41,6 @@ shared_struct! {
     }
 
     pub struct Trace {
-        on: Line<AtomicU32>,
         next: Line<AtomicU64>,
         first: AtomicU64,
         entries: [Entry; EVENTS as usize],
@@ -49,23 +48,14 @@ shared_struct! {
 }
 
 impl Trace {
-    #[inline]
-    pub fn is_on(&self) -> bool {
-        self.on.load(Relaxed) != 0
-    }
-
-    pub fn switch(&self, on: bool) {
-        self.on.store(on.into(), Relaxed);
-    }
-
     pub fn clear(&self) {
         self.first.store(self.next.load(Relaxed), Relaxed);
     }
 
     #[cold]
-    pub(crate) fn add(&self, kind: EventKind, end: &End, header: Bsdh, credits: [u32; 2]) {
+    pub fn add(&self, kind: EventKind, ports: [u16; 2], header: Bsdh, credits: [u32; 2]) {
         let time = rustix::time::clock_gettime(ClockId::Monotonic);
-        let [local, peer] = end.addresses().map(|address| u64::from(address.port()));
+        let [local, peer] = ports.map(u64::from);
         let pid = rustix::process::getpid().as_raw_nonzero().get() as u64;
         let [front, back]: [u64; 2] = zerocopy::transmute!(header.emit());
         let words = [

@@ -8,7 +8,6 @@
 
 mod config;
 mod stream;
-mod urgent;
 
 pub use config::{BadLine, Config, LogDestination, Mode, Role};
 pub use stream::{BUFFERS, INITIAL_BUFFERS, LARGEST_PAYLOAD, Message, Stream, Violation, WINDOW};

@@ -5,7 +5,6 @@
 //! only until they have arrived.
 
 use softib_wire::sdp::{Bsdh, Buffers, mid};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub const BUFFERS: u32 = 64;
 /// The last two credits never carry a payload, so that both sides can always grant and close.
@@ -21,17 +20,12 @@ const WRITABLE_CREDITS: u32 = BUFFERS / 4;
 const HEADER: u32 = Bsdh::LENGTH as u32;
 const SIZE_EXTENSION: u32 = 4;
 
-pub(crate) mod flag {
+mod flag {
     pub const WRITE_SHUT: u32 = 1;
     pub const SENT_DISCONN: u32 = 1 << 1;
     pub const GOT_DISCONN: u32 = 1 << 2;
     pub const ASKED_SIZE: u32 = 1 << 3;
     pub const OWES_SIZE_ACK: u32 = 1 << 4;
-    pub const ABORTING: u32 = 1 << 5;
-    pub const ABORTED: u32 = 1 << 6;
-    /// `urgent_mark` is at or ahead of the reader.
-    pub const MARKED: u32 = 1 << 7;
-    pub const URGENT_UNREAD: u32 = 1 << 8;
 }
 
 /// A message, without its payload.
@@ -61,15 +55,13 @@ pub enum Violation {
     Aborted,
 }
 
-/// Plain integers, so that it can live in memory that processes share.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
+/// One end of a connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stream {
     /// Positions in the two byte streams.
     pub sent_bytes: u64,
     pub arrived_bytes: u64,
     pub read_bytes: u64,
-    pub(crate) urgent_mark: u64,
     /// The mseq of the newest message in each direction.
     pub sent: u32,
     pub received: u32,
@@ -80,7 +72,7 @@ pub struct Stream {
     send_size: u32,
     receive_size: u32,
     wanted_size: u32,
-    pub(crate) flags: u32,
+    flags: u32,
 }
 
 impl Stream {
@@ -96,17 +88,8 @@ impl Stream {
     }
 
     #[inline]
-    pub(crate) fn has(&self, flags: u32) -> bool {
+    fn has(&self, flags: u32) -> bool {
         self.flags & flags != 0
-    }
-
-    /// Whether a copy from shared memory is one that the other functions can work with.
-    #[inline]
-    pub fn is_sound(&self) -> bool {
-        (self.arrived_bytes | self.read_bytes) >> 63 == 0
-            && self.arrived_bytes.wrapping_sub(self.read_bytes) <= crate::WINDOW.into()
-            && self.credits <= BUFFERS
-            && self.send_size.max(self.receive_size).max(self.wanted_size) <= LARGEST_PAYLOAD
     }
 
     pub fn credits(&self) -> u32 {
@@ -116,6 +99,11 @@ impl Stream {
     #[inline]
     pub fn unread(&self) -> u64 {
         self.arrived_bytes.saturating_sub(self.read_bytes)
+    }
+
+    /// The reader has taken that many unread bytes.
+    pub fn consume(&mut self, count: u64) {
+        self.read_bytes += count.min(self.unread());
     }
 
     #[inline]
@@ -142,11 +130,6 @@ impl Stream {
         Message { header, size: 0 }
     }
 
-    /// How many bytes could be sent now, in writes of any size above one buffer.
-    pub fn send_room(&self) -> usize {
-        self.credits.saturating_sub(RESERVE) as usize * self.send_size as usize
-    }
-
     #[inline]
     pub fn is_writable(&self) -> bool {
         self.credits >= WRITABLE_CREDITS
@@ -154,16 +137,11 @@ impl Stream {
 
     /// The message for the front of `pending` bytes, if there is a credit for it.
     #[inline]
-    pub fn next_data(&self, pending: usize, ends_urgent: bool) -> Option<Message> {
+    pub fn next_data(&self, pending: usize) -> Option<Message> {
         let length = pending.min(self.send_size.min(LARGEST_PAYLOAD) as usize);
-        let open = !self.has(flag::WRITE_SHUT | flag::ABORTING | flag::ABORTED);
-        (open && self.credits > RESERVE && length > 0).then(|| {
-            let mut message = self.message(mid::DATA, length as u32);
-            if ends_urgent && length == pending {
-                message.header.flags = Bsdh::OOB_PRESENT | Bsdh::OOB_PENDING;
-            }
-            message
-        })
+        let is_open = !self.has(flag::WRITE_SHUT);
+        (is_open && self.credits > RESERVE && length > 0)
+            .then(|| self.message(mid::DATA, length as u32))
     }
 
     /// Whether larger buffers would help a write of `pending` bytes, and have not been asked for.
@@ -182,14 +160,6 @@ impl Stream {
         self.flags |= flag::WRITE_SHUT;
     }
 
-    pub fn abort(&mut self) {
-        self.flags |= flag::ABORTING;
-    }
-
-    pub fn is_write_shut(&self) -> bool {
-        self.has(flag::WRITE_SHUT)
-    }
-
     /// No byte will arrive any more.
     pub fn has_ended(&self) -> bool {
         self.has(flag::GOT_DISCONN)
@@ -199,9 +169,7 @@ impl Stream {
     fn owed(&self) -> Option<Message> {
         let sized =
             |mid, size: u32| Message { size: size + HEADER, ..self.message(mid, SIZE_EXTENSION) };
-        if self.has(flag::ABORTING) {
-            Some(self.message(mid::ABORT_CONN, 0))
-        } else if self.has(flag::OWES_SIZE_ACK) {
+        if self.has(flag::OWES_SIZE_ACK) {
             Some(sized(mid::CH_RCV_BUF_ACK, self.receive_size))
         } else if self.has(flag::WRITE_SHUT) {
             (!self.has(flag::SENT_DISCONN)).then(|| self.message(mid::DISCONN, 0))
@@ -211,16 +179,10 @@ impl Stream {
         }
     }
 
-    /// Whether a message waits for credits.
-    #[inline]
-    pub fn owes(&self) -> bool {
-        !self.has(flag::ABORTED) && self.owed().is_some()
-    }
-
     /// The next message that has no payload.
     #[inline]
     pub fn next_control(&self) -> Option<Message> {
-        if self.has(flag::ABORTED) || self.credits == 0 {
+        if self.credits == 0 {
             return None;
         }
         let owed = self.owed().filter(|_| self.credits >= RESERVE);
@@ -248,7 +210,6 @@ impl Stream {
         self.sent_bytes = self.sent_bytes.wrapping_add(message.payload().into());
         match message.header.mid {
             mid::DISCONN => self.flags |= flag::SENT_DISCONN,
-            mid::ABORT_CONN => self.flags |= flag::ABORTED,
             mid::CH_RCV_BUF => self.flags |= flag::ASKED_SIZE,
             mid::CH_RCV_BUF_ACK => self.flags &= !flag::OWES_SIZE_ACK,
             _ => {}
@@ -257,7 +218,7 @@ impl Stream {
 
     /// Takes the next message. Its payload now counts as unread. An error changes nothing.
     #[inline]
-    pub fn handle(&mut self, message: &Message, urgent_inline: bool) -> Result<(), Violation> {
+    pub fn handle(&mut self, message: &Message) -> Result<(), Violation> {
         let (header, payload) = (message.header, message.payload());
         let in_flight = self.sent.wrapping_sub(header.mseq_ack);
         if header.mseq != self.received.wrapping_add(1) || in_flight > BUFFERS {
@@ -284,9 +245,6 @@ impl Stream {
         self.granted -= 1;
         self.credits = u32::from(header.bufs).min(BUFFERS).saturating_sub(in_flight);
         self.arrived_bytes = self.arrived_bytes.wrapping_add(payload.into());
-        if header.flags & Bsdh::OOB_PRESENT != 0 && payload > 0 {
-            self.mark_urgent(urgent_inline);
-        }
         Ok(())
     }
 }

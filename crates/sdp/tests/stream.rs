@@ -48,8 +48,7 @@ impl Pair {
             if end.closing && end.unsent == 0 {
                 end.stream.shut_down();
             }
-            let Some(message) =
-                end.stream.next_control().or(end.stream.next_data(end.unsent, false))
+            let Some(message) = end.stream.next_control().or(end.stream.next_data(end.unsent))
             else {
                 return count;
             };
@@ -66,7 +65,7 @@ impl Pair {
         for _ in 0..count {
             let end = &mut self.0[side];
             let Some(message) = end.inbox.pop_front() else { return };
-            end.stream.handle(&message, false).unwrap();
+            end.stream.handle(&message).unwrap();
             assert!(end.stream.unread() <= WINDOW.into());
             self.flush(side);
         }
@@ -96,10 +95,7 @@ impl Pair {
                     self.settle();
                 }
             }
-            Step::Read(length) => {
-                let readable = end.stream.readable(false);
-                end.stream.consume_to(readable.end.min(readable.start + length));
-            }
+            Step::Read(length) => end.stream.consume(length),
             Step::Arrive(count) => self.arrive(side, count),
             Step::Grow(window) => end.stream.ask_for_window(window),
             Step::Close => end.closing = true,
@@ -169,11 +165,11 @@ fn sequence_numbers_wrap() {
 #[test]
 fn a_peer_that_breaks_the_rules_is_caught() {
     let stream = Stream::new(INITIAL_BUFFERS);
-    let good = stream.next_data(10, false).unwrap();
+    let good = stream.next_data(10).unwrap();
     let verdict = |change: fn(&mut Message)| {
         let mut message = good;
         change(&mut message);
-        { stream }.handle(&message, false)
+        { stream }.handle(&message)
     };
     assert_eq!(verdict(|_| ()), Ok(()));
     assert_eq!(verdict(|message| message.header.mseq = 2), Err(Violation::Sequence));

@@ -9,6 +9,7 @@ compile_error!("softib needs 64-bit Linux");
 
 mod arena;
 mod buffer;
+pub mod byte_ring;
 pub mod completion_ring;
 pub mod descriptor;
 mod doorbell;
@@ -26,7 +27,9 @@ mod prefetch;
 mod published;
 pub mod receive_ring;
 mod restartable;
+mod sealed;
 mod shared;
+mod waiters;
 mod watched;
 
 pub use arena::{ARENA_BYTES, Arena, Table};
@@ -42,7 +45,9 @@ pub use patience::Patience;
 pub use peer::{CopyError, Direction, PeerMemory, Transfer};
 pub use prefetch::{prefetch, prefetch_for_write};
 pub use published::Published;
+pub use sealed::Sealed;
 pub use shared::{Line, Shared};
+pub use waiters::{Interest, Subscriber, Waiters};
 pub use watched::Watched;
 
 /// The atomics that shared structures are made of: loom's when model checking.

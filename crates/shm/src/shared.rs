@@ -10,6 +10,8 @@ use crate::atomic::{AtomicU32, AtomicU64};
 pub unsafe trait Shared: Sync {}
 
 // SAFETY: an atomic integer.
+unsafe impl Shared for std::sync::atomic::AtomicU8 {}
+// SAFETY: an atomic integer.
 unsafe impl Shared for AtomicU32 {}
 // SAFETY: an atomic integer.
 unsafe impl Shared for AtomicU64 {}

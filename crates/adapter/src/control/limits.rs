@@ -64,7 +64,7 @@ impl Limits {
     }
 }
 
-fn parse_size(text: &str) -> Option<u64> {
+pub(super) fn parse_size(text: &str) -> Option<u64> {
     let lower = text.to_lowercase();
     let number = lower.trim_end_matches("ib");
     let units = [('k', 10), ('m', 20), ('g', 30)];

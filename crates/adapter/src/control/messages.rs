@@ -12,7 +12,7 @@ use softib_wire::Gid;
 
 use super::{
     AdapterInfo, AgentRequest, Faults, IdHandle, IdRequest, IdRoute, NewId, Occasion, Provocation,
-    SdpCall, SdpFile, SdpQuery, Seat, SubnetPlan, Wiring,
+    SdpFile, SdpProcess, SdpQuery, Seat, SubnetPlan, Wiring,
 };
 use crate::fabric::{Capacities, MemberId, ReceivePlace, Xrc};
 
@@ -147,13 +147,14 @@ pub enum Call {
     /// answered with the arena and the doorbell.
     Join(Hello),
 
-    /// Comes with a datagram socket of that network namespace; answered with a nonce, its SDP memory,
-    /// the doorbell, and the registries of connections and of listeners.
+    /// Answered with the board. The connection is then good for `JoinSdp` alone.
     AttachSdp {
         namespace: u64,
         seat: Seat,
+        device: Option<String>,
     },
-    Sdp(SdpCall),
+    /// From any process that has inherited the connection. It has no answer.
+    JoinSdp(SdpProcess),
     QuerySdp(SdpQuery),
     WriteSdpFile(SdpFile),
 
@@ -324,7 +325,6 @@ pub enum Call {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Reply {
-    Source(std::net::IpAddr),
     Done,
     Count(u64),
     Traffic(Tally),
@@ -359,7 +359,6 @@ impl Call {
             | Self::View { seat, .. }
             | Self::Join(Hello { seat, .. })
             | Self::AttachSdp { seat, .. } => Some(&mut seat.node),
-            Self::Sdp(call) => Some(&mut call.node),
             _ => None,
         }
     }

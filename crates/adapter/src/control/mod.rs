@@ -32,13 +32,13 @@ pub use messages::{
 };
 pub use provocation::{Harm, Occasion, Provocation, QpChoice, Target, Trigger};
 pub use sdp::{
-    RELAY_SUBCOMMAND, SdpCall, SdpFile, SdpQuery, SdpRequest, SdpSettings, sdp_report_path,
+    SdpBridge, SdpFile, SdpMessage, SdpProcess, SdpQuery, SdpSettings, SdpSocket, sdp_report_path,
 };
 pub use settings::{
     DEVICES_PER_NODE, EXECUTABLE_MARK, EXECUTABLE_ROOM, Seat, Settings, Wiring, check_name,
     parse_address, parse_capture, parse_devices, parse_switch, variables,
 };
-pub use socket::{Message, greeting, peer_credentials, receive, send};
+pub use socket::{Message, greeting, peer_credentials, receive, receive_now, send, send_now};
 pub use spawn::{Background, swap_signal_mask};
 pub use status::{
     AdapterStatus, ConnectionStatus, ErrorStatus, FabricStatus, FaultStatus, IdStatus,

@@ -9,49 +9,72 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use softib_sdp::{Config, Mode};
 
+use super::limits::parse_size;
 use super::{Call, Connection, Settings, parse_switch, variables};
 
-/// The hidden subcommand that carries on a connection whose socket has left libsdp's hands.
-pub const RELAY_SUBCOMMAND: &str = "relay";
 const DEFAULT_CONFIG: &str = "/etc/libsdp.conf";
 /// Far beyond any list of rules.
 const LONGEST_CONFIG: u64 = 4 << 20;
 
-/// An `end` is the number of a record in the region's memory.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum SdpRequest {
-    /// Links it to its peer, now or when that offers too.
-    Offer {
-        end: u64,
-    },
-    Listen {
-        end: u64,
-        dual_stack: bool,
-    },
-    /// Fails unless a listener would take SDP there. With `anywhere`, another host may have one,
-    /// and the answer is the address to reach that from.
-    FindListener {
-        address: SocketAddr,
-        anywhere: bool,
-    },
-    /// Links it to a new end, which the listener's `accept` will claim. If that takes packets,
-    /// the end changes its state later.
-    Connect {
-        end: u64,
-    },
-    /// Answered with the end of an inherited socket, if that is still in use.
-    Find {
-        inode: u64,
-    },
+/// The most memory that a fabric's connections take, unless `SOFTIB_SDP_MEMORY` says otherwise.
+const DEFAULT_MEMORY: u64 = 1 << 30;
+
+/// A process's part in [`Call::JoinSdp`]. Its channel, its ledger and a waker come with it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct SdpProcess {
+    /// Stands for it in the records of the sockets that it writes to.
+    pub token: u32,
+    /// Where it has mapped its ledger.
+    pub ledger_address: u64,
+    /// The `--require-traffic` run that it counts for.
+    pub run: u64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct SdpCall {
-    /// The nonce of the memory that the caller has.
-    pub region: u64,
-    pub node: String,
-    pub device: Option<String>,
-    pub request: SdpRequest,
+/// How a link's bytes go on as packets.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum SdpBridge {
+    /// To the socket of this fabric that has this cookie.
+    Local(u64),
+    Remote,
+}
+
+/// A socket that has a new link.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct SdpSocket {
+    /// Of its record, in the page that comes with it.
+    pub index: u32,
+    pub cookie: u64,
+    pub inode: u64,
+    /// Its own, and its peer's.
+    pub addresses: [SocketAddr; 2],
+    pub is_passive: bool,
+    /// Other processes hold it too, and may ask for the link.
+    pub is_shared: bool,
+    pub bridge: Option<SdpBridge>,
+}
+
+/// What a process says on its channel. A link is named by its serial. The daemon answers only on a
+/// socket that comes with a message for that.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum SdpMessage {
+    /// With the record's page, and the link's file.
+    Linked(u64, SdpSocket),
+    /// This process holds that link's socket too.
+    Holds(u64),
+    /// With the socket, as proof. Answered with the link's file.
+    Fetch(u64),
+    /// This process has done with the link.
+    Released(u64),
+    /// With the socket, for a daemon that may have to repeat bytes on it.
+    Lend(u64),
+    /// The process is not to end before the other host has all of this link's bytes.
+    Awaits(u64),
+    /// A bridged link has news.
+    Ring(u64),
+    /// Some ring has unread bytes.
+    Watch,
+    /// Answered with the node's address, if SDP to there goes to another host.
+    Route(SocketAddr),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,24 +119,35 @@ pub enum SdpQuery {
     Trace { json: bool, clear: bool, switch: Option<bool> },
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct SdpSettings {
     /// Where no rule matches.
     pub mode: Mode,
     pub eager: bool,
+    /// The cap on the memory of the fabric's connections, in bytes.
+    pub memory: u64,
     pub config: Config,
 }
 
 impl SdpSettings {
     /// Also gives a sentence for each thing that is wrong, and was left out.
     pub fn from_environment() -> (Self, Vec<String>) {
-        let (mut settings, mut complaints) = (Self::default(), Vec::new());
+        let (mode, config) = Default::default();
+        let mut settings = Self { mode, eager: false, memory: DEFAULT_MEMORY, config };
+        let mut complaints = Vec::new();
         let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
         let text = |name| variable(name).map(|value| value.to_string_lossy().into_owned());
         let mode = text(variables::MODE).map(|text| text.parse().map(|mode| settings.mode = mode));
         let eager =
             text(variables::EAGER).map(|text| parse_switch(&text).map(|on| settings.eager = on));
-        for (name, outcome) in [(variables::MODE, mode), (variables::EAGER, eager)] {
+        let memory = text(variables::SDP_MEMORY).map(|text| {
+            let bytes =
+                parse_size(&text).ok_or_else(|| format!("{text:?} is not a size such as 512M"));
+            bytes.map(|bytes| settings.memory = bytes)
+        });
+        let outcomes =
+            [(variables::MODE, mode), (variables::EAGER, eager), (variables::SDP_MEMORY, memory)];
+        for (name, outcome) in outcomes {
             complaints
                 .extend(outcome.and_then(Result::err).map(|cause| format!("{name}: {cause}")));
         }

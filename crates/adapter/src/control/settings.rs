@@ -24,6 +24,7 @@ pub mod variables {
     pub const SUPPRESS: &str = "SOFTIB_SUPPRESS";
     pub const MODE: &str = "SOFTIB_MODE";
     pub const EAGER: &str = "SOFTIB_EAGER";
+    pub const SDP_MEMORY: &str = "SOFTIB_SDP_MEMORY";
     pub const SHARE_MEMORY: &str = "SOFTIB_SHARE_MEMORY";
     pub const QUIET: &str = "SOFTIB_QUIET";
     pub const REQUIRE_TRAFFIC: &str = "SOFTIB_REQUIRE_TRAFFIC";

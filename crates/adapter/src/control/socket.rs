@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 /// Raise it with any change to the messages or to the layout of shared memory.
-const PROTOCOL: u32 = 7;
+const PROTOCOL: u32 = 8;
 const LONGEST_MESSAGE: usize = 64 << 10;
 const DESCRIPTOR_SPACE: usize = rustix::cmsg_space!(ScmRights(4));
 
@@ -34,6 +34,24 @@ pub fn send(
     body: &impl Serialize,
     descriptors: &[BorrowedFd<'_>],
 ) -> io::Result<()> {
+    send_with(socket, body, descriptors, SendFlags::NOSIGNAL)
+}
+
+/// For a socket that somebody else has given us, and may have made blocking.
+pub fn send_now(
+    socket: impl AsFd,
+    body: &impl Serialize,
+    descriptors: &[BorrowedFd<'_>],
+) -> io::Result<()> {
+    send_with(socket, body, descriptors, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)
+}
+
+fn send_with(
+    socket: impl AsFd,
+    body: &impl Serialize,
+    descriptors: &[BorrowedFd<'_>],
+    flags: SendFlags,
+) -> io::Result<()> {
     let bytes = postcard::to_allocvec(body).map_err(io::Error::other)?;
     if bytes.len() > LONGEST_MESSAGE {
         return Err(rustix::io::Errno::MSGSIZE.into());
@@ -43,9 +61,7 @@ pub fn send(
     if !descriptors.is_empty() {
         control.push(SendAncillaryMessage::ScmRights(descriptors));
     }
-    retry_on_intr(|| {
-        rustix::net::sendmsg(&socket, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL)
-    })?;
+    retry_on_intr(|| rustix::net::sendmsg(&socket, &[IoSlice::new(&bytes)], &mut control, flags))?;
     Ok(())
 }
 
@@ -54,16 +70,27 @@ pub fn receive<T: DeserializeOwned>(
     socket: impl AsFd,
     scratch: &mut Vec<u8>,
 ) -> io::Result<Message<T>> {
+    receive_with(socket, scratch, RecvFlags::CMSG_CLOEXEC)
+}
+
+/// As [`send_now`].
+pub fn receive_now<T: DeserializeOwned>(
+    socket: impl AsFd,
+    scratch: &mut Vec<u8>,
+) -> io::Result<Message<T>> {
+    receive_with(socket, scratch, RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT)
+}
+
+fn receive_with<T: DeserializeOwned>(
+    socket: impl AsFd,
+    scratch: &mut Vec<u8>,
+    flags: RecvFlags,
+) -> io::Result<Message<T>> {
     scratch.resize(LONGEST_MESSAGE, 0);
     let mut space = [MaybeUninit::uninit(); DESCRIPTOR_SPACE];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received = retry_on_intr(|| {
-        rustix::net::recvmsg(
-            &socket,
-            &mut [IoSliceMut::new(scratch)],
-            &mut control,
-            RecvFlags::CMSG_CLOEXEC,
-        )
+        rustix::net::recvmsg(&socket, &mut [IoSliceMut::new(scratch)], &mut control, flags)
     })?;
     let mut descriptors = Vec::new();
     for message in control.drain() {

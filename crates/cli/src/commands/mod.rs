@@ -9,7 +9,6 @@ pub mod fault;
 pub mod install_libs;
 pub mod manual;
 mod observe;
-pub mod relay;
 pub mod run;
 pub mod sdp;
 pub mod stat;

@@ -67,6 +67,15 @@ pub fn install() -> Result<Libraries> {
     install_in_first_usable(&places())
 }
 
+/// The same for servers, which root often starts as other users. Those must be able to load them.
+pub fn install_for_sdp() -> Result<Libraries> {
+    let mut places = places();
+    if geteuid().is_root() {
+        places.sort_by_key(|place| !place.is_public());
+    }
+    install_in_first_usable(&places)
+}
+
 /// Whether `dir` is named like the [`Libraries::dir`] of any build and any user.
 pub fn is_cached(dir: &Path) -> bool {
     let mut names = dir.iter().rev().map(OsStrExt::as_bytes);
@@ -144,6 +153,12 @@ impl Place {
             Self::Home(parent) => parent.join("softib"),
             Self::Shared(parent) => parent.join(format!("softib-cache-{}", geteuid().as_raw())),
         }
+    }
+
+    /// Whether every user can reach it.
+    fn is_public(&self) -> bool {
+        let (Self::Home(parent) | Self::Shared(parent)) = self;
+        parent.ancestors().all(|dir| dir.metadata().is_ok_and(|dir| dir.mode() & 0o001 != 0))
     }
 
     fn install(&self) -> Result<Libraries> {

@@ -1,6 +1,7 @@
 //! SDP, through the command and through a bare `LD_PRELOAD`.
 
 mod bench;
+mod differential;
 mod observing;
 mod rules;
 mod suite;

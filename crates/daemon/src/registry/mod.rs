@@ -219,7 +219,9 @@ impl Registry {
                 Timer::Fault(id) => self.fault_timeout(id),
                 Timer::Doom(handle) => self.announce_doom(handle),
                 Timer::Reclaim => self.reclaim(),
-                Timer::SdpSweep => self.sweep_sdp(),
+                Timer::SdpRound => self.make_sdp_round(),
+                Timer::SdpKnocks => self.answer_sdp_knocks(),
+                Timer::SdpLink(serial) => self.tend(serial),
                 Timer::Trim => self.trim(),
             }
         }

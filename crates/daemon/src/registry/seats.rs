@@ -54,11 +54,10 @@ impl Registry {
     }
 
     /// Has the caller try again, as for a busy port, if the obstacle `is_passing`.
-    fn retried_if(&mut self, failure: Failure, is_passing: bool) -> Failure {
+    fn retried_if(&self, failure: Failure, is_passing: bool) -> Failure {
         if !is_passing {
             return failure;
         }
-        self.timers.set(Timer::SdpSweep, Duration::ZERO);
         Failure { errno: libc::EADDRINUSE, ..failure }
     }
 
@@ -67,7 +66,7 @@ impl Registry {
         self.change_wiring(wanted, afresh).map_err(|failure| self.retried_if_closing(failure))
     }
 
-    fn retried_if_closing(&mut self, failure: Failure) -> Failure {
+    fn retried_if_closing(&self, failure: Failure) -> Failure {
         let is_passing = !self.kept_up
             && self.members.is_empty()
             && (1..=self.sdp.bridge_count()).contains(&self.socket_users.len());

@@ -1,45 +1,50 @@
 //! An RC queue pair of the daemon's own, which carries one socket's SDP messages as packets.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use softib_management::cm::CommId;
-use softib_sdp_link::{Crossing, EndId, Handle};
+use softib_sdp_link::{Crossing, IDLE_RING_BYTES, Link, Notice, Reason, Statistics};
+use softib_shm::Interest;
 use softib_transport::packets::{Answer, Obstacle, Target, Verdict, Work};
 use softib_transport::{Fault, QueuePair, Refusal, Segment, Silence};
 use softib_wire::packet::Header;
 
+use super::kept::Parts;
 use crate::link::{Connection, Envelope, check_origin};
 use crate::registry::Registry;
 use crate::timers::Timer;
 
-/// For an end whose lock is taken.
-const RETRY_PERIOD: Duration = Duration::from_micros(200);
-/// For the peer's last messages. We have no packet under way then that could time out.
+/// For an answer from the other host. We have no packet under way then that could time out.
 const PATIENCE: Duration = Duration::from_secs(15);
-const PATIENCE_PERIOD: Duration = Duration::from_secs(1);
+/// For the `accept` that a Hello waits for.
+const ACCEPT_PATIENCE: Duration = Duration::from_secs(60);
+/// How long the other host may be left not knowing of a little reading.
+const REPORT_PERIOD: Duration = Duration::from_millis(20);
 /// For the bytes that are unsent when the daemon is told to stop.
 const LAST_CHANCE: Duration = Duration::from_secs(5);
 
 pub struct Bridge {
-    pub namespace: u64,
-    pub end: EndId,
+    /// The serial of its link. `None` until the connection is accepted.
+    pub link: Option<u64>,
+    /// Its own socket's, and the peer's.
+    pub addresses: [SocketAddr; 2],
     pub node: String,
     pub cm: (usize, CommId),
     pub qp: QueuePair,
     pub incarnation: u32,
     pub connection: Connection,
-    /// How many of its end's earlier Hellos were refused as stale.
+    /// How many of its link's earlier Hellos were refused as stale.
     pub stale_hellos: u32,
-    /// Both are `None` until the end is linked.
-    pub proxy: Option<EndId>,
+    /// `None` until the Hello is answered.
     pub crossing: Option<Crossing>,
     /// Whether the peer's QP is known to be ready.
     pub may_send: bool,
-    /// The socket's last descriptor has gone.
-    pub is_closed: bool,
-    pub has_arrivals: bool,
-    /// Once all that we had to send is acknowledged: since when the peer has sent nothing.
+    /// What has arrived that the program's sleepers have not been told of.
+    pub arrivals: Option<Interest>,
+    pub next_report: Option<Instant>,
+    /// While it waits for the other host: since when that has sent nothing.
     pub silent_since: Option<Instant>,
     /// Each until it is acknowledged.
     pub outgoing: VecDeque<Vec<u8>>,
@@ -47,9 +52,11 @@ pub struct Bridge {
 }
 
 struct Inflow<'a> {
-    end: Handle<'a>,
+    link: Option<Link<'a>>,
     crossing: &'a mut Crossing,
     message: &'a mut Vec<u8>,
+    arrivals: &'a mut Option<Interest>,
+    statistics: &'a Statistics,
 }
 
 /// The QP grants no remote access, so only SENDs get this far.
@@ -61,7 +68,11 @@ impl Target for Inflow<'_> {
             return Err(Refusal::ReceiveTooShort { needed, room, datagram: false }.into());
         }
         if header.last {
-            self.crossing.deliver(self.end, self.message).map_err(|_| Refusal::Disorder)?;
+            let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+            let now = time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64;
+            let delivered = self.crossing.deliver(self.link, self.message, self.statistics, now);
+            self.arrivals.get_or_insert(Interest(0)).0 |=
+                delivered.map_err(|_| Refusal::Disorder)?.0;
             self.message.clear();
         }
         Ok(())
@@ -85,9 +96,10 @@ impl Registry {
         packet: (&Header, &[u8]),
     ) -> Option<Result<Verdict, Silence>> {
         let bridge = self.sdp.bridges.get_mut(&qpn)?;
-        let end = self.sdp.namespaces.get(&bridge.namespace)?.region.handle(bridge.end)?;
-        let Bridge { qp, connection, crossing: Some(crossing), incoming: message, .. } =
-            &mut **bridge
+        let link = bridge.link.and_then(|serial| Some(self.sdp.kept.get(&serial)?.parts.link()));
+        let Bridge {
+            qp, connection, crossing: Some(crossing), incoming: message, arrivals, ..
+        } = &mut **bridge
         else {
             return Some(Err(Silence::NoSuchQp));
         };
@@ -106,13 +118,14 @@ impl Registry {
             }
             true => Verdict::Duplicate,
             false => {
-                connection.responder.handle(qp, packet, &mut Inflow { end, crossing, message })
+                let statistics = &self.sdp.statistics;
+                let mut inflow = Inflow { link, crossing, message, arrivals, statistics };
+                connection.responder.handle(qp, packet, &mut inflow)
             }
         };
-        (bridge.may_send, bridge.has_arrivals) =
-            (true, bridge.has_arrivals || !packet.0.operation.is_response());
+        bridge.may_send = true;
         match verdict {
-            Verdict::Fault(Fault::Refused(_)) => self.end_bridge(qpn),
+            Verdict::Fault(Fault::Refused(_)) => self.end_bridge(qpn, Reason::Broken),
             _ => self.touch(qpn),
         }
         Some(Ok(verdict))
@@ -121,43 +134,62 @@ impl Registry {
     /// Moves a bridge on, if the QP is one's.
     pub fn cross_bridge(&mut self, qpn: u32) {
         let Some(mut bridge) = self.sdp.bridges.remove(&qpn) else { return };
-        let is_over = bridge.crossing.is_some() && self.carry(&mut bridge);
+        let kept = bridge.link.and_then(|serial| self.sdp.kept.get_mut(&serial));
+        let parts = kept.map(|kept| {
+            let offset = kept.parts.link().theirs().ring.tail().offset();
+            let extent = &mut kept.activity.inbound_extent;
+            *extent = offset.next_multiple_of(IDLE_RING_BYTES).max(*extent);
+            kept.parts.clone()
+        });
+        if let Some(arrivals) = bridge.arrivals.take() {
+            bridge.silent_since = None;
+            if let Some(parts) = &parts {
+                parts.link().own().signal(arrivals, |sleeper| parts.linked().bell.knock(sleeper));
+                self.sdp.unsettled.insert(parts.serial);
+                self.plan_sdp_round();
+            }
+        }
+        parts.as_ref().inspect(|parts| self.tend(parts.serial));
+        let is_over = match (&bridge.crossing, parts.as_deref()) {
+            (Some(_), parts) => !self.collect(&mut bridge, parts) || self.carry(&mut bridge, parts),
+            (None, parts) => parts.is_none_or(|parts| !parts.is_current()),
+        };
         self.sdp.bridges.insert(qpn, bridge);
         if is_over {
-            self.end_bridge(qpn);
+            self.end_bridge(qpn, Reason::Broken);
         }
     }
 
-    /// True if nothing more is to cross, or can.
-    fn carry(&mut self, bridge: &mut Bridge) -> bool {
-        let Bridge { qp, connection, outgoing, crossing: Some(crossing), .. } = bridge else {
-            return false;
-        };
-        let Some(end) = self
-            .sdp
-            .namespaces
-            .get(&bridge.namespace)
-            .and_then(|namespace| namespace.region.handle(bridge.end))
-            // It was never accepted, and its listener has gone.
-            .filter(|end| end.end.link().is_some())
+    /// Queues what the program's link has for the other host. False if that is garbage.
+    fn collect(&mut self, bridge: &mut Bridge, parts: Option<&Parts>) -> bool {
+        let Bridge { qp, connection, outgoing, crossing: Some(crossing), may_send: true, .. } =
+            bridge
         else {
             return true;
         };
-        end.region.note_carrying();
-        if bridge.may_send {
-            Crossing::go_live(end);
+        let Some((link, is_current)) = parts.map(|parts| (parts.link(), parts.is_current())) else {
+            return true;
+        };
+        if !is_current {
+            // It has been reset, or else nobody is left to repeat anything.
+            if !link.own().notice().has(Notice::RECALLING | Notice::SEALING) {
+                return false;
+            }
+            link.own().announce(Notice::SEALING);
         }
-        if std::mem::take(&mut bridge.has_arrivals) {
-            bridge.silent_since = None;
-            Crossing::interrupt(end);
-        }
-        crossing.collect(end, bridge.is_closed, |message| {
+        let is_thorough = bridge.next_report.take_if(|time| *time <= Instant::now()).is_some();
+        let collected = crossing.collect(link, is_thorough, &self.sdp.statistics, |message| {
             connection.requester.push(qp, Work { length: message.len() as u32, ..Work::default() });
             outgoing.push_back(message);
         });
-        if crossing.is_peer_sealed() && !crossing.is_sealed() {
-            self.timers.set(Timer::Sends(qp.number), RETRY_PERIOD);
-        }
+        collected.is_ok()
+    }
+
+    /// True if nothing more is to cross, or can.
+    fn carry(&mut self, bridge: &mut Bridge, parts: Option<&Parts>) -> bool {
+        let Bridge { qp, connection, outgoing, crossing: Some(crossing), .. } = bridge else {
+            return false;
+        };
         let (envelope, now) = (connection.envelope(qp), self.link.now());
         while let Some(Answer::Acknowledge(header)) = connection.responder.poll_answer() {
             self.link.send(&envelope, header, &[]);
@@ -178,51 +210,47 @@ impl Registry {
             connection.requester.note_sent(qp, &burst, now);
         }
         self.conclude_sending(qp, connection);
-        if !crossing.is_sealed() || !outgoing.is_empty() {
-            return false;
+        let (link, timer) = (parts.map(Parts::link), Timer::Sends(qp.number));
+        if link.is_some_and(|link| crossing.has_news_to_come(link)) {
+            let time = bridge.next_report.get_or_insert_with(|| Instant::now() + REPORT_PERIOD);
+            self.timers.set_at(timer, *time);
         }
-        let silence = bridge.silent_since.get_or_insert_with(Instant::now).elapsed();
-        let is_over = crossing.is_peer_sealed() || silence > PATIENCE;
-        if !is_over {
-            self.timers.set(Timer::Sends(qp.number), PATIENCE_PERIOD);
-        }
-        is_over
+        let patience = match link {
+            _ if !outgoing.is_empty() => return false,
+            None if crossing.is_peer_leaving() => return true,
+            None => ACCEPT_PATIENCE,
+            Some(link) if crossing.is_over(link) => return true,
+            Some(link) if crossing.awaits_answer(link) => PATIENCE,
+            Some(_) => return false,
+        };
+        let deadline = *bridge.silent_since.get_or_insert_with(Instant::now) + patience;
+        self.timers.set_at(timer, deadline);
+        deadline <= Instant::now()
     }
 
     /// For a daemon that is stopping: sends what programs have written, and tells the peers.
     pub fn close_bridges(&mut self) {
-        if self.sdp.bridges.is_empty() {
-            return;
-        }
-        let numbers: Vec<u32> = self.sdp.bridges.keys().copied().collect();
-        // A socket that has gone closes in order, and only the others are reset.
-        self.sweep_sdp();
-        numbers.into_iter().for_each(|qpn| self.touch(qpn));
-        self.run_timers();
         let deadline = Instant::now() + LAST_CHANCE;
-        while self.sdp.bridges.values().any(|bridge| !bridge.outgoing.is_empty())
-            && Instant::now() < deadline
-        {
-            std::thread::sleep(RETRY_PERIOD);
+        // A socket that has gone closes in order, and only the others are reset.
+        self.serve_sdp();
+        loop {
+            let numbers: Vec<u32> = self.sdp.bridges.keys().copied().collect();
+            numbers.into_iter().for_each(|qpn| self.touch(qpn));
             self.receive_packets();
             self.run_timers();
+            let is_closing =
+                |serial| self.sdp.kept.get(&serial).is_some_and(|it| it.holders.is_empty());
+            let is_busy = |bridge: &Bridge| {
+                !bridge.outgoing.is_empty() || bridge.link.is_some_and(is_closing)
+            };
+            if !self.sdp.bridges.values().any(|bridge| is_busy(bridge)) || Instant::now() > deadline
+            {
+                break;
+            }
+            std::thread::sleep(Duration::from_micros(200));
         }
         let numbers: Vec<u32> = self.sdp.bridges.keys().copied().collect();
-        numbers.into_iter().for_each(|qpn| self.end_bridge(qpn));
+        numbers.into_iter().for_each(|qpn| self.end_bridge(qpn, Reason::Broken));
         self.carry_packets();
-    }
-
-    /// For the ends that have posted since their bridges last looked.
-    pub fn answer_sdp_bells(&mut self) {
-        let mut rung = Vec::new();
-        for namespace in self.sdp.namespaces.values() {
-            namespace.region.take_bells(|link| {
-                rung.extend(namespace.links.get(&link).and_then(|linked| linked.bridge))
-            });
-        }
-        rung.into_iter().for_each(|qpn| self.touch(qpn));
-        if self.sdp.namespaces.values().any(|namespace| namespace.region.has_alerted_daemon()) {
-            self.plan_sdp_sweep();
-        }
     }
 }

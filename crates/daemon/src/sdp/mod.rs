@@ -1,68 +1,106 @@
-//! SDP: the daemon pairs sockets through the communication manager, and frees what is closed. It has
-//! a part in a connection's traffic only if that takes the packet link.
+//! SDP. Programs meet each other without the daemon. It acts for those of its own user while they
+//! are busy or stopped, keeps their statistics, and carries what goes as packets.
 
+mod borrowing;
 mod bridge;
 mod bridging;
-mod handshake;
-mod namespace;
+mod kept;
+mod processes;
 mod report;
 mod status;
-mod sweep;
+mod watching;
 
-use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::rc::Weak;
+use std::sync::atomic::Ordering::Relaxed;
 
-use rustc_hash::FxHashMap;
-use rustix::event::EventfdFlags;
-use softib_adapter::control::{Failure, Reply, SdpCall, SdpRequest};
+use rustc_hash::{FxHashMap, FxHashSet};
+use rustix::event::epoll;
+use softib_adapter::control::{Failure, Reply, Seat};
 use softib_management::cm::CommId;
-use softib_sdp_link::{EndId, EndState, Totals};
+use softib_sdp_link::{Board, EndPage, Event, Statistics, Totals, waker};
+use softib_shm::Sealed;
 
 use crate::registry::{Answer, Registry};
 use bridge::Bridge;
-use handshake::Exchange;
-use namespace::Namespace;
+use kept::Kept;
+use processes::Process;
+
+/// A node's name and a device's. An index would not outlast a change of the fabric's link.
+type AdapterName = (String, String);
+
+/// What a process has in common with the children that it forks.
+#[derive(Clone)]
+pub struct Family {
+    /// The inode of its network namespace.
+    namespace: u64,
+    adapter: AdapterName,
+}
 
 pub struct Sdp {
-    /// By the inode of the network namespace, within which addresses and ports name a connection.
-    namespaces: BTreeMap<u64, Namespace>,
-    pub doorbell: OwnedFd,
-    exchange: Option<Exchange>,
-    last_qpn: u32,
+    /// Of the processes' channels and wakers.
+    pub epoll: OwnedFd,
+    board: Sealed<Board>,
+    /// It is open for reading only.
+    board_file: OwnedFd,
+    processes: FxHashMap<u64, Process>,
+    last_process: u64,
+    /// By the inodes of their files.
+    pages: FxHashMap<u64, Weak<Sealed<EndPage>>>,
+    /// By serial.
+    kept: FxHashMap<u64, Kept>,
+    /// How many of those have a file open.
+    kept_files: usize,
+    /// Those to look at in each round, whether or not their processes are watched.
+    unsettled: FxHashSet<u64>,
+    /// Links that wait for a bridge, and bridges that wait for a link, by own and peer's address.
+    offers: FxHashMap<[SocketAddr; 2], u64>,
+    hellos: FxHashMap<[SocketAddr; 2], u32>,
     /// By QP number.
     bridges: FxHashMap<u32, Box<Bridge>>,
     bridges_by_cm: FxHashMap<(usize, CommId), u32>,
     /// The one that the daemon's UDP sockets are in.
     own_namespace: u64,
-    /// Of the links that are gone, and of all at the last reset.
+    /// Of the messages that only bridges send.
+    statistics: Statistics,
+    /// Of the processes that are gone, and of all at the last reset.
     ended: Totals,
     at_reset: Totals,
-    is_tracing: bool,
-    /// Of the namespaces that are gone.
-    old_events: Vec<softib_sdp_link::Event>,
+    /// Of the processes that are gone.
+    old_events: Vec<Event>,
+    scratch: Vec<u8>,
 }
 
 impl Sdp {
     pub fn new() -> io::Result<Self> {
+        let file = Sealed::<Board>::create_file(c"softib-board")?;
+        let board = Sealed::<Board>::map(&file)?;
+        board.nonce.store(waker::random(), Relaxed);
+        let board_file = std::fs::File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?.into();
         Ok(Self {
-            namespaces: BTreeMap::new(),
-            doorbell: rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
-            exchange: None,
-            last_qpn: 0,
+            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            board,
+            board_file,
+            processes: FxHashMap::default(),
+            last_process: 0,
+            pages: FxHashMap::default(),
+            kept: FxHashMap::default(),
+            kept_files: 0,
+            unsettled: FxHashSet::default(),
+            offers: FxHashMap::default(),
+            hellos: FxHashMap::default(),
             bridges: FxHashMap::default(),
             bridges_by_cm: FxHashMap::default(),
             own_namespace: rustix::fs::stat("/proc/self/ns/net")
                 .map_or(0, |namespace| namespace.st_ino),
+            statistics: Statistics::default(),
             ended: Totals::default(),
             at_reset: Totals::default(),
-            is_tracing: false,
             old_events: Vec::new(),
+            scratch: Vec::new(),
         })
-    }
-
-    fn namespace(&mut self, key: u64) -> &mut Namespace {
-        self.namespaces.get_mut(&key).expect("the daemon's own keys are live")
     }
 
     pub fn bridge_count(&self) -> usize {
@@ -73,88 +111,50 @@ impl Sdp {
         self.bridges.values().filter(|bridge| bridge.node == node).count()
     }
 
-    /// Whether a socket may still need the daemon, although its process has no connection to it.
+    /// Whether a socket may still need the daemon, although its process has gone.
     pub fn has_sockets(&self) -> bool {
-        self.namespaces.values().any(|namespace| !namespace.links.is_empty())
+        !self.kept.is_empty()
     }
 }
 
 impl Registry {
-    /// `sender` is a socket of the caller's network namespace.
-    pub fn attach_sdp(&mut self, key: u64, sender: OwnedFd) -> Result<Answer, Failure> {
-        if !self.sdp.namespaces.contains_key(&key) {
-            let namespace = Namespace::new(sender, self.sdp.doorbell.try_clone()?)?;
-            namespace.region.tables.trace.switch(self.sdp.is_tracing);
-            self.sdp.namespaces.insert(key, namespace);
+    /// Answered with the board.
+    pub fn attach_sdp(
+        &mut self,
+        namespace: u64,
+        seat: Seat,
+        device: Option<String>,
+    ) -> Result<(Family, Answer), Failure> {
+        self.take_seat(&seat, false)?;
+        let device = self.subnet.devices_of(&seat.node, device.as_slice())?.swap_remove(0);
+        // A Hello from another host needs an adapter to arrive at.
+        self.adapter(&seat.node, &device)?;
+        let answer =
+            Answer { reply: Reply::Done, descriptors: vec![self.sdp.board_file.try_clone()?] };
+        self.socket_users.push(seat.node.clone());
+        self.publish_wiring();
+        Ok((Family { namespace, adapter: (seat.node, device) }, answer))
+    }
+
+    pub fn detach_sdp(&mut self, family: &Family) {
+        self.release_node(&family.adapter.0);
+    }
+
+    /// Tells the processes how the fabric is wired.
+    pub fn publish_wiring(&self) {
+        let (board, is_networked) = (&self.sdp.board, self.link.addresses().next().is_some());
+        for (word, value) in
+            [(&board.carries_all, self.link.carries_all()), (&board.is_networked, is_networked)]
+        {
+            if word.load(Relaxed) != u32::from(value) {
+                word.store(value.into(), Relaxed);
+            }
         }
-        let doorbell = self.sdp.doorbell.try_clone()?;
-        let namespace = self.sdp.namespace(key);
-        let descriptors = namespace.descriptors(doorbell)?;
-        Ok(Answer { reply: Reply::Count(namespace.region.nonce), descriptors })
-    }
-
-    /// The key of the namespace that a call is about.
-    pub fn sdp_namespace(&self, call: &SdpCall) -> Result<u64, Failure> {
-        let found =
-            self.sdp.namespaces.iter().find(|(_, namespace)| namespace.region.nonce == call.region);
-        found
-            .map(|(key, _)| *key)
-            .ok_or_else(|| Failure::new(libc::EIO, "the fabric has been restarted"))
-    }
-
-    pub fn add_sdp_client(&mut self, key: u64, pid: i32, node: &str) {
-        self.sdp.namespace(key).clients.push(pid);
-        self.socket_users.push(node.to_owned());
-    }
-
-    pub fn remove_sdp_client(&mut self, key: u64, pid: i32, node: &str) {
-        let clients = &mut self.sdp.namespace(key).clients;
-        clients.iter().position(|client| *client == pid).map(|index| clients.swap_remove(index));
-        self.release_node(node);
-        self.plan_sdp_sweep();
     }
 
     fn release_node(&mut self, node: &str) {
         let nodes = &mut self.socket_users;
         nodes.iter().rposition(|used| used == node).map(|index| nodes.swap_remove(index));
         self.plan_closing_sockets();
-    }
-
-    pub fn answer_sdp(&mut self, key: u64, call: SdpCall) -> Result<Reply, Failure> {
-        let node = softib_adapter::control::check_name(&call.node).map_err(Failure::invalid)?;
-        let device = self.subnet.devices_of(&node, call.device.as_slice())?.swap_remove(0);
-        let adapter = (node, device);
-        // A Hello from another host needs an adapter to arrive at.
-        self.adapter(&adapter.0, &adapter.1)?;
-        let namespace = self.sdp.namespace(key);
-        match call.request {
-            SdpRequest::Offer { end } => self.offer_sdp(key, end.into(), adapter)?,
-            SdpRequest::Listen { end, dual_stack } => {
-                namespace.listen(end.into(), dual_stack, adapter)?
-            }
-            SdpRequest::FindListener { address, anywhere } => {
-                let source = anywhere
-                    .then(|| self.source_towards(key, &adapter, address))
-                    .transpose()?
-                    .flatten();
-                let here = || self.sdp.namespace(key).listener(address).map(|_| Reply::Done);
-                return source.map_or_else(here, |source| Ok(Reply::Source(source)));
-            }
-            SdpRequest::Connect { end } => self.connect_sdp(key, end.into(), adapter)?,
-            SdpRequest::Find { inode } => {
-                let is_needed = |id: &EndId| {
-                    let end = namespace.region.handle(*id).map(|handle| handle.end);
-                    end.is_some_and(|end| {
-                        end.state() == EndState::Linked && !end.has(softib_sdp_link::flag::NATIVE)
-                    })
-                };
-                let found = namespace
-                    .open_sockets()?
-                    .into_iter()
-                    .find(|(id, its)| *its == inode && is_needed(id));
-                return Ok(found.map_or(Reply::Done, |(id, _)| Reply::Count(id.into())));
-            }
-        }
-        Ok(Reply::Done)
     }
 }

@@ -5,13 +5,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::{Map, Value, json};
 use softib_adapter::control::{Failure, SdpFile, SdpQuery, TraceEvent};
-use softib_sdp_link::{Counter, Event, EventKind, Histogram, Totals};
+use softib_sdp_link::{Counter, Event, EventKind, Histogram, Reason, Totals};
 use softib_wire::sdp::{Bsdh, mid};
 
 use super::Sdp;
+use super::status::Row;
 use crate::registry::Registry;
 
 const BAR: u64 = 50;
+pub const KEPT_EVENTS: usize = 1 << 16;
 
 /// In OFED's order, with its labels. `None` is a line that has nothing to count here.
 const LINES: &[(&str, Option<Counter>)] = &[
@@ -35,6 +37,12 @@ const LINES: &[(&str, Option<Counter>)] = &[
     ("tx_bytes", Some(Counter::TxBytes)),
     ("rx_bytes", Some(Counter::RxBytes)),
 ];
+
+/// The reasons that have had bytes, with those sent and received.
+fn on_tcp(totals: &Totals) -> impl Iterator<Item = (Reason, [u64; 2])> {
+    let all = Reason::ALL.iter().map(|reason| (*reason, totals.tcp_bytes(*reason)));
+    all.filter(|(_, bytes)| *bytes != [0; 2])
+}
 
 fn statistics_text(totals: &Totals) -> String {
     let mut text = "SDP statistics:\n".to_owned();
@@ -69,6 +77,12 @@ fn statistics_text(totals: &Totals) -> String {
             counter.map_or(0, |counter| totals.counter(counter))
         );
     }
+    if on_tcp(totals).next().is_some() {
+        text += "\nBytes left on TCP (sent, received, reason):\n";
+    }
+    for (reason, [sent, received]) in on_tcp(totals) {
+        let _ = writeln!(text, "{sent:14} {received:14}  {}", reason.text());
+    }
     text
 }
 
@@ -78,7 +92,17 @@ fn statistics_json(totals: &Totals) -> Value {
     let histograms = Histogram::ALL
         .iter()
         .map(|histogram| (histogram.text().into(), totals.buckets(*histogram).into()));
-    json!({"counters": counters.collect::<Map<_, _>>(), "histograms": histograms.collect::<Map<_, _>>()})
+    let left = on_tcp(totals).map(|(reason, [sent, received])| {
+        (
+            reason.key(),
+            json!({"reason": reason.text(), "sent_bytes": sent, "received_bytes": received}),
+        )
+    });
+    json!({
+        "counters": counters.collect::<Map<_, _>>(),
+        "histograms": histograms.collect::<Map<_, _>>(),
+        "tcp_bytes": left.collect::<Map<_, _>>(),
+    })
 }
 
 fn describe(event: &Event) -> String {
@@ -145,28 +169,25 @@ fn trace_event(event: &Event) -> TraceEvent {
 impl Sdp {
     fn totals(&self) -> Totals {
         let mut totals = self.ended;
-        for namespace in self.namespaces.values() {
-            let links = namespace.links.keys().filter_map(|index| namespace.region.link(*index));
-            links.for_each(|link| (0..2).for_each(|side| totals.include(link.side(side))));
+        totals.include(&self.statistics);
+        for process in self.processes.values() {
+            totals.include_process(&process.ledger);
         }
         totals
     }
 
     fn events(&self) -> Vec<Event> {
-        let live =
-            self.namespaces.values().flat_map(|namespace| namespace.region.tables.trace.events());
+        let live = self.processes.values().flat_map(|process| process.ledger.trace.events());
         let mut events: Vec<_> = self.old_events.iter().copied().chain(live).collect();
         events.sort_by_key(|event| event.nanoseconds);
-        events
+        events.split_off(events.len().saturating_sub(KEPT_EVENTS))
     }
 
     fn read_log(&mut self, switch: Option<bool>, clear: bool) -> Vec<Event> {
-        self.is_tracing = switch.unwrap_or(self.is_tracing);
-        let traces = || self.namespaces.values().map(|namespace| &namespace.region.tables.trace);
-        traces().for_each(|trace| trace.switch(self.is_tracing));
+        switch.inspect(|on| self.board.is_tracing.store((*on).into(), Relaxed));
         let events = self.events();
         if clear {
-            traces().for_each(|trace| trace.clear());
+            self.processes.values().for_each(|process| process.ledger.trace.clear());
             self.old_events.clear();
         }
         events
@@ -192,7 +213,7 @@ impl Sdp {
             SdpQuery::Trace { json, clear, switch } => {
                 let events = self.read_log(switch, clear);
                 if json {
-                    format!("{:#}\n", trace_json(self.is_tracing, &events))
+                    format!("{:#}\n", trace_json(self.board.is_tracing.load(Relaxed) != 0, &events))
                 } else {
                     trace_text(&events)
                 }
@@ -215,40 +236,15 @@ impl Sdp {
             "  sl  local_address rem_address        uid inode   rx_queue tx_queue state".to_owned(),
         ];
         let uid = rustix::process::geteuid().as_raw();
-        for namespace in self.namespaces.values() {
-            for (id, inode) in namespace.open_sockets().unwrap_or_default() {
-                let Some(handle) = namespace.region.handle(id) else { continue };
-                let [local, mut peer] = handle.end.addresses();
-                let (unread, state) = match handle.link().filter(|(link, _)| link.is_open()) {
-                    Some((link, side)) => {
-                        let [own, theirs] = [side, 1 - side].map(|side| link.side(side));
-                        let unread = theirs
-                            .progress
-                            .sent_bytes
-                            .load(Relaxed)
-                            .saturating_sub(own.progress.read_bytes.load(Relaxed));
-                        // ESTABLISHED, CLOSE_WAIT, FIN_WAIT2 and CLOSE.
-                        (
-                            unread,
-                            [[1, 8], [5, 7]][own.write_shut.load(Relaxed) as usize & 1]
-                                [theirs.write_shut.load(Relaxed) as usize & 1],
-                        )
-                    }
-                    None if handle.end.state() == softib_sdp_link::EndState::Listening => {
-                        peer = std::net::SocketAddr::new(
-                            if peer.is_ipv4() { [0; 4].into() } else { [0u8; 16].into() },
-                            0,
-                        );
-                        (0, 10)
-                    }
-                    None => continue,
-                };
-                let (index, local, peer) = (lines.len() - 1, hex(local), hex(peer));
-                lines.push(format!(
-                    "{index:4}: {local} {peer} {uid:5} {inode}\t{unread:08X}:{:08X} {state:X}",
-                    0
-                ));
-            }
+        for Row { status, inode, on_sdp } in self.rows() {
+            let Some((state, unread)) = on_sdp else { continue };
+            let nobody = if status.local.is_ipv4() { [0; 4].into() } else { [0u8; 16].into() };
+            let peer = status.peer.unwrap_or(std::net::SocketAddr::new(nobody, 0));
+            let (index, local, peer) = (lines.len() - 1, hex(status.local), hex(peer));
+            lines.push(format!(
+                "{index:4}: {local} {peer} {uid:5} {inode}\t{unread:08X}:{:08X} {state:X}",
+                0
+            ));
         }
         lines.iter().map(|line| format!("{line:149}\n")).collect()
     }

@@ -1,17 +1,26 @@
-//! The sockets of programs under libsdp, for `softib status`.
+//! The sockets of programs under libsdp, for `softib status` and `/proc/net/sdp`.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::Ordering::Relaxed;
 
+use rustc_hash::{FxHashMap, FxHashSet};
 use softib_adapter::control::SocketStatus;
-use softib_sdp_link::{EndState, Handle, Reason};
+use softib_sdp_link::{Note, Notice, Reason, flag, tcp};
 
 use super::Sdp;
-use super::namespace::Namespace;
+use super::kept::Kept;
 
-/// A row of `/proc/net/tcp`: its two addresses, and whether it is established.
-fn kernel_sockets(pid: i32) -> BTreeMap<u64, ([SocketAddr; 2], bool)> {
+/// One socket.
+pub struct Row {
+    pub status: SocketStatus,
+    pub inode: u64,
+    /// For one that listens or is on SDP: its state as TCP would number it, and its unread bytes.
+    pub on_sdp: Option<(u8, u32)>,
+}
+
+/// The rows of `/proc/net/tcp`, by inode: each one's two addresses, and its state.
+fn kernel_sockets(pid: i32) -> BTreeMap<u64, ([SocketAddr; 2], u8)> {
     let address = |text: &str| {
         let (host, port) = text.split_once(':')?;
         let word = |digits| {
@@ -29,97 +38,103 @@ fn kernel_sockets(pid: i32) -> BTreeMap<u64, ([SocketAddr; 2], bool)> {
         else {
             return None;
         };
-        Some((inode.parse().ok()?, ([address(local)?, address(peer)?], state == "01")))
+        let state = u8::from_str_radix(state, 16).ok()?;
+        Some((inode.parse().ok()?, ([address(local)?, address(peer)?], state)))
     };
     let tables = ["tcp", "tcp6"]
         .map(|name| std::fs::read_to_string(format!("/proc/{pid}/net/{name}")).unwrap_or_default());
     tables.iter().flat_map(|table| table.lines()).filter_map(row).collect()
 }
 
-fn inodes_of(pid: i32) -> impl Iterator<Item = u64> {
-    let links = std::fs::read_dir(format!("/proc/{pid}/fd"))
-        .into_iter()
-        .flatten()
-        .flatten()
-        .flat_map(|fd| std::fs::read_link(fd.path()));
-    links
-        .filter_map(|link| link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok())
+/// Each with its descriptor.
+fn inodes_of(pid: i32) -> impl Iterator<Item = (usize, u64)> {
+    let socket = |fd: std::fs::DirEntry| {
+        let link = std::fs::read_link(fd.path()).ok()?;
+        let inode = link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()?;
+        Some((fd.file_name().to_str()?.parse().ok()?, inode))
+    };
+    std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().filter_map(socket)
 }
 
-fn on_tcp(pid: u32, [local, peer]: [SocketAddr; 2], reason: Reason) -> SocketStatus {
-    let (transport, reason) = ("tcp".into(), Some(reason.text().into()));
+fn on_tcp(pid: i32, [local, peer]: [SocketAddr; 2], reason: Reason) -> SocketStatus {
     SocketStatus {
-        pid,
+        pid: pid as u32,
         local,
         peer: Some(peer),
-        transport,
-        reason,
+        transport: "tcp".into(),
+        reason: Some(reason.text().into()),
         sent_bytes: 0,
         received_bytes: 0,
     }
 }
 
-fn describe(handle: Handle, addresses: [SocketAddr; 2]) -> SocketStatus {
-    let (end, link) = (handle.end, handle.link());
-    let reason = if end.state() == EndState::Offered { Reason::Waiting } else { end.reason() };
-    let mut status = on_tcp(end.pid.load(Relaxed), addresses, reason);
-    if let Some((link, side)) = link {
-        let progress = &link.side(side).progress;
-        (status.sent_bytes, status.received_bytes) =
-            (progress.sent_bytes.load(Relaxed), progress.read_bytes.load(Relaxed));
-    }
-    match end.state() {
-        EndState::Listening => {
-            SocketStatus { transport: "listen".into(), peer: None, reason: None, ..status }
-        }
-        _ if link.is_some_and(|(link, _)| link.is_open()) => {
-            SocketStatus { transport: "sdp".into(), reason: None, ..status }
-        }
-        _ => status,
-    }
-}
-
-impl Namespace {
-    fn statuses(&self) -> Vec<SocketStatus> {
-        let mut kernel = self
-            .clients
-            .iter()
-            .map(|pid| kernel_sockets(*pid))
-            .find(|rows| !rows.is_empty())
-            .unwrap_or_default();
-        let mut statuses = Vec::new();
-        for (id, inode) in self.open_sockets().unwrap_or_default() {
-            let row = kernel.remove(&inode);
-            let Some(handle) = self.region.handle(id) else { continue };
-            let known = Some(handle.end.addresses()).filter(|[local, _]| local.port() != 0);
-            statuses.extend(
-                known
-                    .or(row.map(|(addresses, _)| addresses))
-                    .map(|addresses| describe(handle, addresses)),
-            );
-        }
-        // The others have no record, so that they cost nothing.
-        for (pid, inode) in self
-            .clients
-            .iter()
-            .flat_map(|pid| inodes_of(*pid).map(move |inode| (*pid as u32, inode)))
-        {
-            if let Some((addresses @ [local, peer], true)) = kernel.remove(&inode) {
-                let is_near =
-                    local.ip() == peer.ip() || local.ip().is_loopback() || peer.ip().is_loopback();
-                statuses.push(on_tcp(
-                    pid,
-                    addresses,
-                    if is_near { Reason::Young } else { Reason::Remote },
-                ));
-            }
-        }
-        statuses
-    }
+fn describe(kept: &Kept, pid: i32) -> Row {
+    let (end, link) = (kept.parts.end(), kept.parts.link());
+    let [own, theirs] = [link.own().notice(), link.theirs().notice()];
+    let is_left = theirs.has(Notice::LEAVING) && !end.has(flag::LEAVING);
+    let reason = if is_left { theirs.reason().for_peer() } else { end.reason() };
+    let mut status = on_tcp(pid, kept.socket.addresses, reason);
+    [status.sent_bytes, status.received_bytes] =
+        end.sdp_bytes.each_ref().map(|bytes| bytes.load(Relaxed));
+    let is_open = |notice: Notice| {
+        notice.has(Notice::JOINED) && !notice.has(Notice::LEAVING | Notice::BROKEN)
+    };
+    let on_sdp = (is_open(own) && is_open(theirs)).then(|| {
+        (status.transport, status.reason) = ("sdp".into(), None);
+        let state = match [own, theirs].map(|notice| notice.has(Notice::WRITE_SHUT)) {
+            [false, false] => tcp::ESTABLISHED,
+            [false, true] => tcp::CLOSE_WAIT,
+            [true, false] => tcp::FIN_WAIT[1],
+            [true, true] => tcp::CLOSED,
+        };
+        (state, link.theirs().ring.observe().map_or(0, |unread| unread.length()))
+    });
+    Row { status, inode: kept.socket.inode, on_sdp }
 }
 
 impl Sdp {
+    pub fn rows(&self) -> Vec<Row> {
+        let mut rows = Vec::new();
+        for kept in self.kept.values().filter(|kept| kept.parts.is_current()) {
+            let holder = kept.holders.first().and_then(|id| self.processes.get(id));
+            if holder.is_some() || !kept.parts.end().has(flag::LEAVING) {
+                rows.push(describe(kept, holder.map_or(kept.pid, |process| process.pid)));
+            }
+        }
+        let mut listed: FxHashSet<_> = rows.iter().map(|row| row.inode).collect();
+        let mut namespaces = FxHashMap::<u64, BTreeMap<_, _>>::default();
+        for process in self.processes.values() {
+            let kernel = namespaces.entry(process.family.namespace).or_default();
+            if kernel.is_empty() {
+                *kernel = kernel_sockets(process.pid);
+            }
+            for (fd, inode) in inodes_of(process.pid) {
+                let Some(&(addresses, state)) = kernel.get(&inode) else { continue };
+                let note = process.ledger.notes.get(fd).map_or(0, |note| note.load(Relaxed));
+                let mut status = on_tcp(process.pid, addresses, Reason::Unseen);
+                match (Note::from_code(note), state) {
+                    (Note::Listener, tcp::LISTEN) => {
+                        (status.transport, status.peer, status.reason) =
+                            ("listen".into(), None, None);
+                    }
+                    (_, tcp::LISTEN) => continue,
+                    (Note::Tcp(reason), _) => status.reason = Some(reason.text().into()),
+                    _ => {}
+                }
+                if listed.insert(inode) {
+                    rows.push(Row {
+                        status,
+                        inode,
+                        on_sdp: (state == tcp::LISTEN).then_some((state, 0)),
+                    });
+                }
+            }
+        }
+        rows.sort_by_key(|row| (row.status.pid, row.inode));
+        rows
+    }
+
     pub fn statuses(&self) -> Vec<SocketStatus> {
-        self.namespaces.values().flat_map(Namespace::statuses).collect()
+        self.rows().into_iter().map(|row| row.status).collect()
     }
 }

@@ -5,14 +5,19 @@ use std::sync::Arc;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use rustix::io::Errno;
-use softib_sdp_link::{Interest, Watch};
+use softib_sdp_link::tcp;
 
+use crate::guard::Watch;
 use crate::socket::Socket;
-use crate::{Fd, Result, table, tcp};
+use crate::{Fd, Result, attachment, table};
 
 /// The upper half of the data in the kernel's entries that are ours. No pointer looks like it.
 const TAG: u64 = 0x5d9a_e90c << 32;
 pub const WAKER_KEY: Fd = -1;
+/// The daemon's life sign.
+pub const BELL_KEY: Fd = -2;
+/// What we always ask of TCP: something that has gone past the link.
+pub const SENTINELS: c_short = libc::POLLIN | libc::POLLRDHUP;
 pub const ONE_SHOT: u32 = libc::EPOLLONESHOT as u32;
 pub const EDGE: u32 = libc::EPOLLET as u32;
 
@@ -55,8 +60,11 @@ pub struct Entry {
     pub tcp_stirred: bool,
     /// What our own entry in the kernel asks for, if there is one.
     pub from_tcp: Option<c_short>,
-    /// `None` if nothing signals it.
-    pub subscription: Option<Interest>,
+    /// Its place among the hot entries.
+    pub hot_at: Option<usize>,
+    /// A further descriptor that the kernel watches for it.
+    pub bell: Option<Fd>,
+    hears_daemon: bool,
     /// What was last found, and last reported as an edge.
     pub watch: Option<Watch>,
     pub last_edge: Option<(Watch, c_short)>,
@@ -73,7 +81,9 @@ impl Entry {
             is_queued: false,
             tcp_stirred: false,
             from_tcp: None,
-            subscription: None,
+            hot_at: None,
+            bell: None,
+            hears_daemon: false,
             watch: None,
             last_edge: None,
         }
@@ -95,6 +105,18 @@ impl Entry {
             self.from_tcp = Some(events);
         }
         Ok(())
+    }
+
+    /// A door's number may have been another's before. Closing one takes it from the kernel.
+    #[inline]
+    pub fn listen_to(&mut self, epoll: Fd, key: Fd, bell: Option<Fd>) {
+        self.bell = bell;
+        if let Some(bell) = bell {
+            let key = if attachment::life_sign() == Some(bell) { BELL_KEY } else { key };
+            if key != BELL_KEY || !std::mem::replace(&mut self.hears_daemon, true) {
+                let _ = replace(epoll, bell, tagged(key, libc::EPOLLIN as u32 | EDGE));
+            }
+        }
     }
 
     pub fn give_back_to_kernel(&mut self, epoll: Fd, key: Fd) {

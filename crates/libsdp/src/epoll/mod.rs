@@ -2,8 +2,7 @@
 //!
 //! The kernel's instance stays the program's. Entries for other descriptors, and for fresh sockets,
 //! are in it as they were given. An enrolled socket has a tagged entry there instead, for what TCP
-//! has to say, and so does the instance's waker. Peers set the waker's bits, so a wait costs nothing
-//! for a connection that is idle.
+//! has to say, and so does the instance's waker. A wait costs nothing for a connection that is idle.
 
 mod entry;
 mod instance;
@@ -16,9 +15,12 @@ use std::time::{Duration, Instant};
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use rustix::io::Errno;
-use softib_sdp_link::Waker;
+use softib_sdp_link::Bell;
 use softib_shm::SpinLock;
 
+use crate::absence::{self, Moment};
+use crate::attachment::Attachment;
+use crate::bell::OwnBell;
 use crate::socket::{Phase, Socket};
 use crate::table::{self, Numbers, Table};
 use crate::{Fd, Result, signals, sleep, spin};
@@ -32,11 +34,14 @@ pub struct Epoll {
     pub sleepers: AtomicU32,
     /// Its descriptor is itself polled, so the kernel must always know whether it is ready.
     is_exposed: AtomicBool,
+    /// As in its instance, for those who may not take the lock.
+    is_awaited: AtomicBool,
     /// It came with a fork and has not been used since, so the kernel's entries are the parent's.
     is_borrowed: AtomicBool,
     /// Under the table's lock: the instances that have been added to this one.
     nested: SpinLock<Vec<std::sync::Weak<Epoll>>>,
     has_nested: AtomicBool,
+    spins: AtomicU32,
 }
 
 /// Set once a borrowed instance has an entry to give back to the kernel at its first use.
@@ -57,13 +62,15 @@ pub fn has_one_shot_entry(socket: &Socket) -> bool {
 impl Epoll {
     pub fn new() -> Arc<Self> {
         Arc::new(Self {
-            numbers: Numbers::none(),
+            numbers: Numbers::default(),
             instance: SpinLock::default(),
             sleepers: AtomicU32::new(0),
             is_exposed: AtomicBool::new(false),
+            is_awaited: AtomicBool::new(false),
             is_borrowed: AtomicBool::new(false),
             nested: SpinLock::default(),
             has_nested: AtomicBool::new(false),
+            spins: AtomicU32::new(0),
         })
     }
 
@@ -100,13 +107,21 @@ impl Epoll {
         })
     }
 
-    /// Leaves the waker readable if an entry is ready, and armed.
+    /// Leaves the waker readable if an entry is ready, and all others cold.
     #[cold]
     fn announce(&self, instance: &mut Instance) {
-        instance.waker.as_deref().inspect(|waker| waker.arm());
-        let had_waker = instance.waker.is_some();
-        if instance.has_ready_entry(self.numbers.any()) || !had_waker {
-            instance.waker.as_deref().inspect(|waker| waker.wake_self());
+        let fd = self.numbers.any();
+        instance.deadline = Some(Instant::now());
+        let mut is_ready = instance.has_ready_entry(fd);
+        let has_timers = instance.cool_all(fd).is_some();
+        is_ready |= !instance.queue.is_empty() && instance.has_ready_entry(fd);
+        // A sleeper sets its own time.
+        if (is_ready
+            || (has_timers && self.sleepers.load(SeqCst) > 0)
+            || !instance.queue.is_empty())
+            && let Some(waker) = instance.make_waker(fd)
+        {
+            OwnBell.knock(waker.subscriber(u32::MAX));
         }
     }
 
@@ -114,15 +129,25 @@ impl Epoll {
         self.is_exposed.store(true, Relaxed);
     }
 
+    pub fn is_awaited(&self) -> bool {
+        self.is_awaited.load(Relaxed)
+    }
+
+    /// A wait past libc would get our tagged entries, so there are none before one through it.
+    #[inline]
+    fn note_awaited(&self) {
+        if !self.is_awaited() {
+            self.change(Instance::note_awaited);
+            self.is_awaited.store(true, Relaxed);
+        }
+    }
+
     /// Brings the descriptor's readability up to date, before something polls it.
     pub fn reflect(&self) {
         self.note_used();
+        self.note_awaited();
         self.reflect_nested();
-        self.change(
-            |instance, _| {
-                while instance.waker.as_ref().is_some_and(|waker| waker.take_datagram()) {}
-            },
-        );
+        self.change(|instance, _| instance.take_knocks());
     }
 
     #[inline]
@@ -233,11 +258,11 @@ impl Epoll {
         socket: &Arc<Socket>,
         event: epoll_event,
     ) -> Result<()> {
-        let (handle, is_ours) =
-            (socket.enrolled(), !matches!(socket.phase(), Phase::Plain | Phase::Listening));
+        let is_ours = !matches!(socket.phase(), Phase::Plain | Phase::Listening);
         self.change(|instance, fd| {
-            let asked = if handle.is_some() {
-                entry::tagged(key, libc::EPOLLRDHUP as u32 | entry::EDGE)
+            let emulates = socket.enrolled().is_some() && instance.is_awaited;
+            let asked = if emulates {
+                entry::tagged(key, entry::SENTINELS as u32 | entry::EDGE)
             } else {
                 event
             };
@@ -247,9 +272,9 @@ impl Epoll {
             }
             instance.remove(key);
             let entry = instance.entries.entry(key).or_insert(Entry::new(socket.clone(), event));
-            if let Some(handle) = handle {
-                (entry.is_emulated, entry.from_tcp) = (true, Some(libc::POLLRDHUP));
-                instance.begin_emulating(fd, key, handle);
+            if emulates {
+                (entry.is_emulated, entry.from_tcp) = (true, Some(entry::SENTINELS));
+                instance.begin_emulating(key);
             }
             Ok::<_, Errno>(())
         })?;
@@ -263,18 +288,19 @@ impl Epoll {
 
     /// Sorts out the `count` events that the kernel has put in `out`, and adds ours.
     #[inline]
-    fn harvest(&self, out: &mut [epoll_event], count: usize) -> usize {
+    fn harvest(
+        &self,
+        out: &mut [epoll_event],
+        count: usize,
+        call: (Moment, Option<Instant>),
+    ) -> usize {
         self.change(|instance, fd| {
-            let (kept, was_woken) = instance.sift(&mut out[..count]);
-            if let Some(waker) = &instance.waker {
-                if was_woken {
-                    waker.take_datagram();
-                }
-                if self.sleepers.load(SeqCst) == 0 && !self.is_exposed.load(Relaxed) {
-                    waker.disarm();
-                }
+            let kept = instance.sift(&mut out[..count]);
+            if kept > 0 {
+                absence::note_other_event();
             }
-            kept + instance.collect(fd, &mut out[kept..])
+            instance.deadline = call.1;
+            kept + instance.collect(fd, call.0, &mut out[kept..])
         })
     }
 
@@ -287,38 +313,41 @@ impl Epoll {
     ) -> Result<usize> {
         signals::forget_handled();
         self.note_used();
+        self.note_awaited();
+        Attachment::follow_parent();
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let call = (Moment::enter(), deadline);
         let (emulates, share) = signals::deferring(|| {
             let mut instance = self.instance.lock();
             instance.kernels_turn ^= true;
-            let is_contested = !instance.queue.is_empty()
-                || instance.waker.as_ref().is_some_and(|waker| waker.has_keys());
             let half = (out.len() + usize::from(instance.kernels_turn)) / 2;
+            let is_contested = out.len() <= instance.emulated * 2 && instance.has_news();
             (instance.emulated > 0, if is_contested { half } else { out.len() })
         });
         self.reflect_nested();
+        let mut count = 0;
         if emulates {
             let asked =
                 if share == 0 { Ok(0) } else { kernel(&mut out[..share], Some(Duration::ZERO)) };
-            let mut count = self.harvest(out, asked.unwrap_or(0));
+            count = self.harvest(out, asked.unwrap_or(0), call);
             let has_given_back = || std::mem::take(&mut self.instance.lock().has_given_back);
-            if count == 0 && (signals::deferring(has_given_back) || share == 0) {
-                count = kernel(out, Some(Duration::ZERO)).map(|count| self.harvest(out, count))?;
+            if count == 0 && (signals::deferring(has_given_back) || asked == Ok(share)) {
+                count = kernel(out, Some(Duration::ZERO))
+                    .map(|count| self.harvest(out, count, call))?;
             }
-            if count > 0 || timeout == Some(Duration::ZERO) {
-                return if count > 0 { Ok(count) } else { asked.map(|_| 0) };
+            if count == 0 {
+                asked?;
             }
-            asked?;
         }
-        loop {
-            let count = self
-                .await_events(out, deadline, has_mask, kernel)
-                .map(|count| self.harvest(out, count))?;
-            if count > 0 || sleep::time_left(deadline) == Some(Duration::ZERO) {
-                return Ok(count);
-            }
+        let mut is_late = emulates && timeout == Some(Duration::ZERO);
+        while count == 0 && !is_late {
+            let asked = self.await_events(out, deadline, has_mask, kernel)?;
+            count = self.harvest(out, asked, call);
+            is_late = count == 0 && sleep::time_left(deadline) == Some(Duration::ZERO);
             self.reflect_nested();
         }
+        absence::leave();
+        Ok(count)
     }
 
     /// Gives how many events the kernel has put in `out`.
@@ -332,43 +361,43 @@ impl Epoll {
     ) -> Result<usize> {
         let spinner = signals::deferring(|| {
             let instance = self.instance.lock();
-            instance
-                .waker
-                .clone()
-                .zip(instance.peer_cpu)
-                .filter(|_| instance.emulated > 0 && !has_mask)
+            let looks = spin::LOOKS_PER_ROUND / (1 + instance.hot_count() as u32 / 8);
+            instance.peer_cpu.zip(Some(looks)).filter(|_| instance.hot_count() > 0 && !has_mask)
         });
-        if let Some((waker, peer_cpu)) = spinner {
+        if let Some((peer_cpu, looks)) = spinner {
             let mut asked = Ok(0);
             let look = |ask_kernel| match ask_kernel {
                 true => {
                     asked = kernel(out, Some(Duration::ZERO));
                     asked != Ok(0)
                 }
-                false => waker.has_keys(),
+                false => signals::deferring(|| self.instance.lock().has_news()),
             };
-            if spin::spin(peer_cpu, deadline, look) {
+            if spin::spin(peer_cpu, looks, deadline, look) && !signals::was_interrupted() {
+                // A peer that keeps us looking must not hide what the kernel has.
+                return if asked == Ok(0) && self.is_restless() {
+                    kernel(out, Some(Duration::ZERO))
+                } else {
+                    asked
+                };
+            }
+            if asked != Ok(0) {
                 return asked;
             }
-            if signals::was_interrupted() {
-                return Err(Errno::INTR);
-            }
+        }
+        if signals::was_interrupted() {
+            return Err(Errno::INTR);
         }
 
-        let next_look = sleep::next_look();
         self.sleepers.fetch_add(1, SeqCst);
-        let longest = signals::deferring(|| {
-            let instance = self.instance.lock();
-            let has_keys =
-                instance.waker.as_deref().inspect(|waker| waker.arm()).is_some_and(Waker::has_keys);
-            match instance.queue.is_empty() {
-                _ if has_keys => Some(Duration::ZERO),
-                true => next_look,
-                false => Some(if instance.is_deaf { sleep::DEAF_PERIOD } else { Duration::ZERO }),
-            }
-        });
-        let outcome = kernel(out, sleep::time_left(deadline).into_iter().chain(longest).min());
+        let next_look = signals::deferring(|| self.instance.lock().cool_all(self.numbers.any()));
+        let outcome = kernel(out, sleep::time_left(deadline.into_iter().chain(next_look).min()));
         self.sleepers.fetch_sub(1, SeqCst);
         outcome
+    }
+
+    /// True now and then, for spins that have ended without the kernel's being asked.
+    fn is_restless(&self) -> bool {
+        self.spins.fetch_add(1, Relaxed).is_multiple_of(64)
     }
 }

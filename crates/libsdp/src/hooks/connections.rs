@@ -6,13 +6,14 @@ use std::ptr;
 
 use libc::{sockaddr, sockaddr_storage, socklen_t};
 use rustix::net::SocketAddrAny;
-use softib_sdp_link::Reason;
+use softib_sdp_link::{Reason, tcp};
 
 use super::{from_c, to_c};
-use crate::escape::escape_descriptor;
 use crate::socket::{Phase, Socket};
 use crate::table::{self, Entry};
-use crate::{Fd, connecting, errno, greeting, outflow, signals, tcp, vfork};
+use crate::{
+    Fd, attachment, closing, connecting, errno, escape, greeting, listening, signals, vfork,
+};
 
 /// # Safety
 /// `address` is null or has `length` bytes.
@@ -27,13 +28,6 @@ unsafe fn internet_address(address: *const sockaddr, length: socklen_t) -> Optio
     is_whole.then(|| address.try_into().ok())?
 }
 
-/// Whatever had this number was closed where no hook saw it.
-fn track(fd: Fd, socket: Option<Entry>) {
-    if (socket.is_some() || table::has(fd)) && !vfork::is_child() {
-        table::with(|table| table.set(fd, socket));
-    }
-}
-
 /// # Safety
 /// As for `accept4`.
 unsafe fn accept_tracked(
@@ -45,6 +39,9 @@ unsafe fn accept_tracked(
     let next =
         next!(accept4 as unsafe extern "C" fn(Fd, *mut sockaddr, *mut socklen_t, c_int) -> Fd);
     let Some(next) = next else { return errno::fail(libc::ENOSYS, -1) };
+    if table::has(listener) {
+        attachment::Attachment::follow_parent();
+    }
     // SAFETY: the caller's promise. We need the whole address, so the program gets a copy.
     unsafe {
         let room = length.as_ref().map(|room| *room as c_int).filter(|room| *room >= 0);
@@ -65,11 +62,11 @@ unsafe fn accept_tracked(
             *length = peer_length;
         }
         errno::preserved(|| {
-            track(fd, None);
-            internet_address((&raw const peer).cast(), peer_length)
-                .inspect(|peer| connecting::accepted(listener, fd, *peer));
-            if fd <= libc::STDERR_FILENO {
-                escape_descriptor(fd, Reason::Stdio);
+            table::forget(fd);
+            if let Some(peer) = internet_address((&raw const peer).cast(), peer_length)
+                && !attachment::is_refused()
+            {
+                listening::accepted(listener, fd, peer);
             }
         });
         fd
@@ -82,12 +79,14 @@ hooks!(
         let is_tcp = matches!(family, libc::AF_INET | libc::AF_INET6)
             && kind & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) == libc::SOCK_STREAM
             && matches!(protocol, 0 | libc::IPPROTO_TCP);
-        if !signals::is_deferring() {
-            track(
-                fd,
-                (is_tcp && fd > libc::STDERR_FILENO)
-                    .then(|| Entry::Socket(Socket::new(Phase::Unconnected, false))),
-            );
+        if signals::is_deferring() || vfork::is_child() {
+            return fd;
+        }
+        if is_tcp && fd > libc::STDERR_FILENO && !attachment::is_refused() {
+            let socket = Socket::new(Phase::Unconnected, 0);
+            table::with(|table| table.set(fd, Some(Entry::Socket(socket))));
+        } else {
+            table::forget(fd);
         }
         fd
     }
@@ -101,7 +100,7 @@ hooks!(
                 to_c(|| connecting::connect(fd, &socket, peer, connect).map(|()| 0)) as c_int
             }
             (Phase::Enrolled, _)
-                if socket.enrolled().is_some_and(|handle| greeting::is_pending(fd, handle)) =>
+                if socket.enrolled().is_some_and(|end| greeting::is_pending(&socket, end, fd)) =>
             {
                 errno::fail(libc::EALREADY, -1)
             }
@@ -110,12 +109,7 @@ hooks!(
                 let dissolves = peer.is_none()
                     && address.as_ref().is_some_and(|address| address.sa_family == 0);
                 if dissolves || tcp::info(fd).is_some_and(|info| info.state == tcp::CLOSED) {
-                    table::with(|table| {
-                        socket.enrolled().inspect(|handle| {
-                            outflow::return_to_tcp(fd, *handle, Reason::Shutdown)
-                        });
-                        socket.retire(table);
-                    });
+                    escape::escape(&[socket], Reason::Shutdown);
                 }
                 next()
             }
@@ -124,13 +118,18 @@ hooks!(
     }
 
     fn listen(next: Next, fd: Fd, backlog: c_int) -> c_int {
-        let result = next();
-        if let Some(socket) =
-            table::socket(fd).filter(|socket| result == 0 && socket.phase() == Phase::Unconnected)
-        {
-            errno::preserved(|| connecting::listen(fd, &socket));
-        }
-        result
+        let Some(socket) = table::socket(fd).filter(|socket| socket.phase() == Phase::Unconnected)
+        else {
+            return next();
+        };
+        let mut outcome = Ok(0);
+        errno::preserved(|| {
+            listening::listen(fd, &socket, || {
+                outcome = from_c(next() as isize);
+                outcome.is_ok()
+            });
+        });
+        to_c(|| outcome) as c_int
     }
 
     fn accept(_next: Next, listener: Fd, address: *mut sockaddr, length: *mut socklen_t) -> Fd {
@@ -148,18 +147,8 @@ hooks!(
     }
 
     fn shutdown(next: Next, fd: Fd, how: c_int) -> c_int {
-        let Some(socket) = table::socket(fd) else { return next() };
-        table::with(|table| match socket.phase() {
-            // It is about to be closed, as a rule, so the reason is not worth a record.
-            Phase::Fresh => socket.retire(table),
-            Phase::Listening if how != libc::SHUT_WR => {
-                socket.handle().inspect(|handle| handle.return_to_tcp(Reason::Shutdown));
-            }
-            _ => {}
-        });
-        match socket.enrolled().and_then(|handle| outflow::shutdown(fd, handle, how)) {
-            Some(outcome) => to_c(|| outcome.map(|()| 0)) as c_int,
-            None => next(),
-        }
+        let is_valid = matches!(how, libc::SHUT_RD | libc::SHUT_WR | libc::SHUT_RDWR);
+        let is_done = |socket| errno::preserved(|| closing::shutdown(&socket, fd, how));
+        if is_valid && table::confirmed_socket(fd).is_some_and(is_done) { 0 } else { next() }
     }
 );

@@ -2,56 +2,44 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ops::RangeInclusive;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use softib_preload::descriptors as guarded;
 use softib_sdp_link::{Reason, flag};
 
-use crate::escape::{Unread, escape, escape_descriptor};
-use crate::socket::Socket;
-use crate::table;
-use crate::{Fd, errno, signals, vfork};
+use crate::escape::escape_descriptor;
+use crate::{Fd, closing, errno, notes, signals, table, vfork};
 
-/// Whether that was the socket's last descriptor only the kernel knows. The peer asks it, and the
-/// daemon looks.
-fn after_closing(socket: Arc<Socket>) {
-    let Some(handle) = socket.handle() else { return };
-    signals::deferring(|| {
-        if !handle.is_live() {
-            return;
-        }
-        if socket.numbers.any() >= 0 {
-            // A thread that sleeps on the closed number goes on with another.
-            handle.stir();
-        } else if handle.end.keeper.load(Relaxed) != 0 {
-            let _ = handle.end.keeper.compare_exchange(std::process::id(), 0, Relaxed, Relaxed);
-        }
-        if let Some(peer) = handle.peer() {
-            peer.end.set_flag(flag::NUDGED, true);
-            peer.stir();
-        }
-        handle.region.alert_daemon();
-    });
+/// While `fd` is still open.
+fn before_closing(fd: Fd) {
+    let is_last = |socket: &crate::socket::Socket| {
+        socket.numbers.count() == 1
+            && socket
+                .enrolled()
+                .is_some_and(|end| end.has(flag::HAS_LINKED) || socket.mapping.serial() != 0)
+    };
+    if let Some(socket) = table::socket(fd).filter(|socket| is_last(socket))
+        && socket.confirm(fd, crate::absence::Moment::enter())
+    {
+        errno::preserved(|| closing::before_close(&socket, fd));
+    }
 }
 
 /// The table goes first: once a number is closed, another thread may be given it.
 fn closing<R>(numbers: RangeInclusive<Fd>, close: impl FnOnce() -> R) -> R {
-    if vfork::is_child() {
+    if vfork::is_child() || signals::is_deferring() {
         return close();
     }
-    let mut sockets = Vec::new();
-    table::with(|table| {
-        for fd in table::numbers_from(*numbers.start())
-            .take_while(|fd| fd <= numbers.end())
-            .take(numbers.size_hint().0)
-        {
-            sockets.extend(table::socket(fd).filter(|socket| socket.handle().is_some()));
+    let mut closed = Vec::new();
+    for fd in table::known_in(numbers) {
+        before_closing(fd);
+        let ((), sockets) = table::with_closed(|table| {
+            notes::settle(table, fd);
             table.set(fd, None);
-        }
-    });
+        });
+        closed.extend(sockets);
+    }
     let result = close();
-    errno::preserved(|| sockets.into_iter().for_each(after_closing));
+    closing::after_closing(closed);
     result
 }
 
@@ -61,46 +49,43 @@ unsafe fn closing_stream<R>(stream: *mut libc::FILE, close: impl FnOnce() -> R) 
     // SAFETY: the caller's promise.
     let number = || unsafe { libc::fileno(stream) };
     let fd = if stream.is_null() { -1 } else { errno::preserved(number) };
-    if table::has(fd) { closing(fd..=fd, close) } else { close() }
+    if table::knows(fd) { closing(fd..=fd, close) } else { close() }
 }
 
 /// Runs a call that returns a copy of `source`, under a new number or in place of `target`.
 pub fn duplicating(source: Fd, target: Option<Fd>, duplicate: impl FnOnce() -> Fd) -> Fd {
-    if !(table::has(source) || target.is_some_and(table::has))
+    if !(table::knows(source) || target.is_some_and(table::knows))
         || target == Some(source)
         || signals::is_deferring()
     {
         return duplicate();
     }
     if vfork::is_child() {
-        return vfork::handing_on(source, target, duplicate);
+        vfork::hand_on(source, Reason::Exec);
+        return duplicate();
     }
-    let (copy, replaced) = table::with(|table| {
-        let (entry, replaced) = (table::get(source), target.and_then(table::socket));
+    table::confirmed_socket(source);
+    let is_open = || rustix::io::fcntl_getfd(softib_sdp_link::tcp::borrow(source)).is_ok();
+    if let Some(target) = target.filter(|target| table::has(*target) && is_open()) {
+        before_closing(target);
+    }
+    let copy = table::with(|table| {
+        let (entry, note) = (table::get(source), notes::get(source));
         let copy = duplicate();
         errno::preserved(|| table.set(copy, entry));
-        (copy, replaced)
+        notes::set(copy, note);
+        copy
     });
-    errno::preserved(|| {
-        replaced.filter(|_| copy >= 0).into_iter().for_each(after_closing);
-        let Some(socket) = table::socket(copy) else { return };
-        table::with(|table| {
-            socket.set_inherited(table, false);
-            match copy {
-                libc::STDIN_FILENO => escape(table, &socket, Reason::Stdio, Unread::Relay),
-                // stdio only writes to these.
-                ..=libc::STDERR_FILENO => escape(table, &socket, Reason::Stdio, Unread::Leave),
-                _ => {}
-            }
-        });
-    });
+    if (0..=libc::STDERR_FILENO).contains(&copy) {
+        escape_descriptor(copy, Reason::Stdio);
+    }
     copy
 }
 
 hooks!(
     #[also(__close)]
     fn close(_next: Next, fd: Fd) -> c_int {
-        match table::has(fd) {
+        match table::knows(fd) {
             true => closing(fd..=fd, || guarded::close(fd)),
             false => guarded::close(fd),
         }
@@ -131,11 +116,9 @@ hooks!(
 
     fn fdopen(next: Next, fd: Fd, mode: *const c_char) -> *mut c_void {
         escape_descriptor(fd, Reason::Stdio);
-        // `fclose` closes it where no hook sees it.
-        if table::has(fd) { closing(fd..=fd, next) } else { next() }
+        next()
     }
 
-    // `dup2` may have put a socket under the stream.
     fn fclose(next: Next, stream: *mut libc::FILE) -> c_int {
         closing_stream(stream, next)
     }

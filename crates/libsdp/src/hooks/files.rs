@@ -7,12 +7,13 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{FileType, SeekFrom};
 use rustix::io::Errno;
 use softib_adapter::control::sdp_report_path;
+use softib_sdp_link::tcp;
 
 use super::{from_c, transfer};
 use crate::buffers::Buffers;
 use crate::settings::choices;
 use crate::transfer::Call;
-use crate::{Fd, Result, table, tcp};
+use crate::{Direction, Fd, Result, table};
 
 /// Small enough to stay in the cache between the two copies.
 const BOUNCE_BYTES: usize = 64 << 10;
@@ -109,7 +110,8 @@ fn to_pipe(call: &mut Call, pipe: Fd, count: usize, flags: c_uint) -> Result<usi
         let vector = bounce.vector(length);
         // SAFETY: the vector is our own memory.
         let buffers = unsafe { Buffers::new(&vector, false) }?;
-        let received = Call::new(call.fd, call.socket, call.handle, flags).receive(buffers);
+        let received =
+            Call::new(call.fd, call.socket, (call.end, call.moment), flags).receive(buffers);
         received.map(|(count, _)| (bounce.0.as_ptr(), count))
     };
     let (bytes, peeked @ 1..) = receive(libc::MSG_PEEK, count)? else { return Ok(0) };
@@ -142,13 +144,19 @@ hooks!(
             && offset.is_null()
             && is_pipe(socket) == Ok(true)
         {
-            return transfer(file, 0, || 0, next, |call| to_pipe(call, socket, count, 0));
+            return transfer(
+                (file, Direction::Receive),
+                0,
+                || 0,
+                next,
+                |call| to_pipe(call, socket, count, 0),
+            );
         }
         // The count is often far more than the file has.
         let left =
             || rustix::fs::fstat(tcp::borrow(file)).map_or(0, |status| status.st_size as usize);
         transfer(
-            socket,
+            (socket, Direction::Send),
             0,
             || if count > BOUNCE_BYTES { count.min(left()) } else { count },
             next,
@@ -170,12 +178,20 @@ hooks!(
             count > 0 && from_offset.is_null() && to_offset.is_null() && is_pipe(pipe) == Ok(true)
         };
         match (table::has(from), table::has(to)) {
-            (true, false) if is_plain(to) => {
-                transfer(from, 0, || 0, next, |call| to_pipe(call, to, count, flags))
-            }
-            (false, true) if is_plain(from) => {
-                transfer(to, 0, || 0, next, |call| from_pipe(call, from, count, flags))
-            }
+            (true, false) if is_plain(to) => transfer(
+                (from, Direction::Receive),
+                0,
+                || 0,
+                next,
+                |call| to_pipe(call, to, count, flags),
+            ),
+            (false, true) if is_plain(from) => transfer(
+                (to, Direction::Send),
+                0,
+                || 0,
+                next,
+                |call| from_pipe(call, from, count, flags),
+            ),
             _ => next(),
         }
     }

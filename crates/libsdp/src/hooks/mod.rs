@@ -28,6 +28,7 @@ macro_rules! hooks {
     };
 }
 
+mod ancillary;
 mod connections;
 mod descriptors;
 mod files;
@@ -35,7 +36,7 @@ mod options;
 mod processes;
 mod reading;
 mod system_call;
-mod waiting;
+pub mod waiting;
 mod writing;
 
 use std::ffi::c_int;
@@ -45,7 +46,7 @@ use rustix::io::Errno;
 
 use crate::socket::Access;
 use crate::transfer::Call;
-use crate::{Fd, Result, errno, table};
+use crate::{Direction, Fd, Result, absence, errno, notes, table};
 
 /// The value by which a libc function reports failure.
 trait Failure {
@@ -86,23 +87,38 @@ fn from_c(result: isize) -> Result<usize> {
 /// Makes a call that moves bytes, in the kernel or by emulation. It is sure to move `coming` bytes.
 #[inline(always)]
 fn transfer(
-    fd: Fd,
+    (fd, direction): (Fd, Direction),
     flags: c_int,
     coming: impl FnOnce() -> usize,
     native: impl FnOnce() -> isize,
     emulated: impl FnOnce(&mut Call) -> Result<usize>,
 ) -> isize {
-    let Some(socket) = table::socket(fd) else { return native() };
-    let result = match socket.access(fd, coming(), flags & libc::MSG_DONTWAIT == 0) {
-        _held @ Access::Native(_) => native(),
-        Access::Emulated(handle) => {
+    let counted = |result: isize| {
+        let count = usize::try_from(result).ok().filter(|_| flags & libc::MSG_PEEK == 0);
+        count.filter(|count| *count > 0).inspect(|count| notes::count(fd, direction, *count))
+    };
+    let Some(socket) = table::socket(fd) else {
+        let result = native();
+        counted(result);
+        return result;
+    };
+    match errno::preserved(|| socket.access(fd, coming(), flags & libc::MSG_DONTWAIT == 0)) {
+        _held @ Access::Native(_) => {
+            let result = native();
+            counted(result).inspect(|count| socket.count(direction, *count));
+            if direction == Direction::Receive && flags & libc::MSG_DONTWAIT != 0 {
+                socket.empty_reads.store(1, std::sync::atomic::Ordering::Relaxed);
+            }
+            result
+        }
+        Access::Emulated(end, moment) => {
             // SAFETY: it has no preconditions. Only a reference is leaked if it does not return.
             unsafe { pthread_testcancel() };
-            to_c(|| emulated(&mut Call::new(fd, &socket, handle, flags)))
+            let result = to_c(|| emulated(&mut Call::new(fd, &socket, (end, moment), flags)));
+            absence::leave();
+            result
         }
-    };
-    socket.count(result.max(0) as usize);
-    result
+    }
 }
 
 /// # Safety

@@ -1,64 +1,92 @@
 //! Starting programs, changing user, signal handlers, and I/O that runs behind the program's back.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_ulong, c_void};
 
 use libc::{sighandler_t, uid_t};
 use softib_sdp_link::Reason;
 
-use crate::attachment::Attachment;
-use crate::escape::{self, Unread, escape_descriptor};
-use crate::lifecycle::{before_exec, leave_fabric};
-use crate::{Fd, errno, signals, table};
+use crate::escape::escape_descriptor;
+use crate::{Fd, closing, errno, lifecycle, signals};
 
 type Strings = *const *const c_char;
 type Opaque = *mut c_void;
 
-unsafe extern "C" {
-    static environ: Strings;
+const UNCHANGED: uid_t = uid_t::MAX;
+
+/// Runs a call that puts another program in this process's place.
+pub fn replacing<R>(exec: impl FnOnce() -> R) -> R {
+    errno::preserved(|| lifecycle::before_exec(true));
+    exec()
 }
 
-/// # Safety
-/// `environment` is null, or a list of C strings that ends in null.
-unsafe fn starting<R>(environment: Strings, start: impl FnOnce() -> R) -> R {
-    // SAFETY: the caller's promise.
-    errno::preserved(|| unsafe { before_exec(environment) });
-    start()
+/// Runs a call that starts another program beside this one.
+fn spawning<R>(spawn: impl FnOnce() -> R) -> R {
+    errno::preserved(|| lifecycle::before_exec(false));
+    spawn()
 }
 
-pub fn after_changing_user(result: c_int) -> c_int {
-    errno::preserved(|| leave_fabric(|fabric| fabric.uid == rustix::process::geteuid().as_raw()));
-    result
+/// Runs a call that forks without the fork handlers.
+pub fn forking<R: Default + PartialEq>(fork: impl FnOnce() -> R) -> R {
+    if signals::is_deferring() {
+        return fork();
+    }
+    lifecycle::before_fork();
+    let child = fork();
+    errno::preserved(|| {
+        if child == R::default() {
+            lifecycle::after_fork_in_child()
+        } else {
+            lifecycle::after_fork()
+        }
+    });
+    child
 }
 
-fn after_changing_namespace(result: c_int, may_be_network: bool) -> c_int {
-    if result == 0 && may_be_network {
-        errno::preserved(|| leave_fabric(|_| false));
-        // It holds for one thread, so the others could be in either.
-        Attachment::refuse(!softib_shm::is_single_threaded());
+/// Runs a call that may make `real` and `effective` the process's users.
+pub fn changing_user<R>(real: uid_t, effective: uid_t, change: impl FnOnce() -> R) -> R {
+    let is_other = |user| user != 0 && user != UNCHANGED;
+    if (is_other(real) || is_other(effective)) && rustix::process::geteuid().is_root() {
+        errno::preserved(|| {
+            lifecycle::before_confinement();
+            if is_other(real) {
+                lifecycle::before_dropping_root();
+            }
+        });
+    }
+    change()
+}
+
+pub fn after_changing_namespace(result: c_int, kinds: c_int) -> c_int {
+    if result == 0 && kinds & libc::CLONE_NEWUSER != 0 {
+        errno::preserved(crate::trust::learn_surroundings);
+    }
+    if result == 0 && kinds & libc::CLONE_NEWNET != 0 {
+        errno::preserved(lifecycle::after_changing_network);
     }
     result
 }
 
-/// Any socket may end up in a ring, whose requests no hook sees.
-pub fn with_io_uring<R>(set_up: impl FnOnce() -> R) -> R {
-    Attachment::refuse(true);
-    table::with(|table| escape::escape_all(table, Reason::Asynchronous));
-    set_up()
+/// Programs ask whether there are filters by installing a null one.
+pub fn before_prctl(option: c_int, mode: usize, filter: usize) {
+    if option == libc::PR_SET_SECCOMP && (mode == libc::SECCOMP_MODE_STRICT as usize || filter != 0)
+    {
+        errno::preserved(lifecycle::before_seccomp);
+    }
 }
 
 hooks!(
     #[also(execvp)]
     fn execv(next: Next, path: *const c_char, arguments: Strings) -> c_int {
-        starting(environ, next)
+        replacing(next)
     }
 
     #[also(execvpe)]
     fn execve(next: Next, path: *const c_char, arguments: Strings, environment: Strings) -> c_int {
-        starting(environment, next)
+        replacing(next)
     }
 
     fn fexecve(next: Next, fd: Fd, arguments: Strings, environment: Strings) -> c_int {
-        starting(environment, next)
+        replacing(next)
     }
 
     fn execveat(
@@ -69,15 +97,15 @@ hooks!(
         environment: Strings,
         flags: c_int,
     ) -> c_int {
-        starting(environment, next)
+        replacing(next)
     }
 
     fn system(next: Next, command: *const c_char) -> c_int {
-        starting(environ, next)
+        spawning(next)
     }
 
     fn popen(next: Next, command: *const c_char, mode: *const c_char) -> Opaque {
-        starting(environ, next)
+        spawning(next)
     }
 
     fn posix_spawn_file_actions_adddup2(
@@ -86,32 +114,49 @@ hooks!(
         source: Fd,
         target: Fd,
     ) -> c_int {
-        // The child's environment is not known yet, and a standard stream needs the kernel anyway.
-        if let Some(socket) = table::socket(source).filter(|_| !signals::is_deferring()) {
-            table::with(|table| escape::escape(table, &socket, Reason::Exec, Unread::Relay));
-        }
+        escape_descriptor(source, Reason::Exec);
         next()
     }
 
-    #[also(seteuid)]
+    #[also(_Exit)]
+    fn _exit(next: Next, status: c_int) -> c_int {
+        closing::at_exit();
+        next()
+    }
+
     fn setuid(next: Next, user: uid_t) -> c_int {
-        after_changing_user(next())
+        changing_user(user, user, next)
+    }
+
+    fn seteuid(next: Next, user: uid_t) -> c_int {
+        changing_user(UNCHANGED, user, next)
     }
 
     fn setreuid(next: Next, real: uid_t, effective: uid_t) -> c_int {
-        after_changing_user(next())
+        changing_user(real, effective, next)
     }
 
     fn setresuid(next: Next, real: uid_t, effective: uid_t, saved: uid_t) -> c_int {
-        after_changing_user(next())
+        changing_user(real, effective, next)
+    }
+
+    fn chroot(next: Next, path: *const c_char) -> c_int {
+        errno::preserved(lifecycle::before_confinement);
+        next()
     }
 
     fn unshare(next: Next, flags: c_int) -> c_int {
-        after_changing_namespace(next(), flags & libc::CLONE_NEWNET != 0)
+        after_changing_namespace(next(), flags)
     }
 
     fn setns(next: Next, fd: Fd, kinds: c_int) -> c_int {
-        after_changing_namespace(next(), kinds == 0 || kinds & libc::CLONE_NEWNET != 0)
+        after_changing_namespace(next(), if kinds == 0 { !0 } else { kinds })
+    }
+
+    // The arguments arrive where named ones would, on every Linux ABI that we support.
+    fn prctl(next: Next, option: c_int, a: c_ulong, b: c_ulong, c: c_ulong, d: c_ulong) -> c_int {
+        before_prctl(option, a as usize, b as usize);
+        next()
     }
 
     #[also(__sigaction)]
@@ -135,24 +180,6 @@ hooks!(
         request.as_ref().inspect(|fd| escape_descriptor(**fd, Reason::Asynchronous));
         next()
     }
-
-    // liburing makes its system calls without libc.
-    fn io_uring_queue_init(next: Next, entries: c_uint, ring: Opaque, flags: c_uint) -> c_int {
-        with_io_uring(next)
-    }
-
-    fn io_uring_queue_init_params(
-        next: Next,
-        entries: c_uint,
-        ring: Opaque,
-        parameters: Opaque,
-    ) -> c_int {
-        with_io_uring(next)
-    }
-
-    fn io_uring_setup(next: Next, entries: c_uint, parameters: Opaque) -> c_int {
-        with_io_uring(next)
-    }
 );
 
 /// The oldest version of each, which `RTLD_NEXT` may find, runs a shell for a file that is no program.
@@ -164,7 +191,7 @@ macro_rules! spawners {
         pub unsafe extern "C" fn $name(pid: Opaque, path: Opaque, actions: Opaque, attributes: Opaque, arguments: Strings, environment: Strings) -> c_int {
             let next = next!($name @ c"GLIBC_2.15" as unsafe extern "C" fn(Opaque, Opaque, Opaque, Opaque, Strings, Strings) -> c_int);
             // SAFETY: the caller's promise.
-            next.map_or(libc::ENOSYS, |next| unsafe { starting(environment, || next(pid, path, actions, attributes, arguments, environment)) })
+            next.map_or(libc::ENOSYS, |next| spawning(|| unsafe { next(pid, path, actions, attributes, arguments, environment) }))
         }
     )+};
 }

@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 use libc::{MSG_DONTWAIT, iovec, mmsghdr, msghdr, off64_t, sockaddr, socklen_t, timespec};
 use rustix::io::Errno;
 
+use super::ancillary::{give_queue_hint, take_up_rights};
 use super::{each_message, from_c, total_length, transfer, vectors};
 use crate::buffers::Buffers;
 use crate::transfer::Call;
-use crate::{Fd, Result, sleep, table};
+use crate::{Direction, Fd, Result, sleep, table};
 
 /// # Safety
 /// The vectors can be written to.
@@ -39,7 +40,7 @@ unsafe fn receive_one(
     }
     // SAFETY: the caller's promise. TCP gives no address.
     transfer(
-        fd,
+        (fd, Direction::Receive),
         flags,
         || sure_to_come(flags, vector.iov_len),
         next,
@@ -65,7 +66,7 @@ unsafe fn read_vectors(
 ) -> isize {
     // SAFETY: the caller's promise.
     transfer(
-        fd,
+        (fd, Direction::Receive),
         flags,
         || 0,
         next,
@@ -169,8 +170,8 @@ hooks!(
             return next();
         }
         let list = || vectors((*header).msg_iov, (*header).msg_iovlen, Errno::MSGSIZE);
-        transfer(
-            fd,
+        let result = transfer(
+            (fd, Direction::Receive),
             flags,
             || sure_to_come(flags, total_length(list())),
             next,
@@ -179,10 +180,15 @@ hooks!(
                 if !(*header).msg_name.is_null() {
                     (*header).msg_namelen = 0;
                 }
-                ((*header).msg_controllen, (*header).msg_flags) = (0, message_flags);
+                (*header).msg_flags = message_flags;
+                give_queue_hint(header, call.queue_hint());
                 Ok(count)
             },
-        )
+        );
+        if result >= 0 {
+            take_up_rights(header);
+        }
+        result
     }
 
     fn recvmmsg(

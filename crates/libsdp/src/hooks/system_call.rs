@@ -2,8 +2,15 @@
 
 use std::ffi::{c_int, c_long};
 
+use softib_sdp_link::Reason;
+
 use super::{connections, descriptors, files, options, processes, reading, waiting, writing};
-use crate::table;
+use crate::escape::escape_descriptor;
+use crate::table::{self, Entry};
+use crate::{attachment, errno, uring};
+
+/// `IORING_REGISTER_FILES`
+const REGISTER_FILES: usize = 2;
 
 /// # Safety
 /// As for libc's.
@@ -18,7 +25,7 @@ pub unsafe extern "C" fn syscall(
     f: usize,
 ) -> c_long {
     let Some(found) = next!(syscall as unsafe extern "C" fn(c_long, ...) -> c_long) else {
-        return crate::errno::fail(libc::ENOSYS, -1);
+        return errno::fail(libc::ENOSYS, -1);
     };
     // SAFETY: the caller's arguments are those of the system call, which each hook's are too.
     unsafe {
@@ -26,12 +33,45 @@ pub unsafe extern "C" fn syscall(
         macro_rules! to {
             ($hook:path, $($argument:ident),+) => { $hook($($argument as _),+) as c_long };
         }
-        let is_ours = |fd: usize| table::has(fd as c_int);
+        let is_ours = |fd: usize| table::knows(fd as c_int);
         match number {
-            libc::SYS_io_uring_setup => processes::with_io_uring(next),
-            libc::SYS_setuid | libc::SYS_setreuid | libc::SYS_setresuid => {
-                processes::after_changing_user(next() as c_int).into()
+            libc::SYS_io_uring_setup => {
+                let ring = next();
+                if ring >= 0 && !attachment::is_refused() {
+                    errno::preserved(|| uring::track(ring as c_int, &*(b as *const _)));
+                }
+                ring
             }
+            libc::SYS_io_uring_enter => {
+                if let Some(Entry::Ring(ring)) = table::get(a as c_int) {
+                    errno::preserved(|| ring.inspect(a as c_int, b as u32));
+                }
+                next()
+            }
+            libc::SYS_io_uring_register if b == REGISTER_FILES && c != 0 => {
+                let result = next();
+                for index in (0..d as u32 as usize).filter(|_| result >= 0) {
+                    escape_descriptor(*(c as *const c_int).add(index), Reason::Asynchronous);
+                }
+                result
+            }
+            libc::SYS_setuid => processes::changing_user(a as _, a as _, next),
+            libc::SYS_setreuid | libc::SYS_setresuid => {
+                processes::changing_user(a as _, b as _, next)
+            }
+            libc::SYS_unshare => to!(processes::unshare, a),
+            libc::SYS_setns => to!(processes::setns, a, b),
+            libc::SYS_prctl => to!(processes::prctl, a, b, c, d, e),
+            libc::SYS_seccomp if a as u32 <= libc::SECCOMP_SET_MODE_FILTER => {
+                let is_strict = a as u32 == libc::SECCOMP_SET_MODE_STRICT && b == 0;
+                processes::before_prctl(libc::PR_SET_SECCOMP, is_strict.into(), c);
+                next()
+            }
+            libc::SYS_execve | libc::SYS_execveat => processes::replacing(next),
+            libc::SYS_exit_group => to!(processes::_exit, a),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_fork => processes::forking(next),
+            libc::SYS_clone if a == libc::SIGCHLD as usize && b == 0 => processes::forking(next),
             libc::SYS_socket => to!(connections::socket, a, b, c),
             libc::SYS_accept => to!(connections::accept, a, b, c),
             libc::SYS_accept4 => to!(connections::accept4, a, b, c, d),

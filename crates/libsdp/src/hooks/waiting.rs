@@ -9,10 +9,11 @@ use libc::{epoll_event, fd_set, nfds_t, pollfd, sigset_t, timespec, timeval};
 use rustix::io::Errno;
 
 use super::{from_c, to_c};
+use crate::absence::Moment;
 use crate::epoll::{Epoll, OWES_KERNEL};
 use crate::polling::{Ours, Sets};
 use crate::table::{self, Entry};
-use crate::{Fd, Result, errno, signals, sleep};
+use crate::{Fd, Result, attachment, errno, signals, sleep};
 
 /// The outer `None` is for a value that the kernel refuses, and the inner for "for ever".
 type Timeout = Option<Option<Duration>>;
@@ -48,7 +49,7 @@ unsafe fn poll_any(
     // SAFETY: the caller's promise.
     let (fds, mask) =
         unsafe { (std::slice::from_raw_parts_mut(fds, count as usize), mask.as_ref()) };
-    match Ours::among(fds.iter().map(|polled| polled.fd), timeout != Some(Duration::ZERO)) {
+    match Ours::among(fds, timeout != Some(Duration::ZERO)) {
         Some(ours) => to_c(|| ours.poll(fds, timeout, mask)) as c_int,
         None => next(),
     }
@@ -59,9 +60,7 @@ fn select_any(mut sets: Sets, timeout: Timeout, mask: Option<&sigset_t>) -> Opti
     let timeout = timeout.filter(|_| sets.has_any_of_ours())?;
     let (mut fds, deadline) =
         (sets.polled(), timeout.and_then(|timeout| Instant::now().checked_add(timeout)));
-    let among = |fds: &[pollfd]| {
-        Ours::among(fds.iter().map(|polled| polled.fd), timeout != Some(Duration::ZERO))
-    };
+    let among = |fds: &[pollfd]| Ours::among(fds, timeout != Some(Duration::ZERO));
     let mut first = Some(among(&fds)?);
     let select = || loop {
         let ours = first.take().or_else(|| among(&fds)).unwrap_or_default();
@@ -131,7 +130,7 @@ unsafe fn wait_any(
 }
 
 fn created(fd: Fd) -> Fd {
-    if fd >= 0 {
+    if fd >= 0 && !attachment::is_refused() {
         table::with(|table| table.set(fd, Some(Entry::Epoll(Epoll::new()))));
     }
     fd
@@ -244,6 +243,12 @@ hooks!(
             table::epoll(fd).inspect(|epoll| epoll.note_used());
         }
         let Some(entry) = table::get(target) else { return next() };
+        if let Entry::Socket(socket) = &entry
+            && socket.enrolled().is_some()
+            && !socket.confirm(target, Moment::enter())
+        {
+            return next();
+        }
         let given = match operation {
             libc::EPOLL_CTL_DEL => Some(epoll_event { events: 0, u64: 0 }),
             _ => event.as_ref().copied(),
@@ -259,7 +264,7 @@ hooks!(
                 }
                 result
             }
-            (None, _) => next(),
+            _ => next(),
         }
     }
 

@@ -6,11 +6,11 @@ use libc::{iovec, mmsghdr, msghdr, off64_t, sockaddr, socklen_t};
 use rustix::io::Errno;
 use softib_sdp_link::Reason;
 
+use super::ancillary::escape_rights;
 use super::{each_message, from_c, total_length, transfer, vectors};
 use crate::buffers::Buffers;
-use crate::escape::escape_descriptor;
 use crate::socket::Phase;
-use crate::{Fd, Result, table};
+use crate::{Direction, Fd, Result, table};
 
 /// Flags that only the kernel's TCP can obey on a socket that is not yet enrolled.
 #[cold]
@@ -18,7 +18,9 @@ fn note_unusual(fd: Fd, flags: c_int) {
     if let Some(socket) = table::socket(fd) {
         table::with(|table| match socket.phase() {
             Phase::Fresh if flags & libc::MSG_OOB != 0 => socket.pin(table, Reason::Urgent),
-            Phase::Unconnected if flags & libc::MSG_FASTOPEN != 0 => socket.retire(table),
+            Phase::Unconnected if flags & libc::MSG_FASTOPEN != 0 => {
+                socket.pin(table, Reason::Option)
+            }
             _ => {}
         });
     }
@@ -38,7 +40,7 @@ unsafe fn send_vectors<'a>(
     }
     // SAFETY: the caller's promise.
     transfer(
-        fd,
+        (fd, Direction::Send),
         flags,
         || total_length(list()),
         next,
@@ -59,30 +61,6 @@ unsafe fn send_one(
     let list = [iovec { iov_base: buffer.cast_mut(), iov_len: length }];
     // SAFETY: the caller's promise.
     unsafe { send_vectors(fd, || Ok(&list), flags, next) }
-}
-
-/// The receiver of a passed descriptor may be any program.
-///
-/// # Safety
-/// The header and its control data are valid.
-unsafe fn escape_rights(header: *const msghdr) {
-    // SAFETY: the caller's promise; each message is checked to lie within the data.
-    unsafe {
-        let end = (*header).msg_control.addr().saturating_add((*header).msg_controllen);
-        let mut message = libc::CMSG_FIRSTHDR(header).cast_const();
-        while let Some(control) = (!message.is_null()).then(|| message.read_unaligned()) {
-            if (control.cmsg_level, control.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
-                let length = control
-                    .cmsg_len
-                    .min(end - message.addr())
-                    .saturating_sub(libc::CMSG_LEN(0) as usize);
-                let numbers = (0..length / size_of::<Fd>())
-                    .map(|index| libc::CMSG_DATA(message).cast::<Fd>().add(index).read_unaligned());
-                numbers.for_each(|fd| escape_descriptor(fd, Reason::Passed));
-            }
-            message = libc::CMSG_NXTHDR(header, message);
-        }
-    }
 }
 
 unsafe extern "C" {

@@ -168,12 +168,10 @@ fn tcp_state_and_count(socket: &TcpStream) -> Result<(u8, u64)> {
     let mut info = [0u64; 17];
     let mut length = size_of_val(&info) as libc::socklen_t;
     let [fd, level, name] =
-        [socket.as_raw_fd(), libc::SOL_TCP, libc::TCP_INFO].map(libc::c_long::from);
+        [socket.as_raw_fd(), libc::SOL_TCP, libc::TCP_INFO].map(|it| it as usize);
+    let arguments = [fd, level, name, (&raw mut info) as usize, (&raw mut length) as usize];
     // SAFETY: both pointers are to live locals, and the kernel writes at most `length` bytes.
-    let status = unsafe {
-        libc::syscall(libc::SYS_getsockopt, fd, level, name, &raw mut info, &raw mut length)
-    };
-    ensure!(status == 0, io::Error::last_os_error());
+    unsafe { softib_sdp_link::tcp::system_call(libc::SYS_getsockopt, arguments) }?;
     ensure!(length as usize == size_of_val(&info), "this kernel does not count received bytes");
     Ok((info[0].to_ne_bytes()[0], info[16]))
 }

@@ -24,8 +24,6 @@ const ENOUGH_DESCRIPTORS: u64 = 1024;
 const ENOUGH_MEMORY: u64 = 1 << 30;
 /// Below this, a daemon has less than 1 GiB for queues.
 const ENOUGH_ADDRESS_SPACE: u64 = 2 << 30;
-/// About the size of the sparse file that holds SDP's connections.
-const SDP_FILE_BYTES: u64 = 517 << 30;
 /// The receive buffer that a RoCE port asks for.
 const ENOUGH_RECEIVE_BUFFER: u64 = 8 << 20;
 
@@ -233,12 +231,12 @@ fn shared_memory() -> Finding {
              /dev/shm does not matter.",
         );
     }
-    if let Some(limit) = getrlimit(Resource::Fsize).maximum.filter(|limit| *limit < SDP_FILE_BYTES)
+    if let Some(limit) =
+        getrlimit(Resource::Fsize).maximum.filter(|limit| *limit < softib_shm::ARENA_BYTES)
     {
         return Finding::warning(
             format!("files are limited to {} MiB, and shared memory is a file", limit >> 20),
-            "SDP needs a sparse file of 517 GiB, and below 16 GiB a fabric holds fewer queues. \
-             Raise the hard `ulimit -f`.",
+            "Below 16 GiB a fabric holds fewer queues. Raise the hard `ulimit -f`.",
         );
     }
     match getrlimit(Resource::As).current {

@@ -1,4 +1,4 @@
-//! Naming a connection by its two kernel sockets. Its addresses may be reused, but never a cookie.
+//! Finding a socket by its addresses, through sock_diag. Those may be reused, but never its cookie.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -7,11 +7,8 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use zerocopy::byteorder::network_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::{Fd, tcp};
-
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const ANY_COOKIE: [u32; 2] = [u32::MAX; 2];
-const LISTEN: u8 = 10;
 
 /// `struct nlmsghdr`
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -45,7 +42,7 @@ struct Question {
     id: SocketId,
 }
 
-/// The start of `struct inet_diag_msg`.
+/// `struct inet_diag_msg`
 #[derive(FromBytes)]
 #[repr(C)]
 struct Answer {
@@ -54,14 +51,22 @@ struct Answer {
     state: u8,
     _timer: u16,
     id: SocketId,
+    _expiry_and_queues: [u32; 3],
+    uid: u32,
+    inode: u32,
 }
 
-pub fn cookie(fd: Fd) -> Option<u64> {
-    rustix::net::sockopt::socket_cookie(tcp::borrow(fd)).ok()
+/// A TCP socket of this network namespace.
+#[derive(Clone, Copy, Debug)]
+pub struct Found {
+    pub cookie: u64,
+    pub state: u8,
+    /// `None` unless some process has it open: it may not be accepted yet, or closed.
+    pub owner: Option<u32>,
 }
 
-/// The cookie of the socket at the other end of a connection, if that is in this network namespace.
-pub fn peer_cookie(fd: Fd, [local, peer]: [SocketAddr; 2]) -> Option<u64> {
+/// The socket that has this local address and this peer, or else the listener for such a one.
+pub fn look_up([local, peer]: [SocketAddr; 2]) -> Option<Found> {
     let bytes = |host| match host {
         IpAddr::V4(host) => (u128::from(host.to_bits()) << 96).to_be_bytes(),
         IpAddr::V6(host) => host.octets(),
@@ -78,8 +83,8 @@ pub fn peer_cookie(fd: Fd, [local, peer]: [SocketAddr; 2]) -> Option<u64> {
         extensions: 0,
         states: u32::MAX,
         id: SocketId {
-            ports: [peer.port().into(), local.port().into()],
-            hosts: [bytes(peer.ip()), bytes(local.ip())],
+            ports: [local.port().into(), peer.port().into()],
+            hosts: [bytes(local.ip()), bytes(peer.ip())],
             interface: 0,
             cookie: ANY_COOKIE,
         },
@@ -92,8 +97,9 @@ pub fn peer_cookie(fd: Fd, [local, peer]: [SocketAddr; 2]) -> Option<u64> {
     let (length, _) = rustix::net::recv(&kernel, &mut buffer, RecvFlags::empty()).ok()?;
     let answer = Answer::read_from_bytes(&buffer[..length]).ok()?;
     let [low, high] = answer.id.cookie.map(u64::from);
-    // While our own socket lives, no other connection can have these addresses.
-    let is_alive = tcp::info(fd).is_some_and(|info| info.state != tcp::CLOSED);
-    let is_peer = answer.header.kind == SOCK_DIAG_BY_FAMILY && answer.state != LISTEN && is_alive;
-    is_peer.then_some(high << 32 | low)
+    (answer.header.kind == SOCK_DIAG_BY_FAMILY).then_some(Found {
+        cookie: high << 32 | low,
+        state: answer.state,
+        owner: (answer.inode != 0).then_some(answer.uid),
+    })
 }

@@ -1,0 +1,286 @@
+//! One end of a link, for which the daemon acts when its own processes do not.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::rc::Rc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use softib_adapter::control::SdpSocket;
+use softib_sdp_link::{
+    Bell, End, EndPage, Link, LinkMemory, Linked, Locked, Means, Notice, Outbound, Reason, Recall,
+    flag, identity, tcp, waker,
+};
+use softib_shm::byte_ring::Head;
+use softib_shm::{Sealed, Subscriber};
+
+use super::Family;
+use super::processes::Process;
+use super::watching::{Activity, IDLE_CHARGE};
+
+/// For a lock that is taken, and for TCP to have room.
+const RETRY_PERIOD: Duration = Duration::from_millis(2);
+/// A distant reader that has not got on for this long is sent the rest on TCP.
+const LONGEST_LULL: Duration = Duration::from_millis(50);
+/// Between questions whether a process that we do not know still has the socket.
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+/// A datagram socket of a process's network namespace.
+#[derive(Clone)]
+pub struct Knocker(pub Rc<OwnedFd>);
+
+impl Bell for Knocker {
+    fn knock(&self, sleeper: Subscriber) {
+        waker::knock(self.0.as_fd(), sleeper);
+    }
+
+    /// We are that bridge, and move it on ourselves.
+    fn ring_bridge(&self, _: u64) {}
+}
+
+/// What [`Kept`] has that never changes.
+pub struct Parts {
+    pub serial: u64,
+    index: usize,
+    page: Rc<Sealed<EndPage>>,
+    memory: Sealed<LinkMemory>,
+    knocker: Knocker,
+}
+
+impl Parts {
+    pub fn end(&self) -> &End {
+        &self.page.ends[self.index]
+    }
+
+    pub fn link(&self) -> Link<'_> {
+        Link::new(&self.memory, self.serial)
+    }
+
+    pub fn linked(&self) -> Linked<'_> {
+        Linked { end: self.end(), link: self.link(), bell: &self.knocker }
+    }
+
+    /// False once the end has let go of the link. Its record may then be another socket's.
+    pub fn is_current(&self) -> bool {
+        self.end().serial.load(SeqCst) == self.serial
+    }
+
+    /// The right to change the end. `Err(true)` if it is worth trying again.
+    pub fn lock(&self) -> Result<Locked<'_>, bool> {
+        let locked = self.end().recall_lock.try_lock();
+        if self.is_current() { locked.ok_or(true) } else { Err(false) }
+    }
+}
+
+pub struct Kept {
+    pub parts: Rc<Parts>,
+    pub socket: SdpSocket,
+    pub family: Family,
+    pub pid: i32,
+    /// The link's, for holders that were forked before it was made.
+    pub file: Option<OwnedFd>,
+    /// The processes that have it, and those that wait at their exit for its bytes to cross.
+    pub holders: Vec<u64>,
+    pub awaited_by: Vec<u64>,
+    pub lent: Option<OwnedFd>,
+    /// A holder has let go since the socket was lent, and may wait for us to do the same.
+    is_loan_due: bool,
+    /// The number of the QP that carries its bytes.
+    pub bridge: Option<u32>,
+    /// Why we are to take it back to TCP.
+    pub verdict: Option<Reason>,
+    /// We have done all that its recall needs of us.
+    is_recalled: bool,
+    /// With no holder known: when to ask the kernel again, and how long that was put off.
+    next_inquiry: (Instant, Duration),
+    is_abandoned: bool,
+    /// While it lingers: its head, and since when that has been there.
+    lull: (Head, Instant),
+    pub activity: Activity,
+    /// Its part in the memory that is in use.
+    pub charge: u64,
+}
+
+impl Kept {
+    pub fn new(
+        serial: u64,
+        socket: SdpSocket,
+        (page, memory): (Rc<Sealed<EndPage>>, Sealed<LinkMemory>),
+        (id, process): (u64, &Process),
+    ) -> Self {
+        let (index, knocker, now) =
+            (socket.index as usize, process.knocker.clone(), Instant::now());
+        Self {
+            parts: Rc::new(Parts { serial, index, page, memory, knocker }),
+            socket,
+            family: process.family.clone(),
+            pid: process.pid,
+            file: None,
+            holders: vec![id],
+            awaited_by: Vec::new(),
+            lent: None,
+            is_loan_due: false,
+            bridge: None,
+            verdict: None,
+            is_recalled: false,
+            next_inquiry: (now, FIRST_PAUSE),
+            is_abandoned: false,
+            lull: (Head(u64::MAX), now),
+            activity: Activity::new(now),
+            charge: IDLE_CHARGE,
+        }
+    }
+
+    pub fn lose_holder(&mut self, id: u64) {
+        self.holders.retain(|holder| *holder != id);
+        (self.is_loan_due, self.next_inquiry) = (true, (Instant::now(), FIRST_PAUSE));
+    }
+
+    /// `None` if we had no descriptor left for it.
+    pub fn take_loan(&mut self, socket: Option<OwnedFd>) {
+        let is_its = |socket: &OwnedFd| tcp::cookie(socket.as_raw_fd()) == Some(self.socket.cookie);
+        (self.lent, self.is_recalled, self.is_loan_due) = (socket.filter(is_its), false, false);
+        if self.lent.is_none() {
+            self.verdict = Some(Reason::Limit);
+            self.end_loan();
+        }
+    }
+
+    pub fn end_loan(&mut self) {
+        self.lent = None;
+        let end = self.parts.end();
+        if end.cookie.load(Relaxed) == self.socket.cookie {
+            end.set_flag(flag::LENT, false);
+        }
+    }
+
+    /// Ends the loan if nothing is unread. False if a write is under way.
+    pub fn end_idle_loan(&mut self) -> bool {
+        let parts = self.parts.clone();
+        let Some(_locked) = parts.end().lock.try_lock() else { return false };
+        if !parts.linked().has_unread() && !parts.end().has(flag::OWES_FIN) {
+            self.end_loan();
+        }
+        true
+    }
+
+    /// A descriptor of the socket, for a moment.
+    pub fn reach(&self, processes: &FxHashMap<u64, Process>) -> Option<OwnedFd> {
+        if let Some(lent) = &self.lent {
+            return lent.try_clone().ok();
+        }
+        let writer = self.parts.end().writer.load(Relaxed);
+        let mut holders = self.holders.iter().filter_map(|id| processes.get(id));
+        let process = holders.find(|process| process.details.token == (writer >> 32) as u32)?;
+        process.borrow(writer as i32, self.socket.cookie)
+    }
+
+    /// Finds out whether a link that has lost its last holder is still some forked child's.
+    /// Gives when to ask again.
+    fn inquire(&mut self, now: Instant) -> Option<Duration> {
+        if !self.holders.is_empty() || self.is_abandoned {
+            return None;
+        }
+        let (time, pause) = self.next_inquiry;
+        if now < time {
+            return Some(time - now);
+        }
+        let is_open =
+            |found: identity::Found| found.cookie == self.socket.cookie && found.owner.is_some();
+        let is_known_closed = self.parts.link().own().notice().has(Notice::CLOSED);
+        if self.lent.is_none() && !is_known_closed {
+            if identity::look_up(self.socket.addresses).is_some_and(is_open) {
+                self.next_inquiry = (now + pause, (pause * 2).min(LONGEST_PAUSE));
+                return Some(pause);
+            }
+            self.parts.link().own().announce(Notice::CLOSED);
+        }
+        (self.is_abandoned, self.verdict) = (true, Some(Reason::Inherited));
+        None
+    }
+
+    /// Whether a distant reader is still getting on with the bytes of a socket that is closing.
+    fn lingers(&mut self, now: Instant) -> bool {
+        let (end, head) = (self.parts.end(), self.parts.link().own().ring.head());
+        if end.has(flag::LINGERS) {
+            if self.lull.0 != head {
+                self.lull = (head, now);
+            }
+            if now - self.lull.1 < LONGEST_LULL && self.parts.linked().has_unread() {
+                return true;
+            }
+            end.set_flag(flag::LINGERS, false);
+        }
+        false
+    }
+
+    fn recall(&mut self, locked: &Locked, processes: &FxHashMap<u64, Process>) -> Option<Duration> {
+        let (parts, mut means) = (self.parts.clone(), Means::default());
+        let (linked, end) = (parts.linked(), parts.end());
+        let mut outcome = linked.recall(locked, means);
+        let socket = (outcome == Ok(Recall::NeedsSocket)).then(|| self.reach(processes)).flatten();
+        if outcome == Ok(Recall::NeedsSocket) {
+            means.socket = socket.as_ref().map(AsRawFd::as_raw_fd);
+            means.is_last_chance = socket.is_none() && self.is_abandoned;
+            outcome = linked.recall(locked, means);
+        }
+        if outcome == Ok(Recall::Pending) && end.outbound() == Outbound::Ending {
+            let Some(_locked) = end.lock.try_lock() else { return Some(RETRY_PERIOD * 10) };
+            outcome = linked.recall(locked, Means { is_quiet: true, ..means });
+        }
+        match outcome {
+            Ok(Recall::Owed) => return Some(RETRY_PERIOD),
+            // Its own next call will do it.
+            Ok(Recall::NeedsSocket) => return Some(FIRST_PAUSE * 10),
+            Ok(Recall::Pending) if self.bridge.is_some() || !self.is_abandoned => return None,
+            Ok(Recall::Done) => {}
+            // A FIN would pass the stream off as whole.
+            _ => drop(self.lent.as_ref().inspect(|socket| tcp::abort(socket.as_raw_fd()))),
+        }
+        self.is_recalled = true;
+        self.end_loan();
+        None
+    }
+
+    /// Does what is due. Gives when to try again, if nothing else would bring that about.
+    pub fn advance(&mut self, processes: &FxHashMap<u64, Process>) -> Option<Duration> {
+        let (parts, now) = (self.parts.clone(), Instant::now());
+        let (linked, end) = (parts.linked(), parts.end());
+        if !parts.is_current() {
+            if self.lent.is_some() {
+                self.end_loan();
+            }
+            return None;
+        }
+        let inquiry = self.inquire(now);
+        let is_asked = end.has(flag::LEAVING) || linked.link.theirs().notice().has(Notice::LEAVING);
+        let has_ended = !matches!(end.outbound(), Outbound::Tcp | Outbound::Ring);
+        let must_leave = is_asked && !linked.link.own().notice().has(Notice::LEAVING);
+        if self.verdict.is_some() || must_leave || (has_ended && !self.is_recalled) {
+            let locked = match parts.lock() {
+                Ok(locked) => locked,
+                Err(is_busy) => return is_busy.then_some(RETRY_PERIOD),
+            };
+            linked.follow_leave();
+            self.verdict.take().inspect(|reason| linked.leave(*reason));
+            if self.lingers(now) {
+                return Some(RETRY_PERIOD);
+            }
+            if let Some(delay) = self.recall(&locked, processes) {
+                return Some(delay);
+            }
+        }
+        if self.is_loan_due && self.lent.is_some() && !self.end_idle_loan() {
+            return Some(RETRY_PERIOD);
+        }
+        self.is_loan_due = false;
+        inquiry
+    }
+
+    /// Whether nothing is left for us to do with it.
+    pub fn is_over(&self) -> bool {
+        self.bridge.is_none()
+            && (!self.parts.is_current() || (self.is_abandoned && self.is_recalled))
+    }
+}

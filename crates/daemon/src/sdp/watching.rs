@@ -1,0 +1,270 @@
+//! The rounds that the daemon makes while rings have traffic, and never while they are idle.
+//!
+//! Bytes that lie unread may be awaited by a reader that no hook sees, so they go back to TCP. A
+//! busy connection's TCP path is checked now and then, and an idle ring gives back its pages.
+
+use std::os::fd::AsRawFd;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use rustix::process::{Resource, getrlimit};
+use softib_sdp_link::{IDLE_RING_BYTES, Link, Notice, Outbound, Reason, flag};
+use softib_shm::byte_ring::{RING_BYTES, Unread};
+
+use super::Sdp;
+use super::kept::Kept;
+use super::processes::Process;
+use crate::registry::Registry;
+use crate::timers::Timer;
+
+const PERIOD: Duration = Duration::from_millis(50);
+/// Rounds for which bytes may lie unread: by a reader that has waited in the library or is far
+/// behind, and by any other. They are counted, since a busy machine delays us as much as the reader.
+const UNREAD_ROUNDS: [u32; 2] = [10, 2];
+/// Rounds without traffic after which a loan ends, and after which a ring is trimmed.
+const LOAN_ROUNDS: u32 = 2;
+const TRIM_ROUNDS: u32 = 8;
+const CHECK_PERIOD: Duration = Duration::from_millis(1500);
+const CHECK_ROUNDS: u32 = 2;
+const CHECKS_PER_ROUND: u32 = 8;
+/// An end's record, its half of the link with an idle ring, and the page tables for those.
+pub const IDLE_CHARGE: u64 = 32 << 10;
+/// Linux allows a process 65,530 mappings by default.
+const MOST_MAPPINGS: usize = 60_000;
+
+/// What the rounds have seen of one end.
+pub struct Activity {
+    /// Of its outbound ring, and of the inbound one if we write that.
+    unread: [Option<Unread>; 2],
+    stalled_rounds: u32,
+    quiet_rounds: u32,
+    /// How far the inbound ring has pages, if we write that.
+    pub inbound_extent: u32,
+    checked_at: Instant,
+    /// Until the answer to a check of its path is due.
+    check_rounds: u32,
+}
+
+impl Activity {
+    pub fn new(now: Instant) -> Self {
+        let (unread, stalled_rounds, quiet_rounds, inbound_extent, check_rounds) =
+            Default::default();
+        Self { unread, stalled_rounds, quiet_rounds, inbound_extent, checked_at: now, check_rounds }
+    }
+}
+
+impl Kept {
+    fn unread_now(&self) -> [Option<Unread>; 2] {
+        let (link, is_bridged) = (self.parts.link(), self.socket.bridge.is_some());
+        let of = |link: Link| link.own().ring.observe().ok().filter(|it| !it.head.is_marked());
+        [of(link), of(link.reversed()).filter(|_| is_bridged)]
+    }
+
+    /// The net. Between hosts it is the reader's daemon that sees what is unread.
+    fn note_stall(&mut self, unread: [Option<Unread>; 2]) {
+        let (link, side) = (self.parts.link(), usize::from(self.socket.bridge.is_some()));
+        let is_stalled = |(old, new): (Unread, Unread)| old.length() > 0 && old.head == new.head;
+        let stalled = self.activity.unread[side].zip(unread[side]).filter(|both| is_stalled(*both));
+        let Some((_, unread)) = stalled else { return self.activity.stalled_rounds = 0 };
+        self.activity.stalled_rounds += 1;
+        let is_patient = side == 1
+            || link.theirs().notice().has(Notice::WAITS)
+            || unread.length() > link.own().low_water.load(Relaxed);
+        if self.activity.stalled_rounds == UNREAD_ROUNDS[usize::from(!is_patient)] {
+            self.verdict = Some([Reason::PeerUnread, Reason::Unread][side]);
+        }
+    }
+
+    /// A firewall rule that comes after the move would not stop the ring.
+    fn check_path(&mut self, processes: &FxHashMap<u64, Process>, budget: &mut u32) {
+        let (parts, activity) = (self.parts.clone(), &mut self.activity);
+        let is_due = activity.check_rounds == 0
+            && activity.quiet_rounds == 0
+            && *budget > 0
+            && activity.checked_at.elapsed() > CHECK_PERIOD
+            && self.socket.bridge.is_none()
+            && parts.end().outbound() == Outbound::Ring;
+        let is_answered = activity.check_rounds == 1;
+        activity.check_rounds = activity.check_rounds.saturating_sub(1);
+        if is_due {
+            (activity.checked_at, activity.check_rounds, *budget) =
+                (Instant::now(), CHECK_ROUNDS, *budget - 1);
+        }
+        if (is_due || is_answered)
+            && let Some(socket) = self.reach(processes)
+            && let Ok(_locked) = parts.lock()
+        {
+            if is_due {
+                let _ = parts.end().begin_path_check(socket.as_raw_fd());
+            } else if parts.end().end_path_check(socket.as_raw_fd()) {
+                self.verdict = Some(Reason::Firewall);
+            }
+        }
+    }
+
+    /// Gives whether some pages are left to give back.
+    fn trim(&mut self) -> bool {
+        let (parts, inbound) = (&self.parts, &mut self.activity.inbound_extent);
+        let (end, link) = (parts.end(), parts.link());
+        let is_spread =
+            end.extent.load(Relaxed) > IDLE_RING_BYTES && end.outbound() == Outbound::Ring;
+        if self.activity.quiet_rounds < TRIM_ROUNDS {
+            return is_spread || *inbound > IDLE_RING_BYTES;
+        }
+        if is_spread
+            && let Some(_locked) = end.lock.try_lock()
+            && parts.is_current()
+            && link.trim()
+        {
+            end.extent.store(0, Relaxed);
+        }
+        if *inbound > IDLE_RING_BYTES && link.reversed().trim() {
+            *inbound = 0;
+        }
+        false
+    }
+
+    /// One round. True if it needs another.
+    fn watch(&mut self, processes: &FxHashMap<u64, Process>, budget: &mut u32) -> bool {
+        if !self.parts.is_current() {
+            return false;
+        }
+        let unread = self.unread_now();
+        self.note_stall(unread);
+        let has_changed = std::mem::replace(&mut self.activity.unread, unread) != unread;
+        self.activity.quiet_rounds = if has_changed { 0 } else { self.activity.quiet_rounds + 1 };
+        self.check_path(processes, budget);
+        if self.lent.is_some()
+            && self.activity.quiet_rounds >= LOAN_ROUNDS
+            && self.activity.check_rounds == 0
+        {
+            self.end_idle_loan();
+        }
+        let is_leaving = self.parts.end().has(flag::LEAVING);
+        let has_unread = unread.iter().flatten().any(|unread| unread.length() > 0) && !is_leaving;
+        self.trim()
+            || has_changed
+            || has_unread
+            || self.activity.check_rounds > 0
+            || (self.lent.is_some() && !is_leaving)
+    }
+
+    fn current_charge(&self) -> u64 {
+        let extents = [self.parts.end().extent.load(Relaxed), self.activity.inbound_extent];
+        let beyond_idle =
+            |extent: u32| u64::from(extent.min(RING_BYTES).saturating_sub(IDLE_RING_BYTES));
+        IDLE_CHARGE + extents.map(beyond_idle).iter().sum::<u64>()
+    }
+}
+
+impl Sdp {
+    pub(super) fn publish_limits(&self) {
+        const SPARE_DESCRIPTORS: usize = 256;
+        let descriptors = self.processes.len() * 3 + self.kept_files + SPARE_DESCRIPTORS;
+        let is_full = self.kept.len() + self.pages.len() + self.processes.len() > MOST_MAPPINGS
+            || getrlimit(Resource::Nofile).current.is_some_and(|limit| descriptors as u64 > limit);
+        if self.board.is_full.load(Relaxed) != u32::from(is_full) {
+            self.board.is_full.store(is_full.into(), Relaxed);
+        }
+    }
+}
+
+impl Registry {
+    pub(super) fn plan_sdp_round(&mut self) {
+        self.timers.set(Timer::SdpRound, PERIOD);
+    }
+
+    pub fn make_sdp_round(&mut self) {
+        let sdp = &mut self.sdp;
+        let mut busy = std::mem::take(&mut sdp.unsettled);
+        for process in sdp.processes.values() {
+            if process.is_watched {
+                busy.extend(&process.links);
+            }
+            if process.ledger.closing.load(Relaxed) != 0 {
+                process.ledger.heartbeat.fetch_add(1, Relaxed);
+            }
+        }
+        let (serials, mut budget) = (Vec::from_iter(busy.drain()), CHECKS_PER_ROUND);
+        for serial in serials {
+            let sdp = &mut self.sdp;
+            let Some(kept) = sdp.kept.get_mut(&serial) else { continue };
+            if kept.watch(&sdp.processes, &mut budget) || !kept.awaited_by.is_empty() {
+                busy.insert(serial);
+            }
+            let charge = kept.current_charge();
+            if charge != kept.charge {
+                let change = charge.wrapping_sub(std::mem::replace(&mut kept.charge, charge));
+                sdp.board.memory_in_use.fetch_add(change, Relaxed);
+            }
+            self.tend(serial);
+        }
+        let sdp = &mut self.sdp;
+        for process in sdp.processes.values_mut().filter(|process| process.is_watched) {
+            if !process.links.iter().any(|serial| busy.contains(serial)) {
+                // A post that this does not see will see the flag, and ask again.
+                process.ledger.is_watched.store(0, SeqCst);
+                std::sync::atomic::fence(SeqCst);
+                let has_changed = |kept: &Kept| kept.unread_now() != kept.activity.unread;
+                process.is_watched =
+                    process.links.iter().filter_map(|it| sdp.kept.get(it)).any(has_changed);
+            }
+        }
+        sdp.unsettled.extend(busy);
+        if !sdp.unsettled.is_empty() || sdp.processes.values().any(|process| process.is_watched) {
+            self.plan_sdp_round();
+        }
+    }
+
+    /// Does what is due for a link, and lets it go when that is all.
+    pub fn tend(&mut self, serial: u64) {
+        let sdp = &mut self.sdp;
+        let Some(kept) = sdp.kept.get_mut(&serial) else { return };
+        let before = kept.parts.link().own().notice();
+        if let Some(delay) = kept.advance(&sdp.processes) {
+            self.timers.set(Timer::SdpLink(serial), delay);
+        }
+        let link = kept.parts.link();
+        if kept.bridge.is_none() || link.own().ring.head().is_marked() {
+            for process in kept.awaited_by.drain(..).filter_map(|id| sdp.processes.get(&id)) {
+                process.ledger.closing.fetch_sub(1, Relaxed);
+            }
+        }
+        let (has_news, is_current) = (link.own().notice() != before, kept.parts.is_current());
+        let needs_rounds = !kept.awaited_by.is_empty() || kept.lent.is_some();
+        match kept.bridge {
+            Some(qpn) if has_news || !is_current => self.touch(qpn),
+            Some(_) => {}
+            None if kept.socket.bridge.is_some()
+                && before.has(Notice::LEAVING | Notice::RECALLING) =>
+            {
+                self.refuse_bridge(serial, Reason::PeerLeft);
+            }
+            None => {}
+        }
+        if self.sdp.kept.get(&serial).is_some_and(Kept::is_over) {
+            self.let_go(serial);
+        } else if needs_rounds {
+            self.sdp.unsettled.insert(serial);
+            self.plan_sdp_round();
+        }
+    }
+
+    fn let_go(&mut self, serial: u64) {
+        let sdp = &mut self.sdp;
+        let Some(kept) = sdp.kept.remove(&serial) else { return };
+        self.timers.cancel(Timer::SdpLink(serial));
+        for id in &kept.holders {
+            sdp.processes.entry(*id).and_modify(|process| _ = process.links.remove(&serial));
+        }
+        if sdp.offers.get(&kept.socket.addresses) == Some(&serial) {
+            sdp.offers.remove(&kept.socket.addresses);
+        }
+        sdp.kept_files -= usize::from(kept.file.is_some());
+        sdp.board.memory_in_use.fetch_sub(kept.charge, Relaxed);
+        drop(kept);
+        sdp.pages.retain(|_, page| page.strong_count() > 0);
+        sdp.publish_limits();
+    }
+}

@@ -1,0 +1,255 @@
+//! Closing, shutting down and exiting. Unread bytes go onto TCP first, since nobody could repeat
+//! them afterwards.
+
+use std::ffi::c_int;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use softib_adapter::control::SdpMessage;
+use softib_sdp_link::{End, IDLE_RING_BYTES, Linked, Means, Notice, Outbound, Reason, flag};
+use softib_shm::Interest;
+
+use crate::attachment::{self, Attachment};
+use crate::guard::Guard;
+use crate::socket::{Phase, Socket};
+use crate::{Fd, door, errno, escape, greeting, notes, signals, table, vfork};
+
+/// A reader that is getting on is given this long to finish, which is cheaper than a recall.
+const LONGEST_LINGER: Duration = Duration::from_millis(5);
+const LONGEST_LULL: Duration = Duration::from_micros(400);
+/// For the daemon to close a descriptor that it was lent.
+const RETURN_PATIENCE: Duration = Duration::from_millis(100);
+/// A daemon whose heartbeat stands still for this long is stopped.
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+
+/// Whether the ring's newest bytes are this process's. Without a daemon, no writer is noted.
+fn wrote_last(end: &End) -> bool {
+    let token = Attachment::current().map_or(0, |attachment| attachment.token);
+    end.writer.load(Relaxed) >> 32 == u64::from(token) || !attachment::is_kept(end)
+}
+
+fn linger(linked: Linked) {
+    let ring = &linked.link.own().ring;
+    let (start, mut head) = (Instant::now(), ring.head());
+    let mut moved_at = start;
+    while linked.has_unread()
+        && !head.is_marked()
+        && moved_at.elapsed() < LONGEST_LULL
+        && start.elapsed() < LONGEST_LINGER
+    {
+        rustix::thread::sched_yield();
+        if std::mem::replace(&mut head, ring.head()) != head {
+            moved_at = Instant::now();
+        }
+    }
+}
+
+impl Guard<'_> {
+    /// Ends the outbound ring. What cannot be done at once is left to the daemon.
+    fn finish_writing(&mut self, linked: Linked, reason: Option<Reason>) {
+        let end = self.end;
+        let is_much = |unread: softib_shm::byte_ring::Unread| unread.length() > IDLE_RING_BYTES;
+        if end.outbound() == Outbound::Ring && linked.link.own().ring.observe().is_ok_and(is_much) {
+            if end.has(flag::BRIDGED) {
+                end.set_flag(flag::LINGERS, true);
+            } else {
+                linger(linked);
+            }
+        }
+        match reason {
+            Some(reason) => linked.leave(reason),
+            None => drop(linked.end_outbound()),
+        }
+        self.advance(false);
+    }
+
+    /// Whether this process must see to the link before it lets go of the socket.
+    fn is_responsible(&self, linked: Linked) -> bool {
+        !self.socket.is_shared()
+            || (wrote_last(self.end) && (linked.has_unread() || self.end.has(flag::BRIDGED)))
+    }
+
+    /// For a socket that this process is about to lose. True if the daemon has work left with it.
+    fn hand_to_daemon(&mut self, linked: Linked, reason: Reason) -> bool {
+        self.finish_writing(linked, Some(reason));
+        let Some(linked) = self.linked else { return false };
+        let end = self.end;
+        if end.has(flag::BRIDGED)
+            && end.has(flag::HAS_LINKED)
+            && let Some(attachment) = Attachment::current()
+        {
+            attachment.ledger.closing.fetch_add(1, Relaxed);
+            if !attachment::tell(SdpMessage::Awaits(end.serial.load(Relaxed)), &[]) {
+                attachment.ledger.closing.fetch_sub(1, Relaxed);
+            }
+        }
+        let has_work = linked.has_unread() && end.outbound() != Outbound::Sealing;
+        if has_work {
+            self.lend();
+        }
+        has_work && end.has(flag::LENT)
+    }
+}
+
+/// Before the socket's last descriptor in this process is closed.
+pub fn before_close(socket: &Socket, fd: Fd) {
+    let is_involved = |end: &&End| socket.mapping.serial() != 0 || end.has(flag::LENT);
+    let Some(end) = socket.end().filter(is_involved) else { return };
+    let wrote_last = wrote_last(end);
+    let is_daemons = signals::deferring(|| {
+        let mut guard = Guard::new(socket, end, fd)?;
+        let linked = guard.linked.filter(|linked| guard.is_responsible(*linked))?;
+        if !socket.is_shared() {
+            linked.link.own().announce(Notice::CLOSED);
+        }
+        let reason = if socket.is_shared() { Reason::Inherited } else { Reason::Closed };
+        let is_daemons = guard.hand_to_daemon(linked, reason);
+        if !is_daemons && !socket.is_shared() {
+            guard.drop_link(reason);
+        }
+        Some(is_daemons)
+    });
+    if is_daemons == Some(true) {
+        socket.mapping.release();
+    } else if end.has(flag::LENT) && wrote_last {
+        await_return(socket);
+    }
+}
+
+/// The peer must see the FIN by the time that `close` returns.
+#[cold]
+fn await_return(socket: &Socket) {
+    socket.mapping.release();
+    let start = Instant::now();
+    while socket.end().is_some_and(|end| end.has(flag::LENT) && attachment::is_kept(end))
+        && start.elapsed() < RETURN_PATIENCE
+    {
+        std::thread::sleep(Duration::from_micros(10));
+    }
+}
+
+/// After these descriptors have gone, seen or unseen.
+#[inline]
+pub fn after_closing(closed: table::Closed) {
+    for (socket, fd) in closed {
+        errno::preserved(|| signals::deferring(|| after_close(&socket, fd)));
+    }
+}
+
+fn after_close(socket: &Socket, closed: Fd) {
+    let (other, Some(end)) = (socket.numbers.any(), socket.end()) else {
+        return door::close(socket);
+    };
+    let Some(link) = socket.mapping.link() else {
+        return if other < 0 { door::close(socket) } else { end.stir(&crate::bell::OwnBell) };
+    };
+    let linked = Linked { end, link, bell: &crate::bell::OwnBell };
+    // A thread that sleeps on the closed number goes on with another.
+    linked.stir();
+    if other >= 0 {
+        let token = Attachment::current().map_or(0, |attachment| u64::from(attachment.token)) << 32;
+        let _ = end.writer.compare_exchange(
+            token | closed as u64,
+            token | other as u64,
+            Relaxed,
+            Relaxed,
+        );
+        return;
+    }
+    if socket.is_shared() {
+        // Whether that was its last descriptor of all, only the kernel knows.
+        link.own().nudge();
+        linked.signal_peer(Interest::NEWS);
+    } else if let Some(locked) = end.recall_lock.try_lock().filter(|_| !end.has(flag::LENT)) {
+        linked.leave(Reason::Closed);
+        let _ =
+            linked.recall(&locked, Means { socket: None, is_quiet: true, is_last_chance: true });
+        end.serial.store(0, Relaxed);
+    }
+    door::close(socket);
+    socket.mapping.release();
+}
+
+/// Before the process ends, or becomes another program. Its sockets stay usable meanwhile.
+pub fn before_vanishing() {
+    for socket in table::sockets() {
+        if let Some(end) = socket.end().filter(|_| socket.mapping.serial() != 0) {
+            signals::deferring(|| {
+                let mut guard = Guard::new(&socket, end, socket.numbers.any())?;
+                let linked = guard.linked.filter(|linked| guard.is_responsible(*linked))?;
+                Some(guard.hand_to_daemon(linked, Reason::Inherited))
+            });
+        }
+    }
+}
+
+/// A container ends with its first process, and takes the daemon along.
+pub fn at_exit() {
+    if signals::is_deferring() || vfork::is_child() || attachment::is_refused() {
+        return;
+    }
+    before_vanishing();
+    attachment::refuse(true);
+    table::with(|table| {
+        for fd in table.hidden.keys().copied().collect::<Vec<_>>() {
+            notes::settle(table, fd);
+        }
+    });
+    let (mut beat, mut beaten_at) = (0, Instant::now());
+    while let Some(Attachment { ledger, .. }) = Attachment::current()
+        && ledger.closing.load(Relaxed) != 0
+        && beaten_at.elapsed() < EXIT_PATIENCE
+    {
+        std::thread::sleep(Duration::from_micros(200));
+        if std::mem::replace(&mut beat, ledger.heartbeat.load(Relaxed)) != beat {
+            beaten_at = Instant::now();
+        }
+        attachment::check();
+    }
+}
+
+/// False if the kernel's call is to be made.
+pub fn shutdown(socket: &std::sync::Arc<Socket>, fd: Fd, how: c_int) -> bool {
+    if socket.phase() == Phase::Fresh
+        || (socket.phase() == Phase::Listening && how != libc::SHUT_WR)
+    {
+        table::with(|table| socket.pin(table, Reason::Shutdown));
+    }
+    let Some(end) = socket.enrolled() else { return false };
+    greeting::finish(socket, end, fd);
+    if how != libc::SHUT_WR && end.has(flag::BRIDGED) {
+        escape::hand_back(&[(socket, fd)], Reason::Shutdown);
+    }
+    let shut_down = |mut guard: Guard| {
+        guard.refresh();
+        let Some(linked) = guard.linked else {
+            guard.leave(Reason::Shutdown);
+            return false;
+        };
+        if how != libc::SHUT_WR {
+            linked.leave(Reason::Shutdown);
+            guard.forgo_recall();
+        }
+        if how == libc::SHUT_RD {
+            guard.advance(false);
+            return false;
+        }
+        linked.announce(Notice::WRITE_SHUT);
+        guard.finish_writing(linked, None);
+        let owes_fin = guard.linked.is_some() && end.outbound() != Outbound::Done;
+        if owes_fin {
+            end.set_flag(flag::OWES_FIN, true);
+            end.set_flag(flag::LENT, false);
+            guard.lend();
+            linked.stir();
+            if how == libc::SHUT_RDWR {
+                let _ = rustix::net::shutdown(
+                    softib_sdp_link::tcp::borrow(fd),
+                    rustix::net::Shutdown::Read,
+                );
+            }
+        }
+        owes_fin
+    };
+    signals::deferring(|| Guard::new(socket, end, fd).is_some_and(shut_down))
+}
