@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use softib_adapter::control::SdpMessage;
-use softib_sdp_link::{End, IDLE_RING_BYTES, Linked, Means, Notice, Outbound, Reason, flag};
+use softib_sdp_link::{End, IDLE_RING_BYTES, Linked, Means, Notice, Outbound, Reason, flag, tcp};
 use softib_shm::Interest;
 
+use crate::absence::Moment;
 use crate::attachment::{self, Attachment};
 use crate::guard::Guard;
 use crate::socket::{Phase, Socket};
@@ -83,7 +84,14 @@ impl Guard<'_> {
                 attachment.ledger.closing.fetch_sub(1, Relaxed);
             }
         }
-        let has_work = linked.has_unread() && end.outbound() != Outbound::Sealing;
+        // A close that resets gives up what is unsent.
+        let resets =
+            rustix::net::sockopt::socket_linger(tcp::borrow(self.fd)) == Ok(Some(Duration::ZERO));
+        let has_work = linked.has_unread() && end.outbound() != Outbound::Sealing && !resets;
+        if resets {
+            end.set_flag(flag::LINGERS, false);
+            self.advance(true);
+        }
         if has_work {
             self.lend();
         }
@@ -110,6 +118,8 @@ pub fn before_close(socket: &Socket, fd: Fd) {
         Some(is_daemons)
     });
     if is_daemons == Some(true) {
+        // The kernel would keep these for as long as the daemon has the socket.
+        table::with(|_| socket.each_watcher(|epoll, key| epoll.delete(key)));
         socket.mapping.release();
     } else if end.has(flag::LENT) && wrote_last {
         await_return(socket);
@@ -175,7 +185,7 @@ pub fn before_vanishing() {
     for socket in table::sockets() {
         if let Some(end) = socket.end().filter(|_| socket.mapping.serial() != 0) {
             signals::deferring(|| {
-                let mut guard = Guard::new(&socket, end, socket.numbers.any())?;
+                let mut guard = Guard::new(&socket, end, socket.open_number(Moment::enter())?)?;
                 let linked = guard.linked.filter(|linked| guard.is_responsible(*linked))?;
                 Some(guard.hand_to_daemon(linked, Reason::Inherited))
             });
@@ -243,10 +253,7 @@ pub fn shutdown(socket: &std::sync::Arc<Socket>, fd: Fd, how: c_int) -> bool {
             guard.lend();
             linked.stir();
             if how == libc::SHUT_RDWR {
-                let _ = rustix::net::shutdown(
-                    softib_sdp_link::tcp::borrow(fd),
-                    rustix::net::Shutdown::Read,
-                );
+                let _ = rustix::net::shutdown(tcp::borrow(fd), rustix::net::Shutdown::Read);
             }
         }
         owes_fin

@@ -124,8 +124,7 @@ fn await_visit(fd: Fd, socket: &Arc<Socket>, listener: u64) {
     let addresses = tcp::local_address(fd).zip(tcp::peer_address(fd));
     if addresses.is_some_and(|addresses| door::find_peer(addresses.into()).is_ok()) {
         offer::offer(socket, end, fd, Occasion::AtOnce);
-        let is_bridged = end.has(flag::BRIDGED);
-        if is_bridged || !(is_single_threaded() && table::sockets().iter().any(is_ours)) {
+        if !(is_single_threaded() && table::sockets().iter().any(is_ours)) {
             hold_writes(end);
         }
     }

@@ -90,8 +90,8 @@ pub fn hand_back(sockets: &[(&Arc<Socket>, Fd)], reason: Reason) {
 /// If the reason is not lasting, they may move again once the hooks see all their use.
 pub fn escape(sockets: &[Arc<Socket>], reason: Reason) {
     let moment = Moment::enter();
-    let numbered = sockets.iter().map(|socket| (socket, socket.numbers.any()));
-    let numbered: Vec<_> = numbered.filter(|(socket, fd)| socket.confirm(*fd, moment)).collect();
+    let numbered: Vec<_> =
+        sockets.iter().filter_map(|socket| Some((socket, socket.open_number(moment)?))).collect();
     for (socket, _) in &numbered {
         socket.excuse();
         if reason.is_lasting() && socket.phase() != Phase::Enrolled {

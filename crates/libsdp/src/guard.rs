@@ -43,6 +43,8 @@ pub struct Wait {
     /// A further descriptor, whose being readable is worth a look.
     pub bell: Option<Fd>,
     pub look_again: Option<Duration>,
+    /// How many bytes SDP had brought, in all.
+    pub arrived: u64,
 }
 
 impl Watch {

@@ -95,9 +95,12 @@ impl Guard<'_> {
     /// A FIN has overtaken the last packets, so what TCP says of its end does not count yet.
     pub fn is_draining(&self) -> bool {
         let end = self.end;
-        end.has(flag::BRIDGED)
-            && end.has(flag::TCP_ENDED)
-            && self.linked.is_some_and(|linked| !linked.link.theirs().ring.head().is_marked())
+        // Whether the peer has left bytes unread decides between a FIN and a reset.
+        let is_unsettled = |linked: Linked| {
+            !linked.link.theirs().ring.head().is_marked()
+                || (end.has(flag::LEAVING) && !linked.link.own().ring.head().is_marked())
+        };
+        end.has(flag::BRIDGED) && end.has(flag::TCP_ENDED) && self.linked.is_some_and(is_unsettled)
     }
 
     /// Finds out whether nothing further can come from the ring.
@@ -169,6 +172,9 @@ impl Guard<'_> {
         has_bytes: bool,
     ) -> Result<Received, Stop> {
         let fd = self.fd;
+        if self.is_draining() && tcp::unread(fd) == 0 {
+            return Err(Stop::Blocked);
+        }
         self.wait.from_tcp |= libc::POLLIN;
         // An error is left for the call that has no bytes to return, and so is the urgent mark.
         let has_error = self.end.pending_error.load(Relaxed) != 0;
@@ -302,9 +308,6 @@ impl Guard<'_> {
         }
         if waiting > 0 {
             return self.receive_over_tcp(buffers, waiting, flags, continues);
-        }
-        if self.is_draining() {
-            return Err(Stop::Blocked);
         }
         if events & (libc::POLLIN | tcp::ENDED) != 0 {
             return self.receive_over_tcp(buffers, u64::MAX, flags, continues);

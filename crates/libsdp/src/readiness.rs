@@ -56,7 +56,8 @@ impl Guard<'_> {
 
     /// A connection that is to start on SDP is not writable until then, unless that is too late.
     fn is_held(&mut self, deadline: Option<Instant>) -> bool {
-        let left = self.held_for(self.end.held_until.load(Relaxed));
+        let is_client = !self.end.has(flag::PASSIVE);
+        let left = self.held_for(self.end.held_until.load(Relaxed)).filter(|_| is_client);
         let left = left.filter(|left| deadline.is_none_or(|end| Instant::now() + *left < end));
         left.inspect(|left| self.wait.look_within(*left)).is_some()
     }
@@ -85,7 +86,12 @@ impl Guard<'_> {
         let reads = wanted & (READABLE | POLLPRI);
         if reads != 0 {
             self.note_awaited();
-            match self.source() {
+            let source = self.source();
+            self.wait.arrived = end.sdp_bytes[1].load(Relaxed);
+            if let Source::Ring(_, unread) = source {
+                self.wait.arrived += u64::from(unread.length());
+            }
+            match source {
                 Source::Ring(0, unread) if unread.length() > 0 => events |= READABLE,
                 Source::Ring(0, unread) if unread.head.is_marked() || end.has(flag::LEAVING) => {
                     self.advance(false);
@@ -106,6 +112,9 @@ impl Guard<'_> {
             }
             events |= seen & (from_tcp | POLLRDHUP | UNASKED);
             from_tcp |= wanted & POLLRDHUP;
+        }
+        if end.has(flag::OWES_FIN) && end.has(flag::TCP_ENDED) {
+            events |= POLLHUP;
         }
         if end.pending_error.load(Relaxed) != 0 {
             events |= POLLERR | POLLHUP;

@@ -181,7 +181,7 @@ impl Socket {
 
     /// Whether `fd` is still this socket. It may have been closed where no hook saw it.
     #[inline]
-    pub fn is_at(&self, fd: Fd, moment: Moment) -> bool {
+    fn is_at(&self, fd: Fd, moment: Moment) -> bool {
         let (number, time) = &self.identified;
         if number.load(Relaxed) == fd && !moment.may_have_closed_since(time.load(Relaxed)) {
             return true;
@@ -192,7 +192,14 @@ impl Socket {
         is_same
     }
 
-    /// The same, and forgets the number if it is not.
+    /// One of its descriptors that is still open.
+    #[inline]
+    pub fn open_number(&self, moment: Moment) -> Option<Fd> {
+        let others = table::numbers_from(0).filter(|fd| table::holds(*fd, self));
+        [self.numbers.any()].into_iter().chain(others).find(|fd| self.is_at(*fd, moment))
+    }
+
+    /// The same as `is_at`, and forgets the number if it is not.
     #[inline]
     pub fn confirm(&self, fd: Fd, moment: Moment) -> bool {
         let is_same = self.is_at(fd, moment);

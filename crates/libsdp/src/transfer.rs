@@ -196,8 +196,9 @@ impl<'a> Call<'a> {
                 break Err(error);
             }
         };
-        if outcome == Err(Errno::AGAIN) && self.socket.mapping.serial() != 0 {
-            // An edge-triggered epoll must see it unwritable, to report that it is no longer so.
+        if outcome == Err(Errno::AGAIN) {
+            // An edge-triggered epoll must report the room that comes next.
+            end.refusals.fetch_add(1, Relaxed);
             signals::deferring(|| end.stir(&OwnBell));
         }
         match (total - buffers.remaining, outcome) {

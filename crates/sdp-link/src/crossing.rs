@@ -99,6 +99,11 @@ impl Crossing {
         }
     }
 
+    /// Has the program say when its notice changes, although nothing can cross yet.
+    pub fn await_notice(link: Link) {
+        link.theirs().waiters().subscribe(DAEMON, Interest::NEWS);
+    }
+
     /// Nothing further will cross.
     pub fn finish(link: Link, reason: Reason) {
         link.theirs().announce_with(Notice::BROKEN, reason);

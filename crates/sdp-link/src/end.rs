@@ -90,6 +90,8 @@ shared_struct! {
         pub flags: AtomicU32,
         /// Rises with whatever a waiter should look at, other than what the link shows.
         pub changes: AtomicU32,
+        /// How many writes have found no room, and have not waited for it.
+        pub refusals: AtomicU32,
         /// The peer's notice, as it was last acted on.
         pub seen_notice: AtomicU32,
         /// What the next call gets, because the kernel has lost it.

@@ -214,6 +214,7 @@ impl Registry {
         sdp.publish_limits();
         if socket.bridge.is_some() {
             self.find_bridge(serial);
+            self.tend(serial);
         }
         Some(())
     }

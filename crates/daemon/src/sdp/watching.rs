@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use rustix::process::{Resource, getrlimit};
-use softib_sdp_link::{IDLE_RING_BYTES, Link, Notice, Outbound, Reason, flag};
+use softib_sdp_link::{Crossing, IDLE_RING_BYTES, Link, Notice, Outbound, Reason, flag};
 use softib_shm::byte_ring::{RING_BYTES, Unread};
 
 use super::Sdp;
@@ -221,6 +221,9 @@ impl Registry {
     pub fn tend(&mut self, serial: u64) {
         let sdp = &mut self.sdp;
         let Some(kept) = sdp.kept.get_mut(&serial) else { return };
+        if kept.socket.bridge.is_some() && kept.bridge.is_none() {
+            Crossing::await_notice(kept.parts.link());
+        }
         let before = kept.parts.link().own().notice();
         if let Some(delay) = kept.advance(&sdp.processes) {
             self.timers.set(Timer::SdpLink(serial), delay);

@@ -16,6 +16,8 @@ const TAG: u64 = 0x5d9a_e90c << 32;
 pub const WAKER_KEY: Fd = -1;
 /// The daemon's life sign.
 pub const BELL_KEY: Fd = -2;
+/// Added to an entry's key for its door.
+pub const DOOR_BIT: Fd = 1 << 30;
 /// What we always ask of TCP: something that has gone past the link.
 pub const SENTINELS: c_short = libc::POLLIN | libc::POLLRDHUP;
 pub const ONE_SHOT: u32 = libc::EPOLLONESHOT as u32;
@@ -46,6 +48,17 @@ pub fn replace(epoll: Fd, fd: Fd, event: epoll_event) -> Result<()> {
     })
 }
 
+/// The state of a socket, as far as a change of it is an edge. Our own bookkeeping is none.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Edge {
+    pub events: c_short,
+    /// The bytes that SDP has brought.
+    pub arrived: u64,
+    pub refusals: u32,
+    /// The kernel's counts of bytes written and received, when it last had something to say.
+    pub tcp_bytes: [u64; 2],
+}
+
 pub struct Entry {
     pub socket: Arc<Socket>,
     /// What the program gave.
@@ -67,7 +80,7 @@ pub struct Entry {
     hears_daemon: bool,
     /// What was last found, and last reported as an edge.
     pub watch: Option<Watch>,
-    pub last_edge: Option<(Watch, c_short)>,
+    pub last_edge: Option<Edge>,
 }
 
 impl Entry {
@@ -112,7 +125,7 @@ impl Entry {
     pub fn listen_to(&mut self, epoll: Fd, key: Fd, bell: Option<Fd>) {
         self.bell = bell;
         if let Some(bell) = bell {
-            let key = if attachment::life_sign() == Some(bell) { BELL_KEY } else { key };
+            let key = if attachment::life_sign() == Some(bell) { BELL_KEY } else { key | DOOR_BIT };
             if key != BELL_KEY || !std::mem::replace(&mut self.hears_daemon, true) {
                 let _ = replace(epoll, bell, tagged(key, libc::EPOLLIN as u32 | EDGE));
             }

@@ -4,7 +4,6 @@
 //! nothing. Before a sleep, or after many waits in vain, it goes cold, and its peer knocks.
 
 use std::collections::VecDeque;
-use std::ffi::c_short;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,9 +11,9 @@ use std::time::Instant;
 
 use libc::epoll_event;
 use rustc_hash::FxHashMap;
-use softib_sdp_link::{flag, waker};
+use softib_sdp_link::{tcp, waker};
 
-use super::entry::{self, BELL_KEY, EDGE, Entry, ONE_SHOT, WAKER_KEY};
+use super::entry::{self, BELL_KEY, DOOR_BIT, EDGE, Edge, Entry, ONE_SHOT, WAKER_KEY};
 use crate::absence::Moment;
 use crate::guard::{Wait, Watch};
 use crate::readiness::{self, Question};
@@ -240,6 +239,7 @@ impl Instance {
                     attachment::check();
                     self.woken.extend(self.keys(|entry| entry.bell.is_some()));
                 }
+                Some(key) if key & DOOR_BIT != 0 => self.enqueue(key & !DOOR_BIT),
                 Some(key) => {
                     self.entries.entry(key).and_modify(|entry| entry.tcp_stirred = true);
                     self.enqueue(key);
@@ -251,17 +251,17 @@ impl Instance {
     }
 
     /// The events of an entry that has been taken off the queue.
-    fn examine(&mut self, epoll: Fd, key: Fd, moment: Moment) -> Option<(c_short, Wait)> {
+    fn examine(&mut self, epoll: Fd, key: Fd, moment: Moment) -> Option<(Edge, Wait)> {
         let entry = self.entries.get_mut(&key).filter(|entry| entry.is_emulated)?;
         let (socket, wanted) = (&*entry.socket, entry.wanted());
         let Some(end) = socket.enrolled() else {
             self.follow(epoll, key);
             return None;
         };
-        let fd = socket.numbers.any();
-        if entry.is_deleted || entry.is_spent || !socket.is_at(fd, moment) {
+        if entry.is_deleted || entry.is_spent {
             return None;
         }
+        let fd = socket.open_number(moment)?;
         let is_tcp_stirred = std::mem::take(&mut entry.tcp_stirred);
         let question = Question { wanted, is_tcp_stirred, deadline: self.deadline };
         let (events, wait) = readiness::of(socket, end, fd, question);
@@ -273,14 +273,20 @@ impl Instance {
             self.peer_cpu = spin::peer_cpu(socket);
             spin::note_cpu(socket);
         }
-        // Our own bookkeeping stirs an entry too, and nothing arrives on TCP after its end.
-        let is_over = end.has(flag::TCP_ENDED) && events & libc::POLLOUT == 0;
-        let is_stale = |(watch, seen): (Watch, _)| seen == events && !watch.has_fired(socket);
-        let is_repeat = (!is_tcp_stirred || is_over) && entry.last_edge.is_some_and(is_stale);
+        let mut edge = Edge { events, ..entry.last_edge.unwrap_or_default() };
+        if entry.event.events & EDGE != 0 && events != 0 {
+            (edge.arrived, edge.refusals) = (wait.arrived, end.refusals.load(Relaxed));
+            if (is_tcp_stirred || (wait.from_tcp != 0 && entry.last_edge.is_none()))
+                && let Some(info) = tcp::info(fd)
+            {
+                edge.tcp_bytes = [info.bytes_written, info.bytes_received];
+            }
+        }
+        let is_repeat = entry.last_edge == Some(edge);
         (entry.watch, entry.last_edge) = (Some(wait.watch), entry.last_edge.filter(|_| is_repeat));
         let _ = entry.ask_kernel_for(epoll, key, wait.from_tcp | entry::SENTINELS);
         entry.listen_to(epoll, key, wait.bell);
-        Some((if is_repeat { 0 } else { events }, wait))
+        Some((if is_repeat { Edge::default() } else { edge }, wait))
     }
 
     fn await_news(&mut self, key: Fd, wait: Wait) {
@@ -308,7 +314,9 @@ impl Instance {
             {
                 continue;
             }
-            let Some((events, wait)) = self.examine(epoll, key, moment) else { continue };
+            let Some((edge @ Edge { events, .. }, wait)) = self.examine(epoll, key, moment) else {
+                continue;
+            };
             let Some(entry) = self.entries.get_mut(&key).filter(|_| events != 0) else {
                 self.await_news(key, wait);
                 continue;
@@ -320,7 +328,7 @@ impl Instance {
             } else if mode & ONE_SHOT != 0 {
                 entry.is_spent = true;
             } else {
-                entry.last_edge = Some((wait.watch, events));
+                entry.last_edge = Some(edge);
                 self.await_news(key, wait);
             }
             if !report(event) {

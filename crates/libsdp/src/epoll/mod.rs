@@ -182,6 +182,13 @@ impl Epoll {
         });
     }
 
+    /// Takes an entry from the kernel, as the closing of its socket would.
+    pub fn delete(&self, key: Fd) {
+        if !self.is_borrowed.load(Relaxed) {
+            let _ = entry::control(self.numbers.any(), EPOLL_CTL_DEL, key, entry::tagged(key, 0));
+        }
+    }
+
     pub fn forget(&self, key: Fd, socket: &Arc<Socket>) {
         let mut instance = self.instance.lock();
         let is_owed = self.is_borrowed.load(Relaxed) && socket.phase() == Phase::Plain;

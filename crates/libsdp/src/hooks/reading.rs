@@ -202,6 +202,20 @@ hooks!(
         if !table::has(fd) || messages.is_null() {
             return next();
         }
+        // Unlike a read, it gives an error before the bytes that came earlier.
+        let (mut error, mut size) = (0, size_of::<c_int>() as socklen_t);
+        if flags & libc::MSG_ERRQUEUE == 0 {
+            super::options::getsockopt(
+                fd,
+                libc::SOL_SOCKET,
+                libc::SO_ERROR,
+                (&raw mut error).cast(),
+                &mut size,
+            );
+        }
+        if error != 0 {
+            return crate::errno::fail(error, -1);
+        }
         // As in the kernel, the timeout is looked at only between messages.
         let deadline = timeout.as_ref().map(|time| {
             Instant::now() + Duration::new(time.tv_sec as u32 as u64, time.tv_nsec as u32)
