@@ -108,11 +108,11 @@ def nginx(box: Sandbox) -> None:
 
 
 def fabric_files(pids: Iterable[int]) -> set[int]:
-    """The inodes of softib's shared memory that these processes have mapped or open."""
+    """The inodes of softib's shared memory that these processes can write to."""
     inodes: set[int] = set()
     for pid in pids:
         maps = Path(f"/proc/{pid}/maps").read_text().splitlines()
-        inodes.update(int(line.split()[4]) for line in maps if "memfd:softib" in line)
+        inodes.update(int(line.split()[4]) for line in maps if " rw" in line and "memfd:softib" in line)
         for descriptor in Path(f"/proc/{pid}/fd").iterdir():
             with suppress(FileNotFoundError):
                 if "memfd:softib" in os.readlink(descriptor):
@@ -121,18 +121,18 @@ def fabric_files(pids: Iterable[int]) -> set[int]:
 
 
 def nginx_root(box: Sandbox) -> None:
-    """The workers become the clients' user, and must keep nothing of root's fabric."""
+    """The workers become the clients' user, and must be able to spoil nothing of root's."""
     box.fabric = fabric_name(box.directory)
     with box.other_user(ROOT.pw_name) as root:
-        # So that root's fabric has memory to leak even if the master never asks for any.
         root.control("up")
         with running_nginx(root, box.directory, PORT, NOBODY.pw_name) as master:
             fetch_pages(box)
             held = fabric_files(workers_of(master, NOBODY.pw_name))
-            roots = fabric_files(processes("Uid", 0))
-    expect(roots or not box.softib, "found no memfd:softib in root's fabric to compare with")
+            # Root's daemon maps what the workers give it, and trusts none of that.
+            roots = fabric_files([master])
+    expect(roots or not box.softib, "found no memfd:softib in the master to compare with")
     expect(not held & roots, f"the workers hold root's memory: inodes {sorted(held & roots)}")
-    print(f"memfd:softib files: root's processes have {len(roots)}, the workers {len(held)} others")
+    print(f"memfd:softib files: the master has {len(roots)}, the workers {len(held)} others")
 
 
 def nginx_users(box: Sandbox) -> None:

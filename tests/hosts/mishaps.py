@@ -167,7 +167,7 @@ def never_accepted(network: Network) -> None:
 def idle_memory(network: Network) -> None:
     server, client = network.pair()
     with server.serve(scene(server, "echo", server)), ready(client, "rest", server):
-        files = (daemon_of(client) / "fd").iterdir()
+        files = (daemon_of(client) / "map_files").iterdir()
         memory = next(file for file in files if "softib-sdp" in file.readlink().name)
         wait_until(lambda: memory.stat().st_blocks * 512 < MIB, "the pages to be given back")
 

@@ -57,11 +57,12 @@ async def echo(address: Address) -> None:
     await (await asyncio.start_server(answer, *address, backlog=CROWD)).serve_forever()
 
 
-async def crowd(count: int, address: Address) -> None:
+async def crowd(count: int, address: Address, half_closes: bool = True) -> None:
     async def call(number: int) -> None:
         reader, writer = await asyncio.open_connection(*address)
-        writer.write(request := b"%d " % number * (1 + number * 10))
-        writer.write_eof()
+        writer.write(request := b"%d " % number * (1 + number * 10) + b"\n")
+        if half_closes:
+            writer.write_eof()
         if await reader.read() != request:
             sys.exit(f"a wrong answer on connection {number}")
         writer.close()
@@ -70,11 +71,12 @@ async def crowd(count: int, address: Address) -> None:
 
 
 def short_backlog(address: Address) -> None:
+    """Its clients send no FIN: the kernel resets one that comes before a SYN cookie is back."""
     with socket.create_server(address, backlog=4) as listener:
         while True:
             with listener.accept()[0] as peer, peer.makefile("rb") as reader:
                 time.sleep(0.01)
-                peer.sendall(reader.read())
+                peer.sendall(reader.readline())
 
 
 def sink(address: Address) -> None:
@@ -159,7 +161,7 @@ def from_any_address(address: Address) -> None:
 SCENES: dict[str, Callable[[Address], object]] = {
     "echo": lambda address: asyncio.run(echo(address)),
     "crowd": lambda address: asyncio.run(crowd(CROWD, address)),
-    "queue": lambda address: asyncio.run(crowd(20, address)),
+    "queue": lambda address: asyncio.run(crowd(20, address, half_closes=False)),
     "short-backlog": short_backlog,
     "greet": lambda address: exchange(socket.create_connection(address)),
     "sink": sink,

@@ -18,10 +18,9 @@ pub fn is_tcp(fd: Fd) -> bool {
 }
 
 /// Options that act on the bytes, and so cannot follow them onto SDP, unless they have this value.
-pub const KERNEL_OPTIONS: [(c_int, c_int, c_int); 10] = [
+pub const KERNEL_OPTIONS: [(c_int, c_int, c_int); 9] = [
     (libc::SOL_SOCKET, libc::SO_RCVLOWAT, 1),
     (libc::SOL_SOCKET, libc::SO_PEEK_OFF, -1),
-    (libc::SOL_SOCKET, libc::SO_ZEROCOPY, 0),
     (libc::SOL_SOCKET, libc::SO_TIMESTAMP, 0),
     (libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, 0),
     (libc::SOL_SOCKET, libc::SO_TIMESTAMPING, 0),

@@ -34,7 +34,8 @@ impl Ours {
             match table::get(polled.fd) {
                 Some(Entry::Socket(socket)) => {
                     Attachment::follow_parent();
-                    if polled.events & READABLE != 0 {
+                    // Some wait through libc only for their `connect`.
+                    if polled.events & READABLE != 0 || socket.has_carried() {
                         socket.is_awaited.store(true, Relaxed);
                     }
                     // Another thread could move it while we sleep in the kernel.
@@ -118,6 +119,11 @@ impl Ours {
             }
             has_asked_kernel = true;
         };
+        for (_, socket) in self.sockets.iter().filter(|(index, _)| fds[*index].revents != 0) {
+            if signals::deferring(|| !socket.watchers.lock().is_empty()) {
+                table::with(|_| socket.each_watcher(Epoll::note_ready));
+            }
+        }
         if kernel.iter().any(|polled| polled.revents != 0) {
             absence::note_other_event();
         }

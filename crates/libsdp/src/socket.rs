@@ -129,6 +129,10 @@ impl Socket {
         self.bytes[direction as usize].fetch_add(bytes as u64, Relaxed);
     }
 
+    pub fn has_carried(&self) -> bool {
+        self.end().map_or(&self.calls, |end| &end.calls).load(Relaxed) > 0
+    }
+
     fn blocks(&self, fd: Fd) -> bool {
         if self.nonblocking.load(Relaxed) == 0 {
             self.nonblocking.store(1 + u8::from(options::is_nonblocking(fd)), Relaxed);

@@ -33,11 +33,11 @@ pub struct Crossing {
     theirs: (Notice, u64),
 }
 
-fn without_credit(mid: u8, words: &[u64]) -> Vec<u8> {
-    let length = (Bsdh::LENGTH + size_of_val(words)) as u32;
-    let mut bytes = Bsdh { mid, length, ..Bsdh::default() }.emit().to_vec();
-    bytes.extend(words.iter().flat_map(|word| word.to_be_bytes()));
-    bytes
+/// Its header has no sequence number, so `small` goes in that place.
+fn without_credit(mid: u8, small: u32, large: u64) -> Vec<u8> {
+    let length = (Bsdh::LENGTH + size_of_val(&large)) as u32;
+    [&Bsdh { mid, length, mseq: small, ..Bsdh::default() }.emit()[..], &large.to_be_bytes()]
+        .concat()
 }
 
 /// Whether nothing more will become of the ring that this half writes.
@@ -131,7 +131,7 @@ impl Crossing {
         if head != self.told_head && is_due {
             self.stream.consume(newly_read.into());
             self.told_head = head;
-            each(without_credit(mid::SUSP_COMM_ACK, &[head.0]));
+            each(without_credit(mid::SUSP_COMM_ACK, 0, head.0));
         }
 
         // In this order, so that the notice follows all that was posted before it.
@@ -140,8 +140,7 @@ impl Crossing {
         let after_bytes = Notice::RECALLING | Notice::SEALING | Notice::REPEATED;
         let tell = |told: &mut Notice, notice: Notice, each: &mut dyn FnMut(Vec<u8>)| {
             if std::mem::replace(told, notice) != notice {
-                let words = [notice.0.into(), link.own().tcp_bytes.load(Relaxed)];
-                each(without_credit(mid::SUSP_COMM, &words));
+                each(without_credit(mid::SUSP_COMM, notice.0, link.own().tcp_bytes.load(Relaxed)));
             }
         };
         if !self.told.has(after_bytes) {
@@ -221,16 +220,15 @@ impl Crossing {
         if header.length as usize != bytes.len() {
             return Err(Garbage);
         }
-        let word = |index| rest.as_chunks().0.get(index).copied().map(u64::from_be_bytes);
+        let word = rest.first_chunk().copied().map(u64::from_be_bytes).ok_or(Garbage);
         let interest = match header.mid {
             mid::SUSP_COMM => {
-                self.theirs = (Notice(word(0).ok_or(Garbage)? as u32), word(1).ok_or(Garbage)?);
+                self.theirs = (Notice(header.mseq), word?);
                 link.inspect(|link| self.present(*link));
                 Interest::NEWS
             }
             mid::SUSP_COMM_ACK => {
-                let (ring, head) =
-                    (&link.ok_or(Garbage)?.own().ring, Head(word(0).ok_or(Garbage)?));
+                let (ring, head) = (&link.ok_or(Garbage)?.own().ring, Head(word?));
                 let sent = (self.stream.sent_bytes as u32).wrapping_sub(ring.head().position());
                 if head.position().wrapping_sub(ring.head().position()) > sent {
                     return Err(Garbage);

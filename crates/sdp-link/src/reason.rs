@@ -29,6 +29,7 @@ coded! {
         Shutdown: "it was shut down",
         Urgent: "urgent data was sent",
         Forked: "it was in use, or not yet connected, during a fork",
+        Orphaned: "an epoll instance has it under a descriptor that has been closed",
         Namespace: "its process changed its network namespace",
         Sandbox: "its process installed a seccomp filter",
         Firewall: "its TCP packets stopped getting through",

@@ -182,6 +182,15 @@ impl Epoll {
         });
     }
 
+    pub fn has(&self, key: Fd) -> bool {
+        self.instance.lock().entries.get(&key).is_some_and(|entry| !entry.is_deleted)
+    }
+
+    /// For a socket that has been seen to be ready, whose peer may not have knocked yet.
+    pub fn note_ready(&self, key: Fd) {
+        self.instance.lock().enqueue(key);
+    }
+
     /// Takes an entry from the kernel, as the closing of its socket would.
     pub fn delete(&self, key: Fd) {
         if !self.is_borrowed.load(Relaxed) {

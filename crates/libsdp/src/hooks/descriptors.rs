@@ -6,19 +6,26 @@ use std::ops::RangeInclusive;
 use softib_preload::descriptors as guarded;
 use softib_sdp_link::{Reason, flag};
 
-use crate::escape::escape_descriptor;
+use crate::absence::Moment;
+use crate::escape::{escape, escape_descriptor};
 use crate::{Fd, closing, errno, notes, signals, table, vfork};
 
 /// While `fd` is still open.
 fn before_closing(fd: Fd) {
-    let is_last = |socket: &crate::socket::Socket| {
-        socket.numbers.count() == 1
-            && socket
-                .enrolled()
-                .is_some_and(|end| end.has(flag::HAS_LINKED) || socket.mapping.serial() != 0)
-    };
-    if let Some(socket) = table::socket(fd).filter(|socket| is_last(socket))
-        && socket.confirm(fd, crate::absence::Moment::enter())
+    let Some(socket) = table::socket(fd) else { return };
+    if socket.numbers.count() > 1 {
+        // Nobody could change that entry any more.
+        let mut is_registered = false;
+        table::with(|_| {
+            socket.each_watcher(|epoll, key| is_registered |= key == fd && epoll.has(key))
+        });
+        if is_registered {
+            escape(&[socket], Reason::Orphaned);
+        }
+    } else if socket
+        .enrolled()
+        .is_some_and(|end| end.has(flag::HAS_LINKED) || socket.mapping.serial() != 0)
+        && socket.confirm(fd, Moment::enter())
     {
         errno::preserved(|| closing::before_close(&socket, fd));
     }

@@ -4,25 +4,26 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use libc::{iovec, mmsghdr, msghdr, off64_t, sockaddr, socklen_t};
 use rustix::io::Errno;
-use softib_sdp_link::Reason;
+use softib_sdp_link::{Reason, tcp};
 
 use super::ancillary::escape_rights;
 use super::{each_message, from_c, total_length, transfer, vectors};
 use crate::buffers::Buffers;
+use crate::escape::escape;
 use crate::socket::Phase;
 use crate::{Direction, Fd, Result, table};
 
-/// Flags that only the kernel's TCP can obey on a socket that is not yet enrolled.
+/// Flags that only the kernel's TCP can obey.
 #[cold]
 fn note_unusual(fd: Fd, flags: c_int) {
-    if let Some(socket) = table::socket(fd) {
-        table::with(|table| match socket.phase() {
-            Phase::Fresh if flags & libc::MSG_OOB != 0 => socket.pin(table, Reason::Urgent),
-            Phase::Unconnected if flags & libc::MSG_FASTOPEN != 0 => {
-                socket.pin(table, Reason::Option)
-            }
-            _ => {}
-        });
+    let Some(socket) = table::socket(fd) else { return };
+    let asks_zero_copy = || tcp::option(fd, libc::SOL_SOCKET, libc::SO_ZEROCOPY) == Some(1);
+    if flags & libc::MSG_OOB != 0 && socket.phase() == Phase::Fresh {
+        escape(&[socket], Reason::Urgent);
+    } else if (flags & libc::MSG_FASTOPEN != 0 && socket.phase() == Phase::Unconnected)
+        || (flags & libc::MSG_ZEROCOPY != 0 && asks_zero_copy())
+    {
+        escape(&[socket], Reason::Option);
     }
 }
 
@@ -35,7 +36,7 @@ unsafe fn send_vectors<'a>(
     flags: c_int,
     next: impl FnOnce() -> isize,
 ) -> isize {
-    if flags & (libc::MSG_OOB | libc::MSG_FASTOPEN) != 0 {
+    if flags & (libc::MSG_OOB | libc::MSG_FASTOPEN | libc::MSG_ZEROCOPY) != 0 {
         note_unusual(fd, flags);
     }
     // SAFETY: the caller's promise.
