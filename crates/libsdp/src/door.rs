@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use rustix::io::Errno;
 use rustix::net::{SocketAddrUnix, SocketFlags, SocketType};
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Resource, Uid, geteuid, getrlimit};
 use softib_adapter::control;
 use softib_sdp_link::identity::{self, Found};
 use softib_sdp_link::{Reason, tcp, waker};
@@ -20,6 +20,7 @@ use softib_shm::descriptor::GuardedFd;
 
 use crate::attachment::Attachment;
 use crate::guard::Guard;
+use crate::offer::FIRST_CALLS;
 use crate::socket::Socket;
 use crate::{Fd, absence, mapping, signals, trust, vfork};
 
@@ -37,6 +38,8 @@ struct Door {
     /// One who may be trusted, and has yet to speak.
     visitor: Option<GuardedFd>,
     opened_at: u64,
+    /// Whom visitors take us for. A process that has changed its user could not open it again.
+    owner: Uid,
 }
 
 pub struct Doors {
@@ -77,7 +80,7 @@ pub fn open(socket: &Socket, cookie: u64, ports: [u16; 2]) -> bool {
         rustix::net::bind(&listener, &name(ports)?)?;
         rustix::net::listen(&listener, BACKLOG)?;
         let listener = GuardedFd::beyond_limit(listener)?;
-        doors.open.insert(cookie, Door { listener, visitor: None, opened_at });
+        doors.open.insert(cookie, Door { listener, visitor: None, opened_at, owner: geteuid() });
         socket.door.store(cookie, Relaxed);
         std::io::Result::Ok(())
     };
@@ -204,5 +207,19 @@ pub fn answer(guard: &mut Guard) {
     }
     if !matches!(outcome, Err(Reason::Waiting | Reason::Owner)) {
         close(socket);
+    }
+}
+
+/// Before `fork`: the parent may never look at its door again, and its child could not open another.
+/// Whichever of them goes on using the socket opens it anew.
+pub fn close_for_fork(socket: &Socket) {
+    let Some(end) = socket.enrolled().filter(|_| socket.door.load(Relaxed) != 0) else { return };
+    let Some(mut guard) = Guard::new(socket, end, socket.numbers.any()) else { return };
+    answer(&mut guard);
+    let cookie = socket.door.load(Relaxed);
+    if DOORS.lock().open.get(&cookie).is_some_and(|door| door.owner == geteuid()) {
+        close(socket);
+        end.next_offer.store(end.calls.load(Relaxed).max(FIRST_CALLS) + 1, Relaxed);
+        end.offered_at.store(0, Relaxed);
     }
 }

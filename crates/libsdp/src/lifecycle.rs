@@ -13,7 +13,7 @@ use softib_sdp_link::{Note, Reason, flag, tcp};
 
 use crate::attachment::{self, Attachment, CONTROL};
 use crate::bell::SENDER;
-use crate::door::DOORS;
+use crate::door::{self, DOORS};
 use crate::epoll::Epoll;
 use crate::offer::{self, Occasion};
 use crate::settings::{self, mode_for};
@@ -114,6 +114,7 @@ fn epolls() -> impl Iterator<Item = Arc<Epoll>> {
 pub extern "C" fn before_fork() {
     vfork::note_parent_runs();
     signals::defer();
+    errno::preserved(|| table::sockets().iter().for_each(|socket| door::close_for_fork(socket)));
     let mut table = table::lock_for_fork();
     errno::preserved(|| {
         for socket in table::sockets() {
