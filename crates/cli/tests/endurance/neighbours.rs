@@ -82,9 +82,8 @@ fn garbage_in_an_sdp_connection_harms_no_other() {
 }
 
 #[test]
-#[ignore = "long"]
-fn garbage_in_sdp_s_locks_and_tables_crashes_nobody() {
-    scribble("sdp --mode sdp", "sdp anywhere", 1 << 20);
+fn garbage_in_what_an_sdp_process_tells_its_daemon_crashes_nobody() {
+    scribble("sdp --mode sdp", "sdp anywhere", SLACK_KIB);
 }
 
 #[test]

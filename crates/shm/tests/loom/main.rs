@@ -6,6 +6,7 @@
 
 #![cfg(loom)]
 
+mod byte_ring;
 mod completion_ring;
 mod doorbell;
 mod gate;

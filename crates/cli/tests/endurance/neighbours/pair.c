@@ -11,6 +11,8 @@ static struct end *self, *peer;
 static struct ibv_qp *qp;
 static struct ibv_mr *mr;
 static int stream;
+/* The first end also talks to itself, where no garbage may reach. */
+static int aside[2];
 static uint64_t sent, completed;
 
 #define EXPECT(condition) ((condition) || pair->is_damaged ? (void)0 : FAIL("%s", #condition))
@@ -114,6 +116,9 @@ static void connect_sdp(void)
 	if (self < peer) {
 		CHECK(!bind(stream, (void *)&address, size) && !listen(stream, 1));
 		CHECK(!getsockname(stream, (void *)&address, &size));
+		CHECK((aside[0] = socket(AF_INET, SOCK_STREAM, 0)) >= 0);
+		CHECK(!connect(aside[0], (void *)&address, size));
+		CHECK((aside[1] = accept(stream, NULL, NULL)) >= 0);
 		self->qpn = address.sin_port;
 		CHECK((stream = accept(stream, NULL, NULL)) >= 0);
 	} else {
@@ -122,11 +127,25 @@ static void connect_sdp(void)
 	}
 }
 
+static void step_aside(void)
+{
+	static uint64_t number;
+	char bytes[SLOT];
+	ssize_t length = length_of(++number);
+
+	fill(bytes, length, number);
+	CHECK(write(aside[number % 2], bytes, length) == length);
+	CHECK(recv(aside[!(number % 2)], bytes, length, MSG_WAITALL) == length);
+	CHECK(holds(bytes, length, number));
+}
+
 static void step_sdp(void)
 {
 	char bytes[SLOT];
 	ssize_t length = length_of(sent);
 
+	if (self < peer)
+		step_aside();
 	fill(bytes, length, sent);
 	length = send(stream, bytes, length, MSG_DONTWAIT | MSG_NOSIGNAL);
 	EXPECT(length > 0 || errno == EAGAIN || pair->should_end);

@@ -4,7 +4,9 @@
  */
 #include "pair.h"
 
-enum { LINE = 64, MOST_LINES = 1 << 16, STEPS = 100 };
+#include <sys/syscall.h>
+
+enum { LINE = 64, MOST_LINES = 1 << 16, STEPS = 100, LINK_START = 2048 };
 
 static uint64_t *lines[MOST_LINES], state;
 static size_t line_count;
@@ -80,10 +82,52 @@ static uint64_t garbage(uint64_t old)
 	}
 }
 
+static void spoil(uint64_t *line)
+{
+	uint64_t *word = line + draw(&state, LINE / 8);
+
+	*word = garbage(*word);
+}
+
+/* All of a link is the peer's to write. Its start has the positions, and the rest only bytes. */
+static void meddle_with_link(struct pair *pair)
+{
+	size_t each = 1 << draw(&state, 6), pause = 1 << draw(&state, 6);
+
+	do {
+		stream_a_while(pair);
+		find_lines("memfd:softib-sdp ");
+	} while (line_count == 0);
+	pair->is_damaged = true;
+	if (bystanders)
+		bystanders->should_pause = false;
+	/* The library unmaps a link that it has given up, and this must go on writing there. */
+	uint64_t *link = mremap(lines[0], 0, LINK_START, MREMAP_MAYMOVE);
+	CHECK(link != MAP_FAILED);
+	for (line_count = 0; line_count < LINK_START / LINE; line_count++)
+		lines[line_count] = link + line_count * LINE / 8;
+	for (size_t steps = 0; steps < STEPS; steps++) {
+		for (size_t left = steps % pause ? 0 : each; left > 0; left--)
+			spoil(lines[draw(&state, line_count)]);
+		step();
+	}
+	/* What it tells its daemon, which is root's if it has dropped root. It cannot go on itself. */
+	if (hits_anything) {
+		line_count = 0;
+		find_lines("memfd:softib-");
+		for (int steps = 0; steps < STEPS; steps++) {
+			for (size_t left = each; left > 0; left--)
+				spoil(lines[draw(&state, line_count)]);
+			usleep(2000);
+		}
+	}
+	syscall(SYS_exit_group, 0);
+}
+
 static void meddle(struct pair *pair)
 {
 	stream_a_while(pair);
-	find_lines(pair->over_sdp ? "memfd:softib-sdp " : "memfd:softib ");
+	find_lines("memfd:softib ");
 	size_t own = line_count, each = 1 << draw(&state, 6);
 
 	/* Others' lines may change once or twice more, as they come to rest. */
@@ -94,11 +138,8 @@ static void meddle(struct pair *pair)
 	if (bystanders)
 		bystanders->should_pause = false;
 	for (int steps = 0; steps < STEPS; steps++) {
-		for (size_t left = hits_anything ? each * line_count / 256 : each; left > 0; left--) {
-			uint64_t *line = lines[draw(&state, hits_anything ? line_count : own)];
-			uint64_t *word = line + draw(&state, LINE / 8);
-			*word = garbage(*word);
-		}
+		for (size_t left = hits_anything ? each * line_count / 256 : each; left > 0; left--)
+			spoil(lines[draw(&state, hits_anything ? line_count : own)]);
 		step();
 	}
 	_exit(0);
@@ -113,7 +154,7 @@ void scribble(bool over_sdp, bool anywhere, uint64_t seed, int rounds)
 		if (bystanders)
 			pause_pair(bystanders);
 		/* Until its garbage comes, each pair also shows that the last has left no harm. */
-		struct pair *pair = start_pair(over_sdp, meddle);
+		struct pair *pair = start_pair(over_sdp, over_sdp ? meddle_with_link : meddle);
 		AWAIT(waitpid(pair->ends[1].pid, &status, WNOHANG) > 0);
 		if (status != 0)
 			FAIL("round %d: the buggy end has ended with wait status %#x", round, status);
