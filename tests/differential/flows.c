@@ -12,7 +12,7 @@ static struct flow plan(const struct end *reader, uint64_t position, size_t leng
 
 static void maybe_bypass(struct flow *flow, bool stdio_fits)
 {
-	unsigned choice = below(24);
+	unsigned choice = below(24 * tameness);
 	if (choice < 3)
 		flow->way = INLINE;
 	if (choice < 4)
@@ -51,14 +51,14 @@ struct flow plan_read(const struct handle *handle, size_t length, bool only_hook
 
 bool may_read(const struct handle *handle)
 {
-	return is_seen(handle) || may_bypass(handle->end);
+	return (is_seen(handle) && !handle->end->unreadable) || may_bypass(handle->end);
 }
 
 /* Whether a write that nobody reads has a certain outcome. */
 bool may_write(const struct handle *handle, size_t length)
 {
 	const struct end *end = handle->end;
-	if (end->unseen_ending && !is_flowing(end))
+	if (!is_flowing(end) && (end->unseen_ending || (!is_seen(handle) && !may_bypass(end))))
 		return false;
 	return unread(end->peer) + length <= WINDOW;
 }

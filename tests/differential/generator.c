@@ -32,11 +32,22 @@ static const struct {
 /* Each seed leaves out some kinds of step, so that the others meet more often. */
 static unsigned weights[COUNT(steps)], total_weight;
 
+unsigned tameness;
+
+static bool leaves_sdp(step *run)
+{
+	return run == step_low_water || run == step_urgent || run == step_pass ||
+	       run == open_stream || run == step_exec;
+}
+
 static void choose_weights(void)
 {
+	tameness = one_in(2) ? 1 : 8;
 	for (size_t i = 0; i < COUNT(steps); i++) {
 		bool basic = steps[i].weight >= 40;
 		weights[i] = basic || !one_in(3) ? steps[i].weight : 0;
+		if (leaves_sdp(steps[i].run))
+			weights[i] /= tameness;
 		total_weight += weights[i];
 	}
 }

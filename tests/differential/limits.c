@@ -4,8 +4,10 @@
  * 1. A look past the hooks that does not block may not yet see bytes. So such reads and polls wait.
  * 2. A write past the hooks behind unread hooked bytes cannot be put in order for a read past
  *    the hooks, or a hand-over, at the other end. A close past the hooks is a write of FIN or RST.
+ *    Programs that share a socket through exec or SCM_RIGHTS are past each other's hooks.
  * 3. The same holds for the unread bytes of a sender that was killed.
- * 4. libc's epoll_wait and an inline one cannot share an instance. No step has an inline one.
+ * 4. A reset for closing with bytes unread is an EPIPE to calls past the hooks.
+ * 5. libc's epoll_wait and an inline one cannot share an instance. No step has an inline one.
  *
  * Besides, TCP does not say when bytes arrive. After a write or an ending that the hooks did not
  * see, the other end therefore waits for it before it makes a call that does not block.
@@ -24,7 +26,7 @@ bool is_settled(const struct end *end)
 
 bool may_look(const struct handle *handle)
 {
-	return is_seen(handle) && is_settled(handle->end);
+	return is_seen(handle) && is_settled(handle->end) && !handle->end->unreadable;
 }
 
 /* Whether this end may be read past the hooks, or handed over. */
@@ -33,8 +35,29 @@ bool may_bypass(const struct end *end)
 	return end->read >= end->tangled_until;
 }
 
+int new_program(void)
+{
+	static int count;
+	return ++count;
+}
+
+static bool has_one_program(const struct end *end)
+{
+	const struct handle *last = NULL;
+	EACH(handle, handles) {
+		if (handle->end != end)
+			continue;
+		if (last && last->program != handle->program)
+			return false;
+		last = handle;
+	}
+	return true;
+}
+
 static void tangle(struct end *reader)
 {
+	if (reader->read < reader->hooked_until && !has_one_program(reader))
+		reader->unreadable = true;
 	if (reader->hooked_until > reader->tangled_until)
 		reader->tangled_until = reader->hooked_until;
 }
@@ -42,12 +65,12 @@ static void tangle(struct end *reader)
 void limit_after_write(struct end *end, size_t length, bool seen)
 {
 	struct end *reader = end->peer;
-	if (seen) {
-		reader->hooked_until = reader->arrived + length;
-	} else {
-		reader->unseen_until = reader->arrived + length;
+	if (!seen || !has_one_program(end))
 		tangle(reader);
-	}
+	if (seen)
+		reader->hooked_until = reader->arrived + length;
+	else
+		reader->unseen_until = reader->arrived + length;
 }
 
 void limit_after_unseen_drop(struct end *end)
@@ -59,8 +82,12 @@ void limit_after_unseen_ending(struct end *end)
 {
 	end->peer->unseen_ending = true;
 	tangle(end->peer);
-	/* The kernel does not know of these unread bytes, and so sends FIN in place of RST. */
-	if (end->read < end->hooked_until && count_handles(NULL, end) == 0)
+}
+
+/* The kernel does not know of unread bytes on SDP, and so sends FIN in place of RST. */
+void limit_after_close(struct end *end)
+{
+	if (end->read < end->hooked_until)
 		end->peer->tangled_until = UINT64_MAX;
 }
 

@@ -107,6 +107,7 @@ void drop_handle(struct handle *handle, bool seen)
 		return;
 
 	note_finish(end, sender && seen);
+	limit_after_close(end);
 	end->ports_free = end->aborts && !is_finished(end) && !is_finished(end->peer);
 	end->closed = true;
 	EACH(watch, watches) {

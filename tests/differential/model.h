@@ -33,6 +33,7 @@ struct end {
 	/* limits.c */
 	uint64_t hooked_until, unseen_until, tangled_until;
 	bool unseen_ending;
+	bool unreadable; /* only one of its programs can put its bytes in order */
 };
 
 /* A descriptor. It is free if it has no end. */
@@ -42,6 +43,7 @@ struct handle {
 	int fd;
 	bool close_on_exec;
 	bool hidden; /* made past the hooks */
+	int program; /* the same for copies that dup and fork have made */
 };
 
 /* An entry in a process's epoll instance. It is gone if it has no end. */
@@ -59,6 +61,8 @@ extern struct handle handles[MAX_HANDLES];
 extern struct watch watches[MAX_WATCHES];
 extern int process_count, end_count, watch_count;
 extern uint64_t bytes_read;
+/* Steps that take a connection back to TCP are this many times rarer. */
+extern unsigned tameness;
 
 #define EACH(item, array) \
 	for (__typeof__(&(array)[0]) item = array; item < array + COUNT(array); item++)
@@ -90,12 +94,14 @@ void note_finish(struct end *end, bool seen);
 
 /* limits.c */
 bool is_seen(const struct handle *handle);
+int new_program(void);
 bool is_settled(const struct end *end);
 bool may_look(const struct handle *handle);
 bool may_bypass(const struct end *end);
 void limit_after_write(struct end *end, size_t length, bool seen);
 void limit_after_unseen_drop(struct end *end);
 void limit_after_unseen_ending(struct end *end);
+void limit_after_close(struct end *end);
 void limit_after_hand_over(const struct handle *handle);
 
 /* director.c */

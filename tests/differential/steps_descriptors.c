@@ -176,6 +176,7 @@ void step_pass(struct handle *handle)
 	limit_after_hand_over(handle);
 	struct handle *twin = add_handle((struct handle){ .end = handle->end, .process = receiver,
 							  .fd = -1, .hidden = !is_seen(handle) });
+	twin->program = new_program();
 	if (one_in(2))
 		close_handle(handle);
 	twin->fd = RUN_ON(twin, pass, CALL(0), "receive by SCM_RIGHTS").result;

@@ -69,9 +69,11 @@ static bool may_hand_over_all(const struct process *process)
 
 static void note_exec(struct process *process, bool hooked)
 {
+	int program = new_program();
 	EACH(handle, handles) {
 		if (!handle->end || handle->process != process)
 			continue;
+		handle->program = program;
 		if (handle->close_on_exec)
 			drop_handle(handle, true);
 		else

@@ -96,6 +96,8 @@ CASE(stress, duplex)
 			uint32_t events = (writes ? EPOLLOUT : EPOLLIN) | (seed % 2 ? EPOLLET : 0);
 			*flow = (struct flow){ fd, epoll_on(fd, events), seed * 2 + (side ^ writes),
 					       .disturbs = seed % 3 };
+			/* SDP wants to have seen a wait on each instance. This one takes no edge. */
+			CHECKED(poll(&(struct pollfd){ flow->epoll, POLLIN, 0 }, 1, 0));
 			size_t most = 8 * MIB >> draw(flow, 6);
 			flow->length = draw(flow, most);
 			flow->seed += writes;

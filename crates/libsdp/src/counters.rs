@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use softib_sdp::BUFFERS;
 use softib_sdp_link::tcp::{self, field};
-use softib_sdp_link::{Counter, EventKind, Histogram, Linked, Outbound, Statistics};
+use softib_sdp_link::{Counter, EventKind, Histogram, Linked, Outbound, Statistics, flag};
 use softib_shm::byte_ring::{ByteRing, INLINE_BYTES, RING_BYTES};
 use softib_wire::sdp::{Bsdh, mid};
 
@@ -82,11 +82,17 @@ impl Guard<'_> {
 
     /// The bytes on SDP that TCP would still have in its send buffer.
     pub fn unsent(&self) -> u32 {
-        let unread = |linked: Linked| linked.link.own().ring.observe().ok();
-        let is_on_ring = matches!(self.end.outbound(), Outbound::Ring | Outbound::Ending);
-        let unread = self.linked.filter(|_| is_on_ring).and_then(unread);
-        let acknowledged = PEERS_BUFFER.min(self.end.window.load(Relaxed) / 2);
-        unread.map_or(0, |unread| unread.length().saturating_sub(acknowledged))
+        let end = self.end;
+        let is_on_ring = matches!(end.outbound(), Outbound::Ring | Outbound::Ending);
+        let Some(Linked { link, .. }) = self.linked.filter(|_| is_on_ring) else { return 0 };
+        let Ok(unread) = link.own().ring.observe() else { return 0 };
+        let mut unsent =
+            unread.length().saturating_sub(PEERS_BUFFER.min(end.window.load(Relaxed) / 2));
+        if end.has(flag::BRIDGED) {
+            let acknowledged = link.theirs().acknowledged.load(Relaxed);
+            unsent = unsent.max(unread.tail.position().wrapping_sub(acknowledged));
+        }
+        unsent.min(unread.length())
     }
 
     /// Makes the kernel's `struct tcp_info` tell of what has gone over SDP too.

@@ -44,9 +44,9 @@ impl Guard<'_> {
         if self.linked.is_none() {
             return true;
         }
-        // A shutdown leaves the socket with us, and so the ring within reach.
         if self.is_stranded() {
-            if reason != Reason::Shutdown {
+            // These leave the socket with us, and so the ring within reach.
+            if !matches!(reason, Reason::Shutdown | Reason::Orphaned) {
                 self.reset(Reason::Stranded);
             }
             return true;

@@ -104,6 +104,15 @@ impl Crossing {
         link.theirs().waiters().subscribe(DAEMON, Interest::NEWS);
     }
 
+    /// The other host has a message that [`Self::collect`] gave.
+    pub fn note_acknowledged(link: Link, message: &[u8]) {
+        if let Some((header, payload)) = message.split_first_chunk()
+            && Bsdh::from_bytes(*header).mid == mid::DATA
+        {
+            link.theirs().acknowledged.fetch_add(payload.len() as u32, Relaxed);
+        }
+    }
+
     /// Nothing further will cross.
     pub fn finish(link: Link, reason: Reason) {
         link.theirs().announce_with(Notice::BROKEN, reason);

@@ -69,6 +69,8 @@ shared_struct! {
         pub low_water: AtomicU32,
         /// Where it last ran.
         pub cpu: AtomicU32,
+        /// From the daemon alone: the position up to which the other host has acknowledged bytes.
+        pub acknowledged: AtomicU32,
         /// How many bytes it had written to TCP when it moved.
         pub tcp_bytes: AtomicU64,
         /// The waker of its daemon, which acts for it while it is busy.

@@ -199,7 +199,9 @@ impl Registry {
             if outcome.is_err() {
                 return true;
             }
-            outgoing.pop_front();
+            if let (Some(message), Some(parts)) = (outgoing.pop_front(), parts) {
+                Crossing::note_acknowledged(parts.link(), &message);
+            }
         }
         while bridge.may_send
             && let allowance = self.allowance(qp, connection)

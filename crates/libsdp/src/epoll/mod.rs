@@ -320,6 +320,23 @@ impl Epoll {
         })
     }
 
+    /// Adds to `count` events those of entries that have just gone back to the kernel.
+    #[cold]
+    fn top_up(&self, out: &mut [epoll_event], mut count: usize, kernel: KernelWait) -> usize {
+        let first = count;
+        let asked = kernel(&mut out[first..], Some(Duration::ZERO)).unwrap_or(0);
+        let kept = self.change(|instance, _| instance.sift(&mut out[first..first + asked]));
+        for index in first..first + kept {
+            let event = out[index];
+            // The kernel repeats those that are level-triggered.
+            match out[..first].iter_mut().find(|known| ({ known.u64 }) == { event.u64 }) {
+                Some(known) => known.events |= event.events,
+                None => (out[count], count) = (event, count + 1),
+            }
+        }
+        count
+    }
+
     pub fn wait(
         &self,
         out: &mut [epoll_event],
@@ -347,9 +364,12 @@ impl Epoll {
                 if share == 0 { Ok(0) } else { kernel(&mut out[..share], Some(Duration::ZERO)) };
             count = self.harvest(out, asked.unwrap_or(0), call);
             let has_given_back = || std::mem::take(&mut self.instance.lock().has_given_back);
-            if count == 0 && (signals::deferring(has_given_back) || asked == Ok(share)) {
+            let has_given_back = signals::deferring(has_given_back);
+            if count == 0 && (has_given_back || asked == Ok(share)) {
                 count = kernel(out, Some(Duration::ZERO))
                     .map(|count| self.harvest(out, count, call))?;
+            } else if has_given_back && count < out.len() {
+                count = self.top_up(out, count, kernel);
             }
             if count == 0 {
                 asked?;
