@@ -97,7 +97,8 @@ fn transfer(
         let count = usize::try_from(result).ok().filter(|_| flags & libc::MSG_PEEK == 0);
         count.filter(|count| *count > 0).inspect(|count| notes::count(fd, direction, *count))
     };
-    let Some(socket) = table::socket(fd) else {
+    // A file of our own may have the number of a socket that was closed unseen.
+    let Some(socket) = table::socket(fd).filter(|_| !crate::signals::is_deferring()) else {
         let result = native();
         counted(result);
         return result;
