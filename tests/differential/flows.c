@@ -26,7 +26,7 @@ struct flow plan_write(const struct handle *handle, size_t length, bool only_hoo
 	const struct end *end = handle->end;
 	struct flow flow = plan(end->peer, end->peer->arrived, length);
 	/* fwrite's count is not reliable after an error. */
-	if (!only_hooks)
+	if (!only_hooks && (is_flowing(end) || may_bypass(end)))
 		maybe_bypass(&flow, may_bypass(end) && is_flowing(end) && !end->nonblocking);
 	return flow;
 }

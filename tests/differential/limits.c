@@ -6,8 +6,9 @@
  *    the hooks, or a hand-over, at the other end. A close past the hooks is a write of FIN or RST.
  *    Programs that share a socket through exec or SCM_RIGHTS are past each other's hooks.
  * 3. The same holds for the unread bytes of a sender that was killed.
- * 4. A reset for closing with bytes unread is an EPIPE to calls past the hooks.
- * 5. libc's epoll_wait and an inline one cannot share an instance. No step has an inline one.
+ * 4. A process that is killed with bytes unread sends FIN. Only the hooks make that a reset.
+ * 5. An epoll entry does not outlive its descriptor if that is closed, or was copied, inline.
+ * 6. libc's epoll_wait and an inline one cannot share an instance. No step has an inline one.
  *
  * Besides, TCP does not say when bytes arrive. After a write or an ending that the hooks did not
  * see, the other end therefore waits for it before it makes a call that does not block.
@@ -17,28 +18,6 @@
 bool is_seen(const struct handle *handle)
 {
 	return handle->process->hooked && !handle->hidden;
-}
-
-bool is_settled(const struct end *end)
-{
-	return end->read >= end->unseen_until && !end->unseen_ending;
-}
-
-bool may_look(const struct handle *handle)
-{
-	return is_seen(handle) && is_settled(handle->end) && !handle->end->unreadable;
-}
-
-/* Whether this end may be read past the hooks, or handed over. */
-bool may_bypass(const struct end *end)
-{
-	return end->read >= end->tangled_until;
-}
-
-int new_program(void)
-{
-	static int count;
-	return ++count;
 }
 
 static bool has_one_program(const struct end *end)
@@ -52,6 +31,30 @@ static bool has_one_program(const struct end *end)
 		last = handle;
 	}
 	return true;
+}
+
+bool is_settled(const struct end *end)
+{
+	if (end->read < end->hooked_until && !has_one_program(end))
+		return false;
+	return end->read >= end->unseen_until && !end->unseen_ending && !end->unreadable;
+}
+
+bool may_look(const struct handle *handle)
+{
+	return is_seen(handle) && is_settled(handle->end);
+}
+
+/* Whether this end may be read past the hooks, or handed over. */
+bool may_bypass(const struct end *end)
+{
+	return end->read >= end->tangled_until;
+}
+
+int new_program(void)
+{
+	static int count;
+	return ++count;
 }
 
 static void tangle(struct end *reader)
@@ -85,9 +88,9 @@ void limit_after_unseen_ending(struct end *end)
 }
 
 /* The kernel does not know of unread bytes on SDP, and so sends FIN in place of RST. */
-void limit_after_close(struct end *end)
+void limit_after_close(struct end *end, bool seen)
 {
-	if (end->read < end->hooked_until)
+	if (end->read < end->hooked_until && !seen)
 		end->peer->tangled_until = UINT64_MAX;
 }
 

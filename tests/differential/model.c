@@ -29,6 +29,24 @@ bool is_flowing(const struct end *end)
 	return !is_finished(end) && !end->peer->closed && !end->peer->shut_read;
 }
 
+bool is_watched(const struct end *end)
+{
+	EACH(watch, watches) {
+		if (watch->end == end)
+			return true;
+	}
+	return false;
+}
+
+bool has_hidden_handle(const struct end *end)
+{
+	EACH(handle, handles) {
+		if (handle->end == end && handle->hidden)
+			return true;
+	}
+	return false;
+}
+
 bool can_act(const struct process *process)
 {
 	return process->alive && !process->stopped && !(process->busy[0] && process->busy[1]);
@@ -107,7 +125,7 @@ void drop_handle(struct handle *handle, bool seen)
 		return;
 
 	note_finish(end, sender && seen);
-	limit_after_close(end);
+	limit_after_close(end, sender && seen);
 	end->ports_free = end->aborts && !is_finished(end) && !is_finished(end->peer);
 	end->closed = true;
 	EACH(watch, watches) {

@@ -80,6 +80,8 @@ bool has_urgent_mark(const struct end *end);
 bool is_finished(const struct end *end);
 /* Whether bytes can flow from this end to its peer, with a reader that waits for them. */
 bool is_flowing(const struct end *end);
+bool is_watched(const struct end *end);
+bool has_hidden_handle(const struct end *end);
 bool can_act(const struct process *process);
 int count_handles(const struct process *process, const struct end *end);
 /* One that an actor can use now, of this end or of any. NULL if there is none. */
@@ -101,7 +103,7 @@ bool may_bypass(const struct end *end);
 void limit_after_write(struct end *end, size_t length, bool seen);
 void limit_after_unseen_drop(struct end *end);
 void limit_after_unseen_ending(struct end *end);
-void limit_after_close(struct end *end);
+void limit_after_close(struct end *end, bool seen);
 void limit_after_hand_over(const struct handle *handle);
 
 /* director.c */

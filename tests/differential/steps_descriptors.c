@@ -53,6 +53,8 @@ void step_dup(struct handle *handle)
 	static const char *const names[] = { "dup", "F_DUPFD_CLOEXEC", "dup2", "dup3",
 					     "inline dup3" };
 	enum copying how = below(COUNT(names));
+	if (how == INLINE_DUP && is_watched(handle->end))
+		how = DUP2;
 	const char *name;
 	int target = choose_target(handle, how, &name);
 	struct call call = RUN_ON(handle, copy, CALL(.how = how, .value = target), "%s onto %s",
@@ -107,6 +109,8 @@ void close_handle(struct handle *handle)
 {
 	static const char *const names[] = { "close", "close_range", "inline close" };
 	enum closing how = one_in(2) ? CLOSE : below(COUNT(names));
+	if (how == INLINE_CLOSE && is_watched(handle->end) && count_handles(NULL, handle->end) > 1)
+		how = CLOSE;
 	bool reuse = one_in(3);
 	RUN_ON(handle, close_fd, CALL(.how = how, .value = reuse), "%s%s", names[how],
 	       reuse ? " and reuse" : "");

@@ -24,7 +24,7 @@ void step_watch(struct handle *handle)
 {
 	static const uint32_t modes[] = { 0, EPOLLET, EPOLLET, EPOLLONESHOT };
 	struct watch *watch = watch_of(handle);
-	if (!is_seen(handle) || (!watch && watch_count == MAX_WATCHES))
+	if (!is_seen(handle) || has_hidden_handle(handle->end) || (!watch && watch_count == MAX_WATCHES))
 		return;
 	int operation = !watch ? EPOLL_CTL_ADD : one_in(4) ? EPOLL_CTL_DEL : EPOLL_CTL_MOD;
 	if (!watch)

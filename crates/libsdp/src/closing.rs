@@ -103,6 +103,9 @@ impl Guard<'_> {
 pub fn before_close(socket: &Socket, fd: Fd) {
     let is_involved = |end: &&End| socket.mapping.serial() != 0 || end.has(flag::LENT);
     let Some(end) = socket.end().filter(is_involved) else { return };
+    let reason = if socket.is_shared() { Reason::Inherited } else { Reason::Closed };
+    // Closing with bytes unread resets.
+    escape::fetch_unread(socket, end, fd, reason);
     let wrote_last = wrote_last(end);
     let is_daemons = signals::deferring(|| {
         let mut guard = Guard::new(socket, end, fd)?;
@@ -110,7 +113,6 @@ pub fn before_close(socket: &Socket, fd: Fd) {
         if !socket.is_shared() {
             linked.link.own().announce(Notice::CLOSED);
         }
-        let reason = if socket.is_shared() { Reason::Inherited } else { Reason::Closed };
         let is_daemons = guard.hand_to_daemon(linked, reason);
         if !is_daemons && !socket.is_shared() {
             guard.drop_link(reason);
@@ -183,9 +185,14 @@ fn after_close(socket: &Socket, closed: Fd) {
 /// Before the process ends, or becomes another program. Its sockets stay usable meanwhile.
 pub fn before_vanishing() {
     for socket in table::sockets() {
-        if let Some(end) = socket.end().filter(|_| socket.mapping.serial() != 0) {
+        if let Some(end) = socket.end().filter(|_| socket.mapping.serial() != 0)
+            && let Some(fd) = socket.open_number(Moment::enter())
+        {
+            if !socket.is_shared() {
+                escape::fetch_unread(&socket, end, fd, Reason::Inherited);
+            }
             signals::deferring(|| {
-                let mut guard = Guard::new(&socket, end, socket.open_number(Moment::enter())?)?;
+                let mut guard = Guard::new(&socket, end, fd)?;
                 let linked = guard.linked.filter(|linked| guard.is_responsible(*linked))?;
                 Some(guard.hand_to_daemon(linked, Reason::Inherited))
             });
@@ -229,6 +236,8 @@ pub fn shutdown(socket: &std::sync::Arc<Socket>, fd: Fd, how: c_int) -> bool {
     greeting::finish(socket, end, fd);
     if how != libc::SHUT_WR && end.has(flag::BRIDGED) {
         escape::hand_back(&[(socket, fd)], Reason::Shutdown);
+    } else if how != libc::SHUT_WR {
+        escape::fetch_unread(socket, end, fd, Reason::Shutdown);
     }
     let shut_down = |mut guard: Guard| {
         guard.refresh();

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use softib_sdp_link::{Bell, Reason, flag, tcp};
+use softib_sdp_link::{Bell, End, Reason, flag, tcp};
 use softib_shm::Subscriber;
 
 use crate::absence::Moment;
@@ -82,9 +82,35 @@ pub fn hand_back(sockets: &[(&Arc<Socket>, Fd)], reason: Reason) {
         if pending.is_empty() {
             return;
         }
-        std::thread::sleep((waited / 8).clamp(Duration::from_micros(20), Duration::from_millis(5)));
+        pause(waited);
         waited = start.elapsed();
     }
+}
+
+/// Has a peer on this host repeat the bytes that are unread here, for a call whose effect depends
+/// on the kernel's having them. If that takes too long, the call makes do without.
+pub fn fetch_unread(socket: &Socket, end: &End, fd: Fd, reason: Reason) {
+    let mut start = None;
+    let mut is_pending = || {
+        let mut guard = Guard::new(socket, end, fd).filter(|_| !end.has(flag::BRIDGED))?;
+        let linked = guard.linked.filter(|_| guard.awaits_recall())?;
+        if start.is_none() {
+            linked.leave(reason);
+            OwnBell.knock(Subscriber { waker: linked.link.theirs().keeper.load(Relaxed), key: 0 });
+        }
+        guard.note_tcp_events(tcp::poll(fd) & tcp::ENDED);
+        guard.advance(false);
+        Some(start.get_or_insert_with(Instant::now).elapsed())
+    };
+    while let Some(waited) = signals::deferring(&mut is_pending)
+        && waited < PATIENCE_IF_INHERITED
+    {
+        pause(waited);
+    }
+}
+
+fn pause(waited: Duration) {
+    std::thread::sleep((waited / 8).clamp(Duration::from_micros(20), Duration::from_millis(5)));
 }
 
 /// If the reason is not lasting, they may move again once the hooks see all their use.

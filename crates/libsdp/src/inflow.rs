@@ -141,6 +141,23 @@ impl Guard<'_> {
         is_short
     }
 
+    /// At TCP's end: whether a recall that has only just been given up has left bytes in the ring.
+    #[cold]
+    pub fn has_salvage(&mut self) -> bool {
+        self.advance(false);
+        matches!(self.source(), Source::Ring(0, unread) if unread.length() > 0)
+    }
+
+    /// Whether the peer has bytes in the ring that it has yet to repeat on TCP, and can.
+    pub fn awaits_recall(&mut self) -> bool {
+        let end = self.end;
+        let is_late = end.has(flag::INBOUND_OVER | flag::KEPT | flag::TCP_ENDED);
+        let Some(linked) = self.linked.filter(|_| !is_late) else { return false };
+        let notice = linked.link.theirs().notice();
+        !notice.has(Notice::REPEATED | Notice::SEALING)
+            && self.inbound(linked).is_ok_and(|unread| unread.length() > 0)
+    }
+
     fn keep(&self, unread: Unread, tcp_before: u64) {
         let end = self.end;
         end.kept[0].store(unread.head.position().into(), Relaxed);
@@ -182,7 +199,9 @@ impl Guard<'_> {
             if !has_bytes {
                 self.take_error().map_err(Stop::Failed)?;
             }
-            let has_ended = tcp::poll(fd) & (tcp::ENDED | libc::POLLPRI) != 0;
+            let events = tcp::poll(fd);
+            let is_at_mark = events & libc::POLLIN != 0 && tcp::unread(fd) == 0;
+            let has_ended = is_at_mark || events & (tcp::ENDED | libc::POLLPRI) != 0;
             return if has_ended { Ok(Received::Last) } else { Err(Stop::Blocked) };
         }
         let count = buffers.receive_over_tcp(fd, most as usize, flags).map_err(Stop::of_tcp)?;

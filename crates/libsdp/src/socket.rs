@@ -122,6 +122,11 @@ impl Socket {
         self.record.get().is_some_and(Record::is_shared)
     }
 
+    /// Whether another process may have it.
+    pub fn may_be_elsewhere(&self) -> bool {
+        self.is_shared() || self.flags.load(Relaxed) & flag::EXCUSED != 0
+    }
+
     /// Counts a native call.
     #[inline]
     pub fn count(&self, direction: Direction, bytes: usize) {

@@ -237,7 +237,8 @@ impl<'a> Call<'a> {
                 match guard.receive_some(&mut buffers, flags, count > 0, now) {
                     // The FIN may stand for a reset, or the ring may have bytes that TCP never got.
                     Ok(Received::Last)
-                        if guard.note_tcp_events(tcp::poll(guard.fd) & tcp::ENDED) =>
+                        if guard.note_tcp_events(tcp::poll(guard.fd) & tcp::ENDED)
+                            || (buffers.remaining == start.remaining && guard.has_salvage()) =>
                     {
                         Ok(Received::Again)
                     }
@@ -311,7 +312,7 @@ impl<'a> Call<'a> {
                     Some(linked) if guard.end.outbound() == Outbound::Ring => {
                         Ok(guard.room(linked, 1))
                     }
-                    _ => Ok(0),
+                    _ => Ok(tcp::info(guard.fd).map_or(0, |info| tcp::room(guard.fd, &info))),
                 });
                 return Ok((room.unwrap_or(0) as usize).max(SURE_ON_TCP));
             }
@@ -326,14 +327,20 @@ impl<'a> Call<'a> {
             return None;
         }
         let (available, _) = self.attempt(|guard| {
-            // After a FIN it says one, so that the program reads again.
+            // A FIN counts as one, so that the program reads again.
             let has_ended = match guard.linked {
                 Some(_) if guard.end.has(flag::PAST_TCP) && !guard.end.has(flag::LEAVING) => {
                     guard.end.has(flag::TCP_ENDED)
                 }
                 _ => tcp::poll(guard.fd) & tcp::ENDED != 0,
             };
-            Ok(guard.available().max(has_ended.into()))
+            let available = guard.available();
+            let Some(info) = has_ended.then(|| tcp::info(guard.fd)).flatten() else {
+                return Ok(available);
+            };
+            let bytes = guard.end.tcp_bytes[1].load(Relaxed) + tcp::unread(guard.fd);
+            let has_fin = info.bytes_received > bytes;
+            Ok((available + u64::from(has_fin)).max((info.state == tcp::CLOSED).into()))
         });
         Some(available.unwrap_or(1) as c_int)
     }

@@ -154,7 +154,9 @@ impl Instance {
         if self.entries.get(&key).is_some_and(|entry| entry.is_emulated) {
             self.stop_emulating(key);
         }
-        self.entries.remove(&key);
+        if self.entries.remove(&key).is_some_and(|entry| entry.is_queued) {
+            self.queue.retain(|queued| *queued != key);
+        }
     }
 
     pub fn hot_count(&self) -> usize {

@@ -8,23 +8,27 @@ use softib_sdp_link::{Reason, flag};
 
 use crate::absence::Moment;
 use crate::escape::{escape, escape_descriptor};
+use crate::socket::Socket;
 use crate::{Fd, closing, errno, notes, signals, table, vfork};
+
+fn is_registered(socket: &Socket, fd: Fd) -> bool {
+    let mut is_registered = false;
+    table::with(|_| socket.each_watcher(|epoll, key| is_registered |= key == fd && epoll.has(key)));
+    is_registered
+}
 
 /// While `fd` is still open.
 fn before_closing(fd: Fd) {
     let Some(socket) = table::socket(fd) else { return };
-    if socket.numbers.count() > 1 {
-        // Nobody could change that entry any more.
-        let mut is_registered = false;
-        table::with(|_| {
-            socket.each_watcher(|epoll, key| is_registered |= key == fd && epoll.has(key))
-        });
-        if is_registered {
-            escape(&[socket], Reason::Orphaned);
-        }
-    } else if socket
-        .enrolled()
-        .is_some_and(|end| end.has(flag::HAS_LINKED) || socket.mapping.serial() != 0)
+    let has_copies = socket.numbers.count() > 1;
+    // An epoll entry lasts for as long as any copy, and nobody could change it any more.
+    if (has_copies || socket.may_be_elsewhere()) && is_registered(&socket, fd) {
+        escape(std::slice::from_ref(&socket), Reason::Orphaned);
+    }
+    if !has_copies
+        && socket
+            .enrolled()
+            .is_some_and(|end| end.has(flag::HAS_LINKED) || socket.mapping.serial() != 0)
         && socket.confirm(fd, Moment::enter())
     {
         errno::preserved(|| closing::before_close(&socket, fd));
