@@ -6,7 +6,7 @@
  *    the hooks, or a hand-over, at the other end. A close past the hooks is a write of FIN or RST.
  *    Programs that share a socket through exec or SCM_RIGHTS are past each other's hooks.
  * 3. The same holds for the unread bytes of a sender that was killed.
- * 4. A process that is killed with bytes unread sends FIN. Only the hooks make that a reset.
+ * 4. A process that ends or execs with bytes unread may send FIN. Only the hooks make that a reset.
  * 5. An epoll entry does not outlive its descriptor if that is closed, or was copied, inline.
  * 6. libc's epoll_wait and an inline one cannot share an instance. No step has an inline one.
  *
@@ -90,7 +90,7 @@ void limit_after_unseen_ending(struct end *end)
 /* The kernel does not know of unread bytes on SDP, and so sends FIN in place of RST. */
 void limit_after_close(struct end *end, bool seen)
 {
-	if (end->read < end->hooked_until && !seen)
+	if (end->read < end->hooked_until && (!seen || !may_bypass(end)))
 		end->peer->tangled_until = UINT64_MAX;
 }
 

@@ -104,7 +104,7 @@ static void set_low_water(struct handle *handle, int mark)
 void step_low_water(struct handle *handle)
 {
 	struct handle *writer = some_handle(handle->end->peer);
-	if (!writer || !is_flowing(writer->end) || !may_look(handle))
+	if (!writer || !is_flowing(writer->end) || !may_look(handle) || !may_bypass(handle->end))
 		return;
 	size_t length = some_size(1000);
 	set_low_water(handle, unread(handle->end) + length + 1);

@@ -74,10 +74,12 @@ static void note_exec(struct process *process, bool hooked)
 		if (!handle->end || handle->process != process)
 			continue;
 		handle->program = program;
-		if (handle->close_on_exec)
+		if (handle->close_on_exec) {
+			limit_after_close(handle->end, false);
 			drop_handle(handle, true);
-		else
+		} else {
 			limit_after_hand_over(handle);
+		}
 	}
 	drop_watches(process);
 	process->hooked &= hooked;
@@ -206,8 +208,10 @@ void end_process(struct process *process)
 	process->alive = false;
 	drop_watches(process);
 	EACH(handle, handles) {
-		if (handle->end && handle->process == process)
-			drop_handle(handle, how != KILL);
+		if (!handle->end || handle->process != process)
+			continue;
+		limit_after_close(handle->end, false);
+		drop_handle(handle, how != KILL);
 	}
 }
 

@@ -44,9 +44,10 @@ impl Guard<'_> {
         if self.linked.is_none() {
             return true;
         }
+        // These leave the socket with us, and so the ring within reach.
+        let is_kept = matches!(reason, Reason::Shutdown | Reason::Orphaned | Reason::Option);
         if self.is_stranded() {
-            // These leave the socket with us, and so the ring within reach.
-            if !matches!(reason, Reason::Shutdown | Reason::Orphaned) {
+            if !is_kept {
                 self.reset(Reason::Stranded);
             }
             return true;
@@ -55,7 +56,9 @@ impl Guard<'_> {
             attachment::check();
         } else if waited.is_zero() {
             OwnBell.knock(Subscriber { waker: linked.link.theirs().keeper.load(Relaxed), key: 0 });
-        } else if !reason.is_lasting() && self.end.outbound() == softib_sdp_link::Outbound::Done {
+        } else if (is_kept || !reason.is_lasting())
+            && self.end.outbound() == softib_sdp_link::Outbound::Done
+        {
             return waited > PATIENCE_IF_INHERITED;
         }
         let is_late =

@@ -184,7 +184,8 @@ impl Epoll {
 
     /// Whether the entry is this process's own, and not only its parent's.
     pub fn has(&self, key: Fd) -> bool {
-        !self.is_borrowed.load(Relaxed) && self.instance.lock().entries.get(&key).is_some_and(|entry| !entry.is_deleted)
+        !self.is_borrowed.load(Relaxed)
+            && self.instance.lock().entries.get(&key).is_some_and(|entry| !entry.is_deleted)
     }
 
     /// For a socket that has been seen to be ready, whose peer may not have knocked yet.

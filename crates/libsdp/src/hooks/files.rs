@@ -139,11 +139,7 @@ unsafe fn with_report<R>(path: *const c_char, open: impl FnOnce(Option<*const c_
 hooks!(
     #[also(sendfile64)]
     fn sendfile(next: Next, socket: Fd, file: Fd, offset: *mut off64_t, count: usize) -> isize {
-        if table::has(file)
-            && !table::has(socket)
-            && offset.is_null()
-            && is_pipe(socket) == Ok(true)
-        {
+        if table::has(file) && offset.is_null() && is_pipe(socket) == Ok(true) {
             return transfer(
                 (file, Direction::Receive),
                 0,
@@ -177,15 +173,16 @@ hooks!(
         let is_plain = |pipe| {
             count > 0 && from_offset.is_null() && to_offset.is_null() && is_pipe(pipe) == Ok(true)
         };
+        // The pipe may have the number of a socket that was closed unseen.
         match (table::has(from), table::has(to)) {
-            (true, false) if is_plain(to) => transfer(
+            (true, _) if is_plain(to) => transfer(
                 (from, Direction::Receive),
                 0,
                 || 0,
                 next,
                 |call| to_pipe(call, to, count, flags),
             ),
-            (false, true) if is_plain(from) => transfer(
+            (_, true) if is_plain(from) => transfer(
                 (to, Direction::Send),
                 0,
                 || 0,

@@ -37,7 +37,8 @@ impl Stream {
             Some(inline) => inline[..unread.length() as usize].to_vec(),
             None => self.copy(unread.offset(), unread.length()),
         };
-        let new = Head(unread.head.after(unread.length()).0 | if ends { Head::RECALLED } else { 0 });
+        let new =
+            Head(unread.head.after(unread.length()).0 | if ends { Head::RECALLED } else { 0 });
         let is_kept = self.ring.consume(unread.head, new).unwrap();
         if is_kept { taken } else { Vec::new() }
     }
