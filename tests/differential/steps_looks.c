@@ -32,14 +32,16 @@ static void peek(struct call *call)
 	if (CMSG_FIRSTHDR(&message)) {
 		int queued;
 		memcpy(&queued, CMSG_DATA(&control.header), sizeof(queued));
-		report(call, " TCP_INQ=%d", queued);
+		/* A FIN counts as one more, from whenever it has come. */
+		bool counts_fin = call->value > 0 && queued == call->value + 1;
+		report(call, " TCP_INQ=%d", queued - counts_fin);
 	}
 }
 
 void peek_at(struct handle *handle)
 {
 	struct flow flow = plan_read(handle, some_size(WINDOW), true);
-	RUN_ON(handle, peek, CALL(.in = flow), "peek %zu", flow.length);
+	RUN_ON(handle, peek, CALL(.in = flow, .value = unread(handle->end)), "peek %zu", flow.length);
 }
 
 static void take_error(struct call *call)

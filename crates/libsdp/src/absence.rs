@@ -12,7 +12,7 @@ const WRITE_TIME: u64 = 1_000;
 /// Less than it takes to close a connection and open something else under its number.
 const CLOSE_TIME: u64 = 4_000;
 /// How old each kind of knowledge may grow anyway, for the sake of other threads and processes.
-const OLDEST_COUNT: u64 = 100_000;
+const OLDEST_COUNT: u64 = 1_000_000;
 const OLDEST_IDENTITY: u64 = 10_000_000;
 
 /// The start of a call, in nanoseconds.

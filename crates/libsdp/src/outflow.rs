@@ -224,6 +224,11 @@ impl Guard<'_> {
         link.with_bytes(start.offset(), length, |to, length| unsafe { buffers.gather(to, length) });
         link.own().ring.post(start, length, is_short.then_some(&inline), now);
         linked.signal_peer(Interest::BYTES);
+        if !is_short {
+            // The reader has had these lines, and the next write is probably like this one.
+            let next = start.after(length).offset().next_multiple_of(64);
+            link.first_lines(next, length, softib_shm::prefetch_for_write);
+        }
         end.sdp_bytes[0].fetch_add(length.into(), Relaxed);
         counters::count(|statistics| {
             statistics.add(Counter::Data, 1);

@@ -14,6 +14,8 @@ use crate::guard::{Guard, Wait};
 use crate::inflow::Source;
 use crate::socket::Socket;
 
+const INLINE: u32 = softib_shm::byte_ring::INLINE_BYTES as u32;
+
 pub const READABLE: c_short = POLLIN | POLLRDNORM;
 pub const WRITABLE: c_short = POLLOUT | POLLWRNORM;
 pub const UNASKED: c_short = POLLERR | POLLHUP | POLLNVAL;
@@ -92,7 +94,13 @@ impl Guard<'_> {
                 self.wait.arrived += u64::from(unread.length());
             }
             match source {
-                Source::Ring(0, unread) if unread.length() > 0 => events |= READABLE,
+                Source::Ring(0, unread) if unread.length() > 0 => {
+                    if let Some(linked) = self.linked.filter(|_| unread.length() > INLINE) {
+                        let theirs = linked.link.reversed();
+                        theirs.first_lines(unread.offset(), unread.length(), softib_shm::prefetch);
+                    }
+                    events |= READABLE;
+                }
                 Source::Ring(0, unread) if unread.head.is_marked() || end.has(flag::LEAVING) => {
                     self.advance(false);
                     from_tcp |= if matches!(self.source(), Source::Tcp) { reads } else { 0 };

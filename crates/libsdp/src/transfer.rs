@@ -164,6 +164,7 @@ impl<'a> Call<'a> {
 
     pub fn send(&mut self, mut buffers: Buffers) -> Result<usize> {
         let (end, flags, total) = (self.end, self.flags, buffers.remaining);
+        self.socket.mapping.link().inspect(|link| link.own().ring.prepare_post());
         spin::note_cpu(self.socket);
         let outcome = loop {
             let (is_whole, may_block) = (buffers.remaining == total, self.may_block());

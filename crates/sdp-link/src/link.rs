@@ -224,6 +224,16 @@ impl<'a> Link<'a> {
         if rewinds { tail.rewound() } else { tail }
     }
 
+    /// Calls `each` for the first few cache lines of `length` bytes from `offset` in the own ring.
+    #[inline]
+    pub fn first_lines(self, offset: u32, length: u32, each: impl Fn(&AtomicU8)) {
+        const LINE: u32 = 64;
+        let ring = &self.memory.bytes[self.side & 1];
+        for line in offset / LINE..(offset + length.min(8 * LINE)).div_ceil(LINE) {
+            each(&ring[(line * LINE % RING_BYTES) as usize]);
+        }
+    }
+
     /// Gives back the pages of the own ring, if it is empty. Nobody may be writing to it.
     pub fn trim(self) -> bool {
         // A reader may have kept bytes that are behind a marked head.

@@ -142,6 +142,12 @@ impl ByteRing {
         Head(self.head.load(Acquire))
     }
 
+    /// Fetches the line that a post will write, which its reader has probably taken.
+    #[inline]
+    pub fn prepare_post(&self) {
+        crate::prefetch_for_write(&*self.post);
+    }
+
     /// For the reader. If the head is sealed, the tail is the last.
     #[inline]
     pub fn unread(&self) -> Result<Unread, Corrupt> {

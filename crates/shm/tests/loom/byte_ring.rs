@@ -14,6 +14,8 @@ struct Stream {
     ring: ByteRing,
     bytes: [Cell<u8>; 4],
     waiters: Waiters,
+    /// Its five words multiply the schedules, so only one model has it.
+    uses_inline: bool,
 }
 
 impl Stream {
@@ -24,7 +26,7 @@ impl Stream {
         let start = if is_empty { tail.rewound() } else { tail };
         let byte = start.position() as u8 + 1;
         self.bytes[start.offset() as usize].set(byte);
-        self.ring.post(start, 1, Some(&[byte; INLINE_BYTES]), 0);
+        self.ring.post(start, 1, self.uses_inline.then_some(&[byte; INLINE_BYTES]), 0);
     }
 
     /// What the reader may keep. With `ends`, it also ends the ring.
@@ -33,7 +35,7 @@ impl Stream {
         if unread.head.is_recalled() {
             return Vec::new();
         }
-        let taken = match self.ring.inline(unread) {
+        let taken = match self.uses_inline.then(|| self.ring.inline(unread)).flatten() {
             Some(inline) => inline[..unread.length() as usize].to_vec(),
             None => self.copy(unread.offset(), unread.length()),
         };
@@ -64,6 +66,19 @@ fn bytes_arrive_in_order_although_the_ring_starts_again() {
         writer.join().unwrap();
         read.extend(stream.read(false));
         assert_eq!(read, [1, 2, 3]);
+    });
+}
+
+#[test]
+fn the_inline_copy_is_never_a_later_posts() {
+    explore(2, || {
+        let stream = Rc::new(Stream { uses_inline: true, ..Stream::default() });
+        stream.write();
+        let writer = spawn(&stream, Stream::write);
+        let mut read = stream.read(false);
+        writer.join().unwrap();
+        read.extend(stream.read(false));
+        assert_eq!(read, [1, 2]);
     });
 }
 
