@@ -112,7 +112,9 @@ def fabric_files(pids: Iterable[int]) -> set[int]:
     inodes: set[int] = set()
     for pid in pids:
         maps = Path(f"/proc/{pid}/maps").read_text().splitlines()
-        inodes.update(int(line.split()[4]) for line in maps if " rw" in line and "memfd:softib" in line)
+        inodes.update(
+            int(line.split()[4]) for line in maps if " rw" in line and "memfd:softib" in line
+        )
         for descriptor in Path(f"/proc/{pid}/fd").iterdir():
             with suppress(FileNotFoundError):
                 if "memfd:softib" in os.readlink(descriptor):

@@ -15,7 +15,7 @@ use crate::bell::OwnBell;
 use crate::guard::Guard;
 use crate::inflow::Source;
 use crate::socket::{Phase, Socket};
-use crate::{Fd, attachment, errno, greeting, signals, table, vfork};
+use crate::{Fd, attachment, errno, greeting, patience, signals, table, vfork};
 
 /// For a peer on this host to repeat its bytes, which its daemon does in much less. A socket that
 /// is only inherited is probably not wanted, and its bytes will come in order anyway.
@@ -85,7 +85,7 @@ pub fn hand_back(sockets: &[(&Arc<Socket>, Fd)], reason: Reason) {
         if pending.is_empty() {
             return;
         }
-        pause(waited);
+        patience::pause(waited);
         waited = start.elapsed();
     }
 }
@@ -93,27 +93,19 @@ pub fn hand_back(sockets: &[(&Arc<Socket>, Fd)], reason: Reason) {
 /// Has a peer on this host repeat the bytes that are unread here, for a call whose effect depends
 /// on the kernel's having them. If that takes too long, the call makes do without.
 pub fn fetch_unread(socket: &Socket, end: &End, fd: Fd, reason: Reason) {
-    let mut start = None;
-    let mut is_pending = || {
+    let mut has_asked = false;
+    let mut look = || {
         let mut guard = Guard::new(socket, end, fd).filter(|_| !end.has(flag::BRIDGED))?;
         let linked = guard.linked.filter(|_| guard.awaits_recall())?;
-        if start.is_none() {
+        if !std::mem::replace(&mut has_asked, true) {
             linked.leave(reason);
             OwnBell.knock(Subscriber { waker: linked.link.theirs().keeper.load(Relaxed), key: 0 });
         }
         guard.note_tcp_events(tcp::poll(fd) & tcp::ENDED);
         guard.advance(false);
-        Some(start.get_or_insert_with(Instant::now).elapsed())
+        Some(())
     };
-    while let Some(waited) = signals::deferring(&mut is_pending)
-        && waited < PATIENCE_IF_INHERITED
-    {
-        pause(waited);
-    }
-}
-
-fn pause(waited: Duration) {
-    std::thread::sleep((waited / 8).clamp(Duration::from_micros(20), Duration::from_millis(5)));
+    patience::wait_while(Duration::MAX, || signals::deferring(&mut look).is_some());
 }
 
 /// If the reason is not lasting, they may move again once the hooks see all their use.

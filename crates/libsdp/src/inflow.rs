@@ -1,8 +1,9 @@
 //! Where an enrolled socket's next bytes are: on TCP up to the count at which the peer moved, then
-//! in the ring, and on TCP again once that has ended. Nothing here waits.
+//! in the ring, and on TCP again once that has ended. Nothing here waits for bytes to be written.
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use softib_sdp_link::{Counter, End, EventKind, Linked, Notice, Reason, flag, tcp};
 use softib_shm::Interest;
@@ -11,7 +12,10 @@ use softib_shm::byte_ring::{Corrupt, Head, Tail, Unread};
 use crate::buffers::Buffers;
 use crate::guard::Guard;
 use crate::transfer::Stop;
-use crate::{Direction, counters, notes};
+use crate::{Direction, counters, notes, patience};
+
+/// For a sender that has marked its ring, and is about to write to TCP.
+const REPEAT_PATIENCE: Duration = Duration::from_millis(50);
 
 pub enum Received {
     Bytes,
@@ -41,10 +45,22 @@ impl Guard<'_> {
         }
         let unread = linked.link.theirs().ring.unread()?;
         self.wait.watch.inbound = Some((unread.tail, unread.head.is_marked()));
-        if unread.head.is_recalled() {
-            self.end.set_flag(flag::RECALLED, true);
+        if unread.head.is_recalled() && !self.end.has(flag::RECALLED) {
+            self.note_recalled(linked, unread);
         }
         Ok(unread)
+    }
+
+    /// Bytes that have arrived must not seem to be gone while they are being repeated.
+    #[cold]
+    fn note_recalled(&self, linked: Linked, unread: Unread) {
+        self.end.set_flag(flag::RECALLED, true);
+        if unread.length() > 0 && !self.end.has(flag::BRIDGED) {
+            let is_done = Notice::REPEATED | Notice::SEALING;
+            patience::wait_while(REPEAT_PATIENCE, || {
+                !linked.link.theirs().notice().has(is_done) && tcp::poll(self.fd) & tcp::ENDED == 0
+            });
+        }
     }
 
     /// How many bytes have been read from TCP, also by reads that no hook saw.
@@ -238,7 +254,7 @@ impl Guard<'_> {
             end.kept[0].store(unread.head.after(length).position().into(), Relaxed);
         } else if !theirs.ring.consume(unread.head, unread.head.after(length))? {
             *buffers = before;
-            end.set_flag(flag::RECALLED, true);
+            self.note_recalled(linked, unread);
             return Ok(false);
         }
         if unread.length() - length <= theirs.low_water.load(Relaxed) {

@@ -31,6 +31,7 @@ mod notes;
 mod offer;
 mod options;
 mod outflow;
+mod patience;
 mod polling;
 mod readiness;
 mod records;
