@@ -113,6 +113,13 @@ def foreign_table(box: Sandbox) -> None:
         box.prove("postgres_fdw", ROWS * ROW_BYTES)
 
 
+def replicate(box: Sandbox, statement: str) -> None:
+    query(box, statement)
+    written = query(box, "SELECT pg_current_wal_lsn()")
+    replayed = f"SELECT pg_last_wal_replay_lsn() >= '{written}'"
+    wait_until("the standby is level", lambda: query(box, replayed, SECOND_PORT) == "t")
+
+
 def standby(box: Sandbox) -> None:
     with box.other_user(OWNER) as owner, running(owner), box.other_user(SECOND_OWNER) as second:
         data = second.home / "data"
@@ -123,10 +130,9 @@ def standby(box: Sandbox) -> None:
         with running(second, SECOND_PORT):
             state = "SELECT state FROM pg_stat_replication"
             wait_until("the standby streams", lambda: query(box, state) == "streaming")
+            # Before a slow standby has read enough to offer SDP, TCP's buffers take megabytes.
+            replicate(box, "CREATE TABLE first AS SELECT generate_series(1, 100000)")
             box.take_count()
-            query(box, f"CREATE TABLE texts AS {FILL}")
-            written = query(box, "SELECT pg_current_wal_lsn()")
-            replayed = f"SELECT pg_last_wal_replay_lsn() >= '{written}'"
-            wait_until("the standby is level", lambda: query(box, replayed, SECOND_PORT) == "t")
+            replicate(box, f"CREATE TABLE texts AS {FILL}")
             expect_rows(box, "texts", SECOND_PORT)
             box.prove("replication", ROWS * ROW_BYTES)

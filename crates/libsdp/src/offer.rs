@@ -27,6 +27,9 @@ const MOST_STRIKES: u32 = 6;
 /// program may wait past libc, so from then on each socket must show that it does not.
 static IS_CAUTIOUS: AtomicBool = AtomicBool::new(false);
 
+/// Set once the process has waited for an epoll instance in the library.
+pub static HAS_EVENT_LOOP: AtomicBool = AtomicBool::new(false);
+
 pub fn is_cautious() -> bool {
     IS_CAUTIOUS.load(Relaxed)
 }
@@ -99,10 +102,13 @@ fn are_waits_seen(socket: &Socket, end: &End) -> bool {
     });
     let reads = end.tcp_bytes[1].load(Relaxed) > 0;
     let polls = end.has(flag::NONBLOCKING) || socket.empty_reads.load(Relaxed) > 0;
+    // A server that writes a long answer may not have had to wait for this socket yet.
+    let is_served = end.has(flag::PASSIVE) && HAS_EVENT_LOOP.load(Relaxed) && !is_cautious();
     if is_watched && !is_missed {
         socket.is_awaited.store(true, Relaxed);
     }
-    !is_missed && (socket.is_awaited.load(Relaxed) || !(reads && (polls || is_cautious())))
+    let may_wait_unseen = reads && (polls || is_cautious()) && !is_served;
+    !is_missed && (socket.is_awaited.load(Relaxed) || !may_wait_unseen)
 }
 
 #[cold]

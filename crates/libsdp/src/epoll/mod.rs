@@ -139,6 +139,7 @@ impl Epoll {
         if !self.is_awaited() {
             self.change(Instance::note_awaited);
             self.is_awaited.store(true, Relaxed);
+            crate::offer::HAS_EVENT_LOOP.store(true, Relaxed);
         }
     }
 
