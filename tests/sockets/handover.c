@@ -141,6 +141,50 @@ CASE(handover, full_window_of_a_stopped_sender)
 	resume_child(peer);
 }
 
+static void hand_over_after_lowering(int level, int name)
+{
+	struct pair p = busy_pair();
+	size_t total = fill_window(p.client);
+	set_option(p.client, level, name, 4096);
+	close(p.client);
+	FILE *holder = by_fdopen(p.server);
+	check_held(holder, 0, total);
+	EXPECT_EQ(fgetc(holder), EOF);
+	EXPECT(!ferror(holder));
+}
+
+CASE(handover, after_the_send_buffer_has_shrunk)
+{
+	hand_over_after_lowering(SOL_SOCKET, SO_SNDBUF);
+}
+
+/* A sysctl can set this for every socket, unseen. */
+CASE(handover, past_a_limit_on_unsent_bytes)
+{
+	hand_over_after_lowering(IPPROTO_TCP, TCP_NOTSENT_LOWAT);
+}
+
+/* As in a server's binary upgrade. */
+CASE(handover, listener_outlives_its_first_program)
+{
+	const char *server = compiled("", "#include <sys/socket.h>\n#include <unistd.h>\n"
+					  "int main(void) { return write(1, \"up\", 2) != 2 ||"
+					  " write(accept(50, 0, 0), \"new\", 3) != 3; }");
+	struct address address;
+	int listener = listen_on("127.0.0.1", &address), ready[2];
+	CHECKED(pipe2(ready, O_CLOEXEC));
+	pid_t child = CHECKED(fork());
+	if (child == 0) {
+		CHECKED(dup2(ready[1], STDOUT_FILENO));
+		CHECKED(dup2(listener, 50));
+		CHECKED(execl(server, server, NULL));
+	}
+	EXPECT_EQ(read(ready[0], (char[2]){ 0 }, 2), 2);
+	close(listener);
+	EXPECT_TEXT(connect_to(&address), "new");
+	EXPECT_EXIT(child, 0);
+}
+
 CASE(handover, both_ends_with_full_windows)
 {
 	struct pair p = busy_pair();

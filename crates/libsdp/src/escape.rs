@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use softib_sdp_link::{Bell, End, Reason, flag, tcp};
+use softib_sdp_link::{Bell, End, Outbound, Reason, flag, tcp};
 use softib_shm::Subscriber;
 
 use crate::absence::Moment;
@@ -52,13 +52,19 @@ impl Guard<'_> {
             }
             return true;
         }
+        let is_done = self.end.outbound() == Outbound::Done;
+        if is_done && self.end.has(flag::RECALLED) && waited > PATIENCE_IF_INHERITED {
+            // TCP's buffers are full, and the peer repeats the rest as the new holder reads.
+            if tcp::unread(self.fd) > 0 {
+                self.drop_link(reason);
+                return true;
+            }
+        }
         if self.end.has(flag::BRIDGED) {
             attachment::check();
         } else if waited.is_zero() {
             OwnBell.knock(Subscriber { waker: linked.link.theirs().keeper.load(Relaxed), key: 0 });
-        } else if (is_kept || !reason.is_lasting())
-            && self.end.outbound() == softib_sdp_link::Outbound::Done
-        {
+        } else if (is_kept || !reason.is_lasting()) && is_done {
             return waited > PATIENCE_IF_INHERITED;
         }
         let is_late =

@@ -6,7 +6,7 @@
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 
-use rustix::io::Result;
+use rustix::io::{Errno, Result};
 use rustix::net::{SocketAddrUnix, SocketType};
 
 use crate::{identity, tcp, waker};
@@ -29,23 +29,27 @@ pub enum Listener {
 }
 
 impl Advert {
-    fn name(self) -> Result<SocketAddrUnix> {
-        match self {
-            Self::Listener(cookie) => waker::name(format_args!("listener-{cookie:x}")),
+    /// Programs that share a listener through `exec` each take one, since any may outlive the others.
+    fn names(self) -> impl Iterator<Item = SocketAddrUnix> {
+        let count = if matches!(self, Self::Listener(_)) { 4 } else { 1 };
+        (0..count).flat_map(move |copy| match self {
+            Self::Listener(cookie) => waker::name(format_args!("listener-{cookie:x}-{copy}")),
             Self::Port(port) => waker::name(format_args!("port-{port}")),
-        }
+        })
     }
 
     pub fn publish(self) -> Result<OwnedFd> {
         let socket = waker::unix_socket(SocketType::DGRAM)?;
-        rustix::net::bind(&socket, &self.name()?)?;
+        if !self.names().any(|name| rustix::net::bind(&socket, &name).is_ok()) {
+            return Err(Errno::ADDRINUSE);
+        }
         rustix::net::shutdown(&socket, rustix::net::Shutdown::Read)?;
         Ok(socket)
     }
 
     /// `probe` is any datagram socket of the Unix domain that receives nothing.
     pub fn exists(self, probe: impl AsFd) -> bool {
-        self.name().and_then(|name| rustix::net::connect(probe, &name)).is_ok()
+        self.names().any(|name| rustix::net::connect(&probe, &name).is_ok())
     }
 }
 

@@ -133,7 +133,8 @@ impl Linked<'_> {
             let part = unsafe { std::slice::from_raw_parts(start, length) };
             outcome = outcome.and_then(|()| {
                 let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-                let sent = rustix::net::send(tcp::borrow(fd), part, flags)?;
+                let send = || rustix::net::send(tcp::borrow(fd), part, flags);
+                let sent = tcp::without_unsent_limit(fd, send)?;
                 note_repeated(sent as u32);
                 if sent == length { Ok(()) } else { Err(Errno::AGAIN) }
             });

@@ -160,6 +160,21 @@ pub fn flush(fd: RawFd) {
     }
 }
 
+/// Runs `send` with TCP_NOTSENT_LOWAT out of the way, whether the program or a sysctl has set it.
+pub fn without_unsent_limit<R>(fd: RawFd, send: impl FnOnce() -> R) -> R {
+    let set = |value: c_int| {
+        let (level, name) = (libc::SOL_TCP as usize, libc::TCP_NOTSENT_LOWAT as usize);
+        let arguments = [fd as usize, level, name, (&raw const value) as usize, size_of::<c_int>()];
+        // SAFETY: the kernel reads one integer.
+        let _ = unsafe { system_call(libc::SYS_setsockopt, arguments) };
+    };
+    let before = option(fd, libc::SOL_TCP, libc::TCP_NOTSENT_LOWAT).unwrap_or(0);
+    set(c_int::MAX);
+    let result = send();
+    set(before);
+    result
+}
+
 /// Sends a reset, and leaves ECONNRESET for the program. One that is over stays as it is.
 pub fn abort(fd: RawFd) {
     if info(fd).is_some_and(|info| info.state != CLOSED) {

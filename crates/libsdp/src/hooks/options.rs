@@ -144,6 +144,12 @@ hooks!(
             (libc::SOL_SOCKET, libc::SO_RCVTIMEO | libc::SO_SNDTIMEO)
             | (libc::SOL_TCP, libc::TCP_INQ) => changed(fd, next(), false),
             (libc::SOL_SOCKET, libc::SO_SNDBUF) | (libc::SOL_TCP, libc::TCP_NOTSENT_LOWAT) => {
+                // Unread bytes might not fit in the buffer afterwards.
+                with_guard(fd, |guard| {
+                    if level == libc::SOL_SOCKET && guard.unsent() > 0 {
+                        guard.leave(Reason::PeerUnread);
+                    }
+                });
                 let result = next();
                 with_guard(fd, |guard| {
                     let linked = guard.linked.filter(|_| guard.end.outbound() == Outbound::Ring)?;
