@@ -8,7 +8,8 @@
  * 3. The same holds for the unread bytes of a sender that was killed.
  * 4. A process that ends or execs with bytes unread may send FIN. Only the hooks make that a reset.
  * 5. An epoll entry does not outlive its descriptor if that is closed, or was copied, inline.
- * 6. libc's epoll_wait and an inline one cannot share an instance. No step has an inline one.
+ * 6. TCP_INQ counts only up to an urgent mark.
+ * 7. libc's epoll_wait and an inline one cannot share an instance. No step has an inline one.
  *
  * Besides, TCP does not say when bytes arrive. After a write or an ending that the hooks did not
  * see, the other end therefore waits for it before it makes a call that does not block.

@@ -29,7 +29,7 @@ static void peek(struct call *call)
 	if (count <= 0)
 		return;
 	check_bytes(call, bytes, count);
-	if (CMSG_FIRSTHDR(&message)) {
+	if (CMSG_FIRSTHDR(&message) && !call->how) {
 		int queued;
 		memcpy(&queued, CMSG_DATA(&control.header), sizeof(queued));
 		/* A FIN counts as one more, from whenever it has come. */
@@ -41,7 +41,9 @@ static void peek(struct call *call)
 void peek_at(struct handle *handle)
 {
 	struct flow flow = plan_read(handle, some_size(WINDOW), true);
-	RUN_ON(handle, peek, CALL(.in = flow, .value = unread(handle->end)), "peek %zu", flow.length);
+	struct call call = { .in = flow, .value = unread(handle->end) };
+	call.how = has_urgent_mark(handle->end);
+	RUN_ON(handle, peek, call, "peek %zu", flow.length);
 }
 
 static void take_error(struct call *call)

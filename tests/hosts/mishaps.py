@@ -5,7 +5,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from network import MIB, PORT, Host, Network, Program, administer, converse, expect_text, wait_until
@@ -164,12 +164,19 @@ def never_accepted(network: Network) -> None:
     wait_until(lambda: not daemon.exists(), "the daemon to leave")
 
 
+def link_memory(host: Host) -> int:
+    total = 0
+    for file in (daemon_of(host) / "map_files").iterdir():
+        with suppress(FileNotFoundError):
+            if "softib-sdp" in file.readlink().name:
+                total += file.stat().st_blocks * 512
+    return total
+
+
 def idle_memory(network: Network) -> None:
     server, client = network.pair()
     with server.serve(scene(server, "echo", server)), ready(client, "rest", server):
-        files = (daemon_of(client) / "map_files").iterdir()
-        memory = next(file for file in files if "softib-sdp" in file.readlink().name)
-        wait_until(lambda: memory.stat().st_blocks * 512 < MIB, "the pages to be given back")
+        wait_until(lambda: 0 < link_memory(client) < MIB, "the pages to be given back")
 
 
 def second_attempt(network: Network) -> None:

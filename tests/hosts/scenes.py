@@ -133,7 +133,9 @@ def await_answer(waiter: Waiter | None, address: Address) -> None:
 
 
 def rest(address: Address) -> None:
-    with socket.create_connection(address) as peer:
+    """One connection stays on SDP, and the other goes back with a full ring."""
+    with socket.create_connection(address) as steady, socket.create_connection(address) as peer:
+        exchange(steady, BULK)
         peer.sendall(bytes(BULK))
         time.sleep(1)
         peer.recv(BULK, socket.MSG_WAITALL)

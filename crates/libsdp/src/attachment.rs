@@ -5,6 +5,7 @@
 //! Without a daemon, connections that are on SDP stay there, and no other moves.
 
 use std::cell::Cell;
+use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr;
@@ -23,7 +24,7 @@ use softib_shm::descriptor::GuardedFd;
 use softib_shm::{Sealed, SpinLock};
 
 use crate::settings::{choices, level, log};
-use crate::{Fd, Result, absence, errno, notes, signals, trust, vfork};
+use crate::{Fd, Result, absence, errno, notes, patience, signals, trust, vfork};
 
 /// A daemon that takes longer to answer counts as stopped: the program must go on.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -45,12 +46,13 @@ pub struct Attachment {
 pub struct Control {
     family: Option<(Connection, &'static Board)>,
     channel: Option<GuardedFd>,
+    unreleased: Vec<u64>,
     /// Only the first attempt starts a daemon, or `softib down` would not last.
     may_start: bool,
 }
 
 pub static CONTROL: SpinLock<Control> =
-    SpinLock::new(Control { family: None, channel: None, may_start: true });
+    SpinLock::new(Control { family: None, channel: None, unreleased: Vec::new(), may_start: true });
 static CURRENT: AtomicPtr<Attachment> = AtomicPtr::new(ptr::null_mut());
 /// That of the family's daemon, or zero.
 static NONCE: AtomicU64 = AtomicU64::new(0);
@@ -142,6 +144,15 @@ impl Control {
         Ok(Some(self.join(settings)?))
     }
 
+    fn send(&mut self, message: &SdpMessage, files: &[BorrowedFd]) -> std::io::Result<()> {
+        let channel = self.channel.as_ref().ok_or(Errno::NOTCONN)?;
+        while let Some(serial) = self.unreleased.last() {
+            control::send_now(channel, &SdpMessage::Released(*serial), &[])?;
+            self.unreleased.pop();
+        }
+        control::send_now(channel, message, files)
+    }
+
     /// The ledger stays mapped, since other threads may be counting in it.
     fn lose(&mut self) {
         CURRENT.store(ptr::null_mut(), Release);
@@ -187,14 +198,27 @@ pub fn life_sign() -> Option<Fd> {
     signals::deferring(|| CONTROL.lock().channel.as_ref().map(AsRawFd::as_raw_fd))
 }
 
-/// Never waits. False if the daemon is gone, or too far behind.
+/// False if the daemon is gone, or stays too far behind.
 pub fn tell(message: SdpMessage, files: &[BorrowedFd]) -> bool {
-    let send = |channel: &GuardedFd| control::send_now(channel, &message, files).is_ok();
-    let is_sent = signals::deferring(|| CONTROL.lock().channel.as_ref().is_some_and(send));
-    if !is_sent {
+    let mut outcome = Ok(());
+    patience::wait_while(Duration::MAX, || {
+        outcome = signals::deferring(|| CONTROL.lock().send(&message, files));
+        outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+    });
+    if outcome.is_err() {
         check();
     }
-    is_sent
+    outcome.is_ok()
+}
+
+/// The daemon keeps a link until it hears this, so it is said later if it cannot be now.
+pub fn release(serial: u64) {
+    if !tell(SdpMessage::Released(serial), &[]) {
+        signals::deferring(|| {
+            let control = &mut *CONTROL.lock();
+            control.unreleased.extend(control.channel.as_ref().map(|_| serial));
+        });
+    }
 }
 
 /// For the messages that have an answer.

@@ -190,6 +190,7 @@ impl Guard<'_> {
             && !unread.head.is_marked()
         {
             let (theirs, last) = (linked.link.theirs(), u64::from(unread.tail.position()));
+            linked.announce(Notice::KEEPS);
             if theirs.ring.consume(unread.head, Head(last | Head::RECALLED)) == Ok(true) {
                 self.keep(unread, theirs.tcp_bytes.load(Relaxed));
             }

@@ -64,7 +64,7 @@ impl Mapping {
     /// Lets go of the link, and tells the daemon.
     pub fn release(&self) {
         if self.serial() != 0 && !vfork::is_child() {
-            attachment::tell(SdpMessage::Released(self.serial.swap(0, Release)), &[]);
+            attachment::release(self.serial.swap(0, Release));
             self.holder.store(0, Relaxed);
             self.memory.get().inspect(|memory| memory.blank());
         }

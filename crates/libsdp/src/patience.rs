@@ -1,4 +1,4 @@
-//! Short waits for a peer, in calls that would not wait on TCP.
+//! Short waits for a peer or the daemon, in calls that would not wait on TCP.
 //!
 //! A peer may be hostile, and must not hold up the process's other connections. So all these waits
 //! share one allowance, and a call makes do without its wait when that is used up.
@@ -6,6 +6,8 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
+
+use rustix::time::Timespec;
 
 use crate::absence;
 
@@ -18,7 +20,9 @@ static WHOLE_AT: AtomicU64 = AtomicU64::new(0);
 
 /// Between two looks of a wait that has lasted so long.
 pub fn pause(waited: Duration) {
-    std::thread::sleep((waited / 8).clamp(Duration::from_micros(20), Duration::from_millis(5)));
+    let time = (waited / 8).clamp(Duration::from_micros(20), Duration::from_millis(5));
+    // Not libc's, in which the thread could be cancelled while it has a lock.
+    let _ = rustix::thread::nanosleep(&Timespec { tv_sec: 0, tv_nsec: time.as_nanos() as _ });
 }
 
 pub fn wait_while(longest: Duration, mut is_pending: impl FnMut() -> bool) {

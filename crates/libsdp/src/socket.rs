@@ -304,7 +304,8 @@ impl Socket {
     /// The table does not know the numbers of a socket that has been retired.
     pub fn retired_as(&self, fd: Fd) -> bool {
         let is_its = |record: &Record| tcp::cookie(fd) == Some(record.cookie);
-        self.numbers.any() < 0 && self.record.get().is_some_and(is_its)
+        let is_retired = self.phase() == Phase::Plain || self.numbers.any() < 0;
+        is_retired && self.record.get().is_some_and(is_its)
     }
 
     pub fn each_watcher(&self, mut each: impl FnMut(&Epoll, Fd)) {

@@ -122,11 +122,10 @@ impl<'a> Call<'a> {
         absence::leave();
         self.moment = Moment::enter();
         // Another thread may have closed the descriptor, whose number may be another file's by now.
-        match socket.numbers.any() {
-            ..0 if !socket.retired_as(fd) => return Err(Errno::BADF),
-            other @ 0.. if !table::holds(fd, socket) => self.fd = other,
-            _ if fds[0].revents & libc::POLLNVAL != 0 => return Err(Errno::BADF),
-            _ => {}
+        if !table::holds(fd, socket) && !socket.retired_as(fd) {
+            self.fd = Some(socket.numbers.any()).filter(|other| *other >= 0).ok_or(Errno::BADF)?;
+        } else if fds[0].revents & libc::POLLNVAL != 0 {
+            return Err(Errno::BADF);
         }
         outcome
     }

@@ -40,6 +40,8 @@ impl Notice {
     pub const REPEATED: u32 = 1 << 7;
     /// It has been seen to wait for bytes in the library.
     pub const WAITS: u32 = 1 << 8;
+    /// It goes on reading bytes that are behind the head of the other's ring.
+    pub const KEEPS: u32 = 1 << 9;
     /// From the daemon alone: the Hello has been accepted; nothing further will cross.
     pub const ANSWERED: u32 = 1 << 14;
     pub const BROKEN: u32 = 1 << 15;
@@ -234,14 +236,12 @@ impl<'a> Link<'a> {
         }
     }
 
-    /// Gives back the pages of the own ring, if it is empty. Nobody may be writing to it.
+    /// Gives back the pages of the own ring, if no byte in it is needed. Nobody may be writing to it.
     pub fn trim(self) -> bool {
-        // A reader may have kept bytes that are behind a marked head.
-        let is_empty = self
-            .own()
-            .ring
-            .observe()
-            .is_ok_and(|unread| unread.length() == 0 && !unread.head.is_marked());
+        let is_empty = self.own().ring.observe().is_ok_and(|unread| {
+            let is_repeated = self.own().notice().has(Notice::REPEATED);
+            (unread.length() == 0 || is_repeated) && !self.theirs().notice().has(Notice::KEEPS)
+        });
         if is_empty {
             self.with_bytes(0, RING_BYTES, |start, length| {
                 // SAFETY: to all who have the ring it is like a write of zeroes.

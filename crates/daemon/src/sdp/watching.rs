@@ -107,8 +107,7 @@ impl Kept {
     fn trim(&mut self) -> bool {
         let (parts, inbound) = (&self.parts, &mut self.activity.inbound_extent);
         let (end, link) = (parts.end(), parts.link());
-        let is_spread =
-            end.extent.load(Relaxed) > IDLE_RING_BYTES && end.outbound() == Outbound::Ring;
+        let is_spread = end.extent.load(Relaxed) > IDLE_RING_BYTES;
         if self.activity.quiet_rounds < TRIM_ROUNDS {
             return is_spread || *inbound > IDLE_RING_BYTES;
         }
