@@ -14,7 +14,7 @@ use rustix::net::{SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::{Resource, Uid, geteuid, getrlimit};
 use softib_adapter::control;
 use softib_sdp_link::identity::{self, Found};
-use softib_sdp_link::{Reason, tcp, waker};
+use softib_sdp_link::{EndState, Reason, tcp, waker};
 use softib_shm::SpinLock;
 use softib_shm::descriptor::GuardedFd;
 
@@ -184,6 +184,10 @@ impl Door {
 pub fn answer(guard: &mut Guard) {
     let (socket, fd) = (guard.socket, guard.fd);
     let Some(bell) = bell(socket) else { return socket.door.store(0, Relaxed) };
+    if guard.end.state() != EndState::Tcp {
+        // Another holder of the socket has decided its way.
+        return close(socket);
+    }
     if tcp::poll(bell) == 0 || vfork::is_child() {
         return;
     }
