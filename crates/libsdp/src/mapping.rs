@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
 use softib_adapter::control::{SdpBridge, SdpMessage, SdpSocket};
@@ -15,12 +16,13 @@ use crate::attachment::{self, Attachment};
 use crate::bell::OwnBell;
 use crate::guard::Guard;
 use crate::settings::choices;
-use crate::{absence, vfork};
+use crate::{absence, patience, vfork};
 
 /// Linux allows a process 65,530 mappings by default, and the program needs some.
 const MOST_LINKS: usize = 32_768;
 /// The part of a limit on address space that links may take.
 const SHARE_OF_LIMIT: u64 = 16;
+const FETCH_PATIENCE: Duration = Duration::from_millis(100);
 
 static LINKS: AtomicUsize = AtomicUsize::new(0);
 
@@ -149,12 +151,18 @@ impl Guard<'_> {
             return;
         }
         Attachment::get();
-        let answer = attachment::ask(SdpMessage::Fetch(serial), Some(tcp::borrow(self.fd)));
-        let file = answer.and_then(|mut answer| answer.descriptors.pop());
+        // The daemon may hear us before it has read the channel of the link's maker.
+        let mut file = None;
+        patience::wait_while(FETCH_PATIENCE, || {
+            let answer = attachment::ask(SdpMessage::Fetch(serial), Some(tcp::borrow(self.fd)));
+            file = answer.and_then(|mut answer| answer.descriptors.pop());
+            file.is_none() && attachment::is_kept(self.end)
+        });
         if file.is_none_or(|file| mapping.map(&file, serial).is_err()) {
             // The others take the connection back to TCP, and this holder is like one without hooks.
             self.end.ask_to_leave(Reason::Forked);
             self.end.stir(&OwnBell);
+            attachment::tell(SdpMessage::Ring(serial), &[]);
         }
     }
 }

@@ -26,10 +26,10 @@ pub fn pause(waited: Duration) {
 }
 
 pub fn wait_while(longest: Duration, mut is_pending: impl FnMut() -> bool) {
+    let start = absence::now();
     if !is_pending() {
         return;
     }
-    let start = absence::now();
     let whole_at = WHOLE_AT.load(Relaxed).max(start);
     let left = ALLOWANCE.saturating_sub(Duration::from_nanos((whole_at - start) / SHARE));
     let waited = || Duration::from_nanos(absence::now() - start);

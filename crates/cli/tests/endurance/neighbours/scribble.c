@@ -4,7 +4,7 @@
  */
 #include "pair.h"
 
-#include <sys/syscall.h>
+#include <dlfcn.h>
 
 enum { LINE = 64, MOST_LINES = 1 << 16, STEPS = 100, LINK_START = 2048 };
 
@@ -93,6 +93,7 @@ static void spoil(uint64_t *line)
 static void meddle_with_link(struct pair *pair)
 {
 	size_t each = 1 << draw(&state, 6), pause = 1 << draw(&state, 6);
+	void (*exit_past_the_hooks)(int) = dlsym(dlopen("libc.so.6", RTLD_LAZY), "_exit");
 
 	do {
 		stream_a_while(pair);
@@ -121,7 +122,7 @@ static void meddle_with_link(struct pair *pair)
 			usleep(2000);
 		}
 	}
-	syscall(SYS_exit_group, 0);
+	exit_past_the_hooks(0);
 }
 
 static void meddle(struct pair *pair)
