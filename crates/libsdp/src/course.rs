@@ -5,13 +5,14 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use softib_adapter::control::SdpMessage;
+use softib_sdp::Mode;
 use softib_sdp_link::{EndState, Linked, Means, Notice, Outbound, Reason, Recall, flag, tcp};
 use softib_shm::byte_ring::Corrupt;
 
 use crate::attachment;
 use crate::bell::OwnBell;
 use crate::guard::Guard;
-use crate::settings::{level, log};
+use crate::settings::{choices, level, log};
 use crate::{absence, door, offer};
 
 /// How long the daemon may keep the lock on a recall, before a call goes on without it.
@@ -95,7 +96,10 @@ impl Guard<'_> {
         if let Err(reason) = self.judge(&info, notice) {
             return linked.leave(reason);
         }
-        let waits = if self.socket.is_awaited.load(Relaxed) { Notice::WAITS } else { 0 };
+        // In mode `sdp`, a slow start on a busy machine should not send the first bytes to TCP.
+        let is_trusted = choices().sdp.mode == Mode::Sdp && !offer::is_cautious();
+        let waits =
+            if is_trusted || self.socket.is_awaited.load(Relaxed) { Notice::WAITS } else { 0 };
         linked.announce(Notice::JOINED | waits);
         if notice.has(Notice::JOINED) {
             own.tcp_bytes.store(info.bytes_written, Relaxed);
