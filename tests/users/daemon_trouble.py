@@ -57,6 +57,10 @@ def unblocked(what: str) -> Iterator[None]:
     expect(taken < BLOCKED, f"{what} was held up for {taken:.1f} s")
 
 
+def is_asleep(pid: int) -> bool:
+    return "State:\tS" in Path(f"/proc/{pid}/status").read_text()
+
+
 def stopped(stage: Stage) -> None:
     server, client = stage.pair()
     connect(server, client, "before")
@@ -78,5 +82,6 @@ def stopped(stage: Stage) -> None:
 
     for pid in pids:
         os.kill(pid, signal.SIGCONT)
+    wait_until(lambda: all(is_asleep(pid) for pid in pids), "the daemons to catch up")
     connect(server, client, "after")
     stage.talk_on_sdp(server, client, "after")

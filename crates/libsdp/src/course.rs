@@ -188,11 +188,12 @@ impl Guard<'_> {
         // After the kernel's answer, since the peer marks the link before it uses TCP.
         let (notice, head) = (linked.link.theirs().notice(), linked.link.theirs().ring.head());
         let has_ended = events & tcp::ENDED != 0;
+        let has_bytes = events & (libc::POLLIN | libc::POLLPRI) != 0;
         let is_news = has_ended && !end.set_flag(flag::TCP_ENDED, true);
         let reason =
             if events & libc::POLLERR != 0 || (has_ended && !notice.has(Notice::WRITE_SHUT)) {
                 Reason::PeerLeft
-            } else if events & libc::POLLIN != 0 && end.has(flag::PAST_TCP) && !head.is_marked() {
+            } else if has_bytes && end.has(flag::PAST_TCP) && !head.is_marked() {
                 Reason::PeerUnseen
             } else {
                 return is_news;

@@ -160,7 +160,7 @@ impl<'a> Guard<'a> {
         }
         if end.has(flag::PAST_TCP) && !end.has(flag::LEAVING | flag::RECALLED | flag::INBOUND_OVER)
         {
-            self.wait.sentinels |= libc::POLLIN;
+            self.wait.sentinels |= libc::POLLIN | libc::POLLPRI;
         }
         self.wait.hides_tcp =
             end.has(flag::CONNECTING) || (end.has(flag::TCP_ENDED) && self.wait.from_tcp == 0);

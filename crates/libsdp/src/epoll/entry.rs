@@ -19,7 +19,7 @@ pub const BELL_KEY: Fd = -2;
 /// Added to an entry's key for its door.
 pub const DOOR_BIT: Fd = 1 << 30;
 /// What we always ask of TCP: something that has gone past the link.
-pub const SENTINELS: c_short = libc::POLLIN | libc::POLLRDHUP;
+pub const SENTINELS: c_short = libc::POLLIN | libc::POLLPRI | libc::POLLRDHUP;
 pub const ONE_SHOT: u32 = libc::EPOLLONESHOT as u32;
 pub const EDGE: u32 = libc::EPOLLET as u32;
 
