@@ -19,7 +19,7 @@ use crate::{Fd, door, errno, escape, greeting, notes, signals, table, vfork};
 const LONGEST_LINGER: Duration = Duration::from_millis(5);
 const LONGEST_LULL: Duration = Duration::from_micros(400);
 /// For the daemon to close a descriptor that it was lent.
-const RETURN_PATIENCE: Duration = Duration::from_millis(100);
+pub const RETURN_PATIENCE: Duration = Duration::from_millis(100);
 /// A daemon whose heartbeat stands still for this long is stopped.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 

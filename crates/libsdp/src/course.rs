@@ -11,9 +11,10 @@ use softib_shm::byte_ring::Corrupt;
 
 use crate::attachment;
 use crate::bell::OwnBell;
+use crate::closing::RETURN_PATIENCE;
 use crate::guard::Guard;
 use crate::settings::{choices, level, log};
-use crate::{absence, door, offer};
+use crate::{absence, door, offer, patience};
 
 /// How long the daemon may keep the lock on a recall, before a call goes on without it.
 const RECALL_PATIENCE: Duration = Duration::from_millis(10);
@@ -247,6 +248,12 @@ impl Guard<'_> {
             None => end.stir(&OwnBell),
         }
         self.socket.mapping.release();
+        if stays {
+            // Its `close` will not be seen, and must not leave the daemon with the socket.
+            patience::wait_while(RETURN_PATIENCE, || {
+                end.has(flag::LENT) && attachment::is_kept(end)
+            });
+        }
         door::close(self.socket);
         self.note_reason();
     }
