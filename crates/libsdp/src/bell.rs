@@ -34,6 +34,8 @@ impl Bell for OwnBell {
     }
 
     fn ring_bridge(&self, serial: u64) {
+        // A forked child may have no channel yet, and the daemon waits for this one ring.
+        attachment::Attachment::follow_parent();
         attachment::tell(SdpMessage::Ring(serial), &[]);
     }
 }

@@ -25,8 +25,8 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Whether the ring's newest bytes are this process's. Without a daemon, no writer is noted.
 fn wrote_last(end: &End) -> bool {
-    let token = Attachment::current().map_or(0, |attachment| attachment.token);
-    end.writer.load(Relaxed) >> 32 == u64::from(token) || !attachment::is_kept(end)
+    let token = Attachment::current().map(|attachment| u64::from(attachment.token));
+    token == Some(end.writer.load(Relaxed) >> 32) || !attachment::is_kept(end)
 }
 
 fn linger(linked: Linked) {

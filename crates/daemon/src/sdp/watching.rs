@@ -233,13 +233,14 @@ impl Registry {
                 process.ledger.closing.fetch_sub(1, Relaxed);
             }
         }
-        let (has_news, is_current) = (link.own().notice() != before, kept.parts.is_current());
+        let notice = link.own().notice();
+        let (has_news, is_current) = (notice != before, kept.parts.is_current());
         let needs_rounds = !kept.awaited_by.is_empty() || kept.lent.is_some();
         match kept.bridge {
             Some(qpn) if has_news || !is_current => self.touch(qpn),
             Some(_) => {}
             None if kept.socket.bridge.is_some()
-                && before.has(Notice::LEAVING | Notice::RECALLING) =>
+                && notice.has(Notice::LEAVING | Notice::RECALLING) =>
             {
                 self.refuse_bridge(serial, Reason::PeerLeft);
             }
