@@ -3,12 +3,12 @@
  *
  * 1. A look past the hooks that does not block may not yet see bytes. So such reads and polls wait.
  * 2. A write past the hooks behind unread hooked bytes cannot be put in order for a read past
- *    the hooks, or a hand-over, at the other end. A close past the hooks is a write of FIN or RST.
+ *    the hooks, or a hand-over, at the other end. A shutdown past the hooks is such a write.
  *    Programs that share a socket through exec or SCM_RIGHTS are past each other's hooks.
- * 3. The same holds for the unread bytes of a sender that was killed.
- * 4. A process that ends or execs with bytes unread may send FIN. Only the hooks make that a reset.
- * 5. An epoll entry does not outlive its descriptor if that is closed, or was copied, inline.
- * 6. TCP_INQ counts only up to an urgent mark.
+ * 3. A process that ends or execs with bytes unread may send FIN. Only the hooks make that a reset.
+ * 4. An epoll entry does not outlive its descriptor if that is closed, or was copied, inline.
+ * 5. TCP_INQ counts only up to an urgent mark.
+ * 6. After a kill or an inline close, the daemon may have the socket for a moment longer.
  * 7. libc's epoll_wait and an inline one cannot share an instance. No step has an inline one.
  *
  * Besides, TCP does not say when bytes arrive. After a write or an ending that the hooks did not
@@ -77,14 +77,8 @@ void limit_after_write(struct end *end, size_t length, bool seen)
 		reader->unseen_until = reader->arrived + length;
 }
 
-void limit_after_unseen_drop(struct end *end)
+void limit_after_unseen_shutdown(struct end *end)
 {
-	tangle(end->peer);
-}
-
-void limit_after_unseen_ending(struct end *end)
-{
-	end->peer->unseen_ending = true;
 	tangle(end->peer);
 }
 

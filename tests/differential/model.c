@@ -111,7 +111,7 @@ void note_finish(struct end *end, bool seen)
 	if (!is_finished(end))
 		set_edges(end->peer, true);
 	if (!seen)
-		limit_after_unseen_ending(end);
+		end->peer->unseen_ending = true;
 }
 
 void drop_handle(struct handle *handle, bool seen)
@@ -119,14 +119,14 @@ void drop_handle(struct handle *handle, bool seen)
 	struct end *end = handle->end;
 	bool sender = is_seen(handle);
 	handle->end = NULL;
-	if (sender && !seen)
-		limit_after_unseen_drop(end);
+	end->outlasts |= !sender || !seen;
 	if (count_handles(NULL, end) > 0)
 		return;
 
-	note_finish(end, sender && seen);
+	note_finish(end, !end->outlasts);
 	limit_after_close(end, sender && seen);
-	end->ports_free = end->aborts && !is_finished(end) && !is_finished(end->peer);
+	end->ports_free =
+		end->aborts && !end->outlasts && !is_finished(end) && !is_finished(end->peer);
 	end->closed = true;
 	EACH(watch, watches) {
 		if (watch->end == end)

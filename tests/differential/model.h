@@ -33,6 +33,7 @@ struct end {
 	/* limits.c */
 	uint64_t hooked_until, unseen_until, tangled_until;
 	bool unseen_ending;
+	bool outlasts; /* the daemon may close it last */
 	bool unreadable; /* only one of its programs can put its bytes in order */
 };
 
@@ -101,8 +102,7 @@ bool is_settled(const struct end *end);
 bool may_look(const struct handle *handle);
 bool may_bypass(const struct end *end);
 void limit_after_write(struct end *end, size_t length, bool seen);
-void limit_after_unseen_drop(struct end *end);
-void limit_after_unseen_ending(struct end *end);
+void limit_after_unseen_shutdown(struct end *end);
 void limit_after_close(struct end *end, bool seen);
 void limit_after_hand_over(const struct handle *handle);
 

@@ -138,6 +138,8 @@ void shut_down(struct handle *handle, int how)
 	RUN_ON(handle, shut, CALL(.how = how), "%s", names[how]);
 	if (how != SHUT_RD) {
 		note_finish(end, is_seen(handle));
+		if (!is_seen(handle))
+			limit_after_unseen_shutdown(end);
 		end->shut_write = true;
 	}
 	if (how != SHUT_WR)

@@ -154,3 +154,74 @@ CASES(unhooked, copy_outlives_the_original, routes)
 	CHECKED(close(copy));
 	EXPECT_EOF(p.client);
 }
+
+CASES(unhooked, bytes_come_before_an_unseen_close, routes)
+{
+	struct pair p = busy_pair();
+	struct calls calls = row->find();
+	char text[8];
+	send_text(p.client, "last");
+	EXPECT_EQ(calls.close(p.client), 0);
+	EXPECT_EQ(calls.read(p.server, text, sizeof(text)), 4);
+	EXPECT_EQ(memcmp(text, "last", 4), 0);
+	EXPECT_EQ(calls.read(p.server, text, sizeof(text)), 0);
+}
+
+/* Gives a socket whose peer has sent MIB / 16 bytes of the stream, and has then been killed. */
+static int orphan_with_bytes_unread(void)
+{
+	int fd;
+	struct peer *peer = fork_busy(&fd);
+	if (peer->is_parent)
+		send_stream(fd, 0, MIB / 16);
+	meet(peer);
+	if (peer->is_parent)
+		pause();
+	kill_child(peer);
+	return fd;
+}
+
+CASE(unhooked, bytes_of_a_killed_sender)
+{
+	static char bytes[MIB];
+	int fd = orphan_with_bytes_unread();
+	EXPECT_EQ(RAW(recvfrom, fd, (long)bytes, sizeof(bytes), MSG_WAITALL), MIB / 16);
+	EXPECT_BYTES(bytes, 0, MIB / 16);
+}
+
+CASE(unhooked, stdio_gets_the_bytes_of_a_killed_sender)
+{
+	static char bytes[MIB];
+	FILE *stream = CREATED(fdopen(orphan_with_bytes_unread(), "r"));
+	EXPECT_EQ(fread(bytes, 1, sizeof(bytes), stream), MIB / 16);
+	EXPECT_BYTES(bytes, 0, MIB / 16);
+	EXPECT_EQ(ferror(stream), 0);
+}
+
+/* Whoever closes that socket last would wait for a reader that never comes. */
+CASE(unhooked, killed_sender_that_lingers_holds_up_nobody)
+{
+	int fd;
+	struct peer *peer = fork_busy(&fd);
+	if (peer->is_parent) {
+		struct linger linger = { .l_onoff = 1, .l_linger = 600 };
+		CHECKED(setsockopt(fd, SOL_SOCKET, SO_LINGER, &linger, sizeof(linger)));
+		fill_window(fd);
+	}
+	meet(peer);
+	if (peer->is_parent)
+		pause();
+	kill_child(peer);
+	sleep_for(QUIET);
+	check_reads(inline_calls());
+}
+
+CASES(unhooked, closed_copy_does_not_delay_the_last_close, routes)
+{
+	struct pair p = busy_pair();
+	int copy = CHECKED(dup(p.client));
+	EXPECT_EQ(row->find().close(p.client), 0);
+	ping_pong((struct pair){ copy, p.server }, 1);
+	close_with_reset(copy);
+	EXPECT_FAILS(recv(p.server, &(char){ 0 }, 1, MSG_DONTWAIT), ECONNRESET);
+}

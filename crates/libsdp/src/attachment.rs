@@ -10,8 +10,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
@@ -31,16 +31,22 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// Nanoseconds between looks for a daemon that is not there, and for one that has not served.
 const RETRY_IF_ABSENT: u64 = 50_000_000;
 const RETRY_IF_FAILED: u64 = 20_000_000_000;
-/// Nanoseconds between reminders to a daemon that is watching, which show whether it lives.
-const REMINDER_PERIOD: u64 = 1_000_000_000;
+/// Nanoseconds between a writer's looks at whether the daemon lives.
+const CHECK_PERIOD: u64 = 1_000_000_000;
+/// The same for one who waits for it.
+const CHECK_PERIOD_IF_AWAITED: Duration = Duration::from_millis(20);
 
 pub struct Attachment {
     pub board: &'static Board,
     pub ledger: Sealed<Ledger>,
+    /// Stands for this process in the records of the sockets that it writes to.
     pub token: u32,
     /// The daemon's waker for this process.
     pub keeper: u64,
-    reminded_at: AtomicU64,
+    checked_at: AtomicU64,
+    last_ticket: AtomicU32,
+    /// The last one that a wait has ended for.
+    awaited_ticket: AtomicU32,
 }
 
 pub struct Control {
@@ -122,15 +128,13 @@ impl Control {
         let ledger = Sealed::<Ledger>::map(&file)?;
         let ((channel, far_end), (knocked, keeper)) = (socket_pair()?, waker::open()?);
         let channel = GuardedFd::beyond_limit(channel)?;
-        let process = SdpProcess {
-            token: waker::random() as u32 | 1,
-            ledger_address: ptr::from_ref::<Ledger>(&ledger).addr() as u64,
-            run: settings.runs.last().copied().unwrap_or(0),
-        };
+        let process = SdpProcess { run: settings.runs.last().copied().unwrap_or(0) };
         let files = [far_end.as_fd(), file.as_fd(), knocked.as_fd()];
         control::send_now(family, &Call::JoinSdp(process), &files)?;
         self.channel = Some(channel);
-        Ok(Attachment { board, ledger, token: process.token, keeper, reminded_at: 0.into() })
+        let token = waker::random() as u32 | 1;
+        let (checked_at, last_ticket, awaited_ticket) = Default::default();
+        Ok(Attachment { board, ledger, token, keeper, checked_at, last_ticket, awaited_ticket })
     }
 
     fn attach(&mut self) -> std::result::Result<Option<Attachment>, Failure> {
@@ -255,10 +259,10 @@ impl Attachment {
         }
     }
 
-    /// The same as `get`, but not to a daemon that has died unnoticed.
+    /// The same as `get`, but not to a daemon that is stopped, or has died unnoticed.
     pub fn checked() -> Option<&'static Self> {
         check();
-        Self::get().filter(|_| !is_refused())
+        Self::get().filter(|attachment| !is_refused() && !attachment.is_stopped())
     }
 
     #[cold]
@@ -306,16 +310,39 @@ impl Attachment {
         })
     }
 
-    /// After a post: has the daemon see to it that the bytes are read.
+    /// For a writer, which counts on the daemon but seldom has anything to tell it.
     #[inline]
-    pub fn have_watched(&self, now: u64) {
-        if self.ledger.is_watched.load(Relaxed) == 0
-            || now.saturating_sub(self.reminded_at.load(Relaxed)) > REMINDER_PERIOD
-        {
-            self.reminded_at.store(now, Relaxed);
-            self.ledger.is_watched.store(1, Relaxed);
-            tell(SdpMessage::Watch, &[]);
+    pub fn check_if_due(&self, now: u64) {
+        if now.saturating_sub(self.checked_at.load(Relaxed)) > CHECK_PERIOD {
+            self.checked_at.store(now, Relaxed);
+            check();
         }
+    }
+
+    /// Whether the daemon has let a wait run out, and has not caught up since.
+    pub fn is_stopped(&self) -> bool {
+        !self.ledger.has_served(self.awaited_ticket.load(Relaxed))
+    }
+
+    /// Waits until the daemon has acted on all that it has been told. False if it does not.
+    pub fn await_daemon(&self) -> bool {
+        if self.is_stopped() {
+            return false;
+        }
+        let ticket = self.last_ticket.fetch_add(1, Relaxed).wrapping_add(1);
+        if !tell(SdpMessage::Ticket(ticket), &[]) {
+            return false;
+        }
+        let start = Instant::now();
+        while self.board.nonce.load(Relaxed) == nonce() && start.elapsed() < PATIENCE {
+            self.ledger.await_ticket(ticket, CHECK_PERIOD_IF_AWAITED);
+            if self.ledger.has_served(ticket) {
+                break;
+            }
+            check();
+        }
+        self.awaited_ticket.store(ticket, Relaxed);
+        !self.is_stopped()
     }
 
     /// The node's address, if SDP to `peer` goes to another host.

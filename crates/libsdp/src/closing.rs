@@ -13,20 +13,23 @@ use crate::absence::Moment;
 use crate::attachment::{self, Attachment};
 use crate::guard::Guard;
 use crate::socket::{Phase, Socket};
-use crate::{Fd, door, errno, escape, greeting, notes, signals, table, vfork};
+use crate::{Fd, door, errno, escape, greeting, loan, notes, signals, table, vfork};
 
 /// A reader that is getting on is given this long to finish, which is cheaper than a recall.
 const LONGEST_LINGER: Duration = Duration::from_millis(5);
 const LONGEST_LULL: Duration = Duration::from_micros(400);
-/// For the daemon to close a descriptor that it was lent.
-pub const RETURN_PATIENCE: Duration = Duration::from_millis(100);
 /// A daemon whose heartbeat stands still for this long is stopped.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Whether the ring's newest bytes are this process's. Without a daemon, no writer is noted.
 fn wrote_last(end: &End) -> bool {
-    let token = Attachment::current().map(|attachment| u64::from(attachment.token));
-    token == Some(end.writer.load(Relaxed) >> 32) || !attachment::is_kept(end)
+    let token = Attachment::current().map(|attachment| attachment.token);
+    token == Some(end.writer.load(Relaxed)) || !attachment::is_kept(end)
+}
+
+/// Whether letting go of the socket takes more than closing it.
+fn is_involved(socket: &Socket, end: &End) -> bool {
+    socket.mapping.serial() != 0 || loan::is_out(end)
 }
 
 fn linger(linked: Linked) {
@@ -92,21 +95,16 @@ impl Guard<'_> {
             end.set_flag(flag::LINGERS, false);
             self.advance(true);
         }
-        if has_work {
-            self.lend();
-        }
-        has_work && end.has(flag::LENT)
+        has_work && self.lend() && loan::is_out(end)
     }
 }
 
 /// Before the socket's last descriptor in this process is closed.
 pub fn before_close(socket: &Socket, fd: Fd) {
-    let is_involved = |end: &&End| socket.mapping.serial() != 0 || end.has(flag::LENT);
-    let Some(end) = socket.end().filter(is_involved) else { return };
+    let Some(end) = socket.end().filter(|end| is_involved(socket, end)) else { return };
     let reason = if socket.is_shared() { Reason::Inherited } else { Reason::Closed };
     // Closing with bytes unread resets.
     escape::fetch_unread(socket, end, fd, reason);
-    let wrote_last = wrote_last(end);
     let is_daemons = signals::deferring(|| {
         let mut guard = Guard::new(socket, end, fd)?;
         let linked = guard.linked.filter(|linked| guard.is_responsible(*linked))?;
@@ -119,36 +117,27 @@ pub fn before_close(socket: &Socket, fd: Fd) {
         }
         Some(is_daemons)
     });
-    if is_daemons == Some(true) {
+    let is_daemons = is_daemons == Some(true);
+    if is_daemons {
+        socket.mapping.release();
+    } else if loan::ask_back(end) && !loan::await_returns() && !socket.may_be_elsewhere() {
+        loan::hang_up(fd);
+    }
+    if loan::is_out(end) && (is_daemons || !socket.may_be_elsewhere()) {
         // The kernel would keep these for as long as the daemon has the socket.
         table::with(|_| socket.each_watcher(|epoll, key| epoll.delete(key)));
-        socket.mapping.release();
-    } else if end.has(flag::LENT) && wrote_last {
-        await_return(socket);
-    }
-}
-
-/// The peer must see the FIN by the time that `close` returns.
-#[cold]
-fn await_return(socket: &Socket) {
-    socket.mapping.release();
-    let start = Instant::now();
-    while socket.end().is_some_and(|end| end.has(flag::LENT) && attachment::is_kept(end))
-        && start.elapsed() < RETURN_PATIENCE
-    {
-        std::thread::sleep(Duration::from_micros(10));
     }
 }
 
 /// After these descriptors have gone, seen or unseen.
 #[inline]
 pub fn after_closing(closed: table::Closed) {
-    for (socket, fd) in closed {
-        errno::preserved(|| signals::deferring(|| after_close(&socket, fd)));
+    for socket in closed {
+        errno::preserved(|| signals::deferring(|| after_close(&socket)));
     }
 }
 
-fn after_close(socket: &Socket, closed: Fd) {
+fn after_close(socket: &Socket) {
     let (other, Some(end)) = (socket.numbers.any(), socket.end()) else {
         return door::close(socket);
     };
@@ -159,20 +148,13 @@ fn after_close(socket: &Socket, closed: Fd) {
     // A thread that sleeps on the closed number goes on with another.
     linked.stir();
     if other >= 0 {
-        let token = Attachment::current().map_or(0, |attachment| u64::from(attachment.token)) << 32;
-        let _ = end.writer.compare_exchange(
-            token | closed as u64,
-            token | other as u64,
-            Relaxed,
-            Relaxed,
-        );
         return;
     }
     if socket.is_shared() {
         // Whether that was its last descriptor of all, only the kernel knows.
         link.own().nudge();
         linked.signal_peer(Interest::NEWS);
-    } else if let Some(locked) = end.recall_lock.try_lock().filter(|_| !end.has(flag::LENT)) {
+    } else if let Some(locked) = end.recall_lock.try_lock().filter(|_| !loan::is_out(end)) {
         linked.leave(Reason::Closed);
         let _ =
             linked.recall(&locked, Means { socket: None, is_quiet: true, is_last_chance: true });
@@ -183,21 +165,28 @@ fn after_close(socket: &Socket, closed: Fd) {
 }
 
 /// Before the process ends, or becomes another program. Its sockets stay usable meanwhile.
-pub fn before_vanishing() {
+/// Gives those that only a stopped daemon would keep open afterwards.
+pub fn before_vanishing() -> Vec<Fd> {
+    let mut lent = Vec::new();
     for socket in table::sockets() {
-        if let Some(end) = socket.end().filter(|_| socket.mapping.serial() != 0)
-            && let Some(fd) = socket.open_number(Moment::enter())
-        {
-            if !socket.is_shared() {
-                escape::fetch_unread(&socket, end, fd, Reason::Inherited);
-            }
-            signals::deferring(|| {
-                let mut guard = Guard::new(&socket, end, fd)?;
-                let linked = guard.linked.filter(|linked| guard.is_responsible(*linked))?;
-                Some(guard.hand_to_daemon(linked, Reason::Inherited))
-            });
+        let Some(end) = socket.end().filter(|end| is_involved(&socket, end)) else { continue };
+        let Some(fd) = socket.open_number(Moment::enter()) else { continue };
+        if !socket.is_shared() {
+            escape::fetch_unread(&socket, end, fd, Reason::Inherited);
+        }
+        let is_daemons = signals::deferring(|| {
+            let mut guard = Guard::new(&socket, end, fd)?;
+            let linked = guard.linked.filter(|linked| guard.is_responsible(*linked))?;
+            Some(guard.hand_to_daemon(linked, Reason::Inherited))
+        });
+        if loan::ask_back(end) {
+            lent.push((fd, is_daemons != Some(true) && !socket.may_be_elsewhere()));
         }
     }
+    if lent.is_empty() || loan::await_returns() {
+        return Vec::new();
+    }
+    lent.into_iter().filter_map(|(fd, is_finished)| is_finished.then_some(fd)).collect()
 }
 
 /// A container ends with its first process, and takes the daemon along.
@@ -205,7 +194,7 @@ pub fn at_exit() {
     if signals::is_deferring() || vfork::is_child() || attachment::is_refused() {
         return;
     }
-    before_vanishing();
+    before_vanishing().into_iter().for_each(loan::hang_up);
     attachment::refuse(true);
     table::with(|table| {
         for fd in table.hidden.keys().copied().collect::<Vec<_>>() {
@@ -258,8 +247,8 @@ pub fn shutdown(socket: &std::sync::Arc<Socket>, fd: Fd, how: c_int) -> bool {
         let owes_fin = guard.linked.is_some() && end.outbound() != Outbound::Done;
         if owes_fin {
             end.set_flag(flag::OWES_FIN, true);
-            end.set_flag(flag::LENT, false);
             guard.lend();
+            loan::ask_back(end);
             linked.stir();
             if how == libc::SHUT_RDWR {
                 let _ = rustix::net::shutdown(tcp::borrow(fd), rustix::net::Shutdown::Read);

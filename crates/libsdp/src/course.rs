@@ -4,17 +4,15 @@ use std::ffi::c_short;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-use softib_adapter::control::SdpMessage;
 use softib_sdp::Mode;
 use softib_sdp_link::{EndState, Linked, Means, Notice, Outbound, Reason, Recall, flag, tcp};
 use softib_shm::byte_ring::Corrupt;
 
 use crate::attachment;
 use crate::bell::OwnBell;
-use crate::closing::RETURN_PATIENCE;
 use crate::guard::Guard;
 use crate::settings::{choices, level, log};
-use crate::{absence, door, offer, patience};
+use crate::{absence, door, loan, offer};
 
 /// How long the daemon may keep the lock on a recall, before a call goes on without it.
 const RECALL_PATIENCE: Duration = Duration::from_millis(10);
@@ -153,17 +151,6 @@ impl Guard<'_> {
         Ok(())
     }
 
-    /// Gives the daemon a descriptor of the socket, until nothing is unread.
-    pub fn lend(&self) {
-        let (end, socket) = (self.end, tcp::borrow(self.fd));
-        if attachment::is_kept(end)
-            && !end.set_flag(flag::LENT, true)
-            && !attachment::tell(SdpMessage::Lend(end.serial.load(Relaxed)), &[socket])
-        {
-            end.set_flag(flag::LENT, false);
-        }
-    }
-
     /// For a bridge that has ended. False if bytes may have been lost with it.
     fn do_without_bridge(&mut self, linked: Linked, notice: Notice) -> bool {
         let (end, link) = (self.end, linked.link);
@@ -248,11 +235,9 @@ impl Guard<'_> {
             None => end.stir(&OwnBell),
         }
         self.socket.mapping.release();
-        if stays {
-            // Its `close` will not be seen, and must not leave the daemon with the socket.
-            patience::wait_while(RETURN_PATIENCE, || {
-                end.has(flag::LENT) && attachment::is_kept(end)
-            });
+        // Its next holder, or a `close` that is not seen, could not wait for that.
+        if loan::ask_back(end) {
+            loan::await_returns();
         }
         door::close(self.socket);
         self.note_reason();

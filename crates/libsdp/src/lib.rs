@@ -26,6 +26,7 @@ mod hooks;
 mod inflow;
 mod lifecycle;
 mod listening;
+mod loan;
 mod mapping;
 mod notes;
 mod offer;

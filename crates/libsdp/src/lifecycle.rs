@@ -114,7 +114,14 @@ fn epolls() -> impl Iterator<Item = Arc<Epoll>> {
 pub extern "C" fn before_fork() {
     vfork::note_parent_runs();
     signals::defer();
-    errno::preserved(|| table::sockets().iter().for_each(|socket| door::close_for_fork(socket)));
+    errno::preserved(|| {
+        let sockets = table::sockets();
+        sockets.iter().for_each(|socket| door::close_for_fork(socket));
+        // The child speaks on a channel of its own, and the daemon must know its links by then.
+        if sockets.iter().any(|socket| socket.mapping.serial() != 0) {
+            Attachment::current().inspect(|attachment| _ = attachment.await_daemon());
+        }
+    });
     let mut table = table::lock_for_fork();
     errno::preserved(|| {
         for socket in table::sockets() {

@@ -248,11 +248,14 @@ impl Guard<'_> {
         call: Sending,
     ) -> std::result::Result<(), Stop> {
         let (end, whole, attachment) = (self.end, *buffers, Attachment::current());
+        if !self.is_lent()
+            && let Err(reason) = self.lend_for_writing()
+        {
+            linked.leave(reason);
+            return Err(Stop::Changed);
+        }
         if let Some(attachment) = attachment {
-            end.writer.store(u64::from(attachment.token) << 32 | self.fd as u64, Relaxed);
-            if attachment.ledger.can_be_borrowed_from.load(Relaxed) == 0 && !end.has(flag::LENT) {
-                self.lend();
-            }
+            end.writer.store(attachment.token, Relaxed);
         }
         while buffers.remaining > 0
             && whole.remaining - buffers.remaining < LONGEST_HOLD
@@ -268,7 +271,7 @@ impl Guard<'_> {
             });
         }
         end.active_at[0].store(call.moment.now, Relaxed);
-        attachment.inspect(|attachment| attachment.have_watched(call.moment.now));
+        attachment.inspect(|attachment| attachment.check_if_due(call.moment.now));
         if call.is_whole {
             counters::count_write(&whole);
         }

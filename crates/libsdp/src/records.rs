@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use softib_sdp_link::{End, EndPage, flag};
+use softib_sdp_link::{End, EndPage};
 use softib_shm::Sealed;
 use softib_shm::descriptor::GuardedFd;
 
@@ -90,7 +90,7 @@ impl Record {
 impl Drop for Record {
     fn drop(&mut self) {
         let end = self.end();
-        if !self.is_shared() && !end.has(flag::LENT) && end.serial.load(Relaxed) == 0 {
+        if !self.is_shared() && end.serial.load(Relaxed) == 0 {
             let _ = end.cookie.compare_exchange(self.cookie, 0, Release, Relaxed);
         }
     }

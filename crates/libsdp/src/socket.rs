@@ -22,7 +22,7 @@ use crate::mapping::Mapping;
 use crate::records::Record;
 use crate::settings::{level, log};
 use crate::table::{self, Entry, Numbers, Table};
-use crate::{Direction, Fd, door, notes, offer, options, vfork};
+use crate::{Direction, Fd, door, loan, notes, offer, options, vfork};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -114,7 +114,9 @@ impl Socket {
     pub fn enrolled(&self) -> Option<&End> {
         self.end().filter(|end| {
             self.phase() == Phase::Enrolled
-                && (end.state() != EndState::Pinned || end.pending_error.load(Relaxed) != 0)
+                && (end.state() != EndState::Pinned
+                    || end.pending_error.load(Relaxed) != 0
+                    || loan::is_out(end))
         })
     }
 
@@ -206,6 +208,16 @@ impl Socket {
     pub fn open_number(&self, moment: Moment) -> Option<Fd> {
         let others = table::numbers_from(0).filter(|fd| table::holds(*fd, self));
         [self.numbers.any()].into_iter().chain(others).find(|fd| self.is_at(*fd, moment))
+    }
+
+    /// Whether this process has it under another number than `fd` too.
+    pub fn has_copies(&self, fd: Fd) -> bool {
+        if self.numbers.count() <= 1 {
+            return false;
+        }
+        let moment = Moment::enter();
+        table::numbers_from(0)
+            .any(|other| other != fd && table::holds(other, self) && self.confirm(other, moment))
     }
 
     /// The same as `is_at`, and forgets the number if it is not.

@@ -32,7 +32,7 @@ static STRUCTURE: SpinLock<Table> = SpinLock::new(Table {
 });
 
 /// Sockets, each with a descriptor that it has lost.
-pub type Closed = Vec<(Arc<Socket>, Fd)>;
+pub type Closed = Vec<Arc<Socket>>;
 
 /// The right to change the table, a socket's phase, or which epoll instances watch it.
 pub struct Table {
@@ -248,7 +248,7 @@ impl Table {
         if let Entry::Socket(socket) = old
             && socket.phase() != Phase::Plain
         {
-            self.closed.push((socket, fd));
+            self.closed.push(socket);
         }
     }
 

@@ -52,8 +52,6 @@ pub mod flag {
     pub const REMOTE: u32 = 1 << 6;
     /// Its lock's holder seems to be stopped.
     pub const STALLED: u32 = 1 << 7;
-    /// The daemon has a descriptor of the socket.
-    pub const LENT: u32 = 1 << 31;
 
     /// The flags that follow belong to one link.
     pub const OF_LINK: u32 = 0xffff << 8;
@@ -103,8 +101,10 @@ shared_struct! {
         pub extent: AtomicU32,
         /// The number of the inbound ring's newest post that has been seen.
         pub seen_post: AtomicU32,
-        /// The token of the process that wrote last, above its descriptor.
-        pub writer: AtomicU64,
+        /// The token of the process that wrote last.
+        pub writer: AtomicU32,
+        /// The serial of the link for which the daemon has a descriptor of the socket, or zero.
+        pub loan: AtomicU64,
         pub lock: RobustMutex,
         /// The daemon that has its link.
         pub keeper: AtomicU64,
@@ -160,7 +160,8 @@ impl End {
         for word in small {
             word.store(0, Relaxed);
         }
-        let large = [&self.serial, &self.offered_at, &self.held_until, &self.paused_until];
+        let large =
+            [&self.serial, &self.loan, &self.offered_at, &self.held_until, &self.paused_until];
         for word in large.into_iter().chain(&self.sdp_bytes).chain(&self.active_at) {
             word.store(0, Relaxed);
         }
@@ -213,6 +214,11 @@ impl End {
             self.flags.fetch_and(!flag, SeqCst)
         };
         before & flag != 0
+    }
+
+    /// Notes that the daemon no longer has the socket for the link with this serial.
+    pub fn end_loan(&self, serial: u64) {
+        let _ = self.loan.compare_exchange(serial, 0, SeqCst, Relaxed);
     }
 
     pub fn reason(&self) -> Reason {

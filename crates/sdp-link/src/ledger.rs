@@ -1,8 +1,10 @@
 //! What a process tells its daemon, and what the daemon tells all its processes.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use std::time::Duration;
 
+use rustix::thread::futex;
 use softib_shm::{Line, shared_struct};
 
 use crate::trace::Trace;
@@ -43,16 +45,12 @@ impl Note {
 shared_struct! {
     /// One process's. It may have become another user's, so the daemon trusts none of it.
     pub struct Ledger {
-        /// Nonzero while the daemon looks at this process's rings now and then.
-        pub is_watched: AtomicU32,
-        /// Nonzero if the daemon can take a descriptor from it. Otherwise it has to lend them.
-        pub can_be_borrowed_from: AtomicU32,
+        /// A futex: the newest of its tickets that the daemon has come to.
+        served_ticket: AtomicU32,
         /// How many of its closed connections the other host has yet to confirm.
         pub closing: AtomicU32,
         /// Rises while the daemon works on those.
         pub heartbeat: AtomicU32,
-        /// What the daemon expects to find in the process's memory, before it borrows.
-        pub challenge: AtomicU64,
         threads: AtomicU32,
         /// By reason: sent, and received.
         pub tcp_bytes: Line<[[AtomicU64; 2]; Reason::ALL.len()]>,
@@ -73,6 +71,8 @@ shared_struct! {
         pub is_networked: AtomicU32,
         /// Nonzero if the daemon can map no further link.
         pub is_full: AtomicU32,
+        /// Nonzero if it can take no further loan either.
+        pub lacks_descriptors: AtomicU32,
         pub memory_in_use: Line<AtomicU64>,
         /// By the client's port: how many Hellos from other hosts wait for a socket.
         pub hellos: [AtomicU8; 1 << 16],
@@ -80,6 +80,27 @@ shared_struct! {
 }
 
 impl Ledger {
+    /// Notes that the daemon has come to `ticket`. Threads may hand theirs in out of order.
+    pub fn serve(&self, ticket: u32) {
+        if !self.has_served(ticket) {
+            self.served_ticket.store(ticket, Release);
+        }
+        let _ = futex::wake(&self.served_ticket, futex::Flags::empty(), i32::MAX as u32);
+    }
+
+    pub fn has_served(&self, ticket: u32) -> bool {
+        self.served_ticket.load(Acquire).wrapping_sub(ticket) as i32 >= 0
+    }
+
+    /// Sleeps until the daemon has come to a further ticket, unless it has come to this one.
+    pub fn await_ticket(&self, ticket: u32, longest: Duration) {
+        let (served, longest) = (self.served_ticket.load(Acquire), longest.try_into().ok());
+        if !self.has_served(ticket) {
+            let _ =
+                futex::wait(&self.served_ticket, futex::Flags::empty(), served, longest.as_ref());
+        }
+    }
+
     /// A number for a thread's [`Self::statistics`], from 1.
     pub fn new_thread(&self) -> u32 {
         self.threads.fetch_add(1, Relaxed).wrapping_add(1)

@@ -22,10 +22,6 @@ const DEFAULT_MEMORY: u64 = 1 << 30;
 /// A process's part in [`Call::JoinSdp`]. Its channel, its ledger and a waker come with it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct SdpProcess {
-    /// Stands for it in the records of the sockets that it writes to.
-    pub token: u32,
-    /// Where it has mapped its ledger.
-    pub ledger_address: u64,
     /// The `--require-traffic` run that it counts for.
     pub run: u64,
 }
@@ -65,14 +61,16 @@ pub enum SdpMessage {
     Fetch(u64),
     /// This process has done with the link.
     Released(u64),
-    /// With the socket, for a daemon that may have to repeat bytes on it.
+    /// With the socket, before bytes go into its ring. The daemon may have to repeat them on it.
     Lend(u64),
+    /// The daemon is to close its descriptor of the socket as soon as no byte needs that.
+    Reclaim(u64),
+    /// The daemon is to note this number in the ledger, to show that it has done all before.
+    Ticket(u32),
     /// The process is not to end before the other host has all of this link's bytes.
     Awaits(u64),
     /// A bridged link has news.
     Ring(u64),
-    /// Some ring has unread bytes.
-    Watch,
     /// Answered with the node's address, if SDP to there goes to another host.
     Route(SocketAddr),
 }

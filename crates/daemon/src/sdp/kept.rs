@@ -1,11 +1,10 @@
 //! One end of a link, for which the daemon acts when its own processes do not.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashMap;
 use softib_adapter::control::SdpSocket;
 use softib_sdp_link::{
     Bell, End, EndPage, Link, LinkMemory, Linked, Locked, Means, Notice, Outbound, Reason, Recall,
@@ -84,14 +83,14 @@ pub struct Kept {
     pub holders: Vec<u64>,
     pub awaited_by: Vec<u64>,
     pub lent: Option<OwnedFd>,
-    /// A holder has let go since the socket was lent, and may wait for us to do the same.
-    is_loan_due: bool,
+    /// The loan is to end at once if it can: a holder lets go of the socket, or the ring has ended.
+    pub is_loan_due: bool,
     /// The number of the QP that carries its bytes.
     pub bridge: Option<u32>,
     /// Why we are to take it back to TCP.
     pub verdict: Option<Reason>,
     /// We have done all that its recall needs of us.
-    is_recalled: bool,
+    pub is_recalled: bool,
     /// With no holder known: when to ask the kernel again, and how long that was put off.
     next_inquiry: (Instant, Duration),
     is_abandoned: bool,
@@ -137,45 +136,6 @@ impl Kept {
         (self.is_loan_due, self.next_inquiry) = (true, (Instant::now(), FIRST_PAUSE));
     }
 
-    /// `None` if we had no descriptor left for it.
-    pub fn take_loan(&mut self, socket: Option<OwnedFd>) {
-        let is_its = |socket: &OwnedFd| tcp::cookie(socket.as_raw_fd()) == Some(self.socket.cookie);
-        (self.lent, self.is_recalled, self.is_loan_due) = (socket.filter(is_its), false, false);
-        if self.lent.is_none() {
-            self.verdict = Some(Reason::Limit);
-            self.end_loan();
-        }
-    }
-
-    pub fn end_loan(&mut self) {
-        self.lent = None;
-        let end = self.parts.end();
-        if end.cookie.load(Relaxed) == self.socket.cookie {
-            end.set_flag(flag::LENT, false);
-        }
-    }
-
-    /// Ends the loan if nothing is unread. False if a write is under way.
-    pub fn end_idle_loan(&mut self) -> bool {
-        let parts = self.parts.clone();
-        let Some(_locked) = parts.end().lock.try_lock() else { return false };
-        if !parts.linked().has_unread() && !parts.end().has(flag::OWES_FIN) {
-            self.end_loan();
-        }
-        true
-    }
-
-    /// A descriptor of the socket, for a moment.
-    pub fn reach(&self, processes: &FxHashMap<u64, Process>) -> Option<OwnedFd> {
-        if let Some(lent) = &self.lent {
-            return lent.try_clone().ok();
-        }
-        let writer = self.parts.end().writer.load(Relaxed);
-        let mut holders = self.holders.iter().filter_map(|id| processes.get(id));
-        let process = holders.find(|process| process.details.token == (writer >> 32) as u32)?;
-        process.borrow(writer as i32, self.socket.cookie)
-    }
-
     /// Finds out whether a link that has lost its last holder is still some forked child's.
     /// Gives when to ask again.
     fn inquire(&mut self, now: Instant) -> Option<Duration> {
@@ -215,16 +175,12 @@ impl Kept {
         false
     }
 
-    fn recall(&mut self, locked: &Locked, processes: &FxHashMap<u64, Process>) -> Option<Duration> {
-        let (parts, mut means) = (self.parts.clone(), Means::default());
+    fn recall(&mut self, locked: &Locked) -> Option<Duration> {
+        let (parts, socket) = (self.parts.clone(), self.lent_socket());
         let (linked, end) = (parts.linked(), parts.end());
+        let is_last_chance = socket.is_none() && self.is_abandoned;
+        let means = Means { socket, is_quiet: false, is_last_chance };
         let mut outcome = linked.recall(locked, means);
-        let socket = (outcome == Ok(Recall::NeedsSocket)).then(|| self.reach(processes)).flatten();
-        if outcome == Ok(Recall::NeedsSocket) {
-            means.socket = socket.as_ref().map(AsRawFd::as_raw_fd);
-            means.is_last_chance = socket.is_none() && self.is_abandoned;
-            outcome = linked.recall(locked, means);
-        }
         if outcome == Ok(Recall::Pending) && end.outbound() == Outbound::Ending {
             let Some(_locked) = end.lock.try_lock() else { return Some(RETRY_PERIOD * 10) };
             outcome = linked.recall(locked, Means { is_quiet: true, ..means });
@@ -236,22 +192,26 @@ impl Kept {
             Ok(Recall::Pending) if self.bridge.is_some() || !self.is_abandoned => return None,
             Ok(Recall::Done) => {}
             // A FIN would pass the stream off as whole.
-            _ => drop(self.lent.as_ref().inspect(|socket| tcp::abort(socket.as_raw_fd()))),
+            _ => {
+                socket.inspect(|socket| tcp::abort(*socket));
+                self.end_loan();
+            }
         }
-        self.is_recalled = true;
-        self.end_loan();
+        (self.is_recalled, self.is_loan_due) = (true, true);
         None
     }
 
     /// Does what is due. Gives when to try again, if nothing else would bring that about.
-    pub fn advance(&mut self, processes: &FxHashMap<u64, Process>) -> Option<Duration> {
+    pub fn advance(&mut self) -> Option<Duration> {
         let (parts, now) = (self.parts.clone(), Instant::now());
         let (linked, end) = (parts.linked(), parts.end());
         if !parts.is_current() {
-            if self.lent.is_some() {
-                self.end_loan();
-            }
+            self.end_loan();
             return None;
+        }
+        // Only without our descriptor can the kernel say whether anybody else has one.
+        if self.holders.is_empty() && self.lent.is_some() {
+            self.end_loan_if_idle();
         }
         let inquiry = self.inquire(now);
         let is_asked = end.has(flag::LEAVING) || linked.link.theirs().notice().has(Notice::LEAVING);
@@ -267,11 +227,11 @@ impl Kept {
             if self.lingers(now) {
                 return Some(RETRY_PERIOD);
             }
-            if let Some(delay) = self.recall(&locked, processes) {
+            if let Some(delay) = self.recall(&locked) {
                 return Some(delay);
             }
         }
-        if self.is_loan_due && self.lent.is_some() && !self.end_idle_loan() {
+        if self.is_loan_due && self.lent.is_some() && !self.end_loan_if_idle() {
             return Some(RETRY_PERIOD);
         }
         self.is_loan_due = false;
@@ -281,6 +241,7 @@ impl Kept {
     /// Whether nothing is left for us to do with it.
     pub fn is_over(&self) -> bool {
         self.bridge.is_none()
+            && self.lent.is_none()
             && (!self.parts.is_current() || (self.is_abandoned && self.is_recalled))
     }
 }

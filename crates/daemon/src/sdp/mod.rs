@@ -1,10 +1,10 @@
 //! SDP. Programs meet each other without the daemon. It acts for those of its own user while they
 //! are busy or stopped, keeps their statistics, and carries what goes as packets.
 
-mod borrowing;
 mod bridge;
 mod bridging;
 mod kept;
+mod loan;
 mod processes;
 mod report;
 mod status;
@@ -14,6 +14,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::rc::Weak;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -53,7 +54,7 @@ pub struct Sdp {
     kept: FxHashMap<u64, Kept>,
     /// How many of those have a file open.
     kept_files: usize,
-    /// Those to look at in each round, whether or not their processes are watched.
+    /// Those to look at in the next round.
     unsettled: FxHashSet<u64>,
     /// Links that wait for a bridge, and bridges that wait for a link, by own and peer's address.
     offers: FxHashMap<[SocketAddr; 2], u64>,
@@ -71,6 +72,13 @@ pub struct Sdp {
     /// Of the processes that are gone.
     old_events: Vec<Event>,
     scratch: Vec<u8>,
+}
+
+/// Sets a switch on the board. Every process reads those, so one that stays is not written.
+fn publish(switch: &AtomicU32, is_on: bool) {
+    if switch.load(Relaxed) != u32::from(is_on) {
+        switch.store(is_on.into(), Relaxed);
+    }
 }
 
 impl Sdp {
@@ -143,13 +151,8 @@ impl Registry {
     /// Tells the processes how the fabric is wired.
     pub fn publish_wiring(&self) {
         let (board, is_networked) = (&self.sdp.board, self.link.addresses().next().is_some());
-        for (word, value) in
-            [(&board.carries_all, self.link.carries_all()), (&board.is_networked, is_networked)]
-        {
-            if word.load(Relaxed) != u32::from(value) {
-                word.store(value.into(), Relaxed);
-            }
-        }
+        publish(&board.carries_all, self.link.carries_all());
+        publish(&board.is_networked, is_networked);
     }
 
     fn release_node(&mut self, node: &str) {

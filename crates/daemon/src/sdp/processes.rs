@@ -10,7 +10,7 @@ use rustc_hash::FxHashSet;
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 use softib_adapter::control::{self, SdpMessage, SdpProcess, SdpSocket, Tally};
-use softib_sdp_link::{Counter, EndPage, Ledger, Reason, Totals, flag, tcp, waker};
+use softib_sdp_link::{Counter, EndPage, Ledger, Reason, Totals, tcp, waker};
 use softib_shm::Sealed;
 
 use super::Family;
@@ -35,7 +35,6 @@ pub struct Process {
     pub family: Family,
     /// The serials of those that it holds.
     pub links: FxHashSet<u64>,
-    pub is_watched: bool,
     pub is_knocked: bool,
 }
 
@@ -73,14 +72,12 @@ impl Registry {
             details,
             family: family.clone(),
             links: FxHashSet::default(),
-            is_watched: false,
             is_knocked: false,
         };
         let data = |kind| epoll::EventData::new_u64(id << 1 | kind);
         let once = epoll::EventFlags::IN | epoll::EventFlags::ONESHOT;
         epoll::add(&sdp.epoll, &*process.knocker.0, data(1), once)?;
         epoll::add(&sdp.epoll, &process.channel, data(0), epoll::EventFlags::IN)?;
-        process.test_borrowing();
         sdp.processes.insert(id, process);
         sdp.publish_limits();
         Ok(())
@@ -135,9 +132,8 @@ impl Registry {
     fn handle_sdp(&mut self, id: u64, message: SdpMessage, mut files: Vec<OwnedFd>) -> Option<()> {
         let process = self.sdp.processes.get_mut(&id)?;
         let serial = match message {
-            SdpMessage::Watch => {
-                process.is_watched = true;
-                self.plan_sdp_round();
+            SdpMessage::Ticket(ticket) => {
+                process.ledger.serve(ticket);
                 return Some(());
             }
             SdpMessage::Route(peer) => {
@@ -172,6 +168,11 @@ impl Registry {
             }
             SdpMessage::Lend(serial) => {
                 self.sdp.kept.get_mut(&serial)?.take_loan(files.pop());
+                self.sdp.publish_limits();
+                serial
+            }
+            SdpMessage::Reclaim(serial) => {
+                self.sdp.kept.get_mut(&serial)?.is_loan_due = true;
                 serial
             }
             SdpMessage::Awaits(serial) => {
@@ -200,7 +201,6 @@ impl Registry {
             if end.serial.load(Relaxed) == serial {
                 end.keeper.store(0, Relaxed);
                 end.ask_to_leave(Reason::Limit);
-                end.set_flag(flag::LENT, false);
                 end.stir(&process.knocker);
             }
             return None;

@@ -3,18 +3,15 @@
 //! Bytes that lie unread may be awaited by a reader that no hook sees, so they go back to TCP. A
 //! busy connection's TCP path is checked now and then, and an idle ring gives back its pages.
 
-use std::os::fd::AsRawFd;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashMap;
 use rustix::process::{Resource, getrlimit};
 use softib_sdp_link::{Crossing, IDLE_RING_BYTES, Link, Notice, Outbound, Reason, flag};
 use softib_shm::byte_ring::{RING_BYTES, Unread};
 
-use super::Sdp;
 use super::kept::Kept;
-use super::processes::Process;
+use super::{Sdp, publish};
 use crate::registry::Registry;
 use crate::timers::Timer;
 
@@ -77,7 +74,7 @@ impl Kept {
     }
 
     /// A firewall rule that comes after the move would not stop the ring.
-    fn check_path(&mut self, processes: &FxHashMap<u64, Process>, budget: &mut u32) {
+    fn check_path(&mut self, budget: &mut u32) {
         let (parts, activity) = (self.parts.clone(), &mut self.activity);
         let is_due = activity.check_rounds == 0
             && activity.quiet_rounds == 0
@@ -92,12 +89,12 @@ impl Kept {
                 (Instant::now(), CHECK_ROUNDS, *budget - 1);
         }
         if (is_due || is_answered)
-            && let Some(socket) = self.reach(processes)
+            && let Some(socket) = self.lent_socket()
             && let Ok(_locked) = parts.lock()
         {
             if is_due {
-                let _ = parts.end().begin_path_check(socket.as_raw_fd());
-            } else if parts.end().end_path_check(socket.as_raw_fd()) {
+                let _ = parts.end().begin_path_check(socket);
+            } else if parts.end().end_path_check(socket) {
                 self.verdict = Some(Reason::Firewall);
             }
         }
@@ -125,7 +122,7 @@ impl Kept {
     }
 
     /// One round. True if it needs another.
-    fn watch(&mut self, processes: &FxHashMap<u64, Process>, budget: &mut u32) -> bool {
+    fn watch(&mut self, budget: &mut u32) -> bool {
         if !self.parts.is_current() {
             return false;
         }
@@ -133,20 +130,16 @@ impl Kept {
         self.note_stall(unread);
         let has_changed = std::mem::replace(&mut self.activity.unread, unread) != unread;
         self.activity.quiet_rounds = if has_changed { 0 } else { self.activity.quiet_rounds + 1 };
-        self.check_path(processes, budget);
+        self.check_path(budget);
         if self.lent.is_some()
             && self.activity.quiet_rounds >= LOAN_ROUNDS
             && self.activity.check_rounds == 0
         {
-            self.end_idle_loan();
+            self.end_loan_if_idle();
         }
         let is_leaving = self.parts.end().has(flag::LEAVING);
         let has_unread = unread.iter().flatten().any(|unread| unread.length() > 0) && !is_leaving;
-        self.trim()
-            || has_changed
-            || has_unread
-            || self.activity.check_rounds > 0
-            || (self.lent.is_some() && !is_leaving)
+        self.trim() || has_changed || has_unread || self.activity.check_rounds > 0
     }
 
     fn current_charge(&self) -> u64 {
@@ -160,12 +153,14 @@ impl Kept {
 impl Sdp {
     pub(super) fn publish_limits(&self) {
         const SPARE_DESCRIPTORS: usize = 256;
-        let descriptors = self.processes.len() * 3 + self.kept_files + SPARE_DESCRIPTORS;
-        let is_full = self.kept.len() + self.pages.len() + self.processes.len() > MOST_MAPPINGS
-            || getrlimit(Resource::Nofile).current.is_some_and(|limit| descriptors as u64 > limit);
-        if self.board.is_full.load(Relaxed) != u32::from(is_full) {
-            self.board.is_full.store(is_full.into(), Relaxed);
-        }
+        // Every link with a loan is among the unsettled.
+        let for_links = self.unsettled.len() + self.kept_files;
+        let descriptors = self.processes.len() * 3 + for_links + SPARE_DESCRIPTORS;
+        let lacks_descriptors =
+            getrlimit(Resource::Nofile).current.is_some_and(|limit| descriptors as u64 > limit);
+        let mappings = self.kept.len() + self.pages.len() + self.processes.len();
+        publish(&self.board.lacks_descriptors, lacks_descriptors);
+        publish(&self.board.is_full, lacks_descriptors || mappings > MOST_MAPPINGS);
     }
 }
 
@@ -176,21 +171,17 @@ impl Registry {
 
     pub fn make_sdp_round(&mut self) {
         let sdp = &mut self.sdp;
-        let mut busy = std::mem::take(&mut sdp.unsettled);
         for process in sdp.processes.values() {
-            if process.is_watched {
-                busy.extend(&process.links);
-            }
             if process.ledger.closing.load(Relaxed) != 0 {
                 process.ledger.heartbeat.fetch_add(1, Relaxed);
             }
         }
-        let (serials, mut budget) = (Vec::from_iter(busy.drain()), CHECKS_PER_ROUND);
-        for serial in serials {
+        let mut budget = CHECKS_PER_ROUND;
+        for serial in std::mem::take(&mut sdp.unsettled) {
             let sdp = &mut self.sdp;
             let Some(kept) = sdp.kept.get_mut(&serial) else { continue };
-            if kept.watch(&sdp.processes, &mut budget) || !kept.awaited_by.is_empty() {
-                busy.insert(serial);
+            if kept.watch(&mut budget) {
+                sdp.unsettled.insert(serial);
             }
             let charge = kept.current_charge();
             if charge != kept.charge {
@@ -199,19 +190,8 @@ impl Registry {
             }
             self.tend(serial);
         }
-        let sdp = &mut self.sdp;
-        for process in sdp.processes.values_mut().filter(|process| process.is_watched) {
-            if !process.links.iter().any(|serial| busy.contains(serial)) {
-                // A post that this does not see will see the flag, and ask again.
-                process.ledger.is_watched.store(0, SeqCst);
-                std::sync::atomic::fence(SeqCst);
-                let has_changed = |kept: &Kept| kept.unread_now() != kept.activity.unread;
-                process.is_watched =
-                    process.links.iter().filter_map(|it| sdp.kept.get(it)).any(has_changed);
-            }
-        }
-        sdp.unsettled.extend(busy);
-        if !sdp.unsettled.is_empty() || sdp.processes.values().any(|process| process.is_watched) {
+        self.sdp.publish_limits();
+        if !self.sdp.unsettled.is_empty() {
             self.plan_sdp_round();
         }
     }
@@ -224,7 +204,7 @@ impl Registry {
             Crossing::await_notice(kept.parts.link());
         }
         let before = kept.parts.link().own().notice();
-        if let Some(delay) = kept.advance(&sdp.processes) {
+        if let Some(delay) = kept.advance() {
             self.timers.set(Timer::SdpLink(serial), delay);
         }
         let link = kept.parts.link();

@@ -20,7 +20,7 @@ fn is_registered(socket: &Socket, fd: Fd) -> bool {
 /// While `fd` is still open.
 fn before_closing(fd: Fd) {
     let Some(socket) = table::socket(fd) else { return };
-    let has_copies = socket.numbers.count() > 1;
+    let has_copies = socket.has_copies(fd);
     // An epoll entry lasts for as long as any copy, and nobody could change it any more.
     if (has_copies || socket.may_be_elsewhere()) && is_registered(&socket, fd) {
         escape(std::slice::from_ref(&socket), Reason::Orphaned);

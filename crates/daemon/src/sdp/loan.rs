@@ -1,0 +1,76 @@
+//! The descriptor of its socket that a writer lends the daemon while its ring has traffic.
+//!
+//! With it the daemon repeats unread bytes for a writer that is busy, stopped or dead. It also
+//! keeps the socket open, so no FIN overtakes those bytes, however the writer ends.
+
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use rustix::net::sockopt::socket_linger;
+use softib_sdp_link::{Linked, Means, Outbound, Reason, Recall, flag, tcp};
+
+use super::kept::Kept;
+
+/// For a close that SO_LINGER does not hold up after all.
+const CLOSE_PATIENCE: Duration = Duration::from_millis(1);
+
+/// With SO_LINGER the last close waits for the peer, which the event loop must not.
+fn close(socket: OwnedFd) {
+    if let Ok(Some(time)) = socket_linger(&socket)
+        && !time.is_zero()
+    {
+        let (closed, has_closed) = mpsc::channel::<()>();
+        let _ = std::thread::Builder::new().spawn(move || drop((socket, closed)));
+        let _ = has_closed.recv_timeout(CLOSE_PATIENCE);
+    }
+}
+
+impl Kept {
+    pub fn lent_socket(&self) -> Option<RawFd> {
+        self.lent.as_ref().map(AsRawFd::as_raw_fd)
+    }
+
+    /// `None` if we had no descriptor left for it.
+    pub fn take_loan(&mut self, socket: Option<OwnedFd>) {
+        let is_its = |socket: &OwnedFd| tcp::cookie(socket.as_raw_fd()) == Some(self.socket.cookie);
+        (self.lent, self.is_recalled, self.is_loan_due) = (socket.filter(is_its), false, false);
+        if self.lent.is_none() {
+            self.verdict = Some(Reason::Limit);
+            self.end_loan();
+        }
+    }
+
+    pub fn end_loan(&mut self) {
+        if let Some(socket) = self.lent.take() {
+            close(socket);
+        }
+        self.is_loan_due = false;
+        self.parts.end().end_loan(self.parts.serial);
+    }
+
+    /// Ends the loan, unless bytes or a FIN still need it. False if it is worth trying again soon.
+    pub fn end_loan_if_idle(&mut self) -> bool {
+        let parts = self.parts.clone();
+        let (linked, end) = (parts.linked(), parts.end());
+        // A writer has this lock from its look at the loan until its post.
+        let Some(_no_writer) = end.lock.try_lock() else { return false };
+        let (Ok(locked), Some(socket)) = (parts.lock(), self.lent_socket()) else { return false };
+        if self.is_recalled {
+            // That recall may have missed a write that was under way.
+            let means = Means { socket: Some(socket), is_quiet: true, is_last_chance: false };
+            self.is_recalled = linked.recall(&locked, means) != Ok(Recall::Owed);
+        }
+        if !is_needed(linked) {
+            end.end_path_check(socket);
+            self.end_loan();
+        }
+        true
+    }
+}
+
+fn is_needed(linked: Linked) -> bool {
+    let end = linked.end;
+    let owes_fin = end.has(flag::OWES_FIN) && end.outbound() != Outbound::Done;
+    linked.has_unread() || owes_fin
+}
