@@ -35,6 +35,7 @@ impl Kept {
     pub fn take_loan(&mut self, socket: Option<OwnedFd>) {
         let is_its = |socket: &OwnedFd| tcp::cookie(socket.as_raw_fd()) == Some(self.socket.cookie);
         (self.lent, self.is_recalled, self.is_loan_due) = (socket.filter(is_its), false, false);
+        self.activity.note_loan();
         if self.lent.is_none() {
             self.verdict = Some(Reason::Limit);
             self.end_loan();

@@ -19,8 +19,11 @@ const PERIOD: Duration = Duration::from_millis(50);
 /// Rounds for which bytes may lie unread: by a reader that has waited in the library or is far
 /// behind, and by any other. They are counted, since a busy machine delays us as much as the reader.
 const UNREAD_ROUNDS: [u32; 2] = [10, 2];
-/// Rounds without traffic after which a loan ends, and after which a ring is trimmed.
+/// Rounds without traffic after which a loan ends. A close past libc takes effect only then, but
+/// each loan costs as much as a write on TCP. So one that is needed again soon lasts longer.
 const LOAN_ROUNDS: u32 = 2;
+const RENEWED_LOAN_ROUNDS: u32 = 24;
+/// Rounds without traffic after which a ring is trimmed.
 const TRIM_ROUNDS: u32 = 8;
 const CHECK_PERIOD: Duration = Duration::from_millis(1500);
 const CHECK_ROUNDS: u32 = 2;
@@ -41,13 +44,33 @@ pub struct Activity {
     checked_at: Instant,
     /// Until the answer to a check of its path is due.
     check_rounds: u32,
+    /// When a loan last ended for lack of traffic.
+    loan_lapsed_at: Option<Instant>,
+    is_loan_renewed: bool,
 }
 
 impl Activity {
     pub fn new(now: Instant) -> Self {
-        let (unread, stalled_rounds, quiet_rounds, inbound_extent, check_rounds) =
-            Default::default();
-        Self { unread, stalled_rounds, quiet_rounds, inbound_extent, checked_at: now, check_rounds }
+        Self {
+            unread: [None; 2],
+            stalled_rounds: 0,
+            quiet_rounds: 0,
+            inbound_extent: 0,
+            checked_at: now,
+            check_rounds: 0,
+            loan_lapsed_at: None,
+            is_loan_renewed: false,
+        }
+    }
+
+    pub fn note_loan(&mut self) {
+        let is_recent = |time: Instant| time.elapsed() < PERIOD * RENEWED_LOAN_ROUNDS;
+        self.is_loan_renewed = self.loan_lapsed_at.is_some_and(is_recent);
+    }
+
+    fn has_loan_lapsed(&self) -> bool {
+        let rounds = if self.is_loan_renewed { RENEWED_LOAN_ROUNDS } else { LOAN_ROUNDS };
+        self.quiet_rounds >= rounds && self.check_rounds == 0
     }
 }
 
@@ -131,11 +154,9 @@ impl Kept {
         let has_changed = std::mem::replace(&mut self.activity.unread, unread) != unread;
         self.activity.quiet_rounds = if has_changed { 0 } else { self.activity.quiet_rounds + 1 };
         self.check_path(budget);
-        if self.lent.is_some()
-            && self.activity.quiet_rounds >= LOAN_ROUNDS
-            && self.activity.check_rounds == 0
-        {
+        if self.lent.is_some() && self.activity.has_loan_lapsed() {
             self.end_loan_if_idle();
+            self.activity.loan_lapsed_at = Some(Instant::now());
         }
         let is_leaving = self.parts.end().has(flag::LEAVING);
         let has_unread = unread.iter().flatten().any(|unread| unread.length() > 0) && !is_leaving;
