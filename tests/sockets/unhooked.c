@@ -225,3 +225,21 @@ CASES(unhooked, closed_copy_does_not_delay_the_last_close, routes)
 	close_with_reset(copy);
 	EXPECT_FAILS(recv(p.server, &(char){ 0 }, 1, MSG_DONTWAIT), ECONNRESET);
 }
+
+CASE(unhooked, killed_sender_with_bytes_unread_resets)
+{
+	char byte;
+	int fd;
+	struct peer *peer = fork_busy(&fd);
+	if (!peer->is_parent)
+		send_text(fd, "never read");
+	meet(peer);
+	if (peer->is_parent)
+		send_x(fd);
+	meet(peer);
+	if (peer->is_parent)
+		pause();
+	kill_child(peer);
+	EXPECT_EQ(raw_read(fd, &byte, 1), 1);
+	EXPECT_FAILS(read(fd, &byte, 1), ECONNRESET);
+}

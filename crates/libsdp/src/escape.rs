@@ -4,14 +4,11 @@
 //! holder reads the right stream from the same socket.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use softib_sdp_link::{Bell, End, Outbound, Reason, flag, tcp};
-use softib_shm::Subscriber;
+use softib_sdp_link::{End, Outbound, Reason, flag, tcp};
 
 use crate::absence::Moment;
-use crate::bell::OwnBell;
 use crate::guard::Guard;
 use crate::inflow::Source;
 use crate::socket::{Phase, Socket};
@@ -63,7 +60,7 @@ impl Guard<'_> {
         if self.end.has(flag::BRIDGED) {
             attachment::check();
         } else if waited.is_zero() {
-            OwnBell.knock(Subscriber { waker: linked.link.theirs().keeper.load(Relaxed), key: 0 });
+            linked.knock_at_peers_daemon();
         } else if (is_kept || !reason.is_lasting()) && is_done {
             return waited > PATIENCE_IF_INHERITED;
         }
@@ -105,7 +102,7 @@ pub fn fetch_unread(socket: &Socket, end: &End, fd: Fd, reason: Reason) {
         let linked = guard.linked.filter(|_| guard.awaits_recall())?;
         if !std::mem::replace(&mut has_asked, true) {
             linked.leave(reason);
-            OwnBell.knock(Subscriber { waker: linked.link.theirs().keeper.load(Relaxed), key: 0 });
+            linked.knock_at_peers_daemon();
         }
         guard.note_tcp_events(tcp::poll(fd) & tcp::ENDED);
         guard.advance(false);

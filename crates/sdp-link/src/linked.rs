@@ -62,6 +62,11 @@ impl Linked<'_> {
             && self.link.own().ring.observe().is_ok_and(|unread| unread.length() > 0)
     }
 
+    /// Wakes the peer's daemon, which acts on the own notice if the peer is busy.
+    pub fn knock_at_peers_daemon(self) {
+        self.bell.knock(Subscriber { waker: self.link.theirs().keeper.load(Relaxed), key: 0 });
+    }
+
     /// No further write goes to the ring. True if that is a change.
     pub fn end_outbound(self) -> bool {
         self.end.change_outbound(Outbound::Tcp, Outbound::Ending)

@@ -143,10 +143,9 @@ impl Linked<'_> {
         let theirs = self.link.theirs().notice();
         let has_failed = outcome.is_err_and(|error| error != Errno::AGAIN);
         // Closing with bytes unread resets, but the kernel has seen a FIN first, and says EPIPE.
-        if info.state == tcp::CLOSE_WAIT
-            && !theirs.has(Notice::WRITE_SHUT)
-            && (has_failed || theirs.has(Notice::CLOSED) || tcp::poll(fd) & libc::POLLERR != 0)
-        {
+        let had_closed =
+            info.state == tcp::CLOSE_WAIT && (has_failed || theirs.has(Notice::CLOSED));
+        if !theirs.has(Notice::WRITE_SHUT) && (had_closed || tcp::poll(fd) & libc::POLLERR != 0) {
             outcome = Err(Errno::CONNRESET);
         }
         match outcome {

@@ -82,6 +82,7 @@ pub struct Kept {
     /// The processes that have it, and those that wait at their exit for its bytes to cross.
     pub holders: Vec<u64>,
     pub awaited_by: Vec<u64>,
+    pub holder_lost_at: Instant,
     pub lent: Option<OwnedFd>,
     /// The loan is to end at once if it can: a holder lets go of the socket, or the ring has ended.
     pub is_loan_due: bool,
@@ -118,6 +119,7 @@ impl Kept {
             file: None,
             holders: vec![id],
             awaited_by: Vec::new(),
+            holder_lost_at: now,
             lent: None,
             is_loan_due: false,
             bridge: None,
@@ -133,7 +135,9 @@ impl Kept {
 
     pub fn lose_holder(&mut self, id: u64) {
         self.holders.retain(|holder| *holder != id);
-        (self.is_loan_due, self.next_inquiry) = (true, (Instant::now(), FIRST_PAUSE));
+        self.holder_lost_at = Instant::now();
+        self.next_inquiry = (self.holder_lost_at, FIRST_PAUSE);
+        self.is_loan_due = true;
     }
 
     /// Finds out whether a link that has lost its last holder is still some forked child's.

@@ -8,12 +8,14 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use rustix::net::sockopt::socket_linger;
-use softib_sdp_link::{Linked, Means, Outbound, Reason, Recall, flag, tcp};
+use softib_sdp_link::{Linked, Means, Notice, Outbound, Reason, Recall, flag, tcp};
 
 use super::kept::Kept;
 
 /// For a close that SO_LINGER does not hold up after all.
 const CLOSE_PATIENCE: Duration = Duration::from_millis(1);
+/// For the peer of a socket whose holders have gone, to repeat what they left unread.
+const REPEAT_PATIENCE: Duration = Duration::from_millis(100);
 
 /// With SO_LINGER the last close waits for the peer, which the event loop must not.
 fn close(socket: OwnedFd) {
@@ -50,6 +52,17 @@ impl Kept {
         self.parts.end().end_loan(self.parts.serial);
     }
 
+    /// Whether we may have the socket's last descriptor, and the kernel lacks its unread bytes. It
+    /// needs them to close the connection with a reset.
+    fn awaits_peers_repeat(&self) -> bool {
+        let theirs = self.parts.link().theirs();
+        self.holders.is_empty()
+            && self.holder_lost_at.elapsed() < REPEAT_PATIENCE
+            && self.socket.bridge.is_none()
+            && !theirs.notice().has(Notice::REPEATED | Notice::SEALING)
+            && theirs.ring.observe().is_ok_and(|unread| unread.length() > 0)
+    }
+
     /// Ends the loan, unless bytes or a FIN still need it. False if it is worth trying again soon.
     pub fn end_loan_if_idle(&mut self) -> bool {
         let parts = self.parts.clone();
@@ -61,6 +74,11 @@ impl Kept {
             // That recall may have missed a write that was under way.
             let means = Means { socket: Some(socket), is_quiet: true, is_last_chance: false };
             self.is_recalled = linked.recall(&locked, means) != Ok(Recall::Owed);
+        }
+        if self.awaits_peers_repeat() {
+            linked.leave(Reason::Inherited);
+            linked.knock_at_peers_daemon();
+            return false;
         }
         if !is_needed(linked) {
             end.end_path_check(socket);
