@@ -9,7 +9,7 @@ use std::fmt::Debug;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use softib_adapter::control::{
-    Call, FabricStatus, Failure, Hello, Notice, Reply, TraceLog, decode_async_event,
+    Call, FabricStatus, Failure, Hello, CmEvent, Reply, TraceLog, decode_async_event,
     encode_async_event,
 };
 use softib_adapter::fabric::{CqConfig, MemberConfig, QpConfig, Step};
@@ -41,10 +41,10 @@ fn check_call(call: Call) {
     }
 }
 
-fn check_notice(bytes: &[u8]) {
-    if let Some(mut notice) = decode::<Notice>(&bytes[..bytes.len().min(Notice::LENGTH)]) {
-        let again = Notice::decode(&notice.encode()).unwrap();
-        assert_eq!(format!("{again:?}"), format!("{notice:?}"));
+fn check_cm_event(bytes: &[u8]) {
+    if let Some(mut cm_event) = decode::<CmEvent>(&bytes[..bytes.len().min(CmEvent::LENGTH)]) {
+        let again = CmEvent::decode(&cm_event.encode()).unwrap();
+        assert_eq!(format!("{again:?}"), format!("{cm_event:?}"));
     }
 }
 
@@ -69,7 +69,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         4 => _ = decode::<CqConfig>(bytes),
         5 => _ = decode::<MemberConfig>(bytes),
         6 => _ = decode::<Step>(bytes),
-        7 => check_notice(bytes),
+        7 => check_cm_event(bytes),
         8 => check_journal(bytes, usize::from(choice >> 4)),
         9 => {
             let token = bytes.first_chunk().copied().map_or(0, u64::from_le_bytes);

@@ -14,7 +14,7 @@ use softib_transport::packets::{
 };
 use softib_transport::{
     Access, Fault, KeyTable, Opcode, Port, QpAttributes, QpState, QpType, QueuePair, Reaction,
-    Refusal, Region, RegionKind, Segment, SendFlags, Sge, Span, Spans,
+    Nak, Region, RegionKind, Segment, SendFlags, Sge, Span, Spans,
 };
 use softib_wire::packet::{Header, LONGEST_PAYLOAD, Service};
 use softib_wire::{Gid, Grh, Mtu, Network, Psn};
@@ -240,8 +240,8 @@ impl End {
             return;
         }
         let verdict = self.responder.handle(&self.qp, (&header, payload), &mut self.program);
-        if let Verdict::Fault(Fault::Refused(refusal)) = verdict
-            && refusal.reaction(self.qp.qp_type) != Reaction::Drop
+        if let Verdict::Fault(Fault::Nak(nak)) = verdict
+            && nak.reaction(self.qp.qp_type) != Reaction::Drop
         {
             // The QP fails, and is connected again.
             self.answer();
@@ -307,7 +307,7 @@ impl End {
                 assert!(self.requester.deadline(&self.qp).is_none_or(|next| next > self.now));
             }
             7 => {
-                let obstacles = [Obstacle::Busy, Obstacle::NoReceive, Refusal::TargetMemory.into()];
+                let obstacles = [Obstacle::Busy, Obstacle::NoReceive, Nak::TargetMemory.into()];
                 self.program.obstacle = obstacles.get(argument as usize).copied();
                 if self.responder.awaits_receive() {
                     self.responder.note_receive_posted(&self.qp);

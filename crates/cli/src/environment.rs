@@ -37,15 +37,18 @@ pub fn for_program(choices: &Choices) -> Result<Vec<Variable>> {
         (variables::EXECUTABLE, executable()?.into()),
         (variables::FABRIC, fabric),
     ]);
-    let faults = FaultSpec { packets: choices.wiring.faults, provocations: choices.faults.clone() };
+    let faults = FaultSpec {
+        packets: choices.link_settings.faults,
+        injected_faults: choices.faults.clone(),
+    };
     let optional = [
         (variables::NODE, choices.node.clone()),
         (variables::ADDR, choices.address.map(|address| address.to_string())),
         (variables::DEVICE, choices.devices.as_ref().map(|names| names.join(","))),
-        (variables::LINK, choices.wiring.link.map(|link| link.to_string())),
+        (variables::LINK, choices.link_settings.link.map(|link| link.to_string())),
         (
             variables::CAPTURE,
-            choices.wiring.capture.as_ref().map(|path| path.display().to_string()),
+            choices.link_settings.capture.as_ref().map(|path| path.display().to_string()),
         ),
         (variables::FAULTS, Some(faults.to_string()).filter(|spec| !spec.is_empty())),
         (variables::LIMITS, choices.limits.map(|limits| limits.to_string())),

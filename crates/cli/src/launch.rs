@@ -36,7 +36,7 @@ pub fn on_fabric(mut command: Command, choices: &Choices) -> Result<()> {
             }
             Err(failure) => return Err(failure.into()),
         };
-    daemon.take_seat(&Call::Check(choices.seat()), &[])?;
+    daemon.join_node(&Call::Check(choices.node_settings()), &[])?;
     if choices.needs_verdict() { supervise(command, daemon, choices) } else { Err(exec(command)) }
 }
 

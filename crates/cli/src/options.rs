@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use softib_adapter::control::{
-    FaultSpec, Limits, Location, Provocation, SdpSettings, Seat, Wiring, check_name, parse_address,
-    parse_capture, parse_devices, parse_switch, variables,
+    FaultSpec, InjectedFault, Limits, LinkSettings, Location, NodeSettings, SdpSettings,
+    check_name, parse_address, parse_capture, parse_devices, parse_switch, variables,
 };
 use softib_checker::Rule;
 use softib_sdp::Mode;
@@ -38,7 +38,7 @@ impl FabricOption {
 }
 
 #[derive(clap::Args)]
-pub struct WiringOptions {
+pub struct LinkOptions {
     /// Address ports by LID (ib), by IP-based GID (roce) or by either (any) [default: the fabric's,
     /// or any] [env: SOFTIB_LINK]
     #[arg(long, value_name = "any|ib|roce")]
@@ -54,16 +54,16 @@ pub struct WiringOptions {
     faults: Option<FaultSpec>,
 }
 
-impl WiringOptions {
+impl LinkOptions {
     /// With the faults that are not the whole fabric's.
-    pub fn resolve(self) -> Result<(Wiring, Vec<Provocation>)> {
+    pub fn resolve(self) -> Result<(LinkSettings, Vec<InjectedFault>)> {
         let faults = or_variable(self.faults, variables::FAULTS, str::parse)?.unwrap_or_default();
-        let wiring = Wiring {
+        let link_settings = LinkSettings {
             link: or_variable(self.link, variables::LINK, str::parse)?,
             capture: or_variable(self.capture, variables::CAPTURE, parse_capture)?,
             faults: faults.packets,
         };
-        Ok((wiring, faults.provocations))
+        Ok((link_settings, faults.injected_faults))
     }
 }
 
@@ -162,7 +162,7 @@ pub struct Options {
     device: Option<Devices>,
 
     #[command(flatten)]
-    wiring: WiringOptions,
+    link_settings: LinkOptions,
 
     /// Imitate a smaller adapter, as in max_inline=0,max_sge=2 [env: SOFTIB_LIMITS]
     #[arg(long, value_name = "SPEC")]
@@ -194,14 +194,14 @@ impl Options {
             or_variable(given.then_some(true), name, parse_switch).map(Option::unwrap_or_default)
         };
         let faults_are_inherited =
-            self.wiring.faults.is_none() && env::var_os(variables::JOURNALS).is_some();
-        let (wiring, faults) = self.wiring.resolve()?;
+            self.link_settings.faults.is_none() && env::var_os(variables::JOURNALS).is_some();
+        let (link_settings, faults) = self.link_settings.resolve()?;
         Ok(Choices {
             location: self.fabric.named()?.unwrap_or_else(unnamed),
             node: or_variable(self.node, variables::NODE, check_name)?,
             address: or_variable(self.addr, variables::ADDR, parse_address)?,
             devices: or_variable(self.device, variables::DEVICE, parse_devices)?,
-            wiring,
+            link_settings,
             faults,
             faults_are_inherited,
             limits: or_variable(self.limits, variables::LIMITS, str::parse)?,
@@ -225,8 +225,8 @@ pub struct Choices {
     pub node: Option<String>,
     pub address: Option<IpAddr>,
     pub devices: Option<Devices>,
-    pub wiring: Wiring,
-    pub faults: Vec<Provocation>,
+    pub link_settings: LinkSettings,
+    pub faults: Vec<InjectedFault>,
     /// An enclosing run has asked for them, and says whether they fired.
     pub faults_are_inherited: bool,
     pub limits: Option<Limits>,
@@ -241,13 +241,14 @@ pub struct Choices {
 impl Choices {
     /// Whatever the variables say.
     pub fn plain(location: Location) -> Self {
-        let (node, address, devices, wiring, faults, limits, checking, sdp) = Default::default();
+        let (node, address, devices, link_settings, faults, limits, checking, sdp) =
+            Default::default();
         Self {
             location,
             node,
             address,
             devices,
-            wiring,
+            link_settings,
             faults,
             limits,
             checking,
@@ -266,7 +267,7 @@ impl Choices {
     }
 
     /// Those whose firing this run has to watch for.
-    pub fn own_faults(&self) -> &[Provocation] {
+    pub fn own_faults(&self) -> &[InjectedFault] {
         if self.faults_are_inherited { &[] } else { &self.faults }
     }
 
@@ -282,8 +283,8 @@ impl Choices {
         self.requires_traffic() || self.needs_journal()
     }
 
-    pub fn seat(&self) -> Seat {
-        Seat::new(self.node.clone(), self.address, self.wiring.clone())
+    pub fn node_settings(&self) -> NodeSettings {
+        NodeSettings::new(self.node.clone(), self.address, self.link_settings.clone())
     }
 }
 

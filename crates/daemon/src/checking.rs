@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use softib_adapter::execute::Executor;
-use softib_adapter::fabric::{Early, MemberId, Remark, Request, SendRing};
+use softib_adapter::fabric::{Early, MemberId, SendRing, Wqe, WqeMeta};
 use softib_checker::{Finding, Rule, Severity, Site};
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_transport::{QpState, QpType, Sge, Status};
@@ -45,46 +45,46 @@ impl Registry {
     }
 
     /// Of the request that is `index` places behind the oldest.
-    pub fn remark(&self, qpn: u32, index: usize) -> Remark {
+    pub fn meta(&self, qpn: u32, index: usize) -> WqeMeta {
         let position = self.fabric.qp(qpn).requester.head.load(Relaxed).wrapping_add(index as u32);
         let ring = SendRing::open(&self.fabric.arena, self.qps[qpn].config.sends);
-        ring.map(|ring| ring.remark(position)).unwrap_or_default()
+        ring.map(|ring| ring.meta(position)).unwrap_or_default()
     }
 
     /// For a request that is about to be executed.
     pub fn check_unchanged(
         &mut self,
         executor: &Executor,
-        request: &Request,
+        wqe: &Wqe,
         list: &[Sge],
-        Remark { site, digest, .. }: Remark,
+        WqeMeta { site, digest, .. }: WqeMeta,
     ) {
         let qpn = executor.own().config.qp.number;
-        if !executor.has_changed(&mut self.agent(qpn), request, list, digest) {
+        if !executor.has_changed(&mut self.agent(qpn), wqe, list, digest) {
             return;
         }
         let message = format!(
             "the {} bytes at {:#x} changed after {} wr_id {} was posted on QP {qpn:#x}, and before the adapter read them",
             Sge::total_length(list),
             list.first().map_or(0, |sge| sge.address),
-            request.opcode.name(),
-            request.wr_id,
+            wqe.opcode.name(),
+            wqe.wr_id,
         );
         let finding =
             Finding::new(Rule::ModifiedWhilePosted, message).about(qp_name(qpn)).at("posted", site);
         self.report(self.qps[qpn].owner.member, finding);
     }
 
-    /// For copies that have gone to pages which were set aside, on behalf of `request` if that is known.
-    pub fn report_unmapped(&self, request: Option<(u32, &Request, Site)>) {
+    /// For copies that have gone to pages which were set aside, on behalf of `wqe` if that is known.
+    pub fn report_unmapped(&self, wqe: Option<(u32, &Wqe, Site)>) {
         for id in &self.checked {
             let Some(unmapped) = self.members[id].displaced.used.take() else { continue };
             let key = self.regions.values().find_map(|region| {
                 region.key_for(unmapped.displaced).filter(|_| region.owner.member == *id)
             });
             let region = key.map_or("a region".into(), |key| format!("MR {key:#x}"));
-            let user = request.map_or("a request".into(), |(qpn, request, _)| {
-                format!("{} wr_id {} of QP {qpn:#x}", request.opcode.name(), request.wr_id)
+            let user = wqe.map_or("a request".into(), |(qpn, wqe, _)| {
+                format!("{} wr_id {} of QP {qpn:#x}", wqe.opcode.name(), wqe.wr_id)
             });
             let message = format!(
                 "{user} used {region} after its memory at {:#x} was unmapped: it reached the old pages, not what is mapped there now",
@@ -93,7 +93,7 @@ impl Registry {
             let finding = Finding::new(Rule::UnmappedWhileRegistered, message)
                 .about(region)
                 .at("unmapped", unmapped.site)
-                .at("posted", request.map(|(.., site)| site).unwrap_or_default())
+                .at("posted", wqe.map(|(.., site)| site).unwrap_or_default())
                 .at("registered", key.map(|key| self.regions[key >> 8].site).unwrap_or_default());
             self.report(*id, finding);
         }
@@ -137,19 +137,19 @@ impl Registry {
     }
 
     /// For the oldest request, which is about to complete with an error.
-    pub fn report_failure(&self, qpn: u32, request: &Request, status: Status, cause: &str) {
-        let (member, remark) = (self.qps[qpn].owner.member, self.remark(qpn, 0));
+    pub fn report_failure(&self, qpn: u32, wqe: &Wqe, status: Status, cause: &str) {
+        let (member, meta) = (self.qps[qpn].owner.member, self.meta(qpn, 0));
         let is_explained = self.report_early(qpn) && status == Status::RetriesExhausted;
-        if self.is_checked(member) && !is_explained && remark.status == Status::Success {
+        if self.is_checked(member) && !is_explained && meta.status == Status::Success {
             let message = format!(
                 "{} wr_id {} on QP {qpn:#x} failed with {}: {cause}",
-                request.opcode.name(),
-                request.wr_id,
+                wqe.opcode.name(),
+                wqe.wr_id,
                 status.name()
             );
             let finding = Finding::new(Rule::FailedRequest, message)
                 .about(qp_name(qpn))
-                .at("posted", remark.site);
+                .at("posted", meta.site);
             self.report(member, Finding { variant: status.name().into(), ..finding });
         }
     }

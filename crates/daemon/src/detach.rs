@@ -11,7 +11,7 @@ use rustix::process::{Resource, Rlimit};
 use softib_adapter::control::{Location, greeting, swap_signal_mask};
 
 use crate::server::Server;
-use crate::undertaker::Undertaker;
+use crate::watchdog::Watchdog;
 pub use home::{Home, remove_private_remains};
 
 /// As many as the kernel allows.
@@ -52,11 +52,11 @@ pub fn start(location: &Location) -> io::Result<()> {
     let outcome = leave_caller().and_then(|signals| {
         // Clients learn the pid of whoever called `listen` last.
         rustix::net::listen(&listener, BACKLOG)?;
-        let undertaker = Undertaker::hire(&home, &listener)?;
+        let watchdog = Watchdog::start(&home, &listener)?;
         let mut server = Server::new(&home.path, listener, signals)?;
         log_failures(&home)?;
         let outcome = server.run().inspect_err(|error| eprintln!("{} failed: {error}", greeting()));
-        undertaker.dismiss(&home.directory);
+        watchdog.dismiss(&home.directory);
         home.remove();
         // Unlock first: a client that sees its connection close may start the next daemon at once.
         let _ = rustix::fs::flock(&home.directory, FlockOperation::Unlock);

@@ -162,7 +162,7 @@ impl Server {
                 }
             }
             self.registry.run_timers();
-            self.registry.publish_wiring();
+            self.registry.publish_link_settings();
         }
         self.registry.close_bridges();
         Ok(())
@@ -290,17 +290,23 @@ impl Server {
             (Call::WriteSdpFile(file), _) => {
                 registry.write_sdp_file(file).map(|()| Reply::Done)?.into()
             }
-            (Call::AttachSdp { namespace, seat, device }, None) => {
-                let (family, answer) = registry.attach_sdp(namespace, seat, device)?;
+            (Call::AttachSdp { namespace, node_settings, device }, None) => {
+                let (family, answer) = registry.attach_sdp(namespace, node_settings, device)?;
                 client.family = Some(family);
                 answer
             }
-            (Call::Check(seat), _) => registry.take_seat(&seat, true).map(|()| Reply::Done)?.into(),
-            (Call::View { seat, devices, with_counters }, _) => {
-                Reply::View(registry.show_view(&seat, &devices, with_counters)?).into()
+            (Call::Check(node_settings), _) => {
+                registry.join_node(&node_settings, true).map(|()| Reply::Done)?.into()
             }
-            (Call::Up(wiring, plan), _) => {
-                registry.keep_up(&wiring, plan, message.descriptors.pop().map(Into::into))?;
+            (Call::View { node_settings, devices, with_counters }, _) => {
+                Reply::View(registry.show_view(&node_settings, &devices, with_counters)?).into()
+            }
+            (Call::Up(link_settings, plan), _) => {
+                registry.keep_up(
+                    &link_settings,
+                    plan,
+                    message.descriptors.pop().map(Into::into),
+                )?;
                 Reply::Done.into()
             }
             (Call::Draw, _) => registry.draw()?,

@@ -40,7 +40,7 @@ impl Registry {
             connections: self.connection_statuses(),
             cm_ids: self.rdma_cm_ids() as u64,
             communication_ids: self.managers.ids() as u64,
-            provoked: self.fault_statuses(),
+            injected: self.fault_statuses(),
             errors: self.recorder.errors(),
         };
         in_file(&postcard::to_allocvec(&status).map_err(std::io::Error::other)?)

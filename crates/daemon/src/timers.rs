@@ -36,7 +36,7 @@ pub enum Timer {
     /// Fire the fault, or end the outage, that has this id.
     Fault(u32),
     /// Give this id the event that a fault has planned.
-    Doom(IdHandle),
+    InjectedCmEvent(IdHandle),
     /// Look at the rings that have traffic.
     SdpRound,
     /// Answer the peers that wait for a recall.

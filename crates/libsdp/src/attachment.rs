@@ -111,9 +111,10 @@ impl Control {
         };
         set_socket_timeout(&connection, Timeout::Recv, Some(PATIENCE * 5))?;
         let namespace = rustix::fs::stat("/proc/thread-self/ns/net")?.st_ino;
-        let (seat, device) = (settings.seat.clone(), settings.devices.first().cloned());
+        let (node_settings, device) =
+            (settings.node_settings.clone(), settings.devices.first().cloned());
         let (_, mut files) =
-            connection.take_seat(&Call::AttachSdp { namespace, seat, device }, &[])?;
+            connection.join_node(&Call::AttachSdp { namespace, node_settings, device }, &[])?;
         let board = Sealed::<Board>::map_read_only(files.pop().ok_or(Errno::MFILE)?)?;
         let board: &Board = Box::leak(Box::new(board));
         NONCE.store(board.nonce.load(Relaxed), Relaxed);

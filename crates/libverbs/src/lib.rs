@@ -14,11 +14,11 @@ extern crate softib_preload;
 
 mod c_heap;
 mod hooks;
+mod instrumentation;
 mod netlink;
 mod paths;
 mod rdmacm;
 mod rsockets;
-mod scrutiny;
 mod signals;
 mod stateless;
 mod umad;

@@ -6,12 +6,12 @@ use softib_wire::cm::CLASS_VERSION;
 use softib_wire::mad::{GSI_QPN, class, method};
 
 use crate::Time;
-use crate::cm::{CmEvent, CommId, Connections};
+use crate::cm::{CommId, Connections, IbCmEvent};
 use crate::mad::{Agent, AgentId, Claim, MadEvent, MadLayer};
 
 #[derive(Debug)]
 pub enum Event {
-    Cm(CommId, CmEvent),
+    Cm(CommId, IbCmEvent),
     /// For an agent other than the communication manager.
     Mad(MadEvent),
 }
@@ -22,7 +22,7 @@ pub struct Manager {
     pub(crate) guid: u64,
     pub(crate) agent: AgentId,
     pub(crate) connections: Connections,
-    pub(crate) events: VecDeque<(CommId, CmEvent)>,
+    pub(crate) events: VecDeque<(CommId, IbCmEvent)>,
 }
 
 impl Manager {

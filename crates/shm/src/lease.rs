@@ -45,9 +45,9 @@ impl Lease {
         self.word.load(Acquire) & HOLDER_MASK == Holder::Daemon as u64
     }
 
-    /// A number for the owner's present tenure, if it holds the lease. Once that has changed, the
+    /// A number for the owner's present hold on the lease, if it has one. Once that has changed, the
     /// owner has let go of every pointer that it had checked before.
-    pub fn owner_tenure(&self) -> Option<u64> {
+    pub fn owner_epoch(&self) -> Option<u64> {
         Some(self.word.load(Acquire)).filter(|word| word & HOLDER_MASK == Holder::Owner as u64)
     }
 }

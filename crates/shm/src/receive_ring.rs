@@ -96,7 +96,7 @@ impl Claim {
 
 /// The oldest receive that nobody had taken.
 #[derive(Clone, Copy, Debug)]
-pub struct Offer {
+pub struct PostedReceive {
     pub receive: Receive,
     previous_claim: u64,
 }
@@ -169,7 +169,7 @@ impl<'a> Ring<'a> {
 
     /// The oldest receive on offer, or else the sequence number that the next one will have.
     #[inline(always)]
-    pub fn peek(&self) -> Result<Offer, Sequence> {
+    pub fn peek(&self) -> Result<PostedReceive, Sequence> {
         let next = Sequence::new(self.taken.load(Acquire)).offset(1);
         let receive = Receive(self.order(next).load(Acquire));
         match self.offer(receive) {
@@ -179,14 +179,14 @@ impl<'a> Ring<'a> {
     }
 
     #[inline(always)]
-    fn offer(&self, receive: Receive) -> Option<Offer> {
+    fn offer(&self, receive: Receive) -> Option<PostedReceive> {
         let previous_claim = self.claims.get(receive.slot())?.load(Acquire);
         let is_free = Claim::unpack(previous_claim).sequence.since(receive.sequence()) < 0;
-        is_free.then_some(Offer { receive, previous_claim })
+        is_free.then_some(PostedReceive { receive, previous_claim })
     }
 
     #[cold]
-    fn search_from(&self, mut sequence: Sequence) -> Result<Offer, Sequence> {
+    fn search_from(&self, mut sequence: Sequence) -> Result<PostedReceive, Sequence> {
         for _ in 0..2 * self.order.len() + 2 {
             let receive = Receive(self.order(sequence).load(Acquire));
             let lead = receive.sequence().since(sequence);
@@ -211,7 +211,7 @@ impl<'a> Ring<'a> {
 
     /// False if somebody else was quicker, or [`Self::interrupt`] came since the offer.
     #[inline(always)]
-    pub fn take(&self, offer: Offer, receiver: u32, sender: u32) -> bool {
+    pub fn take(&self, offer: PostedReceive, receiver: u32, sender: u32) -> bool {
         let (sequence, slot) = (offer.receive.sequence(), offer.receive.slot());
         let claim = Claim { sequence, receiver, sender }.pack();
         if self.claims[slot].compare_exchange(offer.previous_claim, claim, SeqCst, Relaxed).is_err()
@@ -253,7 +253,7 @@ impl<'a> Ring<'a> {
 
     /// Makes every offer that is in somebody's hands stale, so that they check again.
     pub fn interrupt(&self) {
-        while let Ok(Offer { receive, previous_claim }) = self.peek() {
+        while let Ok(PostedReceive { receive, previous_claim }) = self.peek() {
             let old = Claim::unpack(previous_claim);
             let changed = Claim { sender: old.sender + 1, ..old }.pack();
             if self.claims[receive.slot()]

@@ -72,7 +72,7 @@ impl Network {
             && matches!(header.attribute, attribute::PORT_INFO | attribute::VENDOR_PORT_INFO)
             && header.modifier as u8 == 1;
         let meant = if means_own_port { Header { modifier: 0, ..header } } else { header };
-        let refusal = match header.class_version {
+        let nak = match header.class_version {
             smp::CLASS_VERSION if is_set => self.set(at, &meant, &padded(&smp[smp::DATA])).err(),
             smp::CLASS_VERSION => None,
             _ => Some(status::BAD_VERSION),
@@ -83,7 +83,7 @@ impl Network {
             smp[smp::DATA][..size_of::<u64>()].fill(0);
         }
         smp[..Header::LENGTH]
-            .copy_from_slice(&header.answered(refusal.or(answer.err()).unwrap_or(0)).emit());
+            .copy_from_slice(&header.answered(nak.or(answer.err()).unwrap_or(0)).emit());
         true
     }
 

@@ -7,10 +7,10 @@ use crate::{Access, AddressVector, AsyncEvent, KeyFault, QpState, QpType, Status
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     Local(LocalFault),
-    Unanswered(Silence),
+    Unanswered(DropCause),
     /// No receive is posted. Carries the responder's `min_rnr_timer`.
     ReceiverNotReady(u8),
-    Refused(Refusal),
+    Nak(Nak),
 }
 
 /// What the requester finds wrong by itself.
@@ -36,9 +36,9 @@ pub enum LocalFault {
     Corrupt,
 }
 
-/// Why no answer came. Each text continues a sentence whose subject is the peer QP.
+/// Why a packet was dropped without an answer. Each text continues a sentence whose subject is the peer QP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Silence {
+pub enum DropCause {
     #[error("does not exist")]
     NoSuchQp,
     #[error("cannot be reached")]
@@ -63,9 +63,9 @@ pub enum Silence {
     Qkey { sent: u32, expected: u32 },
 }
 
-/// Why the responder turned a request down.
+/// The cause of a NAK: why the responder turned a request down. On UC and UD no NAK is sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
+pub enum Nak {
     #[error("the responder's qp_access_flags lack {0}")]
     Disabled(Access),
     #[error("the responder's max_dest_rd_atomic is 0")]
@@ -97,7 +97,7 @@ pub enum Refusal {
     TargetMemory,
 }
 
-/// What a refusal does to the responder.
+/// What a NAK does to the responder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reaction {
     Drop,
@@ -109,7 +109,7 @@ pub enum Reaction {
     Raise(AsyncEvent),
 }
 
-impl Refusal {
+impl Nak {
     pub fn reaction(&self, responder: QpType) -> Reaction {
         match self {
             // Otherwise any sender could put an unreliable QP out of service.
@@ -148,19 +148,19 @@ impl Fault {
             _ if requester != QpType::Rc => Status::Success,
             Self::Unanswered(_) => Status::RetriesExhausted,
             Self::ReceiverNotReady(_) => Status::RnrRetriesExhausted,
-            Self::Refused(
-                Refusal::RemoteKey(_) | Refusal::ImmediateKey(_) | Refusal::Invalidation(_),
-            ) => Status::RemoteAccess,
-            Self::Refused(
-                Refusal::ReceiveKey(_) | Refusal::ReceiveMemory | Refusal::TargetMemory,
-            ) => Status::RemoteOperation,
-            Self::Refused(_) => Status::RemoteInvalidRequest,
+            Self::Nak(Nak::RemoteKey(_) | Nak::ImmediateKey(_) | Nak::Invalidation(_)) => {
+                Status::RemoteAccess
+            }
+            Self::Nak(Nak::ReceiveKey(_) | Nak::ReceiveMemory | Nak::TargetMemory) => {
+                Status::RemoteOperation
+            }
+            Self::Nak(_) => Status::RemoteInvalidRequest,
         }
     }
 
     /// Whether the message just vanishes, with neither end told.
     pub fn is_silent_loss(&self, qp_type: QpType) -> bool {
         self.status(qp_type) == Status::Success
-            && !matches!(self, Self::Refused(refusal) if refusal.reaction(qp_type) != Reaction::Drop)
+            && !matches!(self, Self::Nak(nak) if nak.reaction(qp_type) != Reaction::Drop)
     }
 }

@@ -21,7 +21,7 @@ mod window;
 
 pub use address::{AddressVector, GlobalRoute, Link, Port};
 pub use completion::{AsyncEvent, CompletionFlags, Status, Subject};
-pub use fault::{Fault, LocalFault, Reaction, Refusal, Silence};
+pub use fault::{DropCause, Fault, LocalFault, Nak, Reaction};
 pub use keys::{Access, KeyFault, KeyTable, KeyUser, Region, RegionKind, Span, Spans};
 pub use modify::{AttributeMask, Modification, ModifyError};
 pub use qp::{QpAttributes, QpState, QpType, QueuePair};

@@ -3,8 +3,8 @@
 use softib_wire::{GRH_LENGTH, Mtu, Psn};
 
 use crate::{
-    Access, AddressVector, KeyTable, KeyUser, Link, Opcode, Port, QpType, QueuePair, Refusal, Sge,
-    Silence, Span, Spans,
+    Access, AddressVector, DropCause, KeyTable, KeyUser, Link, Nak, Opcode, Port, QpType,
+    QueuePair, Sge, Span, Spans,
 };
 
 /// Every adapter has this key, for READs at address 0 that only wait for earlier requests.
@@ -64,25 +64,25 @@ impl Segment {
 
 impl QueuePair {
     /// Whether packets from `origin` reach this QP, and its answers find their way back.
-    pub fn check_path(&self, origin: &Origin) -> Result<(), Silence> {
+    pub fn check_path(&self, origin: &Origin) -> Result<(), DropCause> {
         if !origin.destination.is_multicast() && !self.port.answers_to(&origin.destination) {
-            return Err(Silence::OtherPort(origin.destination));
+            return Err(DropCause::OtherPort(origin.destination));
         }
         if origin.qp_type != self.qp_type {
-            return Err(Silence::OtherType(self.qp_type));
+            return Err(DropCause::OtherType(self.qp_type));
         }
         if !self.state().receives() {
-            return Err(Silence::NotReceiving(self.state()));
+            return Err(DropCause::NotReceiving(self.state()));
         }
         if !same_partition(origin.pkey, self.pkey()) {
-            return Err(Silence::Partition { sent: origin.pkey, expected: self.pkey() });
+            return Err(DropCause::Partition { sent: origin.pkey, expected: self.pkey() });
         }
         if self.qp_type == QpType::Rc {
             if self.attributes.dest_qpn != origin.qpn {
-                return Err(Silence::ConnectedElsewhere(self.attributes.dest_qpn));
+                return Err(DropCause::ConnectedElsewhere(self.attributes.dest_qpn));
             }
             if !origin.port.answers_to(&self.attributes.address) {
-                return Err(Silence::AnswersElsewhere(self.attributes.address));
+                return Err(DropCause::AnswersElsewhere(self.attributes.address));
             }
         }
         Ok(())
@@ -90,38 +90,38 @@ impl QueuePair {
 
     /// Whether the segment is the one expected: by PSN on a connection, by Q_Key otherwise.
     #[inline(always)]
-    pub fn check_sequence(&self, segment: &Segment, expected: Psn) -> Result<(), Silence> {
+    pub fn check_sequence(&self, segment: &Segment, expected: Psn) -> Result<(), DropCause> {
         match self.qp_type {
             QpType::Ud if segment.qkey != self.attributes.qkey => {
-                Err(Silence::Qkey { sent: segment.qkey, expected: self.attributes.qkey })
+                Err(DropCause::Qkey { sent: segment.qkey, expected: self.attributes.qkey })
             }
             QpType::Ud => Ok(()),
             // An unreliable connection starts afresh with each message.
             QpType::Uc if segment.offset == 0 => Ok(()),
             _ if segment.psn == expected => Ok(()),
-            _ => Err(Silence::Psn { sent: segment.psn, expected }),
+            _ => Err(DropCause::Psn { sent: segment.psn, expected }),
         }
     }
 
     /// Whether this QP serves the operation.
     #[inline]
-    pub fn check_operation(&self, segment: &Segment) -> Result<(), Refusal> {
+    pub fn check_operation(&self, segment: &Segment) -> Result<(), Nak> {
         let need = segment.opcode.remote_access();
         if !self.attributes.access.contains(need) {
-            return Err(Refusal::Disabled(need));
+            return Err(Nak::Disabled(need));
         }
         if segment.opcode.fetches() && self.attributes.max_dest_rd_atomic == 0 {
-            return Err(Refusal::NoResponderResources);
+            return Err(Nak::NoResponderResources);
         }
         if segment.opcode.takes_word() && !segment.remote.address.is_multiple_of(8) {
-            return Err(Refusal::Misaligned(segment.remote.address));
+            return Err(Nak::Misaligned(segment.remote.address));
         }
         Ok(())
     }
 
     /// No packet may exceed the path MTU, and all but a message's last must fill it.
     #[inline]
-    pub fn check_mtu(&self, segment: &Segment) -> Result<(), Refusal> {
+    pub fn check_mtu(&self, segment: &Segment) -> Result<(), Nak> {
         let (own, peer) = (self.mtu().bytes(), segment.mtu.bytes());
         if own == peer || segment.opcode.fetches() {
             return Ok(());
@@ -129,7 +129,7 @@ impl QueuePair {
         let first_packet = segment.length.min(peer);
         let more_follow = segment.length > peer || !segment.ends_message;
         if first_packet > own || (more_follow && first_packet != own) {
-            return Err(Refusal::Mtu { requester: peer, responder: own });
+            return Err(Nak::Mtu { requester: peer, responder: own });
         }
         Ok(())
     }
@@ -149,7 +149,7 @@ impl QueuePair {
         &self,
         segment: &Segment,
         keys: &mut impl KeyTable,
-    ) -> Result<Span, Refusal> {
+    ) -> Result<Span, Nak> {
         // The key of an empty message is not looked at.
         if (segment.remote.length == 0 && segment.length == 0) || segment.reads_flush_key() {
             return Ok(Span::default());
@@ -159,12 +159,12 @@ impl QueuePair {
             .map_err(|fault| {
                 let has_receive = segment.opcode.has_immediate() && segment.is_one_packet();
                 match has_receive && self.qp_type == QpType::Rc {
-                    true => Refusal::ImmediateKey(fault),
-                    false => Refusal::RemoteKey(fault),
+                    true => Nak::ImmediateKey(fault),
+                    false => Nak::RemoteKey(fault),
                 }
             })?;
         if u64::from(segment.offset) + u64::from(segment.length) > whole.length.into() {
-            return Err(Refusal::BeyondAnnouncedLength(whole.length));
+            return Err(Nak::BeyondAnnouncedLength(whole.length));
         }
         Ok(Span {
             address: whole.address.wrapping_add(segment.offset.into()),
@@ -202,7 +202,7 @@ impl QueuePair {
         list: &[Sge],
         keys: &mut impl KeyTable,
         spans: &mut Spans,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Nak> {
         let start = u64::from(self.header_room()) + u64::from(segment.offset);
         let (needed, room) = (start + u64::from(segment.length), Sge::total_length(list));
         let (start, length) = if needed > room {
@@ -216,10 +216,10 @@ impl QueuePair {
         };
         let user = KeyUser::Local { pd: self.receive_pd };
         keys.resolve_list(user, Access::LOCAL_WRITE, list, (start as u32, length as u32), spans)
-            .map_err(Refusal::ReceiveKey)?;
+            .map_err(Nak::ReceiveKey)?;
         if needed > room {
             let datagram = self.header_room() > 0;
-            return Err(Refusal::ReceiveTooShort { needed, room, datagram });
+            return Err(Nak::ReceiveTooShort { needed, room, datagram });
         }
         Ok(())
     }

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use softib_management::cm::{CmEvent, CommId};
+use softib_management::cm::{IbCmEvent, CommId};
 use softib_management::mad::{Address, Agent, Claim, Outgoing, PortAddress};
 use softib_management::{Event, Manager, Time};
 use softib_wire::IpHeader;
@@ -20,11 +20,11 @@ fn run(port: &mut Manager, now: Time, ids: &mut Vec<CommId>) {
             Some(Event::Cm(id, event)) => {
                 ids.push(id);
                 let _ = match event {
-                    CmEvent::Request(req, _) => {
+                    IbCmEvent::Request(req, _) => {
                         let _ = IpHeader::parse(&req.private_data.0).map(|header| header.ends());
                         port.accept(id, Rep::default(), 0)
                     }
-                    CmEvent::Reply(..) => port.establish(now, id),
+                    IbCmEvent::Reply(..) => port.establish(now, id),
                     _ => Ok(()),
                 };
             }

@@ -41,9 +41,9 @@ pub struct Place {
     pub is_local: bool,
 }
 
-/// What one side brings to a connection or a lookup.
+/// The parameters that one side brings to a connection or a lookup, as in `rdma_conn_param`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Offer {
+pub struct ConnParam {
     pub qpn: u32,
     pub responder_resources: u8,
     pub initiator_depth: u8,
@@ -87,9 +87,9 @@ pub enum IdRequest {
     Transition(QpState),
     /// Answered with the number of a QP that is ready for receives, and if UD for sends too.
     CreateQp(QpRequest),
-    Connect(Offer),
+    Connect(ConnParam),
     Accept {
-        offer: Offer,
+        conn_param: ConnParam,
         qp: Option<u32>,
     },
     Establish {
@@ -116,7 +116,7 @@ pub enum IdRequest {
     },
     /// Queues an event of the program's own.
     Post {
-        kind: NoticeKind,
+        kind: CmEventKind,
         status: i32,
         argument: u64,
     },
@@ -135,9 +135,9 @@ pub struct IdRoute {
     pub mtu: Option<Mtu>,
 }
 
-/// The discriminants are librdmacm's.
+/// The type of a [`CmEvent`]. The discriminants are librdmacm's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum NoticeKind {
+pub enum CmEventKind {
     AddressResolved = 0,
     AddressError = 1,
     RouteResolved = 2,
@@ -158,7 +158,7 @@ pub enum NoticeKind {
     Internal = 19,
 }
 
-impl NoticeKind {
+impl CmEventKind {
     /// Its constant, without `RDMA_CM_EVENT_`.
     pub fn name(self) -> &'static str {
         match self {
@@ -188,7 +188,7 @@ impl NoticeKind {
 pub enum Detail {
     None,
     /// The peer's, with its two depths swapped into our view.
-    Offer(Offer),
+    ConnParam(ConnParam),
     Service {
         address: AddressVector,
         qpn: u32,
@@ -203,13 +203,13 @@ pub enum Detail {
     Argument(u64),
 }
 
-/// An event of an id. It goes whole through its channel's FIFO, so reading it needs no call.
+/// An rdma_cm event. It goes whole through its channel's FIFO, so reading it needs no call.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Notice {
+pub struct CmEvent {
     pub id: IdHandle,
     /// For a request, whose id is new.
     pub listener: Option<IdHandle>,
-    pub kind: NoticeKind,
+    pub kind: CmEventKind,
     pub status: i32,
     pub route: Option<IdRoute>,
     pub detail: Detail,
@@ -217,11 +217,11 @@ pub struct Notice {
     pub cause: String,
 }
 
-impl Notice {
+impl CmEvent {
     /// All records have one length, so that each read takes exactly one, whichever thread reads.
     pub const LENGTH: usize = 512;
 
-    pub fn new(id: IdHandle, kind: NoticeKind) -> Self {
+    pub fn new(id: IdHandle, kind: CmEventKind) -> Self {
         let (detail, cause) = (Detail::None, String::new());
         Self { id, listener: None, kind, status: 0, route: None, detail, cause }
     }
@@ -246,14 +246,14 @@ mod tests {
     fn the_largest_event_fits_its_record() {
         let end = Some(Endpoint { host: Host::Ip([0xff; 16].into()), port: u16::MAX });
         let path = Path::parse(&[0xff; Path::LENGTH]).unwrap();
-        let offer = Offer {
+        let conn_param = ConnParam {
             qpn: u32::MAX,
             vendor_id: u32::MAX,
             vendor_options: u32::MAX,
             private_data: vec![7; 224],
-            ..Offer::default()
+            ..ConnParam::default()
         };
-        let mut notice = Notice {
+        let mut cm_event = CmEvent {
             listener: Some(IdHandle(u64::MAX)),
             status: i32::MIN,
             route: Some(IdRoute {
@@ -263,12 +263,14 @@ mod tests {
                 path,
                 mtu: Some(Mtu::Bytes4096),
             }),
-            detail: Detail::Offer(offer),
-            cause: "é".repeat(Notice::LENGTH),
-            ..Notice::new(IdHandle(u64::MAX), NoticeKind::ConnectRequest)
+            detail: Detail::ConnParam(conn_param),
+            cause: "é".repeat(CmEvent::LENGTH),
+            ..CmEvent::new(IdHandle(u64::MAX), CmEventKind::ConnectRequest)
         };
-        let read = Notice::decode(&notice.encode()).unwrap();
-        assert!(matches!(read.detail, Detail::Offer(offer) if offer.private_data == [7; 224]));
+        let read = CmEvent::decode(&cm_event.encode()).unwrap();
+        assert!(
+            matches!(read.detail, Detail::ConnParam(conn_param) if conn_param.private_data == [7; 224])
+        );
         assert!(read.cause.starts_with("éééé"));
     }
 }

@@ -97,7 +97,9 @@ impl Connection {
             .map_err(io::Error::from)
             .and_then(|()| receive(socket, &mut connection.scratch));
         let theirs = match greeted {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => Err(silence(location, socket)),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                Err(drop_cause(location, socket))
+            }
             greeted => greeted,
         }?
         .body;
@@ -134,7 +136,7 @@ impl Connection {
 
     /// For a call that may need what a fabric keeps for a moment after its last program: UDP port
     /// 4791, or the settings of SDP connections that are still closing.
-    pub fn take_seat(
+    pub fn join_node(
         &mut self,
         call: &Call,
         descriptors: &[BorrowedFd<'_>],
@@ -203,7 +205,7 @@ impl AsFd for Connection {
     }
 }
 
-fn silence(location: &Location, socket: impl AsFd) -> io::Error {
+fn drop_cause(location: &Location, socket: impl AsFd) -> io::Error {
     let cause = match peer_credentials(socket) {
         Ok(libc::ucred { pid: pid @ 1.., .. }) => format!(
             "the daemon of fabric {location}, pid {pid}, does not answer; if it is stopped, \

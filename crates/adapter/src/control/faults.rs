@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Provocation;
+use super::InjectedFault;
 
 /// So that a process's faults fit into one message.
-const MOST_PROVOCATIONS: usize = 64;
+const MOST_INJECTED_FAULTS: usize = 64;
 const LONGEST_DELAY: Duration = Duration::from_secs(10);
 const UNITS: [(&str, f64); 6] =
     [("ns", 1.0), ("us", 1e3), ("µs", 1e3), ("μs", 1e3), ("ms", 1e6), ("s", 1e9)];
@@ -92,7 +92,7 @@ impl Faults {
 pub struct FaultSpec {
     /// These hold for the whole fabric, and put it on the packet link.
     pub packets: Option<Faults>,
-    pub provocations: Vec<Provocation>,
+    pub injected_faults: Vec<InjectedFault>,
 }
 
 impl FromStr for FaultSpec {
@@ -100,7 +100,7 @@ impl FromStr for FaultSpec {
 
     fn from_str(spec: &str) -> Result<Self, String> {
         let (mut packets, mut named) = (Faults::default(), Vec::new());
-        let mut provocations: Vec<Provocation> = Vec::new();
+        let mut injected_faults: Vec<InjectedFault> = Vec::new();
         for item in spec.split([',', '\n']).map(str::trim).filter(|item| !item.is_empty()) {
             let (name, value) = item.split_at(item.find(['=', '@', ':']).unwrap_or(item.len()));
             let name = name.trim().to_lowercase().replace('_', "-");
@@ -111,42 +111,42 @@ impl FromStr for FaultSpec {
                 let is_repeat = named.contains(&name);
                 named.push(name.clone());
                 if is_repeat { Err("it is given twice".to_owned()) } else { outcome }
-            } else if Provocation::QUALIFIERS.contains(&name.as_str()) {
-                let last = provocations.last_mut().ok_or_else(|| {
+            } else if InjectedFault::QUALIFIERS.contains(&name.as_str()) {
+                let last = injected_faults.last_mut().ok_or_else(|| {
                     format!(
                         "{name}: it must follow the fault that it is for, and not a packet fault"
                     )
                 })?;
                 last.qualify(&name, plain.ok_or_else(needed)?)
-            } else if let Some(outcome) = Provocation::parse(&name, value) {
-                outcome.map(|provocation| provocations.push(provocation))
+            } else if let Some(outcome) = InjectedFault::parse(&name, value) {
+                outcome.map(|injected_fault| injected_faults.push(injected_fault))
             } else {
-                let known = Provocation::NAMES.join(", ");
+                let known = InjectedFault::NAMES.join(", ");
                 return Err(format!(
                     "{name:?} is not a fault: use {known}, drop, dup, reorder, corrupt, delay or seed"
                 ));
             };
             outcome.map_err(|cause| format!("{name}: {cause}"))?;
         }
-        if named.is_empty() && provocations.is_empty() {
+        if named.is_empty() && injected_faults.is_empty() {
             return Err("it names no fault: try drop=1% or fail=ibv_reg_mr@3:ENOMEM".into());
         }
-        if provocations.len() > MOST_PROVOCATIONS {
+        if injected_faults.len() > MOST_INJECTED_FAULTS {
             return Err(format!(
-                "{} faults are more than the limit of {MOST_PROVOCATIONS}",
-                provocations.len()
+                "{} faults are more than the limit of {MOST_INJECTED_FAULTS}",
+                injected_faults.len()
             ));
         }
-        provocations.iter_mut().for_each(|provocation| provocation.seed = packets.seed);
-        let harms_packets = provocations.is_empty() || named.iter().any(|name| name != "seed");
-        Ok(Self { packets: harms_packets.then_some(packets), provocations })
+        injected_faults.iter_mut().for_each(|injected_fault| injected_fault.seed = packets.seed);
+        let harms_packets = injected_faults.is_empty() || named.iter().any(|name| name != "seed");
+        Ok(Self { packets: harms_packets.then_some(packets), injected_faults })
     }
 }
 
 impl fmt::Display for FaultSpec {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut items: Vec<_> = self.provocations.iter().map(Provocation::to_string).collect();
-        items.extend(match (self.packets, self.provocations.first()) {
+        let mut items: Vec<_> = self.injected_faults.iter().map(InjectedFault::to_string).collect();
+        items.extend(match (self.packets, self.injected_faults.first()) {
             // A seed alone would not choose the packet link.
             (Some(packets), Some(_))
                 if packets == Faults { seed: packets.seed, ..Faults::default() } =>
@@ -248,8 +248,8 @@ mod tests {
             ("cm-reject:1:8", "\":1\" is out of place"),
             ("qp-fatal,program=bin/", "is not a program's name"),
         ] {
-            let refusal = spec.parse::<FaultSpec>().unwrap_err();
-            assert!(refusal.contains(cause), "{spec}: {refusal}");
+            let nak = spec.parse::<FaultSpec>().unwrap_err();
+            assert!(nak.contains(cause), "{spec}: {nak}");
         }
     }
 }

@@ -138,8 +138,8 @@ mod tests {
             ("max_qp=1,max_qp=2", "twice"),
             (",", "names no limit"),
         ] {
-            let refusal = spec.parse::<Limits>().unwrap_err();
-            assert!(refusal.contains(cause), "{spec}: {refusal}");
+            let nak = spec.parse::<Limits>().unwrap_err();
+            assert!(nak.contains(cause), "{spec}: {nak}");
         }
     }
 }

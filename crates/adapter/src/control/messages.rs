@@ -11,19 +11,19 @@ use softib_transport::{
 use softib_wire::Gid;
 
 use super::{
-    AdapterInfo, AgentRequest, Faults, IdHandle, IdRequest, IdRoute, NewId, Occasion, Provocation,
-    SdpFile, SdpProcess, SdpQuery, Seat, SubnetPlan, Wiring,
+    AdapterInfo, AgentRequest, Faults, IdHandle, IdRequest, IdRoute, InjectedFault, LinkSettings,
+    NewId, NodeSettings, Occasion, SdpFile, SdpProcess, SdpQuery, SubnetPlan,
 };
 use crate::fabric::{Capacities, MemberId, ReceivePlace, Xrc};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hello {
-    pub seat: Seat,
+    pub node_settings: NodeSettings,
     /// If there are none, the node's usual ones.
     pub devices: Vec<String>,
     pub runs: Vec<u64>,
     pub journals: Journals,
-    pub faults: Vec<Provocation>,
+    pub faults: Vec<InjectedFault>,
     pub pid: i32,
     pub program: String,
     pub cookie_address: u64,
@@ -106,15 +106,15 @@ pub enum Call {
     /// Answered with a descriptor that holds a [`FabricStatus`](super::FabricStatus).
     Status,
     /// Keeps the daemon running until [`Call::Down`].
-    Up(Wiring, SubnetPlan),
+    Up(LinkSettings, SubnetPlan),
     /// Answered with a descriptor that holds the subnet as a Graphviz graph.
     Draw,
     Down,
     /// Prepares the fabric for a program that is about to join there, or says why it could not.
-    Check(Seat),
+    Check(NodeSettings),
     /// Answered with the tree that a program would have there, for one that does not join.
     View {
-        seat: Seat,
+        node_settings: NodeSettings,
         devices: Vec<String>,
         with_counters: bool,
     },
@@ -133,7 +133,7 @@ pub enum Call {
     Conclude(std::path::PathBuf),
     /// Answered with how many of the faults have fired at once.
     Provoke {
-        faults: Vec<Provocation>,
+        faults: Vec<InjectedFault>,
         packets: Option<Faults>,
         /// First, forget those that came this way before, and end their outages.
         clear: bool,
@@ -150,7 +150,7 @@ pub enum Call {
     /// Answered with the board. The connection is then good for `JoinSdp` alone.
     AttachSdp {
         namespace: u64,
-        seat: Seat,
+        node_settings: NodeSettings,
         device: Option<String>,
     },
     /// From any process that has inherited the connection. It has no answer.
@@ -355,10 +355,10 @@ impl Call {
     /// The node that it is made from, if it names one.
     pub fn node_mut(&mut self) -> Option<&mut String> {
         match self {
-            Self::Check(seat)
-            | Self::View { seat, .. }
-            | Self::Join(Hello { seat, .. })
-            | Self::AttachSdp { seat, .. } => Some(&mut seat.node),
+            Self::Check(node_settings)
+            | Self::View { node_settings, .. }
+            | Self::Join(Hello { node_settings, .. })
+            | Self::AttachSdp { node_settings, .. } => Some(&mut node_settings.node),
             _ => None,
         }
     }

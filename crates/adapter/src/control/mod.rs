@@ -4,11 +4,11 @@ mod cm;
 mod connection;
 mod errno;
 mod faults;
+mod injected_fault;
 mod limits;
 mod location;
 mod mads;
 mod messages;
-mod provocation;
 mod sdp;
 mod settings;
 mod socket;
@@ -18,11 +18,12 @@ mod subnet;
 mod trace;
 
 pub use cm::{
-    Detail, IdHandle, IdOption, IdRequest, IdRoute, NewId, Notice, NoticeKind, Offer, Place,
+    CmEvent, CmEventKind, ConnParam, Detail, IdHandle, IdOption, IdRequest, IdRoute, NewId, Place,
 };
 pub use connection::{Connection, DAEMON_SUBCOMMAND};
 pub use errno::errno_name;
 pub use faults::{FaultSpec, Faults, Rate, parse_time};
+pub use injected_fault::{FaultEffect, InjectedFault, Occasion, QpChoice, Target, Trigger};
 pub use limits::{Limit, Limits};
 pub use location::{LAST_TOKEN, Location};
 pub use mads::{MadLabel, in_file};
@@ -30,13 +31,12 @@ pub use messages::{
     Call, CqRequest, Failure, Hello, Move, QpRequest, Registration, Reply, Tally, Welcome,
     decode_async_event, encode_async_event,
 };
-pub use provocation::{Harm, Occasion, Provocation, QpChoice, Target, Trigger};
 pub use sdp::{
     SdpBridge, SdpFile, SdpMessage, SdpProcess, SdpQuery, SdpSettings, SdpSocket, sdp_report_path,
 };
 pub use settings::{
-    DEVICES_PER_NODE, EXECUTABLE_MARK, EXECUTABLE_ROOM, Seat, Settings, Wiring, check_name,
-    parse_address, parse_capture, parse_devices, parse_switch, variables,
+    DEVICES_PER_NODE, EXECUTABLE_MARK, EXECUTABLE_ROOM, LinkSettings, NodeSettings, Settings,
+    check_name, parse_address, parse_capture, parse_devices, parse_switch, variables,
 };
 pub use socket::{Message, greeting, peer_credentials, receive, receive_now, send, send_now};
 pub use spawn::{Background, swap_signal_mask};

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use softib_checker::Journals;
 use softib_transport::Link;
 
-use super::{Failure, FaultSpec, Faults, Limits, Location, Provocation};
+use super::{Failure, FaultSpec, Faults, InjectedFault, Limits, Location};
 
 pub mod variables {
     pub const FABRIC: &str = "SOFTIB_FABRIC";
@@ -60,34 +60,34 @@ pub const DEVICES_PER_NODE: usize = 32;
 /// What fits in `ibv_device.name`.
 const LONGEST_NAME: usize = 63;
 
-/// What a program asks of the fabric that others on it must agree with. `None` accepts what is there.
+/// The settings of a node, on which all its programs must agree. `None` accepts what is there.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Seat {
+pub struct NodeSettings {
     pub node: String,
     pub address: Option<IpAddr>,
-    pub wiring: Wiring,
+    pub link_settings: LinkSettings,
 }
 
-/// The part of that which holds for the whole fabric.
+/// The settings of a fabric's link, on which all its programs must agree.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Wiring {
+pub struct LinkSettings {
     pub link: Option<Link>,
     pub capture: Option<PathBuf>,
     pub faults: Option<Faults>,
 }
 
-impl Seat {
+impl NodeSettings {
     /// An address that comes with no node's name is the name too.
-    pub fn new(node: Option<String>, address: Option<IpAddr>, wiring: Wiring) -> Self {
+    pub fn new(node: Option<String>, address: Option<IpAddr>, link_settings: LinkSettings) -> Self {
         let node = node.or(address.map(|address| address.to_string()));
-        Self { node: node.unwrap_or_else(|| Settings::DEFAULT_NODE.into()), address, wiring }
+        Self { node: node.unwrap_or_else(|| Settings::DEFAULT_NODE.into()), address, link_settings }
     }
 }
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub location: Location,
-    pub seat: Seat,
+    pub node_settings: NodeSettings,
     /// If there are none, the node's usual ones.
     pub devices: Vec<String>,
     pub shares_memory: bool,
@@ -95,7 +95,7 @@ pub struct Settings {
     pub executable: PathBuf,
     pub runs: Vec<u64>,
     pub journals: Journals,
-    pub faults: Vec<Provocation>,
+    pub faults: Vec<InjectedFault>,
     pub limits: Limits,
 }
 
@@ -127,10 +127,10 @@ impl Settings {
         let faults: FaultSpec = optional(variables::FAULTS, str::parse)?.unwrap_or_default();
         Ok(Self {
             location: parse(variables::FABRIC, Location::DEFAULT, Location::parse)?,
-            seat: Seat::new(
+            node_settings: NodeSettings::new(
                 optional(variables::NODE, check_name)?,
                 optional(variables::ADDR, parse_address)?,
-                Wiring {
+                LinkSettings {
                     link: optional(variables::LINK, str::parse)?,
                     capture: optional(variables::CAPTURE, parse_capture)?,
                     faults: faults.packets,
@@ -142,7 +142,7 @@ impl Settings {
             executable: env::var_os(variables::EXECUTABLE).map_or_else(installer, PathBuf::from),
             runs: parse(variables::RUNS, "", runs)?,
             journals: parse(variables::JOURNALS, "", |text| Ok(Journals::parse(text)))?,
-            faults: faults.provocations,
+            faults: faults.injected_faults,
             limits: optional(variables::LIMITS, str::parse)?.unwrap_or_default(),
         })
     }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use softib_shm::{Buffer, CopyError, Direction, Firing, MappedShare, Transfer};
-use softib_transport::{LocalFault, Refusal, Silence, Span};
+use softib_transport::{DropCause, LocalFault, Nak, Span};
 
-use super::{Chore, Halt};
+use super::{DeferredWork, Halt};
 use crate::fabric::{Bell, CqView, MemberId, index_of};
 
 /// A place in the responder's memory.
@@ -31,14 +31,14 @@ pub enum MoveError {
 }
 
 impl MoveError {
-    /// `refusal` is the responder's answer when its memory is missing.
-    pub(super) fn halt(self, refusal: Refusal) -> Halt {
+    /// `nak` is the responder's answer when its memory is missing.
+    pub(super) fn halt(self, nak: Nak) -> Halt {
         match self {
-            Self::OutOfReach => Halt::Needs(Chore::Reach),
+            Self::OutOfReach => Halt::Needs(DeferredWork::Reach),
             Self::Requester => LocalFault::Memory.into(),
             Self::Responder(CopyError::Revoked) => Halt::Restart,
-            Self::Responder(CopyError::Gone) => Silence::NoSuchQp.into(),
-            Self::Responder(CopyError::Unmapped | CopyError::Forbidden) => refusal.into(),
+            Self::Responder(CopyError::Gone) => DropCause::NoSuchQp.into(),
+            Self::Responder(CopyError::Unmapped | CopyError::Forbidden) => nak.into(),
         }
     }
 }

@@ -1,19 +1,19 @@
 //! One attempt at a request: the responder's checks in order, then the work.
 
 use softib_shm::Direction;
-use softib_transport::{KeyFault, LocalFault, Opcode, QueuePair, Refusal, Segment, Span};
+use softib_transport::{KeyFault, LocalFault, Nak, Opcode, QueuePair, Segment, Span};
 
 use super::route::Route;
-use super::{Agent, Halt, Peer, Waivers};
-use crate::fabric::{Fabric, Keys, Request, Requester, Stage};
+use super::{Agent, Halt, Peer, StepsDone};
+use crate::fabric::{Fabric, Keys, Progress, Requester, Wqe};
 
 pub(super) struct Attempt<'a, A> {
     pub fabric: &'static Fabric,
     pub qp: &'a QueuePair,
     pub requester: &'a Requester,
-    pub waivers: Waivers,
+    pub steps_done: StepsDone,
     pub route: &'a Route,
-    pub request: &'a Request,
+    pub wqe: &'a Wqe,
     pub segment: Segment,
     /// The request's own buffers.
     pub spans: &'a [Span],
@@ -40,17 +40,12 @@ impl<A: Agent> Attempt<'_, A> {
         }
         self.route.served(&self.segment);
         let Some(fault) = self.unusable else { return Ok(()) };
-        self.requester.set_stage(Stage::Placed);
+        self.requester.set_progress(Progress::Placed);
         Err(LocalFault::Key(fault).into())
     }
 
     /// Copies between the request's buffers and `targets`, which are as long in all.
-    pub fn copy(
-        &mut self,
-        direction: Direction,
-        targets: &[Span],
-        refusal: Refusal,
-    ) -> Result<(), Halt> {
+    pub fn copy(&mut self, direction: Direction, targets: &[Span], nak: Nak) -> Result<(), Halt> {
         let (route, keys) = (self.route, &*self.keys);
         let allowed = || route.version.is_current() && keys.are_current();
         let mut left = self.segment.length;
@@ -67,7 +62,7 @@ impl<A: Agent> Attempt<'_, A> {
                 pinned: !keys.are_on_demand(),
                 allowed: &allowed,
             };
-            self.agent.transfer(direction, own, peer).map_err(|error| error.halt(refusal))?;
+            self.agent.transfer(direction, own, peer).map_err(|error| error.halt(nak))?;
         }
         Ok(())
     }

@@ -5,18 +5,16 @@
 //! payload is copied straight across.
 
 use softib_shm::atomic::Ordering::Relaxed;
-use softib_shm::receive_ring::{Offer, Receive, Sequence};
+use softib_shm::receive_ring::{PostedReceive, Receive, Sequence};
 use softib_shm::{Buffer, Direction};
-use softib_transport::{
-    CompletionFlags, Fault, Link, Opcode, QpType, Refusal, SendFlags, Span, Spans,
-};
+use softib_transport::{CompletionFlags, Fault, Link, Nak, Opcode, QpType, SendFlags, Span, Spans};
 use softib_wire::{GRH_LENGTH, Grh};
 
 use super::attempt::Attempt;
 use super::order::{LONGEST_SEARCH, ensure_landing};
 use super::passage::{Passage, SHORTEST_CHOSEN, Way};
-use super::{Agent, Chore, Halt, Peer, Wait, Waivers, announce};
-use crate::fabric::{DISPLACED, Kind, Note, Report, SgeList, Side, Stage, Unplaced, timestamp};
+use super::{Agent, DeferredWork, Halt, Peer, StepsDone, Wait, announce};
+use crate::fabric::{Cqe, DISPLACED, Kind, Note, Progress, SgeList, Side, Unplaced, timestamp};
 
 /// About as long as another sender takes over a datagram.
 const TURN_SPINS: u32 = 500;
@@ -37,15 +35,15 @@ impl<A: Agent> Attempt<'_, A> {
             self.keys,
             &mut targets,
         );
-        // The list is known to be this receive's only once that is taken; and a refusal uses it up.
+        // The list is known to be this receive's only once that is taken; and a NAK uses it up.
         self.take_receive(offer)?;
         verdict?;
         if self.segment.opcode == Opcode::SendWithInvalidate
-            && !self.waivers.contains(Waivers::INVALIDATED)
+            && !self.steps_done.contains(StepsDone::INVALIDATED)
         {
-            return Err(Halt::Needs(Chore::Invalidate));
+            return Err(Halt::Needs(DeferredWork::Invalidate));
         }
-        if self.requester.stage() == Stage::Fresh && !targets.is_empty() {
+        if self.requester.progress() == Progress::Fresh && !targets.is_empty() {
             if self.may_stage(&targets) {
                 match self.deliver_the_faster_way(receive, &mut targets) {
                     Err(Halt::Wait(Wait::Poll(_))) if !self.poll_is_worth_waiting_for() => {}
@@ -91,14 +89,14 @@ impl<A: Agent> Attempt<'_, A> {
 
     /// The receive that an earlier attempt took, or else the next one with its offer.
     #[inline]
-    pub(super) fn find_receive(&self) -> Result<(Receive, Option<Offer>), Halt> {
+    pub(super) fn find_receive(&self) -> Result<(Receive, Option<PostedReceive>), Halt> {
         let receives = &self.route.receives;
         if self.requester.held.load(Relaxed) != 0 {
             if let Some((held, _)) = self.requester.held_receive(self.qp.number, receives) {
                 return Ok((held, None));
             }
             self.requester.held.store(0, Relaxed);
-            self.requester.set_stage(Stage::Fresh);
+            self.requester.set_progress(Progress::Fresh);
         }
         match receives.ring.peek() {
             Ok(offer) => Ok((offer.receive, Some(offer))),
@@ -129,13 +127,13 @@ impl<A: Agent> Attempt<'_, A> {
     }
 
     #[inline]
-    pub(super) fn take_receive(&self, offer: Option<Offer>) -> Result<(), Halt> {
+    pub(super) fn take_receive(&self, offer: Option<PostedReceive>) -> Result<(), Halt> {
         let Some(offer) = offer else { return Ok(()) };
         let receives = &self.route.receives;
         if receives.falls_below_limit(offer.receive) {
-            return Err(Halt::Needs(Chore::SrqLimit));
+            return Err(Halt::Needs(DeferredWork::SrqLimit));
         }
-        if self.takes_turns() && !self.waivers.contains(Waivers::TURN) {
+        if self.takes_turns() && !self.steps_done.contains(StepsDone::TURN) {
             let has_turn = |_| {
                 let has_turn = receives.is_turn_of(offer.receive.sequence());
                 std::hint::spin_loop();
@@ -179,7 +177,7 @@ impl<A: Agent> Attempt<'_, A> {
 
     /// It is, unless the receiver has been so slow that the daemon placed its payloads.
     fn poll_is_worth_waiting_for(&self) -> bool {
-        !self.waivers.contains(Waivers::SETTLED)
+        !self.steps_done.contains(StepsDone::SETTLED)
             && self.route.cq.unplaced(LONGEST_SEARCH, |_| true) != Unplaced::None
     }
 
@@ -205,15 +203,15 @@ impl<A: Agent> Attempt<'_, A> {
             };
             self.agent
                 .exchange(Direction::ToPeer, piece, peer)
-                .map_err(|error| error.halt(Refusal::ReceiveMemory))?;
+                .map_err(|error| error.halt(Nak::ReceiveMemory))?;
             target.address += piece.length() as u64;
             target.length -= piece.length() as u32;
             if target.length == 0 {
                 targets = &mut targets[1..];
             }
         }
-        self.copy(Direction::ToPeer, targets, Refusal::ReceiveMemory)?;
-        self.requester.set_stage(Stage::Placed);
+        self.copy(Direction::ToPeer, targets, Nak::ReceiveMemory)?;
+        self.requester.set_progress(Progress::Placed);
         Ok(())
     }
 
@@ -233,33 +231,27 @@ impl<A: Agent> Attempt<'_, A> {
             self.check_may_follow(targets)?;
             targets.iter().for_each(|target| cq.record.note_destination(*target));
         }
-        let mut report = self.report(receive);
+        let mut cqe = self.cqe(receive);
         if cq.config.timestamps {
-            report.note = Note::Timestamp(timestamp());
+            cqe.note = Note::Timestamp(timestamp());
         } else if let Some([only]) = unplaced {
-            report.note = Note::Destination(only.address);
+            cqe.note = Note::Destination(only.address);
         }
-        let mut staged = unplaced.map(|_| report.payload().1);
-        let mut scratch = [0; Report::INLINE_BYTES as usize];
+        let mut staged = unplaced.map(|_| cqe.payload().1);
+        let mut scratch = [0; Cqe::INLINE_BYTES as usize];
         if let Some(bytes) =
             staged.and_then(|length| scratch.get_mut(..length as usize)).map(Buffer::from)
         {
             gather(self.agent, None, self.spans, bytes)?;
-            (report.inline, staged) = (bytes.pack().unwrap_or_default(), Some(0));
+            (cqe.inline, staged) = (bytes.pack().unwrap_or_default(), Some(0));
         }
         let grh = self.grh();
         let fill = |room: Buffer<'_>| gather(self.agent, grh, self.spans, room);
-        self.route.deliver(
-            self.requester,
-            report.pack(),
-            staged,
-            || self.keys.are_current(),
-            fill,
-        )?;
+        self.route.deliver(self.requester, cqe.pack(), staged, || self.keys.are_current(), fill)?;
         if self.takes_turns() {
             self.route.receives.end_turn(receive.sequence());
         }
-        announce(self.agent, cq, self.request.flags.contains(SendFlags::SOLICITED));
+        announce(self.agent, cq, self.wqe.flags.contains(SendFlags::SOLICITED));
         if unplaced.is_some() {
             ensure_landing(self.agent, cq);
         }
@@ -267,16 +259,15 @@ impl<A: Agent> Attempt<'_, A> {
     }
 
     #[inline]
-    fn report(&self, receive: Receive) -> Report {
+    fn cqe(&self, receive: Receive) -> Cqe {
         let header_room = self.route.config.qp.header_room();
-        let mut report =
-            self.route.report(self.request, receive, header_room + self.segment.length);
+        let mut cqe = self.route.cqe(self.wqe, receive, header_room + self.segment.length);
         if self.has_grh() {
-            report.flags |= CompletionFlags::GRH;
+            cqe.flags |= CompletionFlags::GRH;
         } else if header_room > 0 {
-            report.kind = Kind::WithoutHeader;
+            cqe.kind = Kind::WithoutHeader;
         }
-        report
+        cqe
     }
 }
 
@@ -291,5 +282,5 @@ fn gather(
         room.split_off(GRH_LENGTH).copy_from(grh.as_mut_slice().into());
     }
     let mut load = |span: &Span| agent.load(span.address, room.split_off(span.length as usize));
-    spans.iter().try_for_each(&mut load).map_err(|error| error.halt(Refusal::ReceiveMemory))
+    spans.iter().try_for_each(&mut load).map_err(|error| error.halt(Nak::ReceiveMemory))
 }

@@ -6,7 +6,7 @@
 //! path goes on from there.
 
 use softib_shm::atomic::Ordering::Relaxed;
-use softib_shm::receive_ring::Offer;
+use softib_shm::receive_ring::PostedReceive;
 use softib_shm::{Buffer, Direction, Transfer};
 use softib_transport::{Access, KeyUser, Opcode, QueuePair, SendFlags, Sge, Span};
 
@@ -14,7 +14,7 @@ use super::order::{LONGEST_SEARCH, ensure_landing};
 use super::passage::SHORTEST_CHOSEN;
 use super::route::Route;
 use super::{Agent, Executor, Halt, announce, segment_of};
-use crate::fabric::{DISPLACED, Fabric, Note, Report, Request, Side, Stage, Unplaced, unpack_sge};
+use crate::fabric::{Cqe, DISPLACED, Fabric, Note, Progress, Side, Unplaced, Wqe, unpack_sge};
 
 const LONG_BACKLOG: u32 = 64;
 
@@ -24,35 +24,35 @@ impl Executor {
     pub(super) fn express(
         &mut self,
         agent: &mut impl Agent,
-        request: &Request,
+        wqe: &Wqe,
         list: &[Sge],
     ) -> Option<u32> {
-        require(self.record.requester.stage() == Stage::Fresh)?;
-        match (list, request.opcode) {
+        require(self.record.requester.progress() == Progress::Fresh)?;
+        match (list, wqe.opcode) {
             (&[sge], Opcode::Send | Opcode::SendWithImmediate) => {
-                self.express_send(agent, request, sge)
+                self.express_send(agent, wqe, sge)
             }
             (&[sge], Opcode::Write) => {
-                self.express_write(agent, request.flags, sge, request.remote(sge.length))
+                self.express_write(agent, wqe.flags, sge, wqe.remote(sge.length))
             }
             _ => None,
         }
     }
 
     #[inline(always)]
-    fn express_send(&mut self, agent: &mut impl Agent, request: &Request, sge: Sge) -> Option<u32> {
+    fn express_send(&mut self, agent: &mut impl Agent, wqe: &Wqe, sge: Sge) -> Option<u32> {
         let (qp, requester, fabric) = (&self.own.config.qp, &*self.record.requester, self.fabric);
         let route = self.route.as_deref_mut()?;
         require(sge.length.wrapping_sub(1) < route.express_limit.min(SHORTEST_CHOSEN - 1))?;
         require(requester.held.load(Relaxed) == 0 && route.is_current())?;
         require(!requester.sends_directly())?;
 
-        let payload = route.payload(fabric, agent, qp, request, sge)?;
+        let payload = route.payload(fabric, agent, qp, wqe, sge)?;
         let offer = match route.receives.ring.peek() {
             Ok(offer) => offer,
             Err(_) => route.await_offer(agent)?,
         };
-        let (peer, segment) = (&route.config.qp, segment_of(qp, requester, request, sge.length));
+        let (peer, segment) = (&route.config.qp, segment_of(qp, requester, wqe, sge.length));
         peer.check_sequence(&segment, route.expected_psn()).ok()?;
         let room = unpack_sge(route.receives.ring.first_sge(offer.receive)?);
         require(sge.length <= room.length && !route.receives.falls_below_limit(offer.receive))?;
@@ -71,13 +71,11 @@ impl Executor {
         route.cq.record.note_destination(span);
 
         require(route.take(requester, qp.number, offer))?;
-        let mut report = Report {
-            note: Note::Destination(target),
-            ..route.report(request, offer.receive, sge.length)
-        };
+        let mut cqe =
+            Cqe { note: Note::Destination(target), ..route.cqe(wqe, offer.receive, sge.length) };
         let staged = match payload.pack() {
             Some(words) => {
-                report.inline = words;
+                cqe.inline = words;
                 0
             }
             None => sge.length,
@@ -87,9 +85,9 @@ impl Executor {
             Ok::<_, Halt>(())
         };
         route
-            .deliver(requester, report.pack(), Some(staged), || route.target_key.is_current(), fill)
+            .deliver(requester, cqe.pack(), Some(staged), || route.target_key.is_current(), fill)
             .ok()?;
-        announce(agent, &route.cq, request.flags.contains(SendFlags::SOLICITED));
+        announce(agent, &route.cq, wqe.flags.contains(SendFlags::SOLICITED));
         ensure_landing(agent, &route.cq);
         route.cq.ring(Side::Receive).ring.prefetch_slots();
         route.receives.ring.prefetch_offers(offer.receive);
@@ -105,14 +103,14 @@ impl Executor {
         sge: Sge,
         remote: Sge,
     ) -> Option<u32> {
-        let operands = Request::memory_operands(remote.address, remote.key);
-        let request = &Request { opcode: Opcode::Write, flags, operands, ..Request::default() };
+        let operands = Wqe::memory_operands(remote.address, remote.key);
+        let wqe = &Wqe { opcode: Opcode::Write, flags, operands, ..Wqe::default() };
         let (qp, requester, fabric) = (&self.own.config.qp, &*self.record.requester, self.fabric);
         let route = self.route.as_deref_mut()?;
         require(sge.length.wrapping_sub(1) < route.express_limit && route.is_current())?;
 
-        let own = route.payload(fabric, agent, qp, request, sge)?;
-        let (peer, segment) = (&route.config.qp, segment_of(qp, requester, request, sge.length));
+        let own = route.payload(fabric, agent, qp, wqe, sge)?;
+        let (peer, segment) = (&route.config.qp, segment_of(qp, requester, wqe, sge.length));
         peer.check_sequence(&segment, route.expected_psn()).ok()?;
         peer.check_operation(&segment).ok()?;
         let (user, need) = (peer.remote_user(), Access::REMOTE_WRITE);
@@ -139,7 +137,7 @@ impl Route {
     /// A responder that is working through a backlog is about to post more receives. Waiting for a
     /// batch of them is quicker than queueing, and than taking each from under its hands.
     #[cold]
-    fn await_offer(&mut self, agent: &impl Agent) -> Option<Offer> {
+    fn await_offer(&mut self, agent: &impl Agent) -> Option<PostedReceive> {
         let polled = self.cq.record.side(Side::Receive).progress.consumed();
         let has_moved = std::mem::replace(&mut self.polled_when_dry, polled) != polled;
         require(has_moved && self.cq.occupied(Side::Receive) >= LONG_BACKLOG)?;
@@ -154,10 +152,10 @@ impl Route {
         fabric: &'static Fabric,
         agent: &impl Agent,
         qp: &QueuePair,
-        request: &Request,
+        wqe: &Wqe,
         sge: Sge,
     ) -> Option<Buffer<'static>> {
-        let address = match request.flags.contains(SendFlags::INLINE) {
+        let address = match wqe.flags.contains(SendFlags::INLINE) {
             true => sge.address,
             false => {
                 self.source_key.resolve(fabric, qp.local_user(), Access::empty(), sge, None)?

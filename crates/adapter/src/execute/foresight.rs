@@ -5,22 +5,21 @@ use softib_transport::{Opcode, QpType, SendFlags, Sge, Spans};
 
 use super::route::Route;
 use super::{Agent, Executor, Halt};
-use crate::fabric::{Keys, Request};
+use crate::fabric::{Keys, Wqe};
 
 /// The daemon hashes no more at once, so nobody does.
 const PIECE: usize = 64 << 10;
 
 impl Executor {
     /// Whether the request would get through now, as far as its peer's state and receives tell.
-    pub fn finds_peer_ready(&self, request: &Request) -> bool {
-        let takes_receive =
-            request.opcode.is_send() || request.opcode == Opcode::WriteWithImmediate;
+    pub fn finds_peer_ready(&self, wqe: &Wqe) -> bool {
+        let takes_receive = wqe.opcode.is_send() || wqe.opcode == Opcode::WriteWithImmediate;
         let is_ready = |route: &Route| !takes_receive || route.receives.ring.peek().is_ok();
         let qp_type: QpType = self.own.config.qp.qp_type;
-        match self.route.as_deref().filter(|route| route.serves(qp_type, request)) {
-            _ if request.opcode.is_local() => true,
+        match self.route.as_deref().filter(|route| route.serves(qp_type, wqe)) {
+            _ if wqe.opcode.is_local() => true,
             Some(route) => is_ready(route),
-            None => match Route::find(self.fabric, &self.own.config, request) {
+            None => match Route::find(self.fabric, &self.own.config, wqe) {
                 Ok(route) => is_ready(&route),
                 Err(halt) => !matches!(halt, Halt::Fault(_)),
             },
@@ -29,8 +28,8 @@ impl Executor {
 
     /// A hash of the bytes that the request sends from registered memory, which is never 0.
     /// `None` if it sends none, or they are out of reach.
-    pub fn digest(&self, agent: &mut impl Agent, request: &Request, list: &[Sge]) -> Option<u32> {
-        let Request { opcode, flags, .. } = *request;
+    pub fn digest(&self, agent: &mut impl Agent, wqe: &Wqe, list: &[Sge]) -> Option<u32> {
+        let Wqe { opcode, flags, .. } = *wqe;
         if opcode.fetches() || opcode.is_local() || flags.contains(SendFlags::INLINE) {
             return None;
         }
@@ -60,10 +59,10 @@ impl Executor {
     pub fn has_changed(
         &self,
         agent: &mut impl Agent,
-        request: &Request,
+        wqe: &Wqe,
         list: &[Sge],
         digest: u32,
     ) -> bool {
-        digest != 0 && self.digest(agent, request, list).is_some_and(|now| now != digest)
+        digest != 0 && self.digest(agent, wqe, list).is_some_and(|now| now != digest)
     }
 }

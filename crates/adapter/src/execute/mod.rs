@@ -19,14 +19,14 @@ use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::completion_ring::Unavailable;
 use softib_transport::{
-    Fault, LocalFault, Opcode, QpType, QueuePair, Refusal, Segment, SendFlags, Sge, Silence, Spans,
+    DropCause, Fault, LocalFault, Nak, Opcode, QpType, QueuePair, Segment, SendFlags, Sge, Spans,
     Status,
 };
 
 pub use agent::{Agent, MoveError, Peer, announce};
 
 use crate::fabric::{
-    CqView, Early, Fabric, Keys, Note, QpRecord, Report, Request, Requester, Side, Stage, Staged,
+    CqView, Cqe, Early, Fabric, Keys, Note, Progress, QpRecord, Requester, Side, Staged, Wqe,
     timestamp,
 };
 use attempt::Attempt;
@@ -43,7 +43,7 @@ pub enum Halt {
     /// Something that it relied on has changed.
     Restart,
     Wait(Wait),
-    Needs(Chore),
+    Needs(DeferredWork),
     Fault(Fault),
 }
 
@@ -60,9 +60,9 @@ pub enum Wait {
     Turn,
 }
 
-/// What only the daemon may do.
+/// Work that a poster defers to the daemon, which alone may do it.
 #[derive(Clone, Copy, Debug)]
-pub enum Chore {
+pub enum DeferredWork {
     /// Tell the peer's owner that its first packet has come.
     Establish,
     SrqLimit,
@@ -85,9 +85,9 @@ pub enum Chore {
 }
 
 bitflags::bitflags! {
-    /// What the daemon has dealt with for the oldest request.
+    /// The steps that the daemon has already taken for the oldest WQE.
     #[derive(Clone, Copy, Debug, Default)]
-    pub struct Waivers: u8 {
+    pub struct StepsDone: u8 {
         const INVALIDATED = 1;
         const TURN = 1 << 1;
         /// All payloads are placed that can be: the rest are with a receiver that is stopped.
@@ -101,15 +101,15 @@ impl From<LocalFault> for Halt {
     }
 }
 
-impl From<Silence> for Halt {
-    fn from(silence: Silence) -> Self {
-        Self::Fault(Fault::Unanswered(silence))
+impl From<DropCause> for Halt {
+    fn from(drop_cause: DropCause) -> Self {
+        Self::Fault(Fault::Unanswered(drop_cause))
     }
 }
 
-impl From<Refusal> for Halt {
-    fn from(refusal: Refusal) -> Self {
-        Self::Fault(Fault::Refused(refusal))
+impl From<Nak> for Halt {
+    fn from(nak: Nak) -> Self {
+        Self::Fault(Fault::Nak(nak))
     }
 }
 
@@ -119,7 +119,7 @@ impl Halt {
             Unavailable::Closed => Self::Restart,
             Unavailable::NoStage => Self::Wait(Wait::Poll(cq.config.handle)),
             Unavailable::AtLimit | Unavailable::NoSlot => {
-                Self::Needs(Chore::Room(cq.config.handle, side))
+                Self::Needs(DeferredWork::Room(cq.config.handle, side))
             }
         }
     }
@@ -131,7 +131,7 @@ pub struct Executor {
     record: &'static QpRecord,
     own: Own,
     route: Option<Box<Route>>,
-    pub waivers: Waivers,
+    pub steps_done: StepsDone,
     /// Where the oldest request was posted.
     pub site: Site,
 }
@@ -143,7 +143,7 @@ impl Executor {
             record: fabric.qp(own.config.qp.number),
             own,
             route: None,
-            waivers: Waivers::empty(),
+            steps_done: StepsDone::empty(),
             site: Site::default(),
         }
     }
@@ -167,48 +167,38 @@ impl Executor {
 
     /// Executes and completes the oldest request, which the caller has read.
     #[inline(always)]
-    pub fn run(
-        &mut self,
-        agent: &mut impl Agent,
-        request: &Request,
-        list: &[Sge],
-    ) -> Result<(), Halt> {
-        let length = match self.express(agent, request, list) {
+    pub fn run(&mut self, agent: &mut impl Agent, wqe: &Wqe, list: &[Sge]) -> Result<(), Halt> {
+        let length = match self.express(agent, wqe, list) {
             Some(length) => length,
-            None if self.record.requester.stage() == Stage::Executed => {
-                request.opcode.length_of(list) as u32
+            None if self.record.requester.progress() == Progress::Executed => {
+                wqe.opcode.length_of(list) as u32
             }
-            None => self.execute(agent, request, list)?,
+            None => self.execute(agent, wqe, list)?,
         };
-        self.finish(agent, request, length)
+        self.finish(agent, wqe, length)
     }
 
     /// As [`Self::run`], for the commonest requests only. If it gives false, that must follow.
     #[inline(always)]
-    pub fn run_express(&mut self, agent: &mut impl Agent, request: &Request, sge: Sge) -> bool {
+    pub fn run_express(&mut self, agent: &mut impl Agent, wqe: &Wqe, sge: Sge) -> bool {
         // A WRITE to pages that are not shared would fail here, and then once more.
-        if request.opcode.is_write() && self.route.as_ref().is_none_or(|it| it.share.is_none()) {
+        if wqe.opcode.is_write() && self.route.as_ref().is_none_or(|it| it.share.is_none()) {
             return false;
         }
-        let Some(length) = self.express(agent, request, &[sge]) else { return false };
-        self.finish(agent, request, length).is_ok()
+        let Some(length) = self.express(agent, wqe, &[sge]) else { return false };
+        self.finish(agent, wqe, length).is_ok()
     }
 
     #[inline(always)]
-    fn finish(
-        &mut self,
-        agent: &mut impl Agent,
-        request: &Request,
-        length: u32,
-    ) -> Result<(), Halt> {
+    fn finish(&mut self, agent: &mut impl Agent, wqe: &Wqe, length: u32) -> Result<(), Halt> {
         let requester = &*self.record.requester;
-        if request.flags.contains(SendFlags::SIGNALED) {
-            self.complete(agent, (request.wr_id, request.opcode), length)
-                .inspect_err(|_| requester.set_stage(Stage::Executed))?;
+        if wqe.flags.contains(SendFlags::SIGNALED) {
+            self.complete(agent, (wqe.wr_id, wqe.opcode), length)
+                .inspect_err(|_| requester.set_progress(Progress::Executed))?;
         }
-        requester.traffic.count(length, request.opcode.fetches(), self.own.config.qp.mtu());
+        requester.traffic.count(length, wqe.opcode.fetches(), self.own.config.qp.mtu());
         requester.finish_oldest();
-        self.waivers = Waivers::empty();
+        self.steps_done = StepsDone::empty();
         Ok(())
     }
 
@@ -217,18 +207,18 @@ impl Executor {
     pub fn execute(
         &mut self,
         agent: &mut impl Agent,
-        request: &Request,
+        wqe: &Wqe,
         list: &[Sge],
     ) -> Result<u32, Halt> {
-        let length = request.opcode.length_of(list) as u32;
+        let length = wqe.opcode.length_of(list) as u32;
         for _ in 0..RESTARTS {
             let mut keys = Keys::new(self.fabric);
-            match self.attempt(agent, request, list, &mut keys) {
+            match self.attempt(agent, wqe, list, &mut keys) {
                 Ok(()) => {}
                 Err(Halt::Restart) => continue,
                 Err(Halt::Fault(_)) if keys.met_change => break,
                 Err(Halt::Fault(fault)) => {
-                    self.note_stall(request, fault);
+                    self.note_stall(wqe, fault);
                     if !self.may_lose(fault) {
                         return Err(Halt::Fault(fault));
                     }
@@ -246,13 +236,10 @@ impl Executor {
         Err(Halt::Wait(Wait::Change))
     }
 
-    fn note_stall(&self, request: &Request, fault: Fault) {
+    fn note_stall(&self, wqe: &Wqe, fault: Fault) {
         let (qp, requester) = (&self.own.config.qp, &*self.record.requester);
-        let peer = if qp.qp_type == QpType::Ud {
-            request.datagram_target().0
-        } else {
-            qp.attributes.dest_qpn
-        };
+        let peer =
+            if qp.qp_type == QpType::Ud { wqe.datagram_target().0 } else { qp.attributes.dest_qpn };
         requester
             .stalls
             .note(fault, Early { peer, position: requester.head.load(Relaxed), site: self.site });
@@ -268,20 +255,20 @@ impl Executor {
     fn attempt(
         &mut self,
         agent: &mut impl Agent,
-        request: &Request,
+        wqe: &Wqe,
         list: &[Sge],
         keys: &mut Keys,
     ) -> Result<(), Halt> {
         let qp = &self.own.config.qp;
-        if request.opcode.is_local() {
-            return Err(Halt::Needs(Chore::Perform));
+        if wqe.opcode.is_local() {
+            return Err(Halt::Needs(DeferredWork::Perform));
         }
         let mut spans = Spans::new();
-        let (opcode, mut unusable) = (request.opcode, None);
-        match qp.check_buffers(opcode, request.flags, list, keys, &mut spans) {
+        let (opcode, mut unusable) = (wqe.opcode, None);
+        match qp.check_buffers(opcode, wqe.flags, list, keys, &mut spans) {
             Err(LocalFault::Key(fault)) if opcode.fetches() && !keys.met_change => {
                 // The responder acts first, and only once.
-                if self.record.requester.stage() == Stage::Placed {
+                if self.record.requester.progress() == Progress::Placed {
                     return Err(LocalFault::Key(fault).into());
                 }
                 unusable = Some(fault);
@@ -292,23 +279,23 @@ impl Executor {
         let length = opcode.length_of(list) as u32;
         // A page that is missing must fail the request, and not the program.
         if keys.are_on_demand()
-            && !spans.iter().all(|span| agent.pages_in(*span, request.opcode.fetches()))
+            && !spans.iter().all(|span| agent.pages_in(*span, wqe.opcode.fetches()))
         {
-            return Err(Halt::Needs(Chore::Reach));
+            return Err(Halt::Needs(DeferredWork::Reach));
         }
         if opcode.fetches() {
-            let in_the_way = |cq| Halt::Needs(Chore::Settle(cq));
-            let search = Search { targets: &spans, waivers: self.waivers, in_the_way };
+            let in_the_way = |cq| Halt::Needs(DeferredWork::Settle(cq));
+            let search = Search { targets: &spans, steps_done: self.steps_done, in_the_way };
             search.through_all(self.fabric, keys, 0)?;
         }
         keys.forget();
         if self.own.config.by_packets {
-            return Err(Halt::Needs(Chore::Packets));
+            return Err(Halt::Needs(DeferredWork::Packets));
         }
         let route = match &mut self.route {
-            Some(route) if route.serves(qp.qp_type, request) => route,
+            Some(route) if route.serves(qp.qp_type, wqe) => route,
             stale => {
-                let fresh = Route::find(self.fabric, &self.own.config, request)?;
+                let fresh = Route::find(self.fabric, &self.own.config, wqe)?;
                 match stale {
                     Some(route) => {
                         **route = fresh;
@@ -318,15 +305,16 @@ impl Executor {
                 }
             }
         };
-        let segment = segment_of(qp, &self.record.requester, request, length);
-        let (fabric, requester, waivers) = (self.fabric, &*self.record.requester, self.waivers);
+        let segment = segment_of(qp, &self.record.requester, wqe, length);
+        let (fabric, requester, steps_done) =
+            (self.fabric, &*self.record.requester, self.steps_done);
         Attempt {
             fabric,
             qp,
             requester,
-            waivers,
+            steps_done,
             route,
-            request,
+            wqe,
             segment,
             spans: &spans,
             unusable,
@@ -344,7 +332,7 @@ impl Executor {
         length: u32,
     ) -> Result<(), Halt> {
         // A reference would make every post build its request in memory.
-        let request = &Request { wr_id, opcode, ..Request::default() };
+        let wqe = &Wqe { wr_id, opcode, ..Wqe::default() };
         for _ in 0..RESTARTS {
             let cq = &self.own.send_cq;
             if cq.config.failed {
@@ -352,7 +340,7 @@ impl Executor {
             }
             match cq.reserve(Side::Send, 0) {
                 Ok(slot) => {
-                    if slot.publish(self.report(request, Status::Success, length).pack(), false) {
+                    if slot.publish(self.cqe(wqe, Status::Success, length).pack(), false) {
                         announce(agent, cq, false);
                         return Ok(());
                     }
@@ -366,12 +354,12 @@ impl Executor {
 
     /// The completion of the oldest request.
     #[inline]
-    pub fn report(&self, request: &Request, status: Status, length: u32) -> Report {
-        Report {
+    pub fn cqe(&self, wqe: &Wqe, status: Status, length: u32) -> Cqe {
+        Cqe {
             tag: self.own.config.tag,
-            token: request.wr_id,
+            token: wqe.wr_id,
             status,
-            opcode: request.opcode,
+            opcode: wqe.opcode,
             length,
             immediate: self.record.requester.head.load(Relaxed),
             note: if self.own.send_cq.config.timestamps {
@@ -380,26 +368,22 @@ impl Executor {
                 Note::None
             },
             inline: [self.record.requester.last_staged().map_or(0, Staged::pack), 0],
-            ..Report::default()
+            ..Cqe::default()
         }
     }
 }
 
 /// The whole message, as the responder's checks take it.
 #[inline(always)]
-fn segment_of(qp: &QueuePair, requester: &Requester, request: &Request, length: u32) -> Segment {
+fn segment_of(qp: &QueuePair, requester: &Requester, wqe: &Wqe, length: u32) -> Segment {
     Segment {
-        opcode: request.opcode,
+        opcode: wqe.opcode,
         psn: softib_wire::Psn::new(requester.psn.load(Relaxed)),
         offset: 0,
         length,
         ends_message: true,
         mtu: qp.mtu(),
-        qkey: if qp.qp_type == QpType::Ud {
-            qp.outgoing_qkey(request.datagram_target().1)
-        } else {
-            0
-        },
-        remote: request.remote(length),
+        qkey: if qp.qp_type == QpType::Ud { qp.outgoing_qkey(wqe.datagram_target().1) } else { 0 },
+        remote: wqe.remote(length),
     }
 }

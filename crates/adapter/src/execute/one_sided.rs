@@ -3,11 +3,11 @@
 use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use softib_shm::{Buffer, Direction};
-use softib_transport::{FLUSH_BYTES, Fault, Refusal, Span};
+use softib_transport::{FLUSH_BYTES, Fault, Nak, Span};
 
 use super::attempt::Attempt;
-use super::{Agent, Chore, Halt, MoveError, Peer};
-use crate::fabric::Stage;
+use super::{Agent, DeferredWork, Halt, MoveError, Peer};
+use crate::fabric::Progress;
 
 /// A few times what an atomic takes.
 const LOCK_SPINS: u32 = 2000;
@@ -20,27 +20,27 @@ impl<A: Agent> Attempt<'_, A> {
             self.follow_earlier_sends()?;
         }
         if target.length > 0 {
-            self.check_no_unplaced(&[target], |cq| Halt::Needs(Chore::Settle(cq)))?;
+            self.check_no_unplaced(&[target], |cq| Halt::Needs(DeferredWork::Settle(cq)))?;
         }
         Ok(target)
     }
 
     pub(super) fn write(&mut self) -> Result<(), Halt> {
         let target = match self.target() {
-            Err(refused @ Halt::Fault(Fault::Refused(Refusal::ImmediateKey(_)))) => {
+            Err(refused @ Halt::Fault(Fault::Nak(Nak::ImmediateKey(_)))) => {
                 let (_, offer) = self.find_receive()?;
                 return self.take_receive(offer).and(Err(refused));
             }
             target => target?,
         };
         if !self.segment.opcode.has_immediate() {
-            return self.copy(Direction::ToPeer, &[target], Refusal::TargetMemory);
+            return self.copy(Direction::ToPeer, &[target], Nak::TargetMemory);
         }
         let (receive, offer) = self.find_receive()?;
         self.take_receive(offer)?;
-        if self.requester.stage() == Stage::Fresh {
-            self.copy(Direction::ToPeer, &[target], Refusal::TargetMemory)?;
-            self.requester.set_stage(Stage::Placed);
+        if self.requester.progress() == Progress::Fresh {
+            self.copy(Direction::ToPeer, &[target], Nak::TargetMemory)?;
+            self.requester.set_progress(Progress::Placed);
         }
         self.complete_receive(receive, None)
     }
@@ -51,7 +51,7 @@ impl<A: Agent> Attempt<'_, A> {
         if self.segment.reads_flush_key() {
             return self.each_piece([0; FLUSH_BYTES], A::store);
         }
-        self.copy(Direction::FromPeer, &[target], Refusal::TargetMemory)
+        self.copy(Direction::FromPeer, &[target], Nak::TargetMemory)
     }
 
     pub(super) fn atomic(&mut self) -> Result<(), Halt> {
@@ -67,11 +67,11 @@ impl<A: Agent> Attempt<'_, A> {
             now == holder || now == 0 && lock.compare_exchange(0, holder, SeqCst, Relaxed).is_ok()
         };
         if !(0..LOCK_SPINS).any(|_| take()) {
-            return Err(Halt::Needs(Chore::Lock(lock)));
+            return Err(Halt::Needs(DeferredWork::Lock(lock)));
         }
         let original = self.update(target.address, lock);
         let _ = lock.compare_exchange(holder, 0, Release, Relaxed);
-        let original = original.map_err(|error| error.halt(Refusal::TargetMemory))?;
+        let original = original.map_err(|error| error.halt(Nak::TargetMemory))?;
         self.each_piece(original, A::store).map_err(|_| softib_transport::LocalFault::Memory.into())
     }
 
@@ -90,7 +90,7 @@ impl<A: Agent> Attempt<'_, A> {
         };
         let mut original = [0; 8];
         self.agent.exchange(Direction::FromPeer, original.as_mut_slice().into(), peer)?;
-        let mut result = self.request.atomic_result(u64::from_ne_bytes(original)).to_ne_bytes();
+        let mut result = self.wqe.atomic_result(u64::from_ne_bytes(original)).to_ne_bytes();
         if result != original {
             self.agent.exchange(Direction::ToPeer, result.as_mut_slice().into(), peer)?;
         }
@@ -108,6 +108,6 @@ impl<A: Agent> Attempt<'_, A> {
             .try_for_each(|span| {
                 copy(self.agent, span.address, rest.split_off(span.length as usize))
             })
-            .map_err(|error| error.halt(Refusal::TargetMemory))
+            .map_err(|error| error.halt(Nak::TargetMemory))
     }
 }

@@ -6,7 +6,7 @@
 use softib_transport::Span;
 
 use super::attempt::Attempt;
-use super::{Agent, Chore, Halt, Wait, Waivers};
+use super::{Agent, DeferredWork, Halt, StepsDone, Wait};
 use crate::fabric::{Bell, CqView, Fabric, Keys, Unplaced, index_of};
 
 /// How many entries a sender looks through for unplaced payloads, before it asks the daemon.
@@ -16,7 +16,7 @@ pub(super) const LONGEST_SEARCH: u32 = 256;
 #[derive(Clone, Copy)]
 pub(super) struct Search<'a> {
     pub targets: &'a [Span],
-    pub waivers: Waivers,
+    pub steps_done: StepsDone,
     /// What to do about one in the CQ with this handle.
     pub in_the_way: fn(u32) -> Halt,
 }
@@ -24,11 +24,11 @@ pub(super) struct Search<'a> {
 impl Search<'_> {
     fn through(self, cq: &CqView) -> Result<(), Halt> {
         let longest =
-            if self.waivers.contains(Waivers::SETTLED) { u32::MAX } else { LONGEST_SEARCH };
-        match cq.unplaced(longest, |report| report.may_overlap(self.targets)) {
+            if self.steps_done.contains(StepsDone::SETTLED) { u32::MAX } else { LONGEST_SEARCH };
+        match cq.unplaced(longest, |cqe| cqe.may_overlap(self.targets)) {
             Unplaced::None => Ok(()),
             Unplaced::Some => Err((self.in_the_way)(cq.config.handle)),
-            Unplaced::Unknown => Err(Halt::Needs(Chore::Settle(cq.config.handle))),
+            Unplaced::Unknown => Err(Halt::Needs(DeferredWork::Settle(cq.config.handle))),
         }
     }
 
@@ -51,7 +51,8 @@ impl<A: Agent> Attempt<'_, A> {
         targets: &[Span],
         in_the_way: fn(u32) -> Halt,
     ) -> Result<(), Halt> {
-        let (search, cq) = (Search { targets, waivers: self.waivers, in_the_way }, &self.route.cq);
+        let (search, cq) =
+            (Search { targets, steps_done: self.steps_done, in_the_way }, &self.route.cq);
         if cq.record.has_staged_for(targets) {
             search.through(cq)?;
         }
@@ -61,8 +62,8 @@ impl<A: Agent> Attempt<'_, A> {
     /// For a payload that is about to be staged. Within one CQ, payloads land in order.
     pub(super) fn check_may_follow(&self, targets: &[Span]) -> Result<(), Halt> {
         let handle = self.route.cq.config.handle;
-        let in_the_way = |cq| Halt::Needs(Chore::Settle(cq));
-        Search { targets, waivers: self.waivers, in_the_way }.through_all(
+        let in_the_way = |cq| Halt::Needs(DeferredWork::Settle(cq));
+        Search { targets, steps_done: self.steps_done, in_the_way }.through_all(
             self.fabric,
             self.keys,
             handle,
@@ -74,7 +75,7 @@ impl<A: Agent> Attempt<'_, A> {
     pub(super) fn await_earlier_sends(&self) -> Result<(), Halt> {
         let Some(last) = self.requester.last_staged() else { return Ok(()) };
         if !self.agent.wait_briefly(|| last.has_landed(self.fabric)) {
-            return Err(Halt::Needs(Chore::Land));
+            return Err(Halt::Needs(DeferredWork::Land));
         }
         self.requester.set_last_staged(None);
         Ok(())

@@ -7,19 +7,19 @@ use std::sync::Arc;
 use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::{Relaxed, Release};
 use softib_shm::completion_ring::Body;
-use softib_shm::receive_ring::{Offer, Receive};
+use softib_shm::receive_ring::{PostedReceive, Receive};
 use softib_shm::{Buffer, MappedShare};
 use softib_transport::{
-    CompletionFlags, Opcode, Origin, QpType, QueuePair, Refusal, Segment, Silence,
+    CompletionFlags, DropCause, Nak, Opcode, Origin, QpType, QueuePair, Segment,
 };
 use softib_wire::mad::GSI_QPN;
 use softib_wire::{MULTICAST_QPN, Psn};
 
 use super::passage::Passage;
-use super::{Chore, Halt, Wait};
+use super::{DeferredWork, Halt, Wait};
 use crate::fabric::{
-    CqView, Fabric, QpConfig, ReceiveView, RecentKey, Report, Request, Requester, Side, Staged,
-    Traffic, Version, Xrc, index_of,
+    CqView, Cqe, Fabric, QpConfig, ReceiveView, RecentKey, Requester, Side, Staged, Traffic,
+    Version, Wqe, Xrc, index_of,
 };
 
 /// Datagrams are not checked against a PSN.
@@ -72,33 +72,33 @@ pub(super) struct Route {
     pub passage: Cell<Passage>,
 }
 
-/// The door of SRQ `srqn`, with the connection of `target`. The daemon publishes a domain's doors
-/// after each of its targets, so the door's version covers both.
-fn through_door(
+/// The proxy of SRQ `srqn`, with the connection of `target`. The daemon publishes a domain's proxies
+/// after each of its targets, so the proxy's version covers both.
+fn through_proxy(
     fabric: &Fabric,
     (target, version): (QpConfig, Version<'static>),
     domain: u32,
     srqn: u32,
 ) -> Result<(QpConfig, Version<'static>), Halt> {
-    let (door, own_version) = fabric.qp_config(srqn).ok_or(Halt::Wait(Wait::Change))?;
-    let door =
-        door.filter(|door| door.xrc == Some(Xrc::Door(domain)) && door.qp.state().receives());
-    let door = door.ok_or(Refusal::NoSuchSrq(srqn))?;
-    let qp = QueuePair { attributes: target.qp.attributes, ..door.qp };
-    let merged = QpConfig { qp, expected_psn: target.expected_psn, ..door };
+    let (proxy, own_version) = fabric.qp_config(srqn).ok_or(Halt::Wait(Wait::Change))?;
+    let proxy = proxy
+        .filter(|proxy| proxy.xrc == Some(Xrc::SrqProxy(domain)) && proxy.qp.state().receives());
+    let proxy = proxy.ok_or(Nak::NoSuchSrq(srqn))?;
+    let qp = QueuePair { attributes: target.qp.attributes, ..proxy.qp };
+    let merged = QpConfig { qp, expected_psn: target.expected_psn, ..proxy };
     version.is_current().then_some((merged, own_version)).ok_or(Halt::Restart)
 }
 
 impl Route {
     #[cold]
-    pub fn find(fabric: &Fabric, own: &QpConfig, request: &Request) -> Result<Self, Halt> {
+    pub fn find(fabric: &Fabric, own: &QpConfig, wqe: &Wqe) -> Result<Self, Halt> {
         let qp = &own.qp;
         let (destination, qpn) = match qp.qp_type {
-            QpType::Ud => (request.datagram_address(), request.datagram_target().0),
+            QpType::Ud => (wqe.datagram_address(), wqe.datagram_target().0),
             _ => (qp.attributes.address, qp.attributes.dest_qpn),
         };
         if qp.qp_type == QpType::Ud && matches!(qpn, MULTICAST_QPN | GSI_QPN) {
-            return Err(Halt::Needs(Chore::Perform));
+            return Err(Halt::Needs(DeferredWork::Perform));
         }
         let origin = Origin {
             qpn: qp.number,
@@ -114,36 +114,36 @@ impl Route {
             && !is_here
             && !destination.is_multicast()
         {
-            return Err(Halt::Needs(Chore::Packets));
+            return Err(Halt::Needs(DeferredWork::Packets));
         }
-        let config = config.ok_or(Silence::NoSuchQp)?;
+        let config = config.ok_or(DropCause::NoSuchQp)?;
         if fabric.is_cut(own.adapter, config.adapter)
             || qp.qp_type == QpType::Rc && fabric.is_cut(config.adapter, own.adapter)
         {
-            return Err(Silence::Unreachable.into());
+            return Err(DropCause::Unreachable.into());
         }
         config.qp.check_path(&origin)?;
         if (own.xrc == Some(Xrc::Initiator)) != matches!(config.xrc, Some(Xrc::Target(_))) {
-            return Err(Silence::OtherXrcRole.into());
+            return Err(DropCause::OtherXrcRole.into());
         }
         if config.awaits_first_packet {
-            return Err(Halt::Needs(Chore::Establish));
+            return Err(Halt::Needs(DeferredWork::Establish));
         }
         let (config, version) = match config.xrc {
             Some(Xrc::Target(domain)) => {
-                through_door(fabric, (config, version), domain, request.srqn())?
+                through_proxy(fabric, (config, version), domain, wqe.srqn())?
             }
             _ => (config, version),
         };
         let receives = ReceiveView::open(&fabric.arena, config.receives);
         let (receives, cq) = receives
             .zip(CqView::open(fabric, config.receive_cq))
-            .ok_or(Halt::Needs(Chore::Reach))?;
+            .ok_or(Halt::Needs(DeferredWork::Reach))?;
         let longest =
             cq.ring(Side::Receive).longest_payload().min(config.qp.longest_message_from(qp.mtu()));
         let expected_psn = match qp.qp_type {
             QpType::Ud => &UNUSED_PSN,
-            _ => fabric.arena.get(config.expected_psn).ok_or(Halt::Needs(Chore::Reach))?,
+            _ => fabric.arena.get(config.expected_psn).ok_or(Halt::Needs(DeferredWork::Reach))?,
         };
         let express_limit = if cq.config.timestamps || qp.qp_type == QpType::Ud || own.xrc.is_some()
         {
@@ -159,10 +159,10 @@ impl Route {
             receives,
             cq,
             origin,
-            // A door's completions show the target's number.
+            // A proxy's completions show the target's number.
             source_qp: if config.xrc.is_some() { qp.attributes.dest_qpn } else { qp.number },
             sl: config.qp.reported_sl(&destination),
-            found_for: request.operands,
+            found_for: wqe.operands,
             express_limit,
             source_key: RecentKey::default(),
             target_key: RecentKey::default(),
@@ -179,15 +179,15 @@ impl Route {
     }
 
     #[inline]
-    pub fn serves(&self, qp_type: QpType, request: &Request) -> bool {
+    pub fn serves(&self, qp_type: QpType, wqe: &Wqe) -> bool {
         self.is_current()
-            && (qp_type != QpType::Ud || self.found_for == request.operands)
-            && (self.config.xrc.is_none() || self.config.qp.number == request.srqn())
+            && (qp_type != QpType::Ud || self.found_for == wqe.operands)
+            && (self.config.xrc.is_none() || self.config.qp.number == wqe.srqn())
     }
 
     /// Takes a receive for QP `sender`, in a way that the daemon can undo if that never finishes.
     #[inline(always)]
-    pub fn take(&self, requester: &Requester, sender: u32, offer: Offer) -> bool {
+    pub fn take(&self, requester: &Requester, sender: u32, offer: PostedReceive) -> bool {
         // After the offer: the daemon first changes a QP, then makes all offers stale.
         if !self.version.is_current() {
             return false;
@@ -204,23 +204,23 @@ impl Route {
 
     /// The completion of `receive` for a message of `length` bytes on a connection.
     #[inline(always)]
-    pub fn report(&self, request: &Request, receive: Receive, length: u32) -> Report {
-        let (flags, immediate) = match request.opcode {
+    pub fn cqe(&self, wqe: &Wqe, receive: Receive, length: u32) -> Cqe {
+        let (flags, immediate) = match wqe.opcode {
             Opcode::Send => (CompletionFlags::empty(), 0),
-            Opcode::SendWithInvalidate => (CompletionFlags::WITH_INVALIDATE, request.immediate),
-            _ => (CompletionFlags::WITH_IMMEDIATE, request.immediate),
+            Opcode::SendWithInvalidate => (CompletionFlags::WITH_INVALIDATE, wqe.immediate),
+            _ => (CompletionFlags::WITH_IMMEDIATE, wqe.immediate),
         };
-        Report {
+        Cqe {
             tag: self.config.tag,
             token: receive.0,
-            opcode: request.opcode,
+            opcode: wqe.opcode,
             flags,
             length,
             immediate,
             source_qp: self.source_qp,
             source_lid: self.origin.port.lid,
             sl: self.sl,
-            ..Report::default()
+            ..Cqe::default()
         }
     }
 

@@ -14,7 +14,7 @@ use softib_shm::completion_ring::{
 use softib_shm::{Arena, Buffer, Line, Notifier, Published, Watched, shared_struct};
 use softib_transport::Span;
 
-use super::{Fabric, Report, Version};
+use super::{Cqe, Fabric, Version};
 
 /// A receiver that has been placing one payload for this long is taken to be stopped.
 pub const LONGEST_PLACING: Duration = Duration::from_millis(100);
@@ -94,12 +94,12 @@ impl RingView {
     pub fn payload<'a>(
         &self,
         entry: &Entry,
-        scratch: &'a mut [u8; Report::INLINE_BYTES as usize],
+        scratch: &'a mut [u8; Cqe::INLINE_BYTES as usize],
     ) -> Option<Buffer<'a>> {
-        let report = Report::unpack(entry.body);
-        match scratch.get_mut(..report.payload().1 as usize) {
-            Some(bytes) => Some(Buffer::from(bytes)).filter(|bytes| bytes.unpack(report.inline)),
-            None => self.staged(entry, report.payload().1),
+        let cqe = Cqe::unpack(entry.body);
+        match scratch.get_mut(..cqe.payload().1 as usize) {
+            Some(bytes) => Some(Buffer::from(bytes)).filter(|bytes| bytes.unpack(cqe.inline)),
+            None => self.staged(entry, cqe.payload().1),
         }
     }
 
@@ -296,13 +296,13 @@ impl CqView {
     }
 
     /// Whether any unplaced payload `matters`, judging by at most `longest` entries.
-    pub fn unplaced(&self, longest: u32, matters: impl Fn(&Report) -> bool) -> Unplaced {
+    pub fn unplaced(&self, longest: u32, matters: impl Fn(&Cqe) -> bool) -> Unplaced {
         let ring = &self.ring(Side::Receive).ring;
         let first = self.unsettled_from();
         let count = ring.head().wrapping_sub(first);
         let searched = count.min(longest).min(ring.capacity());
         let mut entries = (0..searched).filter_map(|step| ring.entry(first.wrapping_add(step)));
-        if entries.any(|entry| entry.is_unplaced() && matters(&Report::unpack(entry.body))) {
+        if entries.any(|entry| entry.is_unplaced() && matters(&Cqe::unpack(entry.body))) {
             Unplaced::Some
         } else if searched < count || (1..=count).contains(&ring.start().wrapping_sub(first)) {
             Unplaced::Unknown

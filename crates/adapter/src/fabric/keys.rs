@@ -6,7 +6,7 @@ use softib_shm::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use softib_shm::{Published, shared_struct};
 use softib_transport::{Access, KeyTable, KeyUser, Region, RegionKind, Sge, Span, limits};
 
-use super::request::{join, split};
+use super::wqe::{join, split};
 use super::{Fabric, Version};
 
 /// Marks addresses that only the daemon can translate: the program has unmapped part of the

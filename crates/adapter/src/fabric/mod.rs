@@ -5,15 +5,15 @@
 
 mod attention;
 mod backlog;
-mod completion;
 mod cq;
+mod cqe;
 mod keys;
 mod qp;
 mod receive_queue;
-mod request;
 mod stalls;
 mod trace;
 mod traffic;
+mod wqe;
 
 use std::io;
 use std::os::fd::AsFd;
@@ -26,16 +26,16 @@ use softib_shm::receive_ring::CLAIMANT_BITS;
 use softib_shm::{Arena, Doorbell, Gates, Line, Published, Shared, Table, shared_struct};
 
 pub use attention::{Attention, Interest};
-pub use completion::{Kind, Note, QpTag, Report};
 pub use cq::{CqConfig, CqRecord, CqView, LONGEST_PLACING, RingPlace, RingView, Side, Unplaced};
+pub use cqe::{Cqe, Kind, Note, QpTag};
 pub use keys::{DISPLACED, KeyEntry, KeyRecord, Keys, MOVES_AT_ONCE, RecentKey};
-pub use qp::{Capacities, Explanation, QpConfig, QpRecord, Requester, Stage, Staged, Xrc};
+pub use qp::{Capacities, Explanation, Progress, QpConfig, QpRecord, Requester, Staged, Xrc};
 pub use receive_queue::{ReceivePlace, ReceiveView};
-pub use request::{Remark, Request, SendPlace, SendRing, SgeList};
-pub(crate) use request::{pack_sge, unpack_sge};
 pub use stalls::{Early, Stalls};
 pub use trace::{Step, TraceRing, Traced};
 pub use traffic::{Flow, Traffic};
+pub use wqe::{SendPlace, SendRing, SgeList, Wqe, WqeMeta};
+pub(crate) use wqe::{pack_sge, unpack_sge};
 
 /// QP numbers and CQ handles are an index into their table, under a generation.
 pub const INDEX_BITS: u32 = CLAIMANT_BITS;

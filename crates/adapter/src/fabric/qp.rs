@@ -7,7 +7,7 @@ use softib_shm::receive_ring::{Claim, Receive};
 use softib_shm::{Lease, Line, Published, shared_struct};
 use softib_transport::QueuePair;
 
-use super::request::{join, split};
+use super::wqe::{join, split};
 use super::{
     Fabric, MemberId, QpTag, ReceivePlace, ReceiveView, SendPlace, Stalls, Traffic, Version,
     index_of,
@@ -30,7 +30,7 @@ pub enum Xrc {
     Target(u32),
     /// It stands for an XRC SRQ, whose number is this QP's. A request that names it gets the
     /// connection from its target, and all else from here.
-    Door(u32),
+    SrqProxy(u32),
     /// It stays in RESET behind a process's handles on targets, and refuses their posts.
     StandIn,
 }
@@ -38,7 +38,7 @@ pub enum Xrc {
 impl Xrc {
     /// Whether the library made the QP for itself, so that the program knows nothing of it.
     pub fn is_internal(self) -> bool {
-        matches!(self, Self::Door(_) | Self::StandIn)
+        matches!(self, Self::SrqProxy(_) | Self::StandIn)
     }
 }
 
@@ -79,7 +79,7 @@ shared_struct! {
         pub heartbeat: AtomicU32,
         /// Non-zero while the daemon will look at the queue without being rung.
         pub watched: AtomicU32,
-        stage: AtomicU32,
+        progress: AtomicU32,
         /// The receive that the oldest request has taken, or is about to, from QP `target`.
         pub held: AtomicU64,
         pub target: AtomicU32,
@@ -103,7 +103,7 @@ shared_struct! {
 
 /// How far the oldest request got, so that a later attempt repeats nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
+pub enum Progress {
     Fresh,
     /// Its bytes are in the peer's memory.
     Placed,
@@ -163,7 +163,7 @@ impl Requester {
     /// Leaves the queue empty and the lease free, whoever held it.
     pub fn discard_queued(&self) {
         self.head.store(self.tail.load(Relaxed), Relaxed);
-        self.set_stage(Stage::Fresh);
+        self.set_progress(Progress::Fresh);
         self.held.store(0, Relaxed);
         self.watched.store(0, Relaxed);
         self.set_last_staged(None);
@@ -173,17 +173,17 @@ impl Requester {
     }
 
     #[inline]
-    pub fn stage(&self) -> Stage {
-        match self.stage.load(Relaxed) {
-            0 => Stage::Fresh,
-            1 => Stage::Placed,
-            _ => Stage::Executed,
+    pub fn progress(&self) -> Progress {
+        match self.progress.load(Relaxed) {
+            0 => Progress::Fresh,
+            1 => Progress::Placed,
+            _ => Progress::Executed,
         }
     }
 
     #[inline]
-    pub fn set_stage(&self, stage: Stage) {
-        self.stage.store(stage as u32, Relaxed);
+    pub fn set_progress(&self, progress: Progress) {
+        self.progress.store(progress as u32, Relaxed);
     }
 
     /// The connection's newest SEND that is not known to have landed.
@@ -219,7 +219,7 @@ impl Requester {
 
     #[inline]
     pub fn finish_oldest(&self) {
-        self.set_stage(Stage::Fresh);
+        self.set_progress(Progress::Fresh);
         self.head.store(self.head.load(Relaxed).wrapping_add(1), Release);
     }
 
@@ -294,7 +294,7 @@ mod tests {
             has_srq: true,
             awaits_first_packet: true,
             by_packets: true,
-            xrc: Some(Xrc::Door(large)),
+            xrc: Some(Xrc::SrqProxy(large)),
         };
         let record = Published::<31>::default();
         crate::fabric::publish(&record, Some(&config));

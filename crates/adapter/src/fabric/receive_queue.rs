@@ -9,8 +9,8 @@ use softib_transport::{Access, KeyFault, KeyTable, KeyUser, Sge, Spans, limits};
 
 use super::backlog::Backlog;
 use super::keys::PlacementKeys;
-use super::request::unpack_sge;
-use super::{Fabric, Report, SgeList};
+use super::wqe::unpack_sge;
+use super::{Cqe, Fabric, SgeList};
 
 shared_struct! {
     pub struct Senders {
@@ -93,14 +93,14 @@ impl ReceiveView {
         fabric: &'static Fabric,
         pd: u32,
         list: &[Sge],
-        report: &Report,
+        cqe: &Cqe,
         spans: &mut Spans,
     ) -> Result<(), KeyFault> {
         PlacementKeys(fabric).resolve_list(
             KeyUser::Local { pd },
             Access::LOCAL_WRITE,
             list,
-            report.payload(),
+            cqe.payload(),
             spans,
         )
     }

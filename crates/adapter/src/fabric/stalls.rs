@@ -6,7 +6,7 @@ use softib_checker::Site;
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::atomic::{AtomicU32, AtomicU64};
 use softib_shm::shared_struct;
-use softib_transport::{Fault, QpState, Silence};
+use softib_transport::{DropCause, Fault, QpState};
 
 use super::timestamp;
 
@@ -31,17 +31,17 @@ pub struct Early {
 
 impl Stalls {
     #[cold]
-    pub fn note(&self, fault: Fault, request: Early) {
+    pub fn note(&self, fault: Fault, wqe: Early) {
         match fault {
             Fault::ReceiverNotReady(_) if self.waiting_since.load(Relaxed) == 0 => {
                 self.waiting_since.store(timestamp(), Relaxed);
                 self.waits.store(self.waits.load(Relaxed).wrapping_add(1), Relaxed);
-                self.waiting_site.store(request.site.0, Relaxed);
+                self.waiting_site.store(wqe.site.0, Relaxed);
             }
-            Fault::Unanswered(Silence::NotReceiving(QpState::Reset | QpState::Init))
+            Fault::Unanswered(DropCause::NotReceiving(QpState::Reset | QpState::Init))
                 if self.early[0].load(Relaxed) == 0 =>
             {
-                let words = [request.peer, request.position, request.site.0];
+                let words = [wqe.peer, wqe.position, wqe.site.0];
                 self.early.iter().zip(words).for_each(|(cell, word)| cell.store(word, Relaxed));
             }
             _ => {}

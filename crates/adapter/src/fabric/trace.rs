@@ -8,7 +8,7 @@ use softib_shm::shared_struct;
 use softib_transport::Status;
 
 use super::MemberId;
-use super::request::{join, split};
+use super::wqe::{join, split};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Step {

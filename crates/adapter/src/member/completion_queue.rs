@@ -15,7 +15,7 @@ use softib_transport::Status;
 use super::moderation::Moderation;
 use super::{QueuePair, Session};
 use crate::control::{Call, CqRequest, Failure};
-use crate::fabric::{CqRecord, CqView, Kind, QpTag, Report, RingPlace, RingView, Side, Staged};
+use crate::fabric::{CqRecord, CqView, Cqe, Kind, QpTag, RingPlace, RingView, Side, Staged};
 
 /// Completions in a row from one side, before the other gets its turn.
 const LONGEST_RUN: u32 = 32;
@@ -30,12 +30,12 @@ const PATIENCE: Duration = Duration::from_micros(250);
 const YIELDS_TO_PLACER: usize = 100;
 const RETRIES_PER_POLL: usize = 4;
 
-/// A polled completion. The report's token is the `wr_id`.
+/// A polled completion. The CQE's token is the `wr_id`.
 #[derive(Clone, Copy, Debug)]
 pub struct Completion {
     pub side: Side,
     pub qpn: u32,
-    pub report: Report,
+    pub cqe: Cqe,
 }
 
 /// Why a CQ cannot be polled.
@@ -226,11 +226,11 @@ impl CompletionQueue {
     /// Whether the next send's completion would wait for a payload that polling this CQ places.
     #[inline(always)]
     fn awaits_own_receive(&self, sends: &Reader, qps: &FxHashMap<QpTag, Arc<QueuePair>>) -> bool {
-        let report = Report::unpack(sends.consumer.oldest().body);
-        Staged::unpack(report.inline[0]).is_some_and(|staged| {
+        let cqe = Cqe::unpack(sends.consumer.oldest().body);
+        Staged::unpack(cqe.inline[0]).is_some_and(|staged| {
             staged.cq == self.handle
                 && !self.record.has_landed(staged.position)
-                && qps.get(&report.tag).is_some_and(|qp| qp.peer.has_other_connections())
+                && qps.get(&cqe.tag).is_some_and(|qp| qp.peer.has_other_connections())
         })
     }
 
@@ -260,41 +260,41 @@ impl CompletionQueue {
         side: Side,
     ) -> Option<Completion> {
         let entry = reader.consumer.oldest();
-        let mut report = Report::unpack(entry.body);
+        let mut cqe = Cqe::unpack(entry.body);
         let unplaced =
             side == Side::Receive && entry.is_unplaced() && self.begin_placing(&reader.consumer);
-        let qp = qps.get(&report.tag);
-        let finished = match (qp, side, report.kind) {
+        let qp = qps.get(&cqe.tag);
+        let finished = match (qp, side, cqe.kind) {
             (None, ..) => None,
             (Some(qp), Side::Send, _) => {
-                qp.retired.store(report.immediate.wrapping_add(1), Relaxed);
+                qp.retired.store(cqe.immediate.wrapping_add(1), Relaxed);
                 if qp.peer.has_other_connections()
-                    && let Some(staged) = Staged::unpack(report.inline[0])
+                    && let Some(staged) = Staged::unpack(cqe.inline[0])
                 {
                     qp.await_landing(staged);
                 }
-                Some((report.token, true))
+                Some((cqe.token, true))
             }
             (Some(qp), Side::Receive, Kind::Returned) => {
-                qp.receives.offer_again(Receive(report.token));
+                qp.receives.offer_again(Receive(cqe.token));
                 None
             }
             (Some(qp), Side::Receive, _) => {
-                qp.receives.finish(&report, unplaced.then_some((&reader.view, entry)))
+                qp.receives.finish(&cqe, unplaced.then_some((&reader.view, entry)))
             }
         };
         reader.consumer.advance(&entry);
         let (qp, (wr_id, placed)) = qp.zip(finished)?;
-        report.token = wr_id;
+        cqe.token = wr_id;
         if !placed {
-            report.status = Status::LocalProtection;
+            cqe.status = Status::LocalProtection;
         }
-        let is_door = side == Side::Receive && qp.xrc.is_some();
-        let qpn = if is_door { report.source_qp } else { qp.number };
-        if report.status != Status::Success {
-            qp.explain(qpn, wr_id, report.status);
+        let is_proxy = side == Side::Receive && qp.xrc.is_some();
+        let qpn = if is_proxy { cqe.source_qp } else { qp.number };
+        if cqe.status != Status::Success {
+            qp.explain(qpn, wr_id, cqe.status);
         }
-        Some(Completion { side, qpn, report })
+        Some(Completion { side, qpn, cqe })
     }
 
     /// Whether the payload is ours to place, rather than placed by the daemon.

@@ -9,7 +9,7 @@ use softib_transport::{PostError, QpState, SendFlags, Sge};
 use super::agent::OwnAgent;
 use super::sender::Mode;
 use super::{QueuePair, SendPosting};
-use crate::fabric::{Bell, Remark, Request, SendRing, SgeList, Stage, index_of, timestamp};
+use crate::fabric::{Bell, Progress, SendRing, SgeList, Wqe, WqeMeta, index_of, timestamp};
 
 /// How long the checker holds a request, unless going at once is less kind.
 #[derive(Clone, Copy, Debug)]
@@ -24,45 +24,44 @@ pub enum Lateness {
 #[derive(Clone)]
 pub struct QueuedSend {
     position: u32,
-    pub request: Request,
+    pub wqe: Wqe,
     pub list: SgeList,
-    pub remark: Remark,
+    pub meta: WqeMeta,
 }
 
 impl SendPosting<'_> {
-    /// Posts a request with a remark, to which the checker adds its `lateness` and the digest.
+    /// Posts a WQE with metadata, to which the checker adds its `lateness` and the digest.
     ///
     /// # Safety
     /// As for [`Self::post`].
-    pub unsafe fn post_remarked(
+    pub unsafe fn post_with_meta(
         &mut self,
-        request: &Request,
+        wqe: &Wqe,
         list: &[Sge],
-        mut remark: Remark,
+        mut meta: WqeMeta,
         lateness: Option<Lateness>,
     ) -> Result<(), PostError> {
-        self.check(request, list, 0)?;
+        self.check(wqe, list, 0)?;
         let (qp, sender) = (self.qp, &mut *self.sender);
         // Waiting would give a peer that is behind the time to catch up, and so hide the race.
-        let is_too_early = || sender.queued(qp) == 0 && !sender.executor.finds_peer_ready(request);
+        let is_too_early = || sender.queued(qp) == 0 && !sender.executor.finds_peer_ready(wqe);
         if let Some(lateness @ (Lateness::Firm(delay) | Lateness::AtMost(delay))) = lateness
-            && remark.due == 0
+            && meta.due == 0
             && !is_too_early()
         {
-            remark.due = timestamp() + delay.as_nanos() as u64;
-            remark.is_firm = matches!(lateness, Lateness::Firm(_));
+            meta.due = timestamp() + delay.as_nanos() as u64;
+            meta.is_firm = matches!(lateness, Lateness::Firm(_));
         }
         // A fenced request may send what an earlier READ has yet to bring.
-        if lateness.is_some() && !request.flags.contains(SendFlags::FENCE) {
-            remark.digest =
-                sender.executor.digest(&mut OwnAgent(qp.session), request, list).unwrap_or(0);
+        if lateness.is_some() && !wqe.flags.contains(SendFlags::FENCE) {
+            meta.digest = sender.executor.digest(&mut OwnAgent(qp.session), wqe, list).unwrap_or(0);
         }
-        if request.flags.contains(SendFlags::SIGNALED) {
+        if wqe.flags.contains(SendFlags::SIGNALED) {
             sender.last_signalled = Some(sender.tail);
         }
         // SAFETY: the caller's promise.
-        unsafe { sender.enqueue(qp, request, list) };
-        sender.ring.set_remark(sender.tail, remark);
+        unsafe { sender.enqueue(qp, wqe, list) };
+        sender.ring.set_meta(sender.tail, meta);
         sender.advance_tail(qp);
         if self.mode == Mode::Executing {
             self.mode = sender.run_queued(qp, self.mode);
@@ -103,12 +102,12 @@ impl QueuePair {
             (1..=self.capacities.send_depth).contains(&count).then(|| self.live_ring())??;
         let is_finished = |position: u32| {
             let ahead = position.wrapping_sub(requester.head.load(Acquire));
-            ahead >= count || (ahead == 0 && requester.stage() != Stage::Fresh)
+            ahead >= count || (ahead == 0 && requester.progress() != Progress::Fresh)
         };
         (0..count).map(|step| head.wrapping_add(step)).find_map(|position| {
             let mut list = SgeList::new();
-            let request = ring.read(position, &mut list)?;
-            let send = QueuedSend { position, request, list, remark: ring.remark(position) };
+            let wqe = ring.read(position, &mut list)?;
+            let send = QueuedSend { position, wqe, list, meta: ring.meta(position) };
             (wanted(&send) && !is_finished(position)).then_some(send)
         })
     }
@@ -116,7 +115,7 @@ impl QueuePair {
     /// For a request whose buffer has had its finding: what becomes of the bytes is no news.
     pub fn forget_digest(&self, send: &QueuedSend) {
         if let Some(ring) = self.live_ring() {
-            ring.set_remark(send.position, Remark { digest: 0, ..send.remark });
+            ring.set_meta(send.position, WqeMeta { digest: 0, ..send.meta });
         }
     }
 
@@ -130,9 +129,9 @@ impl QueuePair {
         let count = sender.queued(self).min(fresh).min(self.capacities.send_depth);
         sender.hastened = sender.tail;
         for position in (1..=count).map(|back| sender.tail.wrapping_sub(back)) {
-            let remark = sender.ring.remark(position);
-            if all || !remark.is_firm {
-                sender.ring.set_remark(position, Remark { due: 0, ..remark });
+            let meta = sender.ring.meta(position);
+            if all || !meta.is_firm {
+                sender.ring.set_meta(position, WqeMeta { due: 0, ..meta });
             }
         }
         if SendPosting::begin(self, sender).mode == Mode::Queueing && count > 0 {

@@ -17,7 +17,7 @@ use super::Session;
 use super::agent::own_buffer;
 use crate::control::{Call, Failure, Reply};
 use crate::fabric::{
-    Bell, ReceivePlace, ReceiveView, RecentKey, Report, RingView, SgeList, index_of, pack_sge,
+    Bell, Cqe, ReceivePlace, ReceiveView, RecentKey, RingView, SgeList, index_of, pack_sge,
     unpack_sge,
 };
 
@@ -133,28 +133,28 @@ impl ReceiveQueue {
     #[inline(always)]
     pub(super) fn finish(
         &self,
-        report: &Report,
+        cqe: &Cqe,
         unplaced: Option<(&RingView, Entry)>,
     ) -> Option<(u64, bool)> {
-        let receive = Receive(report.token);
+        let receive = Receive(cqe.token);
         let mut guard = self.slots.lock();
         let slots = &mut *guard;
         let wr_id = slots.release(receive)?;
         let Some((ring, entry)) = unplaced else { return Some((wr_id, true)) };
-        let (offset, length) = report.payload();
+        let (offset, length) = cqe.payload();
         let first = unpack_sge(slots.lists[receive.slot() * usize::from(self.place.sges)]);
         let (user, used) = (
             KeyUser::Local { pd: self.pd },
             Sge { address: first.address.wrapping_add(offset.into()), length, ..first },
         );
         if receive.sges() > 0
-            && report.length <= first.length
+            && cqe.length <= first.length
             && let Some(address) =
                 slots.recent_key.resolve(self.session.fabric, user, Access::LOCAL_WRITE, used, None)
             && let Ok(target) = own_buffer(address, length as usize)
         {
             drop(guard);
-            let placed = target.unpack(report.inline)
+            let placed = target.unpack(cqe.inline)
                 || ring.staged(&entry, length).map(|bytes| target.copy_in_order(bytes)).is_some();
             return Some((wr_id, placed));
         }
@@ -163,12 +163,12 @@ impl ReceiveQueue {
 
     #[inline(never)]
     fn scatter(&self, slots: SpinGuard<'_, Slots>, ring: &RingView, entry: Entry) -> bool {
-        let (report, mut scratch) = (Report::unpack(entry.body), Default::default());
+        let (cqe, mut scratch) = (Cqe::unpack(entry.body), Default::default());
         let (mut list, mut spans) = (SgeList::new(), Spans::new());
-        self.copy_list(&slots, Receive(report.token), &mut list);
+        self.copy_list(&slots, Receive(cqe.token), &mut list);
         drop(slots);
         let Some(mut payload) = ring.payload(&entry, &mut scratch) else { return false };
-        ReceiveView::destination(self.session.fabric, self.pd, &list, &report, &mut spans).is_ok()
+        ReceiveView::destination(self.session.fabric, self.pd, &list, &cqe, &mut spans).is_ok()
             && spans.iter().all(|span| {
                 let piece = payload.split_off(span.length as usize);
                 own_buffer(span.address, piece.length()).map(|own| own.copy_in_order(piece)).is_ok()

@@ -10,7 +10,7 @@ use super::QueuePair;
 use super::agent::OwnAgent;
 use crate::control::Call;
 use crate::execute::{Executor, Halt};
-use crate::fabric::{Bell, Request, SendRing, SgeList, index_of};
+use crate::fabric::{Bell, SendRing, SgeList, Wqe, index_of};
 
 /// An atomic write can be inline on any QP.
 pub(super) const WORD: usize = 8;
@@ -25,7 +25,7 @@ pub(super) struct Sender {
     pub listed: bool,
     /// Whether a bind or an invalidation has just been queued.
     pub has_local_step: bool,
-    /// The position of the newest signalled request that was posted with a remark.
+    /// The position of the newest signalled request that was posted with metadata.
     pub last_signalled: Option<u32>,
     /// No request before this position waits for a poll.
     pub hastened: u32,
@@ -67,23 +67,23 @@ impl<'a> SendPosting<'a> {
 
     /// What [`Self::post`] would say to a request, if `before` others were posted first.
     #[inline(always)]
-    pub fn check(&self, request: &Request, list: &[Sge], before: u32) -> Result<(), PostError> {
+    pub fn check(&self, wqe: &Wqe, list: &[Sge], before: u32) -> Result<(), PostError> {
         let (qp, capacities) = (&self.sender.executor.own().config.qp, &self.qp.capacities);
         if !qp.state().accepts_sends() {
             return Err(PostError::State(qp.state()));
         }
-        if !request.opcode.is_allowed_on(qp.qp_type) {
+        if !wqe.opcode.is_allowed_on(qp.qp_type) {
             return Err(PostError::Opcode);
         }
-        if request.opcode == Opcode::AtomicWrite && self.sender.executor.own().config.by_packets {
+        if wqe.opcode == Opcode::AtomicWrite && self.sender.executor.own().config.by_packets {
             return Err(PostError::Unsupported);
         }
         if list.len() > capacities.send_sges as usize {
             return Err(PostError::TooManySges);
         }
-        if request.flags.contains(SendFlags::INLINE)
+        if wqe.flags.contains(SendFlags::INLINE)
             && Sge::total_length(list) > capacities.inline_bytes.into()
-            && (request.opcode != Opcode::AtomicWrite || Sge::total_length(list) > WORD as u64)
+            && (wqe.opcode != Opcode::AtomicWrite || Sge::total_length(list) > WORD as u64)
         {
             return Err(PostError::TooMuchInline);
         }
@@ -98,14 +98,14 @@ impl<'a> SendPosting<'a> {
     /// Inline data must be readable. Registered memory that `list` names must be ours to read, or
     /// for a READ or an atomic to write, until the request completes.
     #[inline(always)]
-    pub unsafe fn post(&mut self, request: &Request, list: &[Sge]) -> Result<(), PostError> {
-        self.check(request, list, 0)?;
+    pub unsafe fn post(&mut self, wqe: &Wqe, list: &[Sge]) -> Result<(), PostError> {
+        self.check(wqe, list, 0)?;
         if self.mode == Mode::Executing {
-            self.mode = self.sender.run(self.qp, request, list);
+            self.mode = self.sender.run(self.qp, wqe, list);
         }
         if self.mode != Mode::Executing {
             // SAFETY: the caller's promise.
-            unsafe { self.sender.enqueue(self.qp, request, list) };
+            unsafe { self.sender.enqueue(self.qp, wqe, list) };
         }
         self.sender.advance_tail(self.qp);
         Ok(())
@@ -117,10 +117,10 @@ impl<'a> SendPosting<'a> {
     /// # Safety
     /// As for that.
     #[inline(always)]
-    pub unsafe fn post_express(&mut self, request: &Request, sge: Sge) -> bool {
+    pub unsafe fn post_express(&mut self, wqe: &Wqe, sge: Sge) -> bool {
         let is_done = self.mode == Mode::Executing
-            && self.check(request, &[sge], 0).is_ok()
-            && self.sender.executor.run_express(&mut OwnAgent(self.qp.session), request, sge);
+            && self.check(wqe, &[sge], 0).is_ok()
+            && self.sender.executor.run_express(&mut OwnAgent(self.qp.session), wqe, sge);
         if is_done {
             self.sender.advance_tail(self.qp);
         }
@@ -157,25 +157,25 @@ impl Sender {
         requester.heartbeat.store(requester.heartbeat.load(Relaxed).wrapping_add(1), Relaxed);
         while mode == Mode::Executing && self.queued(qp) > 0 {
             let (head, mut list) = (requester.head.load(Relaxed), SgeList::new());
-            let (request, remark) = (self.ring.read(head, &mut list), self.ring.remark(head));
-            self.executor.site = remark.site;
-            let is_sound = |request: &Request| {
+            let (wqe, meta) = (self.ring.read(head, &mut list), self.ring.meta(head));
+            self.executor.site = meta.site;
+            let is_sound = |wqe: &Wqe| {
                 self.queued(qp) <= qp.capacities.send_depth
-                    && (!request.flags.contains(SendFlags::INLINE) || self.holds_inline(&list))
+                    && (!wqe.flags.contains(SendFlags::INLINE) || self.holds_inline(&list))
             };
-            mode = match request.filter(is_sound) {
-                Some(_) if remark.wait().is_some() => Mode::Waiting,
+            mode = match wqe.filter(is_sound) {
+                Some(_) if meta.wait().is_some() => Mode::Waiting,
                 // The daemon reports a change, and carries out a fault.
-                Some(request)
-                    if remark.status == Status::Success
+                Some(wqe)
+                    if meta.status == Status::Success
                         && !self.executor.has_changed(
                             &mut OwnAgent(qp.session),
-                            &request,
+                            &wqe,
                             &list,
-                            remark.digest,
+                            meta.digest,
                         ) =>
                 {
-                    self.run(qp, &request, &list)
+                    self.run(qp, &wqe, &list)
                 }
                 _ => Mode::Deferring,
             };
@@ -195,8 +195,8 @@ impl Sender {
     }
 
     #[inline(always)]
-    fn run(&mut self, qp: &QueuePair, request: &Request, list: &[Sge]) -> Mode {
-        let Err(halt) = self.executor.run(&mut OwnAgent(qp.session), request, list) else {
+    fn run(&mut self, qp: &QueuePair, wqe: &Wqe, list: &[Sge]) -> Mode {
+        let Err(halt) = self.executor.run(&mut OwnAgent(qp.session), wqe, list) else {
             return Mode::Executing;
         };
         let patient = self.executor.own().config.qp.attributes.waits_for_receives();
@@ -212,10 +212,10 @@ impl Sender {
     /// # Safety
     /// Inline data must be readable.
     #[cold]
-    pub(super) unsafe fn enqueue(&mut self, qp: &QueuePair, request: &Request, list: &[Sge]) {
-        self.has_local_step |= request.opcode.is_local();
-        if !request.flags.contains(SendFlags::INLINE) {
-            return self.ring.write(self.tail, request, list);
+    pub(super) unsafe fn enqueue(&mut self, qp: &QueuePair, wqe: &Wqe, list: &[Sge]) {
+        self.has_local_step |= wqe.opcode.is_local();
+        if !wqe.flags.contains(SendFlags::INLINE) {
+            return self.ring.write(self.tail, wqe, list);
         }
         let room = WORD.max(qp.capacities.inline_bytes as usize);
         let slot = self.tail as usize % (qp.capacities.send_depth as usize).next_power_of_two();
@@ -227,7 +227,7 @@ impl Sender {
             rest.split_off(data.length()).copy_from(data);
         }
         let whole = Sge { address: copy.address(), length: (room - rest.length()) as u32, key: 0 };
-        self.ring.write(self.tail, request, &[whole]);
+        self.ring.write(self.tail, wqe, &[whole]);
     }
 
     /// Sees to it that queued requests are tried again: by our own polls, which is quicker, and by

@@ -111,7 +111,7 @@ impl Session {
         let mut control = Connection::open_or_start(&settings.location, &settings.executable)?;
         let Identity { cookie_address, cookie } = Identity::renew()?;
         let hello = Hello {
-            seat: settings.seat.clone(),
+            node_settings: settings.node_settings.clone(),
             devices: settings.devices.clone(),
             runs: settings.runs.clone(),
             journals: settings.journals.clone(),
@@ -136,7 +136,7 @@ impl Session {
             .into_iter()
             .chain(page_file.as_ref().map(AsFd::as_fd))
             .collect();
-        let (reply, descriptors) = control.take_seat(&Call::Join(hello), &offered)?;
+        let (reply, descriptors) = control.join_node(&Call::Join(hello), &offered)?;
         let Reply::Welcome(welcome) = reply else { return Err(Failure::unexpected(&reply)) };
         let [arena, doorbell] =
             <[OwnedFd; 2]>::try_from(descriptors).map_err(|_| rustix::io::Errno::MFILE)?;

@@ -47,7 +47,7 @@ pub fn main(args: Args) -> Result<()> {
     }
     // The first program starts the daemon, but one that runs already can refuse us now.
     if let Some(mut daemon) = crate::daemon::open(&choices.location)? {
-        daemon.call(&Call::Check(choices.seat()))?;
+        daemon.call(&Call::Check(choices.node_settings()))?;
     }
     let line = if args.plain { plain_line } else { export_line };
     let lines = environment::for_program(&choices)?.iter().map(line).collect::<Result<Vec<_>>>()?;

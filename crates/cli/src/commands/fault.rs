@@ -80,20 +80,21 @@ fn read_spec(args: &Args) -> Result<FaultSpec, String> {
         ("for", duration),
     ] {
         let Some(value) = value else { continue };
-        if spec.provocations.is_empty() || spec.packets.is_some() {
+        if spec.injected_faults.is_empty() || spec.packets.is_some() {
             return Err(format!(
                 "--{name} needs a fault to aim, and packet faults are the whole fabric's"
             ));
         }
         let qualified =
-            spec.provocations.iter_mut().try_for_each(|fault| fault.qualify(name, value));
+            spec.injected_faults.iter_mut().try_for_each(|fault| fault.qualify(name, value));
         qualified.map_err(|cause| format!("--{name}: {cause}"))?;
     }
     Ok(spec)
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let FaultSpec { packets, provocations: faults } = read_spec(&args).map_err(Refusal::Usage)?;
+    let FaultSpec { packets, injected_faults: faults } =
+        read_spec(&args).map_err(Refusal::Usage)?;
     let location = args.fabric.resolve()?;
     let mut daemon = crate::daemon::open(&location)?
         .with_context(|| format!("fabric {location} is not running"))?;
@@ -105,7 +106,7 @@ pub fn main(args: Args) -> Result<()> {
     let status = daemon.status()?;
     if args.json {
         return output::print_json(
-            &serde_json::json!({ "fired": fired, "provoked": status.provoked, "faults": status.faults }),
+            &serde_json::json!({ "fired": fired, "provoked": status.injected, "faults": status.faults }),
         );
     }
     let mut text = if asked > 0 {
@@ -113,7 +114,7 @@ pub fn main(args: Args) -> Result<()> {
     } else {
         String::new()
     };
-    let rows = status.provoked.iter().map(|fault| {
+    let rows = status.injected.iter().map(|fault| {
         let origin = fault.pid.map_or("softib fault".into(), |pid| format!("pid {pid}"));
         format!("{}\t{origin}\t{}\n", escape(&fault.spec), fault.fired)
     });

@@ -65,7 +65,7 @@ fn describe(fabric: &str, mut status: FabricStatus) -> String {
         status.subnet.iter().map(describe_subnet).collect(),
         packet_link(&status),
         status.adapters.iter().filter_map(outage).collect(),
-        table("faults", "FAULT\tFROM\tFIRED", status.provoked.iter().map(fault_row)),
+        table("faults", "FAULT\tFROM\tFIRED", status.injected.iter().map(fault_row)),
         table("adapters", ADAPTER_HEADING, status.adapters.iter().map(adapter_row)),
         table("processes", PROCESS_HEADING, status.processes.iter().map(process_row)),
         table("QPs", QP_HEADING, status.qps.iter().map(qp_row)),

@@ -10,7 +10,7 @@ use softib_adapter::control::{Call, SubnetManager, SubnetPlan, in_file};
 use softib_subnet::{LONGEST_DUMP, Network, Shape};
 
 use super::status::describe_subnet;
-use crate::options::{FabricOption, WiringOptions};
+use crate::options::{FabricOption, LinkOptions};
 use crate::output::{Refusal, escape};
 use crate::{environment, output};
 
@@ -20,7 +20,7 @@ pub struct Args {
     fabric: FabricOption,
 
     #[command(flatten)]
-    wiring: WiringOptions,
+    link_settings: LinkOptions,
 
     /// The subnet: a file of ibnetdiscover's output, star:ADAPTERS or fat-tree:ADAPTERS[:PORTS]
     /// [default: one switch, with adapters as programs ask for them]
@@ -60,7 +60,8 @@ fn check_topology(topology: &Path) -> Result<Option<File>> {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let (location, (wiring, faults)) = (args.fabric.resolve()?, args.wiring.resolve()?);
+    let (location, (link_settings, faults)) =
+        (args.fabric.resolve()?, args.link_settings.resolve()?);
     let dump = args.topology.as_deref().map(check_topology).transpose()?.flatten();
     let plan = SubnetPlan {
         topology: args.topology.map(|name| name.to_string_lossy().into()),
@@ -68,7 +69,7 @@ pub fn main(args: Args) -> Result<()> {
     };
     let is_planned = plan.topology.is_some() || plan.manager.is_some();
     let mut daemon = crate::daemon::open_or_start(&location, &environment::executable()?)?;
-    daemon.take_seat(&Call::Up(wiring, plan), dump.as_ref().map(File::as_fd).as_slice())?;
+    daemon.join_node(&Call::Up(link_settings, plan), dump.as_ref().map(File::as_fd).as_slice())?;
     daemon.call(&Call::Provoke { faults, packets: None, clear: false })?;
     let status = daemon.status()?;
     let subnet =

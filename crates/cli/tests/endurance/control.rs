@@ -8,8 +8,8 @@ use std::{fs, thread};
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
 use rustix::process::{Uid, geteuid};
 use softib_adapter::control::{
-    self, Call, Connection, CqRequest, Failure, Hello, IdHandle, IdRequest, Location, Move, NewId,
-    Offer, Place, QpRequest, Registration, Reply, Seat,
+    self, Call, ConnParam, Connection, CqRequest, Failure, Hello, IdHandle, IdRequest, Location,
+    Move, NewId, NodeSettings, Place, QpRequest, Registration, Reply,
 };
 use softib_adapter::fabric::{Capacities, MemberId};
 use softib_transport::{
@@ -60,7 +60,7 @@ impl Member {
     fn join(location: &Location, seed: u64, numbers: &[u64]) -> Self {
         let mut connection = Connection::open(location).unwrap().unwrap();
         let hello = Hello {
-            seat: Seat::new(None, None, Default::default()),
+            node_settings: NodeSettings::new(None, None, Default::default()),
             devices: Vec::new(),
             runs: Vec::new(),
             journals: Default::default(),
@@ -150,7 +150,7 @@ impl Member {
             IdRequest::ResolveAddress { source: None, destination },
             IdRequest::ResolveRoute(None),
             IdRequest::CreateQp(request),
-            IdRequest::Connect(Offer { qpn, ..Offer::default() }),
+            IdRequest::Connect(ConnParam { qpn, ..ConnParam::default() }),
         ];
         for (number, requests) in [(1, &listener[..]), (2, &client[..])] {
             let id = IdHandle::of_member(self.id, number);

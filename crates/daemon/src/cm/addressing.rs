@@ -5,7 +5,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use softib_adapter::control::{Failure, IdHandle, IdOption, Notice, NoticeKind, Place};
+use softib_adapter::control::{CmEvent, CmEventKind, Failure, IdHandle, IdOption, Place};
 use softib_management::{BindError, Binding};
 use softib_transport::{Port, QpType, limits, same_partition};
 use softib_wire::cm::Path;
@@ -273,8 +273,8 @@ impl Registry {
             let cause = format!(
                 "cannot resolve {host}: this machine does not have it, no node of the fabric has it as its --addr, and {beyond}"
             );
-            let failed = Notice::new(handle, NoticeKind::AddressError);
-            self.cm.notify(Notice { status: -libc::EHOSTUNREACH, cause, ..failed });
+            let failed = CmEvent::new(handle, CmEventKind::AddressError);
+            self.cm.notify(CmEvent { status: -libc::EHOSTUNREACH, cause, ..failed });
             return Ok(());
         };
         let far_end = if let Target::Adapter(target) = target { target } else { adapter };
@@ -289,9 +289,9 @@ impl Registry {
         {
             let (cause, failed) = (
                 format!("cannot resolve {host}: {why}"),
-                Notice::new(handle, NoticeKind::AddressError),
+                CmEvent::new(handle, CmEventKind::AddressError),
             );
-            self.cm.notify(Notice { status: -libc::EHOSTUNREACH, cause, ..failed });
+            self.cm.notify(CmEvent { status: -libc::EHOSTUNREACH, cause, ..failed });
             return Ok(());
         }
         let source = own.unwrap_or_else(|| self.source_for(id, adapter, destination));
@@ -300,7 +300,7 @@ impl Registry {
         id.local = id.local.map(|local| Endpoint { host: source, ..local });
         id.remote = Some(destination.endpoint);
         self.aim(handle, adapter, (destination, target));
-        self.cm.notify(self.notice_with_route(handle, NoticeKind::AddressResolved));
+        self.cm.notify(self.event_with_route(handle, CmEventKind::AddressResolved));
         Ok(())
     }
 
@@ -328,7 +328,7 @@ impl Registry {
         let own = Path { traffic_class: id.type_of_service, ..id.path };
         let (path, mtu) = chosen.unwrap_or((own, mtu));
         (id.phase, id.path, id.mtu) = (Phase::RouteResolved, path, Some(mtu));
-        self.cm.notify(self.notice_with_route(handle, NoticeKind::RouteResolved));
+        self.cm.notify(self.event_with_route(handle, CmEventKind::RouteResolved));
         Ok(())
     }
 }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use softib_adapter::fabric::MemberId;
-use softib_management::cm::{CmEvent, CommId, State};
+use softib_management::cm::{CommId, IbCmEvent, State};
 use softib_wire::PortSpace;
 
 use super::id::{Id, Phase};
@@ -21,7 +21,7 @@ struct Held {
     until: Instant,
     adapter: usize,
     comm: CommId,
-    request: CmEvent,
+    request: IbCmEvent,
 }
 
 #[derive(Default)]
@@ -52,12 +52,12 @@ impl Registry {
         self.retry_early_requests();
     }
 
-    pub(super) fn on_request(&mut self, adapter: usize, comm: CommId, request: CmEvent) {
-        self.offer(Held { until: Instant::now() + GRACE, adapter, comm, request });
+    pub(super) fn on_request(&mut self, adapter: usize, comm: CommId, request: IbCmEvent) {
+        self.conn_param(Held { until: Instant::now() + GRACE, adapter, comm, request });
     }
 
     pub(super) fn retry_early_requests(&mut self) {
-        std::mem::take(&mut self.cm.early.held).into_iter().for_each(|held| self.offer(held));
+        std::mem::take(&mut self.cm.early.held).into_iter().for_each(|held| self.conn_param(held));
     }
 
     pub fn expire_early_requests(&mut self) {
@@ -66,11 +66,11 @@ impl Registry {
                 self.timers.set_at(Timer::Manager(held.adapter), held.until);
                 return self.cm.early.held.push_front(held);
             }
-            self.offer(held);
+            self.conn_param(held);
         }
     }
 
-    fn offer(&mut self, held: Held) {
+    fn conn_param(&mut self, held: Held) {
         let (&Held { until, adapter, comm, .. }, now) = (&held, self.managers.now());
         let manager = self.manager(adapter);
         if !matches!(manager.state(comm), State::ReqReceived | State::LookupReceived) {
@@ -83,10 +83,10 @@ impl Registry {
             PortSpace::of_service(service).is_some_and(expected) && Instant::now() < until
         };
         match &held.request {
-            CmEvent::Request(req, options) if !is_early(req.service_id) => {
+            IbCmEvent::Request(req, options) if !is_early(req.service_id) => {
                 self.on_req(adapter, comm, req, *options);
             }
-            CmEvent::Lookup(lookup) if !is_early(lookup.service_id) => {
+            IbCmEvent::Lookup(lookup) if !is_early(lookup.service_id) => {
                 self.on_lookup(adapter, comm, lookup);
             }
             _ => {

@@ -1,6 +1,6 @@
 //! The calls that make and end connections, and that take an id's QP through its states.
 
-use softib_adapter::control::{Failure, IdHandle, Offer, QpRequest};
+use softib_adapter::control::{ConnParam, Failure, IdHandle, QpRequest};
 use softib_management::cm::{CommId, RESPONSE_TIMEOUT, RETRIES, State, Terms, WrongState};
 use softib_management::mad::Address;
 use softib_transport::{AttributeMask, Modification, QpAttributes, QpState, QpType};
@@ -112,7 +112,11 @@ impl Registry {
         Ok(qpn)
     }
 
-    pub(super) fn connect(&mut self, handle: IdHandle, offer: &Offer) -> Result<(), Failure> {
+    pub(super) fn connect(
+        &mut self,
+        handle: IdHandle,
+        conn_param: &ConnParam,
+    ) -> Result<(), Failure> {
         let id = &self.cm.ids[&handle];
         let (Phase::RouteResolved, Some(adapter), Some(local), Some((place, resolved))) =
             (id.phase, id.adapter, id.local, id.destination)
@@ -132,38 +136,38 @@ impl Registry {
         let (service_id, pkey) = (id.space.service_id(place.endpoint.port), DEFAULT_PKEY);
         let header = ip_header(local, place.endpoint);
         let (comm, terms) = if id.qp_type == QpType::Ud {
-            let private_data = area(&header, &offer.private_data)?;
+            let private_data = area(&header, &conn_param.private_data)?;
             let request = SidrReq { pkey, service_id, private_data, ..SidrReq::default() };
             (self.manager(adapter).look_up(to, request), None)
         } else {
             let (transport, extended_transport) = id.transport()?;
             let req = Req {
-                vendor_id: offer.vendor_id,
+                vendor_id: conn_param.vendor_id,
                 service_id,
-                qpn: offer.qpn,
-                responder_resources: offer.responder_resources,
-                initiator_depth: offer.initiator_depth,
+                qpn: conn_param.qpn,
+                responder_resources: conn_param.responder_resources,
+                initiator_depth: conn_param.initiator_depth,
                 remote_response_timeout: RESPONSE_TIMEOUT,
                 transport,
                 extended_transport,
-                flow_control: offer.flow_control,
+                flow_control: conn_param.flow_control,
                 starting_psn: id.psn.value(),
                 local_response_timeout: RESPONSE_TIMEOUT,
-                retry_count: offer.retry_count,
+                retry_count: conn_param.retry_count,
                 pkey,
                 mtu: id.mtu.unwrap_or_default() as u8,
-                rnr_retry: offer.rnr_retry,
+                rnr_retry: conn_param.rnr_retry,
                 max_cm_retries: RETRIES,
-                srq: offer.srq,
+                srq: conn_param.srq,
                 primary: id.path,
-                private_data: area(&header, &offer.private_data)?,
+                private_data: area(&header, &conn_param.private_data)?,
                 ..Req::default()
             };
             let terms = Terms::offered(&req, id.own_attributes(&port));
-            (self.manager(adapter).connect(to, req, offer.vendor_options), Some(terms))
+            (self.manager(adapter).connect(to, req, conn_param.vendor_options), Some(terms))
         };
         let id = self.cm.id(handle);
-        (id.phase, id.terms, id.qpn) = (Phase::Connected(comm), terms, Some(offer.qpn));
+        (id.phase, id.terms, id.qpn) = (Phase::Connected(comm), terms, Some(conn_param.qpn));
         self.cm.connections.insert((adapter, comm), handle);
         Ok(())
     }
@@ -172,10 +176,10 @@ impl Registry {
     pub(super) fn accept(
         &mut self,
         handle: IdHandle,
-        offer: &Offer,
+        conn_param: &ConnParam,
         qp: Option<u32>,
     ) -> Result<(), Failure> {
-        let accepted = self.send_reply(handle, offer, qp);
+        let accepted = self.send_reply(handle, conn_param, qp);
         let state = self.state_of(&self.cm.ids[&handle]);
         if accepted.is_err() && matches!(state, State::ReqReceived | State::LookupReceived) {
             let _ = self.reject(handle, reason::CONSUMER, &[]);
@@ -186,38 +190,38 @@ impl Registry {
     fn send_reply(
         &mut self,
         handle: IdHandle,
-        offer: &Offer,
+        conn_param: &ConnParam,
         qp: Option<u32>,
     ) -> Result<(), Failure> {
         let id = self.cm.id(handle);
         if id.qp_type == QpType::Ud {
-            let (qpn, qkey) = (offer.qpn, id.space.qkey());
+            let (qpn, qkey) = (conn_param.qpn, id.space.qkey());
             let reply = SidrRep { qpn, qkey, ..SidrRep::default() };
-            return self.answer_lookup(handle, reply, &offer.private_data);
+            return self.answer_lookup(handle, reply, &conn_param.private_data);
         }
         let mut rep = Rep {
-            qpn: offer.qpn,
+            qpn: conn_param.qpn,
             starting_psn: id.psn.value(),
-            responder_resources: offer.responder_resources,
-            initiator_depth: offer.initiator_depth,
-            flow_control: offer.flow_control,
-            rnr_retry: offer.rnr_retry,
-            srq: offer.srq,
-            private_data: area(&[], &offer.private_data)?,
+            responder_resources: conn_param.responder_resources,
+            initiator_depth: conn_param.initiator_depth,
+            flow_control: conn_param.flow_control,
+            rnr_retry: conn_param.rnr_retry,
+            srq: conn_param.srq,
+            private_data: area(&[], &conn_param.private_data)?,
             ..Rep::default()
         };
-        rep.set_vendor_id(offer.vendor_id);
+        rep.set_vendor_id(conn_param.vendor_id);
         let (adapter, comm) = self.require_state(handle, State::ReqReceived)?;
         // As on Linux, the access flags follow what the REQ asked for, not what we grant.
         self.move_qp(handle, qp, &[QpState::Init])?;
         let id = self.cm.id(handle);
         if let Some(Terms(terms)) = &mut id.terms {
-            terms.max_dest_rd_atomic = offer.responder_resources;
-            terms.max_rd_atomic = offer.initiator_depth;
+            terms.max_dest_rd_atomic = conn_param.responder_resources;
+            terms.max_rd_atomic = conn_param.initiator_depth;
         }
         self.move_qp(handle, qp, &[QpState::Rtr, QpState::Rts])?;
-        self.cm.id(handle).qpn = Some(offer.qpn);
-        self.manager(adapter).accept(comm, rep, offer.vendor_options).map_err(invalid)
+        self.cm.id(handle).qpn = Some(conn_param.qpn);
+        self.manager(adapter).accept(comm, rep, conn_param.vendor_options).map_err(invalid)
     }
 
     fn answer_lookup(

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use softib_adapter::control::{Failure, IdHandle, IdRoute, NewId, Notice, Place};
+use softib_adapter::control::{CmEvent, Failure, IdHandle, IdRoute, NewId, Place};
 use softib_adapter::fabric::MemberId;
 use softib_management::cm::{CommId, Terms};
 use softib_transport::{AddressVector, GlobalRoute, Link, Port, QpAttributes, QpType};
@@ -71,7 +71,7 @@ pub struct Id {
     pub interfaces: Vec<IpAddr>,
     pub memberships: Vec<(u32, Gid)>,
     /// The event with which a fault is about to end its connection.
-    pub doom: Option<Box<Notice>>,
+    pub injected_event: Option<Box<CmEvent>>,
 }
 
 impl Id {
@@ -94,7 +94,7 @@ impl Id {
             destination: None,
             path: Path::default(),
             mtu: None,
-            doom: None,
+            injected_event: None,
             psn: Psn::new(random()),
             terms: None,
             qpn: None,

@@ -1,7 +1,7 @@
 //! Turns the communication manager's events into those of rdma_cm ids.
 
-use softib_adapter::control::{Detail, IdHandle, NewId, Notice, NoticeKind, Offer};
-use softib_management::cm::{CmEvent, CommId, Terms};
+use softib_adapter::control::{CmEvent, CmEventKind, ConnParam, Detail, IdHandle, NewId};
+use softib_management::cm::{CommId, IbCmEvent, Terms};
 use softib_transport::{QpType, limits};
 use softib_wire::cm::{Rej, Rep, Req, SidrRep, SidrReq, reason, sidr_status, transport};
 use softib_wire::{Endpoint, Gid, Host, IpHeader, Mtu, Padded, PortSpace};
@@ -26,54 +26,61 @@ struct Request<'a> {
 }
 
 impl Registry {
-    pub fn on_cm_event(&mut self, adapter: usize, comm: CommId, event: CmEvent) {
+    pub fn on_cm_event(&mut self, adapter: usize, comm: CommId, event: IbCmEvent) {
         // As on Linux, a request that ends before it is accepted has no event: the accept fails.
         let has_offered = |handle: &IdHandle| self.cm.ids[handle].qpn.is_some();
         let handle = self.cm.connections.get(&(adapter, comm)).copied().filter(has_offered);
-        let notice = match (event, handle) {
-            (request @ (CmEvent::Request(..) | CmEvent::Lookup(_)), _) => {
+        let cm_event = match (event, handle) {
+            (request @ (IbCmEvent::Request(..) | IbCmEvent::Lookup(_)), _) => {
                 return self.on_request(adapter, comm, request);
             }
             (_, None) => return,
-            (CmEvent::Reply(rep, options), Some(handle)) => self.on_rep(handle, &rep, options),
-            (CmEvent::LookupReply(reply), Some(handle)) => self.on_lookup_reply(handle, &reply),
-            (CmEvent::Established, Some(handle)) => Notice::new(handle, NoticeKind::Established),
-            (CmEvent::Disconnected, Some(handle)) => Notice::new(handle, NoticeKind::Disconnected),
-            (CmEvent::TimewaitExit, Some(handle)) => Notice::new(handle, NoticeKind::TimewaitExit),
-            (CmEvent::Rejected(rej), Some(handle)) => {
-                let offer = Offer { private_data: rej.private_data.0.to_vec(), ..Offer::default() };
+            (IbCmEvent::Reply(rep, options), Some(handle)) => self.on_rep(handle, &rep, options),
+            (IbCmEvent::LookupReply(reply), Some(handle)) => self.on_lookup_reply(handle, &reply),
+            (IbCmEvent::Established, Some(handle)) => {
+                CmEvent::new(handle, CmEventKind::Established)
+            }
+            (IbCmEvent::Disconnected, Some(handle)) => {
+                CmEvent::new(handle, CmEventKind::Disconnected)
+            }
+            (IbCmEvent::TimewaitExit, Some(handle)) => {
+                CmEvent::new(handle, CmEventKind::TimewaitExit)
+            }
+            (IbCmEvent::Rejected(rej), Some(handle)) => {
+                let conn_param =
+                    ConnParam { private_data: rej.private_data.0.to_vec(), ..ConnParam::default() };
                 let why = match rej.info.0.starts_with(MISMATCH.as_bytes()) {
                     true => MISMATCH.into(),
                     false => self.describe_rejection(handle, rej.reason),
                 };
-                let failed = self.failure(handle, NoticeKind::Rejected, rej.reason.into(), &why);
-                Notice { detail: Detail::Offer(offer), ..failed }
+                let failed = self.failure(handle, CmEventKind::Rejected, rej.reason.into(), &why);
+                CmEvent { detail: Detail::ConnParam(conn_param), ..failed }
             }
-            (CmEvent::TimedOut, Some(handle)) => {
+            (IbCmEvent::TimedOut, Some(handle)) => {
                 let why = match self.cm.ids[&handle].destination {
                     Some((_, Target::Host(_))) => {
                         "that host never answered: is it up, with RoCE on UDP port 4791, and does its firewall allow that?"
                     }
                     _ => "the program there never answered: does it read its event channel?",
                 };
-                self.failure(handle, NoticeKind::Unreachable, -libc::ETIMEDOUT, why)
+                self.failure(handle, CmEventKind::Unreachable, -libc::ETIMEDOUT, why)
             }
         };
-        self.cm.notify(notice);
+        self.cm.notify(cm_event);
     }
 
     pub(super) fn failure(
         &self,
         handle: IdHandle,
-        kind: NoticeKind,
+        kind: CmEventKind,
         status: i32,
         why: &str,
-    ) -> Notice {
+    ) -> CmEvent {
         let id = &self.cm.ids[&handle];
         let direction = if id.destination.is_some() { "to" } else { "from" };
         let peer = id.remote.map(|remote| remote.to_string()).unwrap_or_default();
         let cause = format!("connection {direction} {peer} failed: {why}");
-        Notice { status, cause, ..Notice::new(handle, kind) }
+        CmEvent { status, cause, ..CmEvent::new(handle, kind) }
     }
 
     fn describe_rejection(&self, handle: IdHandle, reason: u16) -> String {
@@ -107,7 +114,7 @@ impl Registry {
 
     /// Makes the id for a request that a listener wants. Gives its event and the private data that
     /// is the program's.
-    fn admit(&mut self, request: &Request) -> Option<(Notice, Vec<u8>)> {
+    fn admit(&mut self, request: &Request) -> Option<(CmEvent, Vec<u8>)> {
         let Request { adapter, comm, qp_type, xrc, private_data, .. } = *request;
         let (space, port) = PortSpace::of_service(request.service_id)?;
         let by_ip = IpHeader::parse(private_data).and_then(|header| header.ends());
@@ -151,12 +158,12 @@ impl Registry {
         cm.last_request = handle.0 as u32;
         cm.insert(handle, id);
         cm.connections.insert((adapter, comm), handle);
-        let notice = Notice::new(handle, NoticeKind::ConnectRequest);
-        Some((Notice { listener: Some(listener), ..notice }, private_data[header..].to_vec()))
+        let cm_event = CmEvent::new(handle, CmEventKind::ConnectRequest);
+        Some((CmEvent { listener: Some(listener), ..cm_event }, private_data[header..].to_vec()))
     }
 
     /// As on Linux, reason 8 is only for a port that has no listener at all.
-    fn refusal(&self, request: &Request) -> Rej {
+    fn nak(&self, request: &Request) -> Rej {
         let bindings = self.cm.bindings.get(&self.subnet.adapters[request.adapter].node);
         let service = bindings.zip(PortSpace::of_service(request.service_id));
         if !service.is_some_and(|(bindings, (space, port))| bindings.is_served(space, port)) {
@@ -188,10 +195,10 @@ impl Registry {
             Some(_) if req.mtu > port.mtu as u8 && remote.is_some() => {
                 Err(Rej { reason: reason::INVALID_MTU, ..Rej::default() })
             }
-            Some(_) => self.admit(&request).ok_or_else(|| self.refusal(&request)),
+            Some(_) => self.admit(&request).ok_or_else(|| self.nak(&request)),
             None => Err(Rej { reason: reason::INVALID_GID, ..Rej::default() }),
         };
-        let (notice, private_data) = match admitted {
+        let (cm_event, private_data) = match admitted {
             Ok(admitted) => admitted,
             Err(rej) => {
                 let (now, manager) = (self.managers.now(), self.manager(adapter));
@@ -199,10 +206,10 @@ impl Registry {
                 return manager.destroy(now, comm);
             }
         };
-        let id = self.cm.id(notice.id);
+        let id = self.cm.id(cm_event.id);
         (id.path, id.mtu) = (path, Mtu::from_code(req.mtu.into()));
         id.terms = Some(Terms::requested(req, id.own_attributes(&port)));
-        let offer = Offer {
+        let conn_param = ConnParam {
             qpn: req.qpn,
             responder_resources: req.initiator_depth,
             initiator_depth: req.responder_resources,
@@ -214,8 +221,8 @@ impl Registry {
             vendor_options,
             private_data,
         };
-        let route = Some(self.route_of(notice.id));
-        self.cm.notify(Notice { route, detail: Detail::Offer(offer), ..notice });
+        let route = Some(self.route_of(cm_event.id));
+        self.cm.notify(CmEvent { route, detail: Detail::ConnParam(conn_param), ..cm_event });
     }
 
     pub(super) fn on_lookup(&mut self, adapter: usize, comm: CommId, lookup: &SidrReq) {
@@ -231,21 +238,21 @@ impl Registry {
             gids: [Gid::default(), own],
             private_data: &lookup.private_data.0,
         };
-        let Some((notice, private_data)) = self.admit(&request) else {
+        let Some((cm_event, private_data)) = self.admit(&request) else {
             let (now, manager) = (self.managers.now(), self.manager(adapter));
             let reply = SidrRep { status: sidr_status::UNSUPPORTED, ..SidrRep::default() };
             let _ = manager.answer_lookup(now, comm, reply);
             return manager.destroy(now, comm);
         };
-        self.cm.id(notice.id).path.local_gid = own;
-        let detail = Detail::Offer(Offer { private_data, ..Offer::default() });
-        self.cm.notify(Notice { route: Some(self.route_of(notice.id)), detail, ..notice });
+        self.cm.id(cm_event.id).path.local_gid = own;
+        let detail = Detail::ConnParam(ConnParam { private_data, ..ConnParam::default() });
+        self.cm.notify(CmEvent { route: Some(self.route_of(cm_event.id)), detail, ..cm_event });
     }
 
-    fn on_rep(&mut self, handle: IdHandle, rep: &Rep, vendor_options: u32) -> Notice {
+    fn on_rep(&mut self, handle: IdHandle, rep: &Rep, vendor_options: u32) -> CmEvent {
         let id = self.cm.id(handle);
         id.terms = id.terms.map(|terms| terms.replied(rep));
-        let offer = Offer {
+        let conn_param = ConnParam {
             qpn: rep.qpn,
             responder_resources: rep.initiator_depth,
             initiator_depth: rep.responder_resources,
@@ -257,11 +264,11 @@ impl Registry {
             vendor_options,
             private_data: rep.private_data.0.to_vec(),
         };
-        let notice = self.notice_with_route(handle, NoticeKind::ConnectResponse);
-        Notice { detail: Detail::Offer(offer), ..notice }
+        let cm_event = self.event_with_route(handle, CmEventKind::ConnectResponse);
+        CmEvent { detail: Detail::ConnParam(conn_param), ..cm_event }
     }
 
-    fn on_lookup_reply(&self, handle: IdHandle, reply: &SidrRep) -> Notice {
+    fn on_lookup_reply(&self, handle: IdHandle, reply: &SidrRep) -> CmEvent {
         let id = &self.cm.ids[&handle];
         let address =
             id.adapter.map(|adapter| address_vector(&self.subnet.port(adapter), &id.path));
@@ -273,13 +280,13 @@ impl Registry {
         };
         let unreachable = |like| {
             let why = self.describe_rejection(handle, like);
-            self.failure(handle, NoticeKind::Unreachable, reply.status.into(), &why)
+            self.failure(handle, CmEventKind::Unreachable, reply.status.into(), &why)
         };
-        let notice = match reply.status {
-            sidr_status::SUCCESS => self.notice_with_route(handle, NoticeKind::Established),
+        let cm_event = match reply.status {
+            sidr_status::SUCCESS => self.event_with_route(handle, CmEventKind::Established),
             sidr_status::UNSUPPORTED => unreachable(reason::INVALID_SERVICE_ID),
             _ => unreachable(reason::CONSUMER),
         };
-        Notice { detail, ..notice }
+        CmEvent { detail, ..cm_event }
     }
 }

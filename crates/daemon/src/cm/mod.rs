@@ -6,8 +6,8 @@ mod events;
 mod handshake;
 mod id;
 mod incoming;
+mod injected;
 mod multicast;
-mod provoked;
 mod status;
 
 use std::collections::BTreeMap;
@@ -16,7 +16,7 @@ use std::os::fd::OwnedFd;
 
 use rustix::event::epoll;
 use softib_adapter::control::{
-    Detail, Failure, IdHandle, IdRequest, Location, NewId, Notice, NoticeKind, Reply,
+    CmEvent, CmEventKind, Detail, Failure, IdHandle, IdRequest, Location, NewId, Reply,
 };
 use softib_adapter::fabric::MemberId;
 use softib_management::cm::CommId;
@@ -90,8 +90,8 @@ impl Cm {
         }
     }
 
-    fn notify(&mut self, notice: Notice) {
-        if let Some(id) = self.ids.get(&notice.id) {
+    fn notify(&mut self, cm_event: CmEvent) {
+        if let Some(id) = self.ids.get(&cm_event.id) {
             let ends = || {
                 [id.local, id.remote]
                     .iter()
@@ -101,22 +101,22 @@ impl Cm {
                     .join(" to ")
             };
             self.recorder
-                .note("cm", (Some(id.member), id.qpn), || (notice.kind.name().into(), ends()));
-            if !notice.cause.is_empty() {
-                self.recorder.note_error(id.member, id.qpn, &notice.cause);
+                .note("cm", (Some(id.member), id.qpn), || (cm_event.kind.name().into(), ends()));
+            if !cm_event.cause.is_empty() {
+                self.recorder.note_error(id.member, id.qpn, &cm_event.cause);
             }
         }
-        self.queue(notice);
+        self.queue(cm_event);
     }
 
-    fn queue(&mut self, notice: Notice) {
-        let channel = self.ids.get(&notice.id).and_then(|id| self.channels.get_mut(&id.channel));
+    fn queue(&mut self, cm_event: CmEvent) {
+        let channel = self.ids.get(&cm_event.id).and_then(|id| self.channels.get_mut(&id.channel));
         if let Some(channel) = channel {
-            channel.push(notice);
+            channel.push(cm_event);
         }
     }
 
-    fn withdraw(&mut self, handle: IdHandle, wanted: impl Fn(&Notice) -> bool) -> Vec<Notice> {
+    fn withdraw(&mut self, handle: IdHandle, wanted: impl Fn(&CmEvent) -> bool) -> Vec<CmEvent> {
         let channel = self.ids.get(&handle).and_then(|id| self.channels.get_mut(&id.channel));
         channel.map(|channel| channel.withdraw(handle, wanted)).unwrap_or_default()
     }
@@ -133,12 +133,12 @@ impl Cm {
     /// Unread events move too, and with a listener's the ids of its requests.
     fn migrate(&mut self, handle: IdHandle, channel: u32) {
         let unread = self.withdraw(handle, |_| true);
-        for moved in unread.iter().map(|notice| notice.id).chain([handle]) {
+        for moved in unread.iter().map(|cm_event| cm_event.id).chain([handle]) {
             if let Some(id) = self.remove(moved) {
                 self.insert(moved, Id { channel, ..id });
             }
         }
-        unread.into_iter().for_each(|notice| self.queue(notice));
+        unread.into_iter().for_each(|cm_event| self.queue(cm_event));
     }
 }
 
@@ -194,7 +194,7 @@ impl Registry {
             self.manager(adapter).destroy(now, comm);
         }
         // Nobody else knows of the requests that a listener never read.
-        for request in unread.into_iter().filter(|notice| notice.id != handle) {
+        for request in unread.into_iter().filter(|cm_event| cm_event.id != handle) {
             self.destroy_id(request.id);
         }
     }
@@ -246,11 +246,11 @@ impl Registry {
             IdRequest::CreateQp(request) => {
                 return self.create_qp_for(handle, request).map(Reply::Handle);
             }
-            IdRequest::Connect(offer) => {
-                self.connect(handle, &offer).map(|()| self.provoke_connection(handle))?
+            IdRequest::Connect(conn_param) => {
+                self.connect(handle, &conn_param).map(|()| self.provoke_connection(handle))?
             }
-            IdRequest::Accept { offer, qp } => {
-                self.accept(handle, &offer, qp).map(|()| self.provoke_connection(handle))?
+            IdRequest::Accept { conn_param, qp } => {
+                self.accept(handle, &conn_param, qp).map(|()| self.provoke_connection(handle))?
             }
             IdRequest::Establish { qp } => self.send_ready_to_use(handle, qp)?,
             IdRequest::Reject { reason, private_data } => {
@@ -266,7 +266,7 @@ impl Registry {
             }
             IdRequest::Post { kind, status, argument } => {
                 let detail = Detail::Argument(argument);
-                self.cm.notify(Notice { status, detail, ..Notice::new(handle, kind) });
+                self.cm.notify(CmEvent { status, detail, ..CmEvent::new(handle, kind) });
             }
             IdRequest::Destroy => self.destroy_id(handle),
         }
@@ -274,7 +274,7 @@ impl Registry {
     }
 
     /// An event that also brings the id's route up to date.
-    fn notice_with_route(&self, handle: IdHandle, kind: NoticeKind) -> Notice {
-        Notice { route: Some(self.route_of(handle)), ..Notice::new(handle, kind) }
+    fn event_with_route(&self, handle: IdHandle, kind: CmEventKind) -> CmEvent {
+        CmEvent { route: Some(self.route_of(handle)), ..CmEvent::new(handle, kind) }
     }
 }

@@ -1,6 +1,6 @@
 //! Joining groups. They are kept with the built-in subnet administrator's, whoever is master.
 
-use softib_adapter::control::{Detail, Failure, IdHandle, Notice, NoticeKind};
+use softib_adapter::control::{CmEvent, CmEventKind, Detail, Failure, IdHandle};
 use softib_subnet::Joiner;
 use softib_transport::{Link, QpType, limits};
 use softib_wire::cm::Path;
@@ -54,13 +54,13 @@ impl Registry {
         let path = Path { local_gid, remote_gid: gid, remote_lid: lid, hop_limit: 1, ..own };
         let address = address_vector(&port, &path);
         let detail = Detail::Group { address, qkey: space.qkey(), membership };
-        self.cm.notify(Notice { detail, ..Notice::new(handle, NoticeKind::MulticastJoin) });
+        self.cm.notify(CmEvent { detail, ..CmEvent::new(handle, CmEventKind::MulticastJoin) });
         Ok(())
     }
 
     pub(super) fn leave_group(&mut self, handle: IdHandle, number: u32) {
-        self.cm.withdraw(handle, |notice| {
-            matches!(notice.detail, Detail::Group { membership, .. } if membership == number)
+        self.cm.withdraw(handle, |cm_event| {
+            matches!(cm_event.detail, Detail::Group { membership, .. } if membership == number)
         });
         let memberships = &mut self.cm.id(handle).memberships;
         if let Some(index) = memberships.iter().position(|(membership, _)| *membership == number) {

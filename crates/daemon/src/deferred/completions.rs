@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use softib_adapter::execute::announce;
-use softib_adapter::fabric::{CqView, Kind, Note, Report, Side, timestamp};
+use softib_adapter::fabric::{CqView, Cqe, Kind, Note, Side, timestamp};
 use softib_shm::atomic::Ordering::Relaxed;
 
 use crate::registry::Registry;
@@ -14,15 +14,15 @@ const ATTEMPTS: usize = 100;
 
 impl Registry {
     /// Adds a completion, or a returned receive, to one of a QP's CQs. Errors are `solicited`.
-    pub fn complete(&mut self, qpn: u32, side: Side, mut report: Report, solicited: bool) {
+    pub fn complete(&mut self, qpn: u32, side: Side, mut cqe: Cqe, solicited: bool) {
         let config = &self.qps[qpn].config;
         let handle = if side == Side::Send { config.send_cq } else { config.receive_cq };
         crate::counters::add_completion(
             &mut self.subnet.adapters[usize::from(config.adapter)].counters,
             side,
-            report.status,
+            cqe.status,
         );
-        let visible = report.kind != Kind::Returned;
+        let visible = cqe.kind != Kind::Returned;
         for _ in 0..ATTEMPTS {
             let Some(cq) = CqView::open(self.fabric, handle) else {
                 self.publish_cq(handle);
@@ -32,12 +32,12 @@ impl Registry {
                 return;
             }
             if cq.config.timestamps {
-                report.note = Note::Timestamp(timestamp());
+                cqe.note = Note::Timestamp(timestamp());
             }
-            let counts = report.kind.counts_against_depth();
+            let counts = cqe.kind.counts_against_depth();
             match if counts { cq.reserve(side, 0) } else { cq.ring(side).ring.reserve(None, 0) } {
                 Ok(slot) => {
-                    if slot.publish(report.pack(), false) {
+                    if slot.publish(cqe.pack(), false) {
                         if visible {
                             announce(&mut self.agent(qpn), &cq, solicited);
                         }

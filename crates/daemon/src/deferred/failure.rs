@@ -1,10 +1,10 @@
 //! Failing a queue pair, and saying why.
 
 use softib_adapter::execute::Executor;
-use softib_adapter::fabric::{self, Explanation, Report, Request, Side};
+use softib_adapter::fabric::{self, Cqe, Explanation, Side, Wqe};
 use softib_shm::atomic::Ordering::{Relaxed, Release};
 use softib_shm::receive_ring::Receive;
-use softib_transport::{AsyncEvent, Fault, QpState, QpType, Reaction, Refusal, Status};
+use softib_transport::{AsyncEvent, Fault, Nak, QpState, QpType, Reaction, Status};
 
 use crate::allocation::Purpose;
 use crate::registry::Registry;
@@ -57,26 +57,26 @@ impl Registry {
         let (heading, named) = (heading(fault.status(QpType::Rc)), self.mention_peer(qpn, peer));
         match fault {
             Fault::Local(fault) => fault.to_string(),
-            Fault::Unanswered(softib_transport::Silence::NoSuchQp) if qp.peer_name.is_some() => {
+            Fault::Unanswered(softib_transport::DropCause::NoSuchQp) if qp.peer_name.is_some() => {
                 format!("{heading}: {named} is gone: it was destroyed, or its process has ended")
             }
-            Fault::Unanswered(silence @ softib_transport::Silence::Unreachable) => {
+            Fault::Unanswered(drop_cause @ softib_transport::DropCause::Unreachable) => {
                 let [own, far] = [Some(qp), self.qps.get(peer)]
                     .map(|end| usize::from(end.unwrap_or(qp).config.adapter));
                 let why = self.blockage(own, far).or_else(|| self.blockage(far, own));
                 format!(
-                    "{heading}: {named} {silence}: {}",
+                    "{heading}: {named} {drop_cause}: {}",
                     why.as_deref().unwrap_or("the way was broken for a time")
                 )
             }
-            Fault::Unanswered(silence) => format!("{heading}: {named} {silence}"),
+            Fault::Unanswered(drop_cause) => format!("{heading}: {named} {drop_cause}"),
             Fault::ReceiverNotReady(_) => {
                 format!(
                     "{heading}: {named} had no receive posted, and rnr_retry is {}",
                     qp.config.qp.attributes.rnr_retry
                 )
             }
-            Fault::Refused(refusal) => format!("{heading}: {named} refused: {refusal}"),
+            Fault::Nak(nak) => format!("{heading}: {named} refused: {nak}"),
         }
     }
 
@@ -99,45 +99,43 @@ impl Registry {
         self.qps[qpn].explanation = Some((cause, offset));
     }
 
-    pub(super) fn refuse(&mut self, qpn: u32, peer: u32, refusal: Refusal) {
-        self.react(peer, self.mention(qpn, None), refusal, |registry| {
-            registry.take_back_receive(qpn)
-        });
+    pub(super) fn refuse(&mut self, qpn: u32, peer: u32, nak: Nak) {
+        self.react(peer, self.mention(qpn, None), nak, |registry| registry.take_back_receive(qpn));
     }
 
-    /// What a refusal does to the responder, `peer`. `take_receive` gives the one that the message
+    /// What a NAK does to the responder, `peer`. `take_receive` gives the one that the message
     /// took, and its QP.
     pub fn react(
         &mut self,
         peer: u32,
         sender: String,
-        refusal: Refusal,
+        nak: Nak,
         take_receive: impl FnOnce(&mut Self) -> Option<(u32, Receive)>,
     ) {
         let Some(responder) = self.qps.get(peer) else { return };
         let context = responder.owner.context;
-        let reaction = refusal.reaction(responder.config.qp.qp_type);
+        let reaction = nak.reaction(responder.config.qp.qp_type);
         match reaction {
             Reaction::Drop => return,
             Reaction::FailReceive(status) | Reaction::SpoilReceive(status) => {
                 let goes_on = matches!(reaction, Reaction::SpoilReceive(_));
                 self.explain(
                     peer,
-                    format!("{}: a message came from {sender}: {refusal}", heading(status)),
+                    format!("{}: a message came from {sender}: {nak}", heading(status)),
                 );
                 let receive = take_receive(self);
                 if !goes_on {
                     self.set_state(peer, QpState::Err);
                 }
                 if let Some((receiver, receive)) = receive {
-                    let report = Report {
+                    let cqe = Cqe {
                         tag: self.qps[receiver].config.tag,
                         token: receive.0,
                         status,
                         source_qp: peer,
-                        ..Report::default()
+                        ..Cqe::default()
                     };
-                    self.complete(receiver, Side::Receive, report, true);
+                    self.complete(receiver, Side::Receive, cqe, true);
                     self.qps[receiver].receives.end_turn(receive.sequence());
                 }
                 if goes_on {
@@ -145,7 +143,7 @@ impl Registry {
                 }
             }
             Reaction::Raise(event) => {
-                self.explain(peer, format!("a request from {sender} was refused: {refusal}"));
+                self.explain(peer, format!("a request from {sender} was refused: {nak}"));
                 self.set_state(peer, QpState::Err);
                 self.raise(context, event, peer);
             }
@@ -153,33 +151,27 @@ impl Registry {
         self.flush_after_error(peer);
     }
 
-    pub fn fail_oldest(
-        &mut self,
-        executor: &Executor,
-        request: &Request,
-        status: Status,
-        cause: String,
-    ) {
+    pub fn fail_oldest(&mut self, executor: &Executor, wqe: &Wqe, status: Status, cause: String) {
         let qp = &executor.own().config.qp;
         let (qpn, state) = (qp.number, qp.qp_type.state_after_send_error());
-        self.report_failure(qpn, request, status, &cause);
+        self.report_failure(qpn, wqe, status, &cause);
         self.explain(qpn, cause);
         // The state first: a program that polls the error must find the QP in it.
         let changed = self.qps[qpn].config.qp.state() != QpState::Err && self.set_state(qpn, state);
-        self.finish_oldest(executor, request, status);
+        self.finish_oldest(executor, wqe, status);
         if changed && state == QpState::Err {
             self.flush_after_error(qpn);
         }
     }
 
-    pub(super) fn flush_oldest(&mut self, executor: &Executor, request: &Request) {
-        self.finish_oldest(executor, request, Status::Flushed);
+    pub(super) fn flush_oldest(&mut self, executor: &Executor, wqe: &Wqe) {
+        self.finish_oldest(executor, wqe, Status::Flushed);
     }
 
-    fn finish_oldest(&mut self, executor: &Executor, request: &Request, status: Status) {
+    fn finish_oldest(&mut self, executor: &Executor, wqe: &Wqe, status: Status) {
         let qpn = executor.own().config.qp.number;
         self.give_back_receive(qpn);
-        self.complete(qpn, Side::Send, executor.report(request, status, 0), true);
+        self.complete(qpn, Side::Send, executor.cqe(wqe, status, 0), true);
         self.fabric.qp(qpn).requester.finish_oldest();
     }
 
@@ -247,7 +239,7 @@ impl Registry {
     /// Drops a QP's requests without completions. Its owner is dead, or waits in a call.
     pub fn abandon_sends(&mut self, qpn: u32) {
         let requester = &*self.fabric.qp(qpn).requester;
-        if requester.lease.owner_tenure().is_some() {
+        if requester.lease.owner_epoch().is_some() {
             // It died in the middle of a request, perhaps between a completion and its event.
             self.renew_event(requester.target.load(Relaxed));
         }

@@ -3,9 +3,7 @@
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use softib_adapter::fabric::{
-    CqView, LONGEST_PLACING, ReceiveView, Report, RingView, SgeList, Side,
-};
+use softib_adapter::fabric::{CqView, Cqe, LONGEST_PLACING, ReceiveView, RingView, SgeList, Side};
 use softib_shm::Direction;
 use softib_shm::atomic::Ordering::{Relaxed, Release};
 use softib_shm::completion_ring::{Entry, is_before};
@@ -129,7 +127,7 @@ impl Registry {
             }
             view.ring.cancel(position);
             if let Some(entry) = view.ring.entry(position).filter(Entry::is_unplaced) {
-                let spans = self.destination(&Report::unpack(entry.body));
+                let spans = self.destination(&Cqe::unpack(entry.body));
                 let blocked =
                     spans.iter().any(|span| held_up.iter().any(|earlier| earlier.overlaps(*span)));
                 if blocked || !view.ring.settle(&entry, progress, || self.place(&view, &entry)) {
@@ -149,15 +147,15 @@ impl Registry {
     }
 
     /// Empty if the QP or the key is gone.
-    fn destination(&self, report: &Report) -> Spans {
+    fn destination(&self, cqe: &Cqe) -> Spans {
         let (mut list, mut spans) = (SgeList::new(), Spans::new());
-        if let Some(qp) = self.qp_with_tag(report.tag) {
-            qp.receives.read_list(Receive(report.token), &mut list);
+        if let Some(qp) = self.qp_with_tag(cqe.tag) {
+            qp.receives.read_list(Receive(cqe.token), &mut list);
             if ReceiveView::destination(
                 self.fabric,
                 qp.config.qp.receive_pd,
                 &list,
-                report,
+                cqe,
                 &mut spans,
             )
             .is_err()
@@ -170,9 +168,9 @@ impl Registry {
 
     /// The entry is the daemon's to place, so its receive cannot change any more.
     fn place(&self, view: &RingView, entry: &Entry) -> bool {
-        let (report, mut scratch) = (Report::unpack(entry.body), Default::default());
-        let Some(qp) = self.qp_with_tag(report.tag) else { return true };
-        let (member, spans) = (&self.members[&qp.config.owner], self.destination(&report));
+        let (cqe, mut scratch) = (Cqe::unpack(entry.body), Default::default());
+        let Some(qp) = self.qp_with_tag(cqe.tag) else { return true };
+        let (member, spans) = (&self.members[&qp.config.owner], self.destination(&cqe));
         view.payload(entry, &mut scratch).is_some_and(|mut payload| {
             member.copy_spans(Direction::ToPeer, &mut payload, &spans, true).is_ok()
                 && payload.length() == 0

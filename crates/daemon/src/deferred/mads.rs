@@ -1,7 +1,7 @@
 //! Datagrams that a program's own QP sends to a port's QP1.
 
-use softib_adapter::execute::{Agent, Chore, Executor, MoveError};
-use softib_adapter::fabric::{Keys, Request};
+use softib_adapter::execute::{Agent, DeferredWork, Executor, MoveError};
+use softib_adapter::fabric::{Keys, Wqe};
 use softib_transport::{Fault, LocalFault, Sge, Spans};
 use softib_wire::mad::{GSI_QKEY, GSI_QPN};
 
@@ -9,21 +9,14 @@ use super::Next;
 use crate::registry::Registry;
 
 impl Registry {
-    pub(super) fn send_mad(
-        &mut self,
-        executor: &Executor,
-        request: &Request,
-        list: &[Sge],
-    ) -> Next {
+    pub(super) fn send_mad(&mut self, executor: &Executor, wqe: &Wqe, list: &[Sge]) -> Next {
         let (qp, mut spans) = (executor.own().config.qp, Spans::new());
         let mut keys = Keys::new(self.fabric);
-        if let Err(fault) =
-            qp.check_buffers(request.opcode, request.flags, list, &mut keys, &mut spans)
-        {
-            return self.on_fault(executor, request, Fault::Local(fault));
+        if let Err(fault) = qp.check_buffers(wqe.opcode, wqe.flags, list, &mut keys, &mut spans) {
+            return self.on_fault(executor, wqe, Fault::Local(fault));
         }
-        if self.is_remote(&qp.port, &request.datagram_address()) {
-            return self.on_chore(executor, request, Chore::Packets);
+        if self.is_remote(&qp.port, &wqe.datagram_address()) {
+            return self.on_deferred_work(executor, wqe, DeferredWork::Packets);
         }
         let mut mad = Vec::new();
         for span in &spans {
@@ -34,16 +27,16 @@ impl Registry {
                 Ok(()) => {}
                 Err(MoveError::OutOfReach) => return self.let_owner_try(qp.number),
                 Err(_) => {
-                    return self.on_fault(executor, request, Fault::Local(LocalFault::Memory));
+                    return self.on_fault(executor, wqe, Fault::Local(LocalFault::Memory));
                 }
             }
         }
 
         let source = self.contexts[self.qps[qp.number].owner.context].adapter;
-        let address = request.datagram_address();
+        let address = wqe.datagram_address();
         let own = qp.port.answers_to(&address).then_some(source);
         let target = own.or(self.subnet.find(|port| port.answers_to(&address)));
-        let has_key = qp.outgoing_qkey(request.datagram_target().1) == GSI_QKEY;
+        let has_key = qp.outgoing_qkey(wqe.datagram_target().1) == GSI_QKEY;
         if let Some(target) = target.filter(|_| has_key) {
             self.deliver_mad((source, qp.number), (target, GSI_QPN), &mad);
         }

@@ -13,8 +13,8 @@ mod receives;
 
 use std::time::{Duration, Instant};
 
-use softib_adapter::execute::{Chore, Executor, Halt, Own, Waivers};
-use softib_adapter::fabric::{Request, SendRing, SgeList, Stage};
+use softib_adapter::execute::{DeferredWork, Executor, Halt, Own, StepsDone};
+use softib_adapter::fabric::{Progress, SendRing, SgeList, Wqe};
 use softib_shm::Holder;
 use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
 use softib_shm::atomic::fence;
@@ -38,7 +38,7 @@ const LAST_TURNS: usize = 250;
 
 /// What the daemon knows about a QP's send queue.
 #[derive(Default)]
-pub struct Progress {
+pub struct SendState {
     seen_head: u32,
     seen_heartbeat: u32,
     oldest: Oldest,
@@ -51,7 +51,7 @@ pub struct Progress {
 struct Oldest {
     stalled_since: Option<Instant>,
     retries: Retries,
-    waivers: Waivers,
+    steps_done: StepsDone,
     /// It waits for a transport timer, with the lease in the daemon's hands.
     parked: Option<Parked>,
     /// For a multicast, the QPs that have yet to get their copy.
@@ -91,10 +91,10 @@ impl Registry {
         let record = self.fabric.qp(qpn);
         let requester = &*record.requester;
         let (head, heartbeat) = (requester.head.load(Relaxed), requester.heartbeat.load(Relaxed));
-        let moved = std::mem::replace(&mut qp.progress.seen_head, head) != head;
-        let beating = std::mem::replace(&mut qp.progress.seen_heartbeat, heartbeat) != heartbeat;
+        let moved = std::mem::replace(&mut qp.send_state.seen_head, head) != head;
+        let beating = std::mem::replace(&mut qp.send_state.seen_heartbeat, heartbeat) != heartbeat;
         if moved {
-            qp.progress.oldest = Oldest::default();
+            qp.send_state.oldest = Oldest::default();
         }
         if !requester.lease.is_with_daemon() {
             let state = qp.config.qp.state();
@@ -126,7 +126,7 @@ impl Registry {
         for _ in 0..LAST_TURNS {
             let Some(qp) = self.qps.get_mut(qpn).filter(|qp| qp.queued(record) > 0) else { break };
             // The owner has gone from polling to calling.
-            qp.progress.seen_heartbeat = record.requester.heartbeat.load(Relaxed);
+            qp.send_state.seen_heartbeat = record.requester.heartbeat.load(Relaxed);
             self.timers.cancel(Timer::Sends(qpn));
             self.visit(qpn);
             if !self.timers.is_due(Timer::Sends(qpn)) {
@@ -141,7 +141,7 @@ impl Registry {
     }
 
     fn stalled_for(&mut self, qpn: u32) -> Duration {
-        self.qps[qpn].progress.oldest.stalled_since.get_or_insert_with(Instant::now).elapsed()
+        self.qps[qpn].send_state.oldest.stalled_since.get_or_insert_with(Instant::now).elapsed()
     }
 
     fn backoff(&mut self, qpn: u32) -> Duration {
@@ -163,9 +163,9 @@ impl Registry {
         loop {
             let head = requester.head.load(Relaxed);
             let qp = &mut self.qps[qpn];
-            if std::mem::replace(&mut qp.progress.seen_head, head) != head {
-                qp.progress.oldest = Oldest::default();
-                let owner_polls = requester.heartbeat.load(Relaxed) != qp.progress.seen_heartbeat;
+            if std::mem::replace(&mut qp.send_state.seen_head, head) != head {
+                qp.send_state.oldest = Oldest::default();
+                let owner_polls = requester.heartbeat.load(Relaxed) != qp.send_state.seen_heartbeat;
                 if owner_polls && qp.config.qp.state() == QpState::Rts {
                     return Next::Watch(WATCH_PERIOD);
                 }
@@ -191,24 +191,24 @@ impl Registry {
 
             let mut list = SgeList::new();
             let read = ring.read(head, &mut list);
-            let request = read.unwrap_or_default();
+            let wqe = read.unwrap_or_default();
             executor.refresh();
-            let remark = ring.remark(head);
-            executor.site = remark.site;
+            let meta = ring.meta(head);
+            executor.site = meta.site;
             let next = if state.flushes_sends() {
-                self.flush_oldest(&executor, &request);
+                self.flush_oldest(&executor, &wqe);
                 Next::Continue
             } else if read.is_none() {
-                self.on_fault(&executor, &request, Fault::Local(LocalFault::Corrupt))
-            } else if let Some(left) = remark.wait() {
+                self.on_fault(&executor, &wqe, Fault::Local(LocalFault::Corrupt))
+            } else if let Some(left) = meta.wait() {
                 Next::Watch(left)
-            } else if remark.status != Status::Success {
-                self.fail_on_demand(&executor, &request, remark.status);
+            } else if meta.status != Status::Success {
+                self.fail_on_demand(&executor, &wqe, meta.status);
                 Next::Continue
             } else {
-                self.check_unchanged(&executor, &request, &list, remark);
-                let next = self.attempt(&mut executor, &request, &list);
-                self.report_unmapped(Some((qpn, &request, remark.site)));
+                self.check_unchanged(&executor, &wqe, &list, meta);
+                let next = self.attempt(&mut executor, &wqe, &list);
+                self.report_unmapped(Some((qpn, &wqe, meta.site)));
                 next
             };
             if requester.head.load(Relaxed) != head {
@@ -231,9 +231,9 @@ impl Registry {
         }
     }
 
-    fn attempt(&mut self, executor: &mut Executor, request: &Request, list: &[Sge]) -> Next {
+    fn attempt(&mut self, executor: &mut Executor, wqe: &Wqe, list: &[Sge]) -> Next {
         let qpn = executor.own().config.qp.number;
-        let oldest = &mut self.qps[qpn].progress.oldest;
+        let oldest = &mut self.qps[qpn].send_state.oldest;
         if let Some(Parked { until, .. }) = oldest.parked {
             let Some(until) = until else { return Next::Hold };
             if let Some(left) = until.checked_duration_since(Instant::now()) {
@@ -242,50 +242,49 @@ impl Registry {
             }
         }
         if let Some(Parked { verdict: Some((status, cause)), .. }) = oldest.parked.take() {
-            self.fail_oldest(executor, request, status, cause);
+            self.fail_oldest(executor, wqe, status, cause);
             return Next::Continue;
         }
 
-        executor.waivers = oldest.waivers;
+        executor.steps_done = oldest.steps_done;
         let copy = oldest
             .copies
             .as_ref()
-            .map(|copies| copies.last().map(|qpn| request.with_datagram_qpn(*qpn)));
+            .map(|copies| copies.last().map(|qpn| wqe.with_datagram_qpn(*qpn)));
         if matches!(copy, Some(None)) {
-            self.fabric.qp(qpn).requester.set_stage(Stage::Executed);
+            self.fabric.qp(qpn).requester.set_progress(Progress::Executed);
         }
-        let (request, outcome) = match copy.flatten() {
+        let (wqe, outcome) = match copy.flatten() {
             Some(copy) => {
                 let outcome = executor.execute(&mut self.agent(qpn), &copy, list);
                 (copy, outcome.map(|_| self.pass_over(qpn)))
             }
-            None => (*request, executor.run(&mut self.agent(qpn), request, list)),
+            None => (*wqe, executor.run(&mut self.agent(qpn), wqe, list)),
         };
         match outcome {
             Ok(()) | Err(Halt::Restart) => Next::Continue,
-            Err(Halt::Wait(wait)) => self.on_wait(executor, &request, wait),
-            Err(Halt::Needs(Chore::Perform))
-                if obstacles::ends(executor, &request).1 == GSI_QPN
-                    && !request.opcode.is_local() =>
+            Err(Halt::Wait(wait)) => self.on_wait(executor, &wqe, wait),
+            Err(Halt::Needs(DeferredWork::Perform))
+                if obstacles::ends(executor, &wqe).1 == GSI_QPN && !wqe.opcode.is_local() =>
             {
-                self.send_mad(executor, &request, list)
+                self.send_mad(executor, &wqe, list)
             }
-            Err(Halt::Needs(chore)) => self.on_chore(executor, &request, chore),
-            Err(Halt::Fault(fault)) => self.on_fault(executor, &request, fault),
+            Err(Halt::Needs(work)) => self.on_deferred_work(executor, &wqe, work),
+            Err(Halt::Fault(fault)) => self.on_fault(executor, &wqe, fault),
         }
     }
 
     /// Counts the oldest request, or its present copy, as sent.
     fn pass_over(&mut self, qpn: u32) {
-        let oldest = &mut self.qps[qpn].progress.oldest;
-        let stage = match oldest.copies.take() {
+        let oldest = &mut self.qps[qpn].send_state.oldest;
+        let progress = match oldest.copies.take() {
             Some(mut copies) => {
                 copies.pop();
                 *oldest = Oldest { copies: Some(copies), ..Oldest::default() };
-                Stage::Fresh
+                Progress::Fresh
             }
-            None => Stage::Executed,
+            None => Progress::Executed,
         };
-        self.fabric.qp(qpn).requester.set_stage(stage);
+        self.fabric.qp(qpn).requester.set_progress(progress);
     }
 }

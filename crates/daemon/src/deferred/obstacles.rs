@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use softib_adapter::execute::{Chore, Executor, Wait, Waivers};
-use softib_adapter::fabric::{MemberId, Request, SendRing, SgeList};
+use softib_adapter::execute::{DeferredWork, Executor, StepsDone, Wait};
+use softib_adapter::fabric::{MemberId, SendRing, SgeList, Wqe};
 use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
 use softib_shm::atomic::fence;
 use softib_transport::{
-    AsyncEvent, Fault, LocalFault, Opcode, QpType, Refusal, Retry, Silence, Status,
+    AsyncEvent, DropCause, Fault, LocalFault, Nak, Opcode, QpType, Retry, Status,
 };
 
 use super::{Next, Parked};
@@ -19,29 +19,29 @@ const REPOST_PATIENCE: Duration = Duration::from_millis(2);
 const TURN_PATIENCE: Duration = Duration::from_millis(100);
 
 /// The requester's number, and the responder's.
-pub(super) fn ends(executor: &Executor, request: &Request) -> (u32, u32) {
+pub(super) fn ends(executor: &Executor, wqe: &Wqe) -> (u32, u32) {
     let qp = &executor.own().config.qp;
     (
         qp.number,
-        if qp.qp_type == QpType::Ud { request.datagram_target().0 } else { qp.attributes.dest_qpn },
+        if qp.qp_type == QpType::Ud { wqe.datagram_target().0 } else { qp.attributes.dest_qpn },
     )
 }
 
-/// The QP whose receives and memory the request uses: the responder, or a door.
-fn receiver(executor: &Executor, request: &Request) -> u32 {
-    if executor.own().config.xrc.is_some() { request.srqn() } else { ends(executor, request).1 }
+/// The QP whose receives and memory the request uses: the responder, or an XRC SRQ's proxy.
+fn receiver(executor: &Executor, wqe: &Wqe) -> u32 {
+    if executor.own().config.xrc.is_some() { wqe.srqn() } else { ends(executor, wqe).1 }
 }
 
 impl Registry {
     /// False if it was waived already, so that the obstacle is of another kind.
-    fn waive(&mut self, qpn: u32, waiver: Waivers) -> bool {
-        let waivers = &mut self.qps[qpn].progress.oldest.waivers;
-        !std::mem::replace(waivers, *waivers | waiver).contains(waiver)
+    fn waive(&mut self, qpn: u32, step: StepsDone) -> bool {
+        let steps_done = &mut self.qps[qpn].send_state.oldest.steps_done;
+        !std::mem::replace(steps_done, *steps_done | step).contains(step)
     }
 
     fn settle_for(&mut self, qpn: u32, cq: u32) -> Next {
         let all = self.settle(cq);
-        if self.waive(qpn, Waivers::SETTLED) || all {
+        if self.waive(qpn, StepsDone::SETTLED) || all {
             return Next::Continue;
         }
         // A receiver that is stopped must not hold up the datagrams for others.
@@ -53,14 +53,14 @@ impl Registry {
         self.let_owner_try(qpn)
     }
 
-    pub(super) fn on_wait(&mut self, executor: &Executor, request: &Request, wait: Wait) -> Next {
-        let (qpn, peer) = ends(executor, request);
+    pub(super) fn on_wait(&mut self, executor: &Executor, wqe: &Wqe, wait: Wait) -> Next {
+        let (qpn, peer) = ends(executor, wqe);
         match wait {
             Wait::Poll(cq) => return self.settle_for(qpn, cq),
             Wait::Repost
                 if self.is_out_of_patience(qpn) && self.keeps_others_waiting(qpn, peer) =>
             {
-                self.qps[qpn].progress.gave_up_at = Some(Instant::now());
+                self.qps[qpn].send_state.gave_up_at = Some(Instant::now());
                 if let Some(peer) = self.qps.get(peer) {
                     peer.receives.backlog.give_up();
                     return Next::Continue;
@@ -68,7 +68,7 @@ impl Registry {
             }
             Wait::Repost => self.wake_when_posted(peer, qpn),
             Wait::Turn
-                if self.stalled_for(qpn) > TURN_PATIENCE && self.waive(qpn, Waivers::TURN) =>
+                if self.stalled_for(qpn) > TURN_PATIENCE && self.waive(qpn, StepsDone::TURN) =>
             {
                 return Next::Continue;
             }
@@ -81,7 +81,7 @@ impl Registry {
     fn is_out_of_patience(&mut self, qpn: u32) -> bool {
         self.stalled_for(qpn) > REPOST_PATIENCE
             || self.qps[qpn]
-                .progress
+                .send_state
                 .gave_up_at
                 .is_some_and(|time| time.elapsed() < REPOST_PATIENCE)
     }
@@ -92,104 +92,99 @@ impl Registry {
         let Some(ring) = SendRing::open(&self.fabric.arena, qp.config.sends) else { return false };
         let head = record.requester.head.load(Relaxed);
         let destination = |position| {
-            let request = ring.read(position, &mut SgeList::new());
-            request.map(|request| request.datagram_target().0)
+            let wqe = ring.read(position, &mut SgeList::new());
+            wqe.map(|wqe| wqe.datagram_target().0)
         };
         let is_for_another = |step| {
             let other = destination(head.wrapping_add(step));
             other != destination(head) && other != Some(peer)
         };
-        let has_copies = qp.progress.oldest.copies.as_ref().is_some_and(|copies| copies.len() > 1);
+        let has_copies =
+            qp.send_state.oldest.copies.as_ref().is_some_and(|copies| copies.len() > 1);
         qp.config.qp.qp_type == QpType::Ud
             && (has_copies || (1..qp.queued(record)).any(is_for_another))
     }
 
     /// The owner knows nothing of a multicast's copies or of a key that is already invalidated.
     pub(super) fn let_owner_try(&mut self, qpn: u32) -> Next {
-        let (delay, oldest) = (self.backoff(qpn), &self.qps[qpn].progress.oldest);
-        if oldest.copies.is_none() && !oldest.waivers.contains(Waivers::INVALIDATED) {
+        let (delay, oldest) = (self.backoff(qpn), &self.qps[qpn].send_state.oldest);
+        if oldest.copies.is_none() && !oldest.steps_done.contains(StepsDone::INVALIDATED) {
             return Next::Watch(delay);
         }
         self.watch(qpn, delay);
         Next::Hold
     }
 
-    pub(super) fn on_chore(
+    pub(super) fn on_deferred_work(
         &mut self,
         executor: &Executor,
-        request: &Request,
-        chore: Chore,
+        wqe: &Wqe,
+        work: DeferredWork,
     ) -> Next {
-        let (qpn, peer) = ends(executor, request);
+        let (qpn, peer) = ends(executor, wqe);
         let qp = self.qps[qpn].config.qp;
-        match chore {
-            Chore::Establish => self.establish(peer),
-            Chore::SrqLimit => self.srq_limit_reached(receiver(executor, request)),
-            Chore::Settle(cq) => return self.settle_for(qpn, cq),
-            Chore::Land => return self.land_sends_of(qpn),
-            Chore::Room(cq, side) => {
+        match work {
+            DeferredWork::Establish => self.establish(peer),
+            DeferredWork::SrqLimit => self.srq_limit_reached(receiver(executor, wqe)),
+            DeferredWork::Settle(cq) => return self.settle_for(qpn, cq),
+            DeferredWork::Land => return self.land_sends_of(qpn),
+            DeferredWork::Room(cq, side) => {
                 self.make_room(cq, side);
                 if self.cqs.get(cq).is_some_and(|cq| cq.config.failed) {
                     self.fail_qps_of(cq);
                 }
             }
-            Chore::Lock(lock) => {
+            DeferredWork::Lock(lock) => {
                 lock.store(qpn, SeqCst);
                 fence(SeqCst);
                 self.revoke(|subject| subject & MemberId::ATOMIC != 0);
             }
-            Chore::Invalidate => {
+            DeferredWork::Invalidate => {
                 let Some(responder) =
-                    self.qps.get(receiver(executor, request)).map(|peer| peer.config.qp)
+                    self.qps.get(receiver(executor, wqe)).map(|peer| peer.config.qp)
                 else {
                     return self.let_owner_try(qpn);
                 };
-                if let Err(fault) = self.invalidate_window(&responder, request.immediate) {
-                    return self.on_fault(
-                        executor,
-                        request,
-                        Fault::Refused(Refusal::Invalidation(fault)),
-                    );
+                if let Err(fault) = self.invalidate_window(&responder, wqe.immediate) {
+                    return self.on_fault(executor, wqe, Fault::Nak(Nak::Invalidation(fault)));
                 }
-                self.waive(qpn, Waivers::INVALIDATED);
+                self.waive(qpn, StepsDone::INVALIDATED);
             }
-            Chore::Perform if request.opcode.is_local() => {
-                let outcome = match request.opcode {
-                    Opcode::BindWindow => {
-                        self.bind_window(&qp, request.immediate, &request.binding())
-                    }
-                    _ => self.invalidate_window(&qp, request.immediate),
+            DeferredWork::Perform if wqe.opcode.is_local() => {
+                let outcome = match wqe.opcode {
+                    Opcode::BindWindow => self.bind_window(&qp, wqe.immediate, &wqe.binding()),
+                    _ => self.invalidate_window(&qp, wqe.immediate),
                 };
                 match outcome {
                     Ok(()) => self.pass_over(qpn),
                     Err(fault) => {
                         return self.on_fault(
                             executor,
-                            request,
+                            wqe,
                             Fault::Local(LocalFault::Window(fault)),
                         );
                     }
                 }
             }
-            Chore::Perform => {
+            DeferredWork::Perform => {
                 // Other hosts' copy goes first.
-                match self.send_datagram(qpn, request) {
+                match self.send_datagram(qpn, wqe) {
                     Ok(true) => {}
                     Ok(false) => return self.let_owner_try(qpn),
-                    Err(fault) => return self.on_fault(executor, request, Fault::Local(fault)),
+                    Err(fault) => return self.on_fault(executor, wqe, Fault::Local(fault)),
                 }
-                self.qps[qpn].progress.oldest.copies =
-                    Some(self.multicast_receivers(&qp.port, &request.datagram_address()))
+                self.qps[qpn].send_state.oldest.copies =
+                    Some(self.multicast_receivers(&qp.port, &wqe.datagram_address()))
             }
-            Chore::Packets if qp.qp_type != QpType::Ud => {
+            DeferredWork::Packets if qp.qp_type != QpType::Ud => {
                 return if self.send_packets(qpn) { Next::Hold } else { Next::Continue };
             }
-            Chore::Packets => match self.send_datagram(qpn, request) {
+            DeferredWork::Packets => match self.send_datagram(qpn, wqe) {
                 Ok(true) => self.pass_over(qpn),
                 Ok(false) => return self.let_owner_try(qpn),
-                Err(fault) => return self.on_fault(executor, request, Fault::Local(fault)),
+                Err(fault) => return self.on_fault(executor, wqe, Fault::Local(fault)),
             },
-            Chore::Reach => return self.let_owner_try(qpn),
+            DeferredWork::Reach => return self.let_owner_try(qpn),
         }
         Next::Continue
     }
@@ -204,19 +199,14 @@ impl Registry {
         self.publish_qp(qpn);
     }
 
-    pub(super) fn on_fault(
-        &mut self,
-        executor: &Executor,
-        request: &Request,
-        fault: Fault,
-    ) -> Next {
-        let (qpn, peer) = ends(executor, request);
+    pub(super) fn on_fault(&mut self, executor: &Executor, wqe: &Wqe, fault: Fault) -> Next {
+        let (qpn, peer) = ends(executor, wqe);
         let qp = self.qps[qpn].config.qp;
         let (status, cause) = (fault.status(qp.qp_type), self.describe(qpn, peer, fault));
-        if let Fault::Refused(refusal) = fault {
-            self.refuse(qpn, peer, refusal);
+        if let Fault::Nak(nak) = fault {
+            self.refuse(qpn, peer, nak);
         }
-        if let Fault::Unanswered(Silence::Unreachable) = fault {
+        if let Fault::Unanswered(DropCause::Unreachable) = fault {
             self.recheck_route(qpn, peer);
         }
         if status == Status::Success {
@@ -224,24 +214,24 @@ impl Registry {
             self.pass_over(qpn);
             return Next::Continue;
         }
-        let retries = &mut self.qps[qpn].progress.oldest.retries;
+        let retries = &mut self.qps[qpn].send_state.oldest.retries;
         let retry = match fault {
             Fault::Unanswered(_) => retries.after_silence(&qp.attributes),
             Fault::ReceiverNotReady(timer) => retries.after_not_ready(&qp.attributes, timer),
-            Fault::Local(_) | Fault::Refused(_) => {
-                self.fail_oldest(executor, request, status, cause);
+            Fault::Local(_) | Fault::Nak(_) => {
+                self.fail_oldest(executor, wqe, status, cause);
                 return Next::Continue;
             }
         };
         let after = |delay| Some(Instant::now() + delay);
-        self.qps[qpn].progress.oldest.parked = Some(match retry {
+        self.qps[qpn].send_state.oldest.parked = Some(match retry {
             Retry::After(delay) => Parked { until: after(delay), verdict: None },
             Retry::FailAfter(delay) => {
                 Parked { until: after(delay), verdict: Some((status, cause)) }
             }
             Retry::Never => Parked { until: None, verdict: None },
             Retry::WhenReady => {
-                self.wake_when_posted(receiver(executor, request), qpn);
+                self.wake_when_posted(receiver(executor, wqe), qpn);
                 return self.let_owner_try(qpn);
             }
         });

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use rustc_hash::FxHashSet;
-use softib_adapter::fabric::{Kind, ReceiveView, Report, Side, index_of};
+use softib_adapter::fabric::{Cqe, Kind, ReceiveView, Side, index_of};
 use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
 use softib_shm::atomic::fence;
 use softib_shm::receive_ring::Receive;
@@ -88,7 +88,7 @@ impl Registry {
             self.complete(
                 qpn,
                 Side::Receive,
-                Report { tag, token: receive.0, status, ..Report::default() },
+                Cqe { tag, token: receive.0, status, ..Cqe::default() },
                 true,
             );
         }
@@ -97,8 +97,8 @@ impl Registry {
     /// A sender that was stopped or killed may have completed the receive, and not yet let go of it.
     pub(super) fn flush_taken_receive(&mut self, qpn: u32, receive: Receive) {
         let (kind, tag, status) = (Kind::Doubtful, self.qps[qpn].config.tag, Status::Flushed);
-        let report = Report { kind, tag, token: receive.0, status, ..Report::default() };
-        self.complete(qpn, Side::Receive, report, true);
+        let cqe = Cqe { kind, tag, token: receive.0, status, ..Cqe::default() };
+        self.complete(qpn, Side::Receive, cqe, true);
     }
 
     /// For a QP that has been published as not receiving: afterwards nobody takes one of its
@@ -147,13 +147,13 @@ impl Registry {
         let Some((receiver, receive)) = self.take_back_receive(sender) else { return };
         let qp = &mut self.qps[receiver];
         if qp.config.has_srq || qp.config.qp.qp_type != QpType::Rc {
-            let report = Report {
+            let cqe = Cqe {
                 kind: Kind::Returned,
                 tag: qp.config.tag,
                 token: receive.0,
-                ..Report::default()
+                ..Cqe::default()
             };
-            self.complete(receiver, Side::Receive, report, false);
+            self.complete(receiver, Side::Receive, cqe, false);
         } else {
             qp.orphans.push(receive);
         }

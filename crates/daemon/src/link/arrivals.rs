@@ -2,10 +2,9 @@
 
 use softib_adapter::control::PacketCounters;
 use softib_management::mad::Address;
-use softib_transport::packets::{Failure, Verdict};
+use softib_transport::packets::{RequestError, Verdict};
 use softib_transport::{
-    AddressVector, Fault, GlobalRoute, LocalFault, Origin, Port, QpType, QueuePair, Refusal,
-    Silence,
+    AddressVector, DropCause, Fault, GlobalRoute, LocalFault, Nak, Origin, Port, QpType, QueuePair,
 };
 use softib_wire::mad::{GSI_QKEY, GSI_QPN};
 use softib_wire::packet::{Header, Operation, Service};
@@ -24,27 +23,27 @@ fn count(counters: &mut PacketCounters, verdict: Verdict) {
     *match verdict {
         Verdict::Accepted => return,
         Verdict::Duplicate => &mut counters.duplicate,
-        Verdict::Fault(Fault::Unanswered(Silence::Partition { .. })) => {
+        Verdict::Fault(Fault::Unanswered(DropCause::Partition { .. })) => {
             &mut counters.wrong_partition
         }
         Verdict::Fault(Fault::Unanswered(
-            Silence::AnswersElsewhere(_) | Silence::ConnectedElsewhere(_),
+            DropCause::AnswersElsewhere(_) | DropCause::ConnectedElsewhere(_),
         )) => &mut counters.wrong_source,
         Verdict::Fault(
-            Fault::Unanswered(Silence::Qkey { .. })
-            | Fault::Refused(Refusal::RemoteKey(_) | Refusal::ImmediateKey(_)),
+            Fault::Unanswered(DropCause::Qkey { .. })
+            | Fault::Nak(Nak::RemoteKey(_) | Nak::ImmediateKey(_)),
         ) => &mut counters.wrong_key,
-        Verdict::Fault(Fault::Unanswered(Silence::Psn { .. })) | Verdict::Dropped => {
+        Verdict::Fault(Fault::Unanswered(DropCause::Psn { .. })) | Verdict::Dropped => {
             &mut counters.out_of_sequence
         }
         Verdict::Fault(Fault::Unanswered(_)) => &mut counters.unmatched,
         Verdict::Fault(Fault::ReceiverNotReady(_)) => &mut counters.not_ready,
-        Verdict::Fault(Fault::Refused(_) | Fault::Local(_)) => &mut counters.refused,
+        Verdict::Fault(Fault::Nak(_) | Fault::Local(_)) => &mut counters.refused,
     } += 1;
 }
 
 /// A packet from another host does not say which QP sent it, so its address must be the peer's.
-pub fn check_origin(qp: &QueuePair, envelope: &Envelope, header: &Header) -> Result<(), Silence> {
+pub fn check_origin(qp: &QueuePair, envelope: &Envelope, header: &Header) -> Result<(), DropCause> {
     let Envelope { source, destination, is_local, .. } = *envelope;
     let qpn = if is_local { envelope.source_qpn } else { qp.attributes.dest_qpn };
     qp.check_path(&Origin {
@@ -56,9 +55,9 @@ pub fn check_origin(qp: &QueuePair, envelope: &Envelope, header: &Header) -> Res
     })?;
     match qp.qp_type {
         _ if is_local => Ok(()),
-        _ if !qp.port.is_networked => Err(Silence::OtherPort(destination)),
+        _ if !qp.port.is_networked => Err(DropCause::OtherPort(destination)),
         QpType::Uc if !source.answers_to(&qp.attributes.address) => {
-            Err(Silence::AnswersElsewhere(qp.attributes.address))
+            Err(DropCause::AnswersElsewhere(qp.attributes.address))
         }
         _ => Ok(()),
     }
@@ -125,7 +124,7 @@ impl Registry {
         let receivers = match (header.service, header.dest_qpn) {
             (Service::Ud, GSI_QPN) => {
                 let verdict = self.take_mad(envelope, packet).map_or_else(
-                    |silence| Verdict::Fault(Fault::Unanswered(silence)),
+                    |drop_cause| Verdict::Fault(Fault::Unanswered(drop_cause)),
                     |()| Verdict::Accepted,
                 );
                 return count(&mut self.link.counters, verdict);
@@ -142,20 +141,20 @@ impl Registry {
         &mut self,
         envelope: &Envelope,
         (header, mad): (&Header, &[u8]),
-    ) -> Result<(), Silence> {
+    ) -> Result<(), DropCause> {
         let is_it = |port: &Port| {
             port.answers_to(&envelope.destination) && (envelope.is_local || port.is_networked)
         };
         let adapter = envelope.adapter.filter(|adapter| *adapter < self.subnet.adapters.len());
-        let adapter = adapter.or_else(|| self.subnet.find(is_it)).ok_or(Silence::NoSuchQp)?;
+        let adapter = adapter.or_else(|| self.subnet.find(is_it)).ok_or(DropCause::NoSuchQp)?;
         if self.is_cut_off(&envelope.source, adapter) {
-            return Err(Silence::Unreachable);
+            return Err(DropCause::Unreachable);
         }
         if header.pkey | 0x8000 != DEFAULT_PKEY {
-            return Err(Silence::Partition { sent: header.pkey, expected: DEFAULT_PKEY });
+            return Err(DropCause::Partition { sent: header.pkey, expected: DEFAULT_PKEY });
         }
         if header.qkey != GSI_QKEY {
-            return Err(Silence::Qkey { sent: header.qkey, expected: GSI_QKEY });
+            return Err(DropCause::Qkey { sent: header.qkey, expected: GSI_QKEY });
         }
         let (from, now) = (
             Address { port: address_of(&envelope.source), qpn: header.source_qpn },
@@ -182,14 +181,14 @@ impl Registry {
         let verdict = self
             .deliver_to_bridge(qpn, envelope, packet)
             .unwrap_or_else(|| self.deliver_to_program(qpn, route, packet))
-            .unwrap_or_else(|silence| Verdict::Fault(Fault::Unanswered(silence)));
+            .unwrap_or_else(|drop_cause| Verdict::Fault(Fault::Unanswered(drop_cause)));
         count(&mut self.link.counters, verdict);
         if envelope.is_local && !is_response {
             self.tell_requester(envelope.source_qpn, qpn, header, verdict);
         }
         match verdict {
             _ if self.qps.get(qpn).is_none() => {}
-            Verdict::Fault(Fault::Refused(refusal)) => {
+            Verdict::Fault(Fault::Nak(nak)) => {
                 // The buffer is about to be the program's again.
                 self.finish_placement();
                 self.send_answers(qpn);
@@ -202,7 +201,7 @@ impl Registry {
                     ),
                     _ => self.mention_peer(qpn, self.qps[qpn].config.qp.attributes.dest_qpn),
                 };
-                self.react(qpn, sender, refusal, |registry| Some((qpn, registry.take_held(qpn)?)));
+                self.react(qpn, sender, nak, |registry| Some((qpn, registry.take_held(qpn)?)));
             }
             // Before a later WRITE changes the bytes.
             Verdict::Accepted if header.operation == Operation::Read => self.send_answers(qpn),
@@ -215,11 +214,11 @@ impl Registry {
         qpn: u32,
         route: (&Envelope, Option<Grh>),
         packet: (&Header, &[u8]),
-    ) -> Result<Verdict, Silence> {
-        let config = &self.qps.get(qpn).ok_or(Silence::NoSuchQp)?.config;
+    ) -> Result<Verdict, DropCause> {
+        let config = &self.qps.get(qpn).ok_or(DropCause::NoSuchQp)?.config;
         let (qp, awaits_first_packet) = (config.qp, config.awaits_first_packet);
         if self.is_cut_off(&route.0.source, config.adapter.into()) {
-            return Err(Silence::Unreachable);
+            return Err(DropCause::Unreachable);
         }
         check_origin(&qp, route.0, packet.0)?;
         // Its peer may be on this fabric, whatever address the packet claims.
@@ -229,7 +228,7 @@ impl Registry {
         let mut end = self.qps[qpn]
             .packets
             .take_if(is_peer)
-            .ok_or(Silence::ConnectedElsewhere(qp.attributes.dest_qpn))?;
+            .ok_or(DropCause::ConnectedElsewhere(qp.attributes.dest_qpn))?;
         if awaits_first_packet {
             self.establish(qpn);
         }
@@ -275,16 +274,18 @@ impl Registry {
             return;
         };
         match verdict {
-            Verdict::Accepted => end.silence = None,
-            Verdict::Duplicate | Verdict::Fault(Fault::Unanswered(Silence::Psn { .. })) => {
-                let silence = expected
+            Verdict::Accepted => end.drop_cause = None,
+            Verdict::Duplicate | Verdict::Fault(Fault::Unanswered(DropCause::Psn { .. })) => {
+                let drop_cause = expected
                     .filter(|_| !has_faults)
-                    .map(|expected| Silence::Psn { sent: header.psn, expected });
-                end.silence =
-                    end.silence.filter(|first| matches!(first, Silence::Psn { .. })).or(silence);
+                    .map(|expected| DropCause::Psn { sent: header.psn, expected });
+                end.drop_cause = end
+                    .drop_cause
+                    .filter(|first| matches!(first, DropCause::Psn { .. }))
+                    .or(drop_cause);
             }
-            Verdict::Fault(Fault::Unanswered(silence)) => end.silence = Some(silence),
-            Verdict::Fault(Fault::Refused(refusal)) => end.refusal = Some(refusal),
+            Verdict::Fault(Fault::Unanswered(drop_cause)) => end.drop_cause = Some(drop_cause),
+            Verdict::Fault(Fault::Nak(nak)) => end.nak = Some(nak),
             _ => {}
         }
     }
@@ -298,12 +299,11 @@ impl Registry {
         };
         let Some(end) = &mut self.qps[qpn].packets else { return };
         if is_response {
-            return end.connection.requester.fail(Failure::Local(LocalFault::Memory));
+            return end.connection.requester.fail(RequestError::Local(LocalFault::Memory));
         }
-        let refusal =
-            if end.held.is_some() { Refusal::ReceiveMemory } else { Refusal::TargetMemory };
+        let nak = if end.held.is_some() { Nak::ReceiveMemory } else { Nak::TargetMemory };
         let psn = end.connection.responder.expected_psn().previous();
-        self.refuse_late(qpn, psn, refusal);
+        self.refuse_late(qpn, psn, nak);
     }
 
     pub(super) fn answer_touched(&mut self) {

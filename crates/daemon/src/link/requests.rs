@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use softib_adapter::execute::{Executor, Own};
-use softib_adapter::fabric::{Early, Keys, Report, Request, SendRing, SgeList, Side};
+use softib_adapter::fabric::{Cqe, Early, Keys, SendRing, SgeList, Side, Wqe};
 use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
 use softib_shm::atomic::fence;
 use softib_shm::receive_ring::Receive;
-use softib_transport::packets::{Burst, Failure, Requester, Work};
+use softib_transport::packets::{Burst, RequestError, Requester, Work};
 use softib_transport::{
-    Access, AddressVector, Fault, KeyTable, LocalFault, Port, QpState, QpType, QueuePair, Refusal,
-    SendFlags, Sge, Silence, Span, Spans, Status,
+    Access, AddressVector, DropCause, Fault, KeyTable, LocalFault, Nak, Port, QpState, QpType,
+    QueuePair, SendFlags, Sge, Span, Spans, Status,
 };
 use softib_wire::Psn;
 use softib_wire::packet::{Header, syndrome};
@@ -31,8 +31,8 @@ pub struct ProgramEnd {
     /// The receive that the message under way has taken.
     pub held: Option<Receive>,
     /// What a local peer made of our packets.
-    pub silence: Option<Silence>,
-    pub refusal: Option<Refusal>,
+    pub drop_cause: Option<DropCause>,
+    pub nak: Option<Nak>,
 }
 
 /// Why a request's own bytes cannot be moved.
@@ -50,10 +50,10 @@ impl From<Unreachable> for Hindrance {
     }
 }
 
-fn work_of(request: &Request, length: u32) -> Work {
+fn work_of(wqe: &Wqe, length: u32) -> Work {
     let ([_, _, compare_or_add, swap], Sge { address, key, .. }) =
-        (request.operands, request.remote(length));
-    let Request { opcode, flags, immediate, .. } = *request;
+        (wqe.operands, wqe.remote(length));
+    let Wqe { opcode, flags, immediate, .. } = *wqe;
     // Programs give immediate data in network order already, but not a key.
     let immediate = if opcode.has_immediate() { u32::from_be(immediate) } else { immediate };
     Work { opcode, flags, length, immediate, address, key, compare_or_add, swap }
@@ -83,7 +83,7 @@ impl Registry {
             let may_get_packets = by_packets || (qp.qp_type == QpType::Ud && qp.port.is_networked);
             let connection = Connection::new(&qp, !is_remote);
             let end =
-                || Box::new(ProgramEnd { connection, held: None, silence: None, refusal: None });
+                || Box::new(ProgramEnd { connection, held: None, drop_cause: None, nak: None });
             (self.qps[qpn].config.by_packets, self.qps[qpn].packets) =
                 (by_packets, may_get_packets.then(end));
         } else if let Some(end) = self.qps[qpn].packets.as_mut().filter(|_| has_new_psn) {
@@ -99,7 +99,7 @@ impl Registry {
         self.qps[qpn].packets = Some(end);
     }
 
-    fn queued_request(&self, qpn: u32, index: usize, list: &mut SgeList) -> Option<Request> {
+    fn queued_request(&self, qpn: u32, index: usize, list: &mut SgeList) -> Option<Wqe> {
         let position = self.fabric.qp(qpn).requester.head.load(Relaxed).wrapping_add(index as u32);
         SendRing::open(&self.fabric.arena, self.qps[qpn].config.sends)?.read(position, list)
     }
@@ -113,20 +113,20 @@ impl Registry {
     ) -> Result<Spans, Hindrance> {
         let (mut list, mut spans, mut keys) =
             (SgeList::new(), Spans::new(), Keys::new(self.fabric));
-        let request = self
+        let wqe = self
             .queued_request(qp.number, index, &mut list)
             .ok_or(Hindrance::Fault(LocalFault::Corrupt))?;
         if length == 0 {
             return Ok(spans);
         }
-        if request.flags.contains(SendFlags::INLINE) {
+        if wqe.flags.contains(SendFlags::INLINE) {
             spans.extend(
                 list.first()
                     .map(|copy| Span { address: copy.address.wrapping_add(offset.into()), length }),
             );
             return Ok(spans);
         }
-        let need = if request.opcode.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
+        let need = if wqe.opcode.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
         match keys.resolve_list(qp.local_user(), need, &list, (offset, length), &mut spans) {
             Err(_) if keys.met_change => Err(Hindrance::Passing),
             Err(fault) => Err(Hindrance::Fault(fault.into())),
@@ -181,40 +181,35 @@ impl Registry {
         };
         let mut list = SgeList::new();
         let is_there = (index as u32) < known.queued(record).min(limit);
-        let request = is_there.then(|| self.queued_request(qp.number, index, &mut list)).flatten();
-        let remark = request.map(|_| self.remark(qp.number, index)).unwrap_or_default();
-        if let Some(left) = remark.wait() {
+        let wqe = is_there.then(|| self.queued_request(qp.number, index, &mut list)).flatten();
+        let meta = wqe.map(|_| self.meta(qp.number, index)).unwrap_or_default();
+        if let Some(left) = meta.wait() {
             self.timers.set(Timer::Sends(qp.number), left);
             return false;
         }
-        if let Some(request) = request.filter(|_| remark.digest != 0)
+        if let Some(wqe) = wqe.filter(|_| meta.digest != 0)
             && let Some(own) = Own::read(self.fabric, qp.number)
         {
-            self.check_unchanged(&Executor::new(self.fabric, own), &request, &list, remark);
+            self.check_unchanged(&Executor::new(self.fabric, own), &wqe, &list, meta);
         }
         let mut keys = Keys::new(self.fabric);
-        let work = request
-            .filter(|request| {
-                request.opcode.operation().is_some()
-                    && request.opcode.is_allowed_on(qp.qp_type)
-                    && remark.status == Status::Success
+        let work = wqe
+            .filter(|wqe| {
+                wqe.opcode.operation().is_some()
+                    && wqe.opcode.is_allowed_on(qp.qp_type)
+                    && meta.status == Status::Success
             })
-            .and_then(|request| {
-                let length = qp.check_buffers(
-                    request.opcode,
-                    request.flags,
-                    &list,
-                    &mut keys,
-                    &mut Spans::new(),
-                );
+            .and_then(|wqe| {
+                let length =
+                    qp.check_buffers(wqe.opcode, wqe.flags, &list, &mut keys, &mut Spans::new());
                 let length = match length {
                     // That key is needed only when the answer comes.
-                    Err(LocalFault::Key(_)) if request.opcode.fetches() => {
-                        request.opcode.length_of(&list) as u32
+                    Err(LocalFault::Key(_)) if wqe.opcode.fetches() => {
+                        wqe.opcode.length_of(&list) as u32
                     }
                     length => length.ok()?,
                 };
-                Some(work_of(&request, length))
+                Some(work_of(&wqe, length))
             });
         if work.is_some_and(|work| work.opcode.fetches()) && !self.settle_for_keys(&keys) {
             self.timers.set(Timer::Sends(qp.number), RETRY_PERIOD);
@@ -242,7 +237,7 @@ impl Registry {
             match self.send_own_bytes(qp, index, &envelope, burst) {
                 Ok(()) => connection.requester.note_sent(qp, &burst, now),
                 Err(Hindrance::Fault(fault)) if index == 0 => {
-                    connection.requester.fail(Failure::Local(fault));
+                    connection.requester.fail(RequestError::Local(fault));
                     return false;
                 }
                 Err(_) => {
@@ -286,7 +281,7 @@ impl Registry {
         outcome
     }
 
-    fn complete_finished(&mut self, qpn: u32, requester: &mut Requester) -> Option<Failure> {
+    fn complete_finished(&mut self, qpn: u32, requester: &mut Requester) -> Option<RequestError> {
         let record = &*self.fabric.qp(qpn).requester;
         loop {
             let Work { opcode, flags, length, .. } = match requester.poll_completion()? {
@@ -303,30 +298,30 @@ impl Registry {
                 self.complete(
                     qpn,
                     Side::Send,
-                    Report { tag, token, opcode, length, immediate, ..Report::default() },
+                    Cqe { tag, token, opcode, length, immediate, ..Cqe::default() },
                     false,
                 );
             }
         }
     }
 
-    fn fail_request(&mut self, qpn: u32, failure: Failure) {
+    fn fail_request(&mut self, qpn: u32, failure: RequestError) {
         let (known, qp) = (&self.qps[qpn], &self.qps[qpn].config.qp);
         let (end, peer) = (known.packets.as_deref(), qp.attributes.dest_qpn);
         let fault = match failure {
-            Failure::Local(fault) => Some(Fault::Local(fault)),
-            Failure::NotReady => Some(Fault::ReceiverNotReady(0)),
-            Failure::Unanswered => end.and_then(|end| end.silence).map(Fault::Unanswered),
-            Failure::Refused(_) => end.and_then(|end| end.refusal).map(Fault::Refused),
+            RequestError::Local(fault) => Some(Fault::Local(fault)),
+            RequestError::NotReady => Some(Fault::ReceiverNotReady(0)),
+            RequestError::Unanswered => end.and_then(|end| end.drop_cause).map(Fault::Unanswered),
+            RequestError::Nak(_) => end.and_then(|end| end.nak).map(Fault::Nak),
         };
         let cause = fault.map_or_else(
             || self.describe_unseen(qpn, failure.status()),
             |fault| self.describe(qpn, peer, fault),
         );
-        let request = self.queued_request(qpn, 0, &mut SgeList::new()).unwrap_or_default();
+        let wqe = self.queued_request(qpn, 0, &mut SgeList::new()).unwrap_or_default();
         self.check_own_records(qpn);
         if let Some(own) = Own::read(self.fabric, qpn) {
-            self.fail_oldest(&Executor::new(self.fabric, own), &request, failure.status(), cause);
+            self.fail_oldest(&Executor::new(self.fabric, own), &wqe, failure.status(), cause);
         }
     }
 
@@ -359,7 +354,7 @@ impl Registry {
         let position = record.head.load(Relaxed);
         // An unreliable request has completed by the time that its packet arrives.
         let is_reliable = qp.config.qp.qp_type == QpType::Rc;
-        let site = self.remark(qpn, if is_reliable { 0 } else { usize::MAX }).site;
+        let site = self.meta(qpn, if is_reliable { 0 } else { usize::MAX }).site;
         record.stalls.note(fault, Early { peer, position, site });
         if !is_reliable {
             record.stalls.end_wait();
@@ -390,9 +385,9 @@ impl Registry {
     }
 
     /// Sends the oldest request of a UD QP, or loses it if no way leads there. False if it must wait.
-    pub fn send_datagram(&mut self, qpn: u32, request: &Request) -> Result<bool, LocalFault> {
+    pub fn send_datagram(&mut self, qpn: u32, wqe: &Wqe) -> Result<bool, LocalFault> {
         let (qp, destination, mut list) =
-            (self.qps[qpn].config.qp, request.datagram_address(), SgeList::new());
+            (self.qps[qpn].config.qp, wqe.datagram_address(), SgeList::new());
         let is_local = !self.is_remote(&qp.port, &destination);
         let envelope =
             Envelope { source: qp.port, source_qpn: qpn, destination, is_local, adapter: None };
@@ -413,16 +408,15 @@ impl Registry {
             Err(Hindrance::Passing) => return Ok(false),
             Err(Hindrance::Fault(fault)) => return Err(fault),
         }
-        let operation =
-            request.opcode.operation().filter(|_| request.opcode.is_allowed_on(QpType::Ud));
+        let operation = wqe.opcode.operation().filter(|_| wqe.opcode.is_allowed_on(QpType::Ud));
         let ((dest_qpn, qkey), psn) =
-            (request.datagram_target(), self.fabric.qp(qpn).requester.psn.fetch_add(1, Relaxed));
+            (wqe.datagram_target(), self.fabric.qp(qpn).requester.psn.fetch_add(1, Relaxed));
         let header = Header {
-            solicited: request.flags.contains(SendFlags::SOLICITED),
+            solicited: wqe.flags.contains(SendFlags::SOLICITED),
             dest_qpn,
             qkey: qp.outgoing_qkey(qkey),
             source_qpn: qpn,
-            immediate: work_of(request, length).immediate,
+            immediate: work_of(wqe, length).immediate,
             ..qp.header(operation.ok_or(LocalFault::Corrupt)?, Psn::new(psn))
         };
         self.link.send(&envelope, header, &bytes);

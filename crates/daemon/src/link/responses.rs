@@ -1,13 +1,13 @@
 //! A program's QP as the target of packets.
 
-use softib_adapter::fabric::{Keys, MemberId, Report, SgeList, Side, index_of};
+use softib_adapter::fabric::{Cqe, Keys, MemberId, SgeList, Side, index_of};
 use softib_shm::Direction;
 use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
 use softib_shm::atomic::fence;
 use softib_shm::receive_ring::Receive;
 use softib_transport::packets::{Answer, Obstacle, Target, Verdict};
 use softib_transport::{
-    CompletionFlags, FLUSH_BYTES, Link, Opcode, QpType, QueuePair, Refusal, Segment, Span, Spans,
+    CompletionFlags, FLUSH_BYTES, Link, Nak, Opcode, QpType, QueuePair, Segment, Span, Spans,
 };
 use softib_wire::packet::Header;
 use softib_wire::{Grh, Psn};
@@ -27,23 +27,23 @@ struct Program<'a> {
     grh: Option<Grh>,
 }
 
-fn obstacle(unreachable: Unreachable, refusal: Refusal) -> Obstacle {
+fn obstacle(unreachable: Unreachable, nak: Nak) -> Obstacle {
     match unreachable {
         Unreachable::Passing => Obstacle::Busy,
-        Unreachable::Unmapped => refusal.into(),
+        Unreachable::Unmapped => nak.into(),
     }
 }
 
 impl Registry {
-    /// Applies a check of keys. One that the daemon is changing is no refusal.
+    /// Applies a check of keys. One that the daemon is changing draws no NAK.
     fn with_keys<T>(
         &mut self,
-        check: impl FnOnce(&mut Keys) -> Result<T, Refusal>,
+        check: impl FnOnce(&mut Keys) -> Result<T, Nak>,
     ) -> Result<T, Obstacle> {
         let mut keys = Keys::new(self.fabric);
         match check(&mut keys) {
             Ok(found) if self.settle_for_keys(&keys) => Ok(found),
-            Err(refusal) if !keys.met_change => Err(refusal.into()),
+            Err(nak) if !keys.met_change => Err(nak.into()),
             _ => Err(Obstacle::Busy),
         }
     }
@@ -100,12 +100,12 @@ impl Registry {
             };
             let send = |span| {
                 self.send_spans(qpn, &[span], &envelope, burst)
-                    .map_err(|cause| obstacle(cause, Refusal::TargetMemory))
+                    .map_err(|cause| obstacle(cause, Nak::TargetMemory))
             };
-            if let Err(Obstacle::Refused(refusal)) = span.and_then(send)
+            if let Err(Obstacle::Refused(nak)) = span.and_then(send)
                 && !burst.is_repeat
             {
-                refused = Some((burst.psn(), refusal));
+                refused = Some((burst.psn(), nak));
                 break;
             }
         }
@@ -113,18 +113,18 @@ impl Registry {
             self.link.touched.push(qpn);
         }
         self.qps[qpn].packets = Some(end);
-        refused.into_iter().for_each(|(psn, refusal)| self.refuse_late(qpn, psn, refusal));
+        refused.into_iter().for_each(|(psn, nak)| self.refuse_late(qpn, psn, nak));
     }
 
     /// For a packet that had passed the checks.
-    pub(super) fn refuse_late(&mut self, qpn: u32, psn: Psn, refusal: Refusal) {
+    pub(super) fn refuse_late(&mut self, qpn: u32, psn: Psn, nak: Nak) {
         let qp = self.qps[qpn].config.qp;
         self.qps[qpn]
             .packets
             .iter_mut()
-            .for_each(|end| end.connection.responder.refuse(&qp, psn, refusal));
+            .for_each(|end| end.connection.responder.refuse(&qp, psn, nak));
         self.send_answers(qpn);
-        self.react(qpn, self.mention_peer(qpn, qp.attributes.dest_qpn), refusal, |registry| {
+        self.react(qpn, self.mention_peer(qpn, qp.attributes.dest_qpn), nak, |registry| {
             registry.take_held(qpn).map(|receive| (qpn, receive))
         });
     }
@@ -165,13 +165,13 @@ impl Program<'_> {
         if segment.opcode == Opcode::SendWithInvalidate {
             // A repeated packet would find the key gone.
             self.registry.check_thawed(qp.number, &spans).map_err(|_| Obstacle::Busy)?;
-            self.registry.invalidate_window(qp, header.immediate).map_err(Refusal::Invalidation)?;
+            self.registry.invalidate_window(qp, header.immediate).map_err(Nak::Invalidation)?;
         }
         let (stream, payload) =
             (Stream { qpn: qp.number, is_response: false }, with_grh.as_deref().unwrap_or(payload));
         self.registry
             .place_payload(stream, &spans, payload, header.last)
-            .map_err(|cause| obstacle(cause, Refusal::ReceiveMemory))
+            .map_err(|cause| obstacle(cause, Nak::ReceiveMemory))
     }
 
     fn complete(&mut self, receive: Receive, segment: &Segment, header: &Header) {
@@ -181,9 +181,9 @@ impl Program<'_> {
             Opcode::SendWithInvalidate => (CompletionFlags::WITH_INVALIDATE, header.immediate),
             _ => (CompletionFlags::WITH_IMMEDIATE, header.immediate.to_be()),
         };
-        let (receives, report) = (
+        let (receives, cqe) = (
             known.receives,
-            Report {
+            Cqe {
                 tag: known.config.tag,
                 token: receive.0,
                 opcode: segment.opcode,
@@ -197,10 +197,10 @@ impl Program<'_> {
                 },
                 source_lid: self.envelope.source.lid,
                 sl: qp.reported_sl(&self.envelope.destination),
-                ..Report::default()
+                ..Cqe::default()
             },
         );
-        self.registry.complete(qp.number, Side::Receive, report, header.solicited);
+        self.registry.complete(qp.number, Side::Receive, cqe, header.solicited);
         receives.end_turn(receive.sequence());
     }
 
@@ -220,7 +220,7 @@ impl Target for Program<'_> {
             self.place_send(segment, header, payload)?;
         } else {
             let span = match self.registry.remote_span(self.qp, segment) {
-                Err(refused @ Obstacle::Refused(Refusal::ImmediateKey(_))) => {
+                Err(refused @ Obstacle::Refused(Nak::ImmediateKey(_))) => {
                     return self.receive().and(Err(refused));
                 }
                 span => span?,
@@ -229,7 +229,7 @@ impl Target for Program<'_> {
             segment.opcode.has_immediate().then(|| self.receive()).transpose()?;
             self.registry
                 .place_payload(stream, &[span], payload, header.last)
-                .map_err(|cause| obstacle(cause, Refusal::TargetMemory))?;
+                .map_err(|cause| obstacle(cause, Nak::TargetMemory))?;
         }
         if header.last {
             self.count(segment.offset + segment.length, false);
@@ -268,6 +268,6 @@ impl Target for Program<'_> {
         lock.store(0, SeqCst);
         original
             .inspect(|_| self.count(8, true))
-            .map_err(|error| obstacle(error.into(), Refusal::TargetMemory))
+            .map_err(|error| obstacle(error.into(), Nak::TargetMemory))
     }
 }

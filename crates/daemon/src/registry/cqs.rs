@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use softib_adapter::control::{CqRequest, Failure};
 use softib_adapter::fabric::{
-    self, CqConfig, INDEX_BITS, MemberId, Report, RingPlace, RingView, Side,
+    self, CqConfig, Cqe, INDEX_BITS, MemberId, RingPlace, RingView, Side,
 };
 use softib_checker::Site;
 use softib_shm::atomic::Ordering::{Acquire, Relaxed};
@@ -207,10 +207,9 @@ impl Registry {
             .into_iter()
             .flat_map(unpolled)
             .filter_map(|(view, position)| view.ring.entry(position));
-        let counts = |report: &Report| {
-            report.kind.counts_against_depth() && self.qp_with_tag(report.tag).is_some()
-        };
-        reports.filter(|entry| counts(&Report::unpack(entry.body))).count() as u32
+        let counts =
+            |cqe: &Cqe| cqe.kind.counts_against_depth() && self.qp_with_tag(cqe.tag).is_some();
+        reports.filter(|entry| counts(&Cqe::unpack(entry.body))).count() as u32
     }
 
     /// Lets one more completion in, or else fails the CQ. Slots that hold no completion, or one

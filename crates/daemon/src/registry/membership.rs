@@ -27,9 +27,9 @@ impl Registry {
         threads: Threads,
         page_file: Option<OwnedFd>,
     ) -> Result<(MemberId, Answer), Failure> {
-        let devices = self.subnet.devices_of(&hello.seat.node, &hello.devices)?;
-        self.take_seat(&hello.seat, false)?;
-        let node = hello.seat.node;
+        let devices = self.subnet.devices_of(&hello.node_settings.node, &hello.devices)?;
+        self.join_node(&hello.node_settings, false)?;
+        let node = hello.node_settings.node;
         let adapters: Vec<_> =
             devices.iter().map(|name| self.adapter(&node, name)).collect::<Result<_, _>>()?;
         let sysfs = self.subnet.sysfs_tree(&self.home, &adapters)?;

@@ -3,13 +3,13 @@
 mod calls;
 mod cqs;
 mod devices;
+mod joining;
 mod membership;
 mod multicast;
 mod netlink;
 mod qps;
 mod reclaim;
 mod regions;
-mod seats;
 mod srqs;
 mod table;
 mod trim;
@@ -39,11 +39,11 @@ use crate::channels::Channels;
 use crate::cm::Cm;
 use crate::counters::Meter;
 use crate::deferred::{Waiters, WatchedCqs};
+use crate::injected::Provoked;
 use crate::link::PacketLink;
 use crate::management::Managers;
 use crate::members::Member;
 use crate::nodes::Subnet;
-use crate::provoked::Provoked;
 use crate::recorder::Recorder;
 use crate::sdp::Sdp;
 use crate::timers::{Timer, Timers};
@@ -69,7 +69,7 @@ pub struct Registry {
     pub sdp: Sdp,
     pub kept_up: bool,
     pub recorder: Recorder,
-    pub provoked: Provoked,
+    pub injected: Provoked,
     /// The members that run under `--check`.
     pub checked: BTreeSet<MemberId>,
     /// The nodes of programs that use SDP, which are no members.
@@ -129,7 +129,7 @@ impl Registry {
             link: PacketLink::new(epoll),
             cm: Cm::new(recorder.clone())?,
             recorder,
-            provoked: Provoked::default(),
+            injected: Provoked::default(),
             checked: BTreeSet::new(),
             sdp: Sdp::new()?,
             kept_up: false,
@@ -217,7 +217,7 @@ impl Registry {
                 Timer::Share(host) => self.lapse_share(host),
                 Timer::Sockets => self.close_idle_sockets(),
                 Timer::Fault(id) => self.fault_timeout(id),
-                Timer::Doom(handle) => self.announce_doom(handle),
+                Timer::InjectedCmEvent(handle) => self.deliver_injected_event(handle),
                 Timer::Reclaim => self.reclaim(),
                 Timer::SdpRound => self.make_sdp_round(),
                 Timer::SdpKnocks => self.answer_sdp_knocks(),

@@ -18,7 +18,7 @@ use super::{Part, Registry, Retired};
 use crate::allocation::Purpose;
 use crate::checking::History;
 use crate::counters::Meter;
-use crate::deferred::{Drain, Progress};
+use crate::deferred::{Drain, SendState};
 use crate::link::ProgramEnd;
 use crate::timers::Timer;
 
@@ -32,7 +32,7 @@ pub struct Qp {
     pub explanation: Option<(String, Option<u64>)>,
     /// Receives of its own queue that a sender took and will never complete.
     pub orphans: Vec<Receive>,
-    pub progress: Progress,
+    pub send_state: SendState,
     pub drain: Option<Drain>,
     /// Who had the peer QP when it was connected, for explanations after that has gone.
     pub peer_name: Option<String>,
@@ -65,7 +65,7 @@ impl Registry {
     pub fn publish_qp(&self, qpn: u32) {
         fabric::publish(&self.fabric.qp(qpn).config, self.qps.get(qpn).map(|qp| &qp.config));
         if let Some(Xrc::Target(domain)) = self.qps.get(qpn).and_then(|qp| qp.config.xrc) {
-            self.xrc.doors(domain).for_each(|door| self.publish_qp(door));
+            self.xrc.proxies(domain).for_each(|proxy| self.publish_qp(proxy));
         }
     }
 
@@ -87,7 +87,8 @@ impl Registry {
         let owner = self.pds.owned(member, pd)?.owner;
         self.cqs.beside(owner, send_cq)?;
         let xrc = role.map(|role| self.xrc.resolve(owner, role)).transpose()?;
-        let state = if matches!(xrc, Some(Xrc::Door(_))) { QpState::Rtr } else { QpState::Reset };
+        let state =
+            if matches!(xrc, Some(Xrc::SrqProxy(_))) { QpState::Rtr } else { QpState::Reset };
         self.cqs.beside(owner, receive_cq)?;
         let shared = srq
             .map(|srq| self.srqs.beside(owner, srq))
@@ -160,7 +161,7 @@ impl Registry {
             incarnation,
             explanation: None,
             orphans: Vec::new(),
-            progress: Progress::default(),
+            send_state: SendState::default(),
             drain: None,
             peer_name: None,
             packets: None,
@@ -293,7 +294,7 @@ impl Registry {
         let qp = &mut self.qps[qpn];
         qp.incarnation = qp.incarnation.wrapping_add(1);
         qp.config.tag = QpTag::new(qpn, qp.incarnation);
-        (qp.orphans, qp.progress, qp.drain, qp.peer_name) = Default::default();
+        (qp.orphans, qp.send_state, qp.drain, qp.peer_name) = Default::default();
         let (psn, explanation) =
             (std::mem::take(&mut qp.config.expected_psn), qp.explanation.take());
         let (record, of) = (self.fabric.qp(qpn), Part::Queue(index_of(qpn)));

@@ -57,8 +57,8 @@ fn responder_parts(config: &QpConfig) -> [Part; 3] {
 
 struct Batch {
     retired: Vec<Retired>,
-    /// The tenures that it waits for, by QP.
-    tenures: Vec<(u32, u64)>,
+    /// The epochs of leases that it waits for, by QP.
+    epochs: Vec<(u32, u64)>,
 }
 
 #[derive(Default)]
@@ -99,8 +99,8 @@ impl Registry {
         (config.qp.qp_type != QpType::Ud && config.xrc.is_none()).then(|| parts.collect())
     }
 
-    fn tenure(&self, qpn: u32) -> Option<u64> {
-        self.qps.get(qpn).and(self.fabric.qp(qpn).requester.lease.owner_tenure())
+    fn epoch(&self, qpn: u32) -> Option<u64> {
+        self.qps.get(qpn).and(self.fabric.qp(qpn).requester.lease.owner_epoch())
     }
 
     /// Has what is gathered wait for the leases that can reach it. Gives the rest.
@@ -109,9 +109,9 @@ impl Registry {
         if free.is_empty() {
             return free;
         }
-        let mut batch = Batch { retired: Vec::new(), tenures: Vec::new() };
+        let mut batch = Batch { retired: Vec::new(), epochs: Vec::new() };
         for (qpn, held) in
-            self.qp_numbers.values().filter_map(|qpn| Some((*qpn, self.tenure(*qpn)?)))
+            self.qp_numbers.values().filter_map(|qpn| Some((*qpn, self.epoch(*qpn)?)))
         {
             let reach = self.reach(qpn);
             let reaches = |retired: &Retired| {
@@ -119,12 +119,12 @@ impl Registry {
             };
             batch.retired.extend(free.extract_if(.., |retired| reaches(retired)));
             if batch.retired.iter().any(reaches) {
-                batch.tenures.push((qpn, held));
+                batch.epochs.push((qpn, held));
             }
         }
         match self.graveyard.waiting.last_mut() {
             _ if batch.retired.is_empty() => return free,
-            Some(last) if last.tenures == batch.tenures => last.retired.append(&mut batch.retired),
+            Some(last) if last.epochs == batch.epochs => last.retired.append(&mut batch.retired),
             _ => self.graveyard.waiting.push(batch),
         }
         self.timers.set(Timer::Reclaim, PERIOD);
@@ -134,8 +134,8 @@ impl Registry {
     pub(super) fn reclaim(&mut self) {
         let mut waiting = std::mem::take(&mut self.graveyard.waiting);
         let released = waiting.extract_if(.., |batch| {
-            batch.tenures.retain(|(qpn, held)| self.tenure(*qpn) == Some(*held));
-            batch.tenures.is_empty()
+            batch.epochs.retain(|(qpn, held)| self.epoch(*qpn) == Some(*held));
+            batch.epochs.is_empty()
         });
         let mut free: Vec<_> = released.flat_map(|batch| batch.retired).collect();
         if !waiting.is_empty() {

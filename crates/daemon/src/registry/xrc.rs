@@ -21,7 +21,7 @@ struct Domain {
     /// The adapter, and the file's device and inode.
     name: Option<(usize, (u64, u64))>,
     openings: u32,
-    doors: BTreeSet<u32>,
+    proxies: BTreeSet<u32>,
 }
 
 pub struct XrcDomains {
@@ -42,8 +42,8 @@ impl Default for XrcDomains {
 }
 
 impl XrcDomains {
-    pub fn doors(&self, domain: u32) -> impl Iterator<Item = u32> {
-        self.domains.get(&domain).into_iter().flat_map(|domain| domain.doors.iter().copied())
+    pub fn proxies(&self, domain: u32) -> impl Iterator<Item = u32> {
+        self.domains.get(&domain).into_iter().flat_map(|domain| domain.proxies.iter().copied())
     }
 
     /// Of a target; none for any other QP.
@@ -57,7 +57,7 @@ impl XrcDomains {
         Ok(match role {
             Xrc::Initiator | Xrc::StandIn => role,
             Xrc::Target(opening) => Xrc::Target(domain(opening)?),
-            Xrc::Door(opening) => Xrc::Door(domain(opening)?),
+            Xrc::SrqProxy(opening) => Xrc::SrqProxy(domain(opening)?),
         })
     }
 
@@ -66,18 +66,18 @@ impl XrcDomains {
         match role {
             Xrc::Initiator | Xrc::StandIn => {}
             Xrc::Target(opening) => self.holders.entry(qpn).or_default().push(opening),
-            Xrc::Door(opening) => {
+            Xrc::SrqProxy(opening) => {
                 self.domains
                     .entry(self.openings[opening].domain)
-                    .and_modify(|domain| _ = domain.doors.insert(qpn));
+                    .and_modify(|domain| _ = domain.proxies.insert(qpn));
             }
         }
     }
 
     pub fn remove(&mut self, qpn: u32, role: Xrc) {
         self.holders.remove(&qpn);
-        if let Xrc::Door(domain) = role {
-            self.domains.entry(domain).and_modify(|domain| _ = domain.doors.remove(&qpn));
+        if let Xrc::SrqProxy(domain) = role {
+            self.domains.entry(domain).and_modify(|domain| _ = domain.proxies.remove(&qpn));
         }
     }
 }
@@ -129,7 +129,7 @@ impl Registry {
         self.xrc
             .domains
             .entry(domain)
-            .or_insert(Domain { name, openings: 0, doors: BTreeSet::new() })
+            .or_insert(Domain { name, openings: 0, proxies: BTreeSet::new() })
             .openings += 1;
         self.xrc.openings.insert(handle, owner, Opening { domain, pd, cq });
         self.pds[pd].users += 1;
@@ -194,7 +194,9 @@ impl Registry {
     /// Ends the copies that a target's connection has under way.
     pub fn stop_xrc_senders(&self, qpn: u32) {
         if let Some(Xrc::Target(domain)) = self.qps[qpn].config.xrc {
-            self.xrc.doors(domain).for_each(|door| self.revoke_copies(self.qps[door].owner.member));
+            self.xrc
+                .proxies(domain)
+                .for_each(|proxy| self.revoke_copies(self.qps[proxy].owner.member));
         }
     }
 }

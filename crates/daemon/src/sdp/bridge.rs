@@ -8,7 +8,7 @@ use softib_management::cm::CommId;
 use softib_sdp_link::{Crossing, IDLE_RING_BYTES, Link, Notice, Reason, Statistics};
 use softib_shm::Interest;
 use softib_transport::packets::{Answer, Obstacle, Target, Verdict, Work};
-use softib_transport::{Fault, QueuePair, Refusal, Segment, Silence};
+use softib_transport::{DropCause, Fault, Nak, QueuePair, Segment};
 use softib_wire::packet::Header;
 
 use super::kept::Parts;
@@ -65,25 +65,24 @@ impl Target for Inflow<'_> {
         self.message.extend_from_slice(payload);
         let (needed, room) = (self.message.len() as u64, Crossing::LONGEST_MESSAGE as u64);
         if needed > room {
-            return Err(Refusal::ReceiveTooShort { needed, room, datagram: false }.into());
+            return Err(Nak::ReceiveTooShort { needed, room, datagram: false }.into());
         }
         if header.last {
             let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
             let now = time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64;
             let delivered = self.crossing.deliver(self.link, self.message, self.statistics, now);
-            self.arrivals.get_or_insert(Interest(0)).0 |=
-                delivered.map_err(|_| Refusal::Disorder)?.0;
+            self.arrivals.get_or_insert(Interest(0)).0 |= delivered.map_err(|_| Nak::Disorder)?.0;
             self.message.clear();
         }
         Ok(())
     }
 
     fn check_read(&mut self, _: &Segment) -> Result<(), Obstacle> {
-        Err(Refusal::NoResponderResources.into())
+        Err(Nak::NoResponderResources.into())
     }
 
     fn update(&mut self, _: &Segment, _: impl FnOnce(u64) -> u64) -> Result<u64, Obstacle> {
-        Err(Refusal::NoResponderResources.into())
+        Err(Nak::NoResponderResources.into())
     }
 }
 
@@ -94,20 +93,20 @@ impl Registry {
         qpn: u32,
         envelope: &Envelope,
         packet: (&Header, &[u8]),
-    ) -> Option<Result<Verdict, Silence>> {
+    ) -> Option<Result<Verdict, DropCause>> {
         let bridge = self.sdp.bridges.get_mut(&qpn)?;
         let link = bridge.link.and_then(|serial| Some(self.sdp.kept.get(&serial)?.parts.link()));
         let Bridge {
             qp, connection, crossing: Some(crossing), incoming: message, arrivals, ..
         } = &mut **bridge
         else {
-            return Some(Err(Silence::NoSuchQp));
+            return Some(Err(DropCause::NoSuchQp));
         };
         if connection.is_local != envelope.is_local {
-            return Some(Err(Silence::ConnectedElsewhere(qp.attributes.dest_qpn)));
+            return Some(Err(DropCause::ConnectedElsewhere(qp.attributes.dest_qpn)));
         }
-        if let Err(silence) = check_origin(qp, envelope, packet.0) {
-            return Some(Err(silence));
+        if let Err(drop_cause) = check_origin(qp, envelope, packet.0) {
+            return Some(Err(drop_cause));
         }
         let verdict = match packet.0.operation.is_response() {
             true if connection
@@ -125,7 +124,7 @@ impl Registry {
         };
         bridge.may_send = true;
         match verdict {
-            Verdict::Fault(Fault::Refused(_)) => self.end_bridge(qpn, Reason::Broken),
+            Verdict::Fault(Fault::Nak(_)) => self.end_bridge(qpn, Reason::Broken),
             _ => self.touch(qpn),
         }
         Some(Ok(verdict))

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::net::SocketType;
 use softib_adapter::control::{Failure, SdpBridge};
-use softib_management::cm::{CmEvent, CommId, Terms};
+use softib_management::cm::{CommId, IbCmEvent, Terms};
 use softib_management::mad::Address;
 use softib_sdp::INITIAL_BUFFERS;
 use softib_sdp_link::advert::Listener;
@@ -308,9 +308,9 @@ impl Registry {
     }
 
     /// False if the event is not a bridge's.
-    pub fn on_bridge_event(&mut self, cm: (usize, CommId), event: &CmEvent) -> bool {
+    pub fn on_bridge_event(&mut self, cm: (usize, CommId), event: &IbCmEvent) -> bool {
         let now = self.managers.now();
-        if let CmEvent::Request(req, _) = event
+        if let IbCmEvent::Request(req, _) = event
             && req.service_id >> 16 == PORT_SPACE
         {
             if let Err(reason) = self.answer_hello(cm, req) {
@@ -321,16 +321,16 @@ impl Registry {
         }
         let Some(&qpn) = self.sdp.bridges_by_cm.get(&cm) else { return false };
         let outcome = match event {
-            CmEvent::Rejected(Rej { reason: reason::STALE_CONNECTION, .. })
+            IbCmEvent::Rejected(Rej { reason: reason::STALE_CONNECTION, .. })
                 if self.repeat_stale_hello(qpn).is_some() =>
             {
                 return true;
             }
-            CmEvent::Established => Ok(()),
-            CmEvent::Reply(rep, _) => self.take_reply(qpn, rep).ok_or(Reason::Refused),
-            CmEvent::Rejected(Rej { reason: reason::INVALID_MTU, .. }) => Err(Reason::Mtu),
-            CmEvent::Rejected(_) => Err(Reason::Refused),
-            CmEvent::TimedOut => Err(Reason::Unanswered),
+            IbCmEvent::Established => Ok(()),
+            IbCmEvent::Reply(rep, _) => self.take_reply(qpn, rep).ok_or(Reason::Refused),
+            IbCmEvent::Rejected(Rej { reason: reason::INVALID_MTU, .. }) => Err(Reason::Mtu),
+            IbCmEvent::Rejected(_) => Err(Reason::Refused),
+            IbCmEvent::TimedOut => Err(Reason::Unanswered),
             _ => Err(Reason::PeerLeft),
         };
         match outcome {

@@ -19,7 +19,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::event::epoll;
-use softib_adapter::control::{Failure, Reply, Seat};
+use softib_adapter::control::{Failure, NodeSettings, Reply};
 use softib_management::cm::CommId;
 use softib_sdp_link::{Board, EndPage, Event, Statistics, Totals, waker};
 use softib_shm::Sealed;
@@ -130,18 +130,18 @@ impl Registry {
     pub fn attach_sdp(
         &mut self,
         namespace: u64,
-        seat: Seat,
+        node_settings: NodeSettings,
         device: Option<String>,
     ) -> Result<(Family, Answer), Failure> {
-        self.take_seat(&seat, false)?;
-        let device = self.subnet.devices_of(&seat.node, device.as_slice())?.swap_remove(0);
+        self.join_node(&node_settings, false)?;
+        let device = self.subnet.devices_of(&node_settings.node, device.as_slice())?.swap_remove(0);
         // A Hello from another host needs an adapter to arrive at.
-        self.adapter(&seat.node, &device)?;
+        self.adapter(&node_settings.node, &device)?;
         let answer =
             Answer { reply: Reply::Done, descriptors: vec![self.sdp.board_file.try_clone()?] };
-        self.socket_users.push(seat.node.clone());
-        self.publish_wiring();
-        Ok((Family { namespace, adapter: (seat.node, device) }, answer))
+        self.socket_users.push(node_settings.node.clone());
+        self.publish_link_settings();
+        Ok((Family { namespace, adapter: (node_settings.node, device) }, answer))
     }
 
     pub fn detach_sdp(&mut self, family: &Family) {
@@ -149,7 +149,7 @@ impl Registry {
     }
 
     /// Tells the processes how the fabric is wired.
-    pub fn publish_wiring(&self) {
+    pub fn publish_link_settings(&self) {
         let (board, is_networked) = (&self.sdp.board, self.link.addresses().next().is_some());
         publish(&board.carries_all, self.link.carries_all());
         publish(&board.is_networked, is_networked);

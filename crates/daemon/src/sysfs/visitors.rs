@@ -1,6 +1,6 @@
 //! Shows a tree to a program that only looks at `/sys` or `/dev`.
 
-use softib_adapter::control::{Failure, Seat};
+use softib_adapter::control::{Failure, NodeSettings};
 
 use crate::registry::Registry;
 
@@ -8,14 +8,16 @@ impl Registry {
     /// Gives the tree's directory in the fabric's home.
     pub fn show_view(
         &mut self,
-        seat: &Seat,
+        node_settings: &NodeSettings,
         devices: &[String],
         with_counters: bool,
     ) -> Result<String, Failure> {
-        let devices = self.subnet.devices_of(&seat.node, devices)?;
-        self.take_seat(seat, false)?;
-        let adapters: Vec<_> =
-            devices.iter().map(|name| self.adapter(&seat.node, name)).collect::<Result<_, _>>()?;
+        let devices = self.subnet.devices_of(&node_settings.node, devices)?;
+        self.join_node(node_settings, false)?;
+        let adapters: Vec<_> = devices
+            .iter()
+            .map(|name| self.adapter(&node_settings.node, name))
+            .collect::<Result<_, _>>()?;
         if with_counters {
             self.write_counters_of(&adapters)?;
         }

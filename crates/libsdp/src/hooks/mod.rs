@@ -17,7 +17,7 @@ macro_rules! hooks {
         #[allow(unused_unsafe, reason = "not every body needs it")]
         pub unsafe extern "C" fn $name($($parameter: $type),*) -> $result {
             let Some(found) = next!($name as unsafe extern "C" fn($($type),*) -> $result) else {
-                return $crate::errno::fail(libc::ENOSYS, <$result as $crate::hooks::Failure>::FAILURE);
+                return $crate::errno::fail(libc::ENOSYS, <$result as $crate::hooks::ErrorValue>::FAILURE);
             };
             // SAFETY: the caller's arguments, with the caller's promises.
             let $next = || unsafe { found($($parameter),*) };
@@ -49,23 +49,23 @@ use crate::transfer::Call;
 use crate::{Direction, Fd, Result, absence, errno, notes, table};
 
 /// The value by which a libc function reports failure.
-trait Failure {
+trait ErrorValue {
     const FAILURE: Self;
 }
 
-impl Failure for c_int {
+impl ErrorValue for c_int {
     const FAILURE: Self = -1;
 }
 
-impl Failure for isize {
+impl ErrorValue for isize {
     const FAILURE: Self = -1;
 }
 
-impl Failure for libc::sighandler_t {
+impl ErrorValue for libc::sighandler_t {
     const FAILURE: Self = libc::SIG_ERR;
 }
 
-impl<T> Failure for *mut T {
+impl<T> ErrorValue for *mut T {
     const FAILURE: Self = std::ptr::null_mut();
 }
 

@@ -221,5 +221,5 @@ impl Drop for Freeze {
 /// `None` if the daemon is gone, and all keys with it.
 pub fn ask(call: &Call) -> Option<Reply> {
     let session = crate::verbs::attached_session()?;
-    crate::scrutiny::from_here(|| session.call(call).ok())
+    crate::instrumentation::from_here(|| session.call(call).ok())
 }

@@ -12,7 +12,7 @@ use super::freeze::Freeze;
 use super::glibc::{self, Chunk, Edge};
 use super::pages::{self, Pages};
 use super::{trimming, watch};
-use crate::{errno, scrutiny};
+use crate::{errno, instrumentation};
 
 type Free = unsafe extern "C" fn(*mut c_void);
 type Realloc = unsafe extern "C" fn(*mut c_void, usize) -> *mut c_void;
@@ -44,7 +44,7 @@ unsafe fn free_watched(block: *mut c_void, next: Free) {
 /// `block` is null or allocated.
 #[inline(always)]
 unsafe fn check_block(block: *mut c_void, what: &str) {
-    if scrutiny::is_checking() && !block.is_null() {
+    if instrumentation::is_checking() && !block.is_null() {
         // SAFETY: the caller's promise.
         let size = unsafe { glibc::usable_size(block) };
         super::check_release(block.addr()..block.addr() + size, what);

@@ -29,12 +29,12 @@ pub fn wait_for_all() {
     let posting: Vec<_> = loop {
         if let Some(objects) = attachment.abandoned_objects() {
             let leases = objects.all::<Qp>().map(|qp| &fabric.qp(qp.handle).requester.lease);
-            break leases.filter_map(|lease| Some((lease, lease.owner_tenure()?))).collect();
+            break leases.filter_map(|lease| Some((lease, lease.owner_epoch()?))).collect();
         } else if !pause() {
             return;
         }
     };
-    for (lease, tenure) in posting {
-        while lease.owner_tenure() == Some(tenure) && pause() {}
+    for (lease, epoch) in posting {
+        while lease.owner_epoch() == Some(epoch) && pause() {}
     }
 }

@@ -90,11 +90,11 @@ pub fn deregistered(region: &Region) {
 
 /// Shows the checker memory that the program is about to give up.
 pub fn check_release(bytes: std::ops::Range<usize>, what: &str) {
-    if crate::scrutiny::is_checking()
+    if crate::instrumentation::is_checking()
         && Watch::over(&bytes).is_some()
         && let Some(_inside) = Inside::enter()
     {
-        errno::preserved(|| crate::scrutiny::releasing(bytes, what));
+        errno::preserved(|| crate::instrumentation::releasing(bytes, what));
     }
 }
 

@@ -10,7 +10,7 @@ use rustix::fs::AtFlags;
 
 use super::grafts::borrow;
 use super::redirect::with_redirected;
-use super::{Failure, inside};
+use super::{ErrorValue, inside};
 
 type Opaque = *const c_void;
 
@@ -65,7 +65,7 @@ impl Change {
     /// # Safety
     /// `path` is null or a C string.
     #[inline]
-    pub unsafe fn guard<R: Failure>(
+    pub unsafe fn guard<R: ErrorValue>(
         self,
         (dir, path): (c_int, *const c_char),
         end: impl FnOnce(c_int) -> R,
@@ -104,7 +104,7 @@ impl Change {
 }
 
 fn conclude(verdict: c_int) -> c_int {
-    if verdict == 0 { 0 } else { Failure::with_errno(verdict) }
+    if verdict == 0 { 0 } else { ErrorValue::with_errno(verdict) }
 }
 
 /// Nests a guard around `$call` for each path, which starts from its directory if it has one.
@@ -129,7 +129,7 @@ macro_rules! changes {
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($parameter: $type),+) -> c_int {
             let Some(next) = next!($name as unsafe extern "C" fn($($type),+) -> c_int) else {
-                return Failure::with_errno(libc::ENOSYS);
+                return ErrorValue::with_errno(libc::ENOSYS);
             };
             // SAFETY: the caller's arguments are passed on, with one C string for another.
             unsafe { guarded!($change, next($($parameter),+), $($paths)+) }

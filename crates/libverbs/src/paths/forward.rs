@@ -2,7 +2,7 @@
 
 use libc::{c_char, c_int, c_uint, c_void, mode_t};
 
-use super::Failure;
+use super::ErrorValue;
 use super::changes::Change;
 use super::redirect::{Redirection, with_redirected};
 
@@ -22,7 +22,7 @@ macro_rules! redirected {
         with_redirected($dir, $path, $call)
     };
     ($dir:expr, $path:ident, $call:expr, $change:expr) => {
-        $change.guard(($dir, $path), Failure::with_errno, $call)
+        $change.guard(($dir, $path), ErrorValue::with_errno, $call)
     };
 }
 
@@ -63,7 +63,7 @@ macro_rules! forward {
                     return result;
                 }
             )?
-            let Some(next) = next!($name as $next) else { return Failure::with_errno(libc::ENOSYS) };
+            let Some(next) = next!($name as $next) else { return ErrorValue::with_errno(libc::ENOSYS) };
             // SAFETY: the caller's arguments are passed on, with one C string for another.
             unsafe {
                 redirected!(start!($($before $before)*), path, |path| next($($before,)* path $(, $after)*)
@@ -111,7 +111,7 @@ forward! {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chdir(path: *const c_char) -> c_int {
     let Some(next) = next!(chdir as unsafe extern "C" fn(*const c_char) -> c_int) else {
-        return Failure::with_errno(libc::ENOSYS);
+        return ErrorValue::with_errno(libc::ENOSYS);
     };
     // SAFETY: the caller's argument is passed on, or a C string for it.
     unsafe {

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use libc::{DIR, c_char, c_int, c_long, c_void, dirent64};
 
-use super::Failure;
+use super::ErrorValue;
 use super::grafts::{Entry, entries_at};
 use super::redirect::with_redirected;
 use crate::errno;
@@ -109,7 +109,7 @@ macro_rules! readers {
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $read(stream: *mut DIR) -> *mut dirent64 {
             let Some(next) = next!($read as unsafe extern "C" fn(*mut DIR) -> *mut dirent64) else {
-                return Failure::with_errno(libc::ENOSYS);
+                return ErrorValue::with_errno(libc::ENOSYS);
             };
             // SAFETY: the caller's promise. A stream of sysfs fails only by ending.
             unsafe {
@@ -145,7 +145,7 @@ macro_rules! readers {
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $scan(path: *const c_char, list: List, filter: Filter, order: Order) -> c_int {
             type Scan = unsafe extern "C" fn(*const c_char, List, Filter, Order) -> c_int;
-            let Some(next) = next!($scan as Scan) else { return Failure::with_errno(libc::ENOSYS) };
+            let Some(next) = next!($scan as Scan) else { return ErrorValue::with_errno(libc::ENOSYS) };
             // SAFETY: the caller's promise.
             unsafe { scan((libc::AT_FDCWD, path), list, filter, order, |path| next(path, list, filter, order)) }
         }
@@ -161,7 +161,7 @@ macro_rules! readers {
             order: Order,
         ) -> c_int {
             type Scan = unsafe extern "C" fn(c_int, *const c_char, List, Filter, Order) -> c_int;
-            let Some(next) = next!($scan_at as Scan) else { return Failure::with_errno(libc::ENOSYS) };
+            let Some(next) = next!($scan_at as Scan) else { return ErrorValue::with_errno(libc::ENOSYS) };
             // SAFETY: the caller's promise.
             unsafe { scan((dir, path), list, filter, order, |path| next(dir, path, list, filter, order)) }
         }
@@ -246,7 +246,7 @@ pub unsafe extern "C" fn closedir(stream: *mut DIR) -> c_int {
     match next!(closedir as unsafe extern "C" fn(*mut DIR) -> c_int) {
         // SAFETY: the caller's promise.
         Some(next) => unsafe { next(stream) },
-        None => Failure::with_errno(libc::ENOSYS),
+        None => ErrorValue::with_errno(libc::ENOSYS),
     }
 }
 

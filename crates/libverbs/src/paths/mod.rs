@@ -27,7 +27,7 @@ fn is_address(path: *const libc::c_char) -> bool {
 }
 
 /// The value by which a libc function reports failure.
-trait Failure {
+trait ErrorValue {
     const FAILURE: Self;
 
     fn with_errno(code: libc::c_int) -> Self
@@ -38,14 +38,14 @@ trait Failure {
     }
 }
 
-impl Failure for libc::c_int {
+impl ErrorValue for libc::c_int {
     const FAILURE: Self = -1;
 }
 
-impl Failure for isize {
+impl ErrorValue for isize {
     const FAILURE: Self = -1;
 }
 
-impl<T> Failure for *mut T {
+impl<T> ErrorValue for *mut T {
     const FAILURE: Self = std::ptr::null_mut();
 }

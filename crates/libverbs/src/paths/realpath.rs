@@ -6,7 +6,7 @@ use std::ptr;
 use libc::c_char;
 
 use super::redirect::{PATH_MAX, Redirection};
-use super::{Failure, inside};
+use super::{ErrorValue, inside};
 
 /// # Safety
 /// As for libc's.
@@ -34,7 +34,7 @@ pub unsafe extern "C" fn __realpath_chk(
 ) -> *mut c_char {
     type Checked = unsafe extern "C" fn(*const c_char, *mut c_char, usize) -> *mut c_char;
     let Some(next) = next!(__realpath_chk as Checked) else {
-        return Failure::with_errno(libc::ENOSYS);
+        return ErrorValue::with_errno(libc::ENOSYS);
     };
     // SAFETY: as in `realpath`.
     unsafe { resolve(path, |path| next(path, out, room)) }
@@ -53,7 +53,7 @@ unsafe fn next_realpath(path: *const c_char, out: *mut c_char) -> *mut c_char {
             // SAFETY: the caller's promise.
             .map(|next| unsafe { next(path, out) })
     };
-    result.unwrap_or_else(|| Failure::with_errno(libc::ENOSYS))
+    result.unwrap_or_else(|| ErrorValue::with_errno(libc::ENOSYS))
 }
 
 /// # Safety
@@ -82,7 +82,7 @@ pub unsafe extern "C" fn getcwd(out: *mut c_char, size: usize) -> *mut c_char {
     match next!(getcwd as unsafe extern "C" fn(*mut c_char, usize) -> *mut c_char) {
         // SAFETY: the caller's promise.
         Some(next) => unsafe { as_shown(next(out, size)) },
-        None => Failure::with_errno(libc::ENOSYS),
+        None => ErrorValue::with_errno(libc::ENOSYS),
     }
 }
 
@@ -93,7 +93,7 @@ pub unsafe extern "C" fn __getcwd_chk(out: *mut c_char, size: usize, room: usize
     match next!(__getcwd_chk as unsafe extern "C" fn(*mut c_char, usize, usize) -> *mut c_char) {
         // SAFETY: the caller's promise.
         Some(next) => unsafe { as_shown(next(out, size, room)) },
-        None => Failure::with_errno(libc::ENOSYS),
+        None => ErrorValue::with_errno(libc::ENOSYS),
     }
 }
 

@@ -7,7 +7,7 @@ use libc::{c_char, c_int};
 
 use super::grafts::{GRAFTS, Graft, INITIALS, exists, identity, may_hold_grafts};
 use super::interfaces::{self, Interface};
-use super::{Failure, counters, inside, view};
+use super::{ErrorValue, counters, inside, view};
 use crate::errno;
 
 pub const PATH_MAX: usize = libc::PATH_MAX as usize;
@@ -18,7 +18,7 @@ const INTERFACES: &str = "/sys/class/net/";
 /// # Safety
 /// `path` is null or a C string.
 #[inline]
-pub unsafe fn with_redirected<R: Failure>(
+pub unsafe fn with_redirected<R: ErrorValue>(
     dir: c_int,
     path: *const c_char,
     call: impl FnOnce(*const c_char) -> R,
@@ -189,7 +189,7 @@ impl<'a> Redirection<'a> {
     // Out of line, so that other paths do not need this much of what may be a signal stack.
     #[cold]
     #[inline(never)]
-    pub fn apply<R: Failure>(&self, call: impl FnOnce(*const c_char) -> R) -> R {
+    pub fn apply<R: ErrorValue>(&self, call: impl FnOnce(*const c_char) -> R) -> R {
         let slash: &[u8] = if self.parent.is_empty() { b"" } else { b"/" };
         let (mut joined, mut length) = ([0u8; PATH_MAX], 0);
         for part in [

@@ -65,7 +65,7 @@ pub fn root(with_counters: bool) -> Option<&'static CStr> {
             Err(error) if is_not_running(&error) => {
                 let mut daemon =
                     Connection::open_or_start(&settings.location, &settings.executable).ok()?;
-                let (reply, _) = daemon.take_seat(&call(&settings, with_counters), &[]).ok()?;
+                let (reply, _) = daemon.join_node(&call(&settings, with_counters), &[]).ok()?;
                 root_in(&settings, reply)
             }
             outcome => outcome.ok(),
@@ -74,7 +74,11 @@ pub fn root(with_counters: bool) -> Option<&'static CStr> {
 }
 
 fn call(settings: &Settings, with_counters: bool) -> Call {
-    Call::View { seat: settings.seat.clone(), devices: settings.devices.clone(), with_counters }
+    Call::View {
+        node_settings: settings.node_settings.clone(),
+        devices: settings.devices.clone(),
+        with_counters,
+    }
 }
 
 /// Unlike a [`Connection`], gives up on a daemon that does not answer.

@@ -9,7 +9,7 @@ use std::ptr;
 
 use libc::{c_char, c_int, c_void};
 
-use super::Failure;
+use super::ErrorValue;
 use super::grafts::{entries_at, join};
 use super::redirect::Redirection;
 
@@ -107,7 +107,7 @@ impl Walk<'_> {
 
     unsafe fn run(self, path: *const c_char) -> c_int {
         let Some(next) = next!(nftw64 @ c"GLIBC_2.3.3" as Nftw) else {
-            return Failure::with_errno(libc::ENOSYS);
+            return ErrorValue::with_errno(libc::ENOSYS);
         };
         let outer = CURRENT.replace(ptr::from_ref(&self).cast());
         // SAFETY: the caller's arguments, with a visitor of the same type.
@@ -209,7 +209,7 @@ macro_rules! openers {
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name(roots: *const *const c_char, options: c_int, order: *mut c_void) -> *mut c_void {
             type Open = unsafe extern "C" fn(*const *const c_char, c_int, *mut c_void) -> *mut c_void;
-            let Some(next) = next!($name as Open) else { return Failure::with_errno(libc::ENOSYS) };
+            let Some(next) = next!($name as Open) else { return ErrorValue::with_errno(libc::ENOSYS) };
             // SAFETY: the caller's promise. glibc copies the names.
             unsafe { with_roots(roots, |roots| next(roots, options, order)) }
         }

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 
 use softib_abi::*;
-use softib_adapter::control::{Failure, IdRequest, NoticeKind};
+use softib_adapter::control::{CmEventKind, Failure, IdRequest};
 use softib_wire::{Endpoint, Gid, Host, PortSpace};
 
 use super::id::Id;
@@ -247,8 +247,8 @@ pub unsafe extern "C" fn rdma_resolve_addrinfo(
         // SAFETY: the caller passes C strings, or null.
         let resolved = unsafe { hints.resolve(node, service) };
         let (kind, status) = match resolved {
-            Ok(_) => (NoticeKind::AddressInfoResolved, 0),
-            Err(_) => (NoticeKind::AddressInfoError, -libc::ENODATA),
+            Ok(_) => (CmEventKind::AddressInfoResolved, 0),
+            Err(_) => (CmEventKind::AddressInfoError, -libc::ENODATA),
         };
         id.private().resolved = resolved.ok();
         id.call(IdRequest::Post { kind, status, argument: 0 })?;

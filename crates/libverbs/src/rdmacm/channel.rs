@@ -4,7 +4,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use softib_abi::rdma_event_channel;
-use softib_adapter::control::{Call, Failure, IdHandle, Notice, NoticeKind};
+use softib_adapter::control::{Call, CmEvent, CmEventKind, Failure, IdHandle};
 
 use super::{last_failure, lock, silently};
 use crate::errno;
@@ -36,7 +36,7 @@ impl Channel {
             public,
             attachment,
             handle,
-            site: crate::scrutiny::site(),
+            site: crate::instrumentation::site(),
             _events: events,
             unaware: Mutex::default(),
         });
@@ -66,14 +66,14 @@ impl Channel {
 
     /// For a channel that was live when the program called. It blocks unless the program has made
     /// the descriptor non-blocking.
-    pub fn read(pointer: *mut rdma_event_channel) -> Result<Notice, Failure> {
+    pub fn read(pointer: *mut rdma_event_channel) -> Result<CmEvent, Failure> {
         // The read is a cancellation point, so nothing that needs dropping is held across it.
         let find =
             || Self::live(pointer).ok().map(|this| (this.attachment.session, this.public.fd));
-        let mut record = [0; Notice::LENGTH];
+        let mut record = [0; CmEvent::LENGTH];
         if let Some((session, events)) = find() {
             if read_record(session, events, &mut record).is_some() {
-                return Notice::decode(&record).ok_or_else(|| rustix::io::Errno::PROTO.into());
+                return CmEvent::decode(&record).ok_or_else(|| rustix::io::Errno::PROTO.into());
             }
             match errno::get() {
                 libc::EIO => return Self::live(pointer)?.next_removal(),
@@ -85,7 +85,7 @@ impl Channel {
         Err(last_failure())
     }
 
-    fn next_removal(&self) -> Result<Notice, Failure> {
+    fn next_removal(&self) -> Result<CmEvent, Failure> {
         let ids_with_a_device = || {
             let ids: Vec<_> = lock(&self.attachment.cm.tables).ids.values().cloned().collect();
             let public = ids.iter().map(|id| (id.handle, id.public()));
@@ -95,7 +95,7 @@ impl Channel {
         let gone = "the fabric's daemon is gone, and with it the device";
         let id = lock(&self.unaware).get_or_insert_with(ids_with_a_device).pop();
         let id = id.ok_or_else(|| Failure::new(libc::ENODEV, gone))?;
-        Ok(Notice { cause: gone.into(), ..Notice::new(id, NoticeKind::DeviceRemoval) })
+        Ok(CmEvent { cause: gone.into(), ..CmEvent::new(id, CmEventKind::DeviceRemoval) })
     }
 }
 

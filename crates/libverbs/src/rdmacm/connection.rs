@@ -3,14 +3,14 @@
 use std::ffi::{c_int, c_void};
 
 use softib_abi::*;
-use softib_adapter::control::{Failure, IdRequest, Limit, Offer, Reply};
+use softib_adapter::control::{ConnParam, Failure, IdRequest, Limit, Reply};
 use softib_transport::{QpState, QpType};
 use softib_wire::QPN_MASK;
 use softib_wire::cm::reason;
 
 use super::id::Id;
 use super::{explain, zero_on_success};
-use crate::scrutiny::taken_as;
+use crate::instrumentation::taken_as;
 use crate::verbs::qp_attributes::attributes_to_c;
 use crate::verbs::{argument, require};
 
@@ -31,7 +31,11 @@ impl Id {
     ///
     /// # Safety
     /// `given` is null or valid, and so is its private data.
-    unsafe fn offer(&self, given: *const rdma_conn_param, most: [u8; 2]) -> Result<Offer, Failure> {
+    unsafe fn conn_param(
+        &self,
+        given: *const rdma_conn_param,
+        most: [u8; 2],
+    ) -> Result<ConnParam, Failure> {
         // SAFETY: the caller's promise.
         let (given, qp) = (unsafe { given.as_ref() }, self.qp().map(|qp| qp.public().qp_base));
         require(!self.public().verbs.is_null(), "the id has no device")?;
@@ -56,7 +60,7 @@ impl Id {
         };
         let retries = |name, count: u8| taken_as(name, count, count.min(MOST_RETRIES));
         let ece = self.private().local_ece;
-        Ok(Offer {
+        Ok(ConnParam {
             qpn: qp.map_or_else(
                 || taken_as("qp_num", param.qp_num, param.qp_num & QPN_MASK),
                 |qp| qp.qp_num,
@@ -91,9 +95,9 @@ pub unsafe extern "C" fn rdma_connect(id: *mut rdma_cm_id, param: *const rdma_co
     zero_on_success(verb!(rdma_connect), || {
         let id = Id::live(id)?;
         // SAFETY: the caller passes valid parameters, or none.
-        let sent = unsafe { id.offer(param, [u8::MAX; 2]) }.and_then(|mut offer| {
-            offer.private_data.splice(..0, id.private().connect_data.iter().copied());
-            id.call(IdRequest::Connect(offer))
+        let sent = unsafe { id.conn_param(param, [u8::MAX; 2]) }.and_then(|mut conn_param| {
+            conn_param.private_data.splice(..0, id.private().connect_data.iter().copied());
+            id.call(IdRequest::Connect(conn_param))
         });
         sent.inspect_err(|cause| explain(id.attachment, &format!("cannot connect: {cause}")))?;
         id.complete()
@@ -106,8 +110,8 @@ pub unsafe extern "C" fn rdma_accept(id: *mut rdma_cm_id, param: *const rdma_con
         let id = Id::live(id)?;
         let requested = id.private().requested;
         // SAFETY: the caller passes valid parameters, or none.
-        unsafe { id.offer(param, requested) }
-            .and_then(|offer| id.call_with_qp(|qp| IdRequest::Accept { offer, qp }))
+        unsafe { id.conn_param(param, requested) }
+            .and_then(|conn_param| id.call_with_qp(|qp| IdRequest::Accept { conn_param, qp }))
             .inspect_err(|cause| explain(id.attachment, &format!("cannot accept: {cause}")))?;
         if id.qp_type == QpType::Ud { Ok(()) } else { id.complete() }
     })
@@ -165,7 +169,7 @@ pub extern "C" fn rdma_disconnect(id: *mut rdma_cm_id) -> c_int {
     zero_on_success(verb!(rdma_disconnect), || {
         let id = Id::live(id)?;
         if let Some(qp) = id.qp() {
-            crate::scrutiny::abandoning(&qp.queues, "its connection was closed");
+            crate::instrumentation::abandoning(&qp.queues, "its connection was closed");
             qp.queues.expect_disconnect();
         }
         id.call_with_qp(|qp| IdRequest::Disconnect { qp })?;

@@ -26,7 +26,7 @@ pub fn open(attachment: &Attachment, index: u32) -> Result<Opened, Failure> {
     let device = attachment.devices.get(index as usize).ok_or(rustix::io::Errno::NODEV)?;
     let mut devices = lock(&attachment.cm.devices);
     let opened = devices.entry(index).or_default();
-    if crate::scrutiny::unseen(|| Context::live(opened.context).is_err()) {
+    if crate::instrumentation::unseen(|| Context::live(opened.context).is_err()) {
         // SAFETY: the device is the attachment's.
         opened.context = created(unsafe { ibv_open_device(device.pointer()) })?;
     }

@@ -5,13 +5,13 @@ use std::ptr;
 use std::sync::Arc;
 
 use softib_abi::*;
-use softib_adapter::control::{Detail, Failure, IdRequest, Notice, NoticeKind};
+use softib_adapter::control::{CmEvent, CmEventKind, Detail, Failure, IdRequest};
 use softib_wire::MULTICAST_QPN;
 
 use super::channel::Channel;
 use super::id::{Id, discard};
 use super::{devices, explain, lock, zero_on_success};
-use crate::scrutiny;
+use crate::instrumentation;
 use crate::verbs::address::address_to_c;
 use crate::verbs::attachment::Attachment;
 use crate::verbs::qp::ibv_modify_qp;
@@ -28,50 +28,52 @@ struct Event {
 
 impl Event {
     /// `None` if the id has been destroyed since.
-    fn of(attachment: &Attachment, notice: &Notice) -> Option<Box<Self>> {
+    fn of(attachment: &Attachment, cm_event: &CmEvent) -> Option<Box<Self>> {
         let tables = lock(&attachment.cm.tables);
-        let subject = tables.handles.get(&notice.listener.unwrap_or(notice.id))?.clone();
+        let subject = tables.handles.get(&cm_event.listener.unwrap_or(cm_event.id))?.clone();
         subject.unacknowledged.add();
         let public = rdma_cm_event { id: subject.pointer(), ..rdma_cm_event::default() };
         Some(Box::new(Self { public, private_data: Vec::new(), subject }))
     }
 
     /// `None` for an event that the program does not see.
-    fn process(mut self: Box<Self>, mut notice: Notice) -> Option<Box<Self>> {
-        let id = match notice.listener {
-            Some(_) => self.take_request(&notice)?,
+    fn process(mut self: Box<Self>, mut cm_event: CmEvent) -> Option<Box<Self>> {
+        let id = match cm_event.listener {
+            Some(_) => self.take_request(&cm_event)?,
             None => self.subject.clone(),
         };
-        if let Some(Err(failure)) = notice.route.map(|route| id.show_route(&route)) {
-            let kind = match notice.kind {
-                NoticeKind::AddressResolved => NoticeKind::AddressError,
-                _ => NoticeKind::ConnectError,
+        if let Some(Err(failure)) = cm_event.route.map(|route| id.show_route(&route)) {
+            let kind = match cm_event.kind {
+                CmEventKind::AddressResolved => CmEventKind::AddressError,
+                _ => CmEventKind::ConnectError,
             };
-            notice = failed(notice, kind, failure);
+            cm_event = failed(cm_event, kind, failure);
         }
-        match notice.kind {
-            NoticeKind::ConnectResponse if id.qp().is_some() => {
-                notice = match id.call_with_qp(|qp| IdRequest::Establish { qp }) {
-                    Ok(()) => Notice { kind: NoticeKind::Established, ..notice },
+        match cm_event.kind {
+            CmEventKind::ConnectResponse if id.qp().is_some() => {
+                cm_event = match id.call_with_qp(|qp| IdRequest::Establish { qp }) {
+                    Ok(()) => CmEvent { kind: CmEventKind::Established, ..cm_event },
                     Err(failure) => {
                         id.private().failed = true;
                         let cause = format!("the peer accepted, but cannot be answered: {failure}");
-                        failed(notice, NoticeKind::ConnectError, Failure { cause, ..failure })
+                        failed(cm_event, CmEventKind::ConnectError, Failure { cause, ..failure })
                     }
                 };
             }
-            NoticeKind::Rejected | NoticeKind::Disconnected if id.private().failed => return None,
-            NoticeKind::Rejected => id.fail_qp(),
-            NoticeKind::DeviceRemoval => devices::retire(id.attachment, id.public().verbs),
+            CmEventKind::Rejected | CmEventKind::Disconnected if id.private().failed => {
+                return None;
+            }
+            CmEventKind::Rejected => id.fail_qp(),
+            CmEventKind::DeviceRemoval => devices::retire(id.attachment, id.public().verbs),
             _ => {}
         }
-        self.show(&id, notice).then_some(self)
+        self.show(&id, cm_event).then_some(self)
     }
 
-    fn take_request(&mut self, notice: &Notice) -> Option<Arc<Id>> {
+    fn take_request(&mut self, cm_event: &CmEvent) -> Option<Arc<Id>> {
         let listener = &self.subject;
-        let id = Id::adopt(listener, notice.id).ok()?;
-        let routed = notice.route.map_or(Ok(()), |route| id.show_route(&route));
+        let id = Id::adopt(listener, cm_event.id).ok()?;
+        let routed = cm_event.route.map_or(Ok(()), |route| id.show_route(&route));
         let ready = routed.and_then(|()| match listener.is_synchronous() {
             true => id.migrate(ptr::null_mut()),
             false => Ok(()),
@@ -86,8 +88,8 @@ impl Event {
     }
 
     /// False for the join of a group that has been left since.
-    fn show(&mut self, id: &Id, notice: Notice) -> bool {
-        let Notice { mut kind, mut status, detail, mut cause, .. } = notice;
+    fn show(&mut self, id: &Id, cm_event: CmEvent) -> bool {
+        let CmEvent { mut kind, mut status, detail, mut cause, .. } = cm_event;
         let param = &mut self.public.param;
         let mut keep = |bytes: Vec<u8>| {
             self.private_data = bytes;
@@ -95,25 +97,26 @@ impl Event {
         };
         match detail {
             Detail::None => {}
-            Detail::Offer(offer) => {
-                if kind != NoticeKind::Rejected {
+            Detail::ConnParam(conn_param) => {
+                if kind != CmEventKind::Rejected {
                     let mut private = id.private();
-                    private.requested = [offer.responder_resources, offer.initiator_depth];
-                    private.remote_ece.vendor_id = offer.vendor_id;
-                    private.remote_ece.options = offer.vendor_options;
+                    private.requested =
+                        [conn_param.responder_resources, conn_param.initiator_depth];
+                    private.remote_ece.vendor_id = conn_param.vendor_id;
+                    private.remote_ece.options = conn_param.vendor_options;
                 }
-                let (private_data, private_data_len) = keep(offer.private_data);
+                let (private_data, private_data_len) = keep(conn_param.private_data);
                 // A datagram id reads `ud`, which starts with the same two fields.
                 param.conn = rdma_conn_param {
                     private_data,
                     private_data_len,
-                    responder_resources: offer.responder_resources,
-                    initiator_depth: offer.initiator_depth,
-                    flow_control: offer.flow_control.into(),
-                    retry_count: offer.retry_count,
-                    rnr_retry_count: offer.rnr_retry,
-                    srq: offer.srq.into(),
-                    qp_num: offer.qpn,
+                    responder_resources: conn_param.responder_resources,
+                    initiator_depth: conn_param.initiator_depth,
+                    flow_control: conn_param.flow_control.into(),
+                    retry_count: conn_param.retry_count,
+                    rnr_retry_count: conn_param.rnr_retry,
+                    srq: conn_param.srq.into(),
+                    qp_num: conn_param.qpn,
                 };
             }
             Detail::Service { address, qpn, qkey, private_data } => {
@@ -128,7 +131,7 @@ impl Event {
                 };
                 if let Err(failure) = attached {
                     (kind, status, cause) =
-                        (NoticeKind::MulticastError, -failure.errno, failure.cause);
+                        (CmEventKind::MulticastError, -failure.errno, failure.cause);
                 }
                 let (ah_attr, qp_num) = (address_to_c(&address), MULTICAST_QPN);
                 param.ud = rdma_ud_param {
@@ -156,27 +159,27 @@ impl Drop for Event {
     }
 }
 
-fn failed(notice: Notice, kind: NoticeKind, failure: Failure) -> Notice {
-    Notice { kind, status: -failure.errno, cause: failure.cause, ..notice }
+fn failed(cm_event: CmEvent, kind: CmEventKind, failure: Failure) -> CmEvent {
+    CmEvent { kind, status: -failure.errno, cause: failure.cause, ..cm_event }
 }
 
 pub fn next_event(channel: *mut rdma_event_channel) -> Result<*mut rdma_cm_event, Failure> {
     Channel::live(channel)?;
     loop {
-        let notice = Channel::read(channel)?;
+        let cm_event = Channel::read(channel)?;
         let attachment = Attachment::current().ok_or(rustix::io::Errno::NODEV)?;
-        match Event::of(attachment, &notice) {
+        match Event::of(attachment, &cm_event) {
             Some(event) => {
-                if let Some(event) = event.process(notice) {
+                if let Some(event) = event.process(cm_event) {
                     let event = Box::into_raw(event);
-                    if scrutiny::is_checking() {
+                    if instrumentation::is_checking() {
                         lock(&attachment.cm.tables).acknowledged.remove(&event.addr());
                     }
                     return Ok(event.cast());
                 }
             }
             // Its listener went just as we read it.
-            None if notice.listener.is_some() => discard(attachment, notice.id),
+            None if cm_event.listener.is_some() => discard(attachment, cm_event.id),
             None => {}
         }
     }
@@ -253,10 +256,10 @@ pub unsafe extern "C" fn rdma_get_cm_event(
 pub unsafe extern "C" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> c_int {
     zero_on_success(verb!(rdma_ack_cm_event), || {
         require(!event.is_null(), "the event is null")?;
-        if let Some(attachment) = Attachment::current().filter(|_| scrutiny::is_checking())
+        if let Some(attachment) = Attachment::current().filter(|_| instrumentation::is_checking())
             && !lock(&attachment.cm.tables).acknowledged.insert(event.addr())
         {
-            scrutiny::acknowledged_twice();
+            instrumentation::acknowledged_twice();
             return Err(Failure::invalid("the event has been acknowledged already"));
         }
         // SAFETY: it came from `next_event`, and this is its last use.
@@ -273,8 +276,9 @@ pub extern "C" fn rdma_write_cm_event(
     argument: u64,
 ) -> c_int {
     zero_on_success(verb!(rdma_write_cm_event), || {
-        let kind =
-            [NoticeKind::User, NoticeKind::Internal].into_iter().find(|kind| *kind as u32 == event);
+        let kind = [CmEventKind::User, CmEventKind::Internal]
+            .into_iter()
+            .find(|kind| *kind as u32 == event);
         let kind =
             kind.ok_or_else(|| Failure::invalid("only RDMA_CM_EVENT_USER can be written"))?;
         Id::live(id)?.call(IdRequest::Post { kind, status, argument }).map(drop)

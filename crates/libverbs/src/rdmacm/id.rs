@@ -12,7 +12,7 @@ use softib_wire::PortSpace;
 use super::channel::Channel;
 use super::multicast::Membership;
 use super::{lock, zero_on_success};
-use crate::scrutiny;
+use crate::instrumentation;
 use crate::verbs::attachment::{Attachment, reserve_memory};
 use crate::verbs::events::Unacknowledged;
 use crate::verbs::object::Object;
@@ -132,7 +132,7 @@ impl Id {
             space,
             qp_type,
             unacknowledged: Unacknowledged::default(),
-            site: scrutiny::site(),
+            site: instrumentation::site(),
             private: Mutex::new(Private { channel: channel.handle, ..Private::default() }),
         });
         let mut tables = lock(&channel.attachment.cm.tables);
@@ -145,7 +145,7 @@ impl Id {
         let find =
             |attachment: &Attachment| lock(&attachment.cm.tables).ids.get(&pointer.addr()).cloned();
         let unknown = || {
-            scrutiny::missing(pointer.addr());
+            instrumentation::missing(pointer.addr());
             Failure::invalid("the id does not exist in this process")
         };
         Attachment::current().and_then(find).ok_or_else(unknown)
@@ -238,7 +238,12 @@ impl Id {
         // Until now a thread that held an event could still free the id's QP.
         let address = self.pointer().addr();
         let remains = lock(&self.attachment.cm.tables).ids.remove(&address);
-        scrutiny::bury(self.attachment, address, format_args!("rdma_cm id"), Box::new(remains));
+        instrumentation::bury(
+            self.attachment,
+            address,
+            format_args!("rdma_cm id"),
+            Box::new(remains),
+        );
         let own_channel = self.private().own_channel.take();
         own_channel.inspect(|channel| channel.destroy());
     }

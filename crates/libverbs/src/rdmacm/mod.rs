@@ -91,7 +91,7 @@ fn zero_on_success(
 
 /// For the functions that return nothing, and have no verb of their own in the trace.
 fn silently(call: impl FnOnce()) {
-    crate::errno::preserved(|| crate::scrutiny::untraced(call));
+    crate::errno::preserved(|| crate::instrumentation::untraced(call));
 }
 
 /// The error of one of our own exports that has set `errno`.

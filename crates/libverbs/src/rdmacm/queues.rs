@@ -8,7 +8,7 @@ use softib_adapter::control::{Failure, IdRequest, Reply};
 
 use super::id::Id;
 use super::{created, devices, silently, zero_on_success};
-use crate::scrutiny;
+use crate::instrumentation;
 use crate::verbs::cq::{ibv_create_cq, ibv_destroy_cq};
 use crate::verbs::domains::Pd;
 use crate::verbs::events::{ibv_create_comp_channel, ibv_destroy_comp_channel};
@@ -63,12 +63,14 @@ impl Id {
     /// They stay while the id's QP or its XRC SRQ may use them.
     fn destroy_cqs(&self) {
         let id = self.public();
-        if !id.qp.is_null() || Object::<Srq>::find(id.srq).is_some_and(|srq| srq.door.is_some()) {
+        if !id.qp.is_null() || Object::<Srq>::find(id.srq).is_some_and(|srq| srq.proxy.is_some()) {
             return;
         }
         for (channel, cq) in [(id.send_cq_channel, id.send_cq), (id.recv_cq_channel, id.recv_cq)] {
             // SAFETY: each is looked up, so null or a second mention does nothing.
-            scrutiny::unseen(|| unsafe { (ibv_destroy_cq(cq), ibv_destroy_comp_channel(channel)) });
+            instrumentation::unseen(|| unsafe {
+                (ibv_destroy_cq(cq), ibv_destroy_comp_channel(channel))
+            });
         }
         self.update(|id| {
             (id.send_cq_channel, id.send_cq, id.recv_cq_channel, id.recv_cq) = Default::default();
@@ -144,7 +146,8 @@ impl Id {
 
     pub fn destroy_qp(&self) {
         // SAFETY: it is looked up, and the program gives it up by this call.
-        let busy = scrutiny::unseen(|| unsafe { ibv_destroy_qp(self.public().qp) }) == libc::EBUSY;
+        let busy =
+            instrumentation::unseen(|| unsafe { ibv_destroy_qp(self.public().qp) }) == libc::EBUSY;
         if !busy {
             self.update(|id| id.qp = ptr::null_mut());
             self.destroy_cqs();
@@ -181,7 +184,8 @@ impl Id {
 
     pub fn destroy_srq(&self) {
         // SAFETY: it is looked up, and the program gives it up by this call.
-        if scrutiny::unseen(|| unsafe { ibv_destroy_srq(self.public().srq) }) != libc::EBUSY {
+        if instrumentation::unseen(|| unsafe { ibv_destroy_srq(self.public().srq) }) != libc::EBUSY
+        {
             self.update(|id| id.srq = ptr::null_mut());
             self.destroy_cqs();
         }

@@ -31,7 +31,7 @@ use rustix::io::Errno;
 use softib_preload::lock;
 
 use crate::errno;
-use crate::scrutiny::untraced;
+use crate::instrumentation::untraced;
 use crate::verbs::attachment::Attachment;
 use socket::Socket;
 

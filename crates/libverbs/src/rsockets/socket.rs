@@ -39,7 +39,7 @@ pub struct Inner {
     pub state: State,
     pub options: RdmaOptions,
     /// Why the last attempt to connect failed. Is reported once.
-    refusal: Option<Errno>,
+    nak: Option<Errno>,
     sleepers: Vec<Waker>,
 }
 
@@ -60,7 +60,7 @@ impl Inner {
         match &mut self.state {
             State::Stream(stream) => Ok(stream),
             State::Closed => Err(Errno::BADF),
-            _ => Err(self.refusal.take().unwrap_or(Errno::NOTCONN)),
+            _ => Err(self.nak.take().unwrap_or(Errno::NOTCONN)),
         }
     }
 
@@ -76,13 +76,13 @@ impl Inner {
         match &mut self.state {
             State::Stream(stream) => stream.error.take(),
             State::Datagrams(datagrams) => datagrams.error.take(),
-            _ => self.refusal.take(),
+            _ => self.nak.take(),
         }
     }
 
     pub fn readiness(&self) -> c_short {
         match &self.state {
-            State::Fresh if self.refusal.is_some() => {
+            State::Fresh if self.nak.is_some() => {
                 libc::POLLIN | libc::POLLOUT | libc::POLLHUP | libc::POLLERR
             }
             State::Fresh | State::Bound(_) => libc::POLLOUT | libc::POLLHUP,
@@ -124,7 +124,7 @@ impl Socket {
         };
         let kernel = net::socket_with(kernel_family, kind, flags | SocketFlags::CLOEXEC, None)?;
         let inner =
-            Inner { state, options: RdmaOptions::default(), refusal: None, sleepers: Vec::new() };
+            Inner { state, options: RdmaOptions::default(), nak: None, sleepers: Vec::new() };
         Ok(Self { kernel, family, is_stream, inner: Mutex::new(inner) })
     }
 
@@ -162,7 +162,7 @@ impl Socket {
             && stream.phase == Phase::Broken
             && !stream.has_opened()
         {
-            inner.refusal = stream.error;
+            inner.nak = stream.error;
             inner.state = State::Fresh;
         }
         if changed {
@@ -319,7 +319,7 @@ impl Socket {
         self.check_family(peer)?;
         self.change(|inner| {
             match inner.state {
-                State::Fresh | State::Bound(_) => inner.refusal.take().map_or(Ok(()), Err)?,
+                State::Fresh | State::Bound(_) => inner.nak.take().map_or(Ok(()), Err)?,
                 _ if inner.is_connecting() => return Err(Errno::ALREADY),
                 _ => return Err(Errno::ISCONN),
             }

@@ -14,7 +14,7 @@ use super::domains::Pd;
 use super::object::{Object, State};
 use super::query::port_of;
 use super::{argument, errno_of, minus_one_on_failure, null_on_failure, require};
-use crate::scrutiny::taken_as;
+use crate::instrumentation::taken_as;
 
 pub struct Ah {
     pub address: AddressVector,

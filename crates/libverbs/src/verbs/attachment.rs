@@ -16,8 +16,8 @@ use super::device::Device;
 use super::object::{Objects, State};
 use crate::errno;
 use crate::hooks::sharing;
+use crate::instrumentation::{self, Instrumentation};
 use crate::rdmacm::Cm;
-use crate::scrutiny::{self, Scrutiny};
 
 /// Lives as long as the process. A forked child gets a new one.
 pub struct Attachment {
@@ -25,7 +25,7 @@ pub struct Attachment {
     pub devices: Vec<Device>,
     pub cm: Cm,
     pub limits: Limits,
-    pub scrutiny: Scrutiny,
+    pub instrumentation: Instrumentation,
     sysfs_root: CString,
     objects: Mutex<Objects>,
     reopening: Mutex<()>,
@@ -99,14 +99,14 @@ impl Attachment {
             sysfs_root: CString::new(root).unwrap_or_default(),
             cm: Cm::default(),
             limits: settings.limits,
-            scrutiny: Scrutiny::new(settings),
+            instrumentation: Instrumentation::new(settings),
             objects: Mutex::default(),
             reopening: Mutex::default(),
             uid: rustix::process::geteuid().as_raw(),
             ancestor: Self::ancestors().next(),
         }));
         CURRENT.store(attachment, Release);
-        scrutiny::follow(Some(session));
+        instrumentation::follow(Some(session));
         Ok(attachment)
     }
 
@@ -147,7 +147,7 @@ fn detach() {
     if let Some(old) = Attachment::current() {
         sharing::withdraw_all();
         FORMER.store(CURRENT.swap(ptr::null_mut(), Release), Release);
-        scrutiny::follow(None);
+        instrumentation::follow(None);
         old.session.disown();
         softib_shm::descriptor::close_all();
     }

@@ -15,7 +15,7 @@ use super::events::{Channel, Unacknowledged};
 use super::held::Held;
 use super::object::{Object, State};
 use super::{errno_of, null_on_failure, require};
-use crate::{errno, scrutiny};
+use crate::{errno, instrumentation};
 
 pub struct Cq {
     pub queue: Arc<CompletionQueue>,
@@ -114,8 +114,8 @@ pub unsafe extern "C" fn ibv_destroy_cq(pointer: *mut ibv_cq) -> c_int {
 }
 
 #[inline(always)]
-pub fn completion_to_c(&Completion { side, qpn, report }: &Completion) -> ibv_wc {
-    let opcode = match (side, report.opcode) {
+pub fn completion_to_c(&Completion { side, qpn, cqe }: &Completion) -> ibv_wc {
+    let opcode = match (side, cqe.opcode) {
         (Side::Receive, Opcode::WriteWithImmediate) => IBV_WC_RECV_RDMA_WITH_IMM,
         (Side::Receive, _) => IBV_WC_RECV,
         (_, Opcode::Send | Opcode::SendWithImmediate | Opcode::SendWithInvalidate) => IBV_WC_SEND,
@@ -128,28 +128,28 @@ pub fn completion_to_c(&Completion { side, qpn, report }: &Completion) -> ibv_wc
         (_, Opcode::AtomicWrite) => IBV_WC_ATOMIC_WRITE,
     };
     ibv_wc {
-        wr_id: report.token,
-        status: report.status as u32,
+        wr_id: cqe.token,
+        status: cqe.status as u32,
         opcode,
         vendor_err: 0,
-        byte_len: report.length,
-        imm_data: if side == Side::Receive { report.immediate } else { 0 },
+        byte_len: cqe.length,
+        imm_data: if side == Side::Receive { cqe.immediate } else { 0 },
         qp_num: qpn,
-        src_qp: report.source_qp,
-        wc_flags: report.flags.bits().into(),
+        src_qp: cqe.source_qp,
+        wc_flags: cqe.flags.bits().into(),
         pkey_index: 0,
-        slid: report.source_lid,
-        sl: report.sl,
+        slid: cqe.source_lid,
+        sl: cqe.sl,
         dlid_path_bits: 0,
     }
 }
 
 pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, out: *mut ibv_wc) -> c_int {
-    if scrutiny::is_wanted() {
+    if instrumentation::is_wanted() {
         // SAFETY: the caller passes room for `most` completions.
         let store = |index, wc, _: &Completion| unsafe { out.add(index).write(wc) };
         // SAFETY: it was a CQ.
-        let polled = unsafe { scrutiny::poll(cq, most.max(0) as usize, store) };
+        let polled = unsafe { instrumentation::poll(cq, most.max(0) as usize, store) };
         return polled.map_or_else(
             |failure| errno::fail(failure.errno, -failure.errno),
             |count| count as c_int,
@@ -167,6 +167,6 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, out: *mut ibv_wc)
 pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
     errno_of(verb!(ibv_req_notify_cq), || {
         // SAFETY: the caller passes a CQ.
-        unsafe { scrutiny::object::<Cq, _>(cq) }?.queue.arm(solicited_only != 0)
+        unsafe { instrumentation::object::<Cq, _>(cq) }?.queue.arm(solicited_only != 0)
     })
 }

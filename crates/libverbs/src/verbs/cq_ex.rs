@@ -11,7 +11,7 @@ use super::cq::{self, Cq, completion_to_c};
 use super::domains::Pd;
 use super::object::Object;
 use super::{argument, null_on_failure, require, unsupported};
-use crate::scrutiny;
+use crate::instrumentation;
 
 const TIMESTAMPS: u64 =
     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
@@ -104,7 +104,7 @@ unsafe extern "C" fn start_poll(
         if attributes.as_ref().is_some_and(|attributes| attributes.comp_mask != 0) {
             return libc::EINVAL;
         }
-        match scrutiny::object::<Cq, _>(pointer) {
+        match instrumentation::object::<Cq, _>(pointer) {
             Ok(cq) => cq.current.begin(),
             Err(failure) => return failure.errno,
         }
@@ -121,15 +121,15 @@ unsafe extern "C" fn next_poll(pointer: *mut ibv_cq_ex) -> c_int {
     let cq = unsafe { Object::<Cq>::trusted(pointer) };
     let poll = |current: &mut Current| {
         let mut store = |_, wc: ibv_wc, completion: &Completion| {
-            let timestamp =
-                if let Note::Timestamp(time) = completion.report.note { time } else { 0 };
+            let timestamp = if let Note::Timestamp(time) = completion.cqe.note { time } else { 0 };
             *current = Current { wc, timestamp };
             cq.update(|public| (public.wr_id, public.status) = (wc.wr_id, wc.status));
         };
-        match scrutiny::is_wanted() {
+        match instrumentation::is_wanted() {
             true => {
                 // SAFETY: the caller passes a CQ.
-                unsafe { scrutiny::poll(pointer.cast(), 1, store) }.map_err(|failure| failure.errno)
+                unsafe { instrumentation::poll(pointer.cast(), 1, store) }
+                    .map_err(|failure| failure.errno)
             }
             false => cq
                 .queue

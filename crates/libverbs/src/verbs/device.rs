@@ -17,7 +17,7 @@ use super::{
     cq, cq_ex, device_memory, domains, memory, minus_one_on_failure, null_on_failure, object,
     paging, post, qp, query, srq, xrc,
 };
-use crate::{c_heap, scrutiny};
+use crate::{c_heap, instrumentation};
 
 #[repr(C)]
 pub struct Device {
@@ -77,7 +77,7 @@ impl Context {
             return Ok(own);
         }
         let not_open = || {
-            scrutiny::missing(pointer.addr());
+            instrumentation::missing(pointer.addr());
             Failure::invalid("the device is not open in this process")
         };
         if Attachment::ancestors().next().is_none() {
@@ -131,7 +131,7 @@ impl Context {
             attachment,
             info: device.info,
             index: device.index,
-            site: scrutiny::site(),
+            site: instrumentation::site(),
             handle,
             events,
             _commands: commands,
@@ -267,7 +267,7 @@ pub unsafe extern "C" fn ibv_close_device(pointer: *mut ibv_context) -> c_int {
             return Ok(0);
         }
         let Context { attachment, handle, .. } = *Context::live(pointer)?;
-        scrutiny::closing(attachment, Some(handle));
+        instrumentation::closing(attachment, Some(handle));
         let reply = attachment.session.destroy(&Call::CloseDevice { context: handle })?;
         object::drop_orphans(attachment, handle);
         if let Reply::Ranges(unused) = reply {
@@ -276,8 +276,8 @@ pub unsafe extern "C" fn ibv_close_device(pointer: *mut ibv_context) -> c_int {
         let address = attachment.objects().contexts.remove(&pointer.addr());
         if let Some(context) = address.map(std::ptr::with_exposed_provenance_mut::<Context>) {
             // SAFETY: it was leaked from a box, and its objects are gone.
-            let remains = unsafe { scrutiny::remains_of(context) };
-            scrutiny::bury(
+            let remains = unsafe { instrumentation::remains_of(context) };
+            instrumentation::bury(
                 attachment,
                 pointer.addr(),
                 format_args!("open device {handle:#x}"),

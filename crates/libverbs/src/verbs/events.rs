@@ -18,7 +18,7 @@ use super::object::{Object, State};
 use super::qp::Qp;
 use super::srq::Srq;
 use super::{errno_of, null_on_failure};
-use crate::{errno, scrutiny};
+use crate::{errno, instrumentation};
 
 pub struct Channel {
     events: OwnedFd,
@@ -63,7 +63,7 @@ impl Unacknowledged {
     pub fn wait(&self, purpose: fmt::Arguments<'_>) -> bool {
         let count = self.count.lock().unwrap_or_else(PoisonError::into_inner);
         self.waiters.fetch_add(1, Relaxed);
-        let patience = scrutiny::patience_for_acks();
+        let patience = instrumentation::patience_for_acks();
         let (count, _) = self
             .fell
             .wait_timeout_while(count, patience, |count| *count > 0)
@@ -72,7 +72,7 @@ impl Unacknowledged {
         let left = *count;
         drop(count);
         if left > 0 {
-            scrutiny::stuck(purpose, left);
+            instrumentation::stuck(purpose, left);
         }
         left == 0
     }
@@ -148,12 +148,12 @@ pub unsafe extern "C" fn ibv_get_cq_event(
     if channel.session().is_inherited() {
         return errno::fail(libc::EACCES, -1);
     }
-    if let Some(errno) = scrutiny::before_waiting(verb!(ibv_get_cq_event)) {
+    if let Some(errno) = instrumentation::before_waiting(verb!(ibv_get_cq_event)) {
         return errno::fail(errno, -1);
     }
     // A token may name a CQ that has been destroyed since.
     while let Some(token) = read_token(channel.session(), channel.events.as_raw_fd()) {
-        let found = scrutiny::busy(|| {
+        let found = instrumentation::busy(|| {
             Object::<Cq>::with_subject(channel.context, token as u32, |found| {
                 found.unacknowledged.add();
                 (found.pointer().cast(), found.public().cq_context)
@@ -162,7 +162,7 @@ pub unsafe extern "C" fn ibv_get_cq_event(
         if let Some(found) = found {
             // SAFETY: the caller passes two valid pointers.
             unsafe { (*cq, *cq_context) = found };
-            scrutiny::after_waiting(verb!(ibv_get_cq_event));
+            instrumentation::after_waiting(verb!(ibv_get_cq_event));
             return 0;
         }
     }
@@ -172,14 +172,14 @@ pub unsafe extern "C" fn ibv_get_cq_event(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_ack_cq_events(cq: *mut ibv_cq, events: u32) {
     // A CQ whose destruction waits for this call is no longer live, and not yet destroyed.
-    if scrutiny::is_checking() && scrutiny::is_destroyed::<Cq, _>(cq) {
+    if instrumentation::is_checking() && instrumentation::is_destroyed::<Cq, _>(cq) {
         return;
     }
     // SAFETY: the caller passes a CQ.
     let cq = unsafe { Object::<Cq>::trusted(cq) };
     let surplus = cq.unacknowledged.subtract(events);
     if surplus > 0 {
-        scrutiny::surplus_acks(cq.handle, surplus);
+        instrumentation::surplus_acks(cq.handle, surplus);
     }
 }
 
@@ -220,7 +220,7 @@ pub unsafe extern "C" fn ibv_get_async_event(
     if context.attachment.session.is_inherited() {
         return errno::fail(libc::EACCES, -1);
     }
-    if let Some(errno) = scrutiny::before_waiting(verb!(ibv_get_async_event)) {
+    if let Some(errno) = instrumentation::before_waiting(verb!(ibv_get_async_event)) {
         return errno::fail(errno, -1);
     }
     loop {
@@ -232,11 +232,11 @@ pub unsafe extern "C" fn ibv_get_async_event(
             None => return -1,
         };
         if let Some((event, handle)) = found
-            && let Some(element) = scrutiny::busy(|| element_of(context, event, handle))
+            && let Some(element) = instrumentation::busy(|| element_of(context, event, handle))
         {
             // SAFETY: the caller passes room for an event.
             unsafe { out.write(ibv_async_event { element, event_type: event as u32 }) };
-            scrutiny::after_waiting(verb!(ibv_get_async_event));
+            instrumentation::after_waiting(verb!(ibv_get_async_event));
             return 0;
         }
     }

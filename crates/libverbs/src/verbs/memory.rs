@@ -16,7 +16,7 @@ use super::domains::Pd;
 use super::object::{Object, State};
 use super::{errno_of, null_on_failure, require, unsupported};
 use crate::hooks::sharing::{self, Ticket};
-use crate::{hooks, scrutiny};
+use crate::{hooks, instrumentation};
 
 /// Flags that a device may ignore, such as relaxed ordering.
 const OPTIONAL_ACCESS: u32 = 0x3ff << 20;
@@ -266,7 +266,7 @@ pub extern "C" fn ibv_rereg_mr(
     let input = require(changes & !IBV_REREG_MR_FLAGS_SUPPORTED == 0, "flags has unknown bits")
         .and(require(!moves || (length != 0 && !addr.is_null()), "addr is null, or length is 0"))
         .and(require(flags == 0 || changes_access, "access needs IBV_REREG_MR_CHANGE_ACCESS"));
-    let refusal = if input.is_ok() { IBV_REREG_MR_ERR_CMD } else { IBV_REREG_MR_ERR_INPUT };
+    let nak = if input.is_ok() { IBV_REREG_MR_ERR_CMD } else { IBV_REREG_MR_ERR_INPUT };
     let failed = errno_of(verb!(ibv_rereg_mr), || {
         input?;
         let mr = Object::<Mr>::live(pointer)?;
@@ -300,7 +300,7 @@ pub extern "C" fn ibv_rereg_mr(
         new.access |=
             if is_known { old.access & Access::SHARED_PAGES } else { backing(mr.session(), &new) };
         mr.context.attachment.limits.check(Limit::RegionBytes, "length", new.length)?;
-        scrutiny::deregistering(mr.handle, "reregistered");
+        instrumentation::deregistering(mr.handle, "reregistered");
         let change = Call::Reregister { key: mr.handle, registration: new, same_pages: !moves };
         let call = || mr.session().call(&change);
         let reply = if moves {
@@ -324,14 +324,14 @@ pub extern "C" fn ibv_rereg_mr(
         });
         Ok(())
     });
-    if failed == 0 { 0 } else { refusal }
+    if failed == 0 { 0 } else { nak }
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_dereg_mr(pointer: *mut ibv_mr) -> c_int {
     errno_of(verb!(ibv_dereg_mr), || {
         let mr = Object::<Mr>::live(pointer)?;
-        scrutiny::deregistering(mr.handle, "deregistered");
+        instrumentation::deregistering(mr.handle, "deregistered");
         let reply = mr.session().destroy(&Call::Deregister { key: mr.handle })?;
         // SAFETY: it is live, and this is its last use.
         unsafe {

@@ -34,22 +34,22 @@ use softib_checker::Verb;
 
 pub use attachment::{attached_session, sdp_report_root, sysfs_root, write_counters};
 
-use crate::{errno, scrutiny};
+use crate::{errno, instrumentation};
 
 /// For verbs that return an errno. Like libibverbs, they also set the variable.
 fn errno_of(verb: Verb, call: impl FnOnce() -> Result<(), Failure>) -> c_int {
-    scrutiny::call(verb, call)
+    instrumentation::call(verb, call)
         .map_or_else(|failure| errno::fail(failure.errno, failure.errno), |()| 0)
 }
 
 /// For verbs that return -1 and set `errno`.
 pub fn minus_one_on_failure(verb: Verb, call: impl FnOnce() -> Result<c_int, Failure>) -> c_int {
-    scrutiny::call(verb, call).unwrap_or_else(|failure| errno::fail(failure.errno, -1))
+    instrumentation::call(verb, call).unwrap_or_else(|failure| errno::fail(failure.errno, -1))
 }
 
 /// For verbs that make something, or else return null and set `errno`.
 pub fn null_on_failure<T>(verb: Verb, call: impl FnOnce() -> Result<*mut T, Failure>) -> *mut T {
-    scrutiny::call(verb, || attachment::reserve_memory().and_then(|()| call()))
+    instrumentation::call(verb, || attachment::reserve_memory().and_then(|()| call()))
         .unwrap_or_else(|failure| errno::fail(failure.errno, std::ptr::null_mut()))
 }
 

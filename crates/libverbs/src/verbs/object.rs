@@ -14,7 +14,7 @@ use softib_transport::Subject;
 
 use super::attachment::Attachment;
 use super::device::Context;
-use crate::scrutiny;
+use crate::instrumentation;
 
 /// Our side of one kind of object.
 pub trait State: Sized + 'static {
@@ -128,7 +128,7 @@ impl<T: State> Object<T> {
         let entry = Entry {
             kind: TypeId::of::<T>(),
             name: T::NAME,
-            site: scrutiny::site(),
+            site: instrumentation::site(),
             context: context.handle,
             drop_orphan: Self::drop_orphan,
         };
@@ -148,7 +148,7 @@ impl<T: State> Object<T> {
         }
         // The errno is what Linux answers for a handle that names nothing.
         Self::find(pointer).ok_or_else(|| {
-            scrutiny::missing(pointer.addr());
+            instrumentation::missing(pointer.addr());
             Failure::new(libc::ENOENT, format!("the {} does not exist in this process", T::NAME))
         })
     }
@@ -240,9 +240,9 @@ impl<T: State> Object<T> {
     unsafe fn bury(pointer: *mut Self) {
         // SAFETY: the caller's promise.
         let (attachment, handle, remains) = unsafe {
-            ((*pointer).context.attachment, (*pointer).handle, scrutiny::remains_of(pointer))
+            ((*pointer).context.attachment, (*pointer).handle, instrumentation::remains_of(pointer))
         };
-        scrutiny::bury(
+        instrumentation::bury(
             attachment,
             pointer.addr(),
             format_args!("{} {handle:#x}", T::NAME),

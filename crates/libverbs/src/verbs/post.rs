@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use softib_abi::*;
 use softib_adapter::control::Failure;
-use softib_adapter::fabric::{Report, Request};
+use softib_adapter::fabric::{Cqe, Wqe};
 use softib_adapter::member::{ReceiveQueue, SendPosting};
 use softib_checker::Site;
 use softib_transport::{Access, Binding, Opcode, PostError, QpType, SendFlags, Sge};
@@ -15,7 +15,7 @@ use super::memory::Mw;
 use super::object::Object;
 use super::qp::Qp;
 use super::srq::Srq;
-use crate::scrutiny;
+use crate::instrumentation;
 
 const _: () = assert!(
     size_of::<Sge>() == size_of::<ibv_sge>()
@@ -67,11 +67,13 @@ pub unsafe fn datagram_operands(
     qpn: u32,
     qkey: u32,
 ) -> Result<[u64; 4], PostError> {
-    if ah.is_null() || (scrutiny::is_checking() && scrutiny::is_destroyed::<Ah, _>(ah)) {
+    if ah.is_null()
+        || (instrumentation::is_checking() && instrumentation::is_destroyed::<Ah, _>(ah))
+    {
         return Err(PostError::Address);
     }
     // SAFETY: the caller's promise.
-    Ok(Request::datagram_operands(&unsafe { Object::<Ah>::trusted(ah) }.address, qpn, qkey))
+    Ok(Wqe::datagram_operands(&unsafe { Object::<Ah>::trusted(ah) }.address, qpn, qkey))
 }
 
 /// Fills in a request that binds a window of the given type.
@@ -79,7 +81,7 @@ pub unsafe fn datagram_operands(
 /// # Safety
 /// `mw` is null or a window; so is the region in `info`.
 pub unsafe fn set_binding(
-    request: &mut Request,
+    wqe: &mut Wqe,
     mw: *mut ibv_mw,
     type_: u32,
     new_key: u32,
@@ -94,8 +96,8 @@ pub unsafe fn set_binding(
         .ok_or(PostError::Binding)?;
     let region_key = region.map_or(0, |region| region.lkey);
     // SAFETY: it is a window.
-    request.immediate = unsafe { Object::<Mw>::trusted(mw) }.handle;
-    request.operands = Request::bind_operands(&Binding {
+    wqe.immediate = unsafe { Object::<Mw>::trusted(mw) }.handle;
+    wqe.operands = Wqe::bind_operands(&Binding {
         new_key,
         region_key,
         iova: info.addr,
@@ -105,7 +107,7 @@ pub unsafe fn set_binding(
     Ok(())
 }
 
-/// Fills in `request`, and gives its list.
+/// Fills in `wqe`, and gives its list.
 ///
 /// # Safety
 /// `wr` is valid for its opcode. Older headers end the struct before `bind_mw`.
@@ -113,7 +115,7 @@ pub unsafe fn set_binding(
 pub unsafe fn read_request<'a>(
     qp: &Qp,
     wr: *const ibv_send_wr,
-    request: &mut Request,
+    wqe: &mut Wqe,
 ) -> Result<&'a [Sge], PostError> {
     // SAFETY: the caller's promise; the opcode and the QP's type select each union's member.
     unsafe {
@@ -124,12 +126,12 @@ pub unsafe fn read_request<'a>(
                 _ => PostError::Opcode,
             });
         };
-        (request.wr_id, request.opcode, request.immediate) = ((*wr).wr_id, opcode, (*wr).imm_data);
-        request.flags = send_flags(qp, opcode, (*wr).send_flags);
+        (wqe.wr_id, wqe.opcode, wqe.immediate) = ((*wr).wr_id, opcode, (*wr).imm_data);
+        wqe.flags = send_flags(qp, opcode, (*wr).send_flags);
         match opcode {
             Opcode::Send | Opcode::SendWithImmediate | Opcode::SendWithInvalidate => {
                 if qp_type == QpType::Ud {
-                    request.operands = datagram_operands(
+                    wqe.operands = datagram_operands(
                         target.ud.ah,
                         target.ud.remote_qpn,
                         target.ud.remote_qkey,
@@ -137,22 +139,21 @@ pub unsafe fn read_request<'a>(
                 }
             }
             Opcode::Write | Opcode::WriteWithImmediate | Opcode::Read | Opcode::AtomicWrite => {
-                request.operands =
-                    Request::memory_operands(target.rdma.remote_addr, target.rdma.rkey);
+                wqe.operands = Wqe::memory_operands(target.rdma.remote_addr, target.rdma.rkey);
             }
             Opcode::CompareSwap | Opcode::FetchAdd => {
                 let ibv_send_wr_atomic { remote_addr, compare_add, swap, rkey } = target.atomic;
-                request.operands = Request::atomic_operands(remote_addr, rkey, compare_add, swap);
+                wqe.operands = Wqe::atomic_operands(remote_addr, rkey, compare_add, swap);
             }
             Opcode::LocalInvalidate => return Ok(&[]),
             Opcode::BindWindow => {
                 let bind = &(*wr).bind_mw;
-                return set_binding(request, bind.mw, IBV_MW_TYPE_2, bind.rkey, &bind.bind_info)
+                return set_binding(wqe, bind.mw, IBV_MW_TYPE_2, bind.rkey, &bind.bind_info)
                     .map(|()| &[][..]);
             }
         }
         if qp.queues.xrc.is_some() {
-            request.set_srqn((*wr).qp_type.xrc.remote_srqn);
+            wqe.set_srqn((*wr).qp_type.xrc.remote_srqn);
         }
         sges((*wr).sg_list, (*wr).num_sge as isize)
     }
@@ -178,8 +179,8 @@ pub unsafe extern "C" fn post_send(
 ) -> c_int {
     // SAFETY: the caller passes a QP and a valid list, whose buffers are ours until they complete.
     unsafe {
-        if scrutiny::is_wanted() {
-            return scrutiny::post_send(qp, wr, bad);
+        if instrumentation::is_wanted() {
+            return instrumentation::post_send(qp, wr, bad);
         }
         let qp = Object::<Qp>::trusted(qp);
         if !qp.queues.is_ours() {
@@ -202,20 +203,18 @@ unsafe fn post_express(qp: &Qp, posting: &mut SendPosting<'_>, wr: *const ibv_se
             return false;
         }
         let Some(&sge) = (*wr).sg_list.cast::<Sge>().as_ref() else { return false };
-        let request = |opcode| Request {
+        let wqe = |opcode| Wqe {
             wr_id: (*wr).wr_id,
             opcode,
             flags: send_flags(qp, opcode, (*wr).send_flags),
-            ..Request::default()
+            ..Wqe::default()
         };
         match ((*wr).opcode, sge.length) {
-            (IBV_WR_SEND, 1..=Report::INLINE_BYTES) => {
-                posting.post_express(&request(Opcode::Send), sge)
-            }
+            (IBV_WR_SEND, 1..=Cqe::INLINE_BYTES) => posting.post_express(&wqe(Opcode::Send), sge),
             (IBV_WR_RDMA_WRITE, _) => {
                 let target = (*wr).wr.rdma;
-                let operands = Request::memory_operands(target.remote_addr, target.rkey);
-                posting.post_express(&Request { operands, ..request(Opcode::Write) }, sge)
+                let operands = Wqe::memory_operands(target.remote_addr, target.rkey);
+                posting.post_express(&Wqe { operands, ..wqe(Opcode::Write) }, sge)
             }
             _ => false,
         }
@@ -231,12 +230,12 @@ unsafe fn post_list(
     mut wr: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
 ) -> c_int {
-    let mut request = Request::default();
+    let mut wqe = Wqe::default();
     // SAFETY: the caller's promise.
     unsafe {
         while !wr.is_null() {
-            let outcome = match read_request(qp, wr, &mut request) {
-                Ok(list) => posting.post(&request, list),
+            let outcome = match read_request(qp, wr, &mut wqe) {
+                Ok(list) => posting.post(&wqe, list),
                 Err(error) => Err(error),
             };
             if let Err(error) = outcome {
@@ -261,16 +260,16 @@ pub unsafe extern "C" fn bind_mw(
     unsafe {
         let (qp, opcode) = (Object::<Qp>::trusted(qp), Opcode::BindWindow);
         let new_key = (*mw).rkey & !0xff | (*mw).rkey.wrapping_add(1) & 0xff;
-        let mut request = Request {
+        let mut wqe = Wqe {
             wr_id: (*bind).wr_id,
             opcode,
             flags: send_flags(qp, opcode, (*bind).send_flags),
-            ..Request::default()
+            ..Wqe::default()
         };
         errno_of(verb!(ibv_bind_mw), || {
-            set_binding(&mut request, mw, IBV_MW_TYPE_1, new_key, &(*bind).bind_info)
+            set_binding(&mut wqe, mw, IBV_MW_TYPE_1, new_key, &(*bind).bind_info)
                 .map_err(post_failure)?;
-            scrutiny::post_sends(qp, &[(request, &[])])
+            instrumentation::post_sends(qp, &[(wqe, &[])])
                 .map_err(|(_, error)| post_failure(error))?;
             (*mw).rkey = new_key;
             Ok(())
@@ -312,8 +311,8 @@ pub unsafe extern "C" fn post_recv(
 ) -> c_int {
     // SAFETY: the caller passes a QP and a valid list.
     unsafe {
-        if scrutiny::is_wanted() {
-            return scrutiny::post_recv(qp, wr, bad);
+        if instrumentation::is_wanted() {
+            return instrumentation::post_recv(qp, wr, bad);
         }
         post_receives(Object::<Qp>::trusted(qp).queues.receive_queue(), wr, bad)
     }
@@ -326,8 +325,8 @@ pub unsafe extern "C" fn post_srq_recv(
 ) -> c_int {
     // SAFETY: the caller passes an SRQ and a valid list.
     unsafe {
-        if scrutiny::is_wanted() {
-            return scrutiny::post_srq_recv(srq, wr, bad);
+        if instrumentation::is_wanted() {
+            return instrumentation::post_srq_recv(srq, wr, bad);
         }
         post_receives(Some(&Object::<Srq>::trusted(srq).queue), wr, bad)
     }

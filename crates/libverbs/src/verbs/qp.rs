@@ -24,7 +24,7 @@ use super::qp_attributes::{
 use super::srq::Srq;
 use super::xrc::{self, Hold, Xrcd};
 use super::{argument, errno_of, null_on_failure, require, unsupported, wr};
-use crate::scrutiny;
+use crate::instrumentation;
 
 pub struct Qp {
     pub queues: Arc<QueuePair>,
@@ -157,7 +157,7 @@ fn create(
             .map_err(named("recv_cq"))?,
     );
     let srq = (!srq.is_null()).then(|| Object::<Srq>::live(srq)).transpose()?;
-    require(srq.is_none_or(|srq| srq.door.is_none()), "srq is an XRC SRQ")?;
+    require(srq.is_none_or(|srq| srq.proxy.is_none()), "srq is an XRC SRQ")?;
     let public_srq = srq.map_or(std::ptr::null_mut(), Object::pointer);
     check_limits(pd.context.attachment, &init.cap, srq.is_some())?;
     // Drivers let inline data have the room of the scatter list, and programs count on it.
@@ -284,7 +284,7 @@ pub unsafe extern "C" fn ibv_modify_qp(
                 if change.mask.contains(named) { depth.into() } else { 0 },
             )?;
         }
-        scrutiny::hasten(&qp.queues);
+        instrumentation::hasten(&qp.queues);
         match qp.hold {
             Some(_) => drop(qp.session().call(&Call::ModifyQp { qpn: qp.handle, change })?),
             None => qp.queues.modify(change)?,
@@ -328,7 +328,7 @@ pub unsafe extern "C" fn ibv_query_qp(
 pub unsafe extern "C" fn ibv_destroy_qp(pointer: *mut ibv_qp) -> c_int {
     errno_of(verb!(ibv_destroy_qp), || {
         let qp = Object::<Qp>::live(pointer)?;
-        scrutiny::abandoning(&qp.queues, "the QP was destroyed");
+        instrumentation::abandoning(&qp.queues, "the QP was destroyed");
         match qp.hold {
             Some(Hold { opening, .. }) => {
                 drop(qp.session().destroy(&Call::ReleaseXrcTarget { opening, qpn: qp.handle })?)

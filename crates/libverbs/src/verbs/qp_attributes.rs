@@ -8,7 +8,7 @@ use softib_wire::{Mtu, Psn, QPN_MASK};
 
 use super::address::{address_from_c, address_to_c};
 use super::unsupported;
-use crate::scrutiny::taken_as;
+use crate::instrumentation::taken_as;
 
 pub fn capacities_from_c(cap: &ibv_qp_cap) -> Capacities {
     Capacities {

@@ -10,7 +10,7 @@ use softib_transport::{Link, Port, limits};
 
 use super::device::{Context, c_array};
 use super::{argument, errno_of, minus_one_on_failure, require, unsupported, write_sized};
-use crate::{errno, scrutiny};
+use crate::{errno, instrumentation};
 
 const CAPABILITIES: u32 = IBV_DEVICE_CURR_QP_STATE_MOD
     | IBV_DEVICE_SYS_IMAGE_GUID
@@ -268,7 +268,7 @@ pub unsafe extern "C" fn _ibv_query_gid_table(
         }
         Ok(entries.len() as isize)
     };
-    scrutiny::call(verb!(ibv_query_gid_table), fill)
+    instrumentation::call(verb!(ibv_query_gid_table), fill)
         .unwrap_or_else(|failure: Failure| errno::fail(failure.errno, -failure.errno as isize))
 }
 

@@ -12,13 +12,13 @@ use super::cq::Cq;
 use super::domains::Pd;
 use super::events::Unacknowledged;
 use super::object::{Object, State};
-use super::xrc::{Door, Xrcd};
+use super::xrc::{SrqProxy, Xrcd};
 use super::{argument, errno_of, null_on_failure, require, unsupported};
 
 pub struct Srq {
     pub queue: Arc<ReceiveQueue>,
     pub unacknowledged: Unacknowledged,
-    pub door: Option<Door>,
+    pub proxy: Option<SrqProxy>,
 }
 
 impl State for Srq {
@@ -52,8 +52,10 @@ fn create(
     let queue =
         ReceiveQueue::create_shared(pd.session(), pd.handle, init.attr.max_wr, init.attr.max_sge)?;
     let handle = queue.place.id;
-    let door = xrc.map(|(domain, cq)| domain.open_door(pd.handle, &cq.queue, &queue)).transpose();
-    let door = door.inspect_err(|_| drop(pd.session().call(&Call::DestroySrq { srq: handle })))?;
+    let proxy =
+        xrc.map(|(domain, cq)| domain.create_proxy(pd.handle, &cq.queue, &queue)).transpose();
+    let proxy =
+        proxy.inspect_err(|_| drop(pd.session().call(&Call::DestroySrq { srq: handle })))?;
     init.attr = ibv_srq_attr { srq_limit: init.attr.srq_limit, ..attributes_of(&queue) };
     let public = ibv_srq {
         context: pd.context.pointer(),
@@ -66,7 +68,7 @@ fn create(
         pd.context,
         handle,
         public,
-        Srq { queue, unacknowledged: Unacknowledged::default(), door },
+        Srq { queue, unacknowledged: Unacknowledged::default(), proxy },
     ))
 }
 
@@ -110,10 +112,10 @@ pub unsafe extern "C" fn create_srq_ex(
 
 pub unsafe extern "C" fn get_srq_num(pointer: *mut ibv_srq, out: *mut u32) -> c_int {
     errno_of(verb!(ibv_get_srq_num), || {
-        let door = Object::<Srq>::live(pointer)?.door.as_ref();
+        let proxy = Object::<Srq>::live(pointer)?.proxy.as_ref();
         // SAFETY: the caller passes room for the number.
         *unsafe { argument(out) }? =
-            door.ok_or_else(|| unsupported("the number of an SRQ that is not XRC's"))?.qp.number;
+            proxy.ok_or_else(|| unsupported("the number of an SRQ that is not XRC's"))?.qp.number;
         Ok(())
     })
 }
@@ -153,7 +155,7 @@ pub unsafe extern "C" fn ibv_query_srq(pointer: *mut ibv_srq, out: *mut ibv_srq_
 pub unsafe extern "C" fn ibv_destroy_srq(pointer: *mut ibv_srq) -> c_int {
     errno_of(verb!(ibv_destroy_srq), || {
         let srq = Object::<Srq>::live(pointer)?;
-        srq.door.iter().try_for_each(|door| door.qp.destroy())?;
+        srq.proxy.iter().try_for_each(|proxy| proxy.qp.destroy())?;
         srq.session().destroy(&Call::DestroySrq { srq: srq.handle })?;
         // SAFETY: it is live, and this is its last use.
         unsafe {

@@ -7,16 +7,16 @@ use std::ffi::{c_int, c_void};
 use std::ops::Range;
 
 use softib_abi::*;
-use softib_adapter::fabric::Request;
+use softib_adapter::fabric::Wqe;
 use softib_transport::{Opcode, PostError, QpType, SendFlags, Sge};
 
 use super::object::Object;
 use super::post::{begin_sends, datagram_operands, post_errno, send_flags, set_binding, sges};
 use super::qp::Qp;
-use crate::scrutiny;
+use crate::instrumentation;
 
 struct Built {
-    request: Request,
+    wqe: Wqe,
     sges: Range<usize>,
     addressed: bool,
 }
@@ -38,10 +38,10 @@ impl Batch {
     fn set_data(&mut self, list: &[Sge], inline: bool) -> Result<(), PostError> {
         let range = self.sges.len()..self.sges.len() + list.len();
         let built = self.newest()?;
-        if built.request.opcode.is_local() || (inline && built.request.opcode.fetches()) {
+        if built.wqe.opcode.is_local() || (inline && built.wqe.opcode.fetches()) {
             return Err(PostError::Data);
         }
-        built.request.flags.set(SendFlags::INLINE, inline);
+        built.wqe.flags.set(SendFlags::INLINE, inline);
         built.sges = range;
         self.sges.extend_from_slice(list);
         Ok(())
@@ -54,28 +54,29 @@ impl Batch {
         let mut posting = begin_sends(qp)?;
         for (before, built) in (0..).zip(&self.requests) {
             let list = &mut self.sges[built.sges.clone()];
-            if built.request.flags.contains(SendFlags::INLINE) {
+            if built.wqe.flags.contains(SendFlags::INLINE) {
                 list.iter_mut()
                     .for_each(|sge| sge.address += self.inline.as_ptr().expose_provenance() as u64);
             }
-            posting.check(&built.request, list, before)?;
+            posting.check(&built.wqe, list, before)?;
             if qp.queues.qp_type == QpType::Ud && !built.addressed {
                 return Err(PostError::Address);
             }
         }
-        if scrutiny::is_wanted() {
+        if instrumentation::is_wanted() {
             drop(posting);
             let requests: Vec<_> = self
                 .requests
                 .iter()
-                .map(|built| (built.request, &self.sges[built.sges.clone()]))
+                .map(|built| (built.wqe, &self.sges[built.sges.clone()]))
                 .collect();
             // SAFETY: as below.
-            return unsafe { scrutiny::post_sends(qp, &requests) }.map_err(|(_, error)| error);
+            return unsafe { instrumentation::post_sends(qp, &requests) }
+                .map_err(|(_, error)| error);
         }
         // SAFETY: the caller's promise, and inline data is our own copy.
         self.requests.iter().try_for_each(|built| unsafe {
-            posting.post(&built.request, &self.sges[built.sges.clone()])
+            posting.post(&built.wqe, &self.sges[built.sges.clone()])
         })
     }
 }
@@ -109,8 +110,8 @@ unsafe fn add(pointer: *mut ibv_qp_ex, opcode: Opcode, immediate: u32, operands:
             return Err(PostError::Full);
         }
         let flags = send_flags(qp, opcode, qp.public().wr_flags) - SendFlags::INLINE;
-        let request = Request { wr_id: qp.public().wr_id, opcode, flags, immediate, operands };
-        batch.requests.push(Built { request, sges: 0..0, addressed: false });
+        let wqe = Wqe { wr_id: qp.public().wr_id, opcode, flags, immediate, operands };
+        batch.requests.push(Built { wqe, sges: 0..0, addressed: false });
         Ok(())
     };
     // SAFETY: the caller's promise.
@@ -135,16 +136,16 @@ pub fn with_operations(qp_base: ibv_qp) -> ibv_qp_ex {
         wr_send_imm: builder!((data: u32) => SendWithImmediate, data, [0; 4]),
         wr_send_inv: builder!((key: u32) => SendWithInvalidate, key, [0; 4]),
         wr_local_inv: builder!((key: u32) => LocalInvalidate, key, [0; 4]),
-        wr_rdma_read: builder!((key: u32, at: u64) => Read, 0, Request::memory_operands(at, key)),
-        wr_rdma_write: builder!((key: u32, at: u64) => Write, 0, Request::memory_operands(at, key)),
+        wr_rdma_read: builder!((key: u32, at: u64) => Read, 0, Wqe::memory_operands(at, key)),
+        wr_rdma_write: builder!((key: u32, at: u64) => Write, 0, Wqe::memory_operands(at, key)),
         wr_rdma_write_imm: builder!(
-            (key: u32, at: u64, data: u32) => WriteWithImmediate, data, Request::memory_operands(at, key)
+            (key: u32, at: u64, data: u32) => WriteWithImmediate, data, Wqe::memory_operands(at, key)
         ),
         wr_atomic_fetch_add: builder!(
-            (key: u32, at: u64, add: u64) => FetchAdd, 0, Request::atomic_operands(at, key, add, 0)
+            (key: u32, at: u64, add: u64) => FetchAdd, 0, Wqe::atomic_operands(at, key, add, 0)
         ),
         wr_atomic_cmp_swp: builder!(
-            (key: u32, at: u64, old: u64, new: u64) => CompareSwap, 0, Request::atomic_operands(at, key, old, new)
+            (key: u32, at: u64, old: u64, new: u64) => CompareSwap, 0, Wqe::atomic_operands(at, key, old, new)
         ),
         wr_bind_mw: Some(bind_mw),
         wr_atomic_write: Some(atomic_write),
@@ -172,7 +173,7 @@ unsafe extern "C" fn bind_mw(
         add(qp, Opcode::BindWindow, 0, [0; 4]);
         step(qp, |_, batch| {
             set_binding(
-                &mut batch.newest()?.request,
+                &mut batch.newest()?.wqe,
                 mw,
                 IBV_MW_TYPE_2,
                 key,
@@ -185,7 +186,7 @@ unsafe extern "C" fn bind_mw(
 unsafe extern "C" fn atomic_write(qp: *mut ibv_qp_ex, key: u32, at: u64, word: *const c_void) {
     // SAFETY: see the module's comment.
     unsafe {
-        add(qp, Opcode::AtomicWrite, 0, Request::memory_operands(at, key));
+        add(qp, Opcode::AtomicWrite, 0, Wqe::memory_operands(at, key));
         step(qp, |_, batch| {
             let (address, word) = (
                 batch.inline.len() as u64,
@@ -201,9 +202,9 @@ unsafe extern "C" fn set_xrc_srqn(qp: *mut ibv_qp_ex, srqn: u32) {
     // SAFETY: see the module's comment.
     unsafe {
         step(qp, |qp, batch| {
-            let request = &mut batch.newest()?.request;
-            if qp.queues.xrc.is_some() && !request.opcode.is_local() {
-                request.set_srqn(srqn);
+            let wqe = &mut batch.newest()?.wqe;
+            if qp.queues.xrc.is_some() && !wqe.opcode.is_local() {
+                wqe.set_srqn(srqn);
             }
             Ok(())
         });
@@ -219,7 +220,7 @@ unsafe extern "C" fn set_ud_addr(qp: *mut ibv_qp_ex, ah: *mut ibv_ah, qpn: u32, 
                 .ok()
                 .filter(|_| qp.queues.qp_type == QpType::Ud)
                 .ok_or(PostError::Address)?;
-            (built.request.operands, built.addressed) = (datagram_operands(ah, qpn, qkey)?, true);
+            (built.wqe.operands, built.addressed) = (datagram_operands(ah, qpn, qkey)?, true);
             Ok(())
         });
     }
@@ -287,10 +288,10 @@ unsafe extern "C" fn complete(pointer: *mut ibv_qp_ex) -> c_int {
     unsafe {
         let qp = Object::<Qp>::trusted(pointer);
         let post = || qp.batch.with(|batch| batch.post(qp)).unwrap_or(Err(PostError::Data));
-        let errno = match scrutiny::is_wanted() {
+        let errno = match instrumentation::is_wanted() {
             true => {
                 let together = qp.batch.with(|batch| batch.requests.len());
-                scrutiny::post_batch(qp, together.unwrap_or(0), post)
+                instrumentation::post_batch(qp, together.unwrap_or(0), post)
             }
             false => post().map_or_else(post_errno, |()| 0),
         };

@@ -1,4 +1,4 @@
-//! XRC domains, the QPs that receive for them, and the doors of their SRQs.
+//! XRC domains, the QPs that receive for them, and the proxies of their SRQs.
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -32,7 +32,7 @@ pub struct Hold {
     _domain: Arc<()>,
 }
 
-pub struct Door {
+pub struct SrqProxy {
     pub qp: Arc<QueuePair>,
     _domain: Arc<()>,
 }
@@ -178,17 +178,17 @@ impl Object<Xrcd> {
         Qp { hold: Some(hold), ..Qp::new(self.stand_in.clone()) }.publish(self.context, public)
     }
 
-    pub fn open_door(
+    pub fn create_proxy(
         &self,
         pd: u32,
         cq: &Arc<CompletionQueue>,
         srq: &Arc<ReceiveQueue>,
-    ) -> Result<Door, Failure> {
+    ) -> Result<SrqProxy, Failure> {
         let request = QpRequest {
             srq: Some(srq.place.id),
-            ..without_queues(pd, cq.handle, Xrc::Door(self.handle))
+            ..without_queues(pd, cq.handle, Xrc::SrqProxy(self.handle))
         };
-        Ok(Door {
+        Ok(SrqProxy {
             qp: open_own(self.session(), request, cq, Some(srq.clone()))?,
             _domain: self.users.add(),
         })

@@ -62,7 +62,7 @@ impl Manager {
     pub fn notify_established(&mut self, now: Time, id: CommId) -> Result<(), WrongState> {
         let connection = self.in_state(id, &[State::RepSent])?;
         self.enter(now, id, connection, State::Established);
-        self.raise(id, super::CmEvent::Established);
+        self.raise(id, super::IbCmEvent::Established);
         Ok(())
     }
 
@@ -126,11 +126,11 @@ impl Manager {
 
     /// Tells the peer whatever ends its side too. No event for the id follows.
     pub fn destroy(&mut self, now: Time, id: CommId) {
-        let refusal = SidrRep { status: sidr_status::REJECTED, ..SidrRep::default() };
+        let nak = SidrRep { status: sidr_status::REJECTED, ..SidrRep::default() };
         let _ = self
             .disconnect(now, id)
             .or_else(|_| self.reject(now, id, Rej { reason: reason::CONSUMER, ..Rej::default() }))
-            .or_else(|_| self.answer_lookup(now, id, refusal));
+            .or_else(|_| self.answer_lookup(now, id, nak));
         match self.connections.get(id).map(|connection| Connection { orphan: true, ..connection }) {
             Some(orphan @ Connection { state: State::DreqSent | State::Timewait, .. }) => {
                 self.connections.store(id, orphan);

@@ -8,7 +8,7 @@ use softib_wire::cm::{
 };
 
 use super::connections::{Alias, Connection};
-use super::{CmEvent, CommId, MOST_HALF_OPEN, SERVICE_TIMEOUT, State, duration_of};
+use super::{CommId, IbCmEvent, MOST_HALF_OPEN, SERVICE_TIMEOUT, State, duration_of};
 use crate::mad::Address;
 use crate::{Manager, Time};
 
@@ -107,10 +107,10 @@ impl Manager {
             ack_timeout: duration_of(req.primary.ack_timeout),
             ..Connection::new(State::ReqReceived, arrival.from, arrival.tid)
         };
-        self.admit(connection, CmEvent::Request(req, arrival.options))
+        self.admit(connection, IbCmEvent::Request(req, arrival.options))
     }
 
-    fn admit(&mut self, connection: Connection, event: CmEvent) -> Option<()> {
+    fn admit(&mut self, connection: Connection, event: IbCmEvent) -> Option<()> {
         (self.connections.half_open < MOST_HALF_OPEN).then(|| {
             let id = self.connections.unused_id();
             self.connections.store(id, connection);
@@ -143,12 +143,12 @@ impl Manager {
             State::ReqSent | State::ReqReceived | State::RepSent
                 if rej.reason != reason::STALE_CONNECTION =>
             {
-                (State::Idle, CmEvent::Rejected(rej))
+                (State::Idle, IbCmEvent::Rejected(rej))
             }
             State::ReqSent | State::ReqReceived | State::RepSent | State::RepReceived => {
-                (State::Timewait, CmEvent::Rejected(rej))
+                (State::Timewait, IbCmEvent::Rejected(rej))
             }
-            State::Established | State::DreqSent => (State::Timewait, CmEvent::Disconnected),
+            State::Established | State::DreqSent => (State::Timewait, IbCmEvent::Disconnected),
             _ => return None,
         };
         self.enter(arrival.now, id, connection, next);
@@ -175,10 +175,10 @@ impl Manager {
                 Rej { subject: subject::REP, reason: reason::STALE_CONNECTION, ..Rej::default() };
             self.send_rej(id, &connection, rej);
             self.enter(arrival.now, id, connection, State::Idle);
-            self.raise(id, CmEvent::Rejected(rej));
+            self.raise(id, IbCmEvent::Rejected(rej));
         } else {
             self.enter(arrival.now, id, connection, State::RepReceived);
-            self.raise(id, CmEvent::Reply(rep, arrival.options));
+            self.raise(id, IbCmEvent::Reply(rep, arrival.options));
         }
     }
 
@@ -211,7 +211,7 @@ impl Manager {
             _ => return None,
         };
         self.enter(arrival.now, id, connection, next);
-        self.raise(id, CmEvent::Disconnected);
+        self.raise(id, IbCmEvent::Disconnected);
         Some(())
     }
 
@@ -219,7 +219,7 @@ impl Manager {
         let (id, connection) = self.addressed(arrival.from, drep.local_id, drep.remote_id)?;
         (connection.state == State::DreqSent).then(|| {
             self.enter(arrival.now, id, connection, State::Timewait);
-            self.raise(id, CmEvent::Disconnected);
+            self.raise(id, IbCmEvent::Disconnected);
         })
     }
 
@@ -232,14 +232,14 @@ impl Manager {
             service_id: request.service_id,
             ..Connection::new(State::LookupReceived, arrival.from, arrival.tid)
         };
-        self.admit(connection, CmEvent::Lookup(request))
+        self.admit(connection, IbCmEvent::Lookup(request))
     }
 
     fn on_sidr_rep(&mut self, arrival: Arrival, reply: SidrRep) -> Option<()> {
         let (id, connection) = self.addressed(arrival.from, 0, reply.request_id)?;
         (connection.state == State::LookupSent).then(|| {
             self.enter(arrival.now, id, connection, State::Idle);
-            self.raise(id, CmEvent::LookupReply(reply));
+            self.raise(id, IbCmEvent::LookupReply(reply));
         })
     }
 }

@@ -45,7 +45,7 @@ pub enum State {
 }
 
 #[derive(Debug)]
-pub enum CmEvent {
+pub enum IbCmEvent {
     /// The id is new. The number holds the vendor options.
     Request(Req, u32),
     Reply(Rep, u32),

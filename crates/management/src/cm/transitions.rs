@@ -6,7 +6,7 @@ use softib_wire::Padded;
 use softib_wire::cm::{Body, Confirmation, Dreq, Message, Rej, reason, subject};
 
 use super::connections::{Alias, Connection};
-use super::{CmEvent, CommId, State};
+use super::{CommId, IbCmEvent, State};
 use crate::mad::{Address, Completion, Outcome, Outgoing, SendId};
 use crate::{Manager, Time};
 
@@ -56,7 +56,7 @@ impl Manager {
         self.mads.send(self.agent, Outgoing { to, message, timeout, retries: retries.into() }).ok()
     }
 
-    pub(super) fn raise(&mut self, id: CommId, event: CmEvent) {
+    pub(super) fn raise(&mut self, id: CommId, event: IbCmEvent) {
         self.events.push_back((id, event));
     }
 
@@ -102,8 +102,8 @@ impl Manager {
             self.send_rej(id, &connection, rej);
         }
         let (state, event) = match connection.state {
-            State::DreqSent => (State::Timewait, CmEvent::Disconnected),
-            _ => (State::Idle, CmEvent::TimedOut),
+            State::DreqSent => (State::Timewait, IbCmEvent::Disconnected),
+            _ => (State::Idle, IbCmEvent::TimedOut),
         };
         self.enter(now, id, connection, state);
         self.raise(id, event);
@@ -113,7 +113,7 @@ impl Manager {
         while let Some(id) = self.connections.timewaits.pop_due(now) {
             if let Some(connection) = self.connections.get(id) {
                 self.enter(now, id, connection, State::Idle);
-                self.raise(id, CmEvent::TimewaitExit);
+                self.raise(id, IbCmEvent::TimewaitExit);
             }
         }
     }

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
-use softib_management::cm::{CmEvent, CommId, RESPONSE_TIMEOUT, RETRIES};
+use softib_management::cm::{CommId, IbCmEvent, RESPONSE_TIMEOUT, RETRIES};
 use softib_management::{Event, Time};
 use softib_wire::Padded;
 use softib_wire::cm::{Path, Rej, Rep, Req, SidrRep, SidrReq, reason};
@@ -100,8 +100,8 @@ impl Storm {
         use Seen::*;
         let Event::Cm(id, event) = event else { panic!("{event:?} is for no agent") };
         let new = match &event {
-            CmEvent::Request(req, _) => Some((Requested, tag_of(req.private_data))),
-            CmEvent::Lookup(lookup) => Some((Asked, tag_of(lookup.private_data))),
+            IbCmEvent::Request(req, _) => Some((Requested, tag_of(req.private_data))),
+            IbCmEvent::Lookup(lookup) => Some((Asked, tag_of(lookup.private_data))),
             _ => None,
         };
         if let Some((seen, tag)) = new {
@@ -110,21 +110,21 @@ impl Storm {
         let consumer = self.consumers.get_mut(&(port, id)).expect("an event after destroy");
         let intact = self.network.faults.damage == 0.0;
         let next = match (consumer.seen, &event) {
-            (Connecting, CmEvent::Reply(rep, _)) => {
+            (Connecting, IbCmEvent::Reply(rep, _)) => {
                 assert!(!intact || tag_of(rep.private_data) == consumer.tag, "another's reply");
                 Replied
             }
-            (LookingUp, CmEvent::LookupReply(reply)) => {
+            (LookingUp, IbCmEvent::LookupReply(reply)) => {
                 assert!(!intact || reply.status != 0 || tag_of(reply.private_data) == consumer.tag);
                 Closed
             }
-            (Accepted, CmEvent::Established) => Established,
-            (Connecting | Accepted | LookingUp, CmEvent::TimedOut) => Closed,
-            (Connecting | Replied | Requested | Accepted, CmEvent::Rejected(_)) => Ended,
+            (Accepted, IbCmEvent::Established) => Established,
+            (Connecting | Accepted | LookingUp, IbCmEvent::TimedOut) => Closed,
+            (Connecting | Replied | Requested | Accepted, IbCmEvent::Rejected(_)) => Ended,
             // The first is for an RTU that was lost.
-            (Accepted | Established, CmEvent::Disconnected) => Disconnected,
-            (Disconnecting, CmEvent::Disconnected) => Ended,
-            (Disconnected | Ended, CmEvent::TimewaitExit) => Closed,
+            (Accepted | Established, IbCmEvent::Disconnected) => Disconnected,
+            (Disconnecting, IbCmEvent::Disconnected) => Ended,
+            (Disconnected | Ended, IbCmEvent::TimewaitExit) => Closed,
             (seen, event) => panic!("{event:?} after {seen:?}"),
         };
         self.covered.insert((consumer.seen, next));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use softib_management::cm::{CmEvent, CommId, MOST_HALF_OPEN, State};
+use softib_management::cm::{CommId, IbCmEvent, MOST_HALF_OPEN, State};
 use softib_management::mad::{
     Agent, Claim, Completion, MadEvent, Outcome, Outgoing, RegisterError, SendError,
 };
@@ -14,7 +14,7 @@ use crate::connections::request;
 use crate::network::{Faults, Network, address};
 use crate::transactions::{client, message, server};
 
-fn next_cm(network: &mut Network) -> (usize, CommId, CmEvent) {
+fn next_cm(network: &mut Network) -> (usize, CommId, IbCmEvent) {
     match network.next_event(Time::MAX) {
         Some((port, Event::Cm(id, event))) => (port, id, event),
         other => panic!("{other:?}"),
@@ -37,9 +37,9 @@ fn connected(network: &mut Network, qpn: u32) -> [CommId; 2] {
     let active = network.ports[0].connect(address(1), request(qpn, 0), 0);
     let (_, passive, _) = next_cm(network);
     network.ports[1].accept(passive, Rep { qpn: qpn + 1, ..Rep::default() }, 0).unwrap();
-    assert!(matches!(next_cm(network), (0, _, CmEvent::Reply(..))));
+    assert!(matches!(next_cm(network), (0, _, IbCmEvent::Reply(..))));
     network.ports[0].establish(network.now, active).unwrap();
-    assert!(matches!(next_cm(network), (1, _, CmEvent::Established)));
+    assert!(matches!(next_cm(network), (1, _, IbCmEvent::Established)));
     [active, passive]
 }
 
@@ -52,15 +52,15 @@ fn a_connection_has_the_messages_of_the_capture() {
     let mut network = Network::perfect(2);
     let [active, passive] = connected(&mut network, 7);
     network.ports[0].disconnect(network.now, active).unwrap();
-    assert!(matches!(next_cm(&mut network), (1, _, CmEvent::Disconnected)));
+    assert!(matches!(next_cm(&mut network), (1, _, IbCmEvent::Disconnected)));
     network.ports[1].disconnect(network.now, passive).unwrap();
-    assert!(matches!(next_cm(&mut network), (0, _, CmEvent::Disconnected)));
+    assert!(matches!(next_cm(&mut network), (0, _, IbCmEvent::Disconnected)));
     assert_eq!(sent_kinds(&network), [0x10, 0x13, 0x14, 0x15, 0x16]);
     let tids: Vec<_> =
         network.sent.iter().map(|(.., sent)| Message::parse(&sent.mad).unwrap().tid).collect();
     assert!(tids[0] == tids[1] && tids[0] == tids[2] && tids[3] == tids[4]);
     for _ in 0..2 {
-        assert!(matches!(next_cm(&mut network), (.., CmEvent::TimewaitExit)));
+        assert!(matches!(next_cm(&mut network), (.., IbCmEvent::TimewaitExit)));
         assert_eq!(network.now.as_millis(), 512);
     }
 }
@@ -69,7 +69,7 @@ fn a_connection_has_the_messages_of_the_capture() {
 fn a_request_that_nobody_hears_is_sent_sixteen_times() {
     let mut network = Network::perfect(1);
     network.ports[0].connect(address(1), request(7, 0), 0);
-    assert!(matches!(next_cm(&mut network), (0, _, CmEvent::TimedOut)));
+    assert!(matches!(next_cm(&mut network), (0, _, IbCmEvent::TimedOut)));
     assert_eq!(sent_kinds(&network), [0x10; 16]);
     assert_eq!(network.now.as_millis(), 16 * (4096 + 512));
 }
@@ -82,7 +82,7 @@ fn a_slow_listener_gains_time_by_an_mra() {
     assert!(network.next_event(Duration::from_secs(60)).is_none());
     assert_eq!(sent_kinds(&network), [0x10, 0x10, 0x11]);
     network.ports[1].accept(passive, Rep::default(), 0).unwrap();
-    assert!(matches!(next_cm(&mut network), (0, _, CmEvent::Reply(..))));
+    assert!(matches!(next_cm(&mut network), (0, _, IbCmEvent::Reply(..))));
 }
 
 #[test]
@@ -90,9 +90,9 @@ fn a_qp_that_connects_again_is_refused_and_ends_its_stale_connection() {
     let mut network = Network::perfect(2);
     let [_, passive] = connected(&mut network, 7);
     let again = network.ports[0].connect(address(1), request(7, 0), 0);
-    assert!(matches!(next_cm(&mut network), (0, _, CmEvent::Disconnected)));
+    assert!(matches!(next_cm(&mut network), (0, _, IbCmEvent::Disconnected)));
     assert_eq!(network.ports[1].state(passive), State::DreqSent);
-    let (0, id, CmEvent::Rejected(rej)) = next_cm(&mut network) else { panic!() };
+    let (0, id, IbCmEvent::Rejected(rej)) = next_cm(&mut network) else { panic!() };
     assert_eq!((id, rej.reason), (again, reason::STALE_CONNECTION));
 }
 
@@ -102,7 +102,7 @@ fn a_requester_that_gives_up_is_found_by_its_guid() {
     let active = network.ports[0].connect(address(1), request(7, 0), 0);
     let (_, passive, _) = next_cm(&mut network);
     network.ports[0].destroy(network.now, active);
-    let (1, id, CmEvent::Rejected(rej)) = next_cm(&mut network) else { panic!() };
+    let (1, id, IbCmEvent::Rejected(rej)) = next_cm(&mut network) else { panic!() };
     assert_eq!((id, rej.reason), (passive, reason::TIMEOUT));
 }
 

@@ -58,8 +58,8 @@ fn memory_is_out_of_use_once_the_tenure_that_saw_it_has_ended() {
         });
         let (lease, record, memory) = &*shared;
         record.write([1]);
-        let tenure = lease.owner_tenure();
-        if tenure.is_none() || lease.owner_tenure() != tenure {
+        let epoch = lease.owner_epoch();
+        if epoch.is_none() || lease.owner_epoch() != epoch {
             memory.set("freed");
         }
         owner.join().unwrap();

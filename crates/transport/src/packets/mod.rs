@@ -11,7 +11,7 @@ use std::ops::Range;
 use softib_wire::packet::{Header, Operation, Service};
 use softib_wire::{Mtu, Psn};
 
-pub use requester::{Failure, Requester, Work};
+pub use requester::{RequestError, Requester, Work};
 pub use responder::{Answer, Obstacle, Responder, Target, Verdict};
 
 use crate::{Opcode, QpType, QueuePair};

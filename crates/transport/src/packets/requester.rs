@@ -36,21 +36,21 @@ pub struct Work {
 
 /// Why the oldest request has failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Failure {
+pub enum RequestError {
     Local(LocalFault),
     Unanswered,
     NotReady,
     /// With the status that its NAK stands for.
-    Refused(Status),
+    Nak(Status),
 }
 
-impl Failure {
+impl RequestError {
     pub fn status(self) -> Status {
         match self {
             Self::Local(fault) => crate::Fault::Local(fault).status(QpType::Rc),
             Self::Unanswered => Status::RetriesExhausted,
             Self::NotReady => Status::RnrRetriesExhausted,
-            Self::Refused(status) => status,
+            Self::Nak(status) => status,
         }
     }
 }
@@ -85,7 +85,7 @@ pub struct Requester {
     rests_until: Option<Time>,
     retries: Retries,
     congestion: Congestion,
-    failure: Option<Failure>,
+    failure: Option<RequestError>,
     pub repeated_packets: u64,
 }
 
@@ -285,7 +285,7 @@ impl Requester {
                 self.rest(qp, code, now)
             }
             (Operation::Acknowledge, code) => {
-                self.fail(Failure::Refused(match code {
+                self.fail(RequestError::Nak(match code {
                     syndrome::INVALID_REQUEST => Status::RemoteInvalidRequest,
                     syndrome::REMOTE_ACCESS => Status::RemoteAccess,
                     _ => Status::RemoteOperation,
@@ -294,7 +294,7 @@ impl Requester {
             _ => match self.take_bytes(qp, header, payload, store) {
                 Ok(true) => self.advance(number + 1, now),
                 Ok(false) => self.go_back_once(now),
-                Err(fault) => self.fail(Failure::Local(fault)),
+                Err(fault) => self.fail(RequestError::Local(fault)),
             },
         }
         true
@@ -332,7 +332,7 @@ impl Requester {
     fn rest(&mut self, qp: &QueuePair, timer: u8, now: Time) {
         if self.rests_until.is_none() {
             if let Retry::FailAfter(_) = self.retries.after_not_ready(&qp.attributes, timer) {
-                return self.fail(Failure::NotReady);
+                return self.fail(RequestError::NotReady);
             }
             self.congestion.note_not_ready();
             self.go_back(now);
@@ -341,7 +341,7 @@ impl Requester {
     }
 
     /// The oldest request that is not finished fails, and nothing more is sent.
-    pub fn fail(&mut self, failure: Failure) {
+    pub fn fail(&mut self, failure: RequestError) {
         self.failure.get_or_insert(failure);
     }
 
@@ -365,7 +365,7 @@ impl Requester {
         self.rests_until.take_if(|end| *end <= now);
         if self.timeout(qp).is_some_and(|end| end <= now) {
             if let Retry::FailAfter(_) = self.retries.after_silence(&qp.attributes) {
-                return self.fail(Failure::Unanswered);
+                return self.fail(RequestError::Unanswered);
             }
             // The next wait begins when the packets really leave.
             self.waits_since = None;
@@ -379,7 +379,7 @@ impl Requester {
     }
 
     /// The outcome of the oldest request, once it has one. A failure stays.
-    pub fn poll_completion(&mut self) -> Option<Result<Work, Failure>> {
+    pub fn poll_completion(&mut self) -> Option<Result<Work, RequestError>> {
         let is_done = self.queue.front().is_some_and(|oldest| oldest.end <= self.acknowledged);
         let done = is_done.then(|| self.queue.pop_front()).flatten();
         done.map(|queued| Ok(queued.work)).or(self.failure.map(Err))

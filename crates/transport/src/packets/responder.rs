@@ -6,7 +6,7 @@ use softib_wire::packet::{Header, Operation, syndrome};
 use softib_wire::{Mtu, Psn};
 
 use super::{BURST_BYTES, Burst};
-use crate::{Fault, Opcode, QpType, QueuePair, Refusal, Segment, Sge, Silence, Status, limits};
+use crate::{DropCause, Fault, Nak, Opcode, QpType, QueuePair, Segment, Sge, Status, limits};
 
 /// More than an honest requester has under way.
 const REMEMBERED: usize = 2 * limits::OUTSTANDING_READS as usize;
@@ -16,14 +16,14 @@ const MOST_ANSWERS: usize = 4 * REMEMBERED;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Obstacle {
     NoReceive,
-    Refused(Refusal),
+    Refused(Nak),
     /// It will pass soon. The packet counts as lost.
     Busy,
 }
 
-impl From<Refusal> for Obstacle {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
+impl From<Nak> for Obstacle {
+    fn from(nak: Nak) -> Self {
+        Self::Refused(nak)
     }
 }
 
@@ -114,8 +114,8 @@ impl Responder {
             return Verdict::Dropped;
         }
         let segment = self.segment(qp, opcode, header, payload.len() as u32);
-        if let Err(silence) = qp.check_sequence(&segment, self.expected) {
-            return self.out_of_sequence(qp, &segment, silence);
+        if let Err(drop_cause) = qp.check_sequence(&segment, self.expected) {
+            return self.out_of_sequence(qp, &segment, drop_cause);
         }
         let Err(obstacle) = self.execute(qp, &segment, (header, payload), target) else {
             (self.expected, self.refused) =
@@ -131,9 +131,7 @@ impl Responder {
                 let timer = qp.attributes.min_rnr_timer;
                 (syndrome::NOT_READY | timer, Verdict::Fault(Fault::ReceiverNotReady(timer)))
             }
-            Obstacle::Refused(refusal) => {
-                (code_of(refusal), Verdict::Fault(Fault::Refused(refusal)))
-            }
+            Obstacle::Refused(nak) => (code_of(nak), Verdict::Fault(Fault::Nak(nak))),
         };
         match is_reliable {
             true => self.send_nak(qp, code),
@@ -179,7 +177,7 @@ impl Responder {
         let is_full = header.last || segment.length == segment.mtu.bytes();
         let is_short = is_write && header.last && end < segment.remote.length;
         if !continues || !is_full || is_short || end > limits::MESSAGE_BYTES {
-            return Err(Refusal::Disorder.into());
+            return Err(Nak::Disorder.into());
         }
         qp.check_operation(segment)?;
         qp.check_mtu(segment)?;
@@ -234,7 +232,12 @@ impl Responder {
         self.answers.push_back(answer);
     }
 
-    fn out_of_sequence(&mut self, qp: &QueuePair, segment: &Segment, silence: Silence) -> Verdict {
+    fn out_of_sequence(
+        &mut self,
+        qp: &QueuePair,
+        segment: &Segment,
+        drop_cause: DropCause,
+    ) -> Verdict {
         if qp.qp_type != QpType::Rc {
             self.message = None;
         } else if segment.psn.is_before(self.expected) {
@@ -243,7 +246,7 @@ impl Responder {
         } else if self.refused.is_none() {
             self.send_nak(qp, syndrome::SEQUENCE);
         }
-        Verdict::Fault(Fault::Unanswered(silence))
+        Verdict::Fault(Fault::Unanswered(drop_cause))
     }
 
     /// A READ may be asked for again from any of its packets.
@@ -294,11 +297,11 @@ impl Responder {
     }
 
     /// For bytes of packet `psn` that could not be moved after all. Nothing else is answered.
-    pub fn refuse(&mut self, qp: &QueuePair, psn: Psn, refusal: Refusal) {
+    pub fn refuse(&mut self, qp: &QueuePair, psn: Psn, nak: Nak) {
         self.answers.clear();
         self.message = None;
         if qp.qp_type == QpType::Rc {
-            self.answer(qp, psn, code_of(refusal));
+            self.answer(qp, psn, code_of(nak));
         }
     }
 
@@ -339,8 +342,8 @@ impl Responder {
     }
 }
 
-fn code_of(refusal: Refusal) -> u8 {
-    match Fault::Refused(refusal).status(QpType::Rc) {
+fn code_of(nak: Nak) -> u8 {
+    match Fault::Nak(nak).status(QpType::Rc) {
         Status::RemoteAccess => syndrome::REMOTE_ACCESS,
         Status::RemoteOperation => syndrome::REMOTE_OPERATION,
         _ => syndrome::INVALID_REQUEST,

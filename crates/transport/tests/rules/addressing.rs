@@ -1,7 +1,7 @@
 //! Which addresses a port can use, and which reach it, in the three forms of link.
 
 use softib_transport::{
-    AddressVector, GlobalRoute, Link, ModifyError, Origin, QpState, QpType, Silence,
+    AddressVector, DropCause, GlobalRoute, Link, ModifyError, Origin, QpState, QpType,
 };
 use softib_wire::{DEFAULT_PKEY, Gid};
 
@@ -68,15 +68,15 @@ fn roce_alone_routes_a_unicast_address() {
 fn only_a_reliable_connection_needs_the_way_back() {
     for qp_type in QpType::ALL {
         let (qp, peer) = (queue_pair(qp_type), origin(qp_type));
-        let if_reliable = |silence| if qp_type == QpType::Rc { Err(silence) } else { Ok(()) };
+        let if_reliable = |drop_cause| if qp_type == QpType::Rc { Err(drop_cause) } else { Ok(()) };
         assert_eq!(qp.check_path(&peer), Ok(()));
         assert_eq!(
             qp.check_path(&Origin { qpn: 0x43, ..peer }),
-            if_reliable(Silence::ConnectedElsewhere(0x42))
+            if_reliable(DropCause::ConnectedElsewhere(0x42))
         );
         assert_eq!(
             qp.check_path(&Origin { port: port(Link::Any, 3), ..peer }),
-            if_reliable(Silence::AnswersElsewhere(by_lid(2)))
+            if_reliable(DropCause::AnswersElsewhere(by_lid(2)))
         );
     }
 }
@@ -85,9 +85,9 @@ fn only_a_reliable_connection_needs_the_way_back() {
 fn a_packet_needs_the_right_port_service_and_partition() {
     let (qp, peer) = (queue_pair(QpType::Ud), origin(QpType::Ud));
     let to = |destination| qp.check_path(&Origin { destination, ..peer });
-    assert_eq!(to(by_lid(3)), Err(Silence::OtherPort(by_lid(3))));
+    assert_eq!(to(by_lid(3)), Err(DropCause::OtherPort(by_lid(3))));
     assert_eq!(to(by_gid(0xc001, Gid([0xff; 16]), 0)), Ok(()));
-    assert_eq!(qp.check_path(&origin(QpType::Uc)), Err(Silence::OtherType(QpType::Ud)));
+    assert_eq!(qp.check_path(&origin(QpType::Uc)), Err(DropCause::OtherType(QpType::Ud)));
 
     let admitted = |pkey_index| {
         let mut qp = qp;
@@ -102,7 +102,7 @@ fn a_qp_receives_from_rtr_until_it_fails() {
     let deaf = QpState::ALL.into_iter().filter(|state| {
         let mut qp = queue_pair(QpType::Uc);
         qp.attributes.state = *state;
-        qp.check_path(&origin(QpType::Uc)) == Err(Silence::NotReceiving(*state))
+        qp.check_path(&origin(QpType::Uc)) == Err(DropCause::NotReceiving(*state))
     });
     assert!(deaf.eq([QpState::Reset, QpState::Init, QpState::Err]));
 }

@@ -5,24 +5,22 @@ use softib_transport::Reaction::{FailReceive, Raise};
 use softib_transport::Status::{
     LocalLength, LocalProtection, RemoteAccess, RemoteInvalidRequest, RemoteOperation,
 };
-use softib_transport::{
-    Access, Fault, KeyFault, Opcode, QpType, Reaction, Refusal, Silence, Status,
-};
+use softib_transport::{Access, DropCause, Fault, KeyFault, Nak, Opcode, QpType, Reaction, Status};
 
 use crate::{message, queue_pair};
 
 #[test]
 fn only_a_reliable_requester_hears_of_a_refusal() {
-    let too_short = Refusal::ReceiveTooShort { needed: 2, room: 1, datagram: false };
+    let too_short = Nak::ReceiveTooShort { needed: 2, room: 1, datagram: false };
     let cases = [
         (too_short, RemoteInvalidRequest, FailReceive(LocalLength)),
-        (Refusal::ReceiveKey(KeyFault::Unknown(1)), RemoteOperation, FailReceive(LocalProtection)),
-        (Refusal::RemoteKey(KeyFault::Unknown(1)), RemoteAccess, Raise(QpAccessError)),
-        (Refusal::Misaligned(4), RemoteInvalidRequest, Raise(QpAccessError)),
+        (Nak::ReceiveKey(KeyFault::Unknown(1)), RemoteOperation, FailReceive(LocalProtection)),
+        (Nak::RemoteKey(KeyFault::Unknown(1)), RemoteAccess, Raise(QpAccessError)),
+        (Nak::Misaligned(4), RemoteInvalidRequest, Raise(QpAccessError)),
     ];
-    for (refusal, status, reaction) in cases {
-        let fault = Fault::Refused(refusal);
-        assert_eq!((fault.status(QpType::Rc), refusal.reaction(QpType::Rc)), (status, reaction));
+    for (nak, status, reaction) in cases {
+        let fault = Fault::Nak(nak);
+        assert_eq!((fault.status(QpType::Rc), nak.reaction(QpType::Rc)), (status, reaction));
         assert!(!fault.is_silent_loss(QpType::Rc));
 
         let lost = matches!(reaction, Raise(_));
@@ -32,7 +30,7 @@ fn only_a_reliable_requester_hears_of_a_refusal() {
             FailReceive(LocalLength) => Reaction::SpoilReceive(LocalLength),
             same => same,
         };
-        assert_eq!(refusal.reaction(QpType::Uc), unreliable);
+        assert_eq!(nak.reaction(QpType::Uc), unreliable);
         assert_eq!(fault.is_silent_loss(QpType::Uc), lost);
     }
 }
@@ -40,7 +38,7 @@ fn only_a_reliable_requester_hears_of_a_refusal() {
 #[test]
 fn what_a_reliable_requester_retries_an_unreliable_one_loses() {
     for (fault, status) in [
-        (Fault::Unanswered(Silence::NoSuchQp), Status::RetriesExhausted),
+        (Fault::Unanswered(DropCause::NoSuchQp), Status::RetriesExhausted),
         (Fault::ReceiverNotReady(12), Status::RnrRetriesExhausted),
     ] {
         assert_eq!(fault.status(QpType::Rc), status);

@@ -3,7 +3,7 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use softib_transport::{
-    Access, Fault, Opcode, QpType, QueuePair, Refusal, Region, Segment, Sge, Silence, Span, Spans,
+    Access, DropCause, Fault, Nak, Opcode, QpType, QueuePair, Region, Segment, Sge, Span, Spans,
 };
 use softib_wire::{Mtu, Psn};
 
@@ -19,7 +19,7 @@ struct Responder {
 }
 
 impl Responder {
-    fn check(&self, segment: &Segment, spans: &mut Spans) -> Result<(), Refusal> {
+    fn check(&self, segment: &Segment, spans: &mut Spans) -> Result<(), Nak> {
         let keys = &mut Table(&self.regions);
         self.qp.check_operation(segment)?;
         self.qp.check_mtu(segment)?;
@@ -39,8 +39,8 @@ impl Responder {
         for segment in segments {
             self.qp.check_sequence(segment, expected).unwrap();
             let mut spans = Spans::new();
-            if let Err(refusal) = self.check(segment, &mut spans) {
-                return Err((Fault::Refused(refusal).status(qp_type), refusal.reaction(qp_type)));
+            if let Err(nak) = self.check(segment, &mut spans) {
+                return Err((Fault::Nak(nak).status(qp_type), nak.reaction(qp_type)));
             }
             assert_eq!(spans.iter().map(|span| span.length).sum::<u32>(), segment.length);
             for span in spans {
@@ -155,11 +155,11 @@ fn each_service_checks_its_own_kind_of_sequence() {
         let segment = Segment { offset, qkey, ..message(Opcode::Send, 8) };
         queue_pair(qp_type).check_sequence(&segment, expected)
     };
-    assert_eq!(check(QpType::Rc, 0, 0), Err(Silence::Psn { sent, expected }));
+    assert_eq!(check(QpType::Rc, 0, 0), Err(DropCause::Psn { sent, expected }));
     assert_eq!(check(QpType::Uc, 0, 5), Ok(()));
-    assert_eq!(check(QpType::Uc, 256, 0), Err(Silence::Psn { sent, expected }));
+    assert_eq!(check(QpType::Uc, 256, 0), Err(DropCause::Psn { sent, expected }));
     assert_eq!(check(QpType::Ud, 0, 0), Ok(()));
-    assert_eq!(check(QpType::Ud, 0, 5), Err(Silence::Qkey { sent: 5, expected: 0 }));
+    assert_eq!(check(QpType::Ud, 0, 5), Err(DropCause::Qkey { sent: 5, expected: 0 }));
 }
 
 #[test]
@@ -168,7 +168,7 @@ fn a_write_may_not_exceed_the_length_that_it_announced() {
     for announced in [0, 299] {
         let segment = Segment { offset: 256, length: 44, ..message(Opcode::Write, announced) };
         let verdict = qp.check_remote_key(&segment, &mut Table(&regions));
-        assert_eq!(verdict, Err(Refusal::BeyondAnnouncedLength(announced)));
+        assert_eq!(verdict, Err(Nak::BeyondAnnouncedLength(announced)));
     }
     let empty = qp.check_remote_key(&message(Opcode::Write, 0), &mut Table(&[]));
     assert_eq!(empty, Ok(Span::default()));
@@ -184,6 +184,6 @@ fn a_datagram_lands_after_40_bytes_with_a_grh_or_without() {
             .map(|()| (spans[0].address - regions[0].address, spans[0].length))
     };
     assert_eq!([deliver(60, true), deliver(60, false)], [Ok((0, 100)), Ok((40, 60))]);
-    let too_short = Err(Refusal::ReceiveTooShort { needed: 101, room: 100, datagram: true });
+    let too_short = Err(Nak::ReceiveTooShort { needed: 101, room: 100, datagram: true });
     assert_eq!([deliver(61, true), deliver(61, false)], [too_short; 2]);
 }

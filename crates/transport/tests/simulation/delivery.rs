@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
-use softib_transport::packets::{BURST_BYTES, Failure, Time, Work};
+use softib_transport::packets::{BURST_BYTES, RequestError, Time, Work};
 use softib_transport::{Opcode, QpType, SendFlags, Status};
 use softib_wire::{Mtu, Psn};
 
@@ -177,7 +177,7 @@ fn a_wrong_key_fails_its_own_request_and_stops_the_rest() {
         network.run();
         let host = &network.hosts[0];
         assert_eq!(host.completed.len(), bad);
-        assert_eq!(host.failure.unwrap().1, Failure::Refused(Status::RemoteAccess));
+        assert_eq!(host.failure.unwrap().1, RequestError::Nak(Status::RemoteAccess));
         assert!(network.hosts[1].program.memory == memory);
     });
 }

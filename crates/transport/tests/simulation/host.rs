@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use fastrand::Rng;
 use softib_transport::packets::{
-    Answer, Failure, Obstacle, Requester, Responder, Target, Time, Verdict, Work,
+    Answer, Obstacle, RequestError, Requester, Responder, Target, Time, Verdict, Work,
 };
 use softib_transport::{
     Access, Fault, KeyTable, Opcode, Port, QpAttributes, QpState, QpType, QueuePair, Region,
@@ -163,7 +163,7 @@ pub struct Host {
     pub receives: VecDeque<Time>,
     /// With the bytes that came back.
     pub completed: Vec<(Work, Vec<u8>)>,
-    pub failure: Option<(Time, Failure)>,
+    pub failure: Option<(Time, RequestError)>,
     /// It has refused a request, which puts an RC QP in ERR.
     has_refused: bool,
     /// The requests under way, with their buffers.
@@ -217,8 +217,8 @@ impl Host {
         }
         if !header.operation.is_response() {
             let verdict = self.responder.handle(&self.qp, (header, bytes), &mut self.program);
-            self.has_refused = self.qp.qp_type == QpType::Rc
-                && matches!(verdict, Verdict::Fault(Fault::Refused(_)));
+            self.has_refused =
+                self.qp.qp_type == QpType::Rc && matches!(verdict, Verdict::Fault(Fault::Nak(_)));
             return Some(verdict);
         }
         if header.operation != Operation::Acknowledge {

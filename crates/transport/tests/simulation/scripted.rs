@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use softib_transport::packets::{Answer, Failure, Time, Verdict, Work};
-use softib_transport::{LocalFault, Opcode, QpType, Refusal, SendFlags, limits};
+use softib_transport::packets::{Answer, RequestError, Time, Verdict, Work};
+use softib_transport::{LocalFault, Nak, Opcode, QpType, SendFlags, limits};
 use softib_wire::packet::{Header, Operation, syndrome};
 use softib_wire::{Mtu, Psn};
 
@@ -42,7 +42,7 @@ fn the_rest_of_a_lost_uc_message_is_dropped_and_not_refused() {
 fn a_uc_message_with_bytes_that_could_not_be_written_never_completes() {
     let (_, packets, mut peer) = begin(QpType::Uc, work(Opcode::WriteWithImmediate, 300));
     give(&mut peer, &packets[0]);
-    peer.responder.refuse(&peer.qp, packets[0].0.psn, Refusal::TargetMemory);
+    peer.responder.refuse(&peer.qp, packets[0].0.psn, Nak::TargetMemory);
     give(&mut peer, &packets[1]);
     assert!(peer.program.received.is_empty());
 }
@@ -53,7 +53,7 @@ fn a_read_ends_only_with_a_last_packet() {
     let first = Header { last: false, ..host.qp.header(Operation::ReadResponse, Psn::new(0)) };
     give(&mut host, &(first, vec![0; 256]));
     host.run(Time::ZERO);
-    assert_eq!(host.failure, Some((Time::ZERO, Failure::Local(LocalFault::Response))));
+    assert_eq!(host.failure, Some((Time::ZERO, RequestError::Local(LocalFault::Response))));
 }
 
 #[test]

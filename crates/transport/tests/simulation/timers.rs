@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use softib_transport::packets::{Failure, Time};
+use softib_transport::packets::{RequestError, Time};
 use softib_transport::{Opcode, QpType, rnr_delay};
 use softib_wire::Mtu;
 
@@ -26,7 +26,7 @@ fn a_cut_link_gets_one_attempt_for_each_retry() {
         network.run();
         let (timeout, attempts) = (timeout(code), u32::from(retries) + 1);
         assert_eq!(network.attempts(), Vec::from_iter((0..attempts).map(|n| timeout * n)));
-        assert_eq!(network.hosts[0].failure, Some((timeout * attempts, Failure::Unanswered)));
+        assert_eq!(network.hosts[0].failure, Some((timeout * attempts, RequestError::Unanswered)));
     }
 }
 
@@ -53,7 +53,7 @@ fn a_cut_link_fails_on_time_whatever_came_before() {
         network.run();
         let end = cut + timeout(qp.attributes.timeout) * (qp.attributes.retry_count + 1).into();
         assert_eq!(network.hosts[0].completed.len(), 3);
-        assert_eq!(network.hosts[0].failure, Some((end, Failure::Unanswered)));
+        assert_eq!(network.hosts[0].failure, Some((end, RequestError::Unanswered)));
     });
 }
 
@@ -82,7 +82,7 @@ fn rnr_retries_wait_for_the_responders_timer_and_run_out() {
         let (period, retries) = (rnr_delay(timer) + LATENCY * 2, u32::from(retries));
         assert_eq!(network.attempts(), Vec::from_iter((0..=retries).map(|n| period * n)));
         let end = period * retries + LATENCY * 2;
-        assert_eq!(network.hosts[0].failure, Some((end, Failure::NotReady)));
+        assert_eq!(network.hosts[0].failure, Some((end, RequestError::NotReady)));
     }
 }
 

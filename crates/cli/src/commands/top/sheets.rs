@@ -126,11 +126,11 @@ fn ports(status: &FabricStatus, rates: &Rates) -> Vec<Span<'static>> {
 }
 
 fn faults(status: &FabricStatus) -> Vec<Span<'static>> {
-    let provoked = status.provoked.iter().map(|fault| match fault.fired {
+    let injected = status.injected.iter().map(|fault| match fault.fired {
         0 => format!("{} (waiting)", fault.spec),
         fired => format!("{} (fired {fired})", fault.spec),
     });
-    let all = provoked.chain(status.faults.clone());
+    let all = injected.chain(status.faults.clone());
     all.map(|fault| Span::styled(escape(&fault), WARNING)).collect()
 }
 

@@ -46,7 +46,7 @@ fn crowded(program: &str) -> Screen {
     let (program, cause) = (program.to_owned(), CAUSE.into());
     let status = FabricStatus {
         adapters: vec![adapter("a", "active"), adapter("b", "down")],
-        provoked: vec![FaultStatus { spec: "port-down,node=b".into(), pid: None, fired: 1 }],
+        injected: vec![FaultStatus { spec: "port-down,node=b".into(), pid: None, fired: 1 }],
         processes: vec![ProcessStatus {
             pid: 7,
             program: program.clone(),

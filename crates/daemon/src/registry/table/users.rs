@@ -96,11 +96,11 @@ impl Registry {
         }
     }
 
-    /// A door goes by the name that the program knows.
+    /// An SRQ's proxy goes by the name that the program knows.
     fn qps_with(&self, uses: impl Fn(&QpConfig) -> bool) -> Vec<String> {
         let mut numbers = self.qps.handles_where(|qp| uses(&qp.config));
-        let is_door = |qpn: &mut u32| matches!(self.qps[*qpn].config.xrc, Some(Xrc::Door(_)));
-        let doors = named("XRC SRQ", numbers.extract_if(.., is_door));
-        [named("QP", numbers), doors].concat()
+        let is_proxy = |qpn: &mut u32| matches!(self.qps[*qpn].config.xrc, Some(Xrc::SrqProxy(_)));
+        let proxies = named("XRC SRQ", numbers.extract_if(.., is_proxy));
+        [named("QP", numbers), proxies].concat()
     }
 }

@@ -17,11 +17,11 @@ use crate::verbs::qp::Qp;
 const ACK_PATIENCE: Duration = Duration::from_secs(3);
 
 fn describe(qp: &QueuePair, send: &QueuedSend) -> String {
-    format!("{} wr_id {} on QP {:#x}", send.request.opcode.name(), send.request.wr_id, qp.number)
+    format!("{} wr_id {} on QP {:#x}", send.wqe.opcode.name(), send.wqe.wr_id, qp.number)
 }
 
 fn uses(send: &QueuedSend, matches: impl Fn(&Sge) -> bool) -> bool {
-    !send.request.flags.contains(SendFlags::INLINE)
+    !send.wqe.flags.contains(SendFlags::INLINE)
         && send.list.iter().any(|sge| sge.length > 0 && matches(sge))
 }
 
@@ -43,7 +43,7 @@ impl Observer {
         what: &str,
     ) {
         let finding = Finding::new(rule, message).about(format!("QP {:#x}", qp.number));
-        self.report(finding.at(what, self.site()).at("posted", send.remark.site));
+        self.report(finding.at(what, self.site()).at("posted", send.meta.site));
     }
 }
 
@@ -119,7 +119,7 @@ pub fn hasten(qp: &Arc<QueuePair>) {
 /// For a QP whose requests are about to be dropped, because of `what`.
 pub fn abandoning(qp: &Arc<QueuePair>, what: &str) {
     let Some(observer) = Observer::checking() else { return };
-    lock(&observer.attachment.scrutiny.late).remove(&qp.number);
+    lock(&observer.attachment.instrumentation.late).remove(&qp.number);
     if let Some(send) = qp.find_queued(|_| true) {
         let message = format!(
             "{} had not been executed when {what}: an adapter need not send it",

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use softib_adapter::control::{Detail, Harm, IdHandle, Notice, NoticeKind, Occasion, Offer};
+use softib_adapter::control::{
+    CmEvent, CmEventKind, ConnParam, Detail, FaultEffect, IdHandle, Occasion,
+};
 use softib_transport::QpType;
 use softib_wire::cm::{Rej, reason};
 
@@ -21,28 +23,29 @@ impl Registry {
             return;
         };
         let why = format!("the fault {fault} has fired");
-        let (notice, delay) = match fault.harm {
-            Harm::CmReject(code) => {
-                let offer = Offer {
+        let (cm_event, delay) = match fault.effect {
+            FaultEffect::CmReject(code) => {
+                let conn_param = ConnParam {
                     private_data: Rej::default().private_data.0.to_vec(),
-                    ..Offer::default()
+                    ..ConnParam::default()
                 };
-                let notice = self.failure(handle, NoticeKind::Rejected, code.into(), &why);
-                (Notice { detail: Detail::Offer(offer), ..notice }, Duration::ZERO)
+                let cm_event = self.failure(handle, CmEventKind::Rejected, code.into(), &why);
+                (CmEvent { detail: Detail::ConnParam(conn_param), ..cm_event }, Duration::ZERO)
             }
-            Harm::CmTimeout(delay) => {
-                (self.failure(handle, NoticeKind::Unreachable, -libc::ETIMEDOUT, &why), delay)
+            FaultEffect::CmTimeout(delay) => {
+                (self.failure(handle, CmEventKind::Unreachable, -libc::ETIMEDOUT, &why), delay)
             }
             _ => return,
         };
         let _ = self.reject(handle, reason::TIMEOUT, &[]);
-        self.cm.id(handle).doom = Some(Box::new(notice));
-        self.timers.set(Timer::Doom(handle), delay);
+        self.cm.id(handle).injected_event = Some(Box::new(cm_event));
+        self.timers.set(Timer::InjectedCmEvent(handle), delay);
     }
 
-    pub fn announce_doom(&mut self, handle: IdHandle) {
-        if let Some(notice) = self.cm.ids.get_mut(&handle).and_then(|id| id.doom.take()) {
-            self.cm.notify(*notice);
+    pub fn deliver_injected_event(&mut self, handle: IdHandle) {
+        if let Some(cm_event) = self.cm.ids.get_mut(&handle).and_then(|id| id.injected_event.take())
+        {
+            self.cm.notify(*cm_event);
         }
     }
 
@@ -55,7 +58,7 @@ impl Registry {
             .filter(|(_, id)| id.adapter.is_some_and(|own| adapters.contains(&own)));
         for handle in bound.map(|(handle, _)| *handle).collect::<Vec<_>>() {
             let cause = format!("the device was removed: {cause}");
-            self.cm.notify(Notice { cause, ..Notice::new(handle, NoticeKind::DeviceRemoval) });
+            self.cm.notify(CmEvent { cause, ..CmEvent::new(handle, CmEventKind::DeviceRemoval) });
         }
     }
 }

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use softib_adapter::control::{Condition, Harm, Provocation};
+use softib_adapter::control::{Condition, FaultEffect, InjectedFault};
 use softib_adapter::execute::Executor;
-use softib_adapter::fabric::Request;
+use softib_adapter::fabric::Wqe;
 use softib_transport::{AsyncEvent, QpState, Status};
 
 use super::Plan;
@@ -57,7 +57,7 @@ impl Registry {
 
     /// Carries out a fault that befalls objects, if it finds any.
     pub(super) fn fire(&mut self, id: u32, trigger: Option<u32>) {
-        let Some(plan) = self.provoked.plans.get(&id) else { return };
+        let Some(plan) = self.injected.plans.get(&id) else { return };
         let (adapters, mut qps) =
             (self.struck_adapters(plan, trigger), self.victims(plan, trigger));
         qps.retain(|qpn| self.qps[*qpn].config.qp.state() != QpState::Err);
@@ -76,14 +76,16 @@ impl Registry {
             adapters.contains(&context.adapter) && context.failure.is_none()
         });
         contexts.sort_unstable();
-        let (Provocation { harm, duration, .. }, owner, spec) =
+        let (InjectedFault { effect, duration, .. }, owner, spec) =
             (plan.fault.clone(), plan.owner, plan.fault.to_string());
-        let has_victim = match harm {
-            Harm::QpFatal => !qps.is_empty(),
-            Harm::CqFatal => !cqs.is_empty(),
-            Harm::DeviceFatal => !contexts.is_empty(),
-            Harm::Partition(ref one, ref other) => self.may_exist(one) && self.may_exist(other),
-            Harm::Heal if owner.is_none() => true,
+        let has_victim = match effect {
+            FaultEffect::QpFatal => !qps.is_empty(),
+            FaultEffect::CqFatal => !cqs.is_empty(),
+            FaultEffect::DeviceFatal => !contexts.is_empty(),
+            FaultEffect::Partition(ref one, ref other) => {
+                self.may_exist(one) && self.may_exist(other)
+            }
+            FaultEffect::Heal if owner.is_none() => true,
             _ => !adapters.is_empty(),
         };
         if !has_victim {
@@ -91,33 +93,33 @@ impl Registry {
         }
         self.note_fired(id, (None, trigger));
         let cause = format!("the fault {spec} has fired");
-        let broken = match harm {
-            Harm::PortDown => Break::Adapters(adapters, Condition::Down),
-            Harm::Partition(one, other) => Break::Between(one, other),
-            Harm::DeviceRemoval => {
+        let broken = match effect {
+            FaultEffect::PortDown => Break::Adapters(adapters, Condition::Down),
+            FaultEffect::Partition(one, other) => Break::Between(one, other),
+            FaultEffect::DeviceRemoval => {
                 self.announce_removal(&adapters, &cause);
                 contexts.into_iter().for_each(|context| self.fail_device(context, &cause));
                 Break::Adapters(adapters, Condition::Removed)
             }
-            Harm::PortUp => return self.bring_up(&adapters),
-            Harm::Heal => {
+            FaultEffect::PortUp => return self.bring_up(&adapters),
+            FaultEffect::Heal => {
                 return self.end_outages(|outage| matches!(outage.broken, Break::Between(..)));
             }
-            Harm::QpFatal => {
+            FaultEffect::QpFatal => {
                 return qps.into_iter().for_each(|qpn| {
                     self.fail_qp_with(qpn, Some(AsyncEvent::QpFatal), cause.clone())
                 });
             }
-            Harm::CqFatal => return cqs.into_iter().for_each(|cq| self.fail_cq(cq, false)),
-            Harm::DeviceFatal => {
+            FaultEffect::CqFatal => return cqs.into_iter().for_each(|cq| self.fail_cq(cq, false)),
+            FaultEffect::DeviceFatal => {
                 return contexts.into_iter().for_each(|context| self.fail_device(context, &cause));
             }
             _ => return,
         };
         // One that fires at every request is still one outage.
-        self.provoked.outages.retain(|_, outage| outage.plan != id || outage.broken != broken);
-        let outage = self.provoked.new_id();
-        self.provoked.outages.insert(outage, Outage { broken, owner, plan: id, spec });
+        self.injected.outages.retain(|_, outage| outage.plan != id || outage.broken != broken);
+        let outage = self.injected.new_id();
+        self.injected.outages.insert(outage, Outage { broken, owner, plan: id, spec });
         duration.inspect(|duration| self.timers.set(Timer::Fault(outage), *duration));
         self.apply_outages();
     }
@@ -132,7 +134,7 @@ impl Registry {
     }
 
     /// Ends the oldest request with the status that a fault has chosen.
-    pub fn fail_on_demand(&mut self, executor: &Executor, request: &Request, status: Status) {
+    pub fn fail_on_demand(&mut self, executor: &Executor, wqe: &Wqe, status: Status) {
         let qpn = executor.own().config.qp.number;
         let event = match status {
             Status::RemoteAccess => Some(AsyncEvent::QpAccessError),
@@ -148,6 +150,6 @@ impl Registry {
                 format!("a request came from {}, and {cause}", self.mention(qpn, None)),
             );
         }
-        self.fail_oldest(executor, request, status, cause);
+        self.fail_oldest(executor, wqe, status, cause);
     }
 }

@@ -1,4 +1,4 @@
-//! A fault on demand: what it does, when, and to whom.
+//! An injected fault: what it does, when, and to whom.
 
 use std::fmt;
 use std::time::Duration;
@@ -17,8 +17,9 @@ const CM_TIMEOUT: Duration = Duration::from_secs(1);
 /// What Linux keeps of a program's name.
 const PROGRAM_BYTES: usize = 15;
 
+/// What an injected fault does.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Harm {
+pub enum FaultEffect {
     FailCall(Verb, i32),
     FailRequest(Status),
     Delay(Duration),
@@ -34,7 +35,7 @@ pub enum Harm {
     CmTimeout(Duration),
 }
 
-/// Occasions are counted in each process by itself.
+/// When a fault strikes. Occasions are counted in each process by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Trigger {
     AtOnce,
@@ -65,7 +66,7 @@ pub enum QpChoice {
     Nth(u64),
 }
 
-/// What is not named does not matter.
+/// Whom a fault strikes. What is not named does not matter.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Target {
     pub pid: Option<i32>,
@@ -75,9 +76,10 @@ pub struct Target {
     pub qp: Option<QpChoice>,
 }
 
+/// One fault of `--faults` or `softib fault`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Provocation {
-    pub harm: Harm,
+pub struct InjectedFault {
+    pub effect: FaultEffect,
     pub trigger: Trigger,
     pub target: Target,
     /// How long an outage lasts.
@@ -85,7 +87,7 @@ pub struct Provocation {
     pub seed: u64,
 }
 
-impl Harm {
+impl FaultEffect {
     /// Whether it befalls one call, request or connection, rather than an object.
     pub fn needs_occasion(&self) -> bool {
         matches!(
@@ -139,7 +141,7 @@ fn split_off(text: &str, mark: char) -> (&str, Option<&str>) {
         .map_or((text.trim(), None), |(rest, part)| (rest.trim(), Some(part.trim())))
 }
 
-impl Provocation {
+impl InjectedFault {
     pub const NAMES: [&str; 12] = [
         "fail",
         "delay-completions",
@@ -169,54 +171,58 @@ impl Provocation {
             if value.is_none() && !rest.is_empty() {
                 return Err(format!("{rest:?} is out of place: the form is NAME=WHAT@WHEN:HOW"));
             }
-            let harm = Self::parse_harm(name, value, how)?;
-            let trigger = match (when.map(parse_trigger).transpose()?, &harm) {
-                (Some(Trigger::After(_)), _) if harm.needs_occasion() => {
+            let effect = Self::parse_effect(name, value, how)?;
+            let trigger = match (when.map(parse_trigger).transpose()?, &effect) {
+                (Some(Trigger::After(_)), _) if effect.needs_occasion() => {
                     return Err("it waits for a count or a rate, not a time".into());
                 }
                 (Some(trigger), _) => trigger,
-                (None, Harm::Delay(_)) => Trigger::From(1),
-                (None, _) if harm.needs_occasion() => Trigger::Nth(1),
+                (None, FaultEffect::Delay(_)) => Trigger::From(1),
+                (None, _) if effect.needs_occasion() => Trigger::Nth(1),
                 (None, _) => Trigger::AtOnce,
             };
-            Ok(Self { harm, trigger, target: Target::default(), duration: None, seed: 0 })
+            Ok(Self { effect, trigger, target: Target::default(), duration: None, seed: 0 })
         })
     }
 
-    fn parse_harm(name: &str, value: Option<&str>, how: Option<&str>) -> Result<Harm, String> {
+    fn parse_effect(
+        name: &str,
+        value: Option<&str>,
+        how: Option<&str>,
+    ) -> Result<FaultEffect, String> {
         Ok(match (name, value, how) {
             ("fail", Some(what), _) if what.eq_ignore_ascii_case("request") => {
-                Harm::FailRequest(how.map_or(Ok(Status::General), parse_status)?)
+                FaultEffect::FailRequest(how.map_or(Ok(Status::General), parse_status)?)
             }
             ("fail", Some(what), _) => {
-                Harm::FailCall(what.parse()?, how.map_or(Ok(libc::ENOMEM), parse_errno)?)
+                FaultEffect::FailCall(what.parse()?, how.map_or(Ok(libc::ENOMEM), parse_errno)?)
             }
             ("fail", ..) => return Err("say what, as in fail=ibv_reg_mr@3:ENOMEM".into()),
             ("delay-completions", _, None) => {
-                Harm::Delay(parse_time(value.unwrap_or_default(), LONGEST_TIME)?)
+                FaultEffect::Delay(parse_time(value.unwrap_or_default(), LONGEST_TIME)?)
             }
             ("partition", ..) => match value.and_then(|nodes| nodes.split_once('/')) {
                 Some((one, other)) if one.trim() != other.trim() => {
-                    Harm::Partition(check_name(one.trim())?, check_name(other.trim())?)
+                    FaultEffect::Partition(check_name(one.trim())?, check_name(other.trim())?)
                 }
                 _ => return Err("name two nodes, as in partition=node0/node1".into()),
             },
-            ("cm-reject", None, None) => Harm::CmReject(reason::CONSUMER),
-            ("cm-reject", None, Some(reason)) => Harm::CmReject(
+            ("cm-reject", None, None) => FaultEffect::CmReject(reason::CONSUMER),
+            ("cm-reject", None, Some(reason)) => FaultEffect::CmReject(
                 reason
                     .parse()
                     .map_err(|_| format!("{reason:?} is not a reason's number, such as 28"))?,
             ),
-            ("cm-timeout", None, _) => {
-                Harm::CmTimeout(how.map_or(Ok(CM_TIMEOUT), |time| parse_time(time, LONGEST_TIME))?)
-            }
-            ("port-down", None, None) => Harm::PortDown,
-            ("port-up", None, None) => Harm::PortUp,
-            ("heal", None, None) => Harm::Heal,
-            ("qp-fatal", None, None) => Harm::QpFatal,
-            ("cq-fatal", None, None) => Harm::CqFatal,
-            ("device-fatal", None, None) => Harm::DeviceFatal,
-            ("device-removal", None, None) => Harm::DeviceRemoval,
+            ("cm-timeout", None, _) => FaultEffect::CmTimeout(
+                how.map_or(Ok(CM_TIMEOUT), |time| parse_time(time, LONGEST_TIME))?,
+            ),
+            ("port-down", None, None) => FaultEffect::PortDown,
+            ("port-up", None, None) => FaultEffect::PortUp,
+            ("heal", None, None) => FaultEffect::Heal,
+            ("qp-fatal", None, None) => FaultEffect::QpFatal,
+            ("cq-fatal", None, None) => FaultEffect::CqFatal,
+            ("device-fatal", None, None) => FaultEffect::DeviceFatal,
+            ("device-removal", None, None) => FaultEffect::DeviceRemoval,
             _ => {
                 return Err(
                     "it takes no value there; aim it with pid=, node=, device= or qp= after it"
@@ -228,9 +234,11 @@ impl Provocation {
 
     /// `name` is one of [`Self::QUALIFIERS`].
     pub fn qualify(&mut self, name: &str, value: &str) -> Result<(), String> {
-        let has_qp = match self.harm {
-            Harm::FailCall(verb, _) => verb == verb!(ibv_post_send) || verb == verb!(ibv_post_recv),
-            Harm::CmReject(_) | Harm::CmTimeout(_) => false,
+        let has_qp = match self.effect {
+            FaultEffect::FailCall(verb, _) => {
+                verb == verb!(ibv_post_send) || verb == verb!(ibv_post_recv)
+            }
+            FaultEffect::CmReject(_) | FaultEffect::CmTimeout(_) => false,
             _ => true,
         };
         let (target, number) = (&mut self.target, || format!("{value:?} is not a number"));
@@ -261,8 +269,8 @@ impl Provocation {
             }
             "nth-qp" => target.qp = Some(QpChoice::Nth(parse_count(value)?)),
             _ if matches!(
-                self.harm,
-                Harm::PortDown | Harm::Partition(..) | Harm::DeviceRemoval
+                self.effect,
+                FaultEffect::PortDown | FaultEffect::Partition(..) | FaultEffect::DeviceRemoval
             ) =>
             {
                 self.duration = Some(parse_time(value, LONGEST_TIME)?);
@@ -273,7 +281,7 @@ impl Provocation {
     }
 }
 
-impl fmt::Display for Provocation {
+impl fmt::Display for InjectedFault {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let when = match self.trigger {
             Trigger::AtOnce => String::new(),
@@ -282,22 +290,26 @@ impl fmt::Display for Provocation {
             Trigger::From(count) => format!("@{count}+"),
             Trigger::Chance(rate) => format!("@{rate}"),
         };
-        match &self.harm {
-            Harm::FailCall(verb, errno) => {
+        match &self.effect {
+            FaultEffect::FailCall(verb, errno) => {
                 write!(formatter, "fail={verb}{when}:{}", errno_name(*errno))
             }
-            Harm::FailRequest(status) => write!(formatter, "fail=request{when}:{}", status.name()),
-            Harm::Delay(time) => write!(formatter, "delay-completions={time:?}{when}"),
-            Harm::PortDown => write!(formatter, "port-down{when}"),
-            Harm::PortUp => write!(formatter, "port-up{when}"),
-            Harm::Partition(one, other) => write!(formatter, "partition={one}/{other}{when}"),
-            Harm::Heal => write!(formatter, "heal{when}"),
-            Harm::QpFatal => write!(formatter, "qp-fatal{when}"),
-            Harm::CqFatal => write!(formatter, "cq-fatal{when}"),
-            Harm::DeviceFatal => write!(formatter, "device-fatal{when}"),
-            Harm::DeviceRemoval => write!(formatter, "device-removal{when}"),
-            Harm::CmReject(reason) => write!(formatter, "cm-reject{when}:{reason}"),
-            Harm::CmTimeout(time) => write!(formatter, "cm-timeout{when}:{time:?}"),
+            FaultEffect::FailRequest(status) => {
+                write!(formatter, "fail=request{when}:{}", status.name())
+            }
+            FaultEffect::Delay(time) => write!(formatter, "delay-completions={time:?}{when}"),
+            FaultEffect::PortDown => write!(formatter, "port-down{when}"),
+            FaultEffect::PortUp => write!(formatter, "port-up{when}"),
+            FaultEffect::Partition(one, other) => {
+                write!(formatter, "partition={one}/{other}{when}")
+            }
+            FaultEffect::Heal => write!(formatter, "heal{when}"),
+            FaultEffect::QpFatal => write!(formatter, "qp-fatal{when}"),
+            FaultEffect::CqFatal => write!(formatter, "cq-fatal{when}"),
+            FaultEffect::DeviceFatal => write!(formatter, "device-fatal{when}"),
+            FaultEffect::DeviceRemoval => write!(formatter, "device-removal{when}"),
+            FaultEffect::CmReject(reason) => write!(formatter, "cm-reject{when}:{reason}"),
+            FaultEffect::CmTimeout(time) => write!(formatter, "cm-timeout{when}:{time:?}"),
         }?;
         let Target { pid, program, node, device, qp } = &self.target;
         let qualifiers = [

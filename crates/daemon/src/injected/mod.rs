@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use softib_adapter::control::{
-    Failure, FaultStatus, Faults, Harm, Occasion, Provocation, QpChoice, Rate, Reply, Target,
-    Trigger,
+    Failure, FaultEffect, FaultStatus, Faults, InjectedFault, Occasion, QpChoice, Rate, Reply,
+    Target, Trigger,
 };
 use softib_adapter::fabric::{Interest, MemberId};
 use softib_checker::Record;
@@ -33,7 +33,7 @@ pub struct Provoked {
 }
 
 struct Plan {
-    fault: Provocation,
+    fault: InjectedFault,
     /// The process that came with it, and that alone it is for. `None` for `softib fault`.
     owner: Option<MemberId>,
     /// The occasions that each process has had, and its dice.
@@ -96,8 +96,8 @@ impl Registry {
         if qp.is_internal() {
             return false;
         }
-        let is_possible = match plan.fault.harm {
-            Harm::FailRequest(status) => {
+        let is_possible = match plan.fault.effect {
+            FaultEffect::FailRequest(status) => {
                 qp.config.qp.qp_type == QpType::Rc || !effects::needs_acknowledgements(status)
             }
             _ => true,
@@ -119,23 +119,23 @@ impl Registry {
         interest.set(Interest::CHECK, self.is_checked(member));
         interest.set(Interest::TRACE, self.recorder.is_tracing());
         for plan in self
-            .provoked
+            .injected
             .plans
             .values()
             .filter(|plan| plan.waits_for(member) && self.aims_at_member(plan, member))
         {
-            match plan.fault.harm {
-                Harm::FailCall(verb, _) => verbs |= verb.bit(),
-                Harm::CmReject(_) | Harm::CmTimeout(_) => {}
+            match plan.fault.effect {
+                FaultEffect::FailCall(verb, _) => verbs |= verb.bit(),
+                FaultEffect::CmReject(_) | FaultEffect::CmTimeout(_) => {}
                 _ => interest |= Interest::REQUESTS,
             }
         }
         self.fabric.member(member).attention.set(interest, verbs);
     }
 
-    fn plan(&mut self, fault: Provocation, owner: Option<MemberId>) -> u32 {
-        let (id, trigger) = (self.provoked.new_id(), fault.trigger);
-        self.provoked.plans.insert(id, Plan { fault, owner, seen: FxHashMap::default(), fired: 0 });
+    fn plan(&mut self, fault: InjectedFault, owner: Option<MemberId>) -> u32 {
+        let (id, trigger) = (self.injected.new_id(), fault.trigger);
+        self.injected.plans.insert(id, Plan { fault, owner, seen: FxHashMap::default(), fired: 0 });
         match trigger {
             Trigger::AtOnce => self.fire(id, None),
             Trigger::After(delay) => self.timers.set(Timer::Fault(id), delay),
@@ -145,20 +145,20 @@ impl Registry {
     }
 
     /// For a process that has just joined.
-    pub fn plan_faults_of(&mut self, member: MemberId, faults: Vec<Provocation>) {
+    pub fn plan_faults_of(&mut self, member: MemberId, faults: Vec<InjectedFault>) {
         faults.into_iter().for_each(|fault| _ = self.plan(fault, Some(member)));
         // Its node and its adapters may be new.
         let awaits_node = |plan: &Plan| {
             matches!(
-                (&plan.fault.harm, plan.fault.trigger, plan.fired),
-                (Harm::Partition(..), Trigger::AtOnce, 0)
+                (&plan.fault.effect, plan.fault.trigger, plan.fired),
+                (FaultEffect::Partition(..), Trigger::AtOnce, 0)
             )
         };
-        let waiting = self.provoked.plans.iter().filter(|(_, plan)| awaits_node(plan));
+        let waiting = self.injected.plans.iter().filter(|(_, plan)| awaits_node(plan));
         for id in waiting.map(|(id, _)| *id).collect::<Vec<_>>() {
             self.fire(id, None);
         }
-        if !self.provoked.outages.is_empty() {
+        if !self.injected.outages.is_empty() {
             self.apply_outages();
         }
         self.renew_attention_of(member);
@@ -166,19 +166,19 @@ impl Registry {
 
     /// Its outages end too, so that the next program finds the fabric whole.
     pub fn forget_faults_of(&mut self, member: MemberId) {
-        self.provoked.plans.values_mut().for_each(|plan| _ = plan.seen.remove(&member));
+        self.injected.plans.values_mut().for_each(|plan| _ = plan.seen.remove(&member));
         self.forget_faults(Some(member));
     }
 
     pub fn forget_faults(&mut self, owner: Option<MemberId>) {
-        self.provoked.plans.retain(|_, plan| plan.owner != owner);
+        self.injected.plans.retain(|_, plan| plan.owner != owner);
         self.end_outages(|outage| outage.owner == owner);
     }
 
     /// Gives how many have fired at once.
     pub fn provoke(
         &mut self,
-        faults: Vec<Provocation>,
+        faults: Vec<InjectedFault>,
         packets: Option<Faults>,
         clear: bool,
     ) -> Result<u64, Failure> {
@@ -191,7 +191,7 @@ impl Registry {
             self.forget_faults(None);
             self.link.change_faults(None);
         }
-        let live = self.provoked.plans.values().filter(|plan| plan.owner.is_none()).count();
+        let live = self.injected.plans.values().filter(|plan| plan.owner.is_none()).count();
         check_limit(
             "faults that wait (`softib fault --clear` forgets them)",
             live + faults.len().saturating_sub(1),
@@ -201,7 +201,7 @@ impl Registry {
         let (mut fired, mut missed) = (0, Vec::new());
         for fault in faults {
             let (is_immediate, id) = (fault.trigger == Trigger::AtOnce, self.plan(fault, None));
-            match is_immediate.then(|| self.provoked.plans.remove(&id)).flatten() {
+            match is_immediate.then(|| self.injected.plans.remove(&id)).flatten() {
                 Some(Plan { fired: 0, fault, .. }) => missed.push(fault.to_string()),
                 Some(_) => fired += 1,
                 None => {}
@@ -221,7 +221,7 @@ impl Registry {
     }
 
     /// Fires the faults that wait for this occasion. Gives those that befall the occasion itself.
-    pub fn faults_at(&mut self, member: MemberId, occasion: Occasion) -> Vec<Provocation> {
+    pub fn faults_at(&mut self, member: MemberId, occasion: Occasion) -> Vec<InjectedFault> {
         let qpn = match occasion {
             Occasion::Call { qpn, .. } => qpn,
             Occasion::Request { qpn } => Some(qpn),
@@ -229,14 +229,14 @@ impl Registry {
         };
         let qpn = qpn.filter(|qpn| self.qps.owned(member, *qpn).is_ok());
         let counts = |plan: &Plan| {
-            plan.fault.harm.counts(occasion)
+            plan.fault.effect.counts(occasion)
                 && match qpn {
                     Some(qpn) => self.aims_at_qp(plan, qpn),
                     None => plan.fault.target.qp.is_none() && self.aims_at_member(plan, member),
                 }
         };
         let counting: Vec<_> = self
-            .provoked
+            .injected
             .plans
             .iter()
             .filter(|(_, plan)| counts(plan))
@@ -244,11 +244,11 @@ impl Registry {
             .collect();
         let mut faults = Vec::new();
         for id in counting {
-            let Some(plan) = self.provoked.plans.get_mut(&id) else { continue };
+            let Some(plan) = self.injected.plans.get_mut(&id) else { continue };
             if !plan.is_due(member) {
                 continue;
             }
-            if plan.fault.harm.needs_occasion() {
+            if plan.fault.effect.needs_occasion() {
                 faults.push(plan.fault.clone());
                 self.note_fired(id, (Some(member), qpn));
             } else {
@@ -262,12 +262,12 @@ impl Registry {
     pub fn consult(&mut self, member: MemberId, occasion: Occasion) -> Result<Reply, Failure> {
         let (mut status, mut delay) = (Status::Success, Duration::ZERO);
         for fault in self.faults_at(member, occasion) {
-            match fault.harm {
-                Harm::FailCall(_, errno) => {
+            match fault.effect {
+                FaultEffect::FailCall(_, errno) => {
                     return Err(Failure::new(errno, format!("the fault {fault} has fired")));
                 }
-                Harm::FailRequest(chosen) => status = chosen,
-                Harm::Delay(time) => delay += time,
+                FaultEffect::FailRequest(chosen) => status = chosen,
+                FaultEffect::Delay(time) => delay += time,
                 _ => {}
             }
         }
@@ -275,7 +275,7 @@ impl Registry {
     }
 
     fn note_fired(&mut self, id: u32, (member, qpn): (Option<MemberId>, Option<u32>)) {
-        let Some(plan) = self.provoked.plans.get_mut(&id) else { return };
+        let Some(plan) = self.injected.plans.get_mut(&id) else { return };
         plan.fired += 1;
         self.recorder.note("fault", (member.or(plan.owner), qpn), || {
             (plan.fault.to_string(), String::new())
@@ -287,14 +287,14 @@ impl Registry {
 
     pub fn fault_timeout(&mut self, id: u32) {
         self.fire(id, None);
-        if self.provoked.outages.remove(&id).is_some() {
+        if self.injected.outages.remove(&id).is_some() {
             self.apply_outages();
         }
     }
 
     pub fn unfired_faults(&self, member: MemberId) -> Vec<String> {
         let unfired = self
-            .provoked
+            .injected
             .plans
             .values()
             .filter(|plan| plan.owner == Some(member) && plan.fired == 0);
@@ -303,7 +303,7 @@ impl Registry {
 
     pub fn fault_statuses(&self) -> Vec<FaultStatus> {
         let pid = |owner: Option<MemberId>| owner.map(|owner| self.members[&owner].pid());
-        let (plans, outages) = (&self.provoked.plans, self.provoked.outages.values());
+        let (plans, outages) = (&self.injected.plans, self.injected.outages.values());
         let planned = plans.values().map(|plan| FaultStatus {
             spec: plan.fault.to_string(),
             pid: pid(plan.owner),

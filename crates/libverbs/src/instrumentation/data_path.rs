@@ -1,11 +1,11 @@
-//! Posting and polling under scrutiny.
+//! Posting and polling on the instrumented path.
 
 use std::ffi::c_int;
 use std::time::Duration;
 
 use softib_abi::*;
 use softib_adapter::control::{Call, Failure, Occasion, Reply};
-use softib_adapter::fabric::{Interest, Remark, Request, Side, Step, timestamp};
+use softib_adapter::fabric::{Interest, Side, Step, Wqe, WqeMeta, timestamp};
 use softib_adapter::member::{Completion, Lateness, PollError, ReceiveQueue};
 use softib_checker::{Finding, Rule, Site, Verb};
 use softib_transport::{PostError, Sge, Status};
@@ -51,14 +51,16 @@ unsafe fn blame<T>(errno: c_int, wr: *mut T, bad: *mut *mut T) -> c_int {
 impl Observer {
     fn lateness(self, qp: &Qp, site: Site) -> Option<Lateness> {
         self.interest.contains(Interest::CHECK).then(|| {
-            let scrutiny = &self.attachment.scrutiny;
-            let mut posts = lock(&scrutiny.posts);
+            let instrumentation = &self.attachment.instrumentation;
+            let mut posts = lock(&instrumentation.posts);
             let count = posts.entry(site).or_default();
             *count = count.saturating_add(1);
             if *count <= FIRM_POSTS {
                 FIRM
             } else {
-                lock(&scrutiny.late).entry(qp.queues.number).or_insert_with(|| qp.queues.clone());
+                lock(&instrumentation.late)
+                    .entry(qp.queues.number)
+                    .or_insert_with(|| qp.queues.clone());
                 BRIEF
             }
         })
@@ -66,18 +68,18 @@ impl Observer {
 
     /// The program has nothing else to do, so the adapter gets round to its requests, all at once.
     pub(super) fn end_lateness(self) {
-        let late: Vec<_> = lock(&self.attachment.scrutiny.late).drain().collect();
+        let late: Vec<_> = lock(&self.attachment.instrumentation.late).drain().collect();
         late.iter().for_each(|(_, qp)| qp.hasten(false));
     }
 
     /// What faults have in store for a request that is about to be posted.
-    fn fate(self, qpn: u32) -> Remark {
+    fn fate(self, qpn: u32) -> WqeMeta {
         match self.attachment.session.call(&Call::Consult(Occasion::Request { qpn })) {
             Ok(Reply::Verdict { status, delay }) => {
                 let due = if delay.is_zero() { 0 } else { timestamp() + delay.as_nanos() as u64 };
-                Remark { status, due, is_firm: true, ..Remark::default() }
+                WqeMeta { status, due, is_firm: true, ..WqeMeta::default() }
             }
-            _ => Remark::default(),
+            _ => WqeMeta::default(),
         }
     }
 
@@ -102,27 +104,23 @@ impl Observer {
 ///
 /// # Safety
 /// The requests' buffers are ours until they complete.
-pub unsafe fn post_sends(
-    qp: &Qp,
-    requests: &[(Request, &[Sge])],
-) -> Result<(), (usize, PostError)> {
+pub unsafe fn post_sends(qp: &Qp, requests: &[(Wqe, &[Sge])]) -> Result<(), (usize, PostError)> {
     let observer = Observer::current().ok_or((0, PostError::Inherited))?;
     let (site, qpn) = (observer.site(), qp.queues.number);
     let mut posting = begin_sends(qp).map_err(|error| (0, error))?;
-    for (index, (request, list)) in requests.iter().enumerate() {
-        let mut remark = Remark { site, ..Remark::default() };
-        posting.check(request, list, 0).map_err(|error| (index, error))?;
+    for (index, (wqe, list)) in requests.iter().enumerate() {
+        let mut meta = WqeMeta { site, ..WqeMeta::default() };
+        posting.check(wqe, list, 0).map_err(|error| (index, error))?;
         if observer.interest.contains(Interest::REQUESTS) {
             // A fault may change the QP.
             drop(posting);
-            remark = Remark { site, ..observer.fate(qpn) };
+            meta = WqeMeta { site, ..observer.fate(qpn) };
             posting = qp.queues.begin_sends();
         }
-        let (wr_id, opcode, bytes) =
-            (request.wr_id, request.opcode as u8, Sge::total_length(list) as u32);
+        let (wr_id, opcode, bytes) = (wqe.wr_id, wqe.opcode as u8, Sge::total_length(list) as u32);
         observer.trace(None, || Step::Send { qpn, wr_id, opcode, bytes });
         // SAFETY: the caller's promise.
-        unsafe { posting.post_remarked(request, list, remark, observer.lateness(qp, site)) }
+        unsafe { posting.post_with_meta(wqe, list, meta, observer.lateness(qp, site)) }
             .map_err(|error| (index, error))?;
     }
     Ok(())
@@ -166,8 +164,8 @@ pub unsafe fn post_send(
         } else {
             qp.queues.capacities.send_depth as usize + 1
         }) {
-            let mut request = Request::default();
-            unread = read_request(qp, wr, &mut request).map(|list| requests.push((request, list)));
+            let mut wqe = Wqe::default();
+            unread = read_request(qp, wr, &mut wqe).map(|list| requests.push((wqe, list)));
             if unread.is_err() {
                 break;
             }
@@ -303,18 +301,18 @@ fn poll_observed(
     observer.consult(verb!(ibv_poll_cq), None)?;
     let is_checked = observer.interest.contains(Interest::CHECK);
     let count = cq.queue.poll(most, |index, completion| {
-        let (Completion { side, qpn, report }, wc) = (*completion, completion_to_c(completion));
-        let opcode = (side == Side::Send).then_some(report.opcode as u8);
+        let (Completion { side, qpn, cqe }, wc) = (*completion, completion_to_c(completion));
+        let opcode = (side == Side::Send).then_some(cqe.opcode as u8);
         observer.trace(None, || Step::Completion {
             qpn,
-            wr_id: report.token,
+            wr_id: cqe.token,
             opcode,
-            bytes: report.length,
-            status: report.status,
+            bytes: cqe.length,
+            status: cqe.status,
         });
         each(
             index,
-            if is_checked && report.status != Status::Success { poison(wc) } else { wc },
+            if is_checked && cqe.status != Status::Success { poison(wc) } else { wc },
             completion,
         );
     });

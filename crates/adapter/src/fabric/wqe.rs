@@ -1,4 +1,4 @@
-//! Send requests, and the ring in which they wait.
+//! Send WQEs, and the ring in which they wait.
 
 use std::time::Duration;
 
@@ -15,9 +15,9 @@ use softib_wire::{Gid, QPN_MASK};
 
 pub type SgeList = ArrayVec<Sge, { limits::SGES }>;
 
-/// A send work request, without its scatter/gather list.
+/// A send work queue element (WQE), without its scatter/gather list.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Request {
+pub struct Wqe {
     pub wr_id: u64,
     pub opcode: Opcode,
     pub flags: SendFlags,
@@ -27,9 +27,9 @@ pub struct Request {
     pub operands: [u64; 4],
 }
 
-/// What the checker or a fault says about a queued request.
+/// A WQE's metadata: what the checker or an injected fault says about it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Remark {
+pub struct WqeMeta {
     /// It is not executed before this time on the adapter's clock.
     pub due: u64,
     /// Otherwise a poll that finds nothing ends the wait.
@@ -41,7 +41,7 @@ pub struct Remark {
     pub digest: u32,
 }
 
-impl Remark {
+impl WqeMeta {
     /// How much longer the request is held.
     pub fn wait(&self) -> Option<Duration> {
         let left = self.due.checked_sub(if self.due == 0 { 1 } else { super::timestamp() });
@@ -70,7 +70,7 @@ pub(crate) fn unpack_sge([address, rest]: [u64; 2]) -> Sge {
     Sge { address, length, key }
 }
 
-impl Request {
+impl Wqe {
     #[inline]
     pub fn memory_operands(address: u64, key: u32) -> [u64; 4] {
         Self::atomic_operands(address, key, 0, 0)
@@ -172,15 +172,15 @@ pub struct SendPlace {
 }
 
 impl SendPlace {
-    /// The last three are its remark.
-    const REQUEST_WORDS: usize = 9;
+    /// The last three are its metadata.
+    const WQE_WORDS: usize = 9;
 
     pub fn slots(&self) -> usize {
         (self.depth as usize).next_power_of_two()
     }
 
     fn stride(&self) -> usize {
-        Self::REQUEST_WORDS + 2 * usize::from(self.sges)
+        Self::WQE_WORDS + 2 * usize::from(self.sges)
     }
 
     pub fn bytes(&self) -> u64 {
@@ -205,18 +205,17 @@ impl SendRing {
     #[inline]
     fn slot(&self, position: u32) -> (&[AtomicU64], &[AtomicU64]) {
         self.words[(position as usize & self.mask) * self.stride..][..self.stride]
-            .split_at(SendPlace::REQUEST_WORDS)
+            .split_at(SendPlace::WQE_WORDS)
     }
 
     /// The caller publishes the slot by moving the tail.
     #[inline]
-    pub fn write(&self, position: u32, request: &Request, list: &[Sge]) {
-        let control =
-            u32::from_le_bytes([request.opcode as u8, request.flags.bits(), list.len() as u8, 0]);
-        let [a, b, c, d] = request.operands;
+    pub fn write(&self, position: u32, wqe: &Wqe, list: &[Sge]) {
+        let control = u32::from_le_bytes([wqe.opcode as u8, wqe.flags.bits(), list.len() as u8, 0]);
+        let [a, b, c, d] = wqe.operands;
         let (head, tail) = self.slot(position);
         for (cell, word) in
-            head.iter().zip([request.wr_id, join(request.immediate, control), a, b, c, d, 0, 0, 0])
+            head.iter().zip([wqe.wr_id, join(wqe.immediate, control), a, b, c, d, 0, 0, 0])
         {
             cell.store(word, Relaxed);
         }
@@ -225,11 +224,11 @@ impl SendRing {
         }
     }
 
-    pub fn remark(&self, position: u32) -> Remark {
+    pub fn meta(&self, position: u32) -> WqeMeta {
         let [due, verdict, evidence] =
             [6, 7, 8].map(|index| self.slot(position).0[index].load(Relaxed));
         let ((is_firm, status), (site, digest)) = (split(verdict), split(evidence));
-        Remark {
+        WqeMeta {
             due,
             is_firm: is_firm != 0,
             status: Status::from_code(status as u8),
@@ -238,9 +237,9 @@ impl SendRing {
         }
     }
 
-    /// Only the QP's owner writes remarks.
-    pub fn set_remark(&self, position: u32, remark: Remark) {
-        let Remark { due, is_firm, status, site, digest } = remark;
+    /// Only the QP's owner writes metadata.
+    pub fn set_meta(&self, position: u32, meta: WqeMeta) {
+        let WqeMeta { due, is_firm, status, site, digest } = meta;
         let words = [due, join(is_firm.into(), status as u32), join(site.0, digest)];
         self.slot(position).0[6..]
             .iter()
@@ -250,7 +249,7 @@ impl SendRing {
 
     /// Appends the request's list to `list`, which is empty. `None` if the slot holds garbage.
     #[inline]
-    pub fn read(&self, position: u32, list: &mut SgeList) -> Option<Request> {
+    pub fn read(&self, position: u32, list: &mut SgeList) -> Option<Wqe> {
         let (head, tail) = self.slot(position);
         let word = |index: usize| head[index].load(Relaxed);
         let (immediate, control) = split(word(1));
@@ -258,7 +257,7 @@ impl SendRing {
         for cells in tail.get(..2 * usize::from(count))?.chunks_exact(2) {
             list.try_push(unpack_sge([cells[0].load(Relaxed), cells[1].load(Relaxed)])).ok()?;
         }
-        Some(Request {
+        Some(Wqe {
             wr_id: word(0),
             opcode: Opcode::from_code(opcode.into())?,
             flags: SendFlags::from_bits(flags)?,

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use softib_adapter::control::{Failure, Seat, SubnetPlan, Wiring, check_name};
+use softib_adapter::control::{Failure, LinkSettings, NodeSettings, SubnetPlan, check_name};
 use softib_transport::Link;
 
 use super::Registry;
@@ -62,8 +62,13 @@ impl Registry {
     }
 
     /// A launcher starts a capture `afresh`, and the programs under it go on with that.
-    pub fn adopt_wiring(&mut self, wanted: &Wiring, afresh: bool) -> Result<(), Failure> {
-        self.change_wiring(wanted, afresh).map_err(|failure| self.retried_if_closing(failure))
+    pub fn adopt_link_settings(
+        &mut self,
+        wanted: &LinkSettings,
+        afresh: bool,
+    ) -> Result<(), Failure> {
+        self.change_link_settings(wanted, afresh)
+            .map_err(|failure| self.retried_if_closing(failure))
     }
 
     fn retried_if_closing(&self, failure: Failure) -> Failure {
@@ -73,7 +78,7 @@ impl Registry {
         self.retried_if(failure, is_passing)
     }
 
-    fn change_wiring(&mut self, wanted: &Wiring, afresh: bool) -> Result<(), Failure> {
+    fn change_link_settings(&mut self, wanted: &LinkSettings, afresh: bool) -> Result<(), Failure> {
         if self.has_users() {
             let shown = |path: &std::path::Path| format!("{path:?}");
             let capture = self.link.capture.as_ref().map(|capture| shown(&capture.path));
@@ -104,16 +109,16 @@ impl Registry {
 
     pub fn keep_up(
         &mut self,
-        wiring: &Wiring,
+        link_settings: &LinkSettings,
         plan: SubnetPlan,
         dump: Option<File>,
     ) -> Result<(), Failure> {
         let topology = self
-            .plan_subnet(wiring.link, plan, dump)
+            .plan_subnet(link_settings.link, plan, dump)
             .map_err(|failure| self.retried_if_closing(failure))?;
         // Whoever asks for a subnet expects ports as InfiniBand has them.
-        let link = wiring.link.or(topology.is_some().then_some(Link::Ib));
-        self.adopt_wiring(&Wiring { link, ..wiring.clone() }, true)?;
+        let link = link_settings.link.or(topology.is_some().then_some(Link::Ib));
+        self.adopt_link_settings(&LinkSettings { link, ..link_settings.clone() }, true)?;
         if let Some(topology) = topology {
             self.rebuild(self.subnet.link, topology);
         }
@@ -121,10 +126,10 @@ impl Registry {
         Ok(())
     }
 
-    /// The address that the node of a program has which asks for `seat`.
-    fn check_address(&self, seat: &Seat) -> Result<Option<IpAddr>, Failure> {
-        let (node, current) = (&seat.node, self.subnet.address_of(&seat.node));
-        let Some(wanted) = seat.address else {
+    /// The address that the node of a program has which asks for `node_settings`.
+    fn check_address(&self, node_settings: &NodeSettings) -> Result<Option<IpAddr>, Failure> {
+        let (node, current) = (&node_settings.node, self.subnet.address_of(&node_settings.node));
+        let Some(wanted) = node_settings.address else {
             return Ok(current.filter(|_| self.kept_up || self.is_in_use(node)));
         };
         let holder =
@@ -142,19 +147,20 @@ impl Registry {
         Ok(Some(wanted))
     }
 
-    pub fn take_seat(&mut self, seat: &Seat, afresh: bool) -> Result<(), Failure> {
-        check_name(&seat.node).map_err(Failure::invalid)?;
-        let address = self.check_address(seat).map_err(|failure| {
-            let holder = seat.address.and_then(|address| self.subnet.node_with(address));
-            let is_passing = self.has_only_bridges(&seat.node)
+    pub fn join_node(&mut self, node_settings: &NodeSettings, afresh: bool) -> Result<(), Failure> {
+        check_name(&node_settings.node).map_err(Failure::invalid)?;
+        let address = self.check_address(node_settings).map_err(|failure| {
+            let holder = node_settings.address.and_then(|address| self.subnet.node_with(address));
+            let is_passing = self.has_only_bridges(&node_settings.node)
                 || holder.is_some_and(|node| self.has_only_bridges(node));
             self.retried_if(failure, is_passing)
         })?;
-        self.adopt_wiring(&seat.wiring, afresh)?;
-        if !self.is_in_use(&seat.node) {
+        self.adopt_link_settings(&node_settings.link_settings, afresh)?;
+        if !self.is_in_use(&node_settings.node) {
             let on_network = address.filter(|_| self.subnet.link == Link::Roce);
             let is_networked = on_network.map_or(Ok(false), |address| self.link.open(address))?;
-            self.subnet.set_address(&seat.node, address.map(|address| (address, is_networked)));
+            self.subnet
+                .set_address(&node_settings.node, address.map(|address| (address, is_networked)));
             self.follow_interfaces();
             self.plan_closing_sockets();
         }

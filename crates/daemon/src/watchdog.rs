@@ -13,15 +13,16 @@ use softib_adapter::control::LAST_TOKEN;
 
 use crate::detach::{Home, remove_private_remains};
 
-pub struct Undertaker {
+/// The child process, `softib-watch`.
+pub struct Watchdog {
     pid: Pid,
     _lifeline: OwnedFd,
 }
 
-impl Undertaker {
+impl Watchdog {
     /// The process must have one thread. The child shares the lock on `home`, so the next daemon
     /// cannot remove the channels before it has finished.
-    pub fn hire(home: &Home, listener: &OwnedFd) -> io::Result<Self> {
+    pub fn start(home: &Home, listener: &OwnedFd) -> io::Result<Self> {
         let (watched, lifeline) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
         // SAFETY: there is one thread, so the child may do anything.
         match unsafe { libc::fork() } {

@@ -1,11 +1,11 @@
-//! A completion as it lies in a ring.
+//! A CQE as it lies in a ring.
 
 use serde::{Deserialize, Serialize};
 use softib_shm::completion_ring::Body;
 use softib_transport::{CompletionFlags, Opcode, Span, Status};
 use softib_wire::GRH_LENGTH;
 
-use super::request::{join, split};
+use super::wqe::{join, split};
 use super::{INDEX_BITS, index_of};
 
 /// A QP from one reset to the next. Completions with an outdated tag are dropped when polled.
@@ -50,8 +50,9 @@ pub enum Note {
     Destination(u64),
 }
 
+/// A completion queue entry (CQE), which a poll turns into a work completion.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Report {
+pub struct Cqe {
     pub kind: Kind,
     pub tag: QpTag,
     /// A send's `wr_id`, or a [`Receive`](softib_shm::receive_ring::Receive).
@@ -71,7 +72,7 @@ pub struct Report {
     pub inline: [u64; 2],
 }
 
-impl Report {
+impl Cqe {
     /// A payload up to this size travels in the same cache line as its completion.
     pub const INLINE_BYTES: u32 = 16;
 

@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStringExt;
 use rustc_hash::{FxHashMap, FxHashSet};
 use softib_checker::{Frame, Record, Site};
 
-use super::{Scrutiny, lock};
+use super::{Instrumentation, lock};
 
 const DEEPEST: usize = 32;
 const STACKS_PER_DEPTH: usize = 16;
@@ -46,30 +46,30 @@ unsafe fn word_at(place: usize) -> usize {
 }
 
 #[inline(never)]
-pub fn here(scrutiny: &Scrutiny) -> Site {
+pub fn here(instrumentation: &Instrumentation) -> Site {
     let marker = 0u8;
     let depth = std::hint::black_box(&raw const marker).addr();
     let is_current = |links: &[Link]| {
         // SAFETY: innermost first, so each place is in a frame that the earlier ones have shown to be there.
         links.iter().all(|(address, place)| unsafe { word_at(*place) } == *address)
     };
-    let known = lock(&scrutiny.stacks)
+    let known = lock(&instrumentation.stacks)
         .by_depth
         .get(&depth)
         .and_then(|stacks| Some(stacks.iter().find(|(links, _)| is_current(links))?.1));
-    known.unwrap_or_else(|| learn(scrutiny, depth))
+    known.unwrap_or_else(|| learn(instrumentation, depth))
 }
 
 #[cold]
 #[inline(never)]
-fn learn(scrutiny: &Scrutiny, depth: usize) -> Site {
+fn learn(instrumentation: &Instrumentation, depth: usize) -> Site {
     let calls = unwind();
     let frames = locate(calls.iter().map(|(address, _)| address - 1));
     let site =
         Site((BuildHasherDefault::<DefaultHasher>::default().hash_one(&frames) as u32).max(1));
-    let mut stacks = lock(&scrutiny.stacks);
+    let mut stacks = lock(&instrumentation.stacks);
     if stacks.recorded.insert(site) {
-        lock(&scrutiny.journals).append(&Record::Stack(site, frames));
+        lock(&instrumentation.journals).append(&Record::Stack(site, frames));
     }
     if stacks.by_depth.len() == DEPTHS {
         stacks.by_depth.clear();

@@ -26,15 +26,15 @@ pub(super) struct Outage {
 
 impl Registry {
     pub(super) fn end_outages(&mut self, ends: impl Fn(&Outage) -> bool) {
-        let count = self.provoked.outages.len();
-        self.provoked.outages.retain(|_, outage| !ends(outage));
-        if self.provoked.outages.len() < count {
+        let count = self.injected.outages.len();
+        self.injected.outages.retain(|_, outage| !ends(outage));
+        if self.injected.outages.len() < count {
             self.apply_outages();
         }
     }
 
     pub(super) fn bring_up(&mut self, adapters: &BTreeSet<usize>) {
-        self.provoked.outages.retain(|_, outage| match &mut outage.broken {
+        self.injected.outages.retain(|_, outage| match &mut outage.broken {
             Break::Adapters(down, Condition::Down) => {
                 down.retain(|adapter| !adapters.contains(adapter));
                 !down.is_empty()
@@ -50,7 +50,7 @@ impl Registry {
     }
 
     fn outage_between(&self, ends: [usize; 2]) -> Option<&Outage> {
-        self.provoked.outages.values().find(|outage| match &outage.broken {
+        self.injected.outages.values().find(|outage| match &outage.broken {
             Break::Adapters(adapters, _) => ends.iter().any(|end| adapters.contains(end)),
             Break::Between(one, other) => [(one, other), (other, one)]
                 .iter()
@@ -82,7 +82,7 @@ impl Registry {
         self.link.barred.clear();
         for adapter in 0..count {
             let (mut condition, mut barred) = (Condition::Active, Vec::new());
-            for outage in self.provoked.outages.values() {
+            for outage in self.injected.outages.values() {
                 match &outage.broken {
                     Break::Adapters(adapters, worse) if adapters.contains(&adapter) => {
                         condition = condition.max(*worse);

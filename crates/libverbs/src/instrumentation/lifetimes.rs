@@ -35,7 +35,7 @@ pub fn bury(
     if let Some(observer) = Observer::checking() {
         let grave =
             Grave { address, _remains: remains, name: name.to_string(), site: observer.site() };
-        let mut graves = lock(&attachment.scrutiny.graves);
+        let mut graves = lock(&attachment.instrumentation.graves);
         graves.push_front(grave);
         graves.truncate(GRAVES);
     }
@@ -57,7 +57,7 @@ pub unsafe fn remains_of<T: 'static>(pointer: *mut T) -> Box<dyn Any> {
 #[cold]
 pub fn missing(address: usize) -> bool {
     let Some(observer) = Observer::checking().filter(|_| !UNSEEN.get()) else { return false };
-    let graves = lock(&observer.attachment.scrutiny.graves);
+    let graves = lock(&observer.attachment.instrumentation.graves);
     let grave = graves.iter().find(|grave| grave.address == address);
     let Some((name, destroyed)) = grave.map(|grave| (grave.name.clone(), grave.site)) else {
         return false;
@@ -134,9 +134,9 @@ static AT_EXIT: extern "C" fn() = {
         crate::rsockets::close_at_exit();
         busy(|| closing(attachment, None));
         // With a journal, the `softib` command speaks for all processes of the run.
-        let scrutiny = &attachment.scrutiny;
-        if scrutiny.has_faults
-            && lock(&scrutiny.journals).list.is_empty()
+        let instrumentation = &attachment.instrumentation;
+        if instrumentation.has_faults
+            && lock(&instrumentation.journals).list.is_empty()
             && let Ok(Reply::Texts(unfired)) = attachment.session.call(&Call::Unfired)
         {
             unfired.iter().for_each(|fault| {

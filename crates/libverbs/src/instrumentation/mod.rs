@@ -1,4 +1,4 @@
-//! The way that verbs take while the checker, a trace or a fault wants to see them.
+//! The instrumented path, which verbs take while the checker, a trace or a fault wants to see them.
 //!
 //! The fast path only looks at one word, which the daemon sets.
 
@@ -40,7 +40,7 @@ thread_local! {
 }
 
 /// A process's part of the checker.
-pub struct Scrutiny {
+pub struct Instrumentation {
     journals: Mutex<Journals>,
     has_faults: bool,
     stacks: Mutex<stacks::Stacks>,
@@ -51,7 +51,7 @@ pub struct Scrutiny {
     graves: Mutex<VecDeque<lifetimes::Grave>>,
 }
 
-impl Scrutiny {
+impl Instrumentation {
     pub fn new(settings: Settings) -> Self {
         let (stacks, posts, late, graves) = Default::default();
         Self {
@@ -120,7 +120,7 @@ impl Observer {
     /// Where the program has called us from.
     fn site(self) -> Site {
         match self.interest.contains(Interest::CHECK) {
-            true => errno::preserved(|| stacks::here(&self.attachment.scrutiny)),
+            true => errno::preserved(|| stacks::here(&self.attachment.instrumentation)),
             false => Site::default(),
         }
     }
@@ -129,7 +129,7 @@ impl Observer {
         let name = std::fs::read("/proc/self/comm").unwrap_or_default();
         let program = String::from_utf8_lossy(name.trim_ascii_end()).into_owned();
         let finding = Finding { pid: std::process::id() as i32, program, ..finding };
-        let delivery = lock(&self.attachment.scrutiny.journals).report(&finding);
+        let delivery = lock(&self.attachment.instrumentation.journals).report(&finding);
         if delivery != Delivery::Done {
             complain(&format!("{}: {}: {}", finding.severity, finding.rule.id(), finding.message));
         }
