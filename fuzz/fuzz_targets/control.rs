@@ -8,12 +8,12 @@ use std::fmt::Debug;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use softib_adapter::control::{
-    Call, FabricStatus, Failure, Hello, CmEvent, Reply, TraceLog, decode_async_event,
-    encode_async_event,
-};
 use softib_adapter::fabric::{CqConfig, MemberConfig, QpConfig, Step};
 use softib_checker::Journals;
+use softib_control::{
+    Call, CmEvent, FabricStatus, Failure, Hello, Reply, TraceLog, decode_async_event,
+    encode_async_event,
+};
 use softib_fuzz::in_proportion;
 use softib_wire::Psn;
 

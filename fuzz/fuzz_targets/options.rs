@@ -3,10 +3,10 @@
 
 #![no_main]
 
-use softib_adapter::control::{
+use softib_checker::{Journals, Rule, Verb};
+use softib_control::{
     FaultSpec, Limits, Location, SubnetManager, check_name, parse_address, parse_devices,
 };
-use softib_checker::{Journals, Rule, Verb};
 use softib_fuzz::reads_back;
 use softib_sdp::Mode;
 use softib_transport::Link;

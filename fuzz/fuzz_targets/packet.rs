@@ -13,8 +13,8 @@ use softib_transport::packets::{
     Answer, BURST_BYTES, Obstacle, Requester, Responder, Target, Time, Verdict, Work,
 };
 use softib_transport::{
-    Access, Fault, KeyTable, Opcode, Port, QpAttributes, QpState, QpType, QueuePair, Reaction,
-    Nak, Region, RegionKind, Segment, SendFlags, Sge, Span, Spans,
+    Access, Fault, KeyTable, Nak, Opcode, Port, QpAttributes, QpState, QpType, QueuePair, Reaction,
+    Region, RegionKind, Segment, SendFlags, Sge, Span, Spans,
 };
 use softib_wire::packet::{Header, LONGEST_PAYLOAD, Service};
 use softib_wire::{Gid, Grh, Mtu, Network, Psn};

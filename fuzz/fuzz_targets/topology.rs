@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 
-use softib_adapter::control::check_name;
+use softib_control::check_name;
 use softib_fuzz::{in_proportion, reads_back};
 use softib_subnet::{End, Kind, Network, Node, Rate, Shape};
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use softib_adapter::control::{Connection, Failure, Location};
+use softib_control::{Connection, Failure, Location};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 /// For work that should not fail because a daemon is busy, or is taking its time to leave.

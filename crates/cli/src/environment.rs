@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use softib_adapter::control::{FaultSpec, Location, variables};
+use softib_control::{FaultSpec, Location, variables};
 
 use crate::libraries;
 use crate::options::Choices;

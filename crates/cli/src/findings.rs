@@ -15,8 +15,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::Serialize;
-use softib_adapter::control::{Call, Connection, variables};
 use softib_checker::{Finding, Frame, Journal, Journals, Record, Rule, Severity, Site};
+use softib_control::{Call, Connection, variables};
 
 use crate::options::Choices;
 use crate::output::{self, escape};

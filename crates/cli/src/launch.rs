@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use softib_adapter::control::{Call, Connection, variables};
+use softib_control::{Call, Connection, variables};
 
 use crate::findings::Findings;
 use crate::options::Choices;

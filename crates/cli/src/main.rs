@@ -16,7 +16,7 @@ mod traffic;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use softib_adapter::control::{DAEMON_SUBCOMMAND, Location};
+use softib_control::{DAEMON_SUBCOMMAND, Location};
 
 use commands::{
     bench, completions, doctor, down, env, fault, install_libs, manual, run, sdp, stat, status,

@@ -5,11 +5,11 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use softib_adapter::control::{
+use softib_checker::Rule;
+use softib_control::{
     FaultSpec, InjectedFault, Limits, LinkSettings, Location, NodeSettings, SdpSettings,
     check_name, parse_address, parse_capture, parse_devices, parse_switch, variables,
 };
-use softib_checker::Rule;
 use softib_sdp::Mode;
 use softib_transport::Link;
 

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::rand::{GetRandomFlags, getrandom};
-use softib_adapter::control::{Call, Connection, Reply, Tally, parse_switch, variables};
+use softib_control::{Call, Connection, Reply, Tally, parse_switch, variables};
 
 use crate::output;
 

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use rustix::process::{Resource, getrlimit};
-use softib_adapter::control::Failure;
+use softib_control::Failure;
 use softib_shm::Arena;
 use softib_shm::atomic::AtomicU64;
 use softib_shm::atomic::Ordering::Relaxed;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::fs::{CWD, FileType, Mode, OFlags};
-use softib_adapter::control::Location;
+use softib_control::Location;
 use zerocopy::IntoBytes;
 
 /// A write of up to PIPE_BUF bytes goes in whole or not at all.

@@ -1,7 +1,7 @@
 //! Each port's counters: those in its QPs' records, and what the daemon has kept of the rest.
 
-use softib_adapter::control::{Failure, PortCounters};
 use softib_adapter::fabric::{MemberId, QpRecord, Side};
+use softib_control::{Failure, PortCounters};
 use softib_transport::{QpType, Status};
 
 use crate::registry::Registry;

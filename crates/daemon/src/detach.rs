@@ -8,7 +8,7 @@ use std::{fs, io};
 
 use rustix::fs::{FlockOperation, Mode};
 use rustix::process::{Resource, Rlimit};
-use softib_adapter::control::{Location, greeting, swap_signal_mask};
+use softib_control::{Location, greeting, swap_signal_mask};
 
 use crate::server::Server;
 use crate::watchdog::Watchdog;

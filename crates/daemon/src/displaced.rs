@@ -7,10 +7,10 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
-use softib_adapter::control::Move;
 use softib_adapter::execute::MoveError;
 use softib_adapter::fabric::DISPLACED;
 use softib_checker::Site;
+use softib_control::Move;
 use softib_shm::CopyError;
 
 use crate::gaps::Gaps;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
 
-use softib_adapter::control::{
+use softib_control::{
     AdapterInfo, Condition, Failure, PortCounters, PortState, SubnetManager, parse_devices,
 };
 use softib_subnet::{End, Rate};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use softib_adapter::control::{AdapterInfo, Condition, Failure, PortState};
+use softib_control::{AdapterInfo, Condition, Failure, PortState};
 use softib_subnet::Rate;
 use softib_transport::{AsyncEvent, Port, limits};
 use softib_wire::Mtu;

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use softib_adapter::control::{ErrorStatus, Failure, TraceEvent, TraceLog, errno_name};
 use softib_adapter::fabric::{MemberId, Step, TraceRing, Traced, timestamp};
+use softib_control::{ErrorStatus, Failure, TraceEvent, TraceLog, errno_name};
 use softib_transport::Opcode;
 
 use crate::registry::{Answer, Registry};

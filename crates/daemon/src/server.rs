@@ -12,8 +12,8 @@ use rustc_hash::FxHashMap;
 use rustix::event::epoll;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
-use softib_adapter::control::{self, Call, Failure, Location, Message, Reply};
 use softib_adapter::fabric::MemberId;
+use softib_control::{self as control, Call, Failure, Location, Message, Reply};
 use softib_shm::Patience;
 
 use crate::registry::{Answer, Registry};

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use softib_adapter::control::{
-    self, AdapterStatus, Condition, FabricStatus, Failure, ProcessStatus, QpStatus, Reply,
-};
 use softib_adapter::fabric::{CqView, Side, Xrc};
+use softib_control::{
+    self as control, AdapterStatus, Condition, FabricStatus, Failure, ProcessStatus, QpStatus,
+    Reply,
+};
 use softib_transport::{Link, Port, QpState, QpType};
 use softib_wire::smp::port_state;
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{Read, Seek};
 
 use rustc_hash::FxHashMap;
-use softib_adapter::control::{
+use softib_control::{
     DEVICES_PER_NODE, Failure, Settings, SubnetManager, SubnetPlan, SubnetStatus,
 };
 use softib_subnet::{End, Groups, Host, Kind, LONGEST_DUMP, Network};

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use softib_adapter::control::{AgentRequest, Failure, MadLabel, Reply, SubnetManager};
+use softib_control::{AgentRequest, Failure, MadLabel, Reply, SubnetManager};
 use softib_management::mad::{
     Address, Agent, AgentId, Claim, Completion, LONGEST_MESSAGE, MadEvent, Outcome, Outgoing,
     PortAddress, SendId,

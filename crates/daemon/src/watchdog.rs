@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use rustix::fs::{Dir, FileType, Mode, OFlags};
 use rustix::pipe::PipeFlags;
 use rustix::process::{Pid, Signal, WaitOptions};
-use softib_adapter::control::LAST_TOKEN;
+use softib_control::LAST_TOKEN;
 
 use crate::detach::{Home, remove_private_remains};
 

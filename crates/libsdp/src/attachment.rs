@@ -16,8 +16,8 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use softib_adapter::control::{
-    self, Call, Connection, Failure, Location, SdpMessage, SdpProcess, Settings,
+use softib_control::{
+    self as control, Call, Connection, Failure, Location, SdpMessage, SdpProcess, Settings,
 };
 use softib_sdp_link::{Board, End, Ledger, Statistics, tcp, waker};
 use softib_shm::descriptor::GuardedFd;

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use rustix::net::SocketType;
-use softib_adapter::control::SdpMessage;
+use softib_control::SdpMessage;
 use softib_sdp_link::{Bell, tcp, waker};
 use softib_shm::descriptor::GuardedFd;
 use softib_shm::{SpinLock, Subscriber};

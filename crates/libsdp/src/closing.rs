@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use softib_adapter::control::SdpMessage;
+use softib_control::SdpMessage;
 use softib_sdp_link::{End, IDLE_RING_BYTES, Linked, Means, Notice, Outbound, Reason, flag, tcp};
 use softib_shm::Interest;
 

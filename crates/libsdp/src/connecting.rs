@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with};
-use softib_adapter::control::{Failure, peer_credentials};
+use softib_control::{Failure, peer_credentials};
 use softib_sdp::{Mode, Role};
 use softib_sdp_link::advert::{Advert, Listener};
 use softib_sdp_link::{End, Note, Reason, flag, tcp};

@@ -12,7 +12,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use rustix::io::Errno;
 use rustix::net::{SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::{Resource, Uid, geteuid, getrlimit};
-use softib_adapter::control;
+use softib_control as control;
 use softib_sdp_link::identity::{self, Found};
 use softib_sdp_link::{EndState, Reason, tcp, waker};
 use softib_shm::SpinLock;

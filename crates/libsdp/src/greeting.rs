@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::net::AddressFamily;
-use softib_adapter::control::SdpBridge;
+use softib_control::SdpBridge;
 use softib_sdp_link::{End, Notice, Reason, flag, tcp};
 
 use crate::guard::Guard;

@@ -4,7 +4,7 @@ use std::ffi::c_short;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::Duration;
 
-use softib_adapter::control::SdpMessage;
+use softib_control::SdpMessage;
 use softib_sdp_link::{End, Linked, Locked, Note, Notice, Outbound, flag};
 use softib_shm::Interest;
 use softib_shm::byte_ring::{Head, Tail};

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::net::Shutdown;
-use softib_adapter::control::SdpMessage;
+use softib_control::SdpMessage;
 use softib_sdp_link::{End, Reason, tcp};
 
 use crate::Fd;

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
-use softib_adapter::control::{SdpBridge, SdpMessage, SdpSocket};
+use softib_control::{SdpBridge, SdpMessage, SdpSocket};
 use softib_sdp_link::{Link, LinkMemory, Reason, flag, tcp, waker};
 use softib_shm::Sealed;
 

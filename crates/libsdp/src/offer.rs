@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use softib_adapter::control::SdpBridge;
+use softib_control::SdpBridge;
 use softib_sdp_link::{End, EndState, Reason, flag, tcp};
 use softib_shm::descriptor::GuardedFd;
 

@@ -7,8 +7,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use rustix::fs::{Mode as Permissions, OFlags};
-use softib_adapter::control::{Failure, SdpSettings, Settings};
-use softib_adapter::member::complain;
+use softib_control::{Failure, SdpSettings, Settings, complain};
 use softib_sdp::{LogDestination, Mode, Role};
 
 /// OFED's levels.

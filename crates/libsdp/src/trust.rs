@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use softib_adapter::control::peer_credentials;
+use softib_control::peer_credentials;
 use softib_sdp_link::identity::Found;
 
 const NO_USER: u32 = u32::MAX;

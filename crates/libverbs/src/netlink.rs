@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::{c_int, c_void, msghdr, sockaddr, sockaddr_nl, socklen_t};
 use rustix::io::FdFlags;
 use rustix::net::{SocketAddrAny, SocketAddrUnix};
-use softib_adapter::control::{Call, Failure};
+use softib_control::{Call, Failure};
 use softib_wire::netlink::SocketName;
 
 use crate::errno;

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use softib_management::cm::{IbCmEvent, CommId};
+use softib_management::cm::{CommId, IbCmEvent};
 use softib_management::mad::{Address, Agent, Claim, Outgoing, PortAddress};
 use softib_management::{Event, Manager, Time};
 use softib_wire::IpHeader;

@@ -29,8 +29,9 @@ pub use attention::{Attention, Interest};
 pub use cq::{CqConfig, CqRecord, CqView, LONGEST_PLACING, RingPlace, RingView, Side, Unplaced};
 pub use cqe::{Cqe, Kind, Note, QpTag};
 pub use keys::{DISPLACED, KeyEntry, KeyRecord, Keys, MOVES_AT_ONCE, RecentKey};
-pub use qp::{Capacities, Explanation, Progress, QpConfig, QpRecord, Requester, Staged, Xrc};
-pub use receive_queue::{ReceivePlace, ReceiveView};
+pub use qp::{Explanation, Progress, QpConfig, QpRecord, Requester, Staged};
+pub use receive_queue::ReceiveView;
+pub use softib_control::{Capacities, MEMBER_INDEX_BITS, MemberId, ReceivePlace, Xrc};
 pub use stalls::{Early, Stalls};
 pub use trace::{Step, TraceRing, Traced};
 pub use traffic::{Flow, Traffic};
@@ -40,7 +41,6 @@ pub(crate) use wqe::{pack_sge, unpack_sge};
 /// QP numbers and CQ handles are an index into their table, under a generation.
 pub const INDEX_BITS: u32 = CLAIMANT_BITS;
 pub const KEY_INDEX_BITS: u32 = 20;
-pub const MEMBER_INDEX_BITS: u32 = 12;
 const ATOMIC_LOCKS: usize = 256;
 const ADAPTERS: usize = softib_transport::limits::ADAPTERS as usize;
 const BELL_BITS: u32 = 19;
@@ -48,26 +48,6 @@ const BELL_BITS: u32 = 19;
 #[inline]
 pub fn index_of(handle: u32) -> u32 {
     handle & ((1 << INDEX_BITS) - 1)
-}
-
-/// A process on the fabric. Unlike a pid, it is not soon used again.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
-)]
-pub struct MemberId(pub u32);
-
-impl MemberId {
-    /// Marks the subject of a gate through which an atomic passes.
-    pub const ATOMIC: u64 = 1 << 32;
-
-    pub fn index(self) -> u32 {
-        self.0 % (1 << MEMBER_INDEX_BITS)
-    }
-
-    /// Names the key record whose list of CQs is shared by the process's overlapping regions.
-    pub fn alias_key(self) -> u32 {
-        self.index() << 8
-    }
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

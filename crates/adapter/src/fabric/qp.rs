@@ -9,38 +9,9 @@ use softib_transport::QueuePair;
 
 use super::wqe::{join, split};
 use super::{
-    Fabric, MemberId, QpTag, ReceivePlace, ReceiveView, SendPlace, Stalls, Traffic, Version,
+    Fabric, MemberId, QpTag, ReceivePlace, ReceiveView, SendPlace, Stalls, Traffic, Version, Xrc,
     index_of,
 };
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Capacities {
-    pub send_depth: u32,
-    pub receive_depth: u32,
-    pub send_sges: u32,
-    pub receive_sges: u32,
-    pub inline_bytes: u32,
-}
-
-/// What an RC QP does for XRC. The numbers are domains.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Xrc {
-    Initiator,
-    /// It has the connection, and no queue or memory of its own.
-    Target(u32),
-    /// It stands for an XRC SRQ, whose number is this QP's. A request that names it gets the
-    /// connection from its target, and all else from here.
-    SrqProxy(u32),
-    /// It stays in RESET behind a process's handles on targets, and refuses their posts.
-    StandIn,
-}
-
-impl Xrc {
-    /// Whether the library made the QP for itself, so that the program knows nothing of it.
-    pub fn is_internal(self) -> bool {
-        matches!(self, Self::SrqProxy(_) | Self::StandIn)
-    }
-}
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct QpConfig {

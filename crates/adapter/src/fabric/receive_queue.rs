@@ -1,6 +1,6 @@
 //! A receive queue in shared memory: a QP's own, or a shared one.
 
-use serde::{Deserialize, Serialize};
+use softib_control::ReceivePlace;
 use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::receive_ring::{Receive, Ring, Sequence};
@@ -35,30 +35,8 @@ shared_struct! {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct ReceivePlace {
-    pub id: u32,
-    pub offset: u64,
-    pub depth: u32,
-    pub sges: u8,
-}
-
-impl ReceivePlace {
-    /// Slots beyond the depth. Without them, a program that keeps its queue full would post into
-    /// the very cache line from which its peer is taking.
-    pub const SPARE_SLOTS: usize = 32;
-
-    pub fn slots(&self) -> usize {
-        self.depth as usize + Self::SPARE_SLOTS
-    }
-
-    fn words(&self) -> usize {
-        Ring::words(self.slots(), self.sges.into())
-    }
-
-    pub fn bytes(&self) -> u64 {
-        (size_of::<Header>() + self.words() * size_of::<u64>()) as u64
-    }
+fn ring_words(place: ReceivePlace) -> usize {
+    Ring::words(place.slots(), place.sges.into())
 }
 
 #[derive(Clone, Copy)]
@@ -70,12 +48,17 @@ pub struct ReceiveView {
 }
 
 impl ReceiveView {
+    /// How much shared memory the queue takes.
+    pub fn bytes(place: ReceivePlace) -> u64 {
+        (size_of::<Header>() + ring_words(place) * size_of::<u64>()) as u64
+    }
+
     pub fn open(arena: &Arena, place: ReceivePlace) -> Option<Self> {
         if place.depth > limits::QUEUE_DEPTH || usize::from(place.sges) > limits::SGES {
             return None;
         }
         let header = arena.get::<Header>(place.offset)?;
-        let words = arena.slice(place.offset + size_of::<Header>() as u64, place.words())?;
+        let words = arena.slice(place.offset + size_of::<Header>() as u64, ring_words(place))?;
         let ring = Ring::new(&header.senders.taken, words, place.slots(), place.sges.into())?;
         let Senders { turn, backlog, .. } = &*header.senders;
         Some(Self { ring, watch: &header.watch, backlog, turn })

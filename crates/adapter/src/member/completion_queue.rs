@@ -14,8 +14,8 @@ use softib_transport::Status;
 
 use super::moderation::Moderation;
 use super::{QueuePair, Session};
-use crate::control::{Call, CqRequest, Failure};
 use crate::fabric::{CqRecord, CqView, Cqe, Kind, QpTag, RingPlace, RingView, Side, Staged};
+use softib_control::{Call, CqRequest, Failure};
 
 /// Completions in a row from one side, before the other gets its turn.
 const LONGEST_RUN: u32 = 32;

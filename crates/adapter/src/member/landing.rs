@@ -9,8 +9,8 @@ use std::time::Instant;
 
 use super::QueuePair;
 use super::moderation::wait_briefly;
-use crate::control::Call;
 use crate::fabric::{Bell, LONGEST_PLACING, MEMBER_INDEX_BITS, MemberId, Side, Staged, index_of};
+use softib_control::Call;
 
 /// How many QPs of this process are connected to each member, by its index.
 static CONNECTIONS: [AtomicU32; 1 << MEMBER_INDEX_BITS] = [const { AtomicU32::new(0) }; _];

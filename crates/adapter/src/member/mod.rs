@@ -17,4 +17,4 @@ pub use late::{Lateness, QueuedSend};
 pub use queue_pair::QueuePair;
 pub use receive_queue::{PostedReceive, ReceivePosting, ReceiveQueue};
 pub use sender::SendPosting;
-pub use session::{Session, complain, set_call_site, thread_id};
+pub use session::{Session, set_call_site, thread_id};

@@ -11,9 +11,9 @@ use zerocopy::FromZeros;
 use super::landing::PeerProcess;
 use super::sender::{Sender, WORD};
 use super::{CompletionQueue, ReceiveQueue, SendPosting, Session};
-use crate::control::{Call, Failure, QpRequest};
 use crate::execute::{Executor, Own};
 use crate::fabric::{self, Capacities, Explanation, QpConfig, QpRecord, QpTag, SendRing, Xrc};
+use softib_control::{Call, Failure, QpRequest};
 
 pub struct QueuePair {
     pub(super) session: &'static Session,

@@ -15,11 +15,11 @@ use zerocopy::FromZeros;
 
 use super::Session;
 use super::agent::own_buffer;
-use crate::control::{Call, Failure, Reply};
 use crate::fabric::{
     Bell, Cqe, ReceivePlace, ReceiveView, RecentKey, RingView, SgeList, index_of, pack_sge,
     unpack_sge,
 };
+use softib_control::{Call, Failure, Reply};
 
 #[derive(Clone, Copy, Default)]
 struct Slot {

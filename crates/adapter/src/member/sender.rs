@@ -8,9 +8,9 @@ use softib_transport::{Fault, Opcode, PostError, QpState, SendFlags, Sge, Status
 
 use super::QueuePair;
 use super::agent::OwnAgent;
-use crate::control::Call;
 use crate::execute::{Executor, Halt};
 use crate::fabric::{Bell, SendRing, SgeList, Wqe, index_of};
+use softib_control::Call;
 
 /// An atomic write can be inline on any QP.
 pub(super) const WORD: usize = 8;

@@ -14,8 +14,10 @@ use softib_checker::Site;
 use softib_shm::descriptor::GuardedFd;
 use softib_shm::{Gates, Identity, MappedShare, PageFile, PeerMemory, SpinLock};
 
-use crate::control::{Call, Connection, Failure, Hello, Location, Reply, Settings, Welcome};
 use crate::fabric::{Bell, Fabric, MemberId};
+use softib_control::{
+    Call, Connection, Failure, Hello, Location, Reply, Settings, Welcome, complain,
+};
 
 /// How many channels of other processes are kept open. Users have only 1,024 descriptors.
 const OPEN_CHANNELS: usize = 64;
@@ -63,20 +65,6 @@ pub struct Session {
     peers: SpinLock<FxHashMap<MemberId, Option<Arc<PeerMemory>>>>,
     peer_pages: SpinLock<FxHashMap<MemberId, Arc<PageFile>>>,
     channels: SpinLock<FxHashMap<u32, Arc<GuardedFd>>>,
-}
-
-/// Writes one line to the program's stderr, in one piece.
-pub fn complain(text: &str) {
-    let stderr = rustix::stdio::stderr();
-    // A write past `ulimit -f` would end the program with SIGXFSZ.
-    if let Some(limit) = rustix::process::getrlimit(rustix::process::Resource::Fsize).current
-        && let Ok(file) = rustix::fs::fstat(stderr)
-        && rustix::fs::FileType::from_raw_mode(file.st_mode).is_file()
-        && file.st_size as u64 >= limit
-    {
-        return;
-    }
-    let _ = rustix::io::write(stderr, format!("softib: {text}\n").as_bytes());
 }
 
 thread_local!(static CALL_SITE: Cell<Site> = const { Cell::new(Site(0)) });

@@ -1,7 +1,7 @@
 //! `softib down`.
 
 use anyhow::{Result, bail};
-use softib_adapter::control::{Call, Reply};
+use softib_control::{Call, Reply};
 
 use crate::options::FabricOption;
 use crate::output;

@@ -3,7 +3,7 @@
 use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Result, ensure};
-use softib_adapter::control::Call;
+use softib_control::Call;
 
 use crate::environment::{self, Variable};
 use crate::options::{Options, SdpOptions, default_fabric};

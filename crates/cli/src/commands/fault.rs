@@ -1,7 +1,7 @@
 //! `softib fault`.
 
 use anyhow::{Context, Result, bail};
-use softib_adapter::control::{Call, FaultSpec, Reply};
+use softib_control::{Call, FaultSpec, Reply};
 
 use crate::options::FabricOption;
 use crate::output::{self, Refusal, align, escape};

@@ -5,7 +5,7 @@ use std::fmt::Write as _;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
-use softib_adapter::control::{Connection, FabricStatus, Location};
+use softib_control::{Connection, FabricStatus, Location};
 
 use crate::output::is_plain;
 
@@ -39,7 +39,7 @@ pub fn json_text(value: &impl Serialize) -> Result<String> {
 
 #[cfg(test)]
 pub mod tests {
-    use softib_adapter::control::QpStatus;
+    use softib_control::QpStatus;
     use softib_transport::{QpState, QpType};
 
     use super::*;

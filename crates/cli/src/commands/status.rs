@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde::Serialize;
-use softib_adapter::control::{
+use softib_control::{
     AdapterStatus, Call, ConnectionStatus, FabricStatus, FaultStatus, IdStatus, ProcessStatus,
     QpStatus, SocketStatus, SubnetStatus,
 };

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use softib_adapter::control::{Call, SubnetManager, SubnetPlan, in_file};
+use softib_control::{Call, SubnetManager, SubnetPlan, in_file};
 use softib_subnet::{LONGEST_DUMP, Network, Shape};
 
 use super::status::describe_subnet;

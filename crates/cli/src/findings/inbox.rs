@@ -8,8 +8,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, Mode};
-use softib_adapter::control::{Call, Connection, Location};
 use softib_checker::{Journal, Journals, Mailbox, Record};
+use softib_control::{Call, Connection, Location};
 use tempfile::{NamedTempFile, TempPath};
 
 use super::listener::Listener;

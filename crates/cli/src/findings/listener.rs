@@ -10,8 +10,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::RecvFlags;
-use softib_adapter::control::swap_signal_mask;
 use softib_checker::Mailbox;
+use softib_control::swap_signal_mask;
 use tempfile::TempPath;
 
 const LONGEST_DATAGRAM: usize = 256 << 10;

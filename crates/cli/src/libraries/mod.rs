@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use rustix::process::geteuid;
-use softib_adapter::control::{EXECUTABLE_MARK, EXECUTABLE_ROOM};
+use softib_control::{EXECUTABLE_MARK, EXECUTABLE_ROOM};
 
 // `EMBEDDED`, each library's SONAME and bytes in the order of loading, and its `CONTENT_HASH`.
 include!(concat!(env!("OUT_DIR"), "/embedded.rs"));

@@ -7,11 +7,11 @@ use std::{fs, thread};
 
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
 use rustix::process::{Uid, geteuid};
-use softib_adapter::control::{
-    self, Call, ConnParam, Connection, CqRequest, Failure, Hello, IdHandle, IdRequest, Location,
-    Move, NewId, NodeSettings, Place, QpRequest, Registration, Reply,
-};
 use softib_adapter::fabric::{Capacities, MemberId};
+use softib_control::{
+    self as control, Call, ConnParam, Connection, CqRequest, Failure, Hello, IdHandle, IdRequest,
+    Location, Move, NewId, NodeSettings, Place, QpRequest, Registration, Reply,
+};
 use softib_transport::{
     Access, AddressVector, AttributeMask, Modification, QpAttributes, QpState, QpType, WindowType,
 };

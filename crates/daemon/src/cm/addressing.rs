@@ -5,7 +5,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use softib_adapter::control::{CmEvent, CmEventKind, Failure, IdHandle, IdOption, Place};
+use softib_control::{CmEvent, CmEventKind, Failure, IdHandle, IdOption, Place};
 use softib_management::{BindError, Binding};
 use softib_transport::{Port, QpType, limits, same_partition};
 use softib_wire::cm::Path;

@@ -4,8 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::OwnedFd;
 
-use softib_adapter::control::{CmEvent, IdHandle};
 use softib_adapter::fabric::MemberId;
+use softib_control::{CmEvent, IdHandle};
 
 /// Small, because taking one event back means writing all the others again.
 const FIFO_BYTES: usize = 32 * CmEvent::LENGTH;

@@ -1,6 +1,6 @@
 //! The calls that make and end connections, and that take an id's QP through its states.
 
-use softib_adapter::control::{ConnParam, Failure, IdHandle, QpRequest};
+use softib_control::{ConnParam, Failure, IdHandle, QpRequest};
 use softib_management::cm::{CommId, RESPONSE_TIMEOUT, RETRIES, State, Terms, WrongState};
 use softib_management::mad::Address;
 use softib_transport::{AttributeMask, Modification, QpAttributes, QpState, QpType};

@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use softib_adapter::control::{CmEvent, Failure, IdHandle, IdRoute, NewId, Place};
 use softib_adapter::fabric::MemberId;
+use softib_control::{CmEvent, Failure, IdHandle, IdRoute, NewId, Place};
 use softib_management::cm::{CommId, Terms};
 use softib_transport::{AddressVector, GlobalRoute, Link, Port, QpAttributes, QpType};
 use softib_wire::cm::{Path, transport};

@@ -1,6 +1,6 @@
 //! Turns the communication manager's events into those of rdma_cm ids.
 
-use softib_adapter::control::{CmEvent, CmEventKind, ConnParam, Detail, IdHandle, NewId};
+use softib_control::{CmEvent, CmEventKind, ConnParam, Detail, IdHandle, NewId};
 use softib_management::cm::{CommId, IbCmEvent, Terms};
 use softib_transport::{QpType, limits};
 use softib_wire::cm::{Rej, Rep, Req, SidrRep, SidrReq, reason, sidr_status, transport};

@@ -3,9 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use softib_adapter::control::{
-    CmEvent, CmEventKind, ConnParam, Detail, FaultEffect, IdHandle, Occasion,
-};
+use softib_control::{CmEvent, CmEventKind, ConnParam, Detail, FaultEffect, IdHandle, Occasion};
 use softib_transport::QpType;
 use softib_wire::cm::{Rej, reason};
 

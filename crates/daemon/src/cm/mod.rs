@@ -15,10 +15,10 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use rustix::event::epoll;
-use softib_adapter::control::{
+use softib_adapter::fabric::MemberId;
+use softib_control::{
     CmEvent, CmEventKind, Detail, Failure, IdHandle, IdRequest, Location, NewId, Reply,
 };
-use softib_adapter::fabric::MemberId;
 use softib_management::cm::CommId;
 use softib_management::{Bindings, Ephemeral};
 use softib_transport::limits;

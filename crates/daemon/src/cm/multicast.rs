@@ -1,6 +1,6 @@
 //! Joining groups. They are kept with the built-in subnet administrator's, whoever is master.
 
-use softib_adapter::control::{CmEvent, CmEventKind, Detail, Failure, IdHandle};
+use softib_control::{CmEvent, CmEventKind, Detail, Failure, IdHandle};
 use softib_subnet::Joiner;
 use softib_transport::{Link, QpType, limits};
 use softib_wire::cm::Path;

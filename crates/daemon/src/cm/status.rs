@@ -1,6 +1,6 @@
 //! Listeners and connections, for `softib status`.
 
-use softib_adapter::control::{ConnectionStatus, IdStatus};
+use softib_control::{ConnectionStatus, IdStatus};
 use softib_management::cm::State;
 use softib_wire::Host;
 

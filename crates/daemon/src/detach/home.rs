@@ -7,7 +7,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::FlockOperation;
-use softib_adapter::control::Location;
+use softib_control::Location;
 
 /// The fabric's directory, locked for as long as the daemon lives.
 pub struct Home {

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use softib_adapter::control::{Condition, FaultEffect, InjectedFault};
 use softib_adapter::execute::Executor;
 use softib_adapter::fabric::Wqe;
+use softib_control::{Condition, FaultEffect, InjectedFault};
 use softib_transport::{AsyncEvent, QpState, Status};
 
 use super::Plan;

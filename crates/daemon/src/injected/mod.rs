@@ -10,12 +10,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use softib_adapter::control::{
+use softib_adapter::fabric::{Interest, MemberId};
+use softib_checker::Record;
+use softib_control::{
     Failure, FaultEffect, FaultStatus, Faults, InjectedFault, Occasion, QpChoice, Rate, Reply,
     Target, Trigger,
 };
-use softib_adapter::fabric::{Interest, MemberId};
-use softib_checker::Record;
 use softib_transport::{QpType, Status};
 
 use crate::allocation::check_limit;

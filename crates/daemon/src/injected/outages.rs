@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use softib_adapter::control::Condition;
 use softib_adapter::fabric::MemberId;
+use softib_control::Condition;
 use softib_transport::Port;
 use softib_wire::Gid;
 

@@ -1,6 +1,6 @@
 //! Checking each packet that arrives, and giving it to its QP. None of it is trusted.
 
-use softib_adapter::control::PacketCounters;
+use softib_control::PacketCounters;
 use softib_management::mad::Address;
 use softib_transport::packets::{RequestError, Verdict};
 use softib_transport::{

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use softib_adapter::control::Failure;
+use softib_control::Failure;
 use softib_transport::Link;
 use softib_wire::{Gid, Network, internet_checksum};
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use softib_adapter::control::{Faults, PacketCounters, Rate};
+use softib_control::{Faults, PacketCounters, Rate};
 
 use super::frames::{Envelope, Frames};
 

@@ -8,8 +8,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use rustix::io::Errno;
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketAddrAny, SocketFlags, SocketType};
-use softib_adapter::control::Failure;
 use softib_adapter::fabric::MemberId;
+use softib_control::Failure;
 use softib_transport::{AddressVector, Port};
 use softib_wire::ROCE_PORT;
 

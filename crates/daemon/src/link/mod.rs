@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use rustix::event::epoll;
-use softib_adapter::control::{Failure, Faults, PacketCounters};
+use softib_control::{Failure, Faults, PacketCounters};
 use softib_transport::packets::{Burst, Time};
 use softib_wire::Gid;
 use softib_wire::mad::GSI_QPN;

@@ -13,7 +13,7 @@ use libc::{c_int, iovec, mmsghdr};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SendFlags, SocketAddrAny, SocketFlags, SocketType, sockopt};
-use softib_adapter::control::Failure;
+use softib_control::Failure;
 use softib_wire::{Gid, Grh, ROCE_PORT, icrc};
 
 use super::frames::Frame;

@@ -2,8 +2,8 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use softib_adapter::control::{Call, Failure, IdRequest, Reply};
 use softib_adapter::fabric::MemberId;
+use softib_control::{Call, Failure, IdRequest, Reply};
 
 use super::Registry;
 

@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use softib_adapter::control::{CqRequest, Failure};
 use softib_adapter::fabric::{
     self, CqConfig, Cqe, INDEX_BITS, MemberId, RingPlace, RingView, Side,
 };
 use softib_checker::Site;
+use softib_control::{CqRequest, Failure};
 use softib_shm::atomic::Ordering::{Acquire, Relaxed};
 use softib_transport::{AsyncEvent, Subject, limits};
 

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use softib_adapter::control::{
+use softib_adapter::fabric::MemberId;
+use softib_control::{
     Call, Condition, Failure, IdRequest, Reply, decode_async_event, encode_async_event,
 };
-use softib_adapter::fabric::MemberId;
 use softib_transport::{AsyncEvent, Subject, limits};
 
 use super::regions::fit_for_answer;

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use softib_adapter::control::{Failure, LinkSettings, NodeSettings, SubnetPlan, check_name};
+use softib_control::{Failure, LinkSettings, NodeSettings, SubnetPlan, check_name};
 use softib_transport::Link;
 
 use super::Registry;

@@ -3,8 +3,8 @@
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
-use softib_adapter::control::{Failure, Hello, Reply, Tally, Welcome};
 use softib_adapter::fabric::{self, MEMBER_INDEX_BITS, MemberConfig, MemberId};
+use softib_control::{Failure, Hello, Reply, Tally, Welcome};
 use softib_shm::PeerMemory;
 use softib_shm::descriptor::GuardedFd;
 use softib_transport::limits;

@@ -1,8 +1,8 @@
 //! Multicast groups.
 
 use rustc_hash::FxHashMap;
-use softib_adapter::control::Failure;
 use softib_adapter::fabric::MemberId;
+use softib_control::Failure;
 use softib_subnet::End;
 use softib_transport::{AddressVector, Link, Port, QpType, limits};
 use softib_wire::{Gid, MULTICAST_LIDS};

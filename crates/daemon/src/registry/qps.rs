@@ -1,10 +1,10 @@
 //! Creating, modifying and destroying queue pairs.
 
-use softib_adapter::control::{Failure, QpRequest, Reply};
 use softib_adapter::fabric::{
     self, Explanation, INDEX_BITS, MemberId, QpConfig, QpRecord, QpTag, ReceiveView, SendPlace,
     Xrc, index_of,
 };
+use softib_control::{Failure, QpRequest, Reply};
 use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::{Relaxed, Release};
 use softib_shm::receive_ring::Receive;

@@ -8,8 +8,8 @@
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use softib_adapter::control::Failure;
 use softib_adapter::fabric::{INDEX_BITS, QpConfig, index_of};
+use softib_control::Failure;
 use softib_transport::QpType;
 
 use super::Registry;

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use softib_adapter::control::{Failure, Move, Registration};
 use softib_adapter::fabric::{DISPLACED, KeyEntry, MOVES_AT_ONCE, MemberId};
 use softib_checker::Site;
+use softib_control::{Failure, Move, Registration};
 use softib_transport::{Access, Region, RegionKind, limits};
 
 use super::Registry;

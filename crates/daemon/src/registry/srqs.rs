@@ -1,7 +1,7 @@
 //! Shared receive queues.
 
-use softib_adapter::control::Failure;
 use softib_adapter::fabric::{MemberId, ReceivePlace, ReceiveView};
+use softib_control::Failure;
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_transport::{AsyncEvent, Subject, limits};
 
@@ -36,9 +36,9 @@ impl Registry {
         sges: u32,
     ) -> Result<(ReceivePlace, ReceiveView), Failure> {
         let mut place = ReceivePlace { id: 0, offset: 0, depth, sges: sges.max(1) as u8 };
-        place.offset = self.allocate(place.bytes(), Purpose::Growth)?;
+        place.offset = self.allocate(ReceiveView::bytes(place), Purpose::Growth)?;
         let Some(view) = ReceiveView::open(&self.fabric.arena, place) else {
-            self.heap.free(place.offset, place.bytes());
+            self.heap.free(place.offset, ReceiveView::bytes(place));
             return Err(rustix::io::Errno::NOMEM.into());
         };
         Ok((place, view))
@@ -49,7 +49,7 @@ impl Registry {
         self.retire(Retired::Memory {
             of: Part::Queue(place.id),
             offset: place.offset,
-            bytes: place.bytes(),
+            bytes: ReceiveView::bytes(place),
         });
     }
 

@@ -5,8 +5,8 @@ mod users;
 use std::ops::{Deref, DerefMut, Index, IndexMut};
 
 use rustc_hash::FxHashMap;
-use softib_adapter::control::Failure;
 use softib_adapter::fabric::MemberId;
+use softib_control::Failure;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Owner {

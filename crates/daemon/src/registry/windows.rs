@@ -1,7 +1,7 @@
 //! Memory windows.
 
-use softib_adapter::control::Failure;
 use softib_adapter::fabric::{KeyEntry, MemberId};
+use softib_control::Failure;
 use softib_transport::{Binding, QueuePair, Window, WindowFault, WindowType};
 
 use super::Registry;

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
-use softib_adapter::control::Failure;
 use softib_adapter::fabric::{MemberId, Xrc};
+use softib_control::Failure;
 use softib_transport::{AttributeMask, Modification, QpAttributes, QpState};
 
 use super::table::Table;

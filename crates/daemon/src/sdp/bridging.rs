@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::net::SocketType;
-use softib_adapter::control::{Failure, SdpBridge};
+use softib_control::{Failure, SdpBridge};
 use softib_management::cm::{CommId, IbCmEvent, Terms};
 use softib_management::mad::Address;
 use softib_sdp::INITIAL_BUFFERS;

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use softib_adapter::control::SdpSocket;
+use softib_control::SdpSocket;
 use softib_sdp_link::{
     Bell, End, EndPage, Link, LinkMemory, Linked, Locked, Means, Notice, Outbound, Reason, Recall,
     flag, identity, tcp, waker,

@@ -19,7 +19,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::event::epoll;
-use softib_adapter::control::{Failure, NodeSettings, Reply};
+use softib_control::{Failure, NodeSettings, Reply};
 use softib_management::cm::CommId;
 use softib_sdp_link::{Board, EndPage, Event, Statistics, Totals, waker};
 use softib_shm::Sealed;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustc_hash::FxHashSet;
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
-use softib_adapter::control::{self, SdpMessage, SdpProcess, SdpSocket, Tally};
+use softib_control::{self as control, SdpMessage, SdpProcess, SdpSocket, Tally};
 use softib_sdp_link::{Counter, EndPage, Ledger, Reason, Totals, tcp, waker};
 use softib_shm::Sealed;
 

@@ -4,7 +4,7 @@ use std::fmt::Write as _;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::{Map, Value, json};
-use softib_adapter::control::{Failure, SdpFile, SdpQuery, TraceEvent};
+use softib_control::{Failure, SdpFile, SdpQuery, TraceEvent};
 use softib_sdp_link::{Counter, Event, EventKind, Histogram, Reason, Totals};
 use softib_wire::sdp::{Bsdh, mid};
 

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use softib_adapter::control::SocketStatus;
+use softib_control::SocketStatus;
 use softib_sdp_link::{Note, Notice, Reason, flag, tcp};
 
 use super::Sdp;

@@ -10,7 +10,7 @@ mod visitors;
 use std::path::Path;
 use std::{fs, io};
 
-use softib_adapter::control::{AdapterInfo, Condition, PortCounters};
+use softib_control::{AdapterInfo, Condition, PortCounters};
 use softib_subnet::Rate;
 use softib_transport::Port;
 use softib_wire::smp::{physical_state, port_state};
@@ -210,7 +210,7 @@ mod tests {
     use std::net::Ipv4Addr;
     use std::os::unix::fs::FileTypeExt;
 
-    use softib_adapter::control::PortState;
+    use softib_control::PortState;
     use softib_transport::Link;
     use softib_wire::Gid;
 

@@ -2,7 +2,7 @@
 
 use std::{fs, io};
 
-use softib_adapter::control::AdapterInfo;
+use softib_control::AdapterInfo;
 use softib_transport::Link;
 
 use super::Directory;

@@ -1,6 +1,6 @@
 //! Shows a tree to a program that only looks at `/sys` or `/dev`.
 
-use softib_adapter::control::{Failure, NodeSettings};
+use softib_control::{Failure, NodeSettings};
 
 use crate::registry::Registry;
 

@@ -6,7 +6,7 @@ use libc::{iovec, mode_t, off64_t};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{FileType, SeekFrom};
 use rustix::io::Errno;
-use softib_adapter::control::sdp_report_path;
+use softib_control::sdp_report_path;
 use softib_sdp_link::tcp;
 
 use super::{from_c, transfer};

@@ -2,8 +2,8 @@
 
 use std::sync::MutexGuard;
 
-use softib_adapter::control::{Call, Move, Reply};
 use softib_adapter::fabric::MOVES_AT_ONCE;
+use softib_control::{Call, Move, Reply};
 
 use super::arena_locks::Pass;
 use super::aside::Aside;

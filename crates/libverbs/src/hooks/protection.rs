@@ -7,9 +7,9 @@
 use std::collections::BTreeMap;
 
 use libc::{PROT_NONE, PROT_READ, PROT_WRITE, c_int, c_void};
-use softib_adapter::control::{Call, Move};
 use softib_adapter::fabric::MOVES_AT_ONCE;
 use softib_adapter::member::Session;
+use softib_control::{Call, Move};
 
 use super::aside::{self, Aside};
 use super::coverage::Coverage;

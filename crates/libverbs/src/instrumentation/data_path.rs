@@ -4,10 +4,10 @@ use std::ffi::c_int;
 use std::time::Duration;
 
 use softib_abi::*;
-use softib_adapter::control::{Call, Failure, Occasion, Reply};
 use softib_adapter::fabric::{Interest, Side, Step, Wqe, WqeMeta, timestamp};
 use softib_adapter::member::{Completion, Lateness, PollError, ReceiveQueue};
 use softib_checker::{Finding, Rule, Site, Verb};
+use softib_control::{Call, Failure, Occasion, Reply};
 use softib_transport::{PostError, Sge, Status};
 
 use super::{Observer, busy, lock, object};

@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use std::fmt;
 use std::mem::MaybeUninit;
 
-use softib_adapter::control::{Call, Failure, Reply};
-use softib_adapter::member::complain;
 use softib_checker::{Finding, Rule, Site};
+use softib_control::complain;
+use softib_control::{Call, Failure, Reply};
 
 use super::{BUSY, Observer, UNSEEN, busy, lock};
 use crate::verbs::attachment::Attachment;

@@ -16,10 +16,10 @@ use std::sync::atomic::{AtomicPtr, AtomicU32};
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
-use softib_adapter::control::{Call, Failure, Occasion, Settings, errno_name, variables};
 use softib_adapter::fabric::{Attention, Interest, Step, Traced, timestamp};
-use softib_adapter::member::{QueuePair, Session, complain, set_call_site, thread_id};
+use softib_adapter::member::{QueuePair, Session, set_call_site, thread_id};
 use softib_checker::{Delivery, Detour, ERROR_STATUS, Finding, Journals, Rule, Site, Verb};
+use softib_control::{Call, Failure, Occasion, Settings, complain, errno_name, variables};
 use softib_preload::lock;
 
 pub use data_path::{poll, post_batch, post_recv, post_send, post_sends, post_srq_recv};

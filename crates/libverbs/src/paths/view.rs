@@ -12,8 +12,8 @@ use rustix::fs::Access;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::process::Resource;
-use softib_adapter::control::{
-    self, Call, Connection, Failure, Location, Reply, Settings, variables,
+use softib_control::{
+    self as control, Call, Connection, Failure, Location, Reply, Settings, variables,
 };
 use softib_shm::ARENA_BYTES;
 

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use libc::sockaddr;
 use softib_abi::*;
-use softib_adapter::control::{Failure, IdRequest, IdRoute, Reply};
+use softib_control::{Failure, IdRequest, IdRoute, Reply};
 use softib_transport::Port;
 use softib_wire::DEFAULT_PKEY;
 

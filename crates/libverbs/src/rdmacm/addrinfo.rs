@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 
 use softib_abi::*;
-use softib_adapter::control::{CmEventKind, Failure, IdRequest};
+use softib_control::{CmEventKind, Failure, IdRequest};
 use softib_wire::{Endpoint, Gid, Host, PortSpace};
 
 use super::id::Id;

@@ -4,7 +4,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use softib_abi::rdma_event_channel;
-use softib_adapter::control::{Call, CmEvent, CmEventKind, Failure, IdHandle};
+use softib_control::{Call, CmEvent, CmEventKind, Failure, IdHandle};
 
 use super::{last_failure, lock, silently};
 use crate::errno;

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use softib_abi::*;
-use softib_adapter::control::{ConnParam, Failure, IdRequest, Limit, Reply};
+use softib_control::{ConnParam, Failure, IdRequest, Limit, Reply};
 use softib_transport::{QpState, QpType};
 use softib_wire::QPN_MASK;
 use softib_wire::cm::reason;

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use softib_abi::*;
-use softib_adapter::control::Failure;
+use softib_control::Failure;
 
 use super::{created, lock};
 use crate::c_heap;

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr;
 
 use softib_abi::*;
-use softib_adapter::control::Failure;
+use softib_control::Failure;
 
 use super::addrinfo::Info;
 use super::event::{next_event, verdict};

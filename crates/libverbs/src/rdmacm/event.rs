@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use softib_abi::*;
-use softib_adapter::control::{CmEvent, CmEventKind, Detail, Failure, IdRequest};
+use softib_control::{CmEvent, CmEventKind, Detail, Failure, IdRequest};
 use softib_wire::MULTICAST_QPN;
 
 use super::channel::Channel;

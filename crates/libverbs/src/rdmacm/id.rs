@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use softib_abi::*;
-use softib_adapter::control::{Call, Failure, IdHandle, IdOption, IdRequest, NewId, Reply};
+use softib_control::{Call, Failure, IdHandle, IdOption, IdRequest, NewId, Reply};
 use softib_transport::QpType;
 use softib_wire::PortSpace;
 

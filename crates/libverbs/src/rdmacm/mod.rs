@@ -22,8 +22,8 @@ use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use softib_adapter::control::{Failure, IdHandle};
 use softib_checker::Site;
+use softib_control::{Failure, IdHandle};
 use softib_preload::lock;
 
 use crate::verbs::attachment::Attachment;

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use libc::sockaddr;
 use softib_abi::*;
-use softib_adapter::control::{Call, Failure, IdRequest};
+use softib_control::{Call, Failure, IdRequest};
 use softib_transport::AddressVector;
 use softib_wire::{Gid, Host};
 

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use softib_abi::*;
-use softib_adapter::control::{Failure, IdOption, IdRequest};
+use softib_control::{Failure, IdOption, IdRequest};
 use softib_wire::Mtu;
 use softib_wire::cm::Path;
 

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr;
 
 use softib_abi::*;
-use softib_adapter::control::{Failure, IdRequest, Reply};
+use softib_control::{Failure, IdRequest, Reply};
 
 use super::id::Id;
 use super::{created, devices, silently, zero_on_success};

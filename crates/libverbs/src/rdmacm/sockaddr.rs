@@ -6,7 +6,7 @@ use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use softib_abi::{AF_IB, ibv_gid, sockaddr_ib};
-use softib_adapter::control::{Failure, Place};
+use softib_control::{Failure, Place};
 use softib_wire::{DEFAULT_PKEY, Endpoint, Host, PortSpace};
 
 use crate::verbs::address::gid_from_c;

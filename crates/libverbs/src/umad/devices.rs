@@ -5,7 +5,7 @@ use std::ptr;
 
 use rustix::io::Errno;
 use softib_abi::{IBV_NODE_CA, umad_ca, umad_device_node, umad_port};
-use softib_adapter::control::{AdapterInfo, Failure};
+use softib_control::{AdapterInfo, Failure};
 use softib_transport::{Link, Port};
 
 use super::{adapters, choose, choose_smi, negative_on_failure};

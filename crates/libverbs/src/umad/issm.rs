@@ -5,7 +5,7 @@ use std::os::fd::IntoRawFd;
 use std::time::Duration;
 
 use rustix::io::{Errno, FdFlags};
-use softib_adapter::control::{Call, Failure};
+use softib_control::{Call, Failure};
 
 use super::{choose_smi, negative_on_failure};
 use crate::errno;

@@ -6,7 +6,7 @@ mod ports;
 
 use std::ffi::{CStr, c_char, c_int};
 
-use softib_adapter::control::{AdapterInfo, Condition, Failure};
+use softib_control::{AdapterInfo, Condition, Failure};
 use softib_transport::{Link, Port};
 use softib_wire::smp::physical_state;
 

@@ -10,7 +10,7 @@ use std::sync::{Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use softib_abi::{ib_mad_addr, ib_user_mad, umad_reg_attr};
-use softib_adapter::control::{AgentRequest, Call, Failure, MadLabel};
+use softib_control::{AgentRequest, Call, Failure, MadLabel};
 use softib_management::mad::LONGEST_MESSAGE;
 use softib_shm::Patience;
 use softib_wire::mad::{MAD_LENGTH, RmppHeader, class};

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use softib_abi::*;
-use softib_adapter::control::{Call, Failure, Limit, Reply};
+use softib_control::{Call, Failure, Limit, Reply};
 use softib_transport::{AddressVector, GlobalRoute, Port, limits};
 use softib_wire::{GRH_LENGTH, Gid, Grh};
 

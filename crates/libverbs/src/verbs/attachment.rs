@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use softib_adapter::control::{
-    AdapterInfo, Call, Condition, Failure, Limit, Limits, Reply, Settings,
+use softib_adapter::member::Session;
+use softib_control::{
+    AdapterInfo, Call, Condition, Failure, Limit, Limits, Reply, Settings, complain,
 };
-use softib_adapter::member::{Session, complain};
 
 use super::device::Device;
 use super::object::{Objects, State};
@@ -186,7 +186,7 @@ pub fn write_counters() {
 /// The directory in which `path` is up to date, if it is one of SDP's files under `/proc/net`.
 pub fn sdp_report_root(path: &CStr) -> Option<&'static CStr> {
     let settings = Settings::from_environment().ok()?;
-    softib_adapter::control::SdpFile::refresh(&settings, path)?;
+    softib_control::SdpFile::refresh(&settings, path)?;
     let home = CString::new(settings.location.home().into_os_string().into_vec()).ok()?;
     static HOMES: Mutex<Vec<&CStr>> = Mutex::new(Vec::new());
     let mut homes = HOMES.lock().unwrap_or_else(PoisonError::into_inner);

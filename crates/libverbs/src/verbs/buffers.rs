@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use softib_abi::{ibv_mr, ibv_pd};
-use softib_adapter::control::Failure;
+use softib_control::Failure;
 
 use super::domains::Pd;
 use super::memory::ibv_reg_mr_iova2;

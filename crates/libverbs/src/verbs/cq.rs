@@ -4,9 +4,9 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use softib_abi::*;
-use softib_adapter::control::{Call, CqRequest, Failure, Limit};
 use softib_adapter::fabric::Side;
 use softib_adapter::member::{Completion, CompletionQueue};
+use softib_control::{Call, CqRequest, Failure, Limit};
 use softib_transport::{Opcode, Subject, limits};
 
 use super::cq_ex::Current;

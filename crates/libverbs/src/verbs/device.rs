@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use rustix::event::EventfdFlags;
 use softib_abi::*;
-use softib_adapter::control::{AdapterInfo, Call, Failure, Reply};
+use softib_control::{AdapterInfo, Call, Failure, Reply};
 use softib_transport::limits;
 
 use super::attachment::Attachment;

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::AtomicU64;
 
 use softib_abi::*;
-use softib_adapter::control::{Failure, Registration};
+use softib_control::{Failure, Registration};
 use softib_transport::{Access, limits};
 
 use super::device::Context;

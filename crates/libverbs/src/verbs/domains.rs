@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use softib_abi::*;
-use softib_adapter::control::{Call, Failure, Limit};
+use softib_control::{Call, Failure, Limit};
 
 use super::device::Context;
 use super::object::{Object, Objects, State, Users};

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Condvar, Mutex, PoisonError};
 
 use softib_abi::*;
-use softib_adapter::control::{Call, LAST_TOKEN, decode_async_event};
 use softib_adapter::member::Session;
+use softib_control::{Call, LAST_TOKEN, decode_async_event};
 use softib_transport::{AsyncEvent, Subject};
 
 use super::cq::Cq;

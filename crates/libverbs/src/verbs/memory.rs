@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 use softib_abi::*;
-use softib_adapter::control::{Call, Failure, Limit, Registration, Reply};
 use softib_adapter::member::{Session, page_in};
+use softib_control::{Call, Failure, Limit, Registration, Reply};
 use softib_transport::{Access, WindowType};
 
 use super::backing::has_shared_pages;

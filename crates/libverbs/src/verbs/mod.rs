@@ -29,8 +29,8 @@ mod xrc;
 
 use std::ffi::c_int;
 
-use softib_adapter::control::Failure;
 use softib_checker::Verb;
+use softib_control::Failure;
 
 pub use attachment::{attached_session, sdp_report_root, sysfs_root, write_counters};
 

@@ -7,9 +7,9 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use softib_adapter::control::Failure;
 use softib_adapter::member::Session;
 use softib_checker::Site;
+use softib_control::Failure;
 use softib_transport::Subject;
 
 use super::attachment::Attachment;

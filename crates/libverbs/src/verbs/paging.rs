@@ -3,9 +3,9 @@
 use std::ffi::c_int;
 
 use softib_abi::*;
-use softib_adapter::control::Failure;
 use softib_adapter::fabric::Keys;
 use softib_adapter::member::page_in;
+use softib_control::Failure;
 use softib_transport::{Access, KeyFault, KeyTable, KeyUser};
 
 use super::domains::Pd;

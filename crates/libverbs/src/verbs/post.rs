@@ -3,10 +3,10 @@
 use std::ffi::c_int;
 
 use softib_abi::*;
-use softib_adapter::control::Failure;
 use softib_adapter::fabric::{Cqe, Wqe};
 use softib_adapter::member::{ReceiveQueue, SendPosting};
 use softib_checker::Site;
+use softib_control::Failure;
 use softib_transport::{Access, Binding, Opcode, PostError, QpType, SendFlags, Sge};
 
 use super::address::Ah;

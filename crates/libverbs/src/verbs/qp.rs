@@ -4,10 +4,10 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use softib_abi::*;
-use softib_adapter::control::{Call, Failure, Limit, QpRequest, Reply};
 use softib_adapter::fabric::Xrc;
 use softib_adapter::member::{QueuePair, Session};
 use softib_checker::Verb;
+use softib_control::{Call, Failure, Limit, QpRequest, Reply};
 use softib_transport::{AttributeMask, Opcode, QpType, SendFlags, Subject};
 
 use super::address::gid_from_c;

@@ -1,8 +1,8 @@
 //! `ibv_qp_attr` and `ibv_qp_cap`, to and from the transport's forms.
 
 use softib_abi::*;
-use softib_adapter::control::Failure;
 use softib_adapter::fabric::Capacities;
+use softib_control::Failure;
 use softib_transport::{Access, AttributeMask, Modification, QpAttributes, QpState};
 use softib_wire::{Mtu, Psn, QPN_MASK};
 

@@ -4,8 +4,8 @@ use std::ffi::c_int;
 use std::mem::offset_of;
 
 use softib_abi::*;
-use softib_adapter::control::{AdapterInfo, Failure, Limit};
 use softib_adapter::fabric::timestamp;
+use softib_control::{AdapterInfo, Failure, Limit};
 use softib_transport::{Link, Port, limits};
 
 use super::device::{Context, c_array};

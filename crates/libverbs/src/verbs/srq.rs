@@ -4,8 +4,8 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use softib_abi::*;
-use softib_adapter::control::{Call, Failure, Limit};
 use softib_adapter::member::ReceiveQueue;
+use softib_control::{Call, Failure, Limit};
 use softib_transport::Subject;
 
 use super::cq::Cq;

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags};
 use softib_abi::*;
-use softib_adapter::control::{Call, CqRequest, Failure, QpRequest};
 use softib_adapter::fabric::{Capacities, Xrc};
 use softib_adapter::member::{CompletionQueue, QueuePair, ReceiveQueue, Session};
+use softib_control::{Call, CqRequest, Failure, QpRequest};
 use softib_transport::QpType;
 
 use super::device::Context;

@@ -11,7 +11,7 @@ use rustix::fs::{Dir, Mode, OFlags};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::net::{AddressFamily, SocketType, sockopt};
 use rustix::process::{Resource, getrlimit};
-use softib_adapter::control::{Call, Failure, Location};
+use softib_control::{Call, Failure, Location};
 
 use super::probe::{self, Probe};
 use super::{Check, Finding};

@@ -10,8 +10,8 @@ use clap::ValueEnum;
 use libloading::Library;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use softib_adapter::control::{Message, receive, send};
 use softib_adapter::fabric::Fabric;
+use softib_control::{Message, receive, send};
 use softib_shm::descriptor::GuardedFd;
 use softib_shm::{Arena, Direction, Gate, Identity, PeerMemory, Transfer};
 

@@ -1,6 +1,6 @@
 //! The figures of a port and of a QP, by name.
 
-use softib_adapter::control::{PortCounters, QpStatus};
+use softib_control::{PortCounters, QpStatus};
 
 pub struct Metric<T> {
     /// As in the JSON.

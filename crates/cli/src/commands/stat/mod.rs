@@ -5,9 +5,7 @@ mod prometheus;
 
 use anyhow::Result;
 use serde::Serialize;
-use softib_adapter::control::{
-    Call, FabricStatus, PacketCounters, PortCounters, QpStatus, SdpQuery,
-};
+use softib_control::{Call, FabricStatus, PacketCounters, PortCounters, QpStatus, SdpQuery};
 
 use super::observe::{connect, json_text, programs};
 use crate::options::FabricOption;

@@ -18,7 +18,7 @@ use nix::sys::signal::Signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use ratatui::Terminal;
 use ratatui::backend::CrosstermBackend;
 use ratatui::crossterm::event::{self, Event};
-use softib_adapter::control::{Location, parse_time};
+use softib_control::{Location, parse_time};
 
 use crate::options::FabricOption;
 use crate::output::Refusal;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use softib_adapter::control::{AdapterStatus, FabricStatus, QpStatus, SocketStatus};
+use softib_control::{AdapterStatus, FabricStatus, QpStatus, SocketStatus};
 
 /// For each second, in the order of the status's lists.
 pub struct Rates {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
-use softib_adapter::control::{ErrorStatus, FabricStatus, QpStatus};
+use softib_control::{ErrorStatus, FabricStatus, QpStatus};
 use softib_transport::QpState;
 
 use super::rates::{Rates, abbreviate};

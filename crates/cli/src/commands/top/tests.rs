@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use ratatui::Terminal;
 use ratatui::backend::TestBackend;
 use ratatui::crossterm::event::KeyCode;
-use softib_adapter::control::{
+use softib_control::{
     AdapterStatus, ErrorStatus, FabricStatus, FaultStatus, ProcessStatus, QpStatus, SocketStatus,
 };
 

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
-use softib_adapter::control::{Call, Connection, SdpQuery, TraceLog, parse_time};
+use softib_control::{Call, Connection, SdpQuery, TraceLog, parse_time};
 
 use super::observe::{connect, json_text};
 use crate::options::FabricOption;

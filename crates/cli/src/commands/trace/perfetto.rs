@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use serde_json::json;
-use softib_adapter::control::{TraceEvent, TraceLog};
+use softib_control::{TraceEvent, TraceLog};
 
 use super::requests::{self, Request};
 use crate::output::escape;

@@ -10,8 +10,8 @@ use nix::sys::signal::Signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Deserialize;
-use softib_adapter::control::{Call, Connection, Location, SdpQuery, TraceEvent, TraceLog};
 use softib_adapter::fabric::timestamp;
+use softib_control::{Call, Connection, Location, SdpQuery, TraceEvent, TraceLog};
 
 use super::fetch;
 use crate::{environment, output, signals};

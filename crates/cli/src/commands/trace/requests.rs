@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use softib_adapter::control::TraceEvent;
+use softib_control::TraceEvent;
 
 /// Two positions among the events.
 #[derive(Debug, PartialEq)]

@@ -1,6 +1,6 @@
 //! The trace as a line for each event.
 
-use softib_adapter::control::TraceEvent;
+use softib_control::TraceEvent;
 
 use crate::output::escape;
 

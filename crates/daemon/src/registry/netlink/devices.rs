@@ -1,7 +1,7 @@
 //! nldev's commands, and its descriptions of devices, ports and counters.
 
 use rustix::io::Errno;
-use softib_adapter::control::{AdapterInfo, Condition};
+use softib_control::{AdapterInfo, Condition};
 use softib_transport::{Link, Port};
 use softib_wire::netlink::{Attributes, Request};
 

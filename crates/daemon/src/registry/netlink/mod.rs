@@ -12,8 +12,8 @@ use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
-use softib_adapter::control::{Failure, Reply};
 use softib_adapter::fabric::MemberId;
+use softib_control::{Failure, Reply};
 use softib_wire::netlink::{Request, SocketName};
 
 use super::{Answer, Registry};

@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 
 use rustix::io::Errno;
-use softib_adapter::control::Reply;
 use softib_adapter::fabric::{MemberId, Xrc};
+use softib_control::Reply;
 use softib_transport::{Port, QpType};
 use softib_wire::netlink::{Attributes, Request};
 use softib_wire::{Endpoint, Host};

@@ -1,7 +1,7 @@
 //! Names the objects that keep another from being destroyed.
 
-use softib_adapter::control::{Call, Failure};
 use softib_adapter::fabric::{MemberId, QpConfig, Xrc};
+use softib_control::{Call, Failure};
 
 use crate::registry::{Answer, Registry};
 

@@ -14,7 +14,7 @@ use super::{
     AdapterInfo, AgentRequest, Faults, IdHandle, IdRequest, IdRoute, InjectedFault, LinkSettings,
     NewId, NodeSettings, Occasion, SdpFile, SdpProcess, SdpQuery, SubnetPlan,
 };
-use crate::fabric::{Capacities, MemberId, ReceivePlace, Xrc};
+use super::{Capacities, MemberId, ReceivePlace, Xrc};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hello {

@@ -1,6 +1,7 @@
 //! The protocol between a program and its fabric's daemon, and how the two find each other.
 
 mod cm;
+mod complaint;
 mod connection;
 mod errno;
 mod faults;
@@ -9,6 +10,7 @@ mod limits;
 mod location;
 mod mads;
 mod messages;
+mod objects;
 mod sdp;
 mod settings;
 mod socket;
@@ -20,6 +22,7 @@ mod trace;
 pub use cm::{
     CmEvent, CmEventKind, ConnParam, Detail, IdHandle, IdOption, IdRequest, IdRoute, NewId, Place,
 };
+pub use complaint::complain;
 pub use connection::{Connection, DAEMON_SUBCOMMAND};
 pub use errno::errno_name;
 pub use faults::{FaultSpec, Faults, Rate, parse_time};
@@ -31,6 +34,7 @@ pub use messages::{
     Call, CqRequest, Failure, Hello, Move, QpRequest, Registration, Reply, Tally, Welcome,
     decode_async_event, encode_async_event,
 };
+pub use objects::{Capacities, MEMBER_INDEX_BITS, MemberId, ReceivePlace, Xrc};
 pub use sdp::{
     SdpBridge, SdpFile, SdpMessage, SdpProcess, SdpQuery, SdpSettings, SdpSocket, sdp_report_path,
 };

@@ -7,8 +7,8 @@ use softib_transport::{AddressVector, QpState, QpType};
 use softib_wire::cm::Path;
 use softib_wire::{Endpoint, Host, Mtu, PortSpace};
 
+use super::MemberId;
 use super::QpRequest;
-use crate::fabric::MemberId;
 
 /// A program numbers its own ids, so that making one needs no call. Those of requests are the
 /// daemon's, and have no member in their upper half.
