@@ -5,10 +5,11 @@
 
 mod aliases;
 mod allocation;
+mod answer;
 mod channels;
 mod checking;
 mod cm;
-mod counters;
+
 mod deferred;
 mod detach;
 mod displaced;
@@ -17,10 +18,11 @@ mod injected;
 mod link;
 mod management;
 mod members;
-mod nodes;
+
 mod ports;
 mod recorder;
 mod registry;
+mod router;
 mod sdp;
 mod server;
 mod status;
@@ -28,7 +30,7 @@ mod switching;
 mod sysfs;
 mod threads;
 mod timers;
-mod topology;
+
 mod umad;
 mod watchdog;
 

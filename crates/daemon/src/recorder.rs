@@ -193,6 +193,6 @@ impl Registry {
         }
         drop(records);
         self.renew_attention();
-        crate::status::in_file(&postcard::to_allocvec(&log).map_err(std::io::Error::other)?)
+        crate::answer::in_file(&postcard::to_allocvec(&log).map_err(std::io::Error::other)?)
     }
 }

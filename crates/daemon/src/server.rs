@@ -285,7 +285,7 @@ impl Server {
         Ok(match (message.body, client.member) {
             (Call::Status, _) => registry.write_status()?,
             (Call::QuerySdp(query), _) => {
-                crate::status::in_file(registry.sdp.query(query).as_bytes())?
+                crate::answer::in_file(registry.sdp.query(query).as_bytes())?
             }
             (Call::WriteSdpFile(file), _) => {
                 registry.write_sdp_file(file).map(|()| Reply::Done)?.into()

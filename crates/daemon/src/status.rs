@@ -3,19 +3,12 @@
 use std::collections::BTreeMap;
 
 use softib_adapter::fabric::{CqView, Side, Xrc};
-use softib_control::{
-    self as control, AdapterStatus, Condition, FabricStatus, Failure, ProcessStatus, QpStatus,
-    Reply,
-};
+use softib_control::{AdapterStatus, Condition, FabricStatus, Failure, ProcessStatus, QpStatus};
 use softib_transport::{Link, Port, QpState, QpType};
 use softib_wire::smp::port_state;
 
+use crate::answer::in_file;
 use crate::registry::{Answer, Registry};
-
-/// For an answer that can be far longer than a message.
-pub fn in_file(bytes: &[u8]) -> Result<Answer, Failure> {
-    Ok(Answer { reply: Reply::Done, descriptors: vec![control::in_file(bytes)?.into()] })
-}
 
 impl Registry {
     pub fn write_status(&self) -> Result<Answer, Failure> {
@@ -55,7 +48,7 @@ impl Registry {
     }
 
     fn adapter_statuses(&self) -> Vec<AdapterStatus> {
-        let counters = self.port_counters();
+        let counters = self.meters.totals(&self.subnet);
         let adapters = self.subnet.adapters.iter().enumerate().map(|(index, adapter)| {
             let port = adapter.info.port;
             AdapterStatus {

@@ -9,9 +9,9 @@ use softib_wire::mad::{self, GSI_QKEY, GSI_QPN, Mad, class, method};
 use softib_wire::packet::{Header, Service};
 use softib_wire::{DEFAULT_PKEY, Gid, PERMISSIVE_LID, sa};
 
-use crate::cm::{address_vector, path_between};
 use crate::link::Envelope;
 use crate::management::{ADMINISTRATOR, address_of};
+use crate::ports::{address_vector, path_between};
 use crate::registry::Registry;
 use crate::timers::Timer;
 

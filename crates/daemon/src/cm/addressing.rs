@@ -7,12 +7,13 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use softib_control::{CmEvent, CmEventKind, Failure, IdHandle, IdOption, Place};
 use softib_management::{BindError, Binding};
-use softib_transport::{Port, QpType, limits, same_partition};
+use softib_transport::{QpType, limits, same_partition};
 use softib_wire::cm::Path;
 use softib_wire::{Endpoint, Gid, Host, Mtu, PortSpace};
 
-use super::id::{Id, Phase, Target, XrcHalf, address_vector, path_between};
+use super::id::{Id, Phase, Target, XrcHalf};
 use crate::management::random;
+use crate::ports::path_between;
 use crate::registry::Registry;
 
 impl Registry {
@@ -174,15 +175,8 @@ impl Registry {
                 .is_some()
         };
         let is_remote = !here.as_ref().is_some_and(is_served)
-            && self.has_route(&self.subnet.port(own), address);
+            && self.subnet.has_route(&self.subnet.port(own), address);
         if is_remote { Some(Target::Host(address)) } else { here.map(Target::Adapter) }
-    }
-
-    /// Whether packets from `port` for `address` leave the fabric, and the kernel knows a way there.
-    pub fn has_route(&self, port: &Port, address: IpAddr) -> bool {
-        let target = Port::remote(Gid::from_ip(address));
-        let vector = address_vector(port, &path_between(port, &target, 0));
-        self.is_remote(port, &vector) && self.check_route(port, &vector).is_ok()
     }
 
     fn locate_adapter(&self, id: &Id, own: usize, destination: Place) -> Option<usize> {
@@ -283,8 +277,9 @@ impl Registry {
             (adapter != far_end && !same_partition(ours, theirs)).then(|| format!("the ports' first P_Keys, {ours:#06x} and {theirs:#06x}, do not admit each other"))
         };
         if let Some(why) = self
+            .subnet
             .blockage(adapter, far_end)
-            .or_else(|| self.blockage(far_end, adapter))
+            .or_else(|| self.subnet.blockage(far_end, adapter))
             .or_else(foreign)
         {
             let (cause, failed) = (

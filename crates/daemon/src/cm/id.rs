@@ -5,17 +5,13 @@ use std::net::IpAddr;
 use softib_adapter::fabric::MemberId;
 use softib_control::{CmEvent, Failure, IdHandle, IdRoute, NewId, Place};
 use softib_management::cm::{CommId, Terms};
-use softib_transport::{AddressVector, GlobalRoute, Link, Port, QpAttributes, QpType};
+use softib_transport::{Port, QpAttributes, QpType};
 use softib_wire::cm::{Path, transport};
 use softib_wire::{Endpoint, Gid, Host, Mtu, PERMISSIVE_LID, PortSpace, Psn};
 
 use crate::management::random;
+use crate::ports::address_vector;
 use crate::registry::Registry;
-
-/// About 0.5 s, as Linux has on RoCE. It is also the length of the timewait.
-const ACK_TIMEOUT: u8 = 17;
-/// 100 Gb/s, the port's speed.
-const RATE: u8 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -137,51 +133,6 @@ impl Id {
             timeout: self.path.ack_timeout,
             ..QpAttributes::default()
         }
-    }
-}
-
-pub fn path_between(own: &Port, peer: &Port, traffic_class: u8) -> Path {
-    let [local_gid, remote_gid] = match (own.link, own.ip_gid, peer.ip_gid) {
-        (Link::Roce, Some(ours), Some(theirs))
-            if ours.to_ipv4().is_some() == theirs.to_ipv4().is_some() =>
-        {
-            [ours, theirs]
-        }
-        _ => [own, peer].map(Port::default_gid),
-    };
-    let roce = own.link == Link::Roce;
-    let [local_lid, remote_lid] = if roce { [PERMISSIVE_LID; 2] } else { [own.lid, peer.lid] };
-    Path {
-        local_lid,
-        remote_lid,
-        local_gid,
-        remote_gid,
-        rate: RATE,
-        traffic_class,
-        hop_limit: if roce { Port::ROCE_HOP_LIMIT } else { 0 },
-        subnet_local: !roce,
-        ack_timeout: ACK_TIMEOUT,
-        ..Path::default()
-    }
-}
-
-/// How `port` sends along a path that starts there.
-pub fn address_vector(port: &Port, path: &Path) -> AddressVector {
-    let roce = port.link == Link::Roce;
-    let is_global = roce || path.hop_limit > 1 || path.remote_gid.is_multicast();
-    AddressVector {
-        global: is_global.then(|| GlobalRoute {
-            dgid: path.remote_gid,
-            flow_label: path.flow_label,
-            sgid_index: port.gid_index(path.local_gid).unwrap_or(0) as u8,
-            hop_limit: path.hop_limit,
-            traffic_class: path.traffic_class,
-        }),
-        dlid: if roce { 0 } else { path.remote_lid },
-        sl: path.sl,
-        source_path_bits: 0,
-        static_rate: path.rate,
-        port: Port::NUMBER,
     }
 }
 

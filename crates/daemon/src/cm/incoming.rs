@@ -6,7 +6,8 @@ use softib_transport::{QpType, limits};
 use softib_wire::cm::{Rej, Rep, Req, SidrRep, SidrReq, reason, sidr_status, transport};
 use softib_wire::{Endpoint, Gid, Host, IpHeader, Mtu, Padded, PortSpace};
 
-use super::id::{Id, Phase, Target, XrcHalf, address_vector, path_between};
+use super::id::{Id, Phase, Target, XrcHalf};
+use crate::ports::{address_vector, path_between};
 use crate::registry::Registry;
 
 /// The additional information of a REJ that no program caused.

@@ -25,11 +25,12 @@ use softib_transport::limits;
 
 use crate::allocation::check_limit;
 use crate::channels::open_fifo;
+pub use crate::ports::{address_vector, path_between};
 use crate::recorder::Recorder;
 use crate::registry::{Answer, Registry};
 use events::EventChannel;
 use id::Id;
-pub use id::{Phase, address_vector, path_between};
+pub use id::Phase;
 
 pub struct Cm {
     ids: BTreeMap<IdHandle, Id>,

@@ -7,7 +7,8 @@ use softib_wire::cm::Path;
 use softib_wire::sa::MemberRecord;
 use softib_wire::{Gid, Host};
 
-use super::id::{Phase, address_vector, path_between};
+use super::id::Phase;
+use crate::ports::{address_vector, path_between};
 use crate::registry::Registry;
 
 impl Registry {

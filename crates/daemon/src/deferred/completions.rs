@@ -17,7 +17,7 @@ impl Registry {
     pub fn complete(&mut self, qpn: u32, side: Side, mut cqe: Cqe, solicited: bool) {
         let config = &self.qps[qpn].config;
         let handle = if side == Side::Send { config.send_cq } else { config.receive_cq };
-        crate::counters::add_completion(
+        crate::registry::add_completion(
             &mut self.subnet.adapters[usize::from(config.adapter)].counters,
             side,
             cqe.status,

@@ -63,7 +63,7 @@ impl Registry {
             Fault::Unanswered(drop_cause @ softib_transport::DropCause::Unreachable) => {
                 let [own, far] = [Some(qp), self.qps.get(peer)]
                     .map(|end| usize::from(end.unwrap_or(qp).config.adapter));
-                let why = self.blockage(own, far).or_else(|| self.blockage(far, own));
+                let why = self.subnet.blockage(own, far).or_else(|| self.subnet.blockage(far, own));
                 format!(
                     "{heading}: {named} {drop_cause}: {}",
                     why.as_deref().unwrap_or("the way was broken for a time")

@@ -15,7 +15,7 @@ impl Registry {
         if let Err(fault) = qp.check_buffers(wqe.opcode, wqe.flags, list, &mut keys, &mut spans) {
             return self.on_fault(executor, wqe, Fault::Local(fault));
         }
-        if self.is_remote(&qp.port, &wqe.datagram_address()) {
+        if self.subnet.is_remote(&qp.port, &wqe.datagram_address()) {
             return self.on_deferred_work(executor, wqe, DeferredWork::Packets);
         }
         let mut mad = Vec::new();

@@ -9,7 +9,8 @@ use softib_control::{Condition, FaultEffect, InjectedFault};
 use softib_transport::{AsyncEvent, QpState, Status};
 
 use super::Plan;
-use super::outages::{Break, Outage};
+use super::outages::Outage;
+use crate::ports::Break;
 use crate::registry::Registry;
 use crate::timers::Timer;
 

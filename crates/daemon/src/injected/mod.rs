@@ -74,6 +74,10 @@ impl Provoked {
         self.last_id = self.last_id.wrapping_add(1);
         self.last_id
     }
+
+    pub fn breaks(&self) -> Vec<(crate::ports::Break, String)> {
+        self.outages.values().map(|outage| (outage.broken.clone(), outage.spec.clone())).collect()
+    }
 }
 
 impl Registry {

@@ -147,7 +147,7 @@ impl Registry {
         };
         let adapter = envelope.adapter.filter(|adapter| *adapter < self.subnet.adapters.len());
         let adapter = adapter.or_else(|| self.subnet.find(is_it)).ok_or(DropCause::NoSuchQp)?;
-        if self.is_cut_off(&envelope.source, adapter) {
+        if self.subnet.is_cut_off(self.fabric, &envelope.source, adapter) {
             return Err(DropCause::Unreachable);
         }
         if header.pkey | 0x8000 != DEFAULT_PKEY {
@@ -217,7 +217,7 @@ impl Registry {
     ) -> Result<Verdict, DropCause> {
         let config = &self.qps.get(qpn).ok_or(DropCause::NoSuchQp)?.config;
         let (qp, awaits_first_packet) = (config.qp, config.awaits_first_packet);
-        if self.is_cut_off(&route.0.source, config.adapter.into()) {
+        if self.subnet.is_cut_off(self.fabric, &route.0.source, config.adapter.into()) {
             return Err(DropCause::Unreachable);
         }
         check_origin(&qp, route.0, packet.0)?;

@@ -1,19 +1,16 @@
 //! What the kernel's IP stack says: the state of an address's interface, and where it has routes.
 
+use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::io;
-use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketAddrAny, SocketFlags, SocketType};
-use softib_adapter::fabric::MemberId;
-use softib_control::Failure;
-use softib_transport::{AddressVector, Port};
-use softib_wire::ROCE_PORT;
 
-use crate::registry::Registry;
+use super::PacketLink;
 
 /// A network interface, as one of its addresses sees it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -102,66 +99,29 @@ fn interface_with(address: IpAddr) -> io::Result<Option<Interface>> {
     }
 }
 
-impl Registry {
-    /// Makes the ports that reach other hosts follow their interfaces.
-    pub fn follow_interfaces(&mut self) {
-        self.link.watch.iter().for_each(Watch::drain);
-        let before = std::mem::take(&mut self.subnet.interfaces);
-        for (&address, socket) in
-            self.link.sockets.iter().filter(|(address, _)| !address.is_multicast())
-        {
+impl PacketLink {
+    /// The interface of each address that has a socket. `before` is the last answer.
+    pub fn interfaces(&self, before: &BTreeMap<IpAddr, Interface>) -> BTreeMap<IpAddr, Interface> {
+        if let Some(watch) = &self.watch {
+            watch.drain();
+        }
+        let mut interfaces = BTreeMap::new();
+        for (&address, socket) in &self.sockets {
+            if address.is_multicast() {
+                continue;
+            }
             let known = before.get(&address).cloned();
             // An address that none ever had, as under `ip_nonlocal_bind`, has nothing to follow.
             let lost = |known| Interface { defect: Some("has lost its address"), ..known };
-            let now = match interface_with(address) {
+            let current = match interface_with(address) {
                 Ok(found) => found.or(known.map(lost)),
                 Err(_) => known,
             };
-            now.iter().for_each(|interface| socket.multicast_through(interface.index));
-            self.subnet.interfaces.extend(now.map(|interface| (address, interface)));
-        }
-        // Another node may just have taken over a dead address.
-        if before != self.subnet.interfaces || before.values().any(|known| known.defect.is_some()) {
-            self.account_traffic();
-            self.follow_ports();
-        }
-    }
-
-    /// The address that `port` uses for one that a program gives.
-    pub fn route_from(
-        &self,
-        port: &Port,
-        address: &AddressVector,
-    ) -> Result<AddressVector, Failure> {
-        let is_elsewhere = |_: &_| self.subnet.find(|other| other.answers_to(address)).is_none();
-        let address = port.by_ipv4(address).filter(is_elsewhere).unwrap_or(*address);
-        self.check_route(port, &address).map(|()| address)
-    }
-
-    /// The same for an address handle of an open device.
-    pub fn route_for_handle(
-        &self,
-        member: MemberId,
-        context: u32,
-        address: &AddressVector,
-    ) -> Result<AddressVector, Failure> {
-        self.route_from(&self.subnet.port(self.contexts.owned(member, context)?.adapter), address)
-    }
-
-    /// Refuses an address on another host to which the kernel has no route. No packet is sent.
-    pub fn check_route(&self, port: &Port, address: &AddressVector) -> Result<(), Failure> {
-        let ends = port.ip_gid.zip(address.global).filter(|_| self.is_remote(port, address));
-        let Some((source, route)) = ends else { return Ok(()) };
-        let (source, destination) = (source.to_ip(), route.dgid.to_ip());
-        let connect = |socket: UdpSocket| socket.connect((destination, ROCE_PORT));
-        let errno = match UdpSocket::bind((source, 0)).and_then(connect).map_err(Failure::from) {
-            Ok(()) if source.is_loopback() == destination.is_loopback() => return Ok(()),
-            Err(failure) if matches!(failure.errno, libc::EMFILE | libc::ENFILE | libc::ENOMEM) => {
-                return Err(failure);
+            if let Some(interface) = current {
+                socket.multicast_through(interface.index);
+                interfaces.insert(address, interface);
             }
-            Err(Failure { errno: libc::EHOSTUNREACH, .. }) => libc::EHOSTUNREACH,
-            _ => libc::ENETUNREACH,
-        };
-        Err(Failure::new(errno, format!("dgid: {source} has no route to {destination}")))
+        }
+        interfaces
     }
 }

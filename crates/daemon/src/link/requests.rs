@@ -9,8 +9,8 @@ use softib_shm::atomic::fence;
 use softib_shm::receive_ring::Receive;
 use softib_transport::packets::{Burst, RequestError, Requester, Work};
 use softib_transport::{
-    Access, AddressVector, DropCause, Fault, KeyTable, LocalFault, Nak, Port, QpState, QpType,
-    QueuePair, SendFlags, Sge, Span, Spans, Status,
+    Access, DropCause, Fault, KeyTable, LocalFault, Nak, QpState, QpType, QueuePair, SendFlags,
+    Sge, Span, Spans, Status,
 };
 use softib_wire::Psn;
 use softib_wire::packet::{Header, syndrome};
@@ -60,25 +60,11 @@ fn work_of(wqe: &Wqe, length: u32) -> Work {
 }
 
 impl Registry {
-    /// Whether packets from `port` to `address` leave the fabric.
-    pub fn is_remote(&self, port: &Port, address: &AddressVector) -> bool {
-        let is_routable = |route: softib_transport::GlobalRoute| {
-            let source = port.gid(route.sgid_index.into()).filter(|gid| Some(*gid) == port.ip_gid);
-            source
-                .is_some_and(|source| source.to_ipv4().is_some() == route.dgid.to_ipv4().is_some())
-        };
-        let is_here = |other: &Port| other.answers_to(address);
-        port.is_networked
-            && address.global.is_some_and(is_routable)
-            && !address.is_multicast()
-            && self.subnet.find(is_here).is_none()
-    }
-
     /// For a QP that has just got these attributes.
     pub fn choose_link(&mut self, qpn: u32, has_new_psn: bool) {
         let qp = self.qps[qpn].config.qp;
         if qp.state() == QpState::Rtr {
-            let is_remote = self.is_remote(&qp.port, &qp.attributes.address);
+            let is_remote = self.subnet.is_remote(&qp.port, &qp.attributes.address);
             let by_packets = is_remote || self.link.carries_all();
             let may_get_packets = by_packets || (qp.qp_type == QpType::Ud && qp.port.is_networked);
             let connection = Connection::new(&qp, !is_remote);
@@ -388,7 +374,7 @@ impl Registry {
     pub fn send_datagram(&mut self, qpn: u32, wqe: &Wqe) -> Result<bool, LocalFault> {
         let (qp, destination, mut list) =
             (self.qps[qpn].config.qp, wqe.datagram_address(), SgeList::new());
-        let is_local = !self.is_remote(&qp.port, &destination);
+        let is_local = !self.subnet.is_remote(&qp.port, &destination);
         let envelope =
             Envelope { source: qp.port, source_qpn: qpn, destination, is_local, adapter: None };
         if is_local && !self.link.carries_all() && !envelope.is_for_all_hosts() {

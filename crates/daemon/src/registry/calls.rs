@@ -1,28 +1,10 @@
 //! Answering a member's calls.
 
-use std::os::fd::{AsFd, OwnedFd};
-
 use softib_adapter::fabric::MemberId;
 use softib_control::{Call, Failure, IdRequest, Reply};
 
 use super::Registry;
-
-pub struct Answer {
-    pub reply: Reply,
-    pub descriptors: Vec<OwnedFd>,
-}
-
-impl From<Reply> for Answer {
-    fn from(reply: Reply) -> Self {
-        Self { reply, descriptors: Vec::new() }
-    }
-}
-
-impl Answer {
-    pub(super) fn lending(file: impl AsFd) -> Result<Self, Failure> {
-        Ok(Self { reply: Reply::Done, descriptors: vec![file.as_fd().try_clone_to_owned()?] })
-    }
-}
+use crate::answer::Answer;
 
 impl Registry {
     pub fn answer(&mut self, member: MemberId, call: Call) -> Result<Answer, Failure> {
@@ -111,7 +93,7 @@ impl Registry {
         match call {
             Call::Ping => Ok(()),
             Call::UnregisterAgent { port, agent } => self.unregister_agent(port, agent),
-            Call::WriteCounters => self.write_counters(member),
+            Call::WriteCounters => self.write_counters(&self.members[&member].adapters.clone()),
             Call::ServeNetlink => {
                 self.serve_netlink();
                 Ok(())

@@ -6,6 +6,7 @@ use softib_adapter::fabric::MemberId;
 use softib_control::{
     Call, Condition, Failure, IdRequest, Reply, decode_async_event, encode_async_event,
 };
+use softib_transport::AddressVector;
 use softib_transport::{AsyncEvent, Subject, limits};
 
 use super::regions::fit_for_answer;
@@ -159,5 +160,16 @@ impl Registry {
         let concerns =
             |token| decode_async_event(token).is_some_and(|(event, _)| event.subject() == subject);
         self.channels.withdraw(context, handle, concerns);
+    }
+
+    /// The address that an address handle of an open device uses for the one that its program gives.
+    pub fn route_for_handle(
+        &self,
+        member: MemberId,
+        context: u32,
+        address: &AddressVector,
+    ) -> Result<AddressVector, Failure> {
+        self.subnet
+            .route_from(&self.subnet.port(self.contexts.owned(member, context)?.adapter), address)
     }
 }

@@ -11,8 +11,8 @@ use softib_transport::Link;
 use super::Registry;
 use crate::link::Capture;
 use crate::management::Managers;
+use crate::ports::Topology;
 use crate::timers::Timer;
-use crate::topology::Topology;
 
 /// How long a node keeps its UDP port after its last program, for the last messages of its connections.
 const PORT_LINGER: Duration = Duration::from_millis(300);
@@ -113,8 +113,11 @@ impl Registry {
         plan: SubnetPlan,
         dump: Option<File>,
     ) -> Result<(), Failure> {
+        let link_in_use = self.has_users().then_some(self.subnet.link);
         let topology = self
-            .plan_subnet(link_settings.link, plan, dump)
+            .subnet
+            .topology
+            .plan(link_settings.link, link_in_use, plan, dump)
             .map_err(|failure| self.retried_if_closing(failure))?;
         // Whoever asks for a subnet expects ports as InfiniBand has them.
         let link = link_settings.link.or(topology.is_some().then_some(Link::Ib));

@@ -32,7 +32,7 @@ impl Registry {
         let node = hello.node_settings.node;
         let adapters: Vec<_> =
             devices.iter().map(|name| self.adapter(&node, name)).collect::<Result<_, _>>()?;
-        let sysfs = self.subnet.sysfs_tree(&self.home, &adapters)?;
+        let sysfs = self.subnet.sysfs_tree(&adapters)?;
         let descriptors = vec![self.heap.file.try_clone()?, self.doorbell.try_clone()?];
         let is_writable = rustix::fs::fcntl_getfl(&memory)?.contains(rustix::fs::OFlags::RDWR);
         let by_descriptor = PeerMemory::Descriptor(GuardedFd::new(memory)?);

@@ -5,6 +5,7 @@ mod cqs;
 mod devices;
 mod joining;
 mod membership;
+mod meters;
 mod multicast;
 mod netlink;
 mod qps;
@@ -29,7 +30,8 @@ use softib_adapter::fabric::{
 };
 use softib_shm::Arena;
 
-pub use calls::Answer;
+pub use crate::answer::Answer;
+pub use meters::add_completion;
 pub use netlink::NETLINK_TOKEN;
 pub use qps::Qp;
 pub use reclaim::{Part, Retired};
@@ -37,13 +39,13 @@ pub use reclaim::{Part, Retired};
 use crate::allocation::{Heap, Indices};
 use crate::channels::Channels;
 use crate::cm::Cm;
-use crate::counters::Meter;
+
 use crate::deferred::{Waiters, WatchedCqs};
 use crate::injected::Provoked;
 use crate::link::PacketLink;
 use crate::management::Managers;
 use crate::members::Member;
-use crate::nodes::Subnet;
+use crate::ports::Subnet;
 use crate::recorder::Recorder;
 use crate::sdp::Sdp;
 use crate::timers::{Timer, Timers};
@@ -89,8 +91,7 @@ pub struct Registry {
     pub xrc: xrc::XrcDomains,
     /// From an index, as bells and claims have it, to the number.
     pub qp_numbers: FxHashMap<u32, u32>,
-    /// By the same index.
-    pub meters: FxHashMap<u32, Meter>,
+    pub meters: meters::Meters,
     /// For each receive queue, the QPs that the next post concerns.
     pub receive_waiters: FxHashMap<u32, Waiters>,
     pub watched_cqs: WatchedCqs,
@@ -122,7 +123,7 @@ impl Registry {
             heap: Heap::new(file, &fabric.arena, fabric.heap_start),
             timers: Timers::default(),
             channels: Channels::new(home),
-            subnet: Subnet::default(),
+            subnet: Subnet::new(home),
             managers: Managers::default(),
             mad_ports: MadPorts::new(epoll.try_clone()?),
             netlink: netlink::Netlink::new(&epoll)?,
@@ -146,7 +147,7 @@ impl Registry {
             qps: Table::new("QP"),
             xrc: xrc::XrcDomains::default(),
             qp_numbers: FxHashMap::default(),
-            meters: FxHashMap::default(),
+            meters: meters::Meters::new(fabric),
             receive_waiters: FxHashMap::default(),
             watched_cqs: WatchedCqs::default(),
             groups: multicast::Groups::default(),

@@ -9,7 +9,7 @@ use softib_wire::{Gid, MULTICAST_LIDS};
 
 use super::Registry;
 use crate::allocation::check_limit;
-use crate::topology::Topology;
+use crate::ports::Topology;
 
 /// For each group, the attached QPs with the LID that each named.
 pub type Groups = FxHashMap<Gid, Vec<(u32, u16)>>;

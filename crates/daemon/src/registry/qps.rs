@@ -17,7 +17,8 @@ use super::srqs::check_queue_size;
 use super::{Part, Registry, Retired};
 use crate::allocation::Purpose;
 use crate::checking::History;
-use crate::counters::Meter;
+use crate::ports::PortChange;
+
 use crate::deferred::{Drain, SendState};
 use crate::link::ProgramEnd;
 use crate::timers::Timer;
@@ -171,7 +172,7 @@ impl Registry {
         self.qps.insert(number, owner, qp);
         self.qp_numbers.insert(index, number);
         role.inspect(|role| self.xrc.add(number, *role));
-        self.meters.insert(index, Meter { qpn: number, adapter, accounted: Default::default() });
+        self.meters.open(number, adapter);
         self.publish_qp(number);
         Ok(number)
     }
@@ -206,7 +207,7 @@ impl Registry {
         let change = &super::xrc::for_half(config.xrc, config.qp.state(), change);
         let mut attributes = config.qp.modified(change)?;
         if change.mask.contains(AttributeMask::AV) {
-            attributes.address = self.route_from(&config.qp.port, &attributes.address)?;
+            attributes.address = self.subnet.route_from(&config.qp.port, &attributes.address)?;
         }
         if attributes.state != config.qp.state() {
             let change = || {
@@ -271,7 +272,7 @@ impl Registry {
     /// Discards all requests without completions, and starts the QP's next incarnation.
     fn reset_qp(&mut self, qpn: u32) {
         self.report_stalls(qpn);
-        self.account_traffic_of(index_of(qpn));
+        self.meters.account(index_of(qpn), &self.qps, &mut self.subnet);
         if let Some(peer) = self.partner(qpn) {
             self.qps[peer].history.peer_has_left = true;
         }
@@ -347,5 +348,36 @@ impl Registry {
             bytes: qp.config.sends.bytes(),
         });
         self.retire_qp(&qp.config, qp.incarnation);
+    }
+
+    /// Gives the QPs of a port what has changed there.
+    pub fn follow_port(&mut self, change: &PortChange) {
+        if let Some(port) = change.port {
+            for qpn in self.qps.handles_where(|qp| usize::from(qp.config.adapter) == change.adapter)
+            {
+                self.qps[qpn].config.qp.port = port;
+                self.publish_qp(qpn);
+            }
+        }
+        if change.is_readdressed {
+            self.renew_routes();
+        }
+    }
+
+    /// Publishes the route between two QPs again. Garbage must not cut their adapters off for good.
+    pub fn recheck_route(&self, qpn: u32, peer: u32) {
+        let adapter = |qpn| self.qps.get(qpn).map(|qp| usize::from(qp.config.adapter));
+        if let Some((own, far)) = adapter(qpn).zip(adapter(peer))
+            && self.subnet.publish_routes(self.fabric, [(own, far), (far, own)])
+        {
+            self.renew_routes();
+        }
+    }
+
+    /// Has every requester look for its responder again.
+    pub fn renew_routes(&self) {
+        for qp in self.qps.values() {
+            self.publish_qp(qp.config.qp.number);
+        }
     }
 }

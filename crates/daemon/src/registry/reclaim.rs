@@ -148,7 +148,7 @@ impl Registry {
                 Retired::Memory { offset, bytes, .. } => self.heap.free(offset, bytes),
                 Retired::Qp { index, incarnation } => {
                     self.graveyard.responders.remove(&index);
-                    self.close_meter(index);
+                    self.meters.close(index, &self.qps, &mut self.subnet);
                     self.qp_indices.give_back(index, incarnation)
                 }
                 Retired::Cq(handle) => {

@@ -31,7 +31,7 @@ impl Registry {
         self.regions.shrink();
         self.pds.shrink();
         self.qp_numbers.shrink_to_fit();
-        self.meters.shrink_to_fit();
+        self.meters.shrink();
         self.receive_waiters.shrink_to_fit();
         self.timers.shrink();
         self.graveyard.shrink();

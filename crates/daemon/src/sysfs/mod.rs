@@ -5,7 +5,6 @@
 mod directory;
 mod node;
 mod pci;
-mod visitors;
 
 use std::path::Path;
 use std::{fs, io};
@@ -185,7 +184,7 @@ pub fn write_counters(
     for (file, value) in standard {
         port.file(file, value)?;
     }
-    for (name, value) in crate::counters::driver_counters(counters) {
+    for (name, value) in driver_counters(counters) {
         port.file(&format!("hw_counters/{name}"), value)?;
     }
     Ok(())
@@ -203,6 +202,22 @@ fn file_name(name: &str) -> io::Result<&str> {
 fn colon_groups(bytes: &[u8]) -> String {
     let groups = bytes.chunks_exact(2).map(|pair| format!("{:02x}{:02x}", pair[0], pair[1]));
     groups.collect::<Vec<_>>().join(":")
+}
+
+/// The counters beyond the standard ones. The names are mlx5's, where it has the counter.
+pub fn driver_counters(counters: &PortCounters) -> [(&'static str, u64); 10] {
+    [
+        ("requests_completed", counters.requests_completed),
+        ("requests_served", counters.requests_served),
+        ("rnr_waits", counters.rnr_waits),
+        ("rnr_wait_ns", counters.rnr_wait_ns),
+        ("req_cqe_error", counters.send_errors),
+        ("resp_cqe_error", counters.receive_errors),
+        ("flushes", counters.flushes),
+        ("req_transport_retries_exceeded", counters.retries_exhausted),
+        ("req_rnr_retries_exceeded", counters.rnr_retries_exhausted),
+        ("cq_overruns", counters.cq_overruns),
+    ]
 }
 
 #[cfg(test)]

@@ -110,7 +110,8 @@ impl Registry {
     }
 
     fn statistics(&self, device: Device) -> Attributes {
-        let counters = crate::counters::driver_counters(&self.port_counters()[device.adapter]);
+        let counters =
+            crate::sysfs::driver_counters(&self.meters.totals(&self.subnet)[device.adapter]);
         let rows = (0..).zip(counters).map(|(index, (name, value))| {
             Attributes::default()
                 .text(STAT_HWCOUNTER_ENTRY_NAME, name)

@@ -11,9 +11,6 @@ use softib_subnet::{End, Groups, Host, Kind, LONGEST_DUMP, Network};
 use softib_transport::Link;
 use softib_wire::smp::port_state;
 
-use crate::nodes::fnv1a;
-use crate::registry::Registry;
-
 pub struct Topology {
     pub network: Network,
     pub manager: SubnetManager,
@@ -102,6 +99,41 @@ impl Topology {
             active_links: network.cables().filter(is_active).count() as u32,
         }
     }
+
+    /// The subnet that `plan` asks for, unless that is the present one.
+    /// `link_in_use` is the link of a fabric that has users.
+    pub fn plan(
+        &self,
+        link: Option<Link>,
+        link_in_use: Option<Link>,
+        plan: SubnetPlan,
+        dump: Option<File>,
+    ) -> Result<Option<Topology>, Failure> {
+        if plan.topology.is_none() && plan.manager.is_none() {
+            return Ok(None);
+        }
+        if link.or(link_in_use) == Some(Link::Roce) {
+            return Err(Failure::invalid(
+                "a RoCE fabric has no subnet, and so no --topology or --sm",
+            ));
+        }
+        let given = plan.topology.map(|name| load(name, dump)).transpose()?;
+        if link_in_use.is_none() {
+            return Ok(Some(Topology::new(given, plan.manager.unwrap_or_default())));
+        }
+        let digest = self.source.as_ref().map(|(_, digest)| *digest);
+        let how = match &self.source {
+            _ if plan.manager.is_some_and(|wanted| wanted != self.manager) => {
+                format!("with --sm {}", self.manager)
+            }
+            _ if given.is_none_or(|(_, (_, wanted))| Some(wanted) == digest) => return Ok(None),
+            Some((name, _)) => format!("with another topology, {name:?}"),
+            None => "without --topology".into(),
+        };
+        Err(Failure::invalid(format!(
+            "the fabric is in use {how}: run `softib down`, or use another --fabric"
+        )))
+    }
 }
 
 fn load(name: String, dump: Option<File>) -> Result<(Network, (String, u64)), Failure> {
@@ -118,38 +150,9 @@ fn load(name: String, dump: Option<File>) -> Result<(Network, (String, u64)), Fa
     Ok((network, (name, fnv1a(&bytes))))
 }
 
-impl Registry {
-    /// The subnet that `plan` asks for, unless that is the present one.
-    pub fn plan_subnet(
-        &self,
-        link: Option<Link>,
-        plan: SubnetPlan,
-        dump: Option<File>,
-    ) -> Result<Option<Topology>, Failure> {
-        if plan.topology.is_none() && plan.manager.is_none() {
-            return Ok(None);
-        }
-        if link.or(self.has_users().then_some(self.subnet.link)) == Some(Link::Roce) {
-            return Err(Failure::invalid(
-                "a RoCE fabric has no subnet, and so no --topology or --sm",
-            ));
-        }
-        let (given, present) =
-            (plan.topology.map(|name| load(name, dump)).transpose()?, &self.subnet.topology);
-        if !self.has_users() {
-            return Ok(Some(Topology::new(given, plan.manager.unwrap_or_default())));
-        }
-        let digest = present.source.as_ref().map(|(_, digest)| *digest);
-        let how = match &present.source {
-            _ if plan.manager.is_some_and(|wanted| wanted != present.manager) => {
-                format!("with --sm {}", present.manager)
-            }
-            _ if given.is_none_or(|(_, (_, wanted))| Some(wanted) == digest) => return Ok(None),
-            Some((name, _)) => format!("with another topology, {name:?}"),
-            None => "without --topology".into(),
-        };
-        Err(Failure::invalid(format!(
-            "the fabric is in use {how}: run `softib down`, or use another --fabric"
-        )))
-    }
+/// The FNV-1a hash. Unlike the standard library's, it is the same in every release.
+pub fn fnv1a(bytes: &[u8]) -> u64 {
+    bytes.iter().fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+        (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3)
+    })
 }

@@ -1,8 +1,17 @@
-//! The fabric's adapters, and their addresses.
+//! The fabric's adapters and their ports: addresses, states, and which can reach which.
+//!
+//! It knows nothing of QPs. What has changed comes back as a [`PortChange`].
+
+mod outages;
+mod paths;
+mod state;
+#[cfg(test)]
+mod tests;
+mod topology;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use softib_control::{
     AdapterInfo, Condition, Failure, PortCounters, PortState, SubnetManager, parse_devices,
@@ -14,11 +23,16 @@ use softib_wire::{Gid, MULTICAST_LIDS};
 use crate::allocation::check_limit;
 use crate::link::Interface;
 use crate::sysfs::{self, AdapterView};
-use crate::topology::Topology;
+pub use outages::Break;
+pub use paths::{address_vector, path_between};
+pub use state::PortChange;
+pub use topology::Topology;
+use topology::fnv1a;
 
 /// LID 1 is the subnet manager's.
 const FIRST_LID: u16 = 2;
 
+/// An adapter, with its one port.
 pub struct Adapter {
     pub node: String,
     pub info: AdapterInfo,
@@ -28,27 +42,39 @@ pub struct Adapter {
     pub counters: PortCounters,
 }
 
+/// The adapters of all nodes, and the network between them.
 #[derive(Default)]
 pub struct Subnet {
+    /// Where the sysfs trees are written.
+    home: PathBuf,
     pub link: Link,
     pub topology: Topology,
     pub adapters: Vec<Adapter>,
     /// Of the nodes that have one of their own, with whether they have UDP port 4791 there.
     addresses: BTreeMap<String, (IpAddr, bool)>,
     /// Of the addresses that have that port.
-    pub interfaces: BTreeMap<IpAddr, Interface>,
+    interfaces: BTreeMap<IpAddr, Interface>,
     /// The lists of adapters for which a sysfs tree has been written.
     views: Vec<Vec<usize>>,
+    /// What injected faults have broken, each with the fault that did it.
+    breaks: Vec<(Break, String)>,
 }
 
 impl Subnet {
+    pub fn new(home: &Path) -> Self {
+        Self { home: home.to_owned(), ..Self::default() }
+    }
+
     /// Unplugs all adapters.
     pub fn rebuild(&mut self, link: Link, topology: Topology) {
-        (self.link, self.topology) = (link, topology);
+        self.link = link;
+        self.topology = topology;
         self.adapters.clear();
         self.addresses.clear();
         self.interfaces.clear();
-        self.views.iter_mut().for_each(Vec::clear);
+        for view in &mut self.views {
+            view.clear();
+        }
     }
 
     /// The node that had the address loses it. Neither is in use.
@@ -64,7 +90,11 @@ impl Subnet {
             let info = (known.node == node).then(|| self.plugged_in(node, known.info.clone()));
             if let Some(info) = info.filter(|info| *info != known.info) {
                 self.adapters[index].info = info;
-                self.views.iter_mut().filter(|view| view.contains(&index)).for_each(Vec::clear);
+                for view in &mut self.views {
+                    if view.contains(&index) {
+                        view.clear();
+                    }
+                }
             }
         }
     }
@@ -145,11 +175,11 @@ impl Subnet {
             .skip((hash >> 40) as usize % lids.len())
             .find(|lid| ports().all(|port| port.lid != *lid));
         let is_managed = self.topology.manager == SubnetManager::Builtin;
-        (guid.unwrap_or_default(), lid.filter(|_| is_managed).unwrap_or(0))
+        (guid.unwrap_or_default(), if is_managed { lid.unwrap_or(0) } else { 0 })
     }
 
-    /// Gives the new adapter's index. Its port has yet to follow the network.
-    pub fn add_adapter(&mut self, node: &str, name: &str) -> Result<usize, Failure> {
+    /// Adds an adapter, whose port has yet to follow the network.
+    fn add_adapter(&mut self, node: &str, name: &str) -> Result<usize, Failure> {
         check_limit("adapters", self.adapters.len(), limits::ADAPTERS)?;
         let (guid, lid) = self.invent_addresses(node, name);
         let end = self.topology.place_of(node, name)?.or_else(|| {
@@ -181,11 +211,11 @@ impl Subnet {
     }
 
     /// The directory under `home` that shows just these adapters.
-    pub fn sysfs_tree(&mut self, home: &Path, adapters: &[usize]) -> Result<String, Failure> {
+    pub fn sysfs_tree(&mut self, adapters: &[usize]) -> Result<String, Failure> {
         let known = self.views.iter().position(|view| view == adapters);
         let name = format!("view-{}", known.unwrap_or(self.views.len()));
         if known.is_none() {
-            self.write_view(&home.join(&name), adapters)?;
+            self.write_view(&self.home.join(&name), adapters)?;
             self.views.push(adapters.to_vec());
         }
         Ok(name)
@@ -197,14 +227,16 @@ impl Subnet {
     }
 
     /// For an adapter that has changed. The verbs tell the truth even if this fails.
-    pub fn rewrite_views(&self, home: &Path, adapter: usize, only_port: bool) {
+    fn rewrite_views(&self, adapter: usize, only_port: bool) {
         for (index, view) in
             self.views.iter().enumerate().filter(|(_, view)| view.contains(&adapter))
         {
-            let root = home.join(format!("view-{index}"));
-            let _ = match view.iter().position(|own| *own == adapter).filter(|_| only_port) {
-                Some(place) => sysfs::update_port(&root, &self.view(adapter, place as u32)),
-                None => self.write_view(&root, view),
+            let root = self.home.join(format!("view-{index}"));
+            let _ = match view.iter().position(|own| *own == adapter) {
+                Some(place) if only_port => {
+                    sysfs::update_port(&root, &self.view(adapter, place as u32))
+                }
+                _ => self.write_view(&root, view),
             };
         }
     }
@@ -217,6 +249,26 @@ impl Subnet {
             |end| (network.node(end).description.clone(), network[end].rate),
         );
         AdapterView { index, info, description, rate }
+    }
+
+    /// The adapter that has this name on this node.
+    pub fn named(&self, node: &str, name: &str) -> Option<usize> {
+        self.adapters.iter().position(|known| known.node == node && known.info.name == name)
+    }
+
+    /// Writes `counters`, which are by adapter, into the view that shows `adapters`.
+    pub fn write_counters(
+        &mut self,
+        adapters: &[usize],
+        counters: &[PortCounters],
+    ) -> Result<(), Failure> {
+        let tree = self.sysfs_tree(adapters)?;
+        let root = self.home.join(tree);
+        for (index, adapter) in (0..).zip(adapters) {
+            let name = &self.adapters[*adapter].info.name;
+            sysfs::write_counters(&root, (index, name), &counters[*adapter])?;
+        }
+        Ok(())
     }
 }
 
@@ -234,11 +286,4 @@ fn interface_with(address: Option<IpAddr>) -> (IpAddr, (String, u32)) {
     let found = all.iter().find(has_it).or(all.iter().find(usable));
     let found = found.and_then(|one| Some((one.ip(), (one.name.clone(), one.index?))));
     found.unwrap_or_else(|| (Ipv4Addr::LOCALHOST.into(), ("lo".to_owned(), 1)))
-}
-
-/// Unlike the standard library's hashes, it is the same in every release.
-pub fn fnv1a(bytes: &[u8]) -> u64 {
-    bytes.iter().fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
-        (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3)
-    })
 }

@@ -1,0 +1,3 @@
+//! Routes calls and events between the parts.
+
+mod ports;
