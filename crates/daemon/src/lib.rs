@@ -26,12 +26,11 @@ mod router;
 mod sdp;
 mod server;
 mod status;
-mod switching;
+
 mod sysfs;
 mod threads;
 mod timers;
 
-mod umad;
 mod watchdog;
 
 pub use detach::{fork_into_background, start};

@@ -16,6 +16,7 @@ use softib_adapter::fabric::MemberId;
 use softib_control::{self as control, Call, Failure, Location, Message, Reply};
 use softib_shm::Patience;
 
+use crate::management::MadPortId;
 use crate::registry::{Answer, Registry};
 use crate::sdp::Family;
 use crate::threads::Threads;
@@ -150,14 +151,15 @@ impl Server {
                     crate::link::INTERFACES_TOKEN => self.registry.follow_interfaces(),
                     SIGNALS => self.stopping = true,
                     KEEPER => (self.is_kept, self.idle_since) = (false, Instant::now()),
-                    token if crate::umad::TOKENS.contains(&token) => {
-                        self.registry.serve_mad_port(token as u32);
-                        served = true;
-                    }
                     token => {
-                        self.serve(token);
-                        // Nobody waits for what a family says.
-                        served = self.clients.get(&token).is_none_or(|it| it.family.is_none());
+                        if let Some(port) = MadPortId::from_token(token) {
+                            self.registry.serve_mad_port(port);
+                            served = true;
+                        } else {
+                            self.serve(token);
+                            // Nobody waits for what a family says.
+                            served = self.clients.get(&token).is_none_or(|it| it.family.is_none());
+                        }
                     }
                 }
             }

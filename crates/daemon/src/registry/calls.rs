@@ -5,6 +5,7 @@ use softib_control::{Call, Failure, IdRequest, Reply};
 
 use super::Registry;
 use crate::answer::Answer;
+use crate::management::MadPortId;
 
 impl Registry {
     pub fn answer(&mut self, member: MemberId, call: Call) -> Result<Answer, Failure> {
@@ -12,7 +13,7 @@ impl Registry {
         self.catch_up_before(&call);
         match call {
             Call::OpenMadPort { adapter } => {
-                self.open_mad_port(self.present_adapter(member, adapter)?)
+                self.mad_ports.open(self.present_adapter(member, adapter)?)
             }
             Call::ClaimSm { adapter } => self.claim_sm(self.present_adapter(member, adapter)?),
             Call::OpenNetlink => self.open_netlink(member),
@@ -50,7 +51,7 @@ impl Registry {
                 Reply::Adapters(self.members[&member].adapters.iter().map(info).collect())
             }
             Call::RegisterAgent { port, request } => {
-                Reply::Handle(self.register_agent(port, request)?)
+                Reply::Handle(self.register_agent(MadPortId(port), request)?)
             }
             Call::Id { id, new, request } => self.answer_id(member, (id, new), request)?,
             Call::CloseDevice { context } => {
@@ -92,7 +93,7 @@ impl Registry {
     fn obey(&mut self, member: MemberId, call: Call) -> Result<(), Failure> {
         match call {
             Call::Ping => Ok(()),
-            Call::UnregisterAgent { port, agent } => self.unregister_agent(port, agent),
+            Call::UnregisterAgent { port, agent } => self.unregister_agent(MadPortId(port), agent),
             Call::WriteCounters => self.write_counters(&self.members[&member].adapters.clone()),
             Call::ServeNetlink => {
                 self.serve_netlink();

@@ -3,14 +3,14 @@
 use std::fmt::Display;
 use std::fs::File;
 use std::net::IpAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use softib_control::{Failure, LinkSettings, NodeSettings, SubnetPlan, check_name};
 use softib_transport::Link;
 
 use super::Registry;
 use crate::link::Capture;
-use crate::management::Managers;
+use crate::management::{Managers, Switch};
 use crate::ports::Topology;
 use crate::timers::Timer;
 
@@ -104,7 +104,8 @@ impl Registry {
         self.mad_ports.clear();
         self.meters.clear();
         self.subnet.rebuild(link, topology);
-        self.managers = Managers::default();
+        self.managers = Managers::new(Instant::now());
+        self.switch = Switch::default();
     }
 
     pub fn keep_up(

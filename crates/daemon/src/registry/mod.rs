@@ -43,13 +43,13 @@ use crate::cm::Cm;
 use crate::deferred::{Waiters, WatchedCqs};
 use crate::injected::Provoked;
 use crate::link::PacketLink;
-use crate::management::Managers;
+use crate::management::{MadPorts, Managers, Switch};
 use crate::members::Member;
 use crate::ports::Subnet;
 use crate::recorder::Recorder;
 use crate::sdp::Sdp;
 use crate::timers::{Timer, Timers};
-use crate::umad::MadPorts;
+
 pub use table::Owner;
 use table::Table;
 
@@ -64,6 +64,7 @@ pub struct Registry {
     pub channels: Channels,
     pub subnet: Subnet,
     pub managers: Managers,
+    pub switch: Switch,
     pub mad_ports: MadPorts,
     netlink: netlink::Netlink,
     pub link: PacketLink,
@@ -124,7 +125,8 @@ impl Registry {
             timers: Timers::default(),
             channels: Channels::new(home),
             subnet: Subnet::new(home),
-            managers: Managers::default(),
+            managers: Managers::new(Instant::now()),
+            switch: Switch::default(),
             mad_ports: MadPorts::new(epoll.try_clone()?),
             netlink: netlink::Netlink::new(&epoll)?,
             link: PacketLink::new(epoll),
@@ -211,7 +213,10 @@ impl Registry {
                 Timer::Landing => self.land_payloads(),
                 Timer::Overrun(cq) => self.fail_qps_of(cq),
                 Timer::Backlog => self.channels.flush_backlogs(),
-                Timer::Manager(adapter) => self.manager_timeout(adapter),
+                Timer::Manager(adapter) => {
+                    self.managers.handle_timeout(now, adapter);
+                    self.expire_early_requests();
+                }
                 Timer::Packets => {}
                 Timer::Routes => self.follow_all_routes(),
                 Timer::Traps => self.send_traps(true),

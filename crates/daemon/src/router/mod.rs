@@ -1,3 +1,4 @@
 //! Routes calls and events between the parts.
 
+mod mads;
 mod ports;
