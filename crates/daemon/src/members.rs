@@ -2,8 +2,9 @@
 
 use std::cell::RefCell;
 
+use rustc_hash::FxHashMap;
 use softib_adapter::execute::MoveError;
-use softib_adapter::fabric::{DISPLACED, MemberConfig};
+use softib_adapter::fabric::{DISPLACED, MemberConfig, MemberId};
 use softib_checker::Journals;
 use softib_shm::{Buffer, CopyError, Direction, Gate, PeerMemory, Transfer};
 use softib_transport::Span;
@@ -12,6 +13,10 @@ use crate::aliases::Aliases;
 use crate::displaced::Displaced;
 use crate::threads::Threads;
 
+/// The processes on the fabric.
+pub type Members = FxHashMap<MemberId, Member>;
+
+/// A process that has joined the fabric.
 pub struct Member {
     pub config: MemberConfig,
     pub program: String,
@@ -78,5 +83,36 @@ impl Member {
             self.copy(direction, here.split_off(span.length as usize), span.address, ordered)?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+impl Member {
+    /// A process that has one adapter, and no memory.
+    pub fn pretend(id: MemberId, node: &str, adapter: usize) -> Self {
+        let null = || std::os::fd::OwnedFd::from(std::fs::File::open("/dev/null").unwrap());
+        Self {
+            config: MemberConfig {
+                id,
+                pids: [id.0 as i32; 2],
+                cookie_address: 0,
+                cookie: 0,
+                has_page_file: false,
+            },
+            program: "test".into(),
+            node: node.into(),
+            adapters: vec![adapter],
+            runs: Vec::new(),
+            journals: RefCell::default(),
+            qps_created: 0,
+            by_pid: None,
+            by_descriptor: PeerMemory::Descriptor(
+                softib_shm::descriptor::GuardedFd::new(null()).unwrap(),
+            ),
+            threads: Threads(null()),
+            page_file: None,
+            displaced: Displaced::default(),
+            aliases: Aliases::default(),
+        }
     }
 }

@@ -83,7 +83,7 @@ impl Server {
         for (source, token) in [
             (&listener, LISTENER),
             (&signals, SIGNALS),
-            (&registry.cm.drained, DRAINED),
+            (registry.cm.drained(), DRAINED),
             (&registry.sdp.epoll, SDP),
         ] {
             epoll::add(&epoll, source, epoll::EventData::new_u64(token), epoll::EventFlags::IN)?;

@@ -1,6 +1,12 @@
-//! The calls that make and end connections, and that take an id's QP through its states.
+//! The calls that make and end connections.
+//!
+//! It says what takes an id's QP to each state, and leaves doing that to its caller.
 
-use softib_control::{ConnParam, Failure, IdHandle, QpRequest};
+use std::time::Duration;
+
+use softib_control::{
+    CmEvent, CmEventKind, ConnParam, Detail, Failure, FaultEffect, IdHandle, InjectedFault,
+};
 use softib_management::cm::{CommId, RESPONSE_TIMEOUT, RETRIES, State, Terms, WrongState};
 use softib_management::mad::Address;
 use softib_transport::{AttributeMask, Modification, QpAttributes, QpState, QpType};
@@ -8,13 +14,15 @@ use softib_wire::cm::{Rej, Rep, Req, SidrRep, SidrReq, reason, sidr_status};
 use softib_wire::mad::GSI_QPN;
 use softib_wire::{DEFAULT_PKEY, Endpoint, IpHeader, Padded};
 
-use super::id::{Id, Phase, Target};
+use super::id::{Phase, Target};
+use super::{Cm, View};
 use crate::management::address_of;
-use crate::registry::Registry;
+use crate::timers::Timer;
 
 fn area<const N: usize>(header: &[u8], private_data: &[u8]) -> Result<Padded<N>, Failure> {
     Padded::new(&[header, private_data].concat()).ok_or_else(|| {
-        let (length, room) = (private_data.len(), N - header.len());
+        let length = private_data.len();
+        let room = N - header.len();
         Failure::invalid(format!("{length} bytes of private data exceed the {room} that fit"))
     })
 }
@@ -31,21 +39,17 @@ fn ip_header(local: Endpoint, remote: Endpoint) -> Vec<u8> {
     header.map(|header| header.emit().to_vec()).unwrap_or_default()
 }
 
-impl Registry {
-    fn connection_of(&self, handle: IdHandle) -> Result<(usize, CommId), Failure> {
-        let id = &self.cm.ids[&handle];
-        id.connection().ok_or_else(|| id.wrong_phase())
-    }
-
-    pub(super) fn state_of(&self, id: &Id) -> State {
-        let state = |(adapter, comm)| Some(self.managers.get(adapter)?.state(comm));
-        id.connection().and_then(state).unwrap_or(State::Idle)
-    }
-
-    fn require_state(&self, handle: IdHandle, wanted: State) -> Result<(usize, CommId), Failure> {
-        match self.state_of(&self.cm.ids[&handle]) {
-            state if state == wanted => self.connection_of(handle),
-            State::Idle | State::Timewait if self.connection_of(handle).is_ok() => Err(
+impl Cm {
+    /// Fails unless the id's connection is in the `wanted` state.
+    pub fn require_state(
+        &self,
+        view: &View,
+        handle: IdHandle,
+        wanted: State,
+    ) -> Result<(usize, CommId), Failure> {
+        match self.ids[handle].state(view.managers) {
+            state if state == wanted => self.ids[handle].require_connection(),
+            State::Idle | State::Timewait if self.ids[handle].require_connection().is_ok() => Err(
                 Failure::invalid("the peer has given up or ended, or the id has had its answer"),
             ),
             state => Err(invalid(WrongState(state))),
@@ -53,20 +57,21 @@ impl Registry {
     }
 
     /// What takes the id's QP to `state`.
-    pub(super) fn transition(
+    pub fn transition(
         &self,
+        view: &View,
         handle: IdHandle,
         state: QpState,
     ) -> Result<Modification, Failure> {
         use AttributeMask as M;
         use State::{Established, RepReceived, RepSent, ReqReceived};
-        let id = &self.cm.ids[&handle];
-        let port = self.subnet.port(id.adapter.ok_or_else(|| id.wrong_phase())?);
+        let id = &self.ids[handle];
+        let port = view.subnet.port(id.adapter.ok_or_else(|| id.wrong_phase())?);
         let own = |mask| {
             let attributes = QpAttributes { state, ..id.own_attributes(&port) };
             Some(Modification { mask: M::STATE | mask, attributes, ..Modification::default() })
         };
-        let change = match (id.qp_type, id.terms, state, self.state_of(id)) {
+        let change = match (id.qp_type, id.terms, state, id.state(view.managers)) {
             (QpType::Ud, _, QpState::Init, _) => own(M::PKEY_INDEX | M::PORT | M::QKEY),
             (QpType::Ud, _, QpState::Rtr, _) => own(M::empty()),
             (QpType::Ud, _, QpState::Rts, _) => own(M::SQ_PSN),
@@ -81,64 +86,38 @@ impl Registry {
         change.ok_or_else(|| Failure::invalid(format!("the id cannot take a QP to {state} now")))
     }
 
-    fn move_qp(
+    pub fn connect(
         &mut self,
-        handle: IdHandle,
-        qp: Option<u32>,
-        states: &[QpState],
-    ) -> Result<(), Failure> {
-        let (Some(qpn), member) = (qp, self.cm.ids[&handle].member) else { return Ok(()) };
-        states
-            .iter()
-            .try_for_each(|state| self.modify_qp(member, qpn, &self.transition(handle, *state)?))
-    }
-
-    fn fail_qp(&mut self, handle: IdHandle, qp: Option<u32>) -> Result<(), Failure> {
-        let attributes = QpAttributes { state: QpState::Err, ..QpAttributes::default() };
-        let change =
-            Modification { mask: AttributeMask::STATE, attributes, ..Modification::default() };
-        qp.map_or(Ok(()), |qpn| self.modify_qp(self.cm.ids[&handle].member, qpn, &change))
-    }
-
-    pub(super) fn create_qp_for(
-        &mut self,
-        handle: IdHandle,
-        request: QpRequest,
-    ) -> Result<u32, Failure> {
-        let qpn = self.create_qp(self.cm.ids[&handle].member, request)?;
-        let states = [QpState::Init, QpState::Rtr, QpState::Rts];
-        let count = if self.cm.id(handle).qp_type == QpType::Ud { 3 } else { 1 };
-        self.move_qp(handle, Some(qpn), &states[..count]).inspect_err(|_| self.destroy_qp(qpn))?;
-        Ok(qpn)
-    }
-
-    pub(super) fn connect(
-        &mut self,
+        view: &mut View,
         handle: IdHandle,
         conn_param: &ConnParam,
     ) -> Result<(), Failure> {
-        let id = &self.cm.ids[&handle];
+        let id = &self.ids[handle];
         let (Phase::RouteResolved, Some(adapter), Some(local), Some((place, resolved))) =
             (id.phase, id.adapter, id.local, id.destination)
         else {
             return Err(id.wrong_phase());
         };
         // A listener that has appeared since may be on another of the adapters that share the address.
-        let moved =
-            || matches!(resolved, Target::Adapter(_)).then(|| self.locate(id, adapter, place))?;
+        let moved = || {
+            matches!(resolved, Target::Adapter(_))
+                .then(|| self.locator(view).locate(id, adapter, place))?
+        };
         let target = moved().unwrap_or(resolved);
         if target != resolved {
-            self.aim(handle, adapter, (place, target));
+            self.aim(view, handle, adapter, (place, target));
         }
 
-        let (id, port) = (&self.cm.ids[&handle], self.subnet.port(adapter));
-        let to = Address { port: address_of(&self.port_of(target)), qpn: GSI_QPN };
-        let (service_id, pkey) = (id.space.service_id(place.endpoint.port), DEFAULT_PKEY);
+        let id = &self.ids[handle];
+        let port = view.subnet.port(adapter);
+        let to = Address { port: address_of(&target.port(view.subnet)), qpn: GSI_QPN };
+        let service_id = id.space.service_id(place.endpoint.port);
+        let pkey = DEFAULT_PKEY;
         let header = ip_header(local, place.endpoint);
         let (comm, terms) = if id.qp_type == QpType::Ud {
             let private_data = area(&header, &conn_param.private_data)?;
             let request = SidrReq { pkey, service_id, private_data, ..SidrReq::default() };
-            (self.manager(adapter).look_up(to, request), None)
+            (view.manager(adapter).look_up(to, request), None)
         } else {
             let (transport, extended_transport) = id.transport()?;
             let req = Req {
@@ -164,40 +143,29 @@ impl Registry {
                 ..Req::default()
             };
             let terms = Terms::offered(&req, id.own_attributes(&port));
-            (self.manager(adapter).connect(to, req, conn_param.vendor_options), Some(terms))
+            (view.manager(adapter).connect(to, req, conn_param.vendor_options), Some(terms))
         };
-        let id = self.cm.id(handle);
-        (id.phase, id.terms, id.qpn) = (Phase::Connected(comm), terms, Some(conn_param.qpn));
-        self.cm.connections.insert((adapter, comm), handle);
+        let id = &mut self.ids[handle];
+        id.phase = Phase::Connected(comm);
+        id.terms = terms;
+        id.qpn = Some(conn_param.qpn);
+        self.connections.insert((adapter, comm), handle);
         Ok(())
     }
 
-    /// One that fails rejects the request, so that the peer does not wait.
-    pub(super) fn accept(
+    /// Makes the REP with which an id accepts. A datagram id needs none: its answer is sent here.
+    pub fn prepare_reply(
         &mut self,
+        view: &mut View,
         handle: IdHandle,
         conn_param: &ConnParam,
-        qp: Option<u32>,
-    ) -> Result<(), Failure> {
-        let accepted = self.send_reply(handle, conn_param, qp);
-        let state = self.state_of(&self.cm.ids[&handle]);
-        if accepted.is_err() && matches!(state, State::ReqReceived | State::LookupReceived) {
-            let _ = self.reject(handle, reason::CONSUMER, &[]);
-        }
-        accepted
-    }
-
-    fn send_reply(
-        &mut self,
-        handle: IdHandle,
-        conn_param: &ConnParam,
-        qp: Option<u32>,
-    ) -> Result<(), Failure> {
-        let id = self.cm.id(handle);
+    ) -> Result<Option<Rep>, Failure> {
+        let id = &self.ids[handle];
         if id.qp_type == QpType::Ud {
-            let (qpn, qkey) = (conn_param.qpn, id.space.qkey());
-            let reply = SidrRep { qpn, qkey, ..SidrRep::default() };
-            return self.answer_lookup(handle, reply, &conn_param.private_data);
+            let reply =
+                SidrRep { qpn: conn_param.qpn, qkey: id.space.qkey(), ..SidrRep::default() };
+            self.answer_lookup(view, handle, reply, &conn_param.private_data)?;
+            return Ok(None);
         }
         let mut rep = Rep {
             qpn: conn_param.qpn,
@@ -211,75 +179,117 @@ impl Registry {
             ..Rep::default()
         };
         rep.set_vendor_id(conn_param.vendor_id);
-        let (adapter, comm) = self.require_state(handle, State::ReqReceived)?;
-        // As on Linux, the access flags follow what the REQ asked for, not what we grant.
-        self.move_qp(handle, qp, &[QpState::Init])?;
-        let id = self.cm.id(handle);
-        if let Some(Terms(terms)) = &mut id.terms {
-            terms.max_dest_rd_atomic = conn_param.responder_resources;
-            terms.max_rd_atomic = conn_param.initiator_depth;
+        self.require_state(view, handle, State::ReqReceived)?;
+        Ok(Some(rep))
+    }
+
+    /// Has later transitions use the READ depths that a REP grants.
+    pub fn grant(&mut self, handle: IdHandle, rep: &Rep) {
+        if let Some(Terms(terms)) = &mut self.ids[handle].terms {
+            terms.max_dest_rd_atomic = rep.responder_resources;
+            terms.max_rd_atomic = rep.initiator_depth;
         }
-        self.move_qp(handle, qp, &[QpState::Rtr, QpState::Rts])?;
-        self.cm.id(handle).qpn = Some(conn_param.qpn);
-        self.manager(adapter).accept(comm, rep, conn_param.vendor_options).map_err(invalid)
+    }
+
+    pub fn send_reply(
+        &mut self,
+        view: &mut View,
+        handle: IdHandle,
+        rep: Rep,
+        vendor_options: u32,
+    ) -> Result<(), Failure> {
+        let id = &mut self.ids[handle];
+        let (adapter, comm) = id.require_connection()?;
+        id.qpn = Some(rep.qpn);
+        view.manager(adapter).accept(comm, rep, vendor_options).map_err(invalid)
+    }
+
+    /// Rejects a request whose accept has failed, so that the peer does not wait.
+    pub fn abandon_request(&mut self, view: &mut View, handle: IdHandle) {
+        if matches!(
+            self.ids[handle].state(view.managers),
+            State::ReqReceived | State::LookupReceived
+        ) {
+            let _ = self.reject(view, handle, reason::CONSUMER, &[]);
+        }
+    }
+
+    pub fn send_ready_to_use(&mut self, view: &mut View, handle: IdHandle) -> Result<(), Failure> {
+        let (adapter, comm) = self.ids[handle].require_connection()?;
+        let now = view.time();
+        view.manager(adapter).establish(now, comm).map_err(invalid)
+    }
+
+    /// Takes back a REQ or REP that has yet to leave, and plans the event that a fault gives instead.
+    pub fn inject(&mut self, view: &mut View, handle: IdHandle, fault: &InjectedFault) {
+        let id = &self.ids[handle];
+        let why = format!("the fault {fault} has fired");
+        let (cm_event, delay) = match fault.effect {
+            FaultEffect::CmReject(code) => {
+                let conn_param = ConnParam {
+                    private_data: Rej::default().private_data.0.to_vec(),
+                    ..ConnParam::default()
+                };
+                let cm_event = id.failure(handle, CmEventKind::Rejected, code.into(), &why);
+                (CmEvent { detail: Detail::ConnParam(conn_param), ..cm_event }, Duration::ZERO)
+            }
+            FaultEffect::CmTimeout(delay) => {
+                (id.failure(handle, CmEventKind::Unreachable, -libc::ETIMEDOUT, &why), delay)
+            }
+            _ => return,
+        };
+        let _ = self.reject(view, handle, reason::TIMEOUT, &[]);
+        self.ids[handle].injected_event = Some(Box::new(cm_event));
+        view.timers.set_at(Timer::InjectedCmEvent(handle), view.now + delay);
     }
 
     fn answer_lookup(
         &mut self,
+        view: &mut View,
         handle: IdHandle,
         reply: SidrRep,
         private_data: &[u8],
     ) -> Result<(), Failure> {
-        let ((adapter, comm), now) = (self.connection_of(handle)?, self.managers.now());
+        let (adapter, comm) = self.ids[handle].require_connection()?;
+        let now = view.time();
         let reply = SidrRep { private_data: area(&[], private_data)?, ..reply };
-        self.manager(adapter).answer_lookup(now, comm, reply).map_err(invalid)
+        view.manager(adapter).answer_lookup(now, comm, reply).map_err(invalid)
     }
 
-    pub(super) fn send_ready_to_use(
+    pub fn reject(
         &mut self,
-        handle: IdHandle,
-        qp: Option<u32>,
-    ) -> Result<(), Failure> {
-        let ready = self.require_state(handle, State::RepReceived).and_then(|connection| {
-            self.move_qp(handle, qp, &[QpState::Init, QpState::Rtr, QpState::Rts])?;
-            Ok(connection)
-        });
-        let now = self.managers.now();
-        let (adapter, comm) = ready.inspect_err(|_| drop(self.fail_qp(handle, qp)))?;
-        self.manager(adapter).establish(now, comm).map_err(invalid)
-    }
-
-    pub(super) fn reject(
-        &mut self,
+        view: &mut View,
         handle: IdHandle,
         reason: u16,
         private_data: &[u8],
     ) -> Result<(), Failure> {
-        if self.cm.id(handle).qp_type == QpType::Ud {
+        if self.ids[handle].qp_type == QpType::Ud {
             let reply = SidrRep { status: sidr_status::REJECTED, ..SidrRep::default() };
-            return self.answer_lookup(handle, reply, private_data);
+            return self.answer_lookup(view, handle, reply, private_data);
         }
-        let ((adapter, comm), now) = (self.connection_of(handle)?, self.managers.now());
+        let (adapter, comm) = self.ids[handle].require_connection()?;
+        let now = view.time();
         let rej = Rej { reason, private_data: area(&[], private_data)?, ..Rej::default() };
-        self.manager(adapter).reject(now, comm, rej).map_err(invalid)
+        view.manager(adapter).reject(now, comm, rej).map_err(invalid)
     }
 
-    pub(super) fn notify_established(&mut self, handle: IdHandle) -> Result<(), Failure> {
-        let ((adapter, comm), now) = (self.connection_of(handle)?, self.managers.now());
-        self.manager(adapter).notify_established(now, comm).map_err(|state| match state {
+    pub fn notify_established(&mut self, view: &mut View, handle: IdHandle) -> Result<(), Failure> {
+        let (adapter, comm) = self.ids[handle].require_connection()?;
+        let now = view.time();
+        view.manager(adapter).notify_established(now, comm).map_err(|state| match state {
             WrongState(State::Established) => Failure::new(libc::EISCONN, state.to_string()),
             _ => invalid(state),
         })
     }
 
-    pub(super) fn disconnect(&mut self, handle: IdHandle, qp: Option<u32>) -> Result<(), Failure> {
-        self.fail_qp(handle, qp)?;
-        if self.cm.id(handle).phase == Phase::Listening {
+    pub fn disconnect(&mut self, view: &mut View, handle: IdHandle) -> Result<(), Failure> {
+        if self.ids[handle].phase == Phase::Listening {
             return Ok(());
         }
-        let ((adapter, comm), now) = (self.connection_of(handle)?, self.managers.now());
+        let (adapter, comm) = self.ids[handle].require_connection()?;
+        let now = view.time();
         // Both sides call this, in any order, so a connection that has ended is no error.
-        let _ = self.manager(adapter).disconnect(now, comm);
+        let _ = view.manager(adapter).disconnect(now, comm);
         Ok(())
     }
 }

@@ -3,16 +3,22 @@
 use std::net::IpAddr;
 
 use softib_adapter::fabric::MemberId;
-use softib_control::{CmEvent, Failure, IdHandle, IdRoute, NewId, Place};
-use softib_management::cm::{CommId, Terms};
+use softib_control::{CmEvent, CmEventKind, Failure, IdHandle, IdRoute, NewId, Place};
+use softib_management::cm::{CommId, State, Terms};
 use softib_transport::{Port, QpAttributes, QpType};
 use softib_wire::cm::{Path, transport};
 use softib_wire::{Endpoint, Gid, Host, Mtu, PERMISSIVE_LID, PortSpace, Psn};
 
-use crate::management::random;
+use crate::management::{Managers, random};
+use crate::members::Members;
+use crate::ports::Subnet;
 use crate::ports::address_vector;
-use crate::registry::Registry;
 
+/// Names an event channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ChannelId(pub u32);
+
+/// How far an id has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     Idle,
@@ -24,10 +30,20 @@ pub enum Phase {
     Connected(CommId),
 }
 
+/// Where an address leads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
     Adapter(usize),
     Host(IpAddr),
+}
+
+impl Target {
+    pub fn port(self, subnet: &Subnet) -> Port {
+        match self {
+            Self::Adapter(adapter) => subnet.port(adapter),
+            Self::Host(address) => Port::remote(Gid::from_ip(address)),
+        }
+    }
 }
 
 /// An XRC connection goes one way, from the side that connects.
@@ -37,9 +53,10 @@ pub enum XrcHalf {
     Receive,
 }
 
+/// An `rdma_cm_id`.
 pub struct Id {
     pub member: MemberId,
-    pub channel: u32,
+    pub channel: ChannelId,
     pub space: PortSpace,
     pub qp_type: QpType,
     pub xrc: Option<XrcHalf>,
@@ -74,7 +91,7 @@ impl Id {
     pub fn new(member: MemberId, NewId { channel, space, qp_type }: NewId) -> Self {
         Self {
             member,
-            channel,
+            channel: ChannelId(channel),
             space,
             qp_type,
             xrc: None,
@@ -134,22 +151,47 @@ impl Id {
             ..QpAttributes::default()
         }
     }
-}
 
-impl Registry {
-    pub(super) fn port_of(&self, target: Target) -> Port {
-        match target {
-            Target::Adapter(adapter) => self.subnet.port(adapter),
-            Target::Host(address) => Port::remote(Gid::from_ip(address)),
-        }
+    pub fn node<'a>(&self, members: &'a Members) -> &'a str {
+        &members[&self.member].node
     }
 
-    pub(super) fn route_of(&self, handle: IdHandle) -> IdRoute {
-        let Id { member, adapter, local, remote, mut path, mtu, .. } = self.cm.ids[&handle];
-        let known = self.members[&member].adapters.iter().position(|own| Some(*own) == adapter);
+    pub fn require_connection(&self) -> Result<(usize, CommId), Failure> {
+        self.connection().ok_or_else(|| self.wrong_phase())
+    }
+
+    /// The state of its connection, which the communication manager has.
+    pub fn state(&self, managers: &Managers) -> State {
+        let state = |(adapter, comm)| Some(managers.get(adapter)?.state(comm));
+        self.connection().and_then(state).unwrap_or(State::Idle)
+    }
+
+    /// What its program sees in `id->route`.
+    pub fn route(&self, members: &Members) -> IdRoute {
+        let Self { member, adapter, local, remote, mut path, mtu, .. } = *self;
+        let known = members[&member].adapters.iter().position(|own| Some(*own) == adapter);
         if path.local_lid == PERMISSIVE_LID {
-            (path.local_lid, path.remote_lid) = (0, 0);
+            path.local_lid = 0;
+            path.remote_lid = 0;
         }
         IdRoute { adapter: known.map(|index| index as u32), local, remote, path, mtu }
+    }
+
+    /// An event that also brings its route up to date.
+    pub fn event_with_route(
+        &self,
+        members: &Members,
+        handle: IdHandle,
+        kind: CmEventKind,
+    ) -> CmEvent {
+        CmEvent { route: Some(self.route(members)), ..CmEvent::new(handle, kind) }
+    }
+
+    /// The event for a connection that has failed.
+    pub fn failure(&self, handle: IdHandle, kind: CmEventKind, status: i32, why: &str) -> CmEvent {
+        let direction = if self.destination.is_some() { "to" } else { "from" };
+        let peer = self.remote.map(|remote| remote.to_string()).unwrap_or_default();
+        let cause = format!("connection {direction} {peer} failed: {why}");
+        CmEvent { status, cause, ..CmEvent::new(handle, kind) }
     }
 }

@@ -6,9 +6,11 @@ use softib_transport::{QpType, limits};
 use softib_wire::cm::{Rej, Rep, Req, SidrRep, SidrReq, reason, sidr_status, transport};
 use softib_wire::{Endpoint, Gid, Host, IpHeader, Mtu, Padded, PortSpace};
 
+use super::early::Pending;
 use super::id::{Id, Phase, Target, XrcHalf};
+use super::{Cm, View};
+use crate::ports::Subnet;
 use crate::ports::{address_vector, path_between};
-use crate::registry::Registry;
 
 /// The additional information of a REJ that no program caused.
 const MISMATCH: &str = "that port's listener is for another address, family, device or QP type";
@@ -26,18 +28,56 @@ struct Request<'a> {
     private_data: &'a [u8],
 }
 
-impl Registry {
-    pub fn on_cm_event(&mut self, adapter: usize, comm: CommId, event: IbCmEvent) {
+impl Cm {
+    /// Looks again at the requests that wait for a listener.
+    pub fn retry_early_requests(&mut self, view: &mut View) {
+        for pending in self.early.take_all() {
+            self.offer(view, pending);
+        }
+    }
+
+    /// Answers the requests whose listener has not come in time.
+    pub fn expire_early_requests(&mut self, view: &mut View) {
+        while let Some(pending) = self.early.pop_expired(view) {
+            self.offer(view, pending);
+        }
+    }
+
+    fn offer(&mut self, view: &mut View, pending: Pending) {
+        let Some(Pending { adapter, comm, request, .. }) =
+            self.early.screen(view, &self.spaces, pending)
+        else {
+            return;
+        };
+        match request {
+            IbCmEvent::Request(req, options) => self.on_req(view, adapter, comm, &req, options),
+            IbCmEvent::Lookup(lookup) => self.on_lookup(view, adapter, comm, &lookup),
+            _ => {}
+        }
+    }
+
+    /// Takes an event of an adapter's communication manager.
+    pub fn handle_event(
+        &mut self,
+        view: &mut View,
+        adapter: usize,
+        comm: CommId,
+        event: IbCmEvent,
+    ) {
         // As on Linux, a request that ends before it is accepted has no event: the accept fails.
-        let has_offered = |handle: &IdHandle| self.cm.ids[handle].qpn.is_some();
-        let handle = self.cm.connections.get(&(adapter, comm)).copied().filter(has_offered);
+        let has_offered = |handle: &IdHandle| self.ids[*handle].qpn.is_some();
+        let handle = self.connections.get(&(adapter, comm)).copied().filter(has_offered);
         let cm_event = match (event, handle) {
             (request @ (IbCmEvent::Request(..) | IbCmEvent::Lookup(_)), _) => {
-                return self.on_request(adapter, comm, request);
+                return self.offer(view, Pending::new(view.now, adapter, comm, request));
             }
             (_, None) => return,
-            (IbCmEvent::Reply(rep, options), Some(handle)) => self.on_rep(handle, &rep, options),
-            (IbCmEvent::LookupReply(reply), Some(handle)) => self.on_lookup_reply(handle, &reply),
+            (IbCmEvent::Reply(rep, options), Some(handle)) => {
+                self.on_rep(view, handle, &rep, options)
+            }
+            (IbCmEvent::LookupReply(reply), Some(handle)) => {
+                self.on_lookup_reply(view, handle, &reply)
+            }
             (IbCmEvent::Established, Some(handle)) => {
                 CmEvent::new(handle, CmEventKind::Established)
             }
@@ -52,95 +92,53 @@ impl Registry {
                     ConnParam { private_data: rej.private_data.0.to_vec(), ..ConnParam::default() };
                 let why = match rej.info.0.starts_with(MISMATCH.as_bytes()) {
                     true => MISMATCH.into(),
-                    false => self.describe_rejection(handle, rej.reason),
+                    false => describe_rejection(view.subnet, &self.ids[handle], rej.reason),
                 };
-                let failed = self.failure(handle, CmEventKind::Rejected, rej.reason.into(), &why);
+                let failed = self.ids[handle].failure(
+                    handle,
+                    CmEventKind::Rejected,
+                    rej.reason.into(),
+                    &why,
+                );
                 CmEvent { detail: Detail::ConnParam(conn_param), ..failed }
             }
             (IbCmEvent::TimedOut, Some(handle)) => {
-                let why = match self.cm.ids[&handle].destination {
+                let why = match self.ids[handle].destination {
                     Some((_, Target::Host(_))) => {
                         "that host never answered: is it up, with RoCE on UDP port 4791, and does its firewall allow that?"
                     }
                     _ => "the program there never answered: does it read its event channel?",
                 };
-                self.failure(handle, CmEventKind::Unreachable, -libc::ETIMEDOUT, why)
+                self.ids[handle].failure(handle, CmEventKind::Unreachable, -libc::ETIMEDOUT, why)
             }
         };
-        self.cm.notify(cm_event);
-    }
-
-    pub(super) fn failure(
-        &self,
-        handle: IdHandle,
-        kind: CmEventKind,
-        status: i32,
-        why: &str,
-    ) -> CmEvent {
-        let id = &self.cm.ids[&handle];
-        let direction = if id.destination.is_some() { "to" } else { "from" };
-        let peer = id.remote.map(|remote| remote.to_string()).unwrap_or_default();
-        let cause = format!("connection {direction} {peer} failed: {why}");
-        CmEvent { status, cause, ..CmEvent::new(handle, kind) }
-    }
-
-    fn describe_rejection(&self, handle: IdHandle, reason: u16) -> String {
-        let id = &self.cm.ids[&handle];
-        match reason {
-            reason::INVALID_SERVICE_ID => {
-                let place = match id.destination {
-                    Some((_, Target::Adapter(target))) => {
-                        format!("node {}", self.subnet.adapters[target].node)
-                    }
-                    _ => "that host".into(),
-                };
-                let qp_type = if id.xrc.is_some() { "XRC".into() } else { id.qp_type.to_string() };
-                let space = id.space;
-                format!("nothing on {place} listens there for {qp_type} in port space {space}")
-            }
-            reason::CONSUMER => "the peer rejected it, destroyed its id or has ended".into(),
-            reason::TIMEOUT => {
-                "the peer destroyed its id, or ended, before it had an answer".into()
-            }
-            reason::STALE_CONNECTION => {
-                "one of the two QP numbers is still in another connection".into()
-            }
-            reason::INVALID_MTU => {
-                "the peer's network interface has a smaller MTU than ours".into()
-            }
-            reason::VENDOR_OPTION => "the peer does not support the ECE options".into(),
-            _ => format!("rejected with reason {reason}"),
-        }
+        self.ids.notify(cm_event);
     }
 
     /// Makes the id for a request that a listener wants. Gives its event and the private data that
     /// is the program's.
-    fn admit(&mut self, request: &Request) -> Option<(CmEvent, Vec<u8>)> {
+    fn admit(&mut self, view: &View, request: &Request) -> Option<(CmEvent, Vec<u8>)> {
         let Request { adapter, comm, qp_type, xrc, private_data, .. } = *request;
         let (space, port) = PortSpace::of_service(request.service_id)?;
         let by_ip = IpHeader::parse(private_data).and_then(|header| header.ends());
         let by_ip = by_ip.map(|(remote, host)| (remote, host, IpHeader::LENGTH));
         let [theirs, ours] = request.gids.map(Host::Gid);
         let by_gid = (Endpoint { host: theirs, port: 0 }, ours, 0);
-        let node = &self.subnet.adapters[adapter].node;
+        let node = &view.subnet.adapters[adapter].node;
         let (listener, local, remote, header) =
             by_ip.into_iter().chain([by_gid]).find_map(|(remote, host, header)| {
                 let local = Endpoint { host, port };
                 // Another host must not reach a listener on the loopback.
-                let is_addressed = self.remote_peer(adapter, comm).is_none()
-                    || Some(host.to_gid()) == self.subnet.port(adapter).ip_gid;
-                Some((
-                    self.listener(node, space, local).filter(|_| is_addressed)?,
-                    local,
-                    remote,
-                    header,
-                ))
+                let is_addressed = view.managers.remote_peer(adapter, comm).is_none()
+                    || Some(host.to_gid()) == view.subnet.port(adapter).ip_gid;
+                let listener = self.spaces.listener(node, space, local)?;
+                is_addressed.then_some((listener, local, remote, header))
             })?;
-        let parent = &self.cm.ids[&listener];
+        let parent = &self.ids[listener];
         let reachable = parent.adapter.is_none_or(|bound| bound == adapter)
-            && self.members[&parent.member].adapters.contains(&adapter);
+            && view.members[&parent.member].adapters.contains(&adapter);
         let fits = (parent.qp_type, parent.xrc) == (qp_type, xrc);
-        if !reachable || !fits || self.cm.ids.len() >= limits::CM_IDS as usize {
+        if !reachable || !fits || self.ids.count() >= limits::CM_IDS as usize {
             return None;
         }
 
@@ -151,37 +149,44 @@ impl Registry {
             local: Some(local),
             remote: Some(remote),
             type_of_service: parent.type_of_service,
-            ..Id::new(parent.member, NewId { channel: parent.channel, space, qp_type })
+            ..Id::new(parent.member, NewId { channel: parent.channel.0, space, qp_type })
         };
-        let cm = &mut self.cm;
-        let mut handles = (1..).map(|step| IdHandle(cm.last_request.wrapping_add(step).into()));
-        let handle = handles.find(|handle| !cm.ids.contains_key(handle))?;
-        cm.last_request = handle.0 as u32;
-        cm.insert(handle, id);
-        cm.connections.insert((adapter, comm), handle);
+
+        let mut handles = (1..).map(|step| IdHandle(self.last_request.wrapping_add(step).into()));
+        let handle = handles.find(|handle| self.ids.get(*handle).is_none())?;
+        self.last_request = handle.0 as u32;
+        self.ids.insert(handle, id);
+        self.connections.insert((adapter, comm), handle);
         let cm_event = CmEvent::new(handle, CmEventKind::ConnectRequest);
         Some((CmEvent { listener: Some(listener), ..cm_event }, private_data[header..].to_vec()))
     }
 
     /// As on Linux, reason 8 is only for a port that has no listener at all.
-    fn nak(&self, request: &Request) -> Rej {
-        let bindings = self.cm.bindings.get(&self.subnet.adapters[request.adapter].node);
-        let service = bindings.zip(PortSpace::of_service(request.service_id));
-        if !service.is_some_and(|(bindings, (space, port))| bindings.is_served(space, port)) {
+    fn rejection(&self, view: &View, request: &Request) -> Rej {
+        let node = &view.subnet.adapters[request.adapter].node;
+        let service = PortSpace::of_service(request.service_id);
+        if !service.is_some_and(|(space, port)| self.spaces.is_served(node, space, port)) {
             return Rej { reason: reason::INVALID_SERVICE_ID, ..Rej::default() };
         }
-        let (info, info_length) = (Padded::new(MISMATCH.as_bytes()), MISMATCH.len() as u8);
         Rej {
             reason: reason::CONSUMER,
-            info: info.unwrap_or_default(),
-            info_length,
+            info: Padded::new(MISMATCH.as_bytes()).unwrap_or_default(),
+            info_length: MISMATCH.len() as u8,
             ..Rej::default()
         }
     }
 
-    pub(super) fn on_req(&mut self, adapter: usize, comm: CommId, req: &Req, vendor_options: u32) {
-        let (port, mut path) = (self.subnet.port(adapter), req.primary.reversed());
-        let remote = self.remote_peer(adapter, comm);
+    fn on_req(
+        &mut self,
+        view: &mut View,
+        adapter: usize,
+        comm: CommId,
+        req: &Req,
+        vendor_options: u32,
+    ) {
+        let port = view.subnet.port(adapter);
+        let mut path = req.primary.reversed();
+        let remote = view.managers.remote_peer(adapter, comm);
         path.remote_gid = remote.unwrap_or(path.remote_gid);
         let request = Request {
             adapter,
@@ -196,19 +201,21 @@ impl Registry {
             Some(_) if req.mtu > port.mtu as u8 && remote.is_some() => {
                 Err(Rej { reason: reason::INVALID_MTU, ..Rej::default() })
             }
-            Some(_) => self.admit(&request).ok_or_else(|| self.nak(&request)),
+            Some(_) => self.admit(view, &request).ok_or_else(|| self.rejection(view, &request)),
             None => Err(Rej { reason: reason::INVALID_GID, ..Rej::default() }),
         };
         let (cm_event, private_data) = match admitted {
             Ok(admitted) => admitted,
             Err(rej) => {
-                let (now, manager) = (self.managers.now(), self.manager(adapter));
+                let now = view.time();
+                let manager = view.manager(adapter);
                 let _ = manager.reject(now, comm, rej);
                 return manager.destroy(now, comm);
             }
         };
-        let id = self.cm.id(cm_event.id);
-        (id.path, id.mtu) = (path, Mtu::from_code(req.mtu.into()));
+        let id = &mut self.ids[cm_event.id];
+        id.path = path;
+        id.mtu = Mtu::from_code(req.mtu.into());
         id.terms = Some(Terms::requested(req, id.own_attributes(&port)));
         let conn_param = ConnParam {
             qpn: req.qpn,
@@ -222,12 +229,12 @@ impl Registry {
             vendor_options,
             private_data,
         };
-        let route = Some(self.route_of(cm_event.id));
-        self.cm.notify(CmEvent { route, detail: Detail::ConnParam(conn_param), ..cm_event });
+        let route = Some(self.ids[cm_event.id].route(view.members));
+        self.ids.notify(CmEvent { route, detail: Detail::ConnParam(conn_param), ..cm_event });
     }
 
-    pub(super) fn on_lookup(&mut self, adapter: usize, comm: CommId, lookup: &SidrReq) {
-        let port = self.subnet.port(adapter);
+    fn on_lookup(&mut self, view: &mut View, adapter: usize, comm: CommId, lookup: &SidrReq) {
+        let port = view.subnet.port(adapter);
         let own = path_between(&port, &port, 0).local_gid;
         let request = Request {
             adapter,
@@ -239,19 +246,24 @@ impl Registry {
             gids: [Gid::default(), own],
             private_data: &lookup.private_data.0,
         };
-        let Some((cm_event, private_data)) = self.admit(&request) else {
-            let (now, manager) = (self.managers.now(), self.manager(adapter));
+        let Some((cm_event, private_data)) = self.admit(view, &request) else {
+            let now = view.time();
+            let manager = view.manager(adapter);
             let reply = SidrRep { status: sidr_status::UNSUPPORTED, ..SidrRep::default() };
             let _ = manager.answer_lookup(now, comm, reply);
             return manager.destroy(now, comm);
         };
-        self.cm.id(cm_event.id).path.local_gid = own;
+        self.ids[cm_event.id].path.local_gid = own;
         let detail = Detail::ConnParam(ConnParam { private_data, ..ConnParam::default() });
-        self.cm.notify(CmEvent { route: Some(self.route_of(cm_event.id)), detail, ..cm_event });
+        self.ids.notify(CmEvent {
+            route: Some(self.ids[cm_event.id].route(view.members)),
+            detail,
+            ..cm_event
+        });
     }
 
-    fn on_rep(&mut self, handle: IdHandle, rep: &Rep, vendor_options: u32) -> CmEvent {
-        let id = self.cm.id(handle);
+    fn on_rep(&mut self, view: &View, handle: IdHandle, rep: &Rep, vendor_options: u32) -> CmEvent {
+        let id = &mut self.ids[handle];
         id.terms = id.terms.map(|terms| terms.replied(rep));
         let conn_param = ConnParam {
             qpn: rep.qpn,
@@ -265,14 +277,15 @@ impl Registry {
             vendor_options,
             private_data: rep.private_data.0.to_vec(),
         };
-        let cm_event = self.event_with_route(handle, CmEventKind::ConnectResponse);
+        let cm_event =
+            self.ids[handle].event_with_route(view.members, handle, CmEventKind::ConnectResponse);
         CmEvent { detail: Detail::ConnParam(conn_param), ..cm_event }
     }
 
-    fn on_lookup_reply(&self, handle: IdHandle, reply: &SidrRep) -> CmEvent {
-        let id = &self.cm.ids[&handle];
+    fn on_lookup_reply(&self, view: &View, handle: IdHandle, reply: &SidrRep) -> CmEvent {
+        let id = &self.ids[handle];
         let address =
-            id.adapter.map(|adapter| address_vector(&self.subnet.port(adapter), &id.path));
+            id.adapter.map(|adapter| address_vector(&view.subnet.port(adapter), &id.path));
         let detail = Detail::Service {
             address: address.unwrap_or_default(),
             qpn: reply.qpn,
@@ -280,14 +293,41 @@ impl Registry {
             private_data: reply.private_data.0.to_vec(),
         };
         let unreachable = |like| {
-            let why = self.describe_rejection(handle, like);
-            self.failure(handle, CmEventKind::Unreachable, reply.status.into(), &why)
+            let why = describe_rejection(view.subnet, &self.ids[handle], like);
+            self.ids[handle].failure(handle, CmEventKind::Unreachable, reply.status.into(), &why)
         };
         let cm_event = match reply.status {
-            sidr_status::SUCCESS => self.event_with_route(handle, CmEventKind::Established),
+            sidr_status::SUCCESS => {
+                self.ids[handle].event_with_route(view.members, handle, CmEventKind::Established)
+            }
             sidr_status::UNSUPPORTED => unreachable(reason::INVALID_SERVICE_ID),
             _ => unreachable(reason::CONSUMER),
         };
         CmEvent { detail, ..cm_event }
+    }
+}
+
+/// Why a request was rejected, in words.
+fn describe_rejection(subnet: &Subnet, id: &Id, reason: u16) -> String {
+    match reason {
+        reason::INVALID_SERVICE_ID => {
+            let place = match id.destination {
+                Some((_, Target::Adapter(target))) => {
+                    format!("node {}", subnet.adapters[target].node)
+                }
+                _ => "that host".into(),
+            };
+            let qp_type = if id.xrc.is_some() { "XRC".into() } else { id.qp_type.to_string() };
+            let space = id.space;
+            format!("nothing on {place} listens there for {qp_type} in port space {space}")
+        }
+        reason::CONSUMER => "the peer rejected it, destroyed its id or has ended".into(),
+        reason::TIMEOUT => "the peer destroyed its id, or ended, before it had an answer".into(),
+        reason::STALE_CONNECTION => {
+            "one of the two QP numbers is still in another connection".into()
+        }
+        reason::INVALID_MTU => "the peer's network interface has a smaller MTU than ours".into(),
+        reason::VENDOR_OPTION => "the peer does not support the ECE options".into(),
+        _ => format!("rejected with reason {reason}"),
     }
 }

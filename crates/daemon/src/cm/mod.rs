@@ -1,281 +1,254 @@
 //! rdma_cm: what Linux has between librdmacm and the communication manager.
+//!
+//! It touches no QP, and leaves its MADs with the managers for the event loop to carry.
 
 mod addressing;
 mod early;
 mod events;
 mod handshake;
 mod id;
+mod ids;
 mod incoming;
-mod injected;
+mod locate;
 mod multicast;
+mod spaces;
 mod status;
+#[cfg(test)]
+mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::time::Instant;
 
-use rustix::event::epoll;
 use softib_adapter::fabric::MemberId;
 use softib_control::{
-    CmEvent, CmEventKind, Detail, Failure, IdHandle, IdRequest, Location, NewId, Reply,
+    CmEvent, CmEventKind, ConnectionStatus, Detail, Failure, IdHandle, IdRequest, IdStatus, NewId,
+    Reply,
 };
 use softib_management::cm::CommId;
-use softib_management::{Bindings, Ephemeral};
-use softib_transport::limits;
+use softib_management::{Manager, Time};
+use softib_transport::{QpType, limits};
+
+pub use id::{ChannelId, Phase};
 
 use crate::allocation::check_limit;
-use crate::channels::open_fifo;
+use crate::answer::Answer;
+use crate::management::Managers;
+use crate::members::Members;
+use crate::ports::Subnet;
 pub use crate::ports::{address_vector, path_between};
 use crate::recorder::Recorder;
-use crate::registry::{Answer, Registry};
-use events::EventChannel;
+use crate::timers::Timers;
+use early::Early;
 use id::Id;
-pub use id::Phase;
+use ids::Ids;
+use spaces::PortSpaces;
 
+/// What rdma_cm needs of the other parts, for one call or event.
+pub struct View<'a> {
+    pub now: Instant,
+    pub members: &'a Members,
+    /// Only its multicast groups are changed.
+    pub subnet: &'a mut Subnet,
+    pub managers: &'a mut Managers,
+    pub timers: &'a mut Timers,
+}
+
+impl View<'_> {
+    fn time(&self) -> Time {
+        self.managers.time(self.now)
+    }
+
+    fn manager(&mut self, adapter: usize) -> &mut Manager {
+        self.managers.at(self.subnet, adapter)
+    }
+}
+
+/// The state of all `rdma_cm_id`s.
 pub struct Cm {
-    ids: BTreeMap<IdHandle, Id>,
+    ids: Ids,
     /// By adapter and communication id.
     connections: BTreeMap<(usize, CommId), IdHandle>,
-    /// By node.
-    bindings: BTreeMap<String, Bindings<IdHandle>>,
-    ephemeral: Ephemeral,
-    channels: BTreeMap<u32, EventChannel>,
-    /// An epoll descriptor that is readable when a channel's full FIFO has room again.
-    pub drained: OwnedFd,
-    early: early::Early,
-    last_channel: u32,
+    spaces: PortSpaces,
+    early: Early,
     last_request: u32,
-    recorder: Recorder,
 }
 
 impl Cm {
-    pub fn new(recorder: Recorder) -> io::Result<Self> {
+    pub fn new(home: &Path, recorder: Recorder) -> io::Result<Self> {
         Ok(Self {
-            ids: BTreeMap::new(),
+            ids: Ids::new(home, recorder)?,
             connections: BTreeMap::new(),
-            bindings: BTreeMap::new(),
-            ephemeral: Ephemeral::default(),
-            channels: BTreeMap::new(),
-            drained: epoll::create(epoll::CreateFlags::CLOEXEC)?,
-            early: early::Early::default(),
-            last_channel: 0,
+            spaces: PortSpaces::default(),
+            early: Early::default(),
             last_request: 0,
-            recorder,
         })
     }
 
     pub fn ids(&self) -> impl Iterator<Item = (IdHandle, &Id)> {
-        self.ids.iter().map(|(handle, id)| (*handle, id))
+        self.ids.iter()
     }
 
-    /// For handles that the daemon holds itself, or has checked.
-    fn id(&mut self, handle: IdHandle) -> &mut Id {
-        self.ids.get_mut(&handle).expect("the daemon's own handles are live")
+    pub fn count(&self) -> usize {
+        self.ids.count()
     }
 
-    fn insert(&mut self, handle: IdHandle, id: Id) {
-        self.channels.entry(id.channel).and_modify(|channel| _ = channel.ids.insert(handle));
-        self.ids.insert(handle, id);
+    pub fn listeners(&self, members: &Members) -> Vec<IdStatus> {
+        status::listeners(&self.ids, members)
     }
 
-    fn remove(&mut self, handle: IdHandle) -> Option<Id> {
-        let id = self.ids.remove(&handle)?;
-        self.channels.entry(id.channel).and_modify(|channel| _ = channel.ids.remove(&handle));
-        Some(id)
+    pub fn connections(&self, members: &Members, managers: &Managers) -> Vec<ConnectionStatus> {
+        status::connections(&self.ids, members, managers)
     }
 
-    fn check_channel(&self, member: MemberId, channel: u32) -> Result<(), Failure> {
-        match self.channels.get(&channel) {
-            Some(channel) if channel.member == member => Ok(()),
-            _ => Err(Failure::new(libc::EBADF, "the event channel does not exist")),
-        }
-    }
-
-    fn notify(&mut self, cm_event: CmEvent) {
-        if let Some(id) = self.ids.get(&cm_event.id) {
-            let ends = || {
-                [id.local, id.remote]
-                    .iter()
-                    .flatten()
-                    .map(ToString::to_string)
-                    .collect::<Vec<_>>()
-                    .join(" to ")
-            };
-            self.recorder
-                .note("cm", (Some(id.member), id.qpn), || (cm_event.kind.name().into(), ends()));
-            if !cm_event.cause.is_empty() {
-                self.recorder.note_error(id.member, id.qpn, &cm_event.cause);
-            }
-        }
-        self.queue(cm_event);
-    }
-
-    fn queue(&mut self, cm_event: CmEvent) {
-        let channel = self.ids.get(&cm_event.id).and_then(|id| self.channels.get_mut(&id.channel));
-        if let Some(channel) = channel {
-            channel.push(cm_event);
-        }
-    }
-
-    fn withdraw(&mut self, handle: IdHandle, wanted: impl Fn(&CmEvent) -> bool) -> Vec<CmEvent> {
-        let channel = self.ids.get(&handle).and_then(|id| self.channels.get_mut(&id.channel));
-        channel.map(|channel| channel.withdraw(handle, wanted)).unwrap_or_default()
+    /// A descriptor that is readable when [`Self::refill_channels`] has something to do.
+    pub fn drained(&self) -> &OwnedFd {
+        &self.ids.drained
     }
 
     pub fn refill_channels(&mut self) {
-        let mut ready = Vec::with_capacity(64);
-        let at_once = Some(&rustix::time::Timespec::default());
-        let _ = epoll::wait(&self.drained, rustix::buffer::spare_capacity(&mut ready), at_once);
-        for event in ready {
-            self.channels.entry(event.data.u64() as u32).and_modify(EventChannel::flush);
+        self.ids.refill_channels();
+    }
+
+    pub fn create_channel(&mut self, member: MemberId) -> Result<Answer, Failure> {
+        let (channel, reader) = self.ids.create_channel(member)?;
+        Ok(Answer { reply: Reply::Handle(channel.0), descriptors: vec![reader] })
+    }
+
+    /// Destroys a channel and its ids.
+    pub fn destroy_channel(
+        &mut self,
+        view: &mut View,
+        member: MemberId,
+        channel: ChannelId,
+    ) -> Result<(), Failure> {
+        self.ids.check_channel(member, channel)?;
+        for handle in self.ids.remove_channel(channel) {
+            self.destroy_id(view, handle);
         }
-    }
-
-    /// Unread events move too, and with a listener's the ids of its requests.
-    fn migrate(&mut self, handle: IdHandle, channel: u32) {
-        let unread = self.withdraw(handle, |_| true);
-        for moved in unread.iter().map(|cm_event| cm_event.id).chain([handle]) {
-            if let Some(id) = self.remove(moved) {
-                self.insert(moved, Id { channel, ..id });
-            }
-        }
-        unread.into_iter().for_each(|cm_event| self.queue(cm_event));
-    }
-}
-
-impl Registry {
-    pub fn create_event_channel(&mut self, member: MemberId) -> Result<Answer, Failure> {
-        let cm = &mut self.cm;
-        let mut numbers = (1..).map(|step| cm.last_channel.wrapping_add(step));
-        let number = numbers.find(|number| !cm.channels.contains_key(number)).unwrap_or_default();
-        // Only the daemon writes to it, so it needs no name.
-        let path = Location::channel_path(&self.home, number).with_extension("cm");
-        let (fifo, reader) = open_fifo(&path)?;
-        std::fs::remove_file(path)?;
-        let flags = epoll::EventFlags::OUT | epoll::EventFlags::ET;
-        epoll::add(&cm.drained, &fifo, epoll::EventData::new_u64(number.into()), flags)?;
-        cm.last_channel = number;
-        cm.channels.insert(number, EventChannel::new(member, fifo));
-        Ok(Answer { reply: Reply::Handle(number), descriptors: vec![reader] })
-    }
-
-    /// Its ids go with it.
-    pub fn destroy_event_channel(&mut self, member: MemberId, channel: u32) -> Result<(), Failure> {
-        self.cm.check_channel(member, channel)?;
-        let channel = self.cm.channels.remove(&channel);
-        self.destroy_ids_of(channel);
         Ok(())
     }
 
-    pub fn remove_ids_of(&mut self, member: MemberId) {
-        let channels = &mut self.cm.channels;
-        let own = channels.iter().filter(|(_, channel)| channel.member == member);
-        let numbers: Vec<_> = own.map(|(number, _)| *number).collect();
-        let own: Vec<_> = numbers.iter().filter_map(|number| channels.remove(number)).collect();
-        self.destroy_ids_of(own);
-        self.forget_vacated(member);
-        self.run_managers();
-    }
-
-    fn destroy_ids_of(&mut self, channels: impl IntoIterator<Item = EventChannel>) {
-        let handles = channels.into_iter().flat_map(|channel| channel.ids);
-        handles.for_each(|handle| self.destroy_id(handle));
-        self.run_managers();
-    }
-
-    fn destroy_id(&mut self, handle: IdHandle) {
-        let unread = self.cm.withdraw(handle, |_| true);
-        self.unbind(handle);
-        let Some(id) = self.cm.remove(handle) else { return };
-        self.note_vacated(&id);
-        id.memberships.iter().for_each(|membership| self.end_membership(handle, *membership));
-        if let Some((adapter, comm)) = id.connection() {
-            self.cm.connections.remove(&(adapter, comm));
-            let now = self.managers.now();
-            self.manager(adapter).destroy(now, comm);
-        }
-        // Nobody else knows of the requests that a listener never read.
-        for request in unread.into_iter().filter(|cm_event| cm_event.id != handle) {
-            self.destroy_id(request.id);
+    /// Destroys all of a member's channels and ids.
+    pub fn destroy_channels_of(&mut self, view: &mut View, member: MemberId) {
+        for handle in self.ids.remove_channels_of(member) {
+            self.destroy_id(view, handle);
         }
     }
 
-    pub fn answer_id(
+    /// Answers the requests that waited for a member which has left to listen again.
+    pub fn forget_member(&mut self, view: &mut View, member: MemberId) {
+        self.spaces.forget_vacated(member);
+        self.retry_early_requests(view);
+    }
+
+    /// Checks that the id of a call is the member's, and gives its QP type. Its first call makes it.
+    pub fn open_id(
         &mut self,
         member: MemberId,
-        (handle, new): (IdHandle, Option<NewId>),
-        request: IdRequest,
-    ) -> Result<Reply, Failure> {
-        if let Some(new) =
-            new.filter(|_| handle.is_of(member) && !self.cm.ids.contains_key(&handle))
+        handle: IdHandle,
+        new: Option<NewId>,
+    ) -> Result<QpType, Failure> {
+        if let Some(new) = new
+            && handle.is_of(member)
+            && self.ids.get(handle).is_none()
         {
-            self.cm.check_channel(member, new.channel)?;
-            check_limit("rdma_cm ids", self.cm.ids.len(), limits::CM_IDS)?;
-            self.cm.insert(handle, Id::new(member, new));
+            self.ids.check_channel(member, ChannelId(new.channel))?;
+            check_limit("rdma_cm ids", self.ids.count(), limits::CM_IDS)?;
+            self.ids.insert(handle, Id::new(member, new));
         }
-        if self.cm.ids.get(&handle).is_none_or(|id| id.member != member) {
-            return Err(Failure::new(libc::ENOENT, "the id does not exist"));
+        match self.ids.get(handle) {
+            Some(id) if id.member == member => Ok(id.qp_type),
+            _ => Err(Failure::new(libc::ENOENT, "the id does not exist")),
         }
-        let outcome = self.carry_out(member, handle, request);
-        self.run_managers();
-        outcome
     }
 
-    fn carry_out(
+    /// Carries out a request that involves neither a QP nor an injected fault.
+    pub fn handle_request(
         &mut self,
-        member: MemberId,
+        view: &mut View,
         handle: IdHandle,
         request: IdRequest,
     ) -> Result<Reply, Failure> {
         match request {
             IdRequest::Bind(place) => {
-                self.bind(handle, place)?;
-                return Ok(Reply::Route(self.route_of(handle)));
+                self.bind(view, handle, place)?;
+                return Ok(Reply::Route(self.ids[handle].route(view.members)));
             }
             IdRequest::Listen { interfaces } => {
-                self.listen(handle, interfaces)?;
-                return Ok(Reply::Route(self.route_of(handle)));
+                self.listen(view, handle, interfaces)?;
+                return Ok(Reply::Route(self.ids[handle].route(view.members)));
             }
             IdRequest::Transition(state) => {
-                return self.transition(handle, state).map(Reply::Transition);
+                return self.transition(view, handle, state).map(Reply::Transition);
             }
-            IdRequest::SetOption(option) => self.set_option(handle, option)?,
+            IdRequest::SetOption(option) => self.set_option(view, handle, option)?,
             IdRequest::ResolveAddress { source, destination } => {
-                self.resolve_address(handle, source, destination)?;
+                self.resolve_address(view, handle, source, destination)?;
             }
-            IdRequest::ResolveRoute(chosen) => self.resolve_route(handle, chosen)?,
-            IdRequest::CreateQp(request) => {
-                return self.create_qp_for(handle, request).map(Reply::Handle);
-            }
-            IdRequest::Connect(conn_param) => {
-                self.connect(handle, &conn_param).map(|()| self.provoke_connection(handle))?
-            }
-            IdRequest::Accept { conn_param, qp } => {
-                self.accept(handle, &conn_param, qp).map(|()| self.provoke_connection(handle))?
-            }
-            IdRequest::Establish { qp } => self.send_ready_to_use(handle, qp)?,
+            IdRequest::ResolveRoute(chosen) => self.resolve_route(view, handle, chosen)?,
             IdRequest::Reject { reason, private_data } => {
-                self.reject(handle, reason, &private_data)?;
+                self.reject(view, handle, reason, &private_data)?;
             }
-            IdRequest::NotifyEstablished => self.notify_established(handle)?,
-            IdRequest::Disconnect { qp } => self.disconnect(handle, qp)?,
-            IdRequest::Join { membership, group } => self.join_group(handle, membership, group)?,
-            IdRequest::Leave { membership } => self.leave_group(handle, membership),
+            IdRequest::NotifyEstablished => self.notify_established(view, handle)?,
+            IdRequest::Join { membership, group } => {
+                multicast::join(&mut self.ids, view.subnet, handle, membership, group)?;
+            }
+            IdRequest::Leave { membership } => {
+                multicast::leave(&mut self.ids, view.subnet, handle, membership);
+            }
             IdRequest::Migrate { channel } => {
-                self.cm.check_channel(member, channel)?;
-                self.cm.migrate(handle, channel);
+                self.ids.check_channel(self.ids[handle].member, ChannelId(channel))?;
+                self.ids.migrate(handle, ChannelId(channel));
             }
             IdRequest::Post { kind, status, argument } => {
                 let detail = Detail::Argument(argument);
-                self.cm.notify(CmEvent { status, detail, ..CmEvent::new(handle, kind) });
+                self.ids.notify(CmEvent { status, detail, ..CmEvent::new(handle, kind) });
             }
-            IdRequest::Destroy => self.destroy_id(handle),
+            IdRequest::Destroy => self.destroy_id(view, handle),
+            IdRequest::CreateQp(_)
+            | IdRequest::Connect(_)
+            | IdRequest::Accept { .. }
+            | IdRequest::Establish { .. }
+            | IdRequest::Disconnect { .. } => unreachable!("the router takes these in steps"),
         }
         Ok(Reply::Done)
     }
 
-    /// An event that also brings the id's route up to date.
-    fn event_with_route(&self, handle: IdHandle, kind: CmEventKind) -> CmEvent {
-        CmEvent { route: Some(self.route_of(handle)), ..CmEvent::new(handle, kind) }
+    fn destroy_id(&mut self, view: &mut View, handle: IdHandle) {
+        let unread = self.ids.withdraw(handle, |_| true);
+        let Some(id) = self.ids.remove(handle) else { return };
+        self.spaces.release(id.node(view.members), handle, &id);
+        for membership in &id.memberships {
+            multicast::end_membership(view.subnet, handle, *membership);
+        }
+        if let Some((adapter, comm)) = id.connection() {
+            self.connections.remove(&(adapter, comm));
+            let now = view.time();
+            view.manager(adapter).destroy(now, comm);
+        }
+        // Nobody else knows of the requests that a listener never read.
+        for request in unread.into_iter().filter(|cm_event| cm_event.id != handle) {
+            self.destroy_id(view, request.id);
+        }
+    }
+
+    /// Gives an id the event that a fault has planned for it.
+    pub fn deliver_injected_event(&mut self, handle: IdHandle) {
+        if let Some(cm_event) = self.ids.get_mut(handle).and_then(|id| id.injected_event.take()) {
+            self.ids.notify(*cm_event);
+        }
+    }
+
+    /// Tells the ids on these adapters that their device has gone. A wildcard listener has none.
+    pub fn announce_removal(&mut self, adapters: &BTreeSet<usize>, cause: &str) {
+        let bound =
+            self.ids.iter().filter(|(_, id)| id.adapter.is_some_and(|own| adapters.contains(&own)));
+        for handle in bound.map(|(handle, _)| handle).collect::<Vec<_>>() {
+            let cause = format!("the device was removed: {cause}");
+            self.ids.notify(CmEvent { cause, ..CmEvent::new(handle, CmEventKind::DeviceRemoval) });
+        }
     }
 }

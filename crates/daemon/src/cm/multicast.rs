@@ -8,69 +8,70 @@ use softib_wire::sa::MemberRecord;
 use softib_wire::{Gid, Host};
 
 use super::id::Phase;
+use super::ids::Ids;
+use crate::ports::Subnet;
 use crate::ports::{address_vector, path_between};
-use crate::registry::Registry;
 
-impl Registry {
-    pub(super) fn join_group(
-        &mut self,
-        handle: IdHandle,
-        membership: u32,
-        group: Host,
-    ) -> Result<(), Failure> {
-        let id = &self.cm.ids[&handle];
-        id.require(&[Phase::Bound, Phase::AddressResolved])?;
-        let adapter = id.adapter.filter(|_| id.qp_type == QpType::Ud);
-        let adapter =
-            adapter.ok_or_else(|| Failure::invalid("only a datagram id on a device can join"))?;
-        let (port, space) = (self.subnet.port(adapter), id.space);
-        let own = path_between(&port, &port, id.type_of_service);
-        let gid = match port.link {
-            Link::Ib | Link::Any if group.is_wildcard() => self.subnet.topology.groups.assign(),
-            _ if !group.is_multicast() => {
-                return Err(Failure::invalid(format!("{group} is not a multicast address")));
-            }
-            Link::Ib | Link::Any => group.infiniband_group(space),
-            Link::Roce => group.to_gid(),
-        };
-        let wanted = MemberRecord {
-            group: gid,
-            port_gid: port.default_gid(),
-            qkey: space.qkey(),
-            ..MemberRecord::default()
-        };
-        let joined = self.subnet.topology.groups.join(Joiner::Id(handle.0, membership), wanted);
-        let full = || {
-            Failure::new(
-                libc::ENOMEM,
-                format!("the fabric has all its {} multicast groups", limits::MULTICAST_GROUPS),
-            )
-        };
-        let lid = joined.ok_or_else(full)?.lid;
-        self.cm.id(handle).memberships.push((membership, gid));
+pub fn join(
+    ids: &mut Ids,
+    subnet: &mut Subnet,
+    handle: IdHandle,
+    membership: u32,
+    group: Host,
+) -> Result<(), Failure> {
+    let id = &ids[handle];
+    id.require(&[Phase::Bound, Phase::AddressResolved])?;
+    let (Some(adapter), QpType::Ud) = (id.adapter, id.qp_type) else {
+        return Err(Failure::invalid("only a datagram id on a device can join"));
+    };
+    let port = subnet.port(adapter);
+    let space = id.space;
+    let own = path_between(&port, &port, id.type_of_service);
+    let gid = match port.link {
+        Link::Ib | Link::Any if group.is_wildcard() => subnet.topology.groups.assign(),
+        _ if !group.is_multicast() => {
+            return Err(Failure::invalid(format!("{group} is not a multicast address")));
+        }
+        Link::Ib | Link::Any => group.infiniband_group(space),
+        Link::Roce => group.to_gid(),
+    };
+    let wanted = MemberRecord {
+        group: gid,
+        port_gid: port.default_gid(),
+        qkey: space.qkey(),
+        ..MemberRecord::default()
+    };
+    let joined = subnet.topology.groups.join(Joiner::Id(handle.0, membership), wanted);
+    let full = || {
+        Failure::new(
+            libc::ENOMEM,
+            format!("the fabric has all its {} multicast groups", limits::MULTICAST_GROUPS),
+        )
+    };
+    let lid = joined.ok_or_else(full)?.lid;
+    ids[handle].memberships.push((membership, gid));
 
-        // On RoCE the source must be of the group's IP version.
-        let same_version = own.local_gid.to_ipv4().is_some() == gid.to_ipv4().is_some();
-        let local_gid = if same_version { own.local_gid } else { port.default_gid() };
-        let path = Path { local_gid, remote_gid: gid, remote_lid: lid, hop_limit: 1, ..own };
-        let address = address_vector(&port, &path);
-        let detail = Detail::Group { address, qkey: space.qkey(), membership };
-        self.cm.notify(CmEvent { detail, ..CmEvent::new(handle, CmEventKind::MulticastJoin) });
-        Ok(())
-    }
+    // On RoCE the source must be of the group's IP version.
+    let same_version = own.local_gid.to_ipv4().is_some() == gid.to_ipv4().is_some();
+    let local_gid = if same_version { own.local_gid } else { port.default_gid() };
+    let path = Path { local_gid, remote_gid: gid, remote_lid: lid, hop_limit: 1, ..own };
+    let address = address_vector(&port, &path);
+    let detail = Detail::Group { address, qkey: space.qkey(), membership };
+    ids.notify(CmEvent { detail, ..CmEvent::new(handle, CmEventKind::MulticastJoin) });
+    Ok(())
+}
 
-    pub(super) fn leave_group(&mut self, handle: IdHandle, number: u32) {
-        self.cm.withdraw(handle, |cm_event| {
+pub fn leave(ids: &mut Ids, subnet: &mut Subnet, handle: IdHandle, number: u32) {
+    ids.withdraw(handle, |cm_event| {
             matches!(cm_event.detail, Detail::Group { membership, .. } if membership == number)
         });
-        let memberships = &mut self.cm.id(handle).memberships;
-        if let Some(index) = memberships.iter().position(|(membership, _)| *membership == number) {
-            let membership = memberships.swap_remove(index);
-            self.end_membership(handle, membership);
-        }
+    let memberships = &mut ids[handle].memberships;
+    if let Some(index) = memberships.iter().position(|(membership, _)| *membership == number) {
+        let membership = memberships.swap_remove(index);
+        end_membership(subnet, handle, membership);
     }
+}
 
-    pub(super) fn end_membership(&mut self, handle: IdHandle, (number, group): (u32, Gid)) {
-        self.subnet.topology.groups.leave(Joiner::Id(handle.0, number), group, u8::MAX);
-    }
+pub fn end_membership(subnet: &mut Subnet, handle: IdHandle, (number, group): (u32, Gid)) {
+    subnet.topology.groups.leave(Joiner::Id(handle.0, number), group, u8::MAX);
 }

@@ -5,7 +5,9 @@ use softib_management::cm::State;
 use softib_wire::Host;
 
 use super::id::{Id, Phase};
-use crate::registry::Registry;
+use super::ids::Ids;
+use crate::management::Managers;
+use crate::members::Members;
 
 fn text(host: Host) -> String {
     match host {
@@ -30,39 +32,34 @@ fn name(state: State) -> &'static str {
     }
 }
 
-impl Registry {
-    fn id_status(&self, id: &Id) -> Option<IdStatus> {
-        let (member, local) = (&self.members[&id.member], id.local?);
-        Some(IdStatus {
-            pid: member.pid(),
-            node: member.node.clone(),
-            port_space: id.space,
-            address: text(local.host),
-            port: local.port,
+fn id_status(members: &Members, id: &Id) -> Option<IdStatus> {
+    let member = &members[&id.member];
+    let local = id.local?;
+    Some(IdStatus {
+        pid: member.pid(),
+        node: member.node.clone(),
+        port_space: id.space,
+        address: text(local.host),
+        port: local.port,
+    })
+}
+
+pub fn listeners(ids: &Ids, members: &Members) -> Vec<IdStatus> {
+    let listeners = ids.iter().map(|(_, id)| id).filter(|id| id.phase == Phase::Listening);
+    listeners.filter_map(|id| id_status(members, id)).collect()
+}
+
+pub fn connections(ids: &Ids, members: &Members, managers: &Managers) -> Vec<ConnectionStatus> {
+    let status = |id: &Id| {
+        let (remote, _) = id.remote.zip(id.connection())?;
+        Some(ConnectionStatus {
+            local: id_status(members, id)?,
+            peer_address: text(remote.host),
+            peer_port: remote.port,
+            active: id.destination.is_some(),
+            state: name(id.state(managers)).into(),
+            qpn: id.qpn,
         })
-    }
-
-    pub fn listener_statuses(&self) -> Vec<IdStatus> {
-        let listeners = self.cm.ids.values().filter(|id| id.phase == Phase::Listening);
-        listeners.filter_map(|id| self.id_status(id)).collect()
-    }
-
-    pub fn connection_statuses(&self) -> Vec<ConnectionStatus> {
-        let status = |id: &Id| {
-            let (remote, _) = id.remote.zip(id.connection())?;
-            Some(ConnectionStatus {
-                local: self.id_status(id)?,
-                peer_address: text(remote.host),
-                peer_port: remote.port,
-                active: id.destination.is_some(),
-                state: name(self.state_of(id)).into(),
-                qpn: id.qpn,
-            })
-        };
-        self.cm.ids.values().filter_map(status).collect()
-    }
-
-    pub fn rdma_cm_ids(&self) -> usize {
-        self.cm.ids.len()
-    }
+    };
+    ids.iter().map(|(_, id)| id).filter_map(status).collect()
 }

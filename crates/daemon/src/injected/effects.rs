@@ -98,7 +98,7 @@ impl Registry {
             FaultEffect::PortDown => Break::Adapters(adapters, Condition::Down),
             FaultEffect::Partition(one, other) => Break::Between(one, other),
             FaultEffect::DeviceRemoval => {
-                self.announce_removal(&adapters, &cause);
+                self.cm.announce_removal(&adapters, &cause);
                 contexts.into_iter().for_each(|context| self.fail_device(context, &cause));
                 Break::Adapters(adapters, Condition::Removed)
             }

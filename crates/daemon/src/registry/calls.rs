@@ -5,6 +5,7 @@ use softib_control::{Call, Failure, IdRequest, Reply};
 
 use super::Registry;
 use crate::answer::Answer;
+use crate::cm::ChannelId;
 use crate::management::MadPortId;
 
 impl Registry {
@@ -21,7 +22,7 @@ impl Registry {
             Call::PagesOf(peer) => self.pages_of(peer),
             Call::OpenDevice { adapter } => self.open_device(member, adapter),
             Call::CreateChannel { context } => self.create_channel(member, context),
-            Call::CreateEventChannel => self.create_event_channel(member),
+            Call::CreateEventChannel => self.cm.create_channel(member),
             call => self.reply(member, call).map(Answer::from),
         }
     }
@@ -53,7 +54,7 @@ impl Registry {
             Call::RegisterAgent { port, request } => {
                 Reply::Handle(self.register_agent(MadPortId(port), request)?)
             }
-            Call::Id { id, new, request } => self.answer_id(member, (id, new), request)?,
+            Call::Id { id, new, request } => self.answer_id(member, id, new, request)?,
             Call::CloseDevice { context } => {
                 self.contexts.owned(member, context)?;
                 Reply::Ranges(self.close_device(context))
@@ -99,7 +100,9 @@ impl Registry {
                 self.serve_netlink();
                 Ok(())
             }
-            Call::DestroyEventChannel { channel } => self.destroy_event_channel(member, channel),
+            Call::DestroyEventChannel { channel } => {
+                self.destroy_event_channel(member, ChannelId(channel))
+            }
             Call::DeallocatePd { pd } => {
                 self.pds.check_unused(member, pd).map(|()| self.deallocate_pd(pd))
             }

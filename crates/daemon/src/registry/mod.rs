@@ -130,7 +130,7 @@ impl Registry {
             mad_ports: MadPorts::new(epoll.try_clone()?),
             netlink: netlink::Netlink::new(&epoll)?,
             link: PacketLink::new(epoll),
-            cm: Cm::new(recorder.clone())?,
+            cm: Cm::new(home, recorder.clone())?,
             recorder,
             injected: Provoked::default(),
             checked: BTreeSet::new(),
@@ -215,7 +215,7 @@ impl Registry {
                 Timer::Backlog => self.channels.flush_backlogs(),
                 Timer::Manager(adapter) => {
                     self.managers.handle_timeout(now, adapter);
-                    self.expire_early_requests();
+                    self.with_cm(Cm::expire_early_requests);
                 }
                 Timer::Packets => {}
                 Timer::Routes => self.follow_all_routes(),
@@ -223,7 +223,7 @@ impl Registry {
                 Timer::Share(host) => self.lapse_share(host),
                 Timer::Sockets => self.close_idle_sockets(),
                 Timer::Fault(id) => self.fault_timeout(id),
-                Timer::InjectedCmEvent(handle) => self.deliver_injected_event(handle),
+                Timer::InjectedCmEvent(handle) => self.cm.deliver_injected_event(handle),
                 Timer::Reclaim => self.reclaim(),
                 Timer::SdpRound => self.make_sdp_round(),
                 Timer::SdpKnocks => self.answer_sdp_knocks(),

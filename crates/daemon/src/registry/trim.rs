@@ -13,7 +13,7 @@ const DELAY: Duration = Duration::from_secs(1);
 impl Registry {
     fn objects(&self) -> usize {
         let verbs = [self.qps.count(), self.cqs.count(), self.regions.count(), self.pds.count()];
-        verbs.iter().sum::<usize>() + self.rdma_cm_ids() + self.managers.ids()
+        verbs.iter().sum::<usize>() + self.cm.count() + self.managers.ids()
     }
 
     pub(super) fn plan_trim(&mut self) {

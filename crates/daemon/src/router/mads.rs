@@ -24,7 +24,7 @@ impl Registry {
             match event {
                 Event::Cm(comm, event) => {
                     if !self.on_bridge_event((adapter, comm), &event) {
-                        self.on_cm_event(adapter, comm, event);
+                        self.with_cm(|cm, view| cm.handle_event(view, adapter, comm, event));
                     }
                 }
                 Event::Mad(event) => self.mad_ports.deliver(adapter, event),

@@ -1,4 +1,5 @@
 //! Routes calls and events between the parts.
 
+mod cm;
 mod mads;
 mod ports;
