@@ -34,7 +34,7 @@ impl Registry {
             connections: self.cm.connections(&self.members, &self.managers),
             cm_ids: self.cm.count() as u64,
             communication_ids: self.managers.ids() as u64,
-            injected: self.fault_statuses(),
+            injected: self.faults.statuses(&self.members),
             errors: self.recorder.errors(),
         };
         in_file(&postcard::to_allocvec(&status).map_err(std::io::Error::other)?)

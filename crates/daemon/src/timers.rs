@@ -7,6 +7,8 @@ use rustc_hash::FxHashMap;
 use softib_control::IdHandle;
 use softib_wire::Gid;
 
+use crate::handles::FaultId;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Timer {
     /// Look at this QP's send queue.
@@ -34,7 +36,7 @@ pub enum Timer {
     /// Close the sockets of nodes that have no program left.
     Sockets,
     /// Fire the fault, or end the outage, that has this id.
-    Fault(u32),
+    Fault(FaultId),
     /// Give this id the event that a fault has planned.
     InjectedCmEvent(IdHandle),
     /// Look at the rings that have traffic.

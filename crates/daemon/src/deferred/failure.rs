@@ -246,4 +246,36 @@ impl Registry {
         self.give_back_receive(qpn);
         requester.discard_queued();
     }
+
+    /// As after an adapter's reset: all is flushed, and the open device is good only for destroying.
+    pub fn fail_device(&mut self, context: u32, cause: &str) {
+        self.contexts[context].failure = Some(cause.to_owned());
+        self.raise(context, AsyncEvent::DeviceFatal, 0);
+        for qpn in self.qps.handles_in(context) {
+            self.fail_qp_with(qpn, None, format!("the device has failed: {cause}"));
+        }
+    }
+
+    /// Ends the oldest request with the status that a fault has chosen.
+    pub fn fail_on_demand(&mut self, executor: &Executor, wqe: &Wqe, status: Status) {
+        let qpn = executor.own().config.qp.number;
+        let event = match status {
+            Status::RemoteAccess => Some(AsyncEvent::QpAccessError),
+            Status::RemoteInvalidRequest => Some(AsyncEvent::QpRequestError),
+            Status::RemoteOperation => Some(AsyncEvent::QpFatal),
+            _ => None,
+        };
+        let cause = format!("a fault has failed it with {}", status.name());
+        if event.is_some()
+            && let Some(peer) = self.partner(qpn)
+            && peer != qpn
+        {
+            self.fail_qp_with(
+                peer,
+                event,
+                format!("a request came from {}, and {cause}", self.mention(qpn, None)),
+            );
+        }
+        self.fail_oldest(executor, wqe, status, cause);
+    }
 }

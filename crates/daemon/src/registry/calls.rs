@@ -46,7 +46,7 @@ impl Registry {
     fn reply(&mut self, member: MemberId, call: Call) -> Result<Reply, Failure> {
         Ok(match call {
             Call::Consult(occasion) => self.consult(member, occasion)?,
-            Call::Unfired => Reply::Texts(self.unfired_faults(member)),
+            Call::Unfired => Reply::Texts(self.faults.unfired(member)),
             Call::Adapters => {
                 let info = |adapter: &usize| self.subnet.adapters[*adapter].info.clone();
                 Reply::Adapters(self.members[&member].adapters.iter().map(info).collect())

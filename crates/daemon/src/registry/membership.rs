@@ -100,7 +100,7 @@ impl Registry {
         }
         self.remove_ids_of(id);
         fabric::publish::<MemberConfig, 7>(&self.fabric.member(id).config, None);
-        self.forget_faults_of(id);
+        self.forget_faults(Some(id));
         self.report_unmapped(None);
         self.checked.remove(&id);
         self.recorder.take_leave(id, self.fabric.trace);

@@ -41,7 +41,7 @@ use crate::channels::Channels;
 use crate::cm::Cm;
 
 use crate::deferred::{Waiters, WatchedCqs};
-use crate::injected::Provoked;
+use crate::faults::InjectedFaults;
 use crate::link::PacketLink;
 use crate::management::{MadPorts, Managers, Switch};
 use crate::members::Member;
@@ -50,8 +50,9 @@ use crate::recorder::Recorder;
 use crate::sdp::Sdp;
 use crate::timers::{Timer, Timers};
 
-pub use table::Owner;
-use table::Table;
+pub use cqs::Cq;
+pub use devices::Context;
+pub use table::{Owner, Table};
 
 const BACKLOG_PERIOD: Duration = Duration::from_millis(50);
 
@@ -72,7 +73,7 @@ pub struct Registry {
     pub sdp: Sdp,
     pub kept_up: bool,
     pub recorder: Recorder,
-    pub injected: Provoked,
+    pub faults: InjectedFaults,
     /// The members that run under `--check`.
     pub checked: BTreeSet<MemberId>,
     /// The nodes of programs that use SDP, which are no members.
@@ -131,8 +132,8 @@ impl Registry {
             netlink: netlink::Netlink::new(&epoll)?,
             link: PacketLink::new(epoll),
             cm: Cm::new(home, recorder.clone())?,
+            faults: InjectedFaults::new(recorder.clone()),
             recorder,
-            injected: Provoked::default(),
             checked: BTreeSet::new(),
             sdp: Sdp::new()?,
             kept_up: false,

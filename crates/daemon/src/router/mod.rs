@@ -1,5 +1,6 @@
 //! Routes calls and events between the parts.
 
 mod cm;
+mod faults;
 mod mads;
 mod ports;

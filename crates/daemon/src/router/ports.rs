@@ -43,7 +43,7 @@ impl Registry {
     /// Makes ports, routes and the packet link follow the outages.
     pub fn apply_outages(&mut self) {
         self.account_traffic();
-        self.link.barred = self.subnet.set_breaks(self.injected.breaks());
+        self.link.barred = self.subnet.set_breaks(self.faults.breaks());
         self.follow_ports();
         self.follow_all_routes();
         self.send_traps(false);
