@@ -92,3 +92,17 @@ CASE(unhooked, wait_for_room)
 	join(reader);
 	ping_pong(p, ROUNDS);
 }
+
+CASE(unhooked, registration_outlives_its_number_with_bytes_of_both_kinds)
+{
+	struct pair p = busy_pair();
+	int epoll = epoll_on(p.server, EPOLLIN), copy = CHECKED(dup(p.server));
+	EXPECT_NO_EVENT(epoll);
+	send_text(p.client, "a");
+	EXPECT_EQ(RAW(write, p.client, (long)"b", 1), 1);
+	CHECKED(close(p.server));
+	EXPECT_EVENT(epoll, p.server, EPOLLIN);
+	EXPECT_TEXT(copy, "ab");
+	send_x(p.client);
+	EXPECT_EVENT(epoll, p.server, EPOLLIN);
+}

@@ -26,7 +26,7 @@ fn run_cases(wiring: &str, launcher: &str, warm: Option<&str>, cases: &[&str]) -
     let failures: Vec<_> = output.stdout.lines().filter(|line| line.starts_with("FAIL")).collect();
     assert!(output.status.success(), "{failures:#?}");
     let passed = output.stdout.lines().filter(|line| line.starts_with("PASS")).count();
-    assert!(passed >= if cases.is_empty() { 371 } else { cases.len() });
+    assert!(passed >= if cases.is_empty() { 372 } else { cases.len() });
     counter(&fabric, "rx_bytes")
 }
 

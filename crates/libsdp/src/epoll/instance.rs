@@ -108,12 +108,17 @@ impl Instance {
                 let _ = entry.ask_kernel_for(epoll, key, entry::SENTINELS);
                 self.begin_emulating(key);
             }
-            (true, None) => {
-                entry.give_back_to_kernel(epoll, key);
-                self.stop_emulating(key);
-                self.has_given_back = true;
-            }
+            (true, None) => self.give_back(epoll, key),
             _ => {}
+        }
+    }
+
+    /// Puts the program's own entry in the place of ours.
+    pub fn give_back(&mut self, epoll: Fd, key: Fd) {
+        if let Some(entry) = self.entries.get_mut(&key).filter(|entry| entry.is_emulated) {
+            entry.give_back_to_kernel(epoll, key);
+            self.stop_emulating(key);
+            self.has_given_back = true;
         }
     }
 

@@ -183,6 +183,19 @@ impl Epoll {
         });
     }
 
+    /// Gives the kernel the program's own entry for good, even if the socket is still enrolled.
+    pub fn leave_to_kernel(&self, key: Fd, socket: &Arc<Socket>) {
+        if !self.has(key) {
+            return;
+        }
+        self.change(|instance, fd| {
+            if instance.entries.get(&key).is_some_and(|entry| Arc::ptr_eq(&entry.socket, socket)) {
+                instance.give_back(fd, key);
+                instance.remove(key);
+            }
+        });
+    }
+
     /// Whether the entry is this process's own, and not only its parent's.
     pub fn has(&self, key: Fd) -> bool {
         !self.is_borrowed.load(Relaxed)

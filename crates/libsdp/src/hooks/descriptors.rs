@@ -24,6 +24,14 @@ fn before_closing(fd: Fd) {
     // An epoll entry lasts for as long as any copy, and nobody could change it any more.
     if (has_copies || socket.may_be_elsewhere()) && is_registered(&socket, fd) {
         escape(std::slice::from_ref(&socket), Reason::Orphaned);
+        // The link outlasts that if its ring has bytes that TCP cannot be given.
+        table::with(|_| {
+            socket.each_watcher(|epoll, key| {
+                if key == fd {
+                    epoll.leave_to_kernel(key, &socket);
+                }
+            });
+        });
     }
     if !has_copies
         && socket
