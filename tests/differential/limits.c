@@ -85,8 +85,10 @@ void limit_after_unseen_shutdown(struct end *end)
 /* The kernel does not know of unread bytes on SDP, and so sends FIN in place of RST. */
 void limit_after_close(struct end *end, bool seen)
 {
-	if (end->read < end->hooked_until && (!seen || !may_bypass(end)))
+	if (end->read < end->hooked_until && (!seen || !may_bypass(end))) {
 		end->peer->tangled_until = UINT64_MAX;
+		end->peer->unreadable |= !has_one_program(end->peer);
+	}
 }
 
 /* A hand-over puts the socket's own unread bytes on TCP, so that any write may follow them. */

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from network import wait_until
 from sandbox import expect
-from stage import CLIENT, SERVER, Stage, connect, hang_up, talk
+from stage import CLIENT, SERVER, Actor, Stage, connect, hang_up, talk
 
 # Far more than a call takes, and less than one that waits for the daemon's time-out of 5 s.
 BLOCKED = 3
@@ -61,6 +61,12 @@ def is_asleep(pid: int) -> bool:
     return "State:\tS" in Path(f"/proc/{pid}/status").read_text()
 
 
+def resume(pids: list[int]) -> None:
+    for pid in pids:
+        os.kill(pid, signal.SIGCONT)
+    wait_until(lambda: all(is_asleep(pid) for pid in pids), "the daemons to catch up")
+
+
 def stopped(stage: Stage) -> None:
     server, client = stage.pair()
     connect(server, client, "before")
@@ -80,8 +86,55 @@ def stopped(stage: Stage) -> None:
         server.do("receive", "before", 1000)
         server.do("receive_end", "before")
 
-    for pid in pids:
-        os.kill(pid, signal.SIGCONT)
-    wait_until(lambda: all(is_asleep(pid) for pid in pids), "the daemons to catch up")
+    resume(pids)
     connect(server, client, "after")
     stage.talk_on_sdp(server, client, "after")
+
+
+def idle_crowd(stage: Stage, server: Actor, programs: int, each: int) -> dict[str, Actor]:
+    """Clients, by the names of their connections. Those are on SDP, and lent to no daemon."""
+    clients = {}
+    for program in range(programs):
+        client = stage.start(CLIENT, stage.launcher())
+        for number in range(each):
+            name = f"{program}.{number}"
+            connect(server, client, name)
+            talk(server, client, name, 20)
+            clients[name] = client
+    time.sleep(1.5)
+    return clients
+
+
+def limit_descriptors(stage: Stage, pid: int, count: int) -> None:
+    stage.run(["prlimit", f"--pid={pid}", f"--nofile={count}"], CLIENT)
+
+
+def short_of_descriptors(stage: Stage) -> None:
+    """The daemon finds more loans waiting than it has room for. Then the senders are killed."""
+    server, _ = stage.pair()
+    clients = idle_crowd(stage, server, programs=5, each=30)
+    pids = signal_daemons(stage, signal.SIGSTOP)
+    for name, client in clients.items():
+        client.do("send", name, 3000)
+    for pid in pids[1:]:
+        limit_descriptors(stage, pid, 100)
+    resume(pids)
+    for client in set(clients.values()):
+        os.kill(client.do("pid"), signal.SIGKILL)
+    for name in clients:
+        server.do("receive_through_child", name, 3000)
+
+
+def leaves_room_for_passing(stage: Stage) -> None:
+    """The kernel counts loans that are under way against the program's own limit."""
+    server, _ = stage.pair()
+    clients = idle_crowd(stage, server, programs=2, each=100)
+    pids = signal_daemons(stage, signal.SIGSTOP)
+    for name, client in clients.items():
+        client.do("send", name, 3000)
+    passer = clients["0.0"]
+    limit_descriptors(stage, passer.do("pid"), 150)
+    passer.do("pass_a_descriptor")
+    resume(pids)
+    for name in clients:
+        server.do("receive", name, 3000)

@@ -125,6 +125,11 @@ class Puppet:
         self.ends[name].sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
         self.close(name)
 
+    def pass_a_descriptor(self) -> None:
+        one, other = socket.socketpair()
+        with one, other:
+            socket.send_fds(one, [b"x"], [0])
+
     def compute(self, seconds: float) -> None:
         """Makes no call on any socket."""
         time.sleep(seconds)

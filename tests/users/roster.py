@@ -40,6 +40,8 @@ TESTS: dict[str, Callable[[Stage], None]] = {
     "eager-reuseport": eager.plain_sibling,
     "daemon-restarted": daemon_trouble.restarted,
     "daemon-stopped": daemon_trouble.stopped,
+    "daemon-short-of-descriptors": daemon_trouble.short_of_descriptors,
+    "daemon-leaves-room": daemon_trouble.leaves_room_for_passing,
     "memory-cap": memory_cap.keeps_new_connections_on_tcp,
     "container-exit": partial(container_exit.loses_nothing, closes=True),
     "container-exit-unclosed": partial(container_exit.loses_nothing, closes=False),

@@ -5,7 +5,6 @@
 //! Without a daemon, connections that are on SDP stay there, and no other moves.
 
 use std::cell::Cell;
-use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr;
@@ -24,7 +23,7 @@ use softib_shm::descriptor::GuardedFd;
 use softib_shm::{Sealed, SpinLock};
 
 use crate::settings::{choices, level, log};
-use crate::{Fd, Result, absence, errno, notes, patience, signals, trust, vfork};
+use crate::{Fd, Result, absence, errno, notes, signals, trust, vfork};
 
 /// A daemon that takes longer to answer counts as stopped: the program must go on.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -32,9 +31,12 @@ const PATIENCE: Duration = Duration::from_secs(1);
 const RETRY_IF_ABSENT: u64 = 50_000_000;
 const RETRY_IF_FAILED: u64 = 20_000_000_000;
 /// Nanoseconds between a writer's looks at whether the daemon lives.
-const CHECK_PERIOD: u64 = 1_000_000_000;
+const CHECK_PERIOD: u64 = 10_000_000;
 /// The same for one who waits for it.
 const CHECK_PERIOD_IF_AWAITED: Duration = Duration::from_millis(20);
+/// How many messages may be under way. The kernel limits the descriptors that all of a user's
+/// messages carry, and the program may need to pass some.
+const MOST_UNHANDLED: u32 = 32;
 
 pub struct Attachment {
     pub board: &'static Board,
@@ -44,9 +46,9 @@ pub struct Attachment {
     /// The daemon's waker for this process.
     pub keeper: u64,
     checked_at: AtomicU64,
-    last_ticket: AtomicU32,
-    /// The last one that a wait has ended for.
-    awaited_ticket: AtomicU32,
+    /// How many messages the daemon has been sent, and had been at the last wait for it.
+    sent: AtomicU32,
+    awaited: AtomicU32,
 }
 
 pub struct Control {
@@ -133,8 +135,8 @@ impl Control {
         control::send_now(family, &Call::JoinSdp(process), &files)?;
         self.channel = Some(channel);
         let token = waker::random() as u32 | 1;
-        let (checked_at, last_ticket, awaited_ticket) = Default::default();
-        Ok(Attachment { board, ledger, token, keeper, checked_at, last_ticket, awaited_ticket })
+        let (checked_at, sent, awaited) = Default::default();
+        Ok(Attachment { board, ledger, token, keeper, checked_at, sent, awaited })
     }
 
     fn attach(&mut self) -> std::result::Result<Option<Attachment>, Failure> {
@@ -150,11 +152,15 @@ impl Control {
 
     fn send(&mut self, message: &SdpMessage, files: &[BorrowedFd]) -> std::io::Result<()> {
         let channel = self.channel.as_ref().ok_or(Errno::NOTCONN)?;
+        let sent = &Attachment::current().ok_or(Errno::NOTCONN)?.sent;
         while let Some(serial) = self.unreleased.last() {
             control::send_now(channel, &SdpMessage::Released(*serial), &[])?;
+            sent.fetch_add(1, Relaxed);
             self.unreleased.pop();
         }
-        control::send_now(channel, message, files)
+        control::send_now(channel, message, files)?;
+        sent.fetch_add(1, Relaxed);
+        Ok(())
     }
 
     /// The ledger stays mapped, since other threads may be counting in it.
@@ -204,11 +210,12 @@ pub fn life_sign() -> Option<Fd> {
 
 /// False if the daemon is gone, or stays too far behind.
 pub fn tell(message: SdpMessage, files: &[BorrowedFd]) -> bool {
-    let mut outcome = Ok(());
-    patience::wait_while(Duration::MAX, || {
-        outcome = signals::deferring(|| CONTROL.lock().send(&message, files));
-        outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
-    });
+    if let Some(attachment) = Attachment::current()
+        && attachment.ledger.unhandled(attachment.sent.load(Relaxed)) >= MOST_UNHANDLED
+    {
+        attachment.await_daemon();
+    }
+    let outcome = signals::deferring(|| CONTROL.lock().send(&message, files));
     if outcome.is_err() {
         check();
     }
@@ -321,7 +328,7 @@ impl Attachment {
 
     /// Whether the daemon has let a wait run out, and has not caught up since.
     pub fn is_stopped(&self) -> bool {
-        !self.ledger.has_served(self.awaited_ticket.load(Relaxed))
+        self.ledger.unhandled(self.awaited.load(Relaxed)) > 0
     }
 
     /// Waits until the daemon has acted on all that it has been told. False if it does not.
@@ -329,19 +336,16 @@ impl Attachment {
         if self.is_stopped() {
             return false;
         }
-        let ticket = self.last_ticket.fetch_add(1, Relaxed).wrapping_add(1);
-        if !tell(SdpMessage::Ticket(ticket), &[]) {
-            return false;
-        }
-        let start = Instant::now();
-        while self.board.nonce.load(Relaxed) == nonce() && start.elapsed() < PATIENCE {
-            self.ledger.await_ticket(ticket, CHECK_PERIOD_IF_AWAITED);
-            if self.ledger.has_served(ticket) {
+        let (sent, start) = (self.sent.load(Relaxed), Instant::now());
+        self.ledger.await_handling(sent, CHECK_PERIOD_IF_AWAITED);
+        while self.ledger.unhandled(sent) > 0 && start.elapsed() < PATIENCE {
+            check();
+            if self.board.nonce.load(Relaxed) != nonce() {
                 break;
             }
-            check();
+            self.ledger.await_handling(sent, CHECK_PERIOD_IF_AWAITED);
         }
-        self.awaited_ticket.store(ticket, Relaxed);
+        self.awaited.store(sent, Relaxed);
         !self.is_stopped()
     }
 

@@ -1,4 +1,4 @@
-//! Short waits for a peer or the daemon, in calls that would not wait on TCP.
+//! Short waits for a peer, in calls that would not wait on TCP.
 //!
 //! A peer may be hostile, and must not hold up the process's other connections. So all these waits
 //! share one allowance, and a call makes do without its wait when that is used up.

@@ -1,6 +1,6 @@
 //! What a process tells its daemon, and what the daemon tells all its processes.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use std::time::Duration;
 
@@ -45,8 +45,10 @@ impl Note {
 shared_struct! {
     /// One process's. It may have become another user's, so the daemon trusts none of it.
     pub struct Ledger {
-        /// A futex: the newest of its tickets that the daemon has come to.
-        served_ticket: AtomicU32,
+        /// A futex: how many of its messages the daemon has acted on.
+        handled: AtomicU32,
+        /// How many of its threads sleep on that.
+        sleepers: AtomicU32,
         /// How many of its closed connections the other host has yet to confirm.
         pub closing: AtomicU32,
         /// Rises while the daemon works on those.
@@ -80,25 +82,28 @@ shared_struct! {
 }
 
 impl Ledger {
-    /// Notes that the daemon has come to `ticket`. Threads may hand theirs in out of order.
-    pub fn serve(&self, ticket: u32) {
-        if !self.has_served(ticket) {
-            self.served_ticket.store(ticket, Release);
+    /// For the daemon, which has acted on so many further messages.
+    pub fn add_handled(&self, count: u32) {
+        self.handled.fetch_add(count, SeqCst);
+        if self.sleepers.load(SeqCst) != 0 {
+            let _ = futex::wake(&self.handled, futex::Flags::empty(), i32::MAX as u32);
         }
-        let _ = futex::wake(&self.served_ticket, futex::Flags::empty(), i32::MAX as u32);
     }
 
-    pub fn has_served(&self, ticket: u32) -> bool {
-        self.served_ticket.load(Acquire).wrapping_sub(ticket) as i32 >= 0
+    /// How many of the first `sent` messages the daemon has yet to act on.
+    pub fn unhandled(&self, sent: u32) -> u32 {
+        (sent.wrapping_sub(self.handled.load(SeqCst)) as i32).max(0) as u32
     }
 
-    /// Sleeps until the daemon has come to a further ticket, unless it has come to this one.
-    pub fn await_ticket(&self, ticket: u32, longest: Duration) {
-        let (served, longest) = (self.served_ticket.load(Acquire), longest.try_into().ok());
-        if !self.has_served(ticket) {
-            let _ =
-                futex::wait(&self.served_ticket, futex::Flags::empty(), served, longest.as_ref());
+    /// Sleeps until the daemon has acted on further messages, unless it has on the first `sent`.
+    pub fn await_handling(&self, sent: u32, longest: Duration) {
+        self.sleepers.fetch_add(1, SeqCst);
+        let handled = self.handled.load(SeqCst);
+        if self.unhandled(sent) > 0 {
+            let longest = longest.try_into().ok();
+            let _ = futex::wait(&self.handled, futex::Flags::empty(), handled, longest.as_ref());
         }
+        self.sleepers.fetch_sub(1, SeqCst);
     }
 
     /// A number for a thread's [`Self::statistics`], from 1.

@@ -65,8 +65,6 @@ pub enum SdpMessage {
     Lend(u64),
     /// The daemon is to close its descriptor of the socket as soon as no byte needs that.
     Reclaim(u64),
-    /// The daemon is to note this number in the ledger, to show that it has done all before.
-    Ticket(u32),
     /// The process is not to end before the other host has all of this link's bytes.
     Awaits(u64),
     /// A bridged link has news.

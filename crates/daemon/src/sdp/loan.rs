@@ -16,15 +16,17 @@ use super::kept::Kept;
 const CLOSE_PATIENCE: Duration = Duration::from_millis(1);
 /// For the peer of a socket whose holders have gone, to repeat what they left unread.
 const REPEAT_PATIENCE: Duration = Duration::from_millis(100);
+const CLOSER_STACK: usize = 64 << 10;
 
 /// With SO_LINGER the last close waits for the peer, which the event loop must not.
-fn close(socket: OwnedFd) {
+fn close(socket: OwnedFd, patience: Duration) {
     if let Ok(Some(time)) = socket_linger(&socket)
         && !time.is_zero()
     {
         let (closed, has_closed) = mpsc::channel::<()>();
-        let _ = std::thread::Builder::new().spawn(move || drop((socket, closed)));
-        let _ = has_closed.recv_timeout(CLOSE_PATIENCE);
+        let closer = std::thread::Builder::new().stack_size(CLOSER_STACK);
+        let _ = closer.spawn(move || drop((socket, closed)));
+        let _ = has_closed.recv_timeout(patience);
     }
 }
 
@@ -46,7 +48,8 @@ impl Kept {
 
     pub fn end_loan(&mut self) {
         if let Some(socket) = self.lent.take() {
-            close(socket);
+            let is_awaited = !self.holders.is_empty() || !self.parts.is_current();
+            close(socket, if is_awaited { CLOSE_PATIENCE } else { Duration::ZERO });
         }
         self.is_loan_due = false;
         self.parts.end().end_loan(self.parts.serial);

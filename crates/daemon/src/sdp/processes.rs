@@ -119,23 +119,24 @@ impl Registry {
     }
 
     fn read_channel(&mut self, id: u64) {
-        for _ in 0..MESSAGES_PER_TURN {
+        let mut count = 0;
+        while count < MESSAGES_PER_TURN {
             let Some(process) = self.sdp.processes.get(&id) else { return };
             match control::receive_now(&process.channel, &mut self.sdp.scratch) {
                 Ok(message) => drop(self.handle_sdp(id, message.body, message.descriptors)),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(_) => return self.remove_process(id),
             }
+            count += 1;
+        }
+        if let Some(process) = self.sdp.processes.get(&id) {
+            process.ledger.add_handled(count as u32);
         }
     }
 
     fn handle_sdp(&mut self, id: u64, message: SdpMessage, mut files: Vec<OwnedFd>) -> Option<()> {
         let process = self.sdp.processes.get_mut(&id)?;
         let serial = match message {
-            SdpMessage::Ticket(ticket) => {
-                process.ledger.serve(ticket);
-                return Some(());
-            }
             SdpMessage::Route(peer) => {
                 let family = process.family.clone();
                 let source = self.source_towards(&family, peer);
@@ -167,8 +168,13 @@ impl Registry {
                 serial
             }
             SdpMessage::Lend(serial) => {
-                self.sdp.kept.get_mut(&serial)?.take_loan(files.pop());
                 self.sdp.publish_limits();
+                let kept = self.sdp.kept.get_mut(&serial)?;
+                kept.take_loan(files.pop());
+                // Loans that were under way would take the last descriptors, and the next be lost.
+                if self.sdp.board.lacks_descriptors.load(Relaxed) != 0 {
+                    kept.verdict = Some(Reason::Limit);
+                }
                 serial
             }
             SdpMessage::Reclaim(serial) => {
