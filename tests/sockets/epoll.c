@@ -58,6 +58,8 @@ CASE(epoll, edge_reports_the_whole_state)
 	CHECKED(control(epoll, EPOLL_CTL_MOD, p.server, EPOLLIN | EPOLLET));
 	EXPECT_EVENT(epoll, p.server, EPOLLIN);
 	close(p.client);
+	/* As packets, the unread byte is repeated ahead of the FIN, and each can be an edge. */
+	await_event(p.server, POLLRDHUP);
 	EXPECT_EVENT(epoll, p.server, EPOLLIN);
 	EXPECT_NO_EVENT(epoll);
 }
