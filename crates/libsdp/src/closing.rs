@@ -91,11 +91,12 @@ impl Guard<'_> {
         let resets =
             rustix::net::sockopt::socket_linger(tcp::borrow(self.fd)) == Ok(Some(Duration::ZERO));
         let has_work = linked.has_unread() && end.outbound() != Outbound::Sealing && !resets;
-        if resets {
-            end.set_flag(flag::LINGERS, false);
-            self.advance(true);
+        let is_daemons = has_work && self.lend() && loan::is_out(end);
+        // Only the daemon can wait for a distant reader.
+        if !is_daemons && (end.set_flag(flag::LINGERS, false) || resets) {
+            self.advance(resets);
         }
-        has_work && self.lend() && loan::is_out(end)
+        is_daemons
     }
 }
 

@@ -171,8 +171,9 @@ impl Registry {
             return true;
         };
         if !is_current {
-            // It has been reset, or else nobody is left to repeat anything.
-            if !link.own().notice().has(Notice::RECALLING | Notice::SEALING) {
+            // Nobody is left to repeat anything. Unread bytes with no word about them mean a reset.
+            let is_empty = link.own().ring.observe().is_ok_and(|unread| unread.length() == 0);
+            if !is_empty && !link.own().notice().has(Notice::RECALLING | Notice::SEALING) {
                 return false;
             }
             link.own().announce(Notice::SEALING);
