@@ -65,7 +65,9 @@ fn build_libraries(out: &Path) -> String {
     let libraries = parse_exports(&table);
 
     let [verbs, sdp] = build_archives(workspace, &out.join("target"));
-    [&verbs, &sdp].into_iter().for_each(|archive| watch_sources(&archive.with_extension("d")));
+    for archive in [&verbs, &sdp] {
+        watch_sources(&archive.with_extension("d"));
+    }
     link_real(&libraries, &verbs, &workspace.join("crates/libverbs/patchable.c"), out);
     link_sdp(&sdp, &workspace.join("crates/libsdp/variadic.c"), out);
     for facade in &libraries[1..] {
@@ -120,7 +122,9 @@ fn watch_sources(dependency_file: &Path) {
         );
         inputs.insert(source);
     }
-    inputs.iter().for_each(|input| watch(input));
+    for input in &inputs {
+        watch(input);
+    }
 }
 
 /// Links the first library, which holds the functions of all.
@@ -134,7 +138,7 @@ fn link_real(libraries: &[Library], archive: &Path, patchable: &Path, out: &Path
     }
     for number in PRIVATE_VERSIONS {
         let hidden = if number == *PRIVATE_VERSIONS.end() {
-            format!("local: {HIDDEN} __wrap_*; patchable_*;")
+            format!("local: {HIDDEN} __wrap_*; patchable_*; softib_host_*;")
         } else {
             String::new()
         };

@@ -13,13 +13,13 @@ extern crate softib_checker;
 extern crate softib_preload;
 
 mod c_heap;
-mod hooks;
+mod descriptors;
+mod hosts;
 mod instrumentation;
 mod netlink;
 mod paths;
 mod rdmacm;
 mod rsockets;
-mod signals;
 mod stateless;
 mod umad;
 mod unsupported;

@@ -5,6 +5,7 @@ pub mod descriptors;
 pub mod errno;
 pub mod next;
 mod reserve;
+pub mod signals;
 mod zone;
 
 pub use allocator::Heap;

@@ -144,6 +144,7 @@ pub fn restarts() -> bool {
 
 /// Runs `work` on a thread that takes none of the program's signals, if one can be had.
 pub fn in_background(work: impl FnOnce() + Send + 'static) {
-    let _ =
-        crate::signals::blocked(|| std::thread::Builder::new().name("rsocket".into()).spawn(work));
+    let _ = softib_preload::signals::blocked(|| {
+        std::thread::Builder::new().name("rsocket".into()).spawn(work)
+    });
 }

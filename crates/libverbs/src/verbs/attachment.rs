@@ -11,11 +11,11 @@ use softib_adapter::member::Session;
 use softib_control::{
     AdapterInfo, Call, Condition, Failure, Limit, Limits, Reply, Settings, complain,
 };
+use softib_pinning::sharing;
 
 use super::device::Device;
 use super::object::{Objects, State};
 use crate::errno;
-use crate::hooks::sharing;
 use crate::instrumentation::{self, Instrumentation};
 use crate::rdmacm::Cm;
 
@@ -158,7 +158,7 @@ extern "C" fn detach_child() {
     detach();
     softib_shm::descriptor::close_all();
     ATTACHING.store(0, Relaxed);
-    crate::hooks::after_fork_in_child();
+    softib_pinning::after_fork_in_child();
 }
 
 /// For calls that make an object. Afterwards their own small allocations cannot fail.

@@ -16,7 +16,7 @@ pub fn has_shared_pages(session: &Session, bytes: Range<u64>) -> bool {
     let pages = bytes.start / page..bytes.end.div_ceil(page);
     // The list of mappings always knows, but takes a hundred times as long to read.
     by_pagemap(session, pages.clone()).unwrap_or_else(|| {
-        crate::hooks::has_shared(&((pages.start * page) as usize..(pages.end * page) as usize))
+        softib_pinning::has_shared(&((pages.start * page) as usize..(pages.end * page) as usize))
     })
 }
 

@@ -271,7 +271,7 @@ pub unsafe extern "C" fn ibv_close_device(pointer: *mut ibv_context) -> c_int {
         let reply = attachment.session.destroy(&Call::CloseDevice { context: handle })?;
         object::drop_orphans(attachment, handle);
         if let Reply::Ranges(unused) = reply {
-            crate::hooks::release_places(&unused);
+            softib_pinning::release_places(&unused);
         }
         let address = attachment.objects().contexts.remove(&pointer.addr());
         if let Some(context) = address.map(std::ptr::with_exposed_provenance_mut::<Context>) {

@@ -8,6 +8,8 @@ use rustix::io::Errno;
 use softib_abi::*;
 use softib_adapter::member::{Session, page_in};
 use softib_control::{Call, Failure, Limit, Registration, Reply};
+use softib_pinning::sharing::{self, Ticket};
+use softib_pinning::{self as pinning, Region};
 use softib_transport::{Access, WindowType};
 
 use super::backing::has_shared_pages;
@@ -15,8 +17,7 @@ use super::device_memory::Words;
 use super::domains::Pd;
 use super::object::{Object, State};
 use super::{errno_of, null_on_failure, require, unsupported};
-use crate::hooks::sharing::{self, Ticket};
-use crate::{hooks, instrumentation};
+use crate::instrumentation;
 
 /// Flags that a device may ignore, such as relaxed ordering.
 const OPTIONAL_ACCESS: u32 = 0x3ff << 20;
@@ -41,7 +42,7 @@ impl Mr {
     fn pin(&self, key: u32) {
         let registration = self.registration.get();
         if self.is_pinned(&registration) {
-            hooks::registered(pinned(key, &registration));
+            pinning::registered(pinned(key, &registration));
         }
     }
 
@@ -51,13 +52,15 @@ impl Mr {
     }
 
     fn replace_share(&self, new: Option<Ticket>) {
-        self.share.replace(new).into_iter().for_each(sharing::release);
+        if let Some(old) = self.share.replace(new) {
+            sharing::release(old);
+        }
     }
 
     fn unpin(&self, key: u32, old: Registration, reply: &Reply) {
         if self.is_pinned(&old) {
-            hooks::release_places(if let Reply::Ranges(unused) = reply { unused } else { &[] });
-            hooks::deregistered(&pinned(key, &old));
+            pinning::release_places(if let Reply::Ranges(unused) = reply { unused } else { &[] });
+            pinning::deregistered(&pinned(key, &old));
         }
     }
 }
@@ -66,9 +69,9 @@ fn is_writable(access: Access) -> bool {
     access.intersects(Access::LOCAL_WRITE | Access::MW_BIND)
 }
 
-fn pinned(key: u32, &Registration { address, length, access, .. }: &Registration) -> hooks::Region {
+fn pinned(key: u32, &Registration { address, length, access, .. }: &Registration) -> Region {
     let bytes = address as usize..(address + length) as usize;
-    hooks::Region { key, bytes, is_writable: is_writable(access) }
+    Region { key, bytes, is_writable: is_writable(access) }
 }
 
 /// Makes a registration's `call`. Pages can move to shared memory only before they have a key.
@@ -82,9 +85,16 @@ fn sharing_pages<T>(
         None
     } else {
         let is_remote = access.intersects(Access::REMOTE | Access::MW_BIND);
-        sharing::registering(session, address as usize..(address + length) as usize, is_remote)
+        let bytes = address as usize..(address + length) as usize;
+        session.page_file.as_ref().and_then(|file| sharing::registering(file, bytes, is_remote))
     };
-    Ok((call().inspect_err(|_| ticket.into_iter().for_each(sharing::release))?, ticket))
+    let outcome = call();
+    if outcome.is_err()
+        && let Some(ticket) = ticket
+    {
+        sharing::release(ticket);
+    }
+    Ok((outcome?, ticket))
 }
 
 pub struct Mw;
@@ -145,7 +155,7 @@ fn check_pages(
     // Kernels before 5.14 refuse the advice, even for no pages.
     let is_mapped = || {
         page_in(0, 0, writable).is_err()
-            && hooks::is_mapped(&(start as usize..end as usize), writable)
+            && pinning::is_mapped(&(start as usize..end as usize), writable)
     };
     match page_in(start, end - start, writable) {
         Ok(()) => Ok(()),
@@ -315,7 +325,7 @@ pub extern "C" fn ibv_rereg_mr(
             mr.unpin(mr.handle, old, &reply);
             mr.pin(mr.handle);
         } else {
-            hooks::rights_changed(pinned(mr.handle, &new));
+            pinning::rights_changed(pinned(mr.handle, &new));
         }
         mr.update(|public| {
             public.pd = if changes_pd { pd } else { public.pd };

@@ -51,9 +51,10 @@ pub unsafe extern "C" fn advise_mr(
             let is_in = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT
                 || match page_in(span.address, span.length.into(), for_writing) {
                     // Before Linux 5.14, the pages come at their first use.
-                    Err(rustix::io::Errno::INVAL) => {
-                        crate::hooks::is_mapped(&(start..start + span.length as usize), for_writing)
-                    }
+                    Err(rustix::io::Errno::INVAL) => softib_pinning::is_mapped(
+                        &(start..start + span.length as usize),
+                        for_writing,
+                    ),
                     outcome => outcome.is_ok(),
                 };
             if is_in || flags == 0 {

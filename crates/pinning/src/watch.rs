@@ -9,15 +9,16 @@ use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use rustix::process::{Pid, getpid};
+use softib_preload::errno;
 
-use super::arena_locks::Gate;
-use super::coverage::Coverage;
-use super::exposed::{self, Exposure, Keeper};
-use super::pages::{self, Pages};
-use super::protection::Protections;
-use super::regions::{Region, Regions};
-use super::{aside, glibc, thread_exit};
-use crate::errno;
+use crate::arena_locks::Gate;
+use crate::coverage::Coverage;
+use crate::exposed::{self, Exposure, Keeper};
+use crate::host::{Extent, HOST};
+use crate::pages::{self, Pages};
+use crate::protection::Protections;
+use crate::regions::{Region, Regions};
+use crate::{aside, glibc, thread_exit};
 
 static ACTIVE: AtomicBool = AtomicBool::new(false);
 /// Leaked. A forked child starts afresh, as its parent's locks may be held.
@@ -34,6 +35,7 @@ pub fn is_active() -> bool {
     ACTIVE.load(Relaxed)
 }
 
+/// Starts to keep the pages of a region that has just got its key.
 pub fn registered(region: Region) {
     errno::preserved(|| {
         let _inside = Inside::enter();
@@ -50,7 +52,7 @@ pub fn registered(region: Region) {
     });
 }
 
-/// For a region that keeps its pages.
+/// Notes the new rights of a region that keeps its pages.
 pub fn rights_changed(region: Region) {
     let Some(watch) = Watch::get() else { return };
     let _inside = Inside::enter();
@@ -60,8 +62,8 @@ pub fn rights_changed(region: Region) {
     }
 }
 
-/// `unused` lists the places to which pages were moved for regions that are now all gone.
-pub fn release_places(unused: &[(u64, u64)]) {
+/// Unmaps the places to which pages were moved for regions that are now all gone.
+pub fn release_places(unused: &[Extent]) {
     let Some(watch) = Watch::get() else { return };
     let _inside = Inside::enter();
     for &(address, length) in unused {
@@ -73,6 +75,7 @@ pub fn release_places(unused: &[(u64, u64)]) {
     }
 }
 
+/// Stops keeping the pages of a region whose key is gone.
 pub fn deregistered(region: &Region) {
     let Some(watch) = Watch::get() else { return };
     let inside = Inside::enter();
@@ -90,14 +93,15 @@ pub fn deregistered(region: &Region) {
 
 /// Shows the checker memory that the program is about to give up.
 pub fn check_release(bytes: std::ops::Range<usize>, what: &str) {
-    if crate::instrumentation::is_checking()
+    if (HOST.is_checking)()
         && Watch::over(&bytes).is_some()
         && let Some(_inside) = Inside::enter()
     {
-        errno::preserved(|| crate::instrumentation::releasing(bytes, what));
+        errno::preserved(|| (HOST.releasing)(bytes, what));
     }
 }
 
+/// Forgets the parent's regions.
 pub fn after_fork_in_child() {
     ACTIVE.store(false, Relaxed);
     WATCH.store(ptr::null_mut(), Release);

@@ -3,11 +3,11 @@
 use std::mem::MaybeUninit;
 
 use libc::{MAP_FAILED, c_int, c_void};
+use softib_preload::errno;
 
-use super::maps::{self, Detail};
-use super::pages::{self, Pages};
-use super::{freeze, watch};
-use crate::errno;
+use crate::maps::{self, Detail};
+use crate::pages::{self, Pages};
+use crate::{freeze, watch};
 
 /// # Safety
 /// As for libc's.

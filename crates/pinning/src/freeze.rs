@@ -2,15 +2,14 @@
 
 use std::sync::MutexGuard;
 
-use softib_adapter::fabric::MOVES_AT_ONCE;
-use softib_control::{Call, Move, Reply};
+use softib_preload::errno;
 
-use super::arena_locks::Pass;
-use super::aside::Aside;
-use super::coverage::Coverage;
-use super::pages::{Pages, common};
-use super::watch::{Inside, Places, Watch};
-use crate::errno;
+use crate::arena_locks::Pass;
+use crate::aside::Aside;
+use crate::coverage::Coverage;
+use crate::host::{HOST, Move};
+use crate::pages::{Pages, common};
+use crate::watch::{Inside, Places, Watch};
 
 /// So that a freeze's ranges fit in a message.
 const PARTS_AT_ONCE: usize = 1024;
@@ -95,7 +94,7 @@ impl Freeze {
     fn through_gate(ranges: &[&Pages], will_call_allocator: bool) -> Option<Self> {
         let watch = ranges.iter().find_map(|pages| Watch::over(pages))?;
         let pass = errno::preserved(|| watch.gate.pass(will_call_allocator))?;
-        ranges.iter().for_each(|pages| super::sharing::withdraw(pages));
+        ranges.iter().for_each(|pages| crate::sharing::withdraw(pages));
         let mut freeze = Self::keys(ranges)?;
         freeze.pass = pass;
         Some(freeze)
@@ -127,16 +126,16 @@ impl Freeze {
                 _inside,
             };
             for pages in watched {
-                let (address, length) = (pages.start as u64, pages.len() as u64);
-                let Reply::Ranges(parts) = ask(&Call::Freeze { address, length })? else {
-                    return None;
-                };
-                for (address, length) in parts {
+                for (address, length) in (HOST.freeze)(&pages)? {
                     let part = address as usize..address.saturating_add(length) as usize;
                     freeze.used.include(&common(&part, &pages)?);
                 }
             }
-            (!freeze.used.is_empty()).then_some(freeze).inspect(|_| super::posts::wait_for_all())
+            if freeze.used.is_empty() {
+                return None;
+            }
+            (HOST.wait_for_copies)();
+            Some(freeze)
         })
     }
 
@@ -202,7 +201,7 @@ impl Freeze {
             places.forget_moved(from);
             kind(&mut places).include(&(to..to + from.len()));
         });
-        self.moves.push(Move { from: from.start as u64, to: to as u64, length: from.len() as u64 });
+        self.moves.push(Move { from: from.start, to, length: from.len() });
     }
 }
 
@@ -210,16 +209,7 @@ impl Drop for Freeze {
     fn drop(&mut self) {
         errno::preserved(|| {
             self.saved.drain(..).for_each(Aside::undo);
-            let (full, rest) = self.moves.as_chunks::<MOVES_AT_ONCE>();
-            for moves in full.iter().map(|moves| &moves[..]).chain([rest]) {
-                ask(&Call::Thaw(moves.to_vec()));
-            }
+            (HOST.thaw)(&self.moves);
         });
     }
-}
-
-/// `None` if the daemon is gone, and all keys with it.
-pub fn ask(call: &Call) -> Option<Reply> {
-    let session = crate::verbs::attached_session()?;
-    crate::instrumentation::from_here(|| session.call(call).ok())
 }

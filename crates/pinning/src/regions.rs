@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::pages::{self, Pages, common};
+use crate::pages::{self, Pages, common};
 
+/// A memory region whose pages are to act as if they were pinned.
 #[derive(Clone)]
 pub struct Region {
     pub key: u32,
@@ -13,6 +14,7 @@ pub struct Region {
 }
 
 impl Region {
+    /// The pages that it touches.
     pub fn pages(&self) -> Pages {
         pages::touched(self.bytes.start, self.bytes.len())
     }

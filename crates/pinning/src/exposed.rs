@@ -5,15 +5,16 @@ use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::aside::Aside;
-use super::census::Counted;
-use super::coverage::Coverage;
-use super::freeze::Freeze;
-use super::pages::{self, ALL, Pages};
-use super::regions::Region;
-use super::watch::{Inside, Watch};
-use super::{aside, glibc};
-use crate::errno;
+use softib_preload::errno;
+
+use crate::aside::Aside;
+use crate::census::Counted;
+use crate::coverage::Coverage;
+use crate::freeze::Freeze;
+use crate::pages::{self, ALL, Pages};
+use crate::regions::Region;
+use crate::watch::{Inside, Watch};
+use crate::{aside, glibc};
 
 /// Who may give pages back: an arena, or a thread that ends. It is the address of either.
 #[derive(Clone, Copy, PartialEq, Eq)]

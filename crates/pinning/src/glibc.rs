@@ -6,9 +6,9 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use super::exposed::Keeper;
-use super::pages::Pages;
-use super::{aside, trimming};
+use crate::exposed::Keeper;
+use crate::pages::Pages;
+use crate::{aside, trimming};
 
 const WORD: usize = size_of::<usize>();
 const HEADER: usize = 2 * WORD;

@@ -4,13 +4,13 @@
 //! the exports their names.
 
 use libc::{MAP_FAILED, c_int, c_void, intptr_t, off_t};
+use softib_preload::errno;
 
-use super::freeze::{self, Freeze};
-use super::maps::{self, Detail};
-use super::pages::Pages;
-use super::watch::{self, Watch};
-use super::{glibc, pages, sharing, trimming};
-use crate::errno;
+use crate::freeze::{self, Freeze};
+use crate::maps::{self, Detail};
+use crate::pages::Pages;
+use crate::watch::{self, Watch};
+use crate::{glibc, pages, sharing, trimming};
 
 /// From Linux 6.13. It empties the pages.
 const MADV_GUARD_INSTALL: c_int = 102;

@@ -1,25 +1,29 @@
-//! Hooks on libc that give a program what the kernel would: descriptors that it can't close by
-//! accident, and registered pages that outlive their mapping.
+//! Hooks on libc that let registered pages outlive their mapping, as pinned ones do.
 //!
 //! An adapter pins pages, so a key goes on naming them when the program has let them go. We can't
 //! pin. Instead, whatever would take registered pages away first sets them aside and tells the
 //! daemon their new address.
 //!
 //! Not seen: system calls made without libc, and what other processes do to a shared file.
+//!
+//! The library that links this crate reports each region with [`registered`] and [`deregistered`],
+//! and defines a [`Host`]. While there is no region, a hook loads one flag and forwards its call.
+
+#[macro_use]
+extern crate softib_preload;
 
 mod arena_locks;
 mod aside;
 mod census;
 mod coverage;
-mod descriptors;
 mod exposed;
 mod freeze;
 mod glibc;
 mod heap;
+mod host;
 mod mappings;
 mod maps;
 mod pages;
-mod posts;
 mod protection;
 mod regions;
 mod rehome;
@@ -31,8 +35,7 @@ mod trimming;
 mod unloading;
 mod watch;
 
+pub use host::{Extent, Host, Move};
 pub use maps::{has_shared, is_mapped};
 pub use regions::Region;
-pub use watch::{
-    after_fork_in_child, check_release, deregistered, registered, release_places, rights_changed,
-};
+pub use watch::{after_fork_in_child, deregistered, registered, release_places, rights_changed};

@@ -9,14 +9,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use libc::{c_int, c_void};
+use softib_preload::errno;
 
-use super::exposed::Keeper;
-use super::freeze::Freeze;
-use super::glibc::{self, Chunk, Edge, Heap};
-use super::pages::{self, Pages};
-use super::watch::{Inside, Watch};
-use super::{census, exposed, thread_exit};
-use crate::errno;
+use crate::exposed::Keeper;
+use crate::freeze::Freeze;
+use crate::glibc::{self, Chunk, Edge, Heap};
+use crate::pages::{self, Pages};
+use crate::watch::{Inside, Watch};
+use crate::{census, exposed, thread_exit};
 
 const DEFAULT_PADDING: usize = 128 << 10;
 /// glibc trims whole pages, and none is smaller.

@@ -60,7 +60,7 @@ pub fn absent(pages: &Pages) -> Vec<Pages> {
     if !ask(pages.start, &mut states) {
         for (page, state) in pages.clone().step_by(size()).zip(states.chunks_mut(1)) {
             if !ask(page, state) {
-                state[0] = u8::from(crate::errno::get() != libc::ENOMEM);
+                state[0] = u8::from(softib_preload::errno::get() != libc::ENOMEM);
             }
         }
     }

@@ -10,15 +10,15 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::mm::ProtFlags;
 use rustix::process::{Pid, Resource, getpid, getrlimit};
-use softib_adapter::member::Session;
+use softib_preload::{errno, signals};
 use softib_shm::{Arena, PAGE_FILE_BYTES, PageFile, SHARES, Share};
 
-use super::freeze::Freeze;
-use super::maps::{self, Detail, Mapping};
-use super::pages::{self, ALL, Pages, common};
-use super::rehome;
-use super::watch::{Inside, Watch};
-use crate::{errno, signals};
+use crate::freeze::Freeze;
+use crate::host::HOST;
+use crate::maps::{self, Detail, Mapping};
+use crate::pages::{self, ALL, Pages, common};
+use crate::rehome;
+use crate::watch::{Inside, Watch};
 
 /// Each share has this much of the file, for good: a mapping that the program grows finds zeros.
 const STRIDE: u64 = 1 << 40;
@@ -59,7 +59,7 @@ enum Obstacle {
 }
 
 impl Obstacle {
-    fn explain_once(self, session: &Session, pages: &Pages) {
+    fn explain_once(self, pages: &Pages) {
         static EXPLAINED: AtomicU32 = AtomicU32::new(0);
         let cause = match self {
             Self::Threads => "the process has other threads, whose stores would be lost",
@@ -71,7 +71,7 @@ impl Obstacle {
             Self::Refused => "the kernel refused, for lack of memory or by a limit",
         };
         if EXPLAINED.fetch_or(1 << self as u32, Relaxed) & 1 << self as u32 == 0 {
-            session.explain(&format!("the region at {:#x} is not shared: {cause}", pages.start));
+            (HOST.explain)(&format!("the region at {:#x} is not shared: {cause}", pages.start));
         }
     }
 }
@@ -109,9 +109,8 @@ fn is_alone() -> bool {
     maps::status(["Threads:"]) == [Some(1)]
 }
 
-/// For a region that is about to be registered. Shares its whole pages if peers may reach it.
-pub fn registering(session: &'static Session, bytes: Pages, is_remote: bool) -> Option<Ticket> {
-    let file = session.page_file.as_ref()?;
+/// Shares the whole pages of a region that is about to be registered, if peers may reach it.
+pub fn registering(file: &'static PageFile, bytes: Pages, is_remote: bool) -> Option<Ticket> {
     let touched = pages::touched(bytes.start, bytes.len());
     // Pages that have gone unseen must not serve a new key for their address.
     withdraw_where(|shared| common(&shared.pages, &touched).is_some() && !shared.is_in_place());
@@ -131,31 +130,33 @@ pub fn registering(session: &'static Session, bytes: Pages, is_remote: bool) -> 
             false => Some(sharing.share(file, &whole)),
         }
     });
-    outcome?.inspect_err(|obstacle| obstacle.explain_once(session, &whole)).ok()
+    outcome?.inspect_err(|obstacle| obstacle.explain_once(&whole)).ok()
 }
 
+/// Makes every share private again.
 pub extern "C" fn withdraw_all() {
     withdraw(&ALL);
 }
 
-/// Such a region follows the program's mappings, which the hooks do not watch for it.
+/// Ends all sharing, for an on-demand region. That follows the program's mappings unwatched.
 pub fn registering_on_demand() {
     HAS_PAGED_REGION.store(true, Relaxed);
     withdraw_all();
 }
 
 /// The program is about to ask for pages that a child sees as zeros, which shared ones can't be.
-pub fn wiping_on_fork(pages: &Pages) {
+pub(crate) fn wiping_on_fork(pages: &Pages) {
     HAS_WIPED_PAGES.store(true, Relaxed);
     withdraw(pages);
 }
 
+/// Makes a region's share private again.
 pub fn release(Ticket(offset): Ticket) {
     withdraw_where(|shared| shared.offset == offset);
 }
 
 /// Makes private again each share that has any of `pages`.
-pub fn withdraw(pages: &Pages) {
+pub(crate) fn withdraw(pages: &Pages) {
     withdraw_where(|shared| common(&shared.pages, pages).is_some());
 }
 
@@ -188,7 +189,7 @@ fn withdraw_where(chosen: impl Fn(&Shared) -> bool) {
 ///
 /// # Safety
 /// The program is moving these pages, so no thread touches them.
-pub unsafe fn mend(pages: &Pages) -> bool {
+pub(crate) unsafe fn mend(pages: &Pages) -> bool {
     HAS_WITHDRAWN.load(Relaxed)
         && undisturbed(|| {
             let mut pieces = maps::within(pages, Detail::Plain).unwrap_or_default();

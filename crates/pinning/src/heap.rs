@@ -7,12 +7,13 @@
 use std::ptr;
 
 use libc::{c_int, c_void};
+use softib_preload::errno;
 
-use super::freeze::Freeze;
-use super::glibc::{self, Chunk, Edge};
-use super::pages::{self, Pages};
-use super::{trimming, watch};
-use crate::{errno, instrumentation};
+use crate::freeze::Freeze;
+use crate::glibc::{self, Chunk, Edge};
+use crate::host::HOST;
+use crate::pages::{self, Pages};
+use crate::{trimming, watch};
 
 type Free = unsafe extern "C" fn(*mut c_void);
 type Realloc = unsafe extern "C" fn(*mut c_void, usize) -> *mut c_void;
@@ -44,10 +45,10 @@ unsafe fn free_watched(block: *mut c_void, next: Free) {
 /// `block` is null or allocated.
 #[inline(always)]
 unsafe fn check_block(block: *mut c_void, what: &str) {
-    if instrumentation::is_checking() && !block.is_null() {
+    if (HOST.is_checking)() && !block.is_null() {
         // SAFETY: the caller's promise.
         let size = unsafe { glibc::usable_size(block) };
-        super::check_release(block.addr()..block.addr() + size, what);
+        watch::check_release(block.addr()..block.addr() + size, what);
     }
 }
 

@@ -7,8 +7,8 @@ use rustix::io::{Errno, Result};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 use softib_shm::{Arena, PageFile};
 
-use super::maps::Mapping;
-use super::pages::{self, Pages};
+use crate::maps::Mapping;
+use crate::pages::{self, Pages};
 
 /// How much is held twice during a move.
 const STEP: usize = 16 << 20;
@@ -35,7 +35,7 @@ unsafe fn transfer(
         // SAFETY: the kernel checks the addresses; the caller vouches for the rest.
         match unsafe { libc::syscall(call, file, start as usize + done, length - done, at) } {
             moved @ 1.. => done += moved as usize,
-            _ => return Err(Errno::from_raw_os_error(crate::errno::get().max(1))),
+            _ => return Err(Errno::from_raw_os_error(softib_preload::errno::get().max(1))),
         }
     }
     Ok(())

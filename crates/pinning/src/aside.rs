@@ -5,11 +5,10 @@ use std::ffi::c_void;
 use std::os::fd::AsRawFd;
 
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
-
 use softib_preload::Zone;
+use softib_preload::errno;
 
-use super::pages::{self, Pages};
-use crate::errno;
+use crate::pages::{self, Pages};
 
 /// A mapping of ours that stands for the pages `from`.
 pub struct Aside {

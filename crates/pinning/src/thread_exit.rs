@@ -13,11 +13,11 @@ use std::sync::{Arc, Barrier, OnceLock};
 use libc::{c_int, c_void, pthread_t};
 use rustix::process::{Pid, getpid};
 use rustix::thread::{Timespec, gettid, nanosleep};
+use softib_preload::{errno, signals};
 
-use super::exposed::{self, Keeper};
-use super::pages::Pages;
-use super::watch::Inside;
-use crate::{errno, signals};
+use crate::exposed::{self, Keeper};
+use crate::pages::Pages;
+use crate::watch::Inside;
 
 const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000 };
 /// At least a second. A late destructor may wait for something that waits for us.

@@ -7,19 +7,16 @@
 use std::collections::BTreeMap;
 
 use libc::{PROT_NONE, PROT_READ, PROT_WRITE, c_int, c_void};
-use softib_adapter::fabric::MOVES_AT_ONCE;
-use softib_adapter::member::Session;
-use softib_control::{Call, Move};
+use softib_preload::{errno, signals};
 
-use super::aside::{self, Aside};
-use super::coverage::Coverage;
-use super::freeze::ask;
-use super::maps::{self, Detail};
-use super::pages::{self, ALL, Pages, common};
-use super::regions::Region;
-use super::watch::{self, Inside, Watch};
-use super::{posts, sharing};
-use crate::{errno, signals};
+use crate::aside::{self, Aside};
+use crate::coverage::Coverage;
+use crate::host::{HOST, Move};
+use crate::maps::{self, Detail};
+use crate::pages::{self, ALL, Pages, common};
+use crate::regions::Region;
+use crate::sharing;
+use crate::watch::{self, Inside, Watch};
 
 /// For `pkey_mprotect`, which is then `mprotect`.
 pub const SAME_KEY: c_int = -1;
@@ -69,7 +66,7 @@ pub fn protecting(
         return call();
     }
     // A signal handler cannot talk to the daemon while its thread does.
-    if Session::put_off(review) || Inside::put_off(review) {
+    if (HOST.put_off)(review) || Inside::put_off(review) {
         return call();
     }
     let pages = pages::named(address, length);
@@ -193,7 +190,7 @@ impl Protections {
             }
         }
         if has_news {
-            posts::wait_for_all();
+            (HOST.wait_for_copies)();
         }
     }
 
@@ -204,7 +201,7 @@ impl Protections {
                 && let Some(protection) = self.regions.get_mut(&region.key)
                 && std::mem::take(&mut protection.is_guarded)
             {
-                ask(&Call::Unguard { key: region.key });
+                (HOST.unguard)(region.key);
             }
         }
     }
@@ -233,18 +230,18 @@ impl Protections {
 impl Protection {
     fn announce(&self, key: u32) {
         let views = self.views.iter().flatten().map(|view| Move {
-            from: view.from.start as u64,
-            to: view.to as u64,
-            length: view.from.len() as u64,
+            from: view.from.start,
+            to: view.to,
+            length: view.from.len(),
         });
-        ask(&Call::Guard { key, views: views.collect() });
+        (HOST.guard)(key, &views.collect::<Vec<_>>());
     }
 }
 
 /// Not even a debugger can write to a shared mapping that is read-only.
 fn views_of(pages: &Pages) -> Option<Vec<Aside>> {
     let mappings = maps::within(pages, Detail::Plain).ok()?;
-    let shared = mappings.into_iter().filter(|mapping| mapping.is_shared).take(MOVES_AT_ONCE);
+    let shared = mappings.into_iter().filter(|mapping| mapping.is_shared).take(HOST.most_views);
     let views = shared.filter_map(|mapping| Aside::view(mapping.pages));
     Some(views.inspect(Aside::settle).collect())
 }

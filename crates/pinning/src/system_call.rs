@@ -2,10 +2,10 @@
 
 use libc::{c_int, c_long, c_void};
 
-use super::arena_locks::perhaps_held;
-use super::mappings::{advising, mapping, moving_break, remapping, unmapping};
-use super::protection::{SAME_KEY, protecting};
-use super::shared_segments::{attaching, detaching};
+use crate::arena_locks::perhaps_held;
+use crate::mappings::{advising, mapping, moving_break, remapping, unmapping};
+use crate::protection::{SAME_KEY, protecting};
+use crate::shared_segments::{attaching, detaching};
 
 /// The arguments are variadic in C, and arrive where named ones would.
 ///
@@ -22,7 +22,7 @@ pub unsafe extern "C" fn syscall(
     f: usize,
 ) -> c_long {
     let Some(next) = next!(syscall as unsafe extern "C" fn(c_long, ...) -> c_long) else {
-        return crate::errno::fail(libc::ENOSYS, -1);
+        return softib_preload::errno::fail(libc::ENOSYS, -1);
     };
     // SAFETY: the caller's arguments, unchanged. Not libc's function of that name: a library that
     // patches those ends up here.

@@ -7,9 +7,9 @@ use std::cell::Cell;
 
 use libc::{c_int, c_void, dl_phdr_info};
 
-use super::freeze::Freeze;
-use super::pages::{self, Pages};
-use super::watch;
+use crate::freeze::Freeze;
+use crate::pages::{self, Pages};
+use crate::watch;
 
 thread_local! {
     static IS_UNLOADING: Cell<bool> = const { Cell::new(false) };

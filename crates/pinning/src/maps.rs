@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use rustix::fs::{Mode, OFlags};
 use rustix::mm::ProtFlags;
 
-use super::pages::{Pages, common};
+use crate::pages::{Pages, common};
 
 pub struct Mapping {
     pub pages: Pages,
@@ -60,6 +60,7 @@ pub fn fill(mappings: &[Mapping], pages: &Pages) -> bool {
     mappings.iter().map(|mapping| mapping.pages.len()).sum::<usize>() == pages.len()
 }
 
+/// Whether all of `pages` are mapped, and readable or else `writable`.
 pub fn is_mapped(pages: &Pages, writable: bool) -> bool {
     let need = if writable { ProtFlags::WRITE } else { ProtFlags::READ };
     let mappings = within(pages, Detail::Plain).unwrap_or_default();
