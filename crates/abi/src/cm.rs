@@ -234,3 +234,16 @@ c_constants! {
         AF_IB = 27,
     }
 }
+
+impl rdma_cm_event {
+    /// The errno of the failure that it tells of, or 0.
+    pub fn errno(&self) -> c_int {
+        match self.event {
+            RDMA_CM_EVENT_REJECTED => libc::ECONNREFUSED,
+            // A lookup's refusal has a status that is no errno.
+            RDMA_CM_EVENT_UNREACHABLE if self.status > 0 => libc::ECONNREFUSED,
+            RDMA_CM_EVENT_DEVICE_REMOVAL => libc::ENODEV,
+            _ => self.status.saturating_abs(),
+        }
+    }
+}

@@ -26,6 +26,7 @@ mod management;
 mod memory;
 mod port;
 mod qp;
+mod socket_address;
 mod srq;
 mod work_request;
 
@@ -41,5 +42,6 @@ pub use management::*;
 pub use memory::*;
 pub use port::*;
 pub use qp::*;
+pub use socket_address::SocketAddress;
 pub use srq::*;
 pub use work_request::*;

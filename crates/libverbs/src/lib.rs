@@ -19,7 +19,6 @@ mod instrumentation;
 mod netlink;
 mod paths;
 mod rdmacm;
-mod rsockets;
 mod stateless;
 mod umad;
 mod unsupported;

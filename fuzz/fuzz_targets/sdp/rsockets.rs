@@ -1,17 +1,8 @@
 //! Rsockets' formats must survive a round trip, and no message may move a stream outside its ring.
 
-// The library that has these replaces parts of libc, and so cannot be linked in.
-#[allow(dead_code)]
-#[path = "../../../crates/libverbs/src/rsockets"]
-mod formats {
-    pub mod envelope;
-    pub mod flow;
-    pub mod mappings;
-}
-
-use formats::envelope::Envelope;
-use formats::flow::{Flow, Greeting, Message};
-use formats::mappings::Mapping;
+use softib_rsockets::envelope::Envelope;
+use softib_rsockets::flow::{Flow, Greeting, Message};
+use softib_rsockets::mappings::Mapping;
 
 pub fn check(data: &[u8]) {
     if let Some((envelope, payload)) = Envelope::parse(data) {

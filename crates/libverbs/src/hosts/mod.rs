@@ -3,3 +3,4 @@
 //! The statics' names start with `softib_host_`, which the version script hides.
 
 mod pinning;
+mod rsockets;

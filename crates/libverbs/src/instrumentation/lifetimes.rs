@@ -131,7 +131,7 @@ static AT_EXIT: extern "C" fn() = {
     extern "C" fn at_exit() {
         let Some(attachment) = Attachment::current().filter(|_| !BUSY.get()) else { return };
         // First, or their last sends would count as abandoned.
-        crate::rsockets::close_at_exit();
+        softib_rsockets::close_at_exit();
         busy(|| closing(attachment, None));
         // With a journal, the `softib` command speaks for all processes of the run.
         let instrumentation = &attachment.instrumentation;

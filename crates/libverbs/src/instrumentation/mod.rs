@@ -246,10 +246,24 @@ pub fn busy<T>(body: impl FnOnce() -> T) -> T {
 /// For code that is a client of the library's own verbs. The trace shows only the program's calls.
 #[inline]
 pub fn untraced<T>(body: impl FnOnce() -> T) -> T {
-    let outer = is_wanted().then(|| UNTRACED.replace(true));
+    let outer = mute_trace();
     let result = body();
-    outer.inspect(|outer| UNTRACED.set(*outer));
+    restore_trace(outer);
     result
+}
+
+/// The start of [`untraced`]. Gives what [`restore_trace`] takes.
+#[inline]
+pub fn mute_trace() -> Option<bool> {
+    is_wanted().then(|| UNTRACED.replace(true))
+}
+
+/// The end of [`untraced`].
+#[inline]
+pub fn restore_trace(outer: Option<bool>) {
+    if let Some(was_muted) = outer {
+        UNTRACED.set(was_muted);
+    }
 }
 
 /// For verbs that the library calls on objects which may not be there.

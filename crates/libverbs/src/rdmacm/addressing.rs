@@ -9,7 +9,7 @@ use softib_transport::Port;
 use softib_wire::DEFAULT_PKEY;
 
 use super::id::Id;
-use super::sockaddr::Address;
+use super::socket_address;
 use super::{devices, zero_on_success};
 use crate::verbs::require;
 
@@ -33,10 +33,12 @@ impl Id {
                 }
             }
             let ends = &mut id.route.addr;
-            let scope = Address(ends.src_storage).scope().max(Address(ends.dst_storage).scope());
+            let scope = SocketAddress(ends.src_storage)
+                .scope()
+                .max(SocketAddress(ends.dst_storage).scope());
             for (storage, end) in [(&mut ends.src_storage, local), (&mut ends.dst_storage, remote)]
             {
-                *storage = end.map_or(*storage, |end| Address::new(end, self.space, scope).0);
+                *storage = end.map_or(*storage, |end| socket_address::of(end, self.space, scope).0);
             }
             if adapter.is_some() {
                 ends.addr.ibaddr = rdma_ib_addr { sgid, dgid, pkey };
@@ -77,20 +79,21 @@ impl Id {
         }
     }
 
-    pub fn bind(&self, address: Address) -> Result<(), Failure> {
-        let route = self.call_for_route(IdRequest::Bind(address.place(self.space)?))?;
+    pub fn bind(&self, address: SocketAddress) -> Result<(), Failure> {
+        let route =
+            self.call_for_route(IdRequest::Bind(socket_address::place(&address, self.space)?))?;
         self.update(|id| id.route.addr.src_storage = address.0);
         self.show_route(&route)
     }
 
     pub fn resolve_address(
         &self,
-        source: Option<Address>,
-        destination: Address,
+        source: Option<SocketAddress>,
+        destination: SocketAddress,
     ) -> Result<(), Failure> {
         let request = IdRequest::ResolveAddress {
-            source: source.map(|source| source.place(self.space)).transpose()?,
-            destination: destination.place(self.space)?,
+            source: source.map(|source| socket_address::place(&source, self.space)).transpose()?,
+            destination: socket_address::place(&destination, self.space)?,
         };
         // Before the call, because another thread may have the event before it returns.
         let before = self.public().route.addr.dst_storage;
@@ -109,7 +112,7 @@ impl Id {
 pub unsafe extern "C" fn rdma_bind_addr(id: *mut rdma_cm_id, address: *const sockaddr) -> c_int {
     zero_on_success(verb!(rdma_bind_addr), || {
         // SAFETY: the caller passes an address.
-        Id::live(id)?.bind(unsafe { Address::read(address) }?)
+        Id::live(id)?.bind(unsafe { socket_address::read(address) }?)
     })
 }
 
@@ -137,8 +140,8 @@ pub unsafe extern "C" fn rdma_resolve_addr(
         // SAFETY: the caller passes addresses.
         let (source, destination) = unsafe {
             (
-                (!source.is_null()).then(|| Address::read(source)).transpose()?,
-                Address::read(destination)?,
+                (!source.is_null()).then(|| socket_address::read(source)).transpose()?,
+                socket_address::read(destination)?,
             )
         };
         Id::live(id)?.resolve_address(source, destination)
@@ -156,11 +159,11 @@ pub extern "C" fn rdma_resolve_route(id: *mut rdma_cm_id, timeout_ms: c_int) -> 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_get_src_port(id: *mut rdma_cm_id) -> u16 {
     // SAFETY: the caller passes an id.
-    Address(unsafe { (*id).route.addr.src_storage }).endpoint().port.to_be()
+    socket_address::endpoint(&SocketAddress(unsafe { (*id).route.addr.src_storage })).port.to_be()
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_get_dst_port(id: *mut rdma_cm_id) -> u16 {
     // SAFETY: the caller passes an id.
-    Address(unsafe { (*id).route.addr.dst_storage }).endpoint().port.to_be()
+    socket_address::endpoint(&SocketAddress(unsafe { (*id).route.addr.dst_storage })).port.to_be()
 }

@@ -8,7 +8,7 @@ use softib_control::{CmEventKind, Failure, IdRequest};
 use softib_wire::{Endpoint, Gid, Host, PortSpace};
 
 use super::id::Id;
-use super::sockaddr::Address;
+use super::socket_address;
 use super::zero_on_success;
 use crate::c_heap;
 use crate::verbs::attachment::Attachment;
@@ -24,8 +24,8 @@ pub struct Info {
     family: c_int,
     pub qp_type: u32,
     pub space: u32,
-    pub source: Option<Address>,
-    pub destination: Option<Address>,
+    pub source: Option<SocketAddress>,
+    pub destination: Option<SocketAddress>,
     pub route: Vec<u8>,
     pub connect_data: Vec<u8>,
 }
@@ -36,7 +36,7 @@ impl Info {
     pub unsafe fn read(info: &rdma_addrinfo) -> Result<Self, Failure> {
         // SAFETY: the caller's promise.
         let address = |pointer, length| unsafe {
-            Address::read_optional(if length == 0 { ptr::null() } else { pointer })
+            socket_address::read_optional(if length == 0 { ptr::null() } else { pointer })
         };
         let bytes = |pointer: *mut c_void, length| match pointer.is_null() {
             true => Vec::new(),
@@ -109,9 +109,10 @@ impl Info {
         // SAFETY: the caller's promise.
         let mut address = unsafe { look_up(node, service, &hints) }?;
         if by_gid {
-            let Endpoint { host, port } = address.endpoint();
+            let Endpoint { host, port } = socket_address::endpoint(&address);
             let space = PortSpace::from_code(self.space.into()).ok_or(libc::EAI_SERVICE)?;
-            address = Address::new(Endpoint { host: Host::Gid(host.to_gid()), port }, space, 0);
+            address =
+                socket_address::of(Endpoint { host: Host::Gid(host.to_gid()), port }, space, 0);
         }
         self.family = address.0.ss_family.into();
         *if passive { &mut self.source } else { &mut self.destination } = Some(address);
@@ -120,7 +121,7 @@ impl Info {
 
     /// Programs replace its parts and splice such lists, so all of it is on the C heap.
     fn to_c(&self) -> Result<*mut rdma_addrinfo, Failure> {
-        let address = |address: Option<Address>| {
+        let address = |address: Option<SocketAddress>| {
             address.map_or((ptr::null_mut(), 0), |address| {
                 (c_heap::copy(&[address.0]).cast(), address.length() as libc::socklen_t)
             })
@@ -167,7 +168,7 @@ unsafe fn look_up(
     node: *const c_char,
     service: *const c_char,
     hints: &libc::addrinfo,
-) -> Result<Address, c_int> {
+) -> Result<SocketAddress, c_int> {
     let mut list = ptr::null_mut();
     // SAFETY: the caller's promise; the list is libc's until it is freed.
     unsafe {
@@ -177,12 +178,12 @@ unsafe fn look_up(
         }
         let answers = std::iter::successors(list.as_ref(), |answer| answer.ai_next.as_ref());
         let answers: Vec<_> =
-            answers.filter_map(|answer| Address::read(answer.ai_addr).ok()).collect();
+            answers.filter_map(|answer| socket_address::read(answer.ai_addr).ok()).collect();
         libc::freeaddrinfo(list);
         let wants_ipv6 = answers.len() > 1 && is_on_ipv6();
-        let is_other_version = |answer: &Address| {
+        let is_other_version = |answer: &SocketAddress| {
             let is_ipv6 = c_int::from(answer.0.ss_family) == libc::AF_INET6;
-            is_ipv6 != (wants_ipv6 && !answer.endpoint().host.is_loopback())
+            is_ipv6 != (wants_ipv6 && !socket_address::endpoint(answer).host.is_loopback())
         };
         answers.into_iter().min_by_key(is_other_version).ok_or(libc::EAI_FAMILY)
     }

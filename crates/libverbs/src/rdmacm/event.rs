@@ -187,13 +187,7 @@ pub fn next_event(channel: *mut rdma_event_channel) -> Result<*mut rdma_cm_event
 
 /// What a synchronous call returns for its event.
 pub fn verdict(event: &rdma_cm_event) -> Result<(), Failure> {
-    let errno = match event.event {
-        RDMA_CM_EVENT_REJECTED => libc::ECONNREFUSED,
-        // A lookup's refusal has a status that is no errno.
-        RDMA_CM_EVENT_UNREACHABLE if event.status > 0 => libc::ECONNREFUSED,
-        RDMA_CM_EVENT_DEVICE_REMOVAL => libc::ENODEV,
-        _ => event.status.saturating_abs(),
-    };
+    let errno = event.errno();
     if errno == 0 {
         return Ok(());
     }

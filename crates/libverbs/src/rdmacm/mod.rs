@@ -16,7 +16,7 @@ pub mod id;
 mod multicast;
 pub mod options;
 pub mod queues;
-pub mod sockaddr;
+mod socket_address;
 
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
@@ -41,7 +41,7 @@ pub struct Cm {
     /// A program that retries in a loop gets each explanation once.
     last_explanation: Mutex<String>,
     /// They are here so that a forked child starts with none.
-    pub rsockets: crate::rsockets::Table,
+    pub rsockets: softib_rsockets::Table,
 }
 
 #[derive(Default)]

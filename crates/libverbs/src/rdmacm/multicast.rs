@@ -9,7 +9,7 @@ use softib_transport::AddressVector;
 use softib_wire::{Gid, Host};
 
 use super::id::Id;
-use super::sockaddr::Address;
+use super::socket_address;
 use super::zero_on_success;
 use crate::verbs::{argument, require, unsupported};
 
@@ -23,8 +23,14 @@ pub struct Membership {
 }
 
 impl Id {
-    fn join(&self, address: Address, context: *mut c_void, send_only: bool) -> Result<(), Failure> {
-        let (group, mut private) = (address.endpoint().host, self.private());
+    fn join(
+        &self,
+        address: SocketAddress,
+        context: *mut c_void,
+        send_only: bool,
+    ) -> Result<(), Failure> {
+        let group = socket_address::endpoint(&address).host;
+        let mut private = self.private();
         private.last_membership = private.last_membership.wrapping_add(1);
         let number = private.last_membership;
         private.memberships.push(Membership { number, group, context, send_only, attached: None });
@@ -78,7 +84,7 @@ pub unsafe extern "C" fn rdma_join_multicast(
 ) -> c_int {
     zero_on_success(verb!(rdma_join_multicast), || {
         // SAFETY: the caller passes an address.
-        Id::live(id)?.join(unsafe { Address::read(address) }?, context, false)
+        Id::live(id)?.join(unsafe { socket_address::read(address) }?, context, false)
     })
 }
 
@@ -100,7 +106,7 @@ pub unsafe extern "C" fn rdma_join_multicast_ex(
         require(join_flags <= RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER, "join_flags are unknown")?;
         let send_only = join_flags == RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER;
         // SAFETY: the caller passes an address.
-        Id::live(id)?.join(unsafe { Address::read(addr) }?, context, send_only)
+        Id::live(id)?.join(unsafe { socket_address::read(addr) }?, context, send_only)
     })
 }
 
@@ -110,8 +116,9 @@ pub unsafe extern "C" fn rdma_leave_multicast(
     address: *const sockaddr,
 ) -> c_int {
     zero_on_success(verb!(rdma_leave_multicast), || {
+        let id = Id::live(id)?;
         // SAFETY: the caller passes an address.
-        let (id, group) = (Id::live(id)?, unsafe { Address::read(address) }?.endpoint().host);
+        let group = socket_address::endpoint(&unsafe { socket_address::read(address) }?).host;
         let mut private = id.private();
         let index = private.memberships.iter().position(|membership| membership.group == group);
         let membership = private.memberships.remove(index.ok_or_else(|| {

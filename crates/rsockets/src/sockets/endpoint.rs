@@ -7,19 +7,10 @@ use std::ptr;
 use rustix::io::Errno;
 use softib_abi::*;
 
-use super::flow::Greeting;
-use super::verbs::{created, never_block};
-use super::{Result, checked, to_errno, wait};
-use crate::rdmacm::addressing::{
-    rdma_bind_addr, rdma_listen, rdma_resolve_addr, rdma_resolve_route,
-};
-use crate::rdmacm::channel::{rdma_create_event_channel, rdma_destroy_event_channel};
-use crate::rdmacm::connection::{rdma_accept, rdma_connect, rdma_disconnect};
-use crate::rdmacm::event::{rdma_ack_cm_event, rdma_get_cm_event, verdict};
-use crate::rdmacm::id::{rdma_create_id, rdma_destroy_id, rdma_migrate_id};
-use crate::rdmacm::options::rdma_set_option;
-use crate::rdmacm::queues::{rdma_create_qp, rdma_destroy_qp};
-use crate::rdmacm::sockaddr::Address;
+use super::ffi::*;
+use super::verbs::{created, never_block, succeeded};
+use super::{Result, checked, wait};
+use crate::flow::Greeting;
 
 const RESOLVE_TIMEOUT_MS: c_int = 2000;
 /// For RNR it means "for ever".
@@ -53,7 +44,8 @@ impl Endpoint {
     fn adopt(id: *mut rdma_cm_id) -> Result<Self> {
         let mut this = Self { id, channel: ptr::null_mut() };
         this.open_channel()?;
-        checked(rdma_migrate_id(id, this.channel))?;
+        // SAFETY: both are ours.
+        checked(unsafe { rdma_migrate_id(id, this.channel) })?;
         Ok(this)
     }
 
@@ -73,12 +65,12 @@ impl Endpoint {
         unsafe { &*self.id }
     }
 
-    pub fn local(&self) -> Address {
-        Address(self.public().route.addr.src_storage)
+    pub fn local(&self) -> SocketAddress {
+        SocketAddress(self.public().route.addr.src_storage)
     }
 
-    pub fn remote(&self) -> Address {
-        Address(self.public().route.addr.dst_storage)
+    pub fn remote(&self) -> SocketAddress {
+        SocketAddress(self.public().route.addr.dst_storage)
     }
 
     pub fn switch(&mut self, name: c_int, on: bool) -> Result<()> {
@@ -93,23 +85,25 @@ impl Endpoint {
         .map(drop)
     }
 
-    pub fn bind(&mut self, address: &Address) -> Result<()> {
+    pub fn bind(&mut self, address: &SocketAddress) -> Result<()> {
         // SAFETY: a storage holds a whole address.
         checked(unsafe { rdma_bind_addr(self.id, (&raw const address.0).cast()) }).map(drop)
     }
 
     pub fn listen(&mut self, backlog: c_int) -> Result<()> {
-        checked(rdma_listen(self.id, backlog)).map(drop)
+        // SAFETY: the id is live.
+        checked(unsafe { rdma_listen(self.id, backlog) }).map(drop)
     }
 
     /// It waits, but only for the daemon. `route` is empty, or the program's choice of path.
-    pub fn resolve(&mut self, peer: &Address, route: &[u8]) -> Result<()> {
+    pub fn resolve(&mut self, peer: &SocketAddress, route: &[u8]) -> Result<()> {
         let peer = (&raw const peer.0).cast();
         // SAFETY: a storage holds a whole address.
         checked(unsafe { rdma_resolve_addr(self.id, ptr::null(), peer, RESOLVE_TIMEOUT_MS) })?;
         self.await_event()?;
         match route {
-            [] => _ = checked(rdma_resolve_route(self.id, RESOLVE_TIMEOUT_MS))?,
+            // SAFETY: the id is live.
+            [] => _ = checked(unsafe { rdma_resolve_route(self.id, RESOLVE_TIMEOUT_MS) })?,
             _ => self.set_option(RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, route)?,
         }
         self.await_event()
@@ -143,7 +137,7 @@ impl Endpoint {
             rdma_ack_cm_event(pointer);
             (event, greeting)
         };
-        verdict(&event).map_err(|failure| to_errno(failure.errno))?;
+        succeeded(event.errno())?;
         Ok(Some(match event.event {
             RDMA_CM_EVENT_CONNECT_REQUEST => Event::Request(Self::adopt(event.id), greeting),
             RDMA_CM_EVENT_ESTABLISHED => Event::Established(greeting),
@@ -173,16 +167,20 @@ impl Endpoint {
     }
 
     pub fn disconnect(&mut self) {
-        rdma_disconnect(self.id);
+        // SAFETY: the id is live.
+        unsafe { rdma_disconnect(self.id) };
     }
 }
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        if !self.id.is_null() {
-            rdma_destroy_qp(self.id);
-            rdma_destroy_id(self.id);
+        // SAFETY: they are ours, and this is their last use.
+        unsafe {
+            if !self.id.is_null() {
+                rdma_destroy_qp(self.id);
+                rdma_destroy_id(self.id);
+            }
+            rdma_destroy_event_channel(self.channel);
         }
-        rdma_destroy_event_channel(self.channel);
     }
 }

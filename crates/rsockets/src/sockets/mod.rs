@@ -1,4 +1,4 @@
-//! rsocket(7), as an ordinary client of this library's verbs and connection manager.
+//! The sockets and their C exports.
 //!
 //! An rsocket's descriptor is a kernel socket, which keeps its options and flags. A stream's is
 //! never bound or connected. System calls are made raw, because librspreload stands in for libc's.
@@ -10,10 +10,9 @@ mod calls;
 mod cancel;
 mod datagram;
 mod endpoint;
-mod envelope;
-mod flow;
+mod ffi;
+mod host;
 mod listener;
-mod mappings;
 mod options;
 mod poll;
 mod socket;
@@ -28,11 +27,10 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use rustix::io::Errno;
-use softib_preload::lock;
+use softib_preload::{errno, lock};
 
-use crate::errno;
-use crate::instrumentation::untraced;
-use crate::verbs::attachment::Attachment;
+pub use host::Host;
+use host::{HOST, untraced};
 use socket::Socket;
 
 type Result<T> = rustix::io::Result<T>;
@@ -46,7 +44,7 @@ pub struct Table(Mutex<FxHashMap<c_int, Arc<Socket>>>);
 
 impl Table {
     fn current() -> Result<&'static Self> {
-        Attachment::current().map(|attachment| &attachment.cm.rsockets).ok_or(Errno::BADF)
+        (HOST.table)().ok_or(Errno::BADF)
     }
 
     fn find(number: c_int) -> Result<Arc<Socket>> {
@@ -71,7 +69,8 @@ impl Table {
     }
 }
 
-fn to_errno(code: c_int) -> Errno {
+/// The error with this number, or EIO if there is none.
+pub fn to_errno(code: c_int) -> Errno {
     if (1..4096).contains(&code) { Errno::from_raw_os_error(code) } else { Errno::IO }
 }
 
@@ -95,7 +94,7 @@ fn run<T: From<i8>>(is_a_point: bool, body: impl FnOnce() -> Result<T>) -> T {
     outcome.unwrap_or_else(|error| errno::fail(error.raw_os_error(), T::from(-1)))
 }
 
-/// The kernel would close the streams that a program leaves open, and deliver their bytes.
+/// Closes the streams that a program leaves open and delivers their bytes, as the kernel would.
 pub fn close_at_exit() {
     // A signal handler may call `exit` while its thread has a lock, so none is waited for.
     let Ok(Ok(table)) = Table::current().map(|table| table.0.try_lock()) else { return };

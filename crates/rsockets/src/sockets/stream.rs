@@ -12,10 +12,10 @@ use softib_abi::*;
 use super::Result;
 use super::buffers::Buffers;
 use super::endpoint::{Endpoint, Event};
-use super::flow::{Flow, Greeting, Message, RESERVE, Ring};
-use super::mappings::{Mapping, Mappings, SLOTS};
 use super::options::Sizes;
 use super::verbs::{Completions, Memory, Region, post_receive, post_send};
+use crate::flow::{Flow, Greeting, Message, RESERVE, Ring};
+use crate::mappings::{Mapping, Mappings, SLOTS};
 
 /// So that the peer can read one part while the next is on its way.
 const LONGEST_WRITE: usize = 1 << 16;

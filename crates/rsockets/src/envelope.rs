@@ -15,6 +15,7 @@ pub struct Station {
     pub gid: [u8; 16],
 }
 
+/// The header of a datagram, over UD or UDP.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Envelope {
     /// Without data it only shows that UD gets through.
@@ -27,8 +28,10 @@ pub struct Envelope {
 }
 
 impl Envelope {
+    /// Its size on the wire.
     pub const LENGTH: usize = 66;
 
+    /// Its bytes.
     pub fn emit(&self) -> Vec<u8> {
         let Station { qpn, qkey, lid, gid } = self.sender;
         let kind = [self.has_data.into()];
@@ -41,7 +44,7 @@ impl Envelope {
         bytes
     }
 
-    /// Also gives the payload.
+    /// Splits a datagram into its envelope and its payload.
     pub fn parse(bytes: &[u8]) -> Option<(Self, &[u8])> {
         let rest = &mut bytes.strip_prefix(&MAGIC)?;
         let has_data = take(rest)? != [0];
@@ -65,6 +68,7 @@ fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
     Some(*first)
 }
 
+/// The address itself, or an IPv4 one as mapped.
 pub fn as_ipv6(host: IpAddr) -> Ipv6Addr {
     match host {
         IpAddr::V4(host) => host.to_ipv6_mapped(),

@@ -1,9 +1,9 @@
 //! The buffers that one end of a stream has opened to `riowrite`. No I/O.
 
-/// How many one end can have.
+/// How many mappings one end can have.
 pub const SLOTS: usize = 256;
 
-/// One of no length is a free slot.
+/// A buffer that `riomap` has offered to the peer. One of no length is a free slot.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Mapping {
     pub offset: u64,
@@ -13,12 +13,15 @@ pub struct Mapping {
 }
 
 impl Mapping {
+    /// Its size in the table.
     pub const LENGTH: usize = 32;
 
+    /// Its bytes in the table.
     pub fn emit(&self) -> Vec<u8> {
         [self.offset, self.length, self.address, self.key.into()].map(u64::to_be_bytes).concat()
     }
 
+    /// Reads a slot of the table.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let words = bytes.as_chunks().0.first_chunk()?;
         let [offset, length, address, key] = words.map(u64::from_be_bytes);
@@ -32,21 +35,24 @@ impl Mapping {
         Some(Self { offset, length, address, key: self.key })
     }
 
+    /// Whether both have some offset.
     pub fn overlaps(&self, other: &Self) -> bool {
         self.rest(other.offset).or(other.rest(self.offset)).is_some()
     }
 }
 
-/// The peer's.
+/// The peer's mappings, by slot.
 #[derive(Default)]
 pub struct Mappings(Vec<Mapping>);
 
 impl Mappings {
+    /// Fills or frees a slot.
     pub fn set(&mut self, slot: usize, mapping: Mapping) {
         self.0.resize(self.0.len().max(slot + 1), Mapping::default());
         self.0[slot] = mapping;
     }
 
+    /// The mapping that has this offset.
     pub fn find(&self, offset: u64) -> Option<Mapping> {
         self.0.iter().find_map(|mapping| mapping.rest(offset))
     }

@@ -5,7 +5,9 @@
 
 use std::ops::{Range, RangeInclusive};
 
+/// The bytes that an end's ring may have.
 pub const RING_SIZES: RangeInclusive<usize> = 1 << 12..=1 << 24;
+/// The receives that an end may have.
 pub const QUEUE_SIZES: RangeInclusive<u32> = 16..=4096;
 /// Entries in each queue for the messages that need no credit. Between two polls a peer can be
 /// owed four for its bytes and two for its receives, and then come `End` and `Close`.
@@ -25,11 +27,13 @@ pub struct Greeting {
 }
 
 impl Greeting {
+    /// Its bytes, for the private data.
     pub fn emit(&self) -> Vec<u8> {
         let words = [self.key, self.ring, self.receives].map(u32::to_be_bytes);
         [&MAGIC[..], &self.address.to_be_bytes(), words.as_flattened()].concat()
     }
 
+    /// Reads private data. `None` if the peer is not an rsocket.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let (address, rest) = bytes.strip_prefix(&MAGIC)?.split_first_chunk()?;
         let [key, ring, receives] = rest.as_chunks().0.first_chunk()?.map(u32::from_be_bytes);
@@ -42,6 +46,7 @@ impl Greeting {
     }
 }
 
+/// What the immediate data of a WRITE says.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Message {
     /// So many more bytes are in the ring.
@@ -58,6 +63,7 @@ pub enum Message {
 }
 
 impl Message {
+    /// Its immediate data.
     pub fn emit(self) -> u32 {
         let (kind, value) = match self {
             Self::Data(bytes) => (0, bytes),
@@ -71,6 +77,7 @@ impl Message {
         kind << VALUE_BITS | value
     }
 
+    /// Reads immediate data. `None` for an unknown kind.
     pub fn parse(immediate: u32) -> Option<Self> {
         let value = immediate & ((1 << VALUE_BITS) - 1);
         Some(match immediate >> VALUE_BITS {
@@ -95,14 +102,17 @@ pub struct Ring {
 }
 
 impl Ring {
+    /// An empty ring of so many bytes.
     pub fn new(capacity: usize) -> Self {
         Self { capacity, start: 0, length: 0 }
     }
 
+    /// The buffer's size.
     pub fn capacity(&self) -> usize {
         self.capacity
     }
 
+    /// How many bytes are in use.
     pub fn length(&self) -> usize {
         self.length
     }
@@ -122,12 +132,12 @@ impl Ring {
         start..self.capacity.min(start + to.saturating_sub(from))
     }
 
-    /// `None` if they do not fit.
+    /// Takes so many bytes into use. `None` if they do not fit.
     pub fn fill(&mut self, bytes: usize) -> Option<()> {
         (bytes <= self.capacity - self.length).then(|| self.length += bytes)
     }
 
-    /// `None` if fewer are in use.
+    /// Frees the oldest bytes. `None` if fewer are in use.
     pub fn free(&mut self, bytes: usize) -> Option<()> {
         self.length = self.length.checked_sub(bytes)?;
         self.start = self.run(bytes, bytes).start;
@@ -148,14 +158,17 @@ pub struct Flow {
 }
 
 impl Flow {
+    /// A stream that has yet to hear from its peer.
     pub fn new(own: &Greeting) -> Self {
         Self { incoming: Ring::new(own.ring as usize), receives: own.receives, ..Self::default() }
     }
 
+    /// Takes the first credits from the peer's greeting.
     pub fn meet(&mut self, peer: &Greeting) {
         (self.outgoing, self.credits) = (Ring::new(peer.ring as usize), peer.receives);
     }
 
+    /// Whether the peer has a receive for another message.
     pub fn has_credit(&self) -> bool {
         self.credits > 0
     }
@@ -165,6 +178,7 @@ impl Flow {
         if self.has_credit() { self.outgoing.vacant() } else { 0..0 }
     }
 
+    /// Accounts for a message that has been posted.
     pub fn sent(&mut self, message: Message) {
         match message {
             Message::Data(bytes) => {
@@ -178,7 +192,7 @@ impl Flow {
         }
     }
 
-    /// `None` if the peer has broken the rules.
+    /// Accounts for a message from the peer. `None` if that has broken the rules.
     pub fn received(&mut self, message: Message) -> Option<()> {
         match message {
             Message::Data(bytes) => {

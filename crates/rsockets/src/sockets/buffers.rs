@@ -4,10 +4,9 @@ use std::net::SocketAddr;
 
 use libc::{iovec, sockaddr, socklen_t};
 use rustix::io::Errno;
-use softib_wire::{Endpoint, Host, PortSpace};
+use softib_abi::SocketAddress;
 
 use super::Result;
-use crate::rdmacm::sockaddr::Address;
 
 const MOST_PARTS: usize = 1024;
 
@@ -85,35 +84,14 @@ impl Buffers<'_> {
     }
 }
 
-/// The wildcard, with no port.
-pub fn any_address(family: i32) -> Address {
-    // SAFETY: zeroes are a valid storage.
-    let mut address = Address(unsafe { std::mem::zeroed() });
-    address.0.ss_family = family as libc::sa_family_t;
-    address
-}
-
-pub fn from_ip(address: SocketAddr) -> Address {
-    let scope = if let SocketAddr::V6(address) = address { address.scope_id() } else { 0 };
-    let endpoint = Endpoint { host: Host::Ip(address.ip()), port: address.port() };
-    Address::new(endpoint, PortSpace::Tcp, scope)
-}
-
-pub fn to_ip(address: &Address) -> Result<SocketAddr> {
-    let Endpoint { host: Host::Ip(host), port } = address.endpoint() else {
-        return Err(Errno::AFNOSUPPORT);
-    };
-    let mut ip = SocketAddr::new(host, port);
-    if let SocketAddr::V6(ip) = &mut ip {
-        ip.set_scope_id(address.scope());
-    }
-    Ok(ip)
+pub fn to_ip(address: &SocketAddress) -> Result<SocketAddr> {
+    address.ip().ok_or(Errno::AFNOSUPPORT)
 }
 
 /// # Safety
 /// `pointer` is null or has `length` bytes.
-pub unsafe fn read_address(pointer: *const sockaddr, length: socklen_t) -> Result<Address> {
-    let (mut address, length) = (any_address(libc::AF_UNSPEC), length as usize);
+pub unsafe fn read_address(pointer: *const sockaddr, length: socklen_t) -> Result<SocketAddress> {
+    let (mut address, length) = (SocketAddress::any(libc::AF_UNSPEC), length as usize);
     if pointer.is_null() {
         return Err(Errno::FAULT);
     }
@@ -135,12 +113,16 @@ pub unsafe fn read_address(pointer: *const sockaddr, length: socklen_t) -> Resul
 ///
 /// # Safety
 /// Each pointer is null or valid, and `out` has `*room` bytes.
-pub unsafe fn write_address(address: Option<Address>, out: *mut sockaddr, room: *mut socklen_t) {
+pub unsafe fn write_address(
+    address: Option<SocketAddress>,
+    out: *mut sockaddr,
+    room: *mut socklen_t,
+) {
     // SAFETY: the caller's promise; no more is read than the address has.
     unsafe {
         let Some(room) = room.as_mut().filter(|_| !out.is_null()) else { return };
         let length = address.map_or(0, |address| address.length());
-        if let Some(Address(storage)) = address {
+        if let Some(SocketAddress(storage)) = address {
             out.cast::<u8>().copy_from((&raw const storage).cast(), length.min(*room as usize));
         }
         *room = length as socklen_t;

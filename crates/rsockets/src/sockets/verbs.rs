@@ -9,15 +9,10 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
 use softib_abi::*;
+use softib_preload::errno;
 
+use super::ffi::*;
 use super::{Result, checked, to_errno};
-use crate::errno;
-use crate::verbs::cq::{ibv_create_cq, ibv_destroy_cq, poll_cq, req_notify_cq};
-use crate::verbs::events::{
-    ibv_ack_cq_events, ibv_create_comp_channel, ibv_destroy_comp_channel, ibv_get_cq_event,
-};
-use crate::verbs::memory::{ibv_dereg_mr, ibv_reg_mr};
-use crate::verbs::post;
 
 pub fn created<T>(pointer: *mut T) -> Result<*mut T> {
     if pointer.is_null() { Err(to_errno(errno::get())) } else { Ok(pointer) }
@@ -39,7 +34,8 @@ pub struct Region(*mut ibv_mr);
 
 impl Region {
     pub fn new(pd: *mut ibv_pd, start: *mut c_void, length: usize, access: u32) -> Result<Self> {
-        created(ibv_reg_mr(pd, start, length, access as _)).map(Self)
+        // SAFETY: the PD is open, and registering reads no byte.
+        created(unsafe { ibv_reg_mr(pd, start, length, access as _) }).map(Self)
     }
 
     pub fn public(&self) -> ibv_mr {
@@ -106,11 +102,15 @@ pub struct Completions {
 
 impl Completions {
     pub fn new(context: *mut ibv_context, depth: u32) -> Result<Self> {
-        let channel = created(ibv_create_comp_channel(context))?;
+        // SAFETY: the device is open.
+        let channel = created(unsafe { ibv_create_comp_channel(context) })?;
         let mut this = Self { channel, cq: ptr::null_mut() };
         // SAFETY: the channel has just been opened.
         unsafe { never_block(this.descriptor()) }?;
-        this.cq = created(ibv_create_cq(context, depth as c_int, ptr::null_mut(), channel, 0))?;
+        // SAFETY: the device and the channel are open.
+        this.cq = created(unsafe {
+            ibv_create_cq(context, depth as c_int, ptr::null_mut(), channel, 0)
+        })?;
         Ok(this)
     }
 
@@ -135,13 +135,13 @@ impl Completions {
     pub fn next(&self) -> Result<Option<ibv_wc>> {
         let mut completion = ibv_wc::default();
         // SAFETY: the CQ is live, and there is room for one.
-        let count = checked(unsafe { poll_cq(self.cq, 1, &mut completion) })?;
+        let count = checked(unsafe { ibv_poll_cq(self.cq, 1, &mut completion) })?;
         Ok((count > 0).then_some(completion))
     }
 
     pub fn arm(&self) -> Result<()> {
         // SAFETY: the CQ is live.
-        succeeded(unsafe { req_notify_cq(self.cq, 0) })
+        succeeded(unsafe { ibv_req_notify_cq(self.cq, 0) })
     }
 
     /// True if there was an event, after which the CQ is no longer armed.
@@ -179,7 +179,7 @@ pub unsafe fn post_send(
 ) -> Result<()> {
     (request.sg_list, request.num_sge) = (&raw mut piece, (piece.length > 0).into());
     // SAFETY: the caller's promise.
-    succeeded(unsafe { post::post_send(qp, &mut request, &mut ptr::null_mut()) })
+    succeeded(unsafe { ibv_post_send(qp, &mut request, &mut ptr::null_mut()) })
 }
 
 /// # Safety
@@ -188,5 +188,5 @@ pub unsafe fn post_receive(qp: *mut ibv_qp, wr_id: u64, mut piece: ibv_sge) -> R
     let (num_sge, sg_list) = ((piece.length > 0).into(), &raw mut piece);
     let mut request = ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list, num_sge };
     // SAFETY: the caller's promise.
-    succeeded(unsafe { post::post_recv(qp, &mut request, &mut ptr::null_mut()) })
+    succeeded(unsafe { ibv_post_recv(qp, &mut request, &mut ptr::null_mut()) })
 }

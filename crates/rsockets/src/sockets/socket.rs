@@ -10,19 +10,18 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
-use softib_abi::{RDMA_OPTION_ID_AFONLY, RDMA_OPTION_ID_REUSEADDR};
+use softib_abi::{RDMA_OPTION_ID_AFONLY, RDMA_OPTION_ID_REUSEADDR, SocketAddress};
 
-use super::buffers::{any_address, from_ip, to_ip};
+use super::buffers::to_ip;
 use super::datagram::Datagrams;
 use super::endpoint::Endpoint;
-use super::envelope::{as_ipv6, canonical};
+use super::host::HOST;
 use super::listener::Listener;
 use super::options::{self, RdmaOptions};
 use super::stream::{Phase, Stream};
 use super::wait::{self, Waker};
-use super::{Result, cancel, lock, to_errno};
-use crate::rdmacm::sockaddr::Address;
-use crate::verbs::attachment::Attachment;
+use super::{Result, cancel, lock};
+use crate::envelope::{as_ipv6, canonical};
 
 /// Longer than a QP retries, so that a close gives up only on a daemon that is stopped.
 const CLOSE_PATIENCE: Duration = Duration::from_secs(30);
@@ -113,14 +112,14 @@ impl Inner {
 
 impl Socket {
     pub fn open(family: c_int, is_stream: bool, flags: SocketFlags) -> Result<Self> {
-        let attachment = Attachment::get().map_err(|failure| to_errno(failure.errno))?;
+        (HOST.attach)()?;
         let kernel_family = match family {
             libc::AF_INET6 => AddressFamily::INET6,
             _ => AddressFamily::INET,
         };
         let (kind, state) = match is_stream {
             true => (SocketType::STREAM, State::Fresh),
-            false => (SocketType::DGRAM, State::Datagrams(Datagrams::new(attachment)?)),
+            false => (SocketType::DGRAM, State::Datagrams(Datagrams::new()?)),
         };
         let kernel = net::socket_with(kernel_family, kind, flags | SocketFlags::CLOEXEC, None)?;
         let inner =
@@ -247,7 +246,7 @@ impl Socket {
         Ok(endpoint)
     }
 
-    fn check_family(&self, address: &Address) -> Result<()> {
+    fn check_family(&self, address: &SocketAddress) -> Result<()> {
         if c_int::from(address.0.ss_family) == self.family {
             Ok(())
         } else {
@@ -255,7 +254,7 @@ impl Socket {
         }
     }
 
-    pub fn bind(&self, address: &Address) -> Result<()> {
+    pub fn bind(&self, address: &SocketAddress) -> Result<()> {
         self.check_family(address)?;
         self.with(|inner| match inner.state {
             State::Datagrams(_) => net::bind(&self.kernel, &to_ip(address)?),
@@ -272,7 +271,7 @@ impl Socket {
     pub fn listen(self: &Arc<Self>, backlog: c_int) -> Result<()> {
         let backlog = if backlog < 0 { LONGEST_BACKLOG } else { backlog.min(LONGEST_BACKLOG) };
         if self.with(|inner| matches!(inner.state, State::Fresh)) {
-            self.bind(&any_address(self.family))?;
+            self.bind(&SocketAddress::any(self.family))?;
         }
         self.change(|inner| {
             match &mut inner.state {
@@ -309,7 +308,7 @@ impl Socket {
         })
     }
 
-    pub fn connect(self: &Arc<Self>, peer: &Address) -> Result<()> {
+    pub fn connect(self: &Arc<Self>, peer: &SocketAddress) -> Result<()> {
         if !self.is_stream {
             net::connect(&self.kernel, &to_ip(peer)?)?;
             let peer = canonical(to_ip(&self.name(true)?)?);
@@ -373,13 +372,13 @@ impl Socket {
     }
 
     /// This end's address, or the peer's.
-    pub fn name(&self, of_peer: bool) -> Result<Address> {
+    pub fn name(&self, of_peer: bool) -> Result<SocketAddress> {
         if !self.is_stream {
             let name = match of_peer {
                 true => net::getpeername(&self.kernel)?.ok_or(Errno::NOTCONN)?,
                 false => net::getsockname(&self.kernel)?,
             };
-            return Ok(from_ip(name.try_into()?));
+            return Ok(SocketAddr::try_from(name)?.into());
         }
         let address = self.with(|inner| match (&inner.state, of_peer) {
             (State::Stream(stream), true) if stream.has_opened() => Ok(stream.endpoint.remote()),
@@ -388,17 +387,17 @@ impl Socket {
             (State::Bound(endpoint) | State::Listening(Listener { endpoint, .. }), _) => {
                 Ok(endpoint.local())
             }
-            _ => Ok(any_address(self.family)),
+            _ => Ok(SocketAddress::any(self.family)),
         })?;
         Ok(to_ip(&address).map_or(address, |address| self.in_own_family(address)))
     }
 
     /// An IPv6 socket shows an IPv4 peer as mapped.
-    pub fn in_own_family(&self, mut address: SocketAddr) -> Address {
+    pub fn in_own_family(&self, mut address: SocketAddr) -> SocketAddress {
         if self.family == libc::AF_INET6 {
             address.set_ip(as_ipv6(address.ip()).into());
         }
-        from_ip(address)
+        address.into()
     }
 }
 

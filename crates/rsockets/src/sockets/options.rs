@@ -8,10 +8,10 @@ use rustix::io::Errno;
 use rustix::net::sockopt;
 use softib_abi::ibv_path_data;
 
-use super::flow::{QUEUE_SIZES, RING_SIZES};
-use super::mappings::SLOTS;
 use super::socket::State;
 use super::{Result, Table, checked, export};
+use crate::flow::{QUEUE_SIZES, RING_SIZES};
+use crate::mappings::SLOTS;
 
 const SOL_RDMA: c_int = 0x10000;
 const RDMA_SQSIZE: c_int = 0;

@@ -13,18 +13,15 @@ use rustc_hash::FxHashMap;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, sockopt};
 use softib_abi::*;
-use softib_wire::GRH_LENGTH;
 
 use super::buffers::Buffers;
-use super::envelope::{Envelope, Station, canonical};
+use super::ffi::*;
+use super::host::HOST;
 use super::verbs::{Completions, Memory, created, post_receive, post_send, succeeded};
-use super::{Result, checked, to_errno};
-use crate::rdmacm::devices;
-use crate::verbs::address::{ibv_create_ah, ibv_destroy_ah};
-use crate::verbs::attachment::Attachment;
-use crate::verbs::qp::{ibv_create_qp, ibv_destroy_qp, ibv_modify_qp};
-use crate::verbs::query::{ibv_query_gid, ibv_query_port};
+use super::{Result, checked};
+use crate::envelope::{Envelope, Station, canonical};
 
+const GRH_LENGTH: usize = size_of::<ibv_grh>();
 const PORT: u8 = 1;
 const HOP_LIMIT: u8 = 64;
 /// The first slots of the memory are for receives, and the rest for sends.
@@ -77,10 +74,8 @@ pub struct Datagrams {
 }
 
 impl Datagrams {
-    pub fn new(attachment: &Attachment) -> Result<Box<Self>> {
-        let device = attachment.present_devices().next().ok_or(Errno::NODEV)?;
-        let devices::Opened { context, pd, .. } =
-            devices::open(attachment, device.index).map_err(|failure| to_errno(failure.errno))?;
+    pub fn new() -> Result<Box<Self>> {
+        let (context, pd) = (HOST.default_device)()?;
         let mut port = ibv_port_attr::default();
         // SAFETY: the device is open, and there is room for the result.
         succeeded(unsafe { ibv_query_port(context, PORT, &mut port) })?;
