@@ -1,23 +1,20 @@
 //! The C exports of the drop-in libraries.
 //!
 //! The `softib` command's build script links this archive into `libibverbs.so.1`. Every
-//! `#[unsafe(no_mangle)]` function is exported: under the version that `exports.txt` gives it, or
-//! without one. Calls from inside the library, the standard library's included, reach our own
-//! exports first, so code that must avoid a hook uses [`next!`] or a raw system call.
+//! `#[unsafe(no_mangle)]` function is exported, those of the crates in [`hosts`] too: under the
+//! version that `exports.txt` gives it, or without one. Calls from inside the library, the standard
+//! library's included, reach our own exports first, so code that must avoid a hook uses
+//! `softib_preload::next!` or a raw system call.
 //!
 //! The library is built with `panic = "abort"`, so no panic unwinds into C.
 
 #[macro_use]
 extern crate softib_checker;
-#[macro_use]
-extern crate softib_preload;
 
 mod c_heap;
 mod descriptors;
 mod hosts;
 mod instrumentation;
-mod netlink;
-mod paths;
 mod rdmacm;
 mod stateless;
 mod umad;

@@ -4,3 +4,4 @@
 
 mod pinning;
 mod rsockets;
+mod view;

@@ -1,18 +1,11 @@
-//! The `issm` device, which a subnet manager holds open to say that it is there.
+//! The path of the `issm` device, which a subnet manager holds open to say that it is there.
 
-use std::ffi::{CStr, c_char, c_int};
-use std::os::fd::IntoRawFd;
-use std::time::Duration;
+use std::ffi::{c_char, c_int};
 
-use rustix::io::{Errno, FdFlags};
-use softib_control::{Call, Failure};
+use rustix::io::Errno;
+use softib_view::ISSM_PATH;
 
 use super::{choose_smi, negative_on_failure};
-use crate::errno;
-use crate::verbs::attachment::Attachment;
-
-const PATH: &str = "/dev/infiniband/issm";
-const RETRY_PERIOD: Duration = Duration::from_millis(20);
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umad_get_issm_path(
@@ -23,49 +16,12 @@ pub unsafe extern "C" fn umad_get_issm_path(
 ) -> c_int {
     negative_on_failure(|| {
         // SAFETY: the caller passes a name or null.
-        let path = format!("{PATH}{}\0", unsafe { choose_smi(name, port) }?.0);
-        Some(()).filter(|()| !out.is_null() && room >= path.len() as c_int).ok_or(Errno::INVAL)?;
+        let path = format!("{ISSM_PATH}{}\0", unsafe { choose_smi(name, port) }?.0);
+        if out.is_null() || room < path.len() as c_int {
+            return Err(Errno::INVAL.into());
+        }
         // SAFETY: the caller passes that much room.
         unsafe { out.copy_from_nonoverlapping(path.as_ptr(), path.len()) };
         Ok(0)
     })
-}
-
-/// What `open` gives, if `path` is such a device.
-///
-/// # Safety
-/// `path` is null or a C string.
-#[inline]
-pub unsafe fn open(path: *const c_char, flags: c_int) -> Option<c_int> {
-    // SAFETY: the caller's promise.
-    let path = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) })?;
-    let adapter =
-        str::from_utf8(path.to_bytes().strip_prefix(PATH.as_bytes())?).ok()?.parse().ok()?;
-    (flags & libc::O_PATH == 0).then(|| {
-        claim(adapter, flags).unwrap_or_else(|Failure { errno, .. }| {
-            errno::fail(if errno == libc::ENODEV { libc::ENOENT } else { errno }, -1)
-        })
-    })
-}
-
-/// Only one can have it open, and the others wait.
-#[cold]
-fn claim(adapter: u32, flags: c_int) -> Result<c_int, Failure> {
-    loop {
-        match Attachment::get()?
-            .session
-            .create_with_descriptor(&Call::ClaimSm { adapter }, |_| Call::Ping)
-        {
-            Err(failure) if failure.errno == libc::EAGAIN && flags & libc::O_NONBLOCK == 0 => {
-                std::thread::sleep(RETRY_PERIOD)
-            }
-            claimed => {
-                let (_, device) = claimed?;
-                if flags & libc::O_CLOEXEC == 0 {
-                    rustix::io::fcntl_setfd(&device, FdFlags::empty())?;
-                }
-                return Ok(device.into_raw_fd());
-            }
-        }
-    }
 }

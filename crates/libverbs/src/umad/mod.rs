@@ -10,8 +10,6 @@ use softib_control::{AdapterInfo, Condition, Failure};
 use softib_transport::{Link, Port};
 use softib_wire::smp::physical_state;
 
-pub use issm::open as open_issm;
-
 use crate::errno;
 use crate::verbs::attachment::Attachment;
 

@@ -177,21 +177,3 @@ pub fn attached_session() -> Option<&'static Session> {
 pub fn sysfs_root() -> Option<&'static CStr> {
     Attachment::get().ok().map(|attachment| attachment.sysfs_root.as_c_str())
 }
-
-/// Brings the counters in that directory up to date.
-pub fn write_counters() {
-    attached_session().map(|session| session.call(&Call::WriteCounters));
-}
-
-/// The directory in which `path` is up to date, if it is one of SDP's files under `/proc/net`.
-pub fn sdp_report_root(path: &CStr) -> Option<&'static CStr> {
-    let settings = Settings::from_environment().ok()?;
-    softib_control::SdpFile::refresh(&settings, path)?;
-    let home = CString::new(settings.location.home().into_os_string().into_vec()).ok()?;
-    static HOMES: Mutex<Vec<&CStr>> = Mutex::new(Vec::new());
-    let mut homes = HOMES.lock().unwrap_or_else(PoisonError::into_inner);
-    if homes.last() != Some(&home.as_c_str()) {
-        homes.push(Box::leak(home.into_boxed_c_str()));
-    }
-    homes.last().copied()
-}

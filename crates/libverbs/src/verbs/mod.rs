@@ -32,8 +32,6 @@ use std::ffi::c_int;
 use softib_checker::Verb;
 use softib_control::Failure;
 
-pub use attachment::{attached_session, sdp_report_root, sysfs_root, write_counters};
-
 use crate::{errno, instrumentation};
 
 /// For verbs that return an errno. Like libibverbs, they also set the variable.

@@ -2,7 +2,7 @@
 
 use libc::c_int;
 
-use super::grafts::identity;
+use crate::grafts::identity;
 
 /// How the names of the counters that change begin.
 const NAMES: [&str; 8] =
@@ -17,7 +17,7 @@ pub fn refresh_if_named(dir: c_int, path: &[u8]) {
     let (directory, name) = path.split_at(start);
     if NAMES.iter().any(|prefix| name.starts_with(prefix.as_bytes())) && is_of_port(dir, directory)
     {
-        super::view::root(true);
+        crate::tree::root(true);
     }
 }
 

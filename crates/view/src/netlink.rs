@@ -12,10 +12,10 @@ use libc::{c_int, c_void, msghdr, sockaddr, sockaddr_nl, socklen_t};
 use rustix::io::FdFlags;
 use rustix::net::{SocketAddrAny, SocketAddrUnix};
 use softib_control::{Call, Failure};
+use softib_preload::errno;
 use softib_wire::netlink::SocketName;
 
-use crate::errno;
-use crate::verbs::attachment::Attachment;
+use crate::host::HOST;
 
 const ADDRESS_LENGTH: socklen_t = size_of::<sockaddr_nl>() as socklen_t;
 
@@ -45,9 +45,9 @@ hooks!(
         let is_rdma = (family, protocol) == (libc::AF_NETLINK, libc::NETLINK_RDMA);
         if is_rdma
             && matches!(plain, libc::SOCK_RAW | libc::SOCK_DGRAM)
-            && let Ok(attachment) = Attachment::get()
+            && (HOST.attach)().is_some()
         {
-            return open(attachment, kind).unwrap_or_else(|failure| errno::fail(failure.errno, -1));
+            return open(kind).unwrap_or_else(|failure| errno::fail(failure.errno, -1));
         }
         next()
     }
@@ -151,9 +151,8 @@ fn hint(fd: c_int) -> &'static AtomicBool {
 }
 
 #[cold]
-fn open(attachment: &Attachment, kind: c_int) -> Result<c_int, Failure> {
-    let (_, socket) =
-        attachment.session.create_with_descriptor(&Call::OpenNetlink, |_| Call::Ping)?;
+fn open(kind: c_int) -> Result<c_int, Failure> {
+    let socket = (HOST.open)(&Call::OpenNetlink)?;
     rustix::io::ioctl_fionbio(&socket, kind & libc::SOCK_NONBLOCK != 0)?;
     if kind & libc::SOCK_CLOEXEC == 0 {
         rustix::io::fcntl_setfd(&socket, FdFlags::empty())?;
@@ -199,8 +198,8 @@ fn sent(fd: c_int, result: isize) -> isize {
     fn await_answer(fd: c_int) {
         if peer_name(fd).is_none() {
             hint(fd).store(false, Relaxed);
-        } else if let Ok(attachment) = Attachment::get() {
-            let _ = errno::preserved(|| attachment.session.call(&Call::ServeNetlink));
+        } else if (HOST.attach)().is_some() {
+            errno::preserved(|| (HOST.call)(&Call::ServeNetlink));
         }
     }
     if hint(fd).load(Relaxed) && result > 0 {

@@ -4,11 +4,12 @@ use std::ffi::CStr;
 use std::os::fd::AsRawFd;
 
 use libc::{c_char, c_int};
+use softib_preload::errno;
 
-use super::grafts::{GRAFTS, Graft, INITIALS, exists, identity, may_hold_grafts};
-use super::interfaces::{self, Interface};
-use super::{ErrorValue, counters, inside, view};
-use crate::errno;
+use crate::grafts::{GRAFTS, Graft, INITIALS, exists, identity, may_hold_grafts};
+use crate::host::HOST;
+use crate::interfaces::{self, Interface};
+use crate::{ErrorValue, counters, inside, sdp_reports, tree};
 
 pub const PATH_MAX: usize = libc::PATH_MAX as usize;
 const INTERFACES: &str = "/sys/class/net/";
@@ -47,7 +48,7 @@ impl<'a> Redirection<'a> {
     /// `path` is null or a C string that outlives the result.
     #[inline]
     pub unsafe fn of(dir: c_int, path: *const c_char) -> Option<Self> {
-        if !super::is_address(path) {
+        if !crate::is_address(path) {
             return None;
         }
         // SAFETY: the caller's promise.
@@ -57,7 +58,7 @@ impl<'a> Redirection<'a> {
     fn find(dir: c_int, path: &'a CStr) -> Option<Self> {
         let rest = path.to_bytes();
         if rest.starts_with(b"/proc/net/sdp") {
-            let root = errno::preserved(|| crate::verbs::sdp_report_root(path))?;
+            let root = errno::preserved(|| sdp_reports::root(path))?;
             return Some(Self { root, parent: "", interface: Interface::default(), rest });
         }
         if let Some((parent, rest)) = through_graft(dir, rest) {
@@ -90,9 +91,9 @@ impl<'a> Redirection<'a> {
     fn in_tree(parent: &'static str, rest: &'a [u8]) -> Option<Self> {
         if parent == "/sys/class" && is_within_adapter(rest) {
             // Such a program does use RDMA: it keeps the fabric, or learns why there is none.
-            errno::preserved(crate::verbs::sysfs_root)?;
+            errno::preserved(HOST.attach)?;
         }
-        let root = view::root(rest.windows(b"counters".len()).any(|part| part == b"counters"))?;
+        let root = tree::root(rest.windows(b"counters".len()).any(|part| part == b"counters"))?;
         inside::set_entered(true);
         let whole = Self { root, parent, interface: Interface::default(), rest };
         let mut end = 0;

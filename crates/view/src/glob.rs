@@ -2,9 +2,9 @@
 
 use libc::{DIR, GLOB_ALTDIRFUNC, c_char, c_int, c_void, dirent64};
 
-use super::forward::opendir;
-use super::listing::{closedir, readdir64};
-use super::redirect::with_redirected;
+use crate::forward::opendir;
+use crate::listing::{closedir, readdir64};
+use crate::redirect::with_redirected;
 
 /// `glob_t`, whose function pointers the libc crate hides. On 64-bit Linux `glob64_t` is the same.
 #[repr(C)]

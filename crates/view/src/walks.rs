@@ -9,9 +9,9 @@ use std::ptr;
 
 use libc::{c_char, c_int, c_void};
 
-use super::ErrorValue;
-use super::grafts::{entries_at, join};
-use super::redirect::Redirection;
+use crate::ErrorValue;
+use crate::grafts::{entries_at, join};
+use crate::redirect::Redirection;
 
 const FTW_F: c_int = 0;
 const FTW_D: c_int = 1;
@@ -127,7 +127,7 @@ impl Walk<'_> {
         let inner = Walk { level: position.level + 1, ..self };
         // Absolute, because an inner walk may change the working directory.
         let real =
-            super::inside::resolve(libc::AT_FDCWD, name.to_bytes(), |real| Some(real.to_vec()));
+            crate::inside::resolve(libc::AT_FDCWD, name.to_bytes(), |real| Some(real.to_vec()));
         let Some(real) = real else { return 0 };
         for entry in entries {
             let [shown, absolute] =
@@ -228,7 +228,7 @@ unsafe fn with_roots<R>(
     // SAFETY: the caller's promise, and `with_redirected` passes a C string.
     unsafe {
         for root in (0..).map(|index| *roots.add(index)).take_while(|root| !root.is_null()) {
-            super::redirect::with_redirected(libc::AT_FDCWD, root, |path| {
+            crate::redirect::with_redirected(libc::AT_FDCWD, root, |path| {
                 paths.push(CStr::from_ptr(path).to_owned());
                 0 as c_int
             });

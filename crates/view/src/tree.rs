@@ -15,9 +15,10 @@ use rustix::process::Resource;
 use softib_control::{
     self as control, Call, Connection, Failure, Location, Reply, Settings, variables,
 };
+use softib_preload::errno;
 use softib_shm::ARENA_BYTES;
 
-use crate::{errno, verbs};
+use crate::host::HOST;
 
 /// How long a listing waits for a daemon before it leaves our entries out.
 const LISTING_PATIENCE: Duration = Duration::from_secs(1);
@@ -34,8 +35,8 @@ pub enum View {
 /// Starts no daemon.
 pub fn for_listing() -> View {
     errno::preserved(|| {
-        if verbs::attached_session().is_some() {
-            return verbs::sysfs_root().map_or(View::Absent, View::At);
+        if (HOST.is_attached)() {
+            return (HOST.attach)().map_or(View::Absent, View::At);
         }
         let Ok(settings) = Settings::from_environment() else { return View::Absent };
         match ask(&settings, false, LISTING_PATIENCE) {
@@ -53,10 +54,10 @@ pub fn root(with_counters: bool) -> Option<&'static CStr> {
     errno::preserved(|| {
         // Such a fabric is this process's alone, and could not be found a second time.
         let is_own = || std::env::var(variables::FABRIC).is_ok_and(|it| it == Location::PRIVATE);
-        if verbs::attached_session().is_some() || is_own() {
-            let root = verbs::sysfs_root()?;
+        if (HOST.is_attached)() || is_own() {
+            let root = (HOST.attach)()?;
             if with_counters {
-                verbs::write_counters();
+                (HOST.call)(&Call::WriteCounters);
             }
             return Some(root);
         }

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::c_int;
 use rustix::fs::{CWD, Mode, OFlags};
 
-use super::grafts::borrow;
-use super::redirect::PATH_MAX;
+use crate::grafts::borrow;
+use crate::redirect::PATH_MAX;
 
 const UNKNOWN: u8 = 0;
 const OUTSIDE: u8 = 1;

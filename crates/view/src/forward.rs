@@ -1,10 +1,12 @@
 //! Hooks that only replace a path and call the next definition.
 
 use libc::{c_char, c_int, c_uint, c_void, mode_t};
+use softib_preload::errno;
 
-use super::ErrorValue;
-use super::changes::Change;
-use super::redirect::{Redirection, with_redirected};
+use crate::changes::Change;
+use crate::host::HOST;
+use crate::redirect::{Redirection, with_redirected};
+use crate::{ErrorValue, issm};
 
 /// A pointer that the hook passes on untouched.
 type Opaque = *mut c_void;
@@ -59,7 +61,7 @@ macro_rules! forward {
         pub unsafe extern "C" fn $name($($before: $b,)* path: *const c_char $(, $after: $a)*) -> $result {
             $(
                 // SAFETY: the caller's promise.
-                if let Some(result) = unsafe { crate::umad::open_issm(path, $open_flags) } {
+                if let Some(result) = unsafe { issm::open(path, $open_flags) } {
                     return result;
                 }
             )?
@@ -119,7 +121,7 @@ pub unsafe extern "C" fn chdir(path: *const c_char) -> c_int {
         let result = redirection.apply(|path| next(path));
         if result == 0 && !redirection.root.is_empty() {
             // Only a member keeps the daemon, and with it the directory.
-            crate::errno::preserved(crate::verbs::sysfs_root);
+            errno::preserved(HOST.attach);
         }
         result
     }

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::c_int;
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
 
-use super::interfaces::Interface;
-use super::view::{self, View};
+use crate::interfaces::Interface;
+use crate::tree::{self, View};
 
 /// A real directory, and how the names of our entries in it begin.
 pub struct Graft {
@@ -105,7 +105,7 @@ impl Graft {
 
     /// Ours that the real directory lacks, and so has to gain in a listing.
     fn entries(&self) -> Vec<Entry> {
-        let mut entries = match view::for_listing() {
+        let mut entries = match tree::for_listing() {
             View::At(root) => self.written(root),
             View::Expected(adapters) => self.expected(adapters),
             View::Absent => Vec::new(),

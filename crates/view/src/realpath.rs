@@ -5,8 +5,8 @@ use std::ptr;
 
 use libc::c_char;
 
-use super::redirect::{PATH_MAX, Redirection};
-use super::{ErrorValue, inside};
+use crate::redirect::{PATH_MAX, Redirection};
+use crate::{ErrorValue, inside};
 
 /// # Safety
 /// As for libc's.

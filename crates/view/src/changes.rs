@@ -8,9 +8,9 @@ use std::ffi::CStr;
 use libc::{c_char, c_int, c_uint, c_void, dev_t, gid_t, mode_t, off_t, uid_t};
 use rustix::fs::AtFlags;
 
-use super::grafts::borrow;
-use super::redirect::with_redirected;
-use super::{ErrorValue, inside};
+use crate::grafts::borrow;
+use crate::redirect::with_redirected;
+use crate::{ErrorValue, inside};
 
 type Opaque = *const c_void;
 
@@ -72,7 +72,7 @@ impl Change {
         call: impl FnOnce(*const c_char) -> R,
     ) -> R {
         let guarded = |actual: *const c_char| {
-            if self.is_harmless() || !super::is_address(actual) {
+            if self.is_harmless() || !crate::is_address(actual) {
                 return call(actual);
             }
             // SAFETY: it is the caller's C string, or the one that stands for it.

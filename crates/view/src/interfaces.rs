@@ -5,9 +5,9 @@ use std::ffi::CStr;
 use libc::c_int;
 use rustix::fs::FileType;
 
-use super::grafts::{Entry, exists, identity};
-use super::inside;
-use super::view::{self, View};
+use crate::grafts::{Entry, exists, identity};
+use crate::inside;
+use crate::tree::{self, View};
 
 /// Where Linux keeps the interfaces that have no device.
 pub const VIRTUAL: &str = "/sys/devices/virtual/net";
@@ -42,7 +42,7 @@ impl Interface {
         if exists(&link[..]) {
             return None;
         }
-        let View::At(root) = view::for_listing() else { return None };
+        let View::At(root) = tree::for_listing() else { return None };
         let (_, inode) = identity(libc::AT_FDCWD, [root.to_bytes(), &link].concat())?;
         Some(Entry { name: LINK.into(), inode, kind: FileType::Symlink })
     }

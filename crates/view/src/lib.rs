@@ -1,4 +1,4 @@
-//! The path shim: shows programs the `/sys` and `/dev` entries of an adapter.
+//! Hooks on libc that show a program an adapter's `/sys` and `/dev` entries, and RDMA netlink.
 //!
 //! The daemon writes a tree that mirrors the real paths. Its entries are *grafted* onto a few real
 //! directories: the hooks here put the tree's root before any path that leads through such an entry,
@@ -6,19 +6,31 @@
 //! tree then needs no help. Other paths pass through with no lock and no allocation.
 //!
 //! Not seen: system calls made without libc.
+//!
+//! The library that links this crate defines a [`Host`].
+
+#[macro_use]
+extern crate softib_preload;
 
 mod changes;
 mod counters;
 mod forward;
 mod glob;
 mod grafts;
+mod host;
 mod inside;
 mod interfaces;
+mod issm;
 mod listing;
+mod netlink;
 mod realpath;
 mod redirect;
-mod view;
+mod sdp_reports;
+mod tree;
 mod walks;
+
+pub use host::Host;
+pub use issm::ISSM_PATH;
 
 /// Nothing is mapped in the first page. Such a path is left to libc, which gives `EFAULT`.
 #[inline]
@@ -34,7 +46,7 @@ trait ErrorValue {
     where
         Self: Sized,
     {
-        crate::errno::fail(code, Self::FAILURE)
+        softib_preload::errno::fail(code, Self::FAILURE)
     }
 }
 

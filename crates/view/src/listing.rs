@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use libc::{DIR, c_char, c_int, c_long, c_void, dirent64};
+use softib_preload::errno;
 
-use super::ErrorValue;
-use super::grafts::{Entry, entries_at};
-use super::redirect::with_redirected;
-use crate::errno;
+use crate::ErrorValue;
+use crate::grafts::{Entry, entries_at};
+use crate::redirect::with_redirected;
 
 // On 64-bit Linux the functions with and without `64` are the same.
 const _: () = assert!(size_of::<libc::dirent>() == size_of::<dirent64>());
