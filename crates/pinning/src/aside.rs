@@ -21,8 +21,10 @@ pub struct Aside {
 impl Aside {
     /// Zeros, for pages that are lost.
     pub fn fresh(from: Pages) -> Option<Self> {
-        let (hint, length) = (distant_place(from.len()), from.len());
-        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE);
+        let hint = distant_place(from.len());
+        let length = from.len();
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::PRIVATE;
         // SAFETY: without MAP_FIXED the kernel chooses an unused place.
         let to =
             unsafe { mm::mmap_anonymous(hint as _, length, access, flags | MapFlags::NORESERVE) };
@@ -76,7 +78,8 @@ impl Aside {
     /// # Safety
     /// The program is giving up the contents of `from`.
     pub unsafe fn take(from: Pages, asides: &mut Vec<Self>) {
-        let (start, length) = (from.start, from.len());
+        let start = from.start;
+        let length = from.len();
         // SAFETY: the caller's promise. A move would unlock the rest of the mapping as well.
         let moved = unsafe {
             let _ = mm::munlock(start as _, length);
@@ -116,7 +119,8 @@ impl Aside {
 
     /// As with pinned pages, later protections don't bind the key, and children get no share.
     pub fn settle(&self) {
-        let (place, length) = (self.to as *mut c_void, self.from.len());
+        let place = self.to as *mut c_void;
+        let length = self.from.len();
         // SAFETY: the mapping is ours.
         unsafe {
             let _ = mm::mprotect(place, length, MprotectFlags::READ | MprotectFlags::WRITE);
@@ -126,7 +130,8 @@ impl Aside {
 
     /// For pages that have stayed with the program after all.
     pub fn undo(self) {
-        let (place, length) = (self.to as *mut c_void, self.from.len());
+        let place = self.to as *mut c_void;
+        let length = self.from.len();
         // SAFETY: the mapping is ours, and so is the empty one that it left behind.
         unsafe {
             if self.taken {

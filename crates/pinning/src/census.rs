@@ -38,13 +38,17 @@ impl Counted {
         // Without the cells that it shares, so that freeing its neighbours stays quick.
         let whole = bytes.start.next_multiple_of(CELL_BYTES)..bytes.end - bytes.end % CELL_BYTES;
         let counted = if whole.is_empty() { bytes.clone() } else { whole };
-        cells(&counted).for_each(|count| count.store(count.load(Relaxed).wrapping_add(1), Relaxed));
+        for count in cells(&counted) {
+            count.store(count.load(Relaxed).wrapping_add(1), Relaxed);
+        }
         Self(counted)
     }
 }
 
 impl Drop for Counted {
     fn drop(&mut self) {
-        cells(&self.0).for_each(|count| count.store(count.load(Relaxed).wrapping_sub(1), Relaxed));
+        for count in cells(&self.0) {
+            count.store(count.load(Relaxed).wrapping_sub(1), Relaxed);
+        }
     }
 }

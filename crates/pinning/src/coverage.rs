@@ -82,7 +82,8 @@ mod tests {
             steps in prop::collection::vec((0..4usize, 0..SPAN, 0..SPAN), 0..40),
             (start, end) in (0..SPAN, 0..SPAN),
         ) {
-            let (mut coverage, mut depths) = (Coverage::default(), [0u32; SPAN]);
+            let mut coverage = Coverage::default();
+            let mut depths = [0u32; SPAN];
             for (kind, start, end) in steps {
                 [Coverage::add, Coverage::remove, Coverage::include, Coverage::clear][kind](
                     &mut coverage,

@@ -119,9 +119,13 @@ pub fn sweeping<T>(exposed: &[Pages], call: impl FnOnce() -> T) -> T {
         let _inside = Inside::enter();
         return call();
     };
-    exposed.iter().for_each(|pages| freeze.copy(pages));
+    for pages in exposed {
+        freeze.copy(pages);
+    }
     let result = call();
-    exposed.iter().flat_map(emptied).for_each(|run| freeze.gone(&run));
+    for run in exposed.iter().flat_map(emptied) {
+        freeze.gone(&run);
+    }
     result
 }
 
@@ -138,7 +142,9 @@ pub fn sweeping_small<T>(call: impl FnOnce() -> T) -> T {
         if let Some(mut freeze) = Freeze::begin(&lost.iter().collect::<Vec<_>>()) {
             freeze.copy_from(&copy);
             // Looked at again, as another thread may have allocated and registered them.
-            lost.iter().flat_map(emptied).for_each(|run| freeze.gone(&run));
+            for run in lost.iter().flat_map(emptied) {
+                freeze.gone(&run);
+            }
         }
         copy.undo();
     }

@@ -27,8 +27,10 @@ pub unsafe fn discarding<T>(
     let mut windows = errno::preserved(|| watch.windows(pages, PARTS_AT_ONCE));
     // Only one freeze can await the outcome. With so many parts, the others count on success.
     let Some(last) = windows.pop() else { return call() };
-    // SAFETY: the caller's promise.
-    windows.iter().for_each(|window| unsafe { set_aside(window) });
+    for window in &windows {
+        // SAFETY: the caller's promise.
+        unsafe { set_aside(window) };
+    }
     let Some(mut freeze) = Freeze::begin(&[&last]) else { return call() };
     // SAFETY: the caller's promise.
     unsafe { freeze.take(&last) };
@@ -94,7 +96,9 @@ impl Freeze {
     fn through_gate(ranges: &[&Pages], will_call_allocator: bool) -> Option<Self> {
         let watch = ranges.iter().find_map(|pages| Watch::over(pages))?;
         let pass = errno::preserved(|| watch.gate.pass(will_call_allocator))?;
-        ranges.iter().for_each(|pages| crate::sharing::withdraw(pages));
+        for pages in ranges {
+            crate::sharing::withdraw(pages);
+        }
         let mut freeze = Self::keys(ranges)?;
         freeze.pass = pass;
         Some(freeze)
@@ -105,7 +109,10 @@ impl Freeze {
         errno::preserved(|| {
             let mut watched: Vec<Pages> = ranges.iter().map(|&pages| pages.clone()).collect();
             watched.retain(|pages| Watch::over(pages).is_some());
-            let watch = Watch::get().filter(|_| !watched.is_empty())?;
+            if watched.is_empty() {
+                return None;
+            }
+            let watch = Watch::get()?;
             // Each range takes a call, so those with nothing registered between them are joined.
             watched.sort_unstable_by_key(|pages| pages.start);
             watched.dedup_by(|next, kept| {
@@ -208,7 +215,9 @@ impl Freeze {
 impl Drop for Freeze {
     fn drop(&mut self) {
         errno::preserved(|| {
-            self.saved.drain(..).for_each(Aside::undo);
+            for aside in self.saved.drain(..) {
+                aside.undo();
+            }
             (HOST.thaw)(&self.moves);
         });
     }

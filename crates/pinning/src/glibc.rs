@@ -77,8 +77,11 @@ pub fn detect() {
 /// `block` is allocated.
 pub unsafe fn usable_size(block: *mut c_void) -> usize {
     let usable_size = next!(malloc_usable_size as unsafe extern "C" fn(*mut c_void) -> usize);
-    // SAFETY: the caller's promise, and the function is of the block's allocator.
-    usable_size.filter(|_| HAS_SIZES.load(Relaxed)).map_or(1, |size| unsafe { size(block) })
+    match usable_size {
+        // SAFETY: the caller's promise, and the function is of the block's allocator.
+        Some(size) if HAS_SIZES.load(Relaxed) => unsafe { size(block) },
+        _ => 1,
+    }
 }
 
 fn library_of(address: *const c_void) -> Option<*mut c_void> {

@@ -238,11 +238,15 @@ unsafe fn discarding_private(
     }
     let private: Vec<_> = mappings.iter().filter(|it| !it.is_shared).map(|it| &it.pages).collect();
     let Some(mut freeze) = Freeze::begin(&private) else { return advise() };
-    // SAFETY: the caller's promise.
-    private.iter().for_each(|pages| unsafe { freeze.take(pages) });
+    for pages in &private {
+        // SAFETY: the caller's promise.
+        unsafe { freeze.take(pages) };
+    }
     let result = advise();
     if followed(&result) {
-        private.iter().for_each(|pages| freeze.gone(pages));
+        for pages in &private {
+            freeze.gone(pages);
+        }
     }
     result
 }

@@ -85,7 +85,8 @@ fn parse(line: &str) -> Option<Mapping> {
     let hex = |text| u64::from_str_radix(text, 16).ok();
     let mut fields = line.split_whitespace();
     let (start, end) = fields.next()?.split_once('-')?;
-    let (rights, offset) = (fields.next()?, hex(fields.next()?)?);
+    let rights = fields.next()?;
+    let offset = hex(fields.next()?)?;
     let ((major, minor), inode) = (fields.next()?.split_once(':')?, fields.next()?.parse().ok()?);
     let letters = [('r', ProtFlags::READ), ('w', ProtFlags::WRITE), ('x', ProtFlags::EXEC)];
     Some(Mapping {
@@ -103,7 +104,8 @@ fn parse(line: &str) -> Option<Mapping> {
 /// point.
 fn read_own([thread, process]: [&CStr; 2]) -> rustix::io::Result<String> {
     let open = |path| rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty());
-    let (file, mut bytes) = (open(thread).or_else(|_| open(process))?, Vec::new());
+    let file = open(thread).or_else(|_| open(process))?;
+    let mut bytes = Vec::new();
     loop {
         bytes.reserve(4096);
         if rustix::io::read(&file, rustix::buffer::spare_capacity(&mut bytes))? == 0 {

@@ -64,7 +64,8 @@ pub fn absent(pages: &Pages) -> Vec<Pages> {
             }
         }
     }
-    let (mut runs, mut start) = (Vec::new(), pages.start);
+    let mut runs = Vec::new();
+    let mut start = pages.start;
     for alike in states.chunk_by(|one, next| one & 1 == next & 1) {
         let end = start + alike.len() * size();
         runs.extend((alike[0] & 1 == 0).then_some(start..end));

@@ -111,11 +111,15 @@ pub fn protecting(
 
 /// Catches up with changes that could not be dealt with at the time.
 fn review() {
-    let Some(watch) = Watch::own().filter(|_| !Inside::put_off(review)) else { return };
+    let Some(watch) = Watch::own() else { return };
+    if Inside::put_off(review) {
+        return;
+    }
     errno::preserved(|| {
         signals::blocked(|| {
             let _inside = Inside::enter();
-            let (mut protections, regions) = (watch.protections(), watch.regions_over(&ALL));
+            let mut protections = watch.protections();
+            let regions = watch.regions_over(&ALL);
             protections.look_up(watch, &ALL);
             protections.guard(&regions);
             protections.unguard(&regions);
@@ -164,7 +168,9 @@ impl Protections {
             return note(pages, PROT_NONE);
         };
         note(pages, PROT_READ | PROT_WRITE);
-        mappings.iter().for_each(|mapping| note(&mapping.pages, mapping.access.bits() as c_int));
+        for mapping in &mappings {
+            note(&mapping.pages, mapping.access.bits() as c_int);
+        }
     }
 
     fn needs_guard(&self, region: &Region) -> bool {
@@ -209,8 +215,10 @@ impl Protections {
     /// For a region that the daemon has forgotten.
     pub fn forget(&mut self, key: u32) {
         let views = self.regions.remove(&key).and_then(|protection| protection.views);
-        // SAFETY: only that key used them.
-        views.iter().flatten().for_each(|view| unsafe { aside::unmap(&view.place()) });
+        for view in views.iter().flatten() {
+            // SAFETY: only that key used them.
+            unsafe { aside::unmap(&view.place()) };
+        }
     }
 
     /// For frozen pages that are about to become private.

@@ -72,7 +72,8 @@ mod tests {
             extents in prop::collection::vec((0..200usize, 0..70usize), 0..30),
             (start, end) in (0..300usize, 0..300usize),
         ) {
-            let (mut regions, mut expected) = (Regions::default(), Vec::new());
+            let mut regions = Regions::default();
+            let mut expected = Vec::new();
             for (key, (first, length)) in (0..).zip(extents) {
                 let region = Region { key, bytes: first..first + length, is_writable: false };
                 regions.insert(region.clone(), ());

@@ -31,7 +31,8 @@ unsafe fn transfer(
 ) -> Result<()> {
     let mut done = 0;
     while done < length {
-        let (file, at) = (file.as_fd().as_raw_fd(), offset + done as u64);
+        let file = file.as_fd().as_raw_fd();
+        let at = offset + done as u64;
         // SAFETY: the kernel checks the addresses; the caller vouches for the rest.
         match unsafe { libc::syscall(call, file, start as usize + done, length - done, at) } {
             moved @ 1.. => done += moved as usize,
@@ -66,7 +67,8 @@ pub unsafe fn share(file: &PageFile, pages: &Pages, offset: u64) -> Result<()> {
 /// # Safety
 /// No other process writes to the pages. If `is_alone`, no other thread touches them.
 pub unsafe fn unshare(file: &PageFile, mapping: &Mapping, is_alone: bool) -> bool {
-    let (flags, mut all_moved) = (MapFlags::PRIVATE | MapFlags::FIXED, true);
+    let flags = MapFlags::PRIVATE | MapFlags::FIXED;
+    let mut all_moved = true;
     keeping_attributes(mapping, || {
         for step @ (start, length, offset) in steps(&mapping.pages, mapping.offset) {
             // SAFETY: either way the new pages get the contents of those that they replace.
@@ -129,7 +131,8 @@ pub unsafe fn make_anonymous(mapping: &Mapping) {
 }
 
 fn keeping_attributes(mapping: &Mapping, replace: impl FnOnce()) {
-    let (start, length) = (mapping.pages.start as *mut c_void, mapping.pages.len());
+    let start = mapping.pages.start as *mut c_void;
+    let length = mapping.pages.len();
     let was_locked = pages::any_locked(&mapping.pages);
     replace();
     // SAFETY: both calls restore what the program had chosen.

@@ -173,7 +173,9 @@ fn withdraw_where(chosen: impl Fn(&Shared) -> bool) {
                 let _inside = freeze.is_none().then(Inside::enter);
                 shared.file.publish(index, None);
                 let mut protections = Watch::get().map(Watch::protections);
-                protections.iter_mut().for_each(|it| it.forget_views(&shared.pages));
+                if let Some(protections) = &mut protections {
+                    protections.forget_views(&shared.pages);
+                }
                 // SAFETY: every key for the pages is frozen.
                 unsafe { shared.make_private() };
             }
@@ -222,7 +224,8 @@ impl Sharing {
                 return Err(Obstacle::Refused);
             }
         }
-        let (address, length) = (pages.start as u64, pages.len() as u64);
+        let address = pages.start as u64;
+        let length = pages.len() as u64;
         file.publish(index, Some(Share { address, length, offset }));
         self.shares.resize_with(self.shares.len().max(index + 1), || None);
         self.shares[index] = Some(shared);
@@ -256,8 +259,8 @@ fn check(pages: &Pages) -> Result<(), Obstacle> {
 impl Shared {
     /// Its mappings, wherever the program has moved them.
     fn mappings(&self, within: &Pages) -> Option<Vec<Mapping>> {
-        let (file, mut mappings) =
-            (identity(self.file)?, maps::within(within, Detail::Plain).ok()?);
+        let file = identity(self.file)?;
+        let mut mappings = maps::within(within, Detail::Plain).ok()?;
         mappings.retain(|mapping| {
             mapping.is_shared
                 && mapping.file == file

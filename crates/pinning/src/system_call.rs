@@ -27,7 +27,8 @@ pub unsafe extern "C" fn syscall(
     // SAFETY: the caller's arguments, unchanged. Not libc's function of that name: a library that
     // patches those ends up here.
     let call = move || unsafe { next(number, address, b, c, d, e, f) };
-    let (status, pointer) = (move || call() as c_int, move || call() as *mut c_void);
+    let status = move || call() as c_int;
+    let pointer = move || call() as *mut c_void;
     // SAFETY: each function gets the call that it is for, and that call's arguments.
     unsafe {
         match number {

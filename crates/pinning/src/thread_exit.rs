@@ -53,7 +53,8 @@ pub fn watch_this_thread(keeper: Keeper) {
 }
 
 extern "C" fn destructor(value: *mut c_void) {
-    let (keeper, own) = (Keeper(value.addr()), Keeper::this_thread());
+    let keeper = Keeper(value.addr());
+    let own = Keeper::this_thread();
     // The program's destructors may still use their regions, or deregister them.
     if !HAS_LET_OTHERS_RUN.replace(true) {
         return watch_this_thread(keeper);
@@ -64,7 +65,8 @@ extern "C" fn destructor(value: *mut c_void) {
         return;
     }
     let ending = Arc::new(Ending { thread: gettid(), exposed, copied: Barrier::new(2) });
-    let (argument, mut helper) = (Arc::into_raw(ending.clone()), MaybeUninit::uninit());
+    let argument = Arc::into_raw(ending.clone());
+    let mut helper = MaybeUninit::uninit();
     // SAFETY: the new thread takes the reference over, and otherwise we take it back. The standard
     // library's threads need thread-locals that are gone by now.
     unsafe {
@@ -95,7 +97,12 @@ extern "C" fn stand_by(argument: *mut c_void) -> *mut c_void {
 }
 
 fn wait_while(condition: impl Fn() -> bool) {
-    (0..MOST_PAUSES).take_while(|_| condition()).for_each(|_| _ = nanosleep(&PAUSE));
+    for _ in 0..MOST_PAUSES {
+        if !condition() {
+            return;
+        }
+        let _ = nanosleep(&PAUSE);
+    }
 }
 
 /// Keeps the caller from using the pages again before it is known which of them have gone.

@@ -56,7 +56,8 @@ pub fn releasing<T>(mut chunk: Chunk, may_keep: bool, call: impl FnOnce() -> T) 
     }
     match chunk.edge(UNTRIMMED.load(Relaxed)) {
         None if MAY_BE_OVERDUE.load(Relaxed) && may_trim_from_afar(chunk) => {
-            let (arena, is_certain) = (chunk.arena(), may_keep && chunk.prompts_trim());
+            let arena = chunk.arena();
+            let is_certain = may_keep && chunk.prompts_trim();
             let result = noticing_trim(|| releasing_in_arena(chunk, may_keep, call));
             if is_certain {
                 errno::preserved(|| exposed::note_trimmed(arena));
@@ -136,7 +137,9 @@ fn beyond_padding(top: &Pages) -> Pages {
 fn expecting_trim<T>(chunk: Chunk, heap: Heap, mut top: Pages, call: impl FnOnce() -> T) -> T {
     let mut freeze = loop {
         let mut freeze = Freeze::around_allocator(&[&beyond_padding(&top)]);
-        freeze.iter_mut().for_each(|freeze| freeze.copy(&beyond_padding(&top)));
+        if let Some(freeze) = &mut freeze {
+            freeze.copy(&beyond_padding(&top));
+        }
         // That took long enough for another thread to free the block below.
         match chunk.read_again().edge(0) {
             Some(Edge::Top(_, now)) if now.start < top.start => top = now,
@@ -190,7 +193,9 @@ fn replace_trimmed(old_end: usize) {
 /// the old pages' keys. The address is misaligned, so the kernel refuses the call.
 pub fn tell_caches(trimmed: &Pages) {
     let munmap = next!(munmap as unsafe extern "C" fn(*mut c_void, usize) -> c_int);
-    if let Some(munmap) = munmap.filter(|_| !trimmed.is_empty()) {
+    if let Some(munmap) = munmap
+        && !trimmed.is_empty()
+    {
         // SAFETY: nothing is unmapped.
         errno::preserved(|| unsafe { munmap((trimmed.start + 1) as _, trimmed.len() - 1) });
     }

@@ -67,10 +67,12 @@ pub fn release_places(unused: &[Extent]) {
     let Some(watch) = Watch::get() else { return };
     let _inside = Inside::enter();
     for &(address, length) in unused {
-        let (mut places, unused) =
-            (watch.write(), pages::touched(address as usize, length as usize));
-        // SAFETY: we mapped these pages for keys, and no key uses them.
-        places.aside.within(&unused).for_each(|pages| unsafe { aside::unmap(&pages) });
+        let mut places = watch.write();
+        let unused = pages::touched(address as usize, length as usize);
+        for pages in places.aside.within(&unused) {
+            // SAFETY: we mapped these pages for keys, and no key uses them.
+            unsafe { aside::unmap(&pages) };
+        }
         places.forget_moved(&unused);
     }
 }
@@ -87,8 +89,10 @@ pub fn deregistered(region: &Region) {
     drop(places);
     watch.protections().forget(region.key);
     drop(inside);
-    // SAFETY: the program has freed each, and we had not passed that on.
-    kept_blocks.into_iter().for_each(|block| unsafe { libc::free(block as _) });
+    for block in kept_blocks {
+        // SAFETY: the program has freed each, and we had not passed that on.
+        unsafe { libc::free(block as _) };
+    }
 }
 
 /// Shows the checker memory that the program is about to give up.
@@ -256,6 +260,8 @@ impl Inside {
 impl Drop for Inside {
     fn drop(&mut self) {
         INSIDE.set(false);
-        WHEN_OUTSIDE.take().into_iter().for_each(|work| work());
+        if let Some(work) = WHEN_OUTSIDE.take() {
+            work();
+        }
     }
 }

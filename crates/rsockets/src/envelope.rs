@@ -35,7 +35,9 @@ impl Envelope {
     pub fn emit(&self) -> Vec<u8> {
         let Station { qpn, qkey, lid, gid } = self.sender;
         let kind = [self.has_data.into()];
-        let (qpn, qkey, lid) = (qpn.to_be_bytes(), qkey.to_be_bytes(), lid.to_be_bytes());
+        let qpn = qpn.to_be_bytes();
+        let qkey = qkey.to_be_bytes();
+        let lid = lid.to_be_bytes();
         let mut bytes = [&MAGIC[..], &kind, &qpn, &qkey, &lid, &gid].concat();
         for address in [self.from, self.to] {
             bytes.extend(as_ipv6(address.ip()).octets());

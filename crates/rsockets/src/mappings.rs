@@ -31,7 +31,8 @@ impl Mapping {
     /// What is left of it from `offset` on, if that is inside.
     fn rest(&self, offset: u64) -> Option<Self> {
         let skipped = offset.checked_sub(self.offset).filter(|skipped| *skipped < self.length)?;
-        let (length, address) = (self.length - skipped, self.address.wrapping_add(skipped));
+        let length = self.length - skipped;
+        let address = self.address.wrapping_add(skipped);
         Some(Self { offset, length, address, key: self.key })
     }
 

@@ -51,7 +51,8 @@ pub static GRAFTS: [Graft; 8] = [
 
 /// By byte: whether a name of ours can begin with it. Every path is tested, so this comes first.
 pub static INITIALS: [bool; 256] = {
-    let (mut initials, mut index) = ([false; 256], 0);
+    let mut initials = [false; 256];
+    let mut index = 0;
     while index < GRAFTS.len() {
         initials[GRAFTS[index].prefix.as_bytes()[0] as usize] = true;
         index += 1;

@@ -64,7 +64,8 @@ pub fn examine<R>(dir: c_int, path: &[u8], look: impl FnOnce(&[u8]) -> Option<R>
 #[inline(never)]
 pub fn resolve<R>(dir: c_int, path: &[u8], look: impl FnOnce(&[u8]) -> Option<R>) -> Option<R> {
     let directory = open_directory(dir, path)?;
-    let (mut link, mut target) = ([0; 40], [0; PATH_MAX]);
+    let mut link = [0; 40];
+    let mut target = [0; PATH_MAX];
     write!(&mut link[..], "/proc/thread-self/fd/{}", directory.as_raw_fd()).ok()?;
     let link = std::ffi::CStr::from_bytes_until_nul(&link).ok()?;
     let length = rustix::fs::readlinkat_raw(CWD, link, &mut target[..]).ok()?;

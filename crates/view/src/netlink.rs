@@ -77,7 +77,8 @@ hooks!(
     fn getsockname(next, fd: c_int, address: *mut sockaddr, length: *mut socklen_t) -> c_int {
         // SAFETY: the caller's promise. After a success, the family has been written.
         unsafe {
-            let (room, result) = (room_at(address, length), next());
+            let room = room_at(address, length);
+            let result = next();
             if result == 0
                 && room >= ADDRESS_LENGTH
                 && (&raw const (*address).sa_family).read_unaligned() == libc::AF_UNIX as u16
@@ -169,7 +170,8 @@ fn unless_refused(
     next: impl FnOnce() -> c_int,
     emulate: impl FnOnce() -> Result<(), c_int>,
 ) -> c_int {
-    let (before, result) = (errno::get(), next());
+    let before = errno::get();
+    let result = next();
     let is_refused = result < 0 && matches!(errno::get(), libc::EINVAL | libc::EOPNOTSUPP);
     if !is_refused || peer_name(fd).is_none() {
         return result;
@@ -220,7 +222,8 @@ unsafe fn receive(
 ) -> isize {
     // SAFETY: the caller's promise. The bytes are read only if the kernel has written them.
     unsafe {
-        let (room, result) = (room_at(address, length), next());
+        let room = room_at(address, length);
+        let result = next();
         if result >= 0 && room >= ADDRESS_LENGTH && length.read_unaligned() > ADDRESS_LENGTH {
             let [low, high, first, name @ ..] = address.cast::<[u8; 12]>().read();
             let is_unix = u16::from_ne_bytes([low, high]) == libc::AF_UNIX as u16;

@@ -192,7 +192,8 @@ impl<'a> Redirection<'a> {
     #[inline(never)]
     pub fn apply<R: ErrorValue>(&self, call: impl FnOnce(*const c_char) -> R) -> R {
         let slash: &[u8] = if self.parent.is_empty() { b"" } else { b"/" };
-        let (mut joined, mut length) = ([0u8; PATH_MAX], 0);
+        let mut joined = [0u8; PATH_MAX];
+        let mut length = 0;
         for part in [
             self.root.to_bytes(),
             self.parent.as_bytes(),

@@ -84,7 +84,8 @@ fn call(settings: &Settings, with_counters: bool) -> Call {
 
 /// Unlike a [`Connection`], gives up on a daemon that does not answer.
 fn ask(settings: &Settings, with_counters: bool, patience: Duration) -> io::Result<&'static CStr> {
-    let (socket, mut scratch) = (connect(&settings.location, patience)?, Vec::new());
+    let socket = connect(&settings.location, patience)?;
+    let mut scratch = Vec::new();
     if control::receive::<String>(&socket, &mut scratch)?.body != control::greeting() {
         return Err(ErrorKind::Unsupported.into());
     }
@@ -94,7 +95,8 @@ fn ask(settings: &Settings, with_counters: bool, patience: Duration) -> io::Resu
 }
 
 fn connect(location: &Location, patience: Duration) -> io::Result<OwnedFd> {
-    let (home, kind) = (location.open_home()?, SocketType::SEQPACKET);
+    let home = location.open_home()?;
+    let kind = SocketType::SEQPACKET;
     let socket = rustix::net::socket_with(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None)?;
     for direction in [Timeout::Send, Timeout::Recv] {
         set_socket_timeout(&socket, direction, Some(patience))?;

@@ -180,7 +180,9 @@ unsafe extern "C" fn visit(
 ) -> c_int {
     // SAFETY: glibc calls this during `Walk::run`, with a C string and a position.
     unsafe {
-        let (walk, path, position) = (&*CURRENT.get(), CStr::from_ptr(path), *position);
+        let walk = &*CURRENT.get();
+        let path = CStr::from_ptr(path);
+        let position = *position;
         if let Some((start, skipped)) = walk.start {
             let shown = [start, &path.to_bytes()[skipped..]].concat();
             let base = shown.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1);

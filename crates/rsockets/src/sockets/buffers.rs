@@ -69,17 +69,22 @@ impl Buffers<'_> {
 
     fn advance(&mut self, most: usize, mut visit: impl FnMut(*mut u8, usize, usize)) -> usize {
         let mut moved = 0;
-        while let Some((part, rest)) = self.parts.split_first().filter(|_| moved < most) {
+        while moved < most
+            && let Some((part, rest)) = self.parts.split_first()
+        {
             let length = (part.iov_len - self.offset).min(most - moved);
             if length > 0 {
                 visit(part.iov_base.cast::<u8>().wrapping_add(self.offset), moved, length);
             }
-            (moved, self.offset) = (moved + length, self.offset + length);
+            moved += length;
+            self.offset += length;
             if self.offset == part.iov_len {
-                (self.parts, self.offset) = (rest, 0);
+                self.parts = rest;
+                self.offset = 0;
             }
         }
-        (self.done, self.left) = (self.done + moved, self.left - moved);
+        self.done += moved;
+        self.left -= moved;
         moved
     }
 }
@@ -91,7 +96,8 @@ pub fn to_ip(address: &SocketAddress) -> Result<SocketAddr> {
 /// # Safety
 /// `pointer` is null or has `length` bytes.
 pub unsafe fn read_address(pointer: *const sockaddr, length: socklen_t) -> Result<SocketAddress> {
-    let (mut address, length) = (SocketAddress::any(libc::AF_UNSPEC), length as usize);
+    let mut address = SocketAddress::any(libc::AF_UNSPEC);
+    let length = length as usize;
     if pointer.is_null() {
         return Err(Errno::FAULT);
     }
@@ -120,7 +126,10 @@ pub unsafe fn write_address(
 ) {
     // SAFETY: the caller's promise; no more is read than the address has.
     unsafe {
-        let Some(room) = room.as_mut().filter(|_| !out.is_null()) else { return };
+        let Some(room) = room.as_mut() else { return };
+        if out.is_null() {
+            return;
+        }
         let length = address.map_or(0, |address| address.length());
         if let Some(SocketAddress(storage)) = address {
             out.cast::<u8>().copy_from((&raw const storage).cast(), length.min(*room as usize));
@@ -135,7 +144,8 @@ mod tests {
 
     #[test]
     fn filling_crosses_parts_and_stops_at_the_last() {
-        let (mut first, mut last) = ([0u8; 2], [0u8; 3]);
+        let mut first = [0u8; 2];
+        let mut last = [0u8; 3];
         let parts = [&mut first[..], &mut [], &mut last]
             .map(|part| iovec { iov_base: part.as_mut_ptr().cast(), iov_len: part.len() });
         // SAFETY: the parts are those arrays.

@@ -65,7 +65,8 @@ pub fn holding<T, R>(value: T, body: impl FnOnce(&mut T) -> R) -> R {
         // SAFETY: it runs once, after the last use of the value and before its frame goes.
         unsafe { value.cast::<T>().drop_in_place() }
     }
-    let (mut value, mut cleanup) = (ManuallyDrop::new(value), Cleanup::uninit());
+    let mut value = ManuallyDrop::new(value);
+    let mut cleanup = Cleanup::uninit();
     let value: *mut T = &raw mut *value;
     // SAFETY: both stay in this frame until the pop, or until cancellation has run the routine.
     unsafe {

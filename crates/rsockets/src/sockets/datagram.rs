@@ -207,9 +207,9 @@ impl Datagrams {
             return;
         }
         if self.has_device && self.learn(udp, from, &envelope).is_some() {
-            match self.routes.get_mut(&from).filter(|_| source.is_none()) {
-                Some(route) => route.heard = Some(Instant::now()),
-                None => _ = self.send_over_ud(from, None),
+            match self.routes.get_mut(&from) {
+                Some(route) if source.is_none() => route.heard = Some(Instant::now()),
+                _ => _ = self.send_over_ud(from, None),
             }
         }
         if envelope.has_data && self.queued_bytes < MOST_QUEUED_BYTES {
@@ -219,7 +219,8 @@ impl Datagrams {
     }
 
     fn learn(&mut self, udp: BorrowedFd<'_>, from: SocketAddr, envelope: &Envelope) -> Option<()> {
-        let (station, alias) = (envelope.sender, envelope.to);
+        let station = envelope.sender;
+        let alias = envelope.to;
         if let Some(route) = self.routes.get_mut(&from).filter(|route| route.station == station) {
             route.alias = alias;
             return Some(());

@@ -131,7 +131,8 @@ impl Endpoint {
         // parameters are those of a connection.
         let (event, greeting) = unsafe {
             let event = *pointer;
-            let (data, length) = (event.param.conn.private_data, event.param.conn.private_data_len);
+            let data = event.param.conn.private_data;
+            let length = event.param.conn.private_data_len;
             let data = (length > 0).then(|| std::slice::from_raw_parts(data.cast(), length.into()));
             let greeting = data.and_then(Greeting::parse);
             rdma_ack_cm_event(pointer);

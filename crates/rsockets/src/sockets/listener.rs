@@ -66,6 +66,8 @@ impl Listener {
     pub fn watch(&mut self, descriptors: &mut Vec<RawFd>) {
         descriptors.extend(self.has_room().then(|| self.endpoint.descriptor()));
         let connecting = self.streams.iter_mut().filter(|stream| !stream.has_opened());
-        connecting.for_each(|stream| stream.watch(descriptors));
+        for stream in connecting {
+            stream.watch(descriptors);
+        }
     }
 }

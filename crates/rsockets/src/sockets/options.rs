@@ -106,8 +106,10 @@ pub fn inherit(listener: BorrowedFd<'_>, accepted: BorrowedFd<'_>) {
         (IPPROTO_IPV6, libc::IPV6_V6ONLY),
     ] {
         let mut value = [0u8; size_of::<libc::timeval>()];
-        let (mut length, value) = (value.len() as socklen_t, value.as_mut_ptr());
-        let (from, to) = (listener.as_raw_fd(), accepted.as_raw_fd());
+        let mut length = value.len() as socklen_t;
+        let value = value.as_mut_ptr();
+        let from = listener.as_raw_fd();
+        let to = accepted.as_raw_fd();
         // SAFETY: the value has that length, which the kernel only shortens.
         unsafe {
             if libc::syscall(libc::SYS_getsockopt, from, level, name, value, &raw mut length) == 0 {

@@ -97,7 +97,9 @@ impl Inner {
     }
 
     fn wake(&mut self) {
-        self.sleepers.drain(..).for_each(|waker| wait::wake(&waker));
+        for waker in self.sleepers.drain(..) {
+            wait::wake(&waker);
+        }
     }
 
     /// Starts to close. True once nothing is left to deliver.

@@ -65,7 +65,8 @@ impl Stream {
     /// Accepts the request that brought `peer`, or else connects.
     pub fn start(endpoint: Endpoint, sizes: Sizes, peer: Option<Greeting>) -> Result<Box<Self>> {
         let rdma_cm_id { verbs, pd, .. } = *endpoint.public();
-        let (sends, receives) = (sizes.sends + RESERVE, sizes.receives + RESERVE);
+        let sends = sizes.sends + RESERVE;
+        let receives = sizes.receives + RESERVE;
         let inbox = Memory::new(pd, sizes.inbox + TABLE_LENGTH, IBV_ACCESS_REMOTE_WRITE)?;
         let own = Greeting {
             address: inbox.piece(0..0).addr,
@@ -110,7 +111,8 @@ impl Stream {
     }
 
     fn try_progress(&mut self, woken: bool) -> Result<bool> {
-        let (mut changed, now) = (false, Instant::now());
+        let mut changed = false;
+        let now = Instant::now();
         if woken || self.phase == Phase::Connecting || now >= self.next_look {
             self.next_look = now + EVENT_INTERVAL;
             while self.is_live() && self.take_cm_event()? {
@@ -226,7 +228,9 @@ impl Stream {
         }
         self.in_flight += 1;
         self.staged.fill(length);
-        message.into_iter().for_each(|message| self.flow.sent(message));
+        if let Some(message) = message {
+            self.flow.sent(message);
+        }
     }
 
     fn in_peer_inbox(&self, offset: usize) -> (u64, u32) {
@@ -236,7 +240,7 @@ impl Stream {
 
     fn send_controls(&mut self) {
         while self.phase == Phase::Open && self.in_flight < self.send_depth + RESERVE {
-            let credits = self.flow.due().filter(|_| !self.parting);
+            let credits = if self.parting { None } else { self.flow.due() };
             let Some(message) = self.farewell.take().or(credits) else { break };
             self.post(0, self.in_peer_inbox(0), Some(message));
         }

@@ -123,8 +123,14 @@ impl Completions {
             max_recv_sge: 1,
             max_inline_data: 0,
         };
-        let (send_cq, recv_cq) = (self.cq, self.cq);
-        ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type, sq_sig_all: 1, ..Default::default() }
+        ibv_qp_init_attr {
+            send_cq: self.cq,
+            recv_cq: self.cq,
+            cap,
+            qp_type,
+            sq_sig_all: 1,
+            ..Default::default()
+        }
     }
 
     pub fn descriptor(&self) -> RawFd {
@@ -146,7 +152,8 @@ impl Completions {
 
     /// True if there was an event, after which the CQ is no longer armed.
     pub fn take_event(&self) -> Result<bool> {
-        let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
+        let mut cq = ptr::null_mut();
+        let mut context = ptr::null_mut();
         // SAFETY: the channel is live, and there is room for both results.
         match checked(unsafe { ibv_get_cq_event(self.channel, &mut cq, &mut context) }) {
             // SAFETY: it is our CQ.
@@ -185,7 +192,8 @@ pub unsafe fn post_send(
 /// # Safety
 /// `qp` is live, and `piece` outlives the request.
 pub unsafe fn post_receive(qp: *mut ibv_qp, wr_id: u64, mut piece: ibv_sge) -> Result<()> {
-    let (num_sge, sg_list) = ((piece.length > 0).into(), &raw mut piece);
+    let num_sge = (piece.length > 0).into();
+    let sg_list = &raw mut piece;
     let mut request = ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list, num_sge };
     // SAFETY: the caller's promise.
     succeeded(unsafe { ibv_post_recv(qp, &mut request, &mut ptr::null_mut()) })
