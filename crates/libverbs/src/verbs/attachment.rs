@@ -11,11 +11,11 @@ use softib_adapter::member::Session;
 use softib_control::{
     AdapterInfo, Call, Condition, Failure, Limit, Limits, Reply, Settings, complain,
 };
+use softib_pinning::sharing;
 
 use super::device::Device;
 use super::object::{Objects, State};
 use crate::errno;
-use crate::hooks::sharing;
 use crate::instrumentation::{self, Instrumentation};
 use crate::rdmacm::Cm;
 
@@ -158,7 +158,7 @@ extern "C" fn detach_child() {
     detach();
     softib_shm::descriptor::close_all();
     ATTACHING.store(0, Relaxed);
-    crate::hooks::after_fork_in_child();
+    softib_pinning::after_fork_in_child();
 }
 
 /// For calls that make an object. Afterwards their own small allocations cannot fail.
@@ -176,22 +176,4 @@ pub fn attached_session() -> Option<&'static Session> {
 /// The directory that holds this node's view of `/sys` and `/dev`.
 pub fn sysfs_root() -> Option<&'static CStr> {
     Attachment::get().ok().map(|attachment| attachment.sysfs_root.as_c_str())
-}
-
-/// Brings the counters in that directory up to date.
-pub fn write_counters() {
-    attached_session().map(|session| session.call(&Call::WriteCounters));
-}
-
-/// The directory in which `path` is up to date, if it is one of SDP's files under `/proc/net`.
-pub fn sdp_report_root(path: &CStr) -> Option<&'static CStr> {
-    let settings = Settings::from_environment().ok()?;
-    softib_control::SdpFile::refresh(&settings, path)?;
-    let home = CString::new(settings.location.home().into_os_string().into_vec()).ok()?;
-    static HOMES: Mutex<Vec<&CStr>> = Mutex::new(Vec::new());
-    let mut homes = HOMES.lock().unwrap_or_else(PoisonError::into_inner);
-    if homes.last() != Some(&home.as_c_str()) {
-        homes.push(Box::leak(home.into_boxed_c_str()));
-    }
-    homes.last().copied()
 }
