@@ -16,6 +16,7 @@ use softib_adapter::fabric::MemberId;
 use softib_control::{self as control, Call, Failure, Location, Message, Reply};
 use softib_shm::Patience;
 
+use crate::management::MadPortId;
 use crate::registry::{Answer, Registry};
 use crate::sdp::Family;
 use crate::threads::Threads;
@@ -82,7 +83,7 @@ impl Server {
         for (source, token) in [
             (&listener, LISTENER),
             (&signals, SIGNALS),
-            (&registry.cm.drained, DRAINED),
+            (registry.cm.drained(), DRAINED),
             (&registry.sdp.epoll, SDP),
         ] {
             epoll::add(&epoll, source, epoll::EventData::new_u64(token), epoll::EventFlags::IN)?;
@@ -150,14 +151,15 @@ impl Server {
                     crate::link::INTERFACES_TOKEN => self.registry.follow_interfaces(),
                     SIGNALS => self.stopping = true,
                     KEEPER => (self.is_kept, self.idle_since) = (false, Instant::now()),
-                    token if crate::umad::TOKENS.contains(&token) => {
-                        self.registry.serve_mad_port(token as u32);
-                        served = true;
-                    }
                     token => {
-                        self.serve(token);
-                        // Nobody waits for what a family says.
-                        served = self.clients.get(&token).is_none_or(|it| it.family.is_none());
+                        if let Some(port) = MadPortId::from_token(token) {
+                            self.registry.serve_mad_port(port);
+                            served = true;
+                        } else {
+                            self.serve(token);
+                            // Nobody waits for what a family says.
+                            served = self.clients.get(&token).is_none_or(|it| it.family.is_none());
+                        }
                     }
                 }
             }
@@ -285,7 +287,7 @@ impl Server {
         Ok(match (message.body, client.member) {
             (Call::Status, _) => registry.write_status()?,
             (Call::QuerySdp(query), _) => {
-                crate::status::in_file(registry.sdp.query(query).as_bytes())?
+                crate::answer::in_file(registry.sdp.query(query).as_bytes())?
             }
             (Call::WriteSdpFile(file), _) => {
                 registry.write_sdp_file(file).map(|()| Reply::Done)?.into()

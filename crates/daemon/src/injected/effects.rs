@@ -9,7 +9,8 @@ use softib_control::{Condition, FaultEffect, InjectedFault};
 use softib_transport::{AsyncEvent, QpState, Status};
 
 use super::Plan;
-use super::outages::{Break, Outage};
+use super::outages::Outage;
+use crate::ports::Break;
 use crate::registry::Registry;
 use crate::timers::Timer;
 
@@ -97,7 +98,7 @@ impl Registry {
             FaultEffect::PortDown => Break::Adapters(adapters, Condition::Down),
             FaultEffect::Partition(one, other) => Break::Between(one, other),
             FaultEffect::DeviceRemoval => {
-                self.announce_removal(&adapters, &cause);
+                self.cm.announce_removal(&adapters, &cause);
                 contexts.into_iter().for_each(|context| self.fail_device(context, &cause));
                 Break::Adapters(adapters, Condition::Removed)
             }

@@ -1,28 +1,12 @@
 //! Answering a member's calls.
 
-use std::os::fd::{AsFd, OwnedFd};
-
 use softib_adapter::fabric::MemberId;
 use softib_control::{Call, Failure, IdRequest, Reply};
 
 use super::Registry;
-
-pub struct Answer {
-    pub reply: Reply,
-    pub descriptors: Vec<OwnedFd>,
-}
-
-impl From<Reply> for Answer {
-    fn from(reply: Reply) -> Self {
-        Self { reply, descriptors: Vec::new() }
-    }
-}
-
-impl Answer {
-    pub(super) fn lending(file: impl AsFd) -> Result<Self, Failure> {
-        Ok(Self { reply: Reply::Done, descriptors: vec![file.as_fd().try_clone_to_owned()?] })
-    }
-}
+use crate::answer::Answer;
+use crate::cm::ChannelId;
+use crate::management::MadPortId;
 
 impl Registry {
     pub fn answer(&mut self, member: MemberId, call: Call) -> Result<Answer, Failure> {
@@ -30,7 +14,7 @@ impl Registry {
         self.catch_up_before(&call);
         match call {
             Call::OpenMadPort { adapter } => {
-                self.open_mad_port(self.present_adapter(member, adapter)?)
+                self.mad_ports.open(self.present_adapter(member, adapter)?)
             }
             Call::ClaimSm { adapter } => self.claim_sm(self.present_adapter(member, adapter)?),
             Call::OpenNetlink => self.open_netlink(member),
@@ -38,7 +22,7 @@ impl Registry {
             Call::PagesOf(peer) => self.pages_of(peer),
             Call::OpenDevice { adapter } => self.open_device(member, adapter),
             Call::CreateChannel { context } => self.create_channel(member, context),
-            Call::CreateEventChannel => self.create_event_channel(member),
+            Call::CreateEventChannel => self.cm.create_channel(member),
             call => self.reply(member, call).map(Answer::from),
         }
     }
@@ -68,9 +52,9 @@ impl Registry {
                 Reply::Adapters(self.members[&member].adapters.iter().map(info).collect())
             }
             Call::RegisterAgent { port, request } => {
-                Reply::Handle(self.register_agent(port, request)?)
+                Reply::Handle(self.register_agent(MadPortId(port), request)?)
             }
-            Call::Id { id, new, request } => self.answer_id(member, (id, new), request)?,
+            Call::Id { id, new, request } => self.answer_id(member, id, new, request)?,
             Call::CloseDevice { context } => {
                 self.contexts.owned(member, context)?;
                 Reply::Ranges(self.close_device(context))
@@ -110,13 +94,15 @@ impl Registry {
     fn obey(&mut self, member: MemberId, call: Call) -> Result<(), Failure> {
         match call {
             Call::Ping => Ok(()),
-            Call::UnregisterAgent { port, agent } => self.unregister_agent(port, agent),
-            Call::WriteCounters => self.write_counters(member),
+            Call::UnregisterAgent { port, agent } => self.unregister_agent(MadPortId(port), agent),
+            Call::WriteCounters => self.write_counters(&self.members[&member].adapters.clone()),
             Call::ServeNetlink => {
                 self.serve_netlink();
                 Ok(())
             }
-            Call::DestroyEventChannel { channel } => self.destroy_event_channel(member, channel),
+            Call::DestroyEventChannel { channel } => {
+                self.destroy_event_channel(member, ChannelId(channel))
+            }
             Call::DeallocatePd { pd } => {
                 self.pds.check_unused(member, pd).map(|()| self.deallocate_pd(pd))
             }

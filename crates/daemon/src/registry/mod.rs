@@ -5,6 +5,7 @@ mod cqs;
 mod devices;
 mod joining;
 mod membership;
+mod meters;
 mod multicast;
 mod netlink;
 mod qps;
@@ -29,7 +30,8 @@ use softib_adapter::fabric::{
 };
 use softib_shm::Arena;
 
-pub use calls::Answer;
+pub use crate::answer::Answer;
+pub use meters::add_completion;
 pub use netlink::NETLINK_TOKEN;
 pub use qps::Qp;
 pub use reclaim::{Part, Retired};
@@ -37,17 +39,17 @@ pub use reclaim::{Part, Retired};
 use crate::allocation::{Heap, Indices};
 use crate::channels::Channels;
 use crate::cm::Cm;
-use crate::counters::Meter;
+
 use crate::deferred::{Waiters, WatchedCqs};
 use crate::injected::Provoked;
 use crate::link::PacketLink;
-use crate::management::Managers;
+use crate::management::{MadPorts, Managers, Switch};
 use crate::members::Member;
-use crate::nodes::Subnet;
+use crate::ports::Subnet;
 use crate::recorder::Recorder;
 use crate::sdp::Sdp;
 use crate::timers::{Timer, Timers};
-use crate::umad::MadPorts;
+
 pub use table::Owner;
 use table::Table;
 
@@ -62,6 +64,7 @@ pub struct Registry {
     pub channels: Channels,
     pub subnet: Subnet,
     pub managers: Managers,
+    pub switch: Switch,
     pub mad_ports: MadPorts,
     netlink: netlink::Netlink,
     pub link: PacketLink,
@@ -89,8 +92,7 @@ pub struct Registry {
     pub xrc: xrc::XrcDomains,
     /// From an index, as bells and claims have it, to the number.
     pub qp_numbers: FxHashMap<u32, u32>,
-    /// By the same index.
-    pub meters: FxHashMap<u32, Meter>,
+    pub meters: meters::Meters,
     /// For each receive queue, the QPs that the next post concerns.
     pub receive_waiters: FxHashMap<u32, Waiters>,
     pub watched_cqs: WatchedCqs,
@@ -122,12 +124,13 @@ impl Registry {
             heap: Heap::new(file, &fabric.arena, fabric.heap_start),
             timers: Timers::default(),
             channels: Channels::new(home),
-            subnet: Subnet::default(),
-            managers: Managers::default(),
+            subnet: Subnet::new(home),
+            managers: Managers::new(Instant::now()),
+            switch: Switch::default(),
             mad_ports: MadPorts::new(epoll.try_clone()?),
             netlink: netlink::Netlink::new(&epoll)?,
             link: PacketLink::new(epoll),
-            cm: Cm::new(recorder.clone())?,
+            cm: Cm::new(home, recorder.clone())?,
             recorder,
             injected: Provoked::default(),
             checked: BTreeSet::new(),
@@ -146,7 +149,7 @@ impl Registry {
             qps: Table::new("QP"),
             xrc: xrc::XrcDomains::default(),
             qp_numbers: FxHashMap::default(),
-            meters: FxHashMap::default(),
+            meters: meters::Meters::new(fabric),
             receive_waiters: FxHashMap::default(),
             watched_cqs: WatchedCqs::default(),
             groups: multicast::Groups::default(),
@@ -210,14 +213,17 @@ impl Registry {
                 Timer::Landing => self.land_payloads(),
                 Timer::Overrun(cq) => self.fail_qps_of(cq),
                 Timer::Backlog => self.channels.flush_backlogs(),
-                Timer::Manager(adapter) => self.manager_timeout(adapter),
+                Timer::Manager(adapter) => {
+                    self.managers.handle_timeout(now, adapter);
+                    self.with_cm(Cm::expire_early_requests);
+                }
                 Timer::Packets => {}
                 Timer::Routes => self.follow_all_routes(),
                 Timer::Traps => self.send_traps(true),
                 Timer::Share(host) => self.lapse_share(host),
                 Timer::Sockets => self.close_idle_sockets(),
                 Timer::Fault(id) => self.fault_timeout(id),
-                Timer::InjectedCmEvent(handle) => self.deliver_injected_event(handle),
+                Timer::InjectedCmEvent(handle) => self.cm.deliver_injected_event(handle),
                 Timer::Reclaim => self.reclaim(),
                 Timer::SdpRound => self.make_sdp_round(),
                 Timer::SdpKnocks => self.answer_sdp_knocks(),

@@ -13,7 +13,7 @@ const DELAY: Duration = Duration::from_secs(1);
 impl Registry {
     fn objects(&self) -> usize {
         let verbs = [self.qps.count(), self.cqs.count(), self.regions.count(), self.pds.count()];
-        verbs.iter().sum::<usize>() + self.rdma_cm_ids() + self.managers.ids()
+        verbs.iter().sum::<usize>() + self.cm.count() + self.managers.ids()
     }
 
     pub(super) fn plan_trim(&mut self) {
@@ -31,7 +31,7 @@ impl Registry {
         self.regions.shrink();
         self.pds.shrink();
         self.qp_numbers.shrink_to_fit();
-        self.meters.shrink_to_fit();
+        self.meters.shrink();
         self.receive_waiters.shrink_to_fit();
         self.timers.shrink();
         self.graveyard.shrink();
