@@ -7,10 +7,13 @@ use std::sync::LazyLock;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use rustix::process::{Resource, getrlimit};
+use softib_adapter::fabric::INDEX_BITS;
 use softib_control::Failure;
 use softib_shm::Arena;
 use softib_shm::atomic::AtomicU64;
 use softib_shm::atomic::Ordering::Relaxed;
+use softib_transport::limits;
+use softib_wire::QPN_MASK;
 
 use crate::gaps::Gaps;
 
@@ -57,6 +60,28 @@ impl Indices {
 
     pub fn give_back(&mut self, index: u32, generation: u32) {
         self.free.push_back((index, generation.wrapping_add(1)));
+    }
+}
+
+/// The numbers of QPs, which programs and SDP's bridges both take.
+pub struct QpNumbers(Indices);
+
+impl Default for QpNumbers {
+    fn default() -> Self {
+        // The lowest numbers are special, and the highest is multicast's.
+        Self(Indices::new("QPs", 0x41..(1 << INDEX_BITS) - 1))
+    }
+}
+
+impl QpNumbers {
+    /// A number and its incarnation, if the `live` QPs are below the limit.
+    pub fn take(&mut self, live: usize) -> Result<(u32, u32), Failure> {
+        let (index, incarnation) = self.0.take(live, limits::QPS)?;
+        Ok(((incarnation << INDEX_BITS | index) & QPN_MASK, incarnation))
+    }
+
+    pub fn give_back(&mut self, index: u32, incarnation: u32) {
+        self.0.give_back(index, incarnation);
     }
 }
 

@@ -3,3 +3,7 @@
 /// Names an injected fault, or an outage that one has caused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct FaultId(pub u32);
+
+/// Names one end of an SDP link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct LinkSerial(pub u64);

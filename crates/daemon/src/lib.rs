@@ -8,8 +8,8 @@ mod allocation;
 mod answer;
 mod channels;
 mod checking;
+mod clock;
 mod cm;
-
 mod deferred;
 mod detach;
 mod displaced;
@@ -19,7 +19,6 @@ mod handles;
 mod link;
 mod management;
 mod members;
-
 mod ports;
 mod recorder;
 mod registry;
@@ -27,11 +26,9 @@ mod router;
 mod sdp;
 mod server;
 mod status;
-
 mod sysfs;
 mod threads;
 mod timers;
-
 mod watchdog;
 
 pub use detach::{fork_into_background, start};

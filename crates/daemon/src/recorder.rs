@@ -7,20 +7,21 @@ use std::time::Instant;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use softib_adapter::fabric::{MemberId, Step, TraceRing, Traced, timestamp};
-use softib_control::{ErrorStatus, Failure, TraceEvent, TraceLog, errno_name};
+use softib_control::{ErrorStatus, TraceEvent, TraceLog, errno_name};
 use softib_transport::Opcode;
 
-use crate::registry::{Answer, Registry};
+use crate::clock::Clock;
 
 const MOST_ERRORS: usize = 64;
 const MOST_OWN_EVENTS: usize = 1 << 16;
 
-/// A handle: the registry and the connection manager record into one.
+/// A handle on the records, which all parts add to. It dates what they note.
 #[derive(Clone, Default)]
 pub struct Recorder(Rc<RefCell<Records>>);
 
 #[derive(Default)]
 struct Records {
+    clock: Clock,
     is_tracing: bool,
     /// The members, and those that have left but may have events in the ring.
     names: FxHashMap<MemberId, (i32, String)>,
@@ -101,6 +102,10 @@ impl Records {
 }
 
 impl Recorder {
+    pub fn new(clock: Clock) -> Self {
+        Self(Rc::new(RefCell::new(Records { clock, ..Records::default() })))
+    }
+
     pub fn is_tracing(&self) -> bool {
         self.0.borrow().is_tracing
     }
@@ -155,24 +160,30 @@ impl Recorder {
         if records.errors.len() == MOST_ERRORS {
             records.errors.pop_front();
         }
-        records.errors.push_back((
-            Instant::now(),
-            ErrorStatus { age_ms: 0, pid, program, qpn, cause: cause.into() },
-        ));
+        let now = records.clock.read();
+        records
+            .errors
+            .push_back((now, ErrorStatus { age_ms: 0, pid, program, qpn, cause: cause.into() }));
     }
 
-    pub fn errors(&self) -> Vec<ErrorStatus> {
+    pub fn errors(&self, now: Instant) -> Vec<ErrorStatus> {
         let aged = |(time, error): &(Instant, ErrorStatus)| ErrorStatus {
-            age_ms: time.elapsed().as_millis() as u64,
+            age_ms: now.saturating_duration_since(*time).as_millis() as u64,
             ..error.clone()
         };
         self.0.borrow().errors.iter().map(aged).collect()
     }
-}
 
-impl Registry {
-    pub fn answer_trace(&mut self, switch: Option<bool>, clear: bool) -> Result<Answer, Failure> {
-        let (mut records, ring) = (self.recorder.0.borrow_mut(), self.fabric.trace);
+    /// Gives the trace, with the events of programs in `ring` and SDP's, and switches or clears it.
+    pub fn read_trace(
+        &self,
+        ring: TraceRing,
+        of_sdp: Vec<TraceEvent>,
+        switch: Option<bool>,
+        clear: bool,
+        is_member: impl Fn(MemberId) -> bool,
+    ) -> TraceLog {
+        let mut records = self.0.borrow_mut();
         let end = ring.end();
         let recorded = end.saturating_sub(records.ring_start);
         let kept = end - recorded.min(TraceRing::CAPACITY as u64)..end;
@@ -180,19 +191,18 @@ impl Registry {
             kept.filter_map(|position| Some(records.event_of(ring.read(position)?))).collect();
         let lost = records.lost + (recorded - events.len() as u64);
         events.extend(records.events.iter().cloned());
-        events.extend(records.with_programs(self.sdp.trace(switch, clear)));
+        events.extend(records.with_programs(of_sdp));
         events.sort_by_key(|event| event.time_ns);
         records.is_tracing = switch.unwrap_or(records.is_tracing);
         if records.is_tracing {
             records.untraced.clear();
         }
-        let log = TraceLog { on: records.is_tracing, lost, events };
         if clear {
-            (records.events, records.lost, records.ring_start) = (VecDeque::new(), 0, end);
-            records.names.retain(|member, _| self.members.contains_key(member));
+            records.events = VecDeque::new();
+            records.lost = 0;
+            records.ring_start = end;
+            records.names.retain(|member, _| is_member(*member));
         }
-        drop(records);
-        self.renew_attention();
-        crate::answer::in_file(&postcard::to_allocvec(&log).map_err(std::io::Error::other)?)
+        TraceLog { on: records.is_tracing, lost, events }
     }
 }

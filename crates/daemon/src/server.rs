@@ -16,6 +16,7 @@ use softib_adapter::fabric::MemberId;
 use softib_control::{self as control, Call, Failure, Location, Message, Reply};
 use softib_shm::Patience;
 
+use crate::clock::{Chance, Clock};
 use crate::management::MadPortId;
 use crate::registry::{Answer, Registry};
 use crate::sdp::Family;
@@ -24,6 +25,10 @@ use spares::Spares;
 
 /// How long the daemon outlives its last client, so that a script's next command finds it.
 const LINGER: Duration = Duration::from_secs(2);
+
+/// For SDP's bytes that are unsent when the daemon is told to stop.
+const LAST_CHANCE: Duration = Duration::from_secs(5);
+const FLUSH_PERIOD: Duration = Duration::from_micros(200);
 
 /// Polls, of about 0.3 us: enough for a client that slept to wake and call again.
 const SPIN: u32 = 250;
@@ -78,13 +83,14 @@ impl Server {
 
     pub fn new(home: &Path, listener: OwnedFd, signals: OwnedFd) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let registry = Registry::new(home, epoll.try_clone()?)?;
+        let registry =
+            Registry::new(home, epoll.try_clone()?, Clock::default(), Chance::default())?;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
         for (source, token) in [
             (&listener, LISTENER),
             (&signals, SIGNALS),
             (registry.cm.drained(), DRAINED),
-            (&registry.sdp.epoll, SDP),
+            (registry.sdp.ready(), SDP),
         ] {
             epoll::add(&epoll, source, epoll::EventData::new_u64(token), epoll::EventFlags::IN)?;
         }
@@ -100,6 +106,7 @@ impl Server {
             is_kept,
             spares: Arc::default(),
             spare: Some(epoll.try_clone()?),
+            idle_since: registry.timers.now(),
             registry,
             epoll,
             listener,
@@ -108,7 +115,6 @@ impl Server {
             _signals: signals,
             clients: FxHashMap::default(),
             last_token: KEEPER,
-            idle_since: Instant::now(),
             stopping: false,
             scratch: Vec::new(),
         })
@@ -123,7 +129,7 @@ impl Server {
                 && !self.registry.kept_up
                 && !self.registry.sdp.has_sockets())
             .then(|| self.idle_since + LINGER);
-            if leave_at.is_some_and(|time| time <= Instant::now()) {
+            if leave_at.is_some_and(|time| time <= self.registry.timers.now()) {
                 break;
             }
             self.wake_at(self.registry.timers.next().into_iter().chain(leave_at).min())?;
@@ -140,6 +146,7 @@ impl Server {
                 !{ event.flags }.contains(epoll::EventFlags::HUP)
             });
             for event in events.drain(..) {
+                let now = self.registry.read_clock();
                 match event.data.u64() {
                     LISTENER => self.accept(),
                     DOORBELL => self.registry.answer_bells(),
@@ -150,7 +157,7 @@ impl Server {
                     crate::registry::NETLINK_TOKEN => self.registry.serve_netlink(),
                     crate::link::INTERFACES_TOKEN => self.registry.follow_interfaces(),
                     SIGNALS => self.stopping = true,
-                    KEEPER => (self.is_kept, self.idle_since) = (false, Instant::now()),
+                    KEEPER => (self.is_kept, self.idle_since) = (false, now),
                     token => {
                         if let Some(port) = MadPortId::from_token(token) {
                             self.registry.serve_mad_port(port);
@@ -166,15 +173,27 @@ impl Server {
             self.registry.run_timers();
             self.registry.publish_link_settings();
         }
-        self.registry.close_bridges();
+        self.close_bridges();
         Ok(())
+    }
+
+    /// For a daemon that is stopping: sends what programs have written, and tells the peers.
+    fn close_bridges(&mut self) {
+        let registry = &mut self.registry;
+        let deadline = registry.read_clock() + LAST_CHANCE;
+        // A socket that has gone closes in order, and only the others are reset.
+        registry.serve_sdp();
+        while registry.flush_bridges() && registry.read_clock() <= deadline {
+            std::thread::sleep(FLUSH_PERIOD);
+        }
+        registry.end_bridges();
     }
 
     fn wake_at(&mut self, time: Option<Instant>) -> io::Result<()> {
         if time != self.timer_set_for {
             // Zero disarms the timer.
             let delay = time.map(|time| {
-                time.saturating_duration_since(Instant::now()) + Duration::from_nanos(1)
+                time.saturating_duration_since(self.registry.read_clock()) + Duration::from_nanos(1)
             });
             let it_value =
                 Timespec::try_from(delay.unwrap_or_default()).map_err(io::Error::other)?;
@@ -237,7 +256,7 @@ impl Server {
                 let Call::JoinSdp(process) = message.body else {
                     return Err(ErrorKind::InvalidData.into());
                 };
-                let _ = self.registry.join_sdp(family, process, message.descriptors);
+                let _ = self.registry.sdp.join(family, process, message.descriptors);
                 return Ok(());
             }
             let (reply, descriptors) = match self.answer(&mut client, message) {
@@ -267,7 +286,7 @@ impl Server {
         if let Some(journal) = client.journal {
             self.spares.files().remove(&journal);
         }
-        self.idle_since = Instant::now();
+        self.idle_since = self.registry.read_clock();
     }
 
     fn answer(
@@ -290,7 +309,7 @@ impl Server {
                 crate::answer::in_file(registry.sdp.query(query).as_bytes())?
             }
             (Call::WriteSdpFile(file), _) => {
-                registry.write_sdp_file(file).map(|()| Reply::Done)?.into()
+                registry.sdp.write_file(&registry.home, file).map(|()| Reply::Done)?.into()
             }
             (Call::AttachSdp { namespace, node_settings, device }, None) => {
                 let (family, answer) = registry.attach_sdp(namespace, node_settings, device)?;

@@ -35,9 +35,17 @@ impl Registry {
             cm_ids: self.cm.count() as u64,
             communication_ids: self.managers.ids() as u64,
             injected: self.faults.statuses(&self.members),
-            errors: self.recorder.errors(),
+            errors: self.recorder.errors(self.timers.now()),
         };
         in_file(&postcard::to_allocvec(&status).map_err(std::io::Error::other)?)
+    }
+
+    pub fn answer_trace(&mut self, switch: Option<bool>, clear: bool) -> Result<Answer, Failure> {
+        let of_sdp = self.sdp.trace(switch, clear);
+        let is_member = |member| self.members.contains_key(&member);
+        let log = self.recorder.read_trace(self.fabric.trace, of_sdp, switch, clear, is_member);
+        self.renew_attention();
+        in_file(&postcard::to_allocvec(&log).map_err(std::io::Error::other)?)
     }
 
     pub fn draw(&self) -> Result<Answer, Failure> {

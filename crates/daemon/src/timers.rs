@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use softib_control::IdHandle;
 use softib_wire::Gid;
 
-use crate::handles::FaultId;
+use crate::handles::{FaultId, LinkSerial};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Timer {
@@ -44,23 +44,35 @@ pub enum Timer {
     /// Answer the peers that wait for a recall.
     SdpKnocks,
     /// Go on with the recall of the link that has this serial.
-    SdpLink(u64),
+    SdpLink(LinkSerial),
     Reclaim,
     /// Give the heap that a burst of objects left back to the system.
     Trim,
 }
 
-/// Each timer has at most one deadline.
-#[derive(Default)]
+/// The time as the event loop last read it, and the deadlines. Each timer has at most one.
 pub struct Timers {
+    now: Instant,
     deadlines: FxHashMap<Timer, Instant>,
     queue: BTreeSet<(Instant, Timer)>,
 }
 
 impl Timers {
-    /// Keeps an earlier deadline.
+    pub fn new(now: Instant) -> Self {
+        Self { now, deadlines: FxHashMap::default(), queue: BTreeSet::new() }
+    }
+
+    pub fn now(&self) -> Instant {
+        self.now
+    }
+
+    pub fn advance(&mut self, now: Instant) {
+        self.now = now;
+    }
+
+    /// Sets a timer to `delay` from now, unless it has an earlier deadline.
     pub fn set(&mut self, timer: Timer, delay: Duration) {
-        self.set_at(timer, Instant::now() + delay);
+        self.set_at(timer, self.now + delay);
     }
 
     pub fn set_at(&mut self, timer: Timer, deadline: Instant) {
@@ -82,7 +94,7 @@ impl Timers {
     }
 
     pub fn is_due(&self, timer: Timer) -> bool {
-        self.deadlines.get(&timer).is_some_and(|deadline| *deadline <= Instant::now())
+        self.deadlines.get(&timer).is_some_and(|deadline| *deadline <= self.now)
     }
 
     pub fn next(&self) -> Option<Instant> {

@@ -9,7 +9,7 @@ use softib_transport::{Port, QpAttributes, QpType};
 use softib_wire::cm::{Path, transport};
 use softib_wire::{Endpoint, Gid, Host, Mtu, PERMISSIVE_LID, PortSpace, Psn};
 
-use crate::management::{Managers, random};
+use crate::management::Managers;
 use crate::members::Members;
 use crate::ports::Subnet;
 use crate::ports::address_vector;
@@ -88,7 +88,7 @@ pub struct Id {
 }
 
 impl Id {
-    pub fn new(member: MemberId, NewId { channel, space, qp_type }: NewId) -> Self {
+    pub fn new(member: MemberId, NewId { channel, space, qp_type }: NewId, psn: Psn) -> Self {
         Self {
             member,
             channel: ChannelId(channel),
@@ -108,7 +108,7 @@ impl Id {
             path: Path::default(),
             mtu: None,
             injected_event: None,
-            psn: Psn::new(random()),
+            psn,
             terms: None,
             qpn: None,
             interfaces: Vec::new(),

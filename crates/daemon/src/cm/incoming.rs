@@ -149,7 +149,11 @@ impl Cm {
             local: Some(local),
             remote: Some(remote),
             type_of_service: parent.type_of_service,
-            ..Id::new(parent.member, NewId { channel: parent.channel.0, space, qp_type })
+            ..Id::new(
+                parent.member,
+                NewId { channel: parent.channel.0, space, qp_type },
+                self.starting_psn(),
+            )
         };
 
         let mut handles = (1..).map(|step| IdHandle(self.last_request.wrapping_add(step).into()));

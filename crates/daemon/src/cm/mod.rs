@@ -30,15 +30,16 @@ use softib_control::{
 use softib_management::cm::CommId;
 use softib_management::{Manager, Time};
 use softib_transport::{QpType, limits};
+use softib_wire::Psn;
 
 pub use id::{ChannelId, Phase};
 
 use crate::allocation::check_limit;
 use crate::answer::Answer;
+use crate::clock::Chance;
 use crate::management::Managers;
 use crate::members::Members;
 use crate::ports::Subnet;
-pub use crate::ports::{address_vector, path_between};
 use crate::recorder::Recorder;
 use crate::timers::Timers;
 use early::Early;
@@ -74,17 +75,23 @@ pub struct Cm {
     spaces: PortSpaces,
     early: Early,
     last_request: u32,
+    chance: Chance,
 }
 
 impl Cm {
-    pub fn new(home: &Path, recorder: Recorder) -> io::Result<Self> {
+    pub fn new(home: &Path, recorder: Recorder, chance: Chance) -> io::Result<Self> {
         Ok(Self {
             ids: Ids::new(home, recorder)?,
             connections: BTreeMap::new(),
-            spaces: PortSpaces::default(),
+            spaces: PortSpaces::new(chance.clone()),
             early: Early::default(),
             last_request: 0,
+            chance,
         })
+    }
+
+    fn starting_psn(&self) -> Psn {
+        Psn::new(self.chance.draw())
     }
 
     pub fn ids(&self) -> impl Iterator<Item = (IdHandle, &Id)> {
@@ -157,7 +164,7 @@ impl Cm {
         {
             self.ids.check_channel(member, ChannelId(new.channel))?;
             check_limit("rdma_cm ids", self.ids.count(), limits::CM_IDS)?;
-            self.ids.insert(handle, Id::new(member, new));
+            self.ids.insert(handle, Id::new(member, new, self.starting_psn()));
         }
         match self.ids.get(handle) {
             Some(id) if id.member == member => Ok(id.qp_type),

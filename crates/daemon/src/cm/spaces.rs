@@ -9,20 +9,29 @@ use softib_management::{BindError, Binding, Bindings, Ephemeral};
 use softib_wire::{Endpoint, Host, PortSpace};
 
 use super::id::{Id, Phase};
-use crate::management::random;
+use crate::clock::Chance;
 use crate::ports::Subnet;
 
 /// The ports that ids have taken.
-#[derive(Default)]
 pub struct PortSpaces {
     /// By node.
     bindings: BTreeMap<String, Bindings<IdHandle>>,
     ephemeral: Ephemeral,
     /// By node, the ports on which a living process has stopped listening.
     vacated: BTreeMap<(String, PortSpace, u16), MemberId>,
+    chance: Chance,
 }
 
 impl PortSpaces {
+    pub fn new(chance: Chance) -> Self {
+        Self {
+            bindings: BTreeMap::new(),
+            ephemeral: Ephemeral::default(),
+            vacated: BTreeMap::new(),
+            chance,
+        }
+    }
+
     /// Binds an id to the port of `at`, or to a free one if that is 0, and gives the port.
     pub fn take(
         &mut self,
@@ -52,7 +61,7 @@ impl PortSpaces {
             let mut nodes = self.bindings.iter();
             !nodes.any(|(node, bindings)| bindings.is_bound(space, port) && is_rival(node))
         };
-        let port = self.ephemeral.choose(random(), is_free);
+        let port = self.ephemeral.choose(self.chance.draw(), is_free);
         port.ok_or_else(|| Failure::new(libc::EADDRNOTAVAIL, "every port is in use"))
     }
 

@@ -37,7 +37,7 @@ impl Bench {
         let home = tempfile::tempdir().unwrap();
         let subnet = Subnet::with_nodes(&["a"]);
         let member = Member::pretend(MEMBER, "a", subnet.named("a", "softib0").unwrap());
-        let mut cm = Cm::new(home.path(), Recorder::default()).unwrap();
+        let mut cm = Cm::new(home.path(), Recorder::default(), Chance::with_seed(2)).unwrap();
         let (ChannelId(channel), events) = cm.ids.create_channel(MEMBER).unwrap();
         let now = Instant::now();
         Self {
@@ -45,8 +45,8 @@ impl Bench {
             now,
             members: Members::from_iter([(MEMBER, member)]),
             subnet,
-            managers: Managers::new(now),
-            timers: Timers::default(),
+            managers: Managers::new(now, Chance::with_seed(1)),
+            timers: Timers::new(now),
             channel,
             events,
             _home: home,

@@ -53,11 +53,11 @@ impl Registry {
     /// Looks at every watched CQ.
     pub fn land_payloads(&mut self) {
         let (mut watched, deadline) =
-            (std::mem::take(&mut self.watched_cqs), Instant::now() + TURN);
+            (std::mem::take(&mut self.watched_cqs), self.read_clock() + TURN);
         watched.retain(|handle, watch| self.look_at_stage(*handle, watch, deadline));
         if !watched.is_empty() {
             // What did not fit into this turn goes on once the others have had theirs.
-            let is_behind = Instant::now() > deadline;
+            let is_behind = self.read_clock() > deadline;
             self.timers.set(Timer::Landing, if is_behind { PERIOD / 8 } else { PERIOD });
             self.watched_cqs = watched;
         }
@@ -69,7 +69,7 @@ impl Registry {
         let (due, mut is_out_of_time) = (watch.head, false);
         if !cq.record.has_landed(due.wrapping_sub(1)) {
             self.settle_while(&cq, |position| {
-                is_out_of_time = Instant::now() > deadline;
+                is_out_of_time = self.clock.read() > deadline;
                 is_before(position, due) && !is_out_of_time
             });
         }
@@ -107,7 +107,8 @@ impl Registry {
         let position = self.fabric.cq(handle).side(Side::Receive).progress.consumed();
         let placing = &mut self.cqs[handle].placing;
         placing.take_if(|(seen, _)| *seen != position);
-        placing.get_or_insert_with(|| (position, Instant::now())).1.elapsed() > LONGEST_PLACING
+        let now = self.timers.now();
+        now - placing.get_or_insert((position, now)).1 > LONGEST_PLACING
     }
 
     /// Places the payloads that wait in a CQ, and cancels those that are still being written.

@@ -87,7 +87,9 @@ impl Registry {
         if self.qps.get(qpn).is_some_and(|qp| qp.packets.is_some()) {
             self.send_answers(qpn);
         }
-        let Some(qp) = self.qps.get_mut(qpn) else { return self.cross_bridge(qpn) };
+        let Some(qp) = self.qps.get_mut(qpn) else {
+            return self.with_sdp(|sdp, view| sdp.cross_bridge(view, qpn));
+        };
         let record = self.fabric.qp(qpn);
         let requester = &*record.requester;
         let (head, heartbeat) = (requester.head.load(Relaxed), requester.heartbeat.load(Relaxed));
@@ -141,7 +143,8 @@ impl Registry {
     }
 
     fn stalled_for(&mut self, qpn: u32) -> Duration {
-        self.qps[qpn].send_state.oldest.stalled_since.get_or_insert_with(Instant::now).elapsed()
+        let now = self.timers.now();
+        now - *self.qps[qpn].send_state.oldest.stalled_since.get_or_insert(now)
     }
 
     fn backoff(&mut self, qpn: u32) -> Duration {
@@ -159,7 +162,8 @@ impl Registry {
         let own = Own::read(self.fabric, qpn)
             .zip(SendRing::open(&self.fabric.arena, self.qps[qpn].config.sends));
         let Some((own, ring)) = own else { return Next::Watch(LONGEST_WATCH_PERIOD) };
-        let (mut executor, started) = (Executor::new(self.fabric, own), Instant::now());
+        let mut executor = Executor::new(self.fabric, own);
+        let started = self.read_clock();
         loop {
             let head = requester.head.load(Relaxed);
             let qp = &mut self.qps[qpn];
@@ -184,7 +188,7 @@ impl Registry {
             if qp.queued(record) == 0 || !state.accepts_sends() {
                 return Next::Watch(WATCH_PERIOD);
             }
-            if started.elapsed() > TURN {
+            if self.read_clock() - started > TURN {
                 self.timers.set(Timer::Sends(qpn), Duration::ZERO);
                 return Next::Hold;
             }
@@ -236,8 +240,8 @@ impl Registry {
         let oldest = &mut self.qps[qpn].send_state.oldest;
         if let Some(Parked { until, .. }) = oldest.parked {
             let Some(until) = until else { return Next::Hold };
-            if let Some(left) = until.checked_duration_since(Instant::now()) {
-                self.timers.set(Timer::Sends(qpn), left);
+            if self.timers.now() < until {
+                self.timers.set_at(Timer::Sends(qpn), until);
                 return Next::Hold;
             }
         }

@@ -1,6 +1,6 @@
 //! What the daemon does about each reason for which a request halts.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use softib_adapter::execute::{DeferredWork, Executor, StepsDone, Wait};
 use softib_adapter::fabric::{MemberId, SendRing, SgeList, Wqe};
@@ -60,7 +60,7 @@ impl Registry {
             Wait::Repost
                 if self.is_out_of_patience(qpn) && self.keeps_others_waiting(qpn, peer) =>
             {
-                self.qps[qpn].send_state.gave_up_at = Some(Instant::now());
+                self.qps[qpn].send_state.gave_up_at = Some(self.timers.now());
                 if let Some(peer) = self.qps.get(peer) {
                     peer.receives.backlog.give_up();
                     return Next::Continue;
@@ -83,7 +83,7 @@ impl Registry {
             || self.qps[qpn]
                 .send_state
                 .gave_up_at
-                .is_some_and(|time| time.elapsed() < REPOST_PATIENCE)
+                .is_some_and(|time| self.timers.now() - time < REPOST_PATIENCE)
     }
 
     /// Whether a UD QP has copies or requests for others than `peer` behind its oldest.
@@ -223,7 +223,8 @@ impl Registry {
                 return Next::Continue;
             }
         };
-        let after = |delay| Some(Instant::now() + delay);
+        let now = self.read_clock();
+        let after = |delay| Some(now + delay);
         self.qps[qpn].send_state.oldest.parked = Some(match retry {
             Retry::After(delay) => Parked { until: after(delay), verdict: None },
             Retry::FailAfter(delay) => {

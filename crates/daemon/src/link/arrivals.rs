@@ -158,7 +158,7 @@ impl Registry {
         }
         let (from, now) = (
             Address { port: address_of(&envelope.source), qpn: header.source_qpn },
-            self.managers.now(),
+            self.managers.time(self.timers.now()),
         );
         self.manager(adapter).mads.handle_datagram(now, GSI_QPN, from, mad);
         Ok(())
@@ -239,16 +239,9 @@ impl Registry {
         };
         self.qps[qpn].packets = Some(end);
         if qp.qp_type == QpType::Rc {
-            self.touch(qpn);
+            self.link.touch(qpn);
         }
         Ok(verdict)
-    }
-
-    /// Has the QP looked at before the end of this turn.
-    pub fn touch(&mut self, qpn: u32) {
-        if self.link.touched.last() != Some(&qpn) {
-            self.link.touched.push(qpn);
-        }
     }
 
     /// The wire carries no cause, but here both ends are known.

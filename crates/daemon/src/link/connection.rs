@@ -8,8 +8,7 @@ use softib_transport::{QpType, QueuePair};
 use softib_wire::Gid;
 
 use super::{Envelope, PacketLink};
-use crate::registry::Registry;
-use crate::timers::Timer;
+use crate::timers::{Timer, Timers};
 
 /// Packets that have had no answer for this long have left the peer's buffer, one way or another.
 const LAPSE: Duration = Duration::from_millis(20);
@@ -71,16 +70,19 @@ impl PacketLink {
     fn capacity(&self) -> u32 {
         self.sockets.values().next().map_or(u32::MAX, |socket| socket.capacity)
     }
-}
 
-impl Registry {
     /// How many packets the QP may send now. If none, it is visited when that changes.
-    pub fn allowance(&mut self, qp: &QueuePair, connection: &mut Connection) -> u32 {
-        let (Some(host), capacity) = (connection.host(qp), self.link.capacity()) else {
+    pub fn allowance(
+        &mut self,
+        timers: &mut Timers,
+        qp: &QueuePair,
+        connection: &mut Connection,
+    ) -> u32 {
+        let (Some(host), capacity) = (connection.host(qp), self.capacity()) else {
             return u32::MAX;
         };
         let (share, in_flight) =
-            (self.link.shares.entry(host).or_default(), connection.requester.in_flight());
+            (self.shares.entry(host).or_default(), connection.requester.in_flight());
         share.in_flight = (share.in_flight + in_flight).saturating_sub(connection.counted);
         connection.counted = in_flight;
         let allowance = capacity.saturating_sub(share.restraint.saturating_add(share.in_flight));
@@ -91,47 +93,52 @@ impl Registry {
         if !is_listed && !connection.requester.has_sent_all() {
             connection.is_waiting = true;
             share.waiting.push_back(qp.number);
-            self.timers.set(Timer::Share(host), LAPSE);
+            timers.set(Timer::Share(host), LAPSE);
         }
         0
     }
 
     /// Gives back what the QP no longer has under way, to those that wait, and sets its timer.
-    pub fn conclude_sending(&mut self, qp: &QueuePair, connection: &mut Connection) {
+    pub fn conclude_sending(
+        &mut self,
+        timers: &mut Timers,
+        qp: &QueuePair,
+        connection: &mut Connection,
+    ) {
         let repeated = std::mem::take(&mut connection.requester.repeated_packets);
-        self.link.counters.repeated += repeated;
+        self.counters.repeated += repeated;
         if let Some(deadline) = connection.requester.deadline(qp) {
-            self.timers.set_at(Timer::Sends(qp.number), self.link.origin + deadline);
+            timers.set_at(Timer::Sends(qp.number), self.origin + deadline);
         }
         let Some(host) = connection.host(qp) else { return };
-        let spare = self.link.capacity().saturating_sub(LEAST_SHARE);
-        if let Some(Share { restraint, waiting, .. }) = self.link.shares.get_mut(&host) {
+        let spare = self.capacity().saturating_sub(LEAST_SHARE);
+        if let Some(Share { restraint, waiting, .. }) = self.shares.get_mut(&host) {
             *restraint = if repeated > 0 && !waiting.is_empty() {
                 restraint.midpoint(spare)
             } else {
                 restraint.saturating_sub(1)
             };
         }
-        let has_room = self.allowance(qp, connection) > 0;
-        let Some(share) = self.link.shares.get_mut(&host) else { return };
+        let has_room = self.allowance(timers, qp, connection) > 0;
+        let Some(share) = self.shares.get_mut(&host) else { return };
         match share.waiting.pop_front() {
             Some(next) if has_room => {
-                self.link.touched.push(next);
-                self.timers.cancel(Timer::Share(host));
-                self.timers.set(Timer::Share(host), LAPSE);
+                self.touched.push(next);
+                timers.cancel(Timer::Share(host));
+                timers.set(Timer::Share(host), LAPSE);
             }
             Some(next) => share.waiting.push_front(next),
-            None if share.in_flight == 0 => drop(self.link.shares.remove(&host)),
+            None if share.in_flight == 0 => drop(self.shares.remove(&host)),
             None => {}
         }
     }
 
     /// Lets those that have waited for that long go on.
     pub fn lapse_share(&mut self, host: Gid) {
-        let share = self.link.shares.get_mut(&host).filter(|share| !share.waiting.is_empty());
+        let share = self.shares.get_mut(&host).filter(|share| !share.waiting.is_empty());
         if let Some(share) = share {
             share.in_flight = 0;
-            self.link.touched.extend(share.waiting.drain(..));
+            self.touched.extend(share.waiting.drain(..));
         }
     }
 }

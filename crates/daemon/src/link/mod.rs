@@ -104,6 +104,13 @@ impl PacketLink {
         self.origin.elapsed()
     }
 
+    /// Has the QP looked at before the end of this turn.
+    pub fn touch(&mut self, qpn: u32) {
+        if self.touched.last() != Some(&qpn) {
+            self.touched.push(qpn);
+        }
+    }
+
     /// Whether traffic within the fabric takes this link too.
     pub fn carries_all(&self) -> bool {
         self.capture.is_some() || self.faults.is_some()

@@ -81,7 +81,11 @@ impl Registry {
     pub fn stop_sending_packets(&mut self, qpn: u32) {
         let Some(mut end) = self.qps[qpn].packets.take() else { return };
         end.connection.requester = Requester::new(end.connection.requester.next_psn());
-        self.conclude_sending(&{ self.qps[qpn].config.qp }, &mut end.connection);
+        self.link.conclude_sending(
+            &mut self.timers,
+            &{ self.qps[qpn].config.qp },
+            &mut end.connection,
+        );
         self.qps[qpn].packets = Some(end);
     }
 
@@ -145,7 +149,7 @@ impl Registry {
             }
         }
         record.requester.psn.store(connection.requester.next_psn().value(), Relaxed);
-        self.conclude_sending(&qp, connection);
+        self.link.conclude_sending(&mut self.timers, &qp, connection);
         let is_busy = connection.requester.requests() > 0;
         self.qps[qpn].packets = Some(end);
         if let Some(failure) = failure {
@@ -214,7 +218,7 @@ impl Registry {
                 return true;
             }
             let allowance = match qp.qp_type {
-                QpType::Rc => self.allowance(qp, connection),
+                QpType::Rc => self.link.allowance(&mut self.timers, qp, connection),
                 _ => self.pace(&envelope),
             };
             let Some((index, burst)) = connection.requester.next_burst(qp, allowance) else {

@@ -20,6 +20,7 @@ use softib_wire::{Gid, sa};
 pub use switching::{Reached, Switch, View};
 pub use umad::{MadPortId, MadPorts, Taken};
 
+use crate::clock::Chance;
 use crate::ports::Subnet;
 
 const TICK_MILLISECONDS: u128 = 16;
@@ -45,20 +46,17 @@ pub struct Managers {
     /// Those that may have something to send or to report.
     busy: BTreeSet<usize>,
     origin: Instant,
+    chance: Chance,
 }
 
 impl Managers {
-    pub fn new(now: Instant) -> Self {
-        Self { managers: BTreeMap::new(), busy: BTreeSet::new(), origin: now }
+    pub fn new(now: Instant, chance: Chance) -> Self {
+        Self { managers: BTreeMap::new(), busy: BTreeSet::new(), origin: now, chance }
     }
 
     /// `now` on the managers' clock.
     pub fn time(&self, now: Instant) -> Time {
         now.saturating_duration_since(self.origin)
-    }
-
-    pub fn now(&self) -> Time {
-        self.time(Instant::now())
     }
 
     pub fn get(&self, adapter: usize) -> Option<&Manager> {
@@ -70,7 +68,7 @@ impl Managers {
         self.busy.insert(adapter);
         self.managers.entry(adapter).or_insert_with(|| match adapter {
             ADMINISTRATOR => administrator(),
-            _ => Manager::new(subnet.port(adapter).guid, random()),
+            _ => Manager::new(subnet.port(adapter).guid, self.chance.draw()),
         })
     }
 
@@ -178,10 +176,4 @@ fn administrator() -> Manager {
     let agent = Agent { qpn: GSI_QPN, claim: Some(claim), rmpp: true };
     manager.mads.register(agent).expect("no other agent has its class");
     manager
-}
-
-/// A random number, for PSNs, ports and communication ids.
-pub fn random() -> u32 {
-    use std::hash::{BuildHasher, RandomState};
-    RandomState::new().hash_one(()) as u32
 }

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::fs::File;
 use std::net::IpAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use softib_control::{Failure, LinkSettings, NodeSettings, SubnetPlan, check_name};
 use softib_transport::Link;
@@ -34,22 +34,22 @@ fn agree<T: PartialEq + Display>(
 
 impl Registry {
     pub fn has_users(&self) -> bool {
-        self.kept_up || !self.members.is_empty() || !self.socket_users.is_empty()
+        self.kept_up || !self.members.is_empty() || self.sdp.nodes().next().is_some()
     }
 
     fn is_in_use(&self, node: &str) -> bool {
         self.members
             .values()
-            .map(|member| &member.node)
-            .chain(&self.socket_users)
+            .map(|member| member.node.as_str())
+            .chain(self.sdp.nodes())
             .any(|used| used == node)
     }
 
     /// Whether all that uses the node is bridges, which outlast their programs by a moment.
     fn has_only_bridges(&self, node: &str) -> bool {
-        let users = self.socket_users.iter().filter(|used| *used == node).count();
+        let users = self.sdp.nodes().filter(|used| *used == node).count();
         users > 0
-            && users == self.sdp.bridges_of(node)
+            && users == self.sdp.bridged_nodes().filter(|used| *used == node).count()
             && self.members.values().all(|member| member.node != node)
     }
 
@@ -74,7 +74,7 @@ impl Registry {
     fn retried_if_closing(&self, failure: Failure) -> Failure {
         let is_passing = !self.kept_up
             && self.members.is_empty()
-            && (1..=self.sdp.bridge_count()).contains(&self.socket_users.len());
+            && (1..=self.sdp.bridged_nodes().count()).contains(&self.sdp.nodes().count());
         self.retried_if(failure, is_passing)
     }
 
@@ -104,7 +104,7 @@ impl Registry {
         self.mad_ports.clear();
         self.meters.clear();
         self.subnet.rebuild(link, topology);
-        self.managers = Managers::new(Instant::now());
+        self.managers = Managers::new(self.timers.now(), self.chance.clone());
         self.switch = Switch::default();
     }
 

@@ -160,7 +160,9 @@ impl Registry {
         for qpn in self.qps.handles_where(|qp| self.members[&qp.owner.member].runs.contains(&run)) {
             total.add(self.tally_of(qpn));
         }
-        self.sdp_traffic_of(run).for_each(|tally| total.add(tally));
+        for tally in self.sdp.traffic_of(run) {
+            total.add(tally);
+        }
         total
     }
 }

@@ -36,10 +36,10 @@ pub use netlink::NETLINK_TOKEN;
 pub use qps::Qp;
 pub use reclaim::{Part, Retired};
 
-use crate::allocation::{Heap, Indices};
+use crate::allocation::{Heap, Indices, QpNumbers};
 use crate::channels::Channels;
+use crate::clock::{Chance, Clock};
 use crate::cm::Cm;
-
 use crate::deferred::{Waiters, WatchedCqs};
 use crate::faults::InjectedFaults;
 use crate::link::PacketLink;
@@ -61,6 +61,8 @@ pub struct Registry {
     pub home: PathBuf,
     pub doorbell: OwnedFd,
     pub heap: Heap,
+    pub clock: Clock,
+    chance: Chance,
     pub timers: Timers,
     pub channels: Channels,
     pub subnet: Subnet,
@@ -76,8 +78,6 @@ pub struct Registry {
     pub faults: InjectedFaults,
     /// The members that run under `--check`.
     pub checked: BTreeSet<MemberId>,
-    /// The nodes of programs that use SDP, which are no members.
-    pub socket_users: Vec<String>,
     pub members: FxHashMap<MemberId, Member>,
     /// For each `--require-traffic` run, the traffic of its QPs that are gone.
     pub runs: membership::Runs,
@@ -104,7 +104,7 @@ pub struct Registry {
     member_indices: Indices,
     key_indices: Indices,
     cq_indices: Indices,
-    qp_indices: Indices,
+    pub qp_numbers_free: QpNumbers,
     srq_ids: Indices,
     staged_bytes: u64,
     /// The most objects that there have been since the last trim.
@@ -114,30 +114,33 @@ pub struct Registry {
 
 impl Registry {
     /// `epoll` is the event loop's.
-    pub fn new(home: &Path, epoll: OwnedFd) -> io::Result<Self> {
+    pub fn new(home: &Path, epoll: OwnedFd, clock: Clock, chance: Chance) -> io::Result<Self> {
         let file = Arena::create_file()
             .map_err(|error| io::Error::other(format!("cannot make its shared memory: {error}")))?;
-        let (fabric, recorder) = (Fabric::map(&file)?, Recorder::default());
+        let fabric = Fabric::map(&file)?;
+        let recorder = Recorder::new(clock.clone());
+        let now = clock.read();
         Ok(Self {
             fabric,
             home: home.to_owned(),
             doorbell: rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             heap: Heap::new(file, &fabric.arena, fabric.heap_start),
-            timers: Timers::default(),
+            timers: Timers::new(now),
             channels: Channels::new(home),
             subnet: Subnet::new(home),
-            managers: Managers::new(Instant::now()),
+            managers: Managers::new(now, chance.clone()),
             switch: Switch::default(),
             mad_ports: MadPorts::new(epoll.try_clone()?),
             netlink: netlink::Netlink::new(&epoll)?,
             link: PacketLink::new(epoll),
-            cm: Cm::new(home, recorder.clone())?,
+            cm: Cm::new(home, recorder.clone(), chance.clone())?,
             faults: InjectedFaults::new(recorder.clone()),
             recorder,
             checked: BTreeSet::new(),
-            sdp: Sdp::new()?,
+            sdp: Sdp::new(chance.clone())?,
+            clock,
+            chance,
             kept_up: false,
-            socket_users: Vec::new(),
             members: FxHashMap::default(),
             runs: FxHashMap::default(),
             contexts: Table::new("device"),
@@ -163,8 +166,7 @@ impl Registry {
                 1 << MEMBER_INDEX_BITS..1 << KEY_INDEX_BITS,
             ),
             cq_indices: Indices::new("CQs", 1..(1 << INDEX_BITS) - 1),
-            // The lowest numbers are special, and the highest is multicast's.
-            qp_indices: Indices::new("QPs", 0x41..(1 << INDEX_BITS) - 1),
+            qp_numbers_free: QpNumbers::default(),
             // A QP's own receive queue has the QP's index as its id.
             srq_ids: Indices::new("SRQs", 1 << INDEX_BITS..2 << INDEX_BITS),
             staged_bytes: 0,
@@ -188,6 +190,13 @@ impl Registry {
         }
     }
 
+    /// Reads the clock. All parts go by that time until the next reading.
+    pub fn read_clock(&mut self) -> Instant {
+        let now = self.clock.read();
+        self.timers.advance(now);
+        now
+    }
+
     pub fn answer_bells(&mut self) {
         for bell in self.fabric.take_bells() {
             match bell {
@@ -205,8 +214,10 @@ impl Registry {
     }
 
     pub fn run_timers(&mut self) {
-        let now = Instant::now();
+        let now = self.read_clock();
         while let Some(timer) = self.timers.pop_due(now) {
+            // What this one sets for at once is then left for the next turn.
+            self.read_clock();
             match timer {
                 Timer::Sends(qpn) => self.visit(qpn),
                 Timer::Receives(id) => self.recheck_receives(id),
@@ -221,14 +232,14 @@ impl Registry {
                 Timer::Packets => {}
                 Timer::Routes => self.follow_all_routes(),
                 Timer::Traps => self.send_traps(true),
-                Timer::Share(host) => self.lapse_share(host),
+                Timer::Share(host) => self.link.lapse_share(host),
                 Timer::Sockets => self.close_idle_sockets(),
                 Timer::Fault(id) => self.fault_timeout(id),
                 Timer::InjectedCmEvent(handle) => self.cm.deliver_injected_event(handle),
                 Timer::Reclaim => self.reclaim(),
-                Timer::SdpRound => self.make_sdp_round(),
-                Timer::SdpKnocks => self.answer_sdp_knocks(),
-                Timer::SdpLink(serial) => self.tend(serial),
+                Timer::SdpRound => self.with_sdp(Sdp::make_round),
+                Timer::SdpKnocks => self.with_sdp(Sdp::answer_knocks),
+                Timer::SdpLink(serial) => self.with_sdp(|sdp, view| sdp.tend(view, serial)),
                 Timer::Trim => self.trim(),
             }
         }

@@ -1,8 +1,7 @@
 //! Creating, modifying and destroying queue pairs.
 
 use softib_adapter::fabric::{
-    self, Explanation, INDEX_BITS, MemberId, QpConfig, QpRecord, QpTag, ReceiveView, SendPlace,
-    Xrc, index_of,
+    self, Explanation, MemberId, QpConfig, QpRecord, QpTag, ReceiveView, SendPlace, Xrc, index_of,
 };
 use softib_control::{Failure, QpRequest, Reply};
 use softib_shm::atomic::AtomicU32;
@@ -11,7 +10,7 @@ use softib_shm::receive_ring::Receive;
 use softib_transport::{
     AttributeMask, Modification, QpAttributes, QpState, QpType, QueuePair, Subject, limits,
 };
-use softib_wire::{Psn, QPN_MASK};
+use softib_wire::Psn;
 
 use super::srqs::check_queue_size;
 use super::{Part, Registry, Retired};
@@ -70,18 +69,6 @@ impl Registry {
         }
     }
 
-    /// Gives its incarnation too.
-    pub fn take_qp_number(&mut self) -> Result<(u32, u32), Failure> {
-        let (index, incarnation) = self.qp_indices.take(self.qps.count(), limits::QPS)?;
-        Ok(((incarnation << INDEX_BITS | index) & QPN_MASK, incarnation))
-    }
-
-    /// For a number that never had a record.
-    pub fn give_back_qp_number(&mut self, number: u32, incarnation: u32) {
-        self.timers.cancel(Timer::Sends(number));
-        self.qp_indices.give_back(index_of(number), incarnation);
-    }
-
     pub fn create_qp(&mut self, member: MemberId, request: QpRequest) -> Result<u32, Failure> {
         let QpRequest { pd, qp_type, send_cq, receive_cq, srq, capacities: sizes, xrc: role } =
             request;
@@ -107,7 +94,7 @@ impl Registry {
             )));
         }
 
-        let (number, incarnation) = self.take_qp_number()?;
+        let (number, incarnation) = self.qp_numbers_free.take(self.qps.count())?;
         let index = index_of(number);
         let mut sends =
             SendPlace { offset: 0, depth: sizes.send_depth, sges: sizes.send_sges.max(1) as u8 };

@@ -149,7 +149,7 @@ impl Registry {
                 Retired::Qp { index, incarnation } => {
                     self.graveyard.responders.remove(&index);
                     self.meters.close(index, &self.qps, &mut self.subnet);
-                    self.qp_indices.give_back(index, incarnation)
+                    self.qp_numbers_free.give_back(index, incarnation)
                 }
                 Retired::Cq(handle) => {
                     self.cq_indices.give_back(index_of(handle), handle >> INDEX_BITS)

@@ -1,7 +1,5 @@
 //! The calls of rdma_cm, some of which take a QP through its states on the way.
 
-use std::time::Instant;
-
 use softib_adapter::fabric::MemberId;
 use softib_control::{ConnParam, Failure, IdHandle, IdRequest, NewId, Occasion, QpRequest, Reply};
 use softib_management::cm::State;
@@ -22,7 +20,7 @@ impl Registry {
     /// Lends rdma_cm what it needs of the other parts.
     pub fn with_cm<T>(&mut self, act: impl FnOnce(&mut Cm, &mut cm::View) -> T) -> T {
         let mut view = cm::View {
-            now: Instant::now(),
+            now: self.timers.now(),
             members: &self.members,
             subnet: &mut self.subnet,
             managers: &mut self.managers,

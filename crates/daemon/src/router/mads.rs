@@ -17,13 +17,15 @@ impl Registry {
     /// Carries MADs and events until all ports are quiet.
     pub fn run_managers(&mut self) {
         while self.managers.is_busy() {
-            let now = Instant::now();
+            let now = self.read_clock();
             let Some((adapter, event)) = self.managers.poll(now, &mut self.subnet) else {
                 continue;
             };
             match event {
                 Event::Cm(comm, event) => {
-                    if !self.on_bridge_event((adapter, comm), &event) {
+                    if !self
+                        .with_sdp(|sdp, view| sdp.handle_cm_event(view, (adapter, comm), &event))
+                    {
                         self.with_cm(|cm, view| cm.handle_event(view, adapter, comm, event));
                     }
                 }
@@ -39,7 +41,9 @@ impl Registry {
     /// Sends the traps that are new, and with `again` those that have not been repressed.
     pub fn send_traps(&mut self, again: bool) {
         for (from, lid, trap) in self.subnet.topology.network.send_traps(again) {
-            self.carry_mad(Instant::now(), |switch, view| switch.carry_smp(view, from, lid, trap));
+            self.carry_mad(self.timers.now(), |switch, view| {
+                switch.carry_smp(view, from, lid, trap)
+            });
         }
         if self.subnet.topology.network.has_traps() {
             self.timers.set(Timer::Traps, TRAP_PERIOD);
@@ -118,19 +122,11 @@ impl Registry {
     pub fn deliver_mad(&mut self, (source, qpn): (usize, u32), to: (usize, u32), mad: &[u8]) {
         if !self.fabric.is_cut(source as u16, to.0 as u16) {
             let from = Address { port: management::address_of(&self.subnet.port(source)), qpn };
-            self.managers.handle_mad(Instant::now(), &self.subnet, from, to, mad);
+            self.managers.handle_mad(self.timers.now(), &self.subnet, from, to, mad);
         }
     }
 
     pub fn manager(&mut self, adapter: usize) -> &mut softib_management::Manager {
         self.managers.at(&self.subnet, adapter)
-    }
-
-    pub fn remote_peer(
-        &self,
-        adapter: usize,
-        comm: softib_management::cm::CommId,
-    ) -> Option<softib_wire::Gid> {
-        self.managers.remote_peer(adapter, comm)
     }
 }

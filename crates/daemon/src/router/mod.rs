@@ -4,3 +4,4 @@ mod cm;
 mod faults;
 mod mads;
 mod ports;
+mod sdp;

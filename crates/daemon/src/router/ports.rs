@@ -96,10 +96,6 @@ impl Registry {
         self.subnet.write_counters(adapters, &counters)
     }
 
-    pub fn has_route(&self, port: &Port, address: std::net::IpAddr) -> bool {
-        self.subnet.has_route(port, address)
-    }
-
     /// Writes a tree for a program that only looks at `/sys` or `/dev`, and gives its directory.
     pub fn show_view(
         &mut self,

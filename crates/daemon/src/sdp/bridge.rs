@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use rustc_hash::FxHashMap;
+use softib_adapter::fabric::timestamp;
 use softib_management::cm::CommId;
 use softib_sdp_link::{Crossing, IDLE_RING_BYTES, Link, Notice, Reason, Statistics};
 use softib_shm::Interest;
@@ -12,8 +14,11 @@ use softib_transport::{DropCause, Fault, Nak, QueuePair, Segment};
 use softib_wire::packet::Header;
 
 use super::kept::Parts;
+use super::links::Links;
+use super::view::View;
+use crate::clock::Chance;
+use crate::handles::LinkSerial;
 use crate::link::{Connection, Envelope, check_origin};
-use crate::registry::Registry;
 use crate::timers::Timer;
 
 /// For an answer from the other host. We have no packet under way then that could time out.
@@ -22,12 +27,24 @@ const PATIENCE: Duration = Duration::from_secs(15);
 const ACCEPT_PATIENCE: Duration = Duration::from_secs(60);
 /// How long the other host may be left not knowing of a little reading.
 const REPORT_PERIOD: Duration = Duration::from_millis(20);
-/// For the bytes that are unsent when the daemon is told to stop.
-const LAST_CHANCE: Duration = Duration::from_secs(5);
 
+/// All bridges.
+pub struct Bridges {
+    pub by_qpn: FxHashMap<u32, Box<Bridge>>,
+    pub by_cm: FxHashMap<(usize, CommId), u32>,
+    /// Those that wait for a link, by own and peer's address.
+    pub hellos: FxHashMap<[SocketAddr; 2], u32>,
+    /// The network namespace that the daemon's UDP sockets are in.
+    pub own_namespace: u64,
+    /// Of the messages that only bridges send.
+    pub statistics: Statistics,
+    pub chance: Chance,
+}
+
+/// One connection's QP, and the messages on their way through it.
 pub struct Bridge {
     /// The serial of its link. `None` until the connection is accepted.
-    pub link: Option<u64>,
+    pub link: Option<LinkSerial>,
     /// Its own socket's, and the peer's.
     pub addresses: [SocketAddr; 2],
     pub node: String,
@@ -68,8 +85,8 @@ impl Target for Inflow<'_> {
             return Err(Nak::ReceiveTooShort { needed, room, datagram: false }.into());
         }
         if header.last {
-            let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-            let now = time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64;
+            // Programs compare it with stamps of their own.
+            let now = timestamp();
             let delivered = self.crossing.deliver(self.link, self.message, self.statistics, now);
             self.arrivals.get_or_insert(Interest(0)).0 |= delivered.map_err(|_| Nak::Disorder)?.0;
             self.message.clear();
@@ -86,54 +103,70 @@ impl Target for Inflow<'_> {
     }
 }
 
-impl Registry {
-    /// `None` if the QP is not a bridge's.
-    pub fn deliver_to_bridge(
+impl Bridges {
+    pub fn new(chance: Chance) -> Self {
+        Self {
+            by_qpn: FxHashMap::default(),
+            by_cm: FxHashMap::default(),
+            hellos: FxHashMap::default(),
+            own_namespace: rustix::fs::stat("/proc/self/ns/net")
+                .map_or(0, |namespace| namespace.st_ino),
+            statistics: Statistics::default(),
+            chance,
+        }
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &str> {
+        self.by_qpn.values().map(|bridge| bridge.node.as_str())
+    }
+
+    /// Takes a packet for a bridge.
+    pub fn deliver(
         &mut self,
+        links: &mut Links,
+        view: &mut View,
         qpn: u32,
         envelope: &Envelope,
         packet: (&Header, &[u8]),
-    ) -> Option<Result<Verdict, DropCause>> {
-        let bridge = self.sdp.bridges.get_mut(&qpn)?;
-        let link = bridge.link.and_then(|serial| Some(self.sdp.kept.get(&serial)?.parts.link()));
+    ) -> Result<Verdict, DropCause> {
+        let bridge = self.by_qpn.get_mut(&qpn).ok_or(DropCause::NoSuchQp)?;
+        let link = bridge.link.and_then(|serial| Some(links.kept.get(&serial)?.parts.link()));
         let Bridge {
             qp, connection, crossing: Some(crossing), incoming: message, arrivals, ..
         } = &mut **bridge
         else {
-            return Some(Err(DropCause::NoSuchQp));
+            return Err(DropCause::NoSuchQp);
         };
         if connection.is_local != envelope.is_local {
-            return Some(Err(DropCause::ConnectedElsewhere(qp.attributes.dest_qpn)));
+            return Err(DropCause::ConnectedElsewhere(qp.attributes.dest_qpn));
         }
-        if let Err(drop_cause) = check_origin(qp, envelope, packet.0) {
-            return Some(Err(drop_cause));
-        }
+        check_origin(qp, envelope, packet.0)?;
         let verdict = match packet.0.operation.is_response() {
             true if connection
                 .requester
-                .handle(qp, self.link.now(), packet, |_, _, _| Ok(false)) =>
+                .handle(qp, view.link.now(), packet, |_, _, _| Ok(false)) =>
             {
                 Verdict::Accepted
             }
             true => Verdict::Duplicate,
             false => {
-                let statistics = &self.sdp.statistics;
+                let statistics = &self.statistics;
                 let mut inflow = Inflow { link, crossing, message, arrivals, statistics };
                 connection.responder.handle(qp, packet, &mut inflow)
             }
         };
         bridge.may_send = true;
         match verdict {
-            Verdict::Fault(Fault::Nak(_)) => self.end_bridge(qpn, Reason::Broken),
-            _ => self.touch(qpn),
+            Verdict::Fault(Fault::Nak(_)) => self.end(links, view, qpn, Reason::Broken),
+            _ => view.link.touch(qpn),
         }
-        Some(Ok(verdict))
+        Ok(verdict)
     }
 
     /// Moves a bridge on, if the QP is one's.
-    pub fn cross_bridge(&mut self, qpn: u32) {
-        let Some(mut bridge) = self.sdp.bridges.remove(&qpn) else { return };
-        let kept = bridge.link.and_then(|serial| self.sdp.kept.get_mut(&serial));
+    pub fn cross(&mut self, links: &mut Links, view: &mut View, qpn: u32) {
+        let Some(mut bridge) = self.by_qpn.remove(&qpn) else { return };
+        let kept = bridge.link.and_then(|serial| links.kept.get_mut(&serial));
         let parts = kept.map(|kept| {
             let offset = kept.parts.link().theirs().ring.tail().offset();
             let extent = &mut kept.activity.inbound_extent;
@@ -144,25 +177,29 @@ impl Registry {
             bridge.silent_since = None;
             if let Some(parts) = &parts {
                 parts.link().own().signal(arrivals, |sleeper| parts.linked().bell.knock(sleeper));
-                self.sdp.unsettled.insert(parts.serial);
-                self.plan_sdp_round();
+                links.unsettle(view, parts.serial);
             }
         }
-        parts.as_ref().inspect(|parts| self.tend(parts.serial));
+        if let Some(parts) = &parts {
+            links.tend(view, parts.serial);
+        }
         let is_over = match (&bridge.crossing, parts.as_deref()) {
-            (Some(_), parts) => !self.collect(&mut bridge, parts) || self.carry(&mut bridge, parts),
+            (Some(_), parts) => {
+                !bridge.collect(view.now(), parts, &self.statistics) || bridge.carry(view, parts)
+            }
             (None, parts) => parts.is_none_or(|parts| !parts.is_current()),
         };
-        self.sdp.bridges.insert(qpn, bridge);
+        self.by_qpn.insert(qpn, bridge);
         if is_over {
-            self.end_bridge(qpn, Reason::Broken);
+            self.end(links, view, qpn, Reason::Broken);
         }
     }
+}
 
+impl Bridge {
     /// Queues what the program's link has for the other host. False if that is garbage.
-    fn collect(&mut self, bridge: &mut Bridge, parts: Option<&Parts>) -> bool {
-        let Bridge { qp, connection, outgoing, crossing: Some(crossing), may_send: true, .. } =
-            bridge
+    fn collect(&mut self, now: Instant, parts: Option<&Parts>, statistics: &Statistics) -> bool {
+        let Self { qp, connection, outgoing, crossing: Some(crossing), may_send: true, .. } = self
         else {
             return true;
         };
@@ -177,8 +214,8 @@ impl Registry {
             }
             link.own().announce(Notice::SEALING);
         }
-        let is_thorough = bridge.next_report.take_if(|time| *time <= Instant::now()).is_some();
-        let collected = crossing.collect(link, is_thorough, &self.sdp.statistics, |message| {
+        let is_thorough = self.next_report.take_if(|time| *time <= now).is_some();
+        let collected = crossing.collect(link, is_thorough, statistics, |message| {
             connection.requester.push(qp, Work { length: message.len() as u32, ..Work::default() });
             outgoing.push_back(message);
         });
@@ -186,13 +223,13 @@ impl Registry {
     }
 
     /// True if nothing more is to cross, or can.
-    fn carry(&mut self, bridge: &mut Bridge, parts: Option<&Parts>) -> bool {
-        let Bridge { qp, connection, outgoing, crossing: Some(crossing), .. } = bridge else {
+    fn carry(&mut self, view: &mut View, parts: Option<&Parts>) -> bool {
+        let Self { qp, connection, outgoing, crossing: Some(crossing), .. } = self else {
             return false;
         };
-        let (envelope, now) = (connection.envelope(qp), self.link.now());
+        let (envelope, now) = (connection.envelope(qp), view.link.now());
         while let Some(Answer::Acknowledge(header)) = connection.responder.poll_answer() {
-            self.link.send(&envelope, header, &[]);
+            view.link.send(&envelope, header, &[]);
         }
         connection.requester.handle_timeout(qp, now);
         while let Some(outcome) = connection.requester.poll_completion() {
@@ -203,19 +240,19 @@ impl Registry {
                 Crossing::note_acknowledged(parts.link(), &message);
             }
         }
-        while bridge.may_send
-            && let allowance = self.allowance(qp, connection)
+        while self.may_send
+            && let allowance = view.link.allowance(view.timers, qp, connection)
             && let Some((index, burst)) = connection.requester.next_burst(qp, allowance)
         {
             let bytes = &outgoing[index][burst.offset as usize..][..burst.length as usize];
-            self.link.send_burst(&envelope, burst, bytes);
+            view.link.send_burst(&envelope, burst, bytes);
             connection.requester.note_sent(qp, &burst, now);
         }
-        self.conclude_sending(qp, connection);
+        view.link.conclude_sending(view.timers, qp, connection);
         let (link, timer) = (parts.map(Parts::link), Timer::Sends(qp.number));
         if link.is_some_and(|link| crossing.has_news_to_come(link)) {
-            let time = bridge.next_report.get_or_insert_with(|| Instant::now() + REPORT_PERIOD);
-            self.timers.set_at(timer, *time);
+            let time = self.next_report.get_or_insert(view.now() + REPORT_PERIOD);
+            view.timers.set_at(timer, *time);
         }
         let patience = match link {
             _ if !outgoing.is_empty() => return false,
@@ -225,34 +262,8 @@ impl Registry {
             Some(link) if crossing.awaits_answer(link) => PATIENCE,
             Some(_) => return false,
         };
-        let deadline = *bridge.silent_since.get_or_insert_with(Instant::now) + patience;
-        self.timers.set_at(timer, deadline);
-        deadline <= Instant::now()
-    }
-
-    /// For a daemon that is stopping: sends what programs have written, and tells the peers.
-    pub fn close_bridges(&mut self) {
-        let deadline = Instant::now() + LAST_CHANCE;
-        // A socket that has gone closes in order, and only the others are reset.
-        self.serve_sdp();
-        loop {
-            let numbers: Vec<u32> = self.sdp.bridges.keys().copied().collect();
-            numbers.into_iter().for_each(|qpn| self.touch(qpn));
-            self.receive_packets();
-            self.run_timers();
-            let is_closing =
-                |serial| self.sdp.kept.get(&serial).is_some_and(|it| it.holders.is_empty());
-            let is_busy = |bridge: &Bridge| {
-                !bridge.outgoing.is_empty() || bridge.link.is_some_and(is_closing)
-            };
-            if !self.sdp.bridges.values().any(|bridge| is_busy(bridge)) || Instant::now() > deadline
-            {
-                break;
-            }
-            std::thread::sleep(Duration::from_micros(200));
-        }
-        let numbers: Vec<u32> = self.sdp.bridges.keys().copied().collect();
-        numbers.into_iter().for_each(|qpn| self.end_bridge(qpn, Reason::Broken));
-        self.carry_packets();
+        let deadline = *self.silent_since.get_or_insert(view.now()) + patience;
+        view.timers.set_at(timer, deadline);
+        deadline <= view.now()
     }
 }

@@ -1,21 +1,22 @@
 //! One end of a link, for which the daemon acts when its own processes do not.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use softib_control::SdpSocket;
 use softib_sdp_link::{
-    Bell, End, EndPage, Link, LinkMemory, Linked, Locked, Means, Notice, Outbound, Reason, Recall,
-    flag, identity, tcp, waker,
+    End, EndPage, Link, LinkMemory, Linked, Locked, Means, Notice, Outbound, Reason, Recall, flag,
+    identity, tcp,
 };
+use softib_shm::Sealed;
 use softib_shm::byte_ring::Head;
-use softib_shm::{Sealed, Subscriber};
 
-use super::Family;
-use super::processes::Process;
+use super::process::{Knocker, Process, ProcessId};
+use super::view::Family;
 use super::watching::{Activity, IDLE_CHARGE};
+use crate::handles::LinkSerial;
 
 /// For a lock that is taken, and for TCP to have room.
 const RETRY_PERIOD: Duration = Duration::from_millis(2);
@@ -25,22 +26,9 @@ const LONGEST_LULL: Duration = Duration::from_millis(50);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
-/// A datagram socket of a process's network namespace.
-#[derive(Clone)]
-pub struct Knocker(pub Rc<OwnedFd>);
-
-impl Bell for Knocker {
-    fn knock(&self, sleeper: Subscriber) {
-        waker::knock(self.0.as_fd(), sleeper);
-    }
-
-    /// We are that bridge, and move it on ourselves.
-    fn ring_bridge(&self, _: u64) {}
-}
-
 /// What [`Kept`] has that never changes.
 pub struct Parts {
-    pub serial: u64,
+    pub serial: LinkSerial,
     index: usize,
     page: Rc<Sealed<EndPage>>,
     memory: Sealed<LinkMemory>,
@@ -53,7 +41,7 @@ impl Parts {
     }
 
     pub fn link(&self) -> Link<'_> {
-        Link::new(&self.memory, self.serial)
+        Link::new(&self.memory, self.serial.0)
     }
 
     pub fn linked(&self) -> Linked<'_> {
@@ -62,7 +50,7 @@ impl Parts {
 
     /// False once the end has let go of the link. Its record may then be another socket's.
     pub fn is_current(&self) -> bool {
-        self.end().serial.load(SeqCst) == self.serial
+        self.end().serial.load(SeqCst) == self.serial.0
     }
 
     /// The right to change the end. `Err(true)` if it is worth trying again.
@@ -80,8 +68,8 @@ pub struct Kept {
     /// The link's, for holders that were forked before it was made.
     pub file: Option<OwnedFd>,
     /// The processes that have it, and those that wait at their exit for its bytes to cross.
-    pub holders: Vec<u64>,
-    pub awaited_by: Vec<u64>,
+    pub holders: Vec<ProcessId>,
+    pub awaited_by: Vec<ProcessId>,
     pub holder_lost_at: Instant,
     pub lent: Option<OwnedFd>,
     /// The loan is to end at once if it can: a holder lets go of the socket, or the ring has ended.
@@ -104,13 +92,14 @@ pub struct Kept {
 
 impl Kept {
     pub fn new(
-        serial: u64,
+        serial: LinkSerial,
         socket: SdpSocket,
         (page, memory): (Rc<Sealed<EndPage>>, Sealed<LinkMemory>),
-        (id, process): (u64, &Process),
+        (id, process): (ProcessId, &Process),
+        now: Instant,
     ) -> Self {
-        let (index, knocker, now) =
-            (socket.index as usize, process.knocker.clone(), Instant::now());
+        let index = socket.index as usize;
+        let knocker = process.knocker.clone();
         Self {
             parts: Rc::new(Parts { serial, index, page, memory, knocker }),
             socket,
@@ -133,9 +122,9 @@ impl Kept {
         }
     }
 
-    pub fn lose_holder(&mut self, id: u64) {
+    pub fn lose_holder(&mut self, id: ProcessId, now: Instant) {
         self.holders.retain(|holder| *holder != id);
-        self.holder_lost_at = Instant::now();
+        self.holder_lost_at = now;
         self.next_inquiry = (self.holder_lost_at, FIRST_PAUSE);
         self.is_loan_due = true;
     }
@@ -206,8 +195,8 @@ impl Kept {
     }
 
     /// Does what is due. Gives when to try again, if nothing else would bring that about.
-    pub fn advance(&mut self) -> Option<Duration> {
-        let (parts, now) = (self.parts.clone(), Instant::now());
+    pub fn advance(&mut self, now: Instant) -> Option<Duration> {
+        let parts = self.parts.clone();
         let (linked, end) = (parts.linked(), parts.end());
         if !parts.is_current() {
             self.end_loan();
@@ -215,7 +204,7 @@ impl Kept {
         }
         // Only without our descriptor can the kernel say whether anybody else has one.
         if self.holders.is_empty() && self.lent.is_some() {
-            self.end_loan_if_idle();
+            self.end_loan_if_idle(now);
         }
         let inquiry = self.inquire(now);
         let is_asked = end.has(flag::LEAVING) || linked.link.theirs().notice().has(Notice::LEAVING);
@@ -235,7 +224,7 @@ impl Kept {
                 return Some(delay);
             }
         }
-        if self.is_loan_due && self.lent.is_some() && !self.end_loan_if_idle() {
+        if self.is_loan_due && self.lent.is_some() && !self.end_loan_if_idle(now) {
             return Some(RETRY_PERIOD);
         }
         self.is_loan_due = false;

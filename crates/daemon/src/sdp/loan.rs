@@ -5,7 +5,7 @@
 
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::net::sockopt::socket_linger;
 use softib_sdp_link::{Linked, Means, Notice, Outbound, Reason, Recall, flag, tcp};
@@ -36,10 +36,10 @@ impl Kept {
     }
 
     /// `None` if we had no descriptor left for it.
-    pub fn take_loan(&mut self, socket: Option<OwnedFd>) {
+    pub fn take_loan(&mut self, socket: Option<OwnedFd>, now: Instant) {
         let is_its = |socket: &OwnedFd| tcp::cookie(socket.as_raw_fd()) == Some(self.socket.cookie);
         (self.lent, self.is_recalled, self.is_loan_due) = (socket.filter(is_its), false, false);
-        self.activity.note_loan();
+        self.activity.note_loan(now);
         if self.lent.is_none() {
             self.verdict = Some(Reason::Limit);
             self.end_loan();
@@ -52,22 +52,22 @@ impl Kept {
             close(socket, if is_awaited { CLOSE_PATIENCE } else { Duration::ZERO });
         }
         self.is_loan_due = false;
-        self.parts.end().end_loan(self.parts.serial);
+        self.parts.end().end_loan(self.parts.serial.0);
     }
 
     /// Whether we may have the socket's last descriptor, and the kernel lacks its unread bytes. It
     /// needs them to close the connection with a reset.
-    fn awaits_peers_repeat(&self) -> bool {
+    fn awaits_peers_repeat(&self, now: Instant) -> bool {
         let theirs = self.parts.link().theirs();
         self.holders.is_empty()
-            && self.holder_lost_at.elapsed() < REPEAT_PATIENCE
+            && now - self.holder_lost_at < REPEAT_PATIENCE
             && self.socket.bridge.is_none()
             && !theirs.notice().has(Notice::REPEATED | Notice::SEALING)
             && theirs.ring.observe().is_ok_and(|unread| unread.length() > 0)
     }
 
     /// Ends the loan, unless bytes or a FIN still need it. False if it is worth trying again soon.
-    pub fn end_loan_if_idle(&mut self) -> bool {
+    pub fn end_loan_if_idle(&mut self, now: Instant) -> bool {
         let parts = self.parts.clone();
         let (linked, end) = (parts.linked(), parts.end());
         // A writer has this lock from its look at the loan until its post.
@@ -78,7 +78,7 @@ impl Kept {
             let means = Means { socket: Some(socket), is_quiet: true, is_last_chance: false };
             self.is_recalled = linked.recall(&locked, means) != Ok(Recall::Owed);
         }
-        if self.awaits_peers_repeat() {
+        if self.awaits_peers_repeat(now) {
             linked.leave(Reason::Inherited);
             linked.knock_at_peers_daemon();
             return false;

@@ -4,160 +4,181 @@
 mod bridge;
 mod bridging;
 mod kept;
+mod links;
 mod loan;
-mod processes;
+mod messages;
+mod process;
 mod report;
 mod status;
+#[cfg(test)]
+mod tests;
+mod view;
 mod watching;
 
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::rc::Weak;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::event::epoll;
-use softib_control::{Failure, NodeSettings, Reply};
-use softib_management::cm::CommId;
-use softib_sdp_link::{Board, EndPage, Event, Statistics, Totals, waker};
+use softib_control::{Failure, SocketStatus, Tally};
+use softib_management::cm::{CommId, IbCmEvent};
+use softib_sdp_link::{Board, Reason, waker};
 use softib_shm::Sealed;
+use softib_transport::DropCause;
+use softib_transport::packets::Verdict;
+use softib_wire::packet::Header;
 
-use crate::registry::{Answer, Registry};
-use bridge::Bridge;
-use kept::Kept;
-use processes::Process;
+pub use view::{Event, Family, View};
 
-/// A node's name and a device's. An index would not outlast a change of the fabric's link.
-type AdapterName = (String, String);
+use crate::answer::Answer;
+use crate::clock::Chance;
+use crate::handles::LinkSerial;
+use crate::link::{Envelope, PacketLink};
+use bridge::Bridges;
+use links::{Links, publish};
+use process::Process;
+use report::History;
 
-/// What a process has in common with the children that it forks.
-#[derive(Clone)]
-pub struct Family {
-    /// The inode of its network namespace.
-    namespace: u64,
-    adapter: AdapterName,
-}
-
+/// All that the daemon keeps for programs under libsdp.
 pub struct Sdp {
     /// Of the processes' channels and wakers.
-    pub epoll: OwnedFd,
-    board: Sealed<Board>,
-    /// It is open for reading only.
+    epoll: OwnedFd,
+    /// The board, open for reading only.
     board_file: OwnedFd,
-    processes: FxHashMap<u64, Process>,
+    /// The node of each family. Its processes are no members.
+    family_nodes: Vec<String>,
     last_process: u64,
-    /// By the inodes of their files.
-    pages: FxHashMap<u64, Weak<Sealed<EndPage>>>,
-    /// By serial.
-    kept: FxHashMap<u64, Kept>,
-    /// How many of those have a file open.
-    kept_files: usize,
-    /// Those to look at in the next round.
-    unsettled: FxHashSet<u64>,
-    /// Links that wait for a bridge, and bridges that wait for a link, by own and peer's address.
-    offers: FxHashMap<[SocketAddr; 2], u64>,
-    hellos: FxHashMap<[SocketAddr; 2], u32>,
-    /// By QP number.
-    bridges: FxHashMap<u32, Box<Bridge>>,
-    bridges_by_cm: FxHashMap<(usize, CommId), u32>,
-    /// The one that the daemon's UDP sockets are in.
-    own_namespace: u64,
-    /// Of the messages that only bridges send.
-    statistics: Statistics,
-    /// Of the processes that are gone, and of all at the last reset.
-    ended: Totals,
-    at_reset: Totals,
-    /// Of the processes that are gone.
-    old_events: Vec<Event>,
+    links: Links,
+    bridges: Bridges,
+    history: History,
     scratch: Vec<u8>,
 }
 
-/// Sets a switch on the board. Every process reads those, so one that stays is not written.
-fn publish(switch: &AtomicU32, is_on: bool) {
-    if switch.load(Relaxed) != u32::from(is_on) {
-        switch.store(is_on.into(), Relaxed);
-    }
-}
-
 impl Sdp {
-    pub fn new() -> io::Result<Self> {
+    pub fn new(chance: Chance) -> io::Result<Self> {
         let file = Sealed::<Board>::create_file(c"softib-board")?;
         let board = Sealed::<Board>::map(&file)?;
+        // It must differ between daemons, whatever their seeds.
         board.nonce.store(waker::random(), Relaxed);
         let board_file = std::fs::File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?.into();
         Ok(Self {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
-            board,
             board_file,
-            processes: FxHashMap::default(),
+            family_nodes: Vec::new(),
             last_process: 0,
-            pages: FxHashMap::default(),
-            kept: FxHashMap::default(),
-            kept_files: 0,
-            unsettled: FxHashSet::default(),
-            offers: FxHashMap::default(),
-            hellos: FxHashMap::default(),
-            bridges: FxHashMap::default(),
-            bridges_by_cm: FxHashMap::default(),
-            own_namespace: rustix::fs::stat("/proc/self/ns/net")
-                .map_or(0, |namespace| namespace.st_ino),
-            statistics: Statistics::default(),
-            ended: Totals::default(),
-            at_reset: Totals::default(),
-            old_events: Vec::new(),
+            links: Links::new(board),
+            bridges: Bridges::new(chance),
+            history: History::default(),
             scratch: Vec::new(),
         })
     }
 
-    pub fn bridge_count(&self) -> usize {
-        self.bridges.len()
+    /// A descriptor that is readable when [`Self::serve`] has something to do.
+    pub fn ready(&self) -> &OwnedFd {
+        &self.epoll
     }
 
-    pub fn bridges_of(&self, node: &str) -> usize {
-        self.bridges.values().filter(|bridge| bridge.node == node).count()
+    /// Admits a family of processes, and answers with the board.
+    pub fn attach(
+        &mut self,
+        namespace: u64,
+        node: String,
+        device: String,
+    ) -> Result<(Family, Answer), Failure> {
+        let answer = Answer::lending(&self.board_file)?;
+        self.family_nodes.push(node.clone());
+        Ok((Family { namespace, node, device }, answer))
+    }
+
+    pub fn detach(&mut self, family: &Family) {
+        if let Some(index) = self.family_nodes.iter().rposition(|node| *node == family.node) {
+            self.family_nodes.swap_remove(index);
+        }
+    }
+
+    /// The node of each family and of each bridge.
+    pub fn nodes(&self) -> impl Iterator<Item = &str> {
+        self.family_nodes.iter().map(String::as_str).chain(self.bridged_nodes())
+    }
+
+    pub fn bridged_nodes(&self) -> impl Iterator<Item = &str> {
+        self.bridges.nodes()
     }
 
     /// Whether a socket may still need the daemon, although its process has gone.
     pub fn has_sockets(&self) -> bool {
-        !self.kept.is_empty()
-    }
-}
-
-impl Registry {
-    /// Answered with the board.
-    pub fn attach_sdp(
-        &mut self,
-        namespace: u64,
-        node_settings: NodeSettings,
-        device: Option<String>,
-    ) -> Result<(Family, Answer), Failure> {
-        self.join_node(&node_settings, false)?;
-        let device = self.subnet.devices_of(&node_settings.node, device.as_slice())?.swap_remove(0);
-        // A Hello from another host needs an adapter to arrive at.
-        self.adapter(&node_settings.node, &device)?;
-        let answer =
-            Answer { reply: Reply::Done, descriptors: vec![self.sdp.board_file.try_clone()?] };
-        self.socket_users.push(node_settings.node.clone());
-        self.publish_link_settings();
-        Ok((Family { namespace, adapter: (node_settings.node, device) }, answer))
-    }
-
-    pub fn detach_sdp(&mut self, family: &Family) {
-        self.release_node(&family.adapter.0);
+        !self.links.kept.is_empty()
     }
 
     /// Tells the processes how the fabric is wired.
-    pub fn publish_link_settings(&self) {
-        let (board, is_networked) = (&self.sdp.board, self.link.addresses().next().is_some());
-        publish(&board.carries_all, self.link.carries_all());
-        publish(&board.is_networked, is_networked);
+    pub fn publish_link_settings(&self, link: &PacketLink) {
+        publish(&self.links.board.carries_all, link.carries_all());
+        publish(&self.links.board.is_networked, link.addresses().next().is_some());
     }
 
-    fn release_node(&mut self, node: &str) {
-        let nodes = &mut self.socket_users;
-        nodes.iter().rposition(|used| used == node).map(|index| nodes.swap_remove(index));
-        self.plan_closing_sockets();
+    /// What each living process has moved for a `--require-traffic` run.
+    pub fn traffic_of(&self, run: u64) -> impl Iterator<Item = Tally> {
+        let processes = self.links.processes.values();
+        processes.filter(move |process| process.details.run == run).map(Process::tally)
+    }
+
+    pub fn statuses(&self) -> Vec<SocketStatus> {
+        status::rows(&self.links).into_iter().map(|row| row.status).collect()
+    }
+
+    pub fn make_round(&mut self, view: &mut View) {
+        self.links.make_round(view);
+    }
+
+    pub fn tend(&mut self, view: &mut View, serial: LinkSerial) {
+        self.links.tend(view, serial);
+    }
+
+    /// Takes an event of a communication manager. False if it is not a bridge's.
+    pub fn handle_cm_event(
+        &mut self,
+        view: &mut View,
+        cm: (usize, CommId),
+        event: &IbCmEvent,
+    ) -> bool {
+        self.bridges.handle_cm_event(&mut self.links, view, cm, event)
+    }
+
+    pub fn has_bridge(&self, qpn: u32) -> bool {
+        self.bridges.by_qpn.contains_key(&qpn)
+    }
+
+    pub fn bridge_numbers(&self) -> Vec<u32> {
+        self.bridges.by_qpn.keys().copied().collect()
+    }
+
+    /// Takes a packet for a bridge.
+    pub fn deliver(
+        &mut self,
+        view: &mut View,
+        qpn: u32,
+        envelope: &Envelope,
+        packet: (&Header, &[u8]),
+    ) -> Result<Verdict, DropCause> {
+        self.bridges.deliver(&mut self.links, view, qpn, envelope, packet)
+    }
+
+    /// Moves a bridge on, if the QP is one's.
+    pub fn cross_bridge(&mut self, view: &mut View, qpn: u32) {
+        self.bridges.cross(&mut self.links, view, qpn);
+    }
+
+    /// Whether a bridge has bytes to send, or a close.
+    pub fn has_unsent(&self) -> bool {
+        let is_closing =
+            |serial| self.links.kept.get(&serial).is_some_and(|it| it.holders.is_empty());
+        let mut bridges = self.bridges.by_qpn.values();
+        bridges.any(|bridge| !bridge.outgoing.is_empty() || bridge.link.is_some_and(is_closing))
+    }
+
+    pub fn end_bridges(&mut self, view: &mut View) {
+        for qpn in self.bridge_numbers() {
+            self.bridges.end(&mut self.links, view, qpn, Reason::Broken);
+        }
     }
 }

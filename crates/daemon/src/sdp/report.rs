@@ -1,19 +1,38 @@
 //! SDP's statistics and trace, as OFED prints them and as JSON.
 
 use std::fmt::Write as _;
+use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::{Map, Value, json};
 use softib_control::{Failure, SdpFile, SdpQuery, TraceEvent};
-use softib_sdp_link::{Counter, Event, EventKind, Histogram, Reason, Totals};
+use softib_sdp_link::{Counter, Event, EventKind, Histogram, Ledger, Reason, Totals};
 use softib_wire::sdp::{Bsdh, mid};
 
 use super::Sdp;
-use super::status::Row;
-use crate::registry::Registry;
+use super::status::{Row, rows};
 
 const BAR: u64 = 50;
-pub const KEPT_EVENTS: usize = 1 << 16;
+const KEPT_EVENTS: usize = 1 << 16;
+
+/// The statistics and the trace that no living process has.
+#[derive(Default)]
+pub struct History {
+    /// Of the processes that are gone.
+    ended: Totals,
+    events: Vec<Event>,
+    /// Of all processes at the last reset.
+    at_reset: Totals,
+}
+
+impl History {
+    /// Takes over the ledger of a process that has ended.
+    pub fn include(&mut self, ledger: &Ledger) {
+        self.ended.include_process(ledger);
+        self.events.extend(ledger.trace.events());
+        self.events.drain(..self.events.len().saturating_sub(KEPT_EVENTS));
+    }
+}
 
 /// In OFED's order, with its labels. `None` is a line that has nothing to count here.
 const LINES: &[(&str, Option<Counter>)] = &[
@@ -168,27 +187,31 @@ fn trace_event(event: &Event) -> TraceEvent {
 
 impl Sdp {
     fn totals(&self) -> Totals {
-        let mut totals = self.ended;
-        totals.include(&self.statistics);
-        for process in self.processes.values() {
+        let mut totals = self.history.ended;
+        totals.include(&self.bridges.statistics);
+        for process in self.links.processes.values() {
             totals.include_process(&process.ledger);
         }
         totals
     }
 
     fn events(&self) -> Vec<Event> {
-        let live = self.processes.values().flat_map(|process| process.ledger.trace.events());
-        let mut events: Vec<_> = self.old_events.iter().copied().chain(live).collect();
+        let live = self.links.processes.values().flat_map(|process| process.ledger.trace.events());
+        let mut events: Vec<_> = self.history.events.iter().copied().chain(live).collect();
         events.sort_by_key(|event| event.nanoseconds);
         events.split_off(events.len().saturating_sub(KEPT_EVENTS))
     }
 
     fn read_log(&mut self, switch: Option<bool>, clear: bool) -> Vec<Event> {
-        switch.inspect(|on| self.board.is_tracing.store((*on).into(), Relaxed));
+        if let Some(on) = switch {
+            self.links.board.is_tracing.store(on.into(), Relaxed);
+        }
         let events = self.events();
         if clear {
-            self.processes.values().for_each(|process| process.ledger.trace.clear());
-            self.old_events.clear();
+            for process in self.links.processes.values() {
+                process.ledger.trace.clear();
+            }
+            self.history.events.clear();
         }
         events
     }
@@ -202,8 +225,10 @@ impl Sdp {
         match query {
             SdpQuery::Statistics { json, reset } => {
                 let all = self.totals();
-                let totals = all.since(&self.at_reset);
-                self.at_reset = if reset { all } else { self.at_reset };
+                let totals = all.since(&self.history.at_reset);
+                if reset {
+                    self.history.at_reset = all;
+                }
                 if json {
                     format!("{:#}\n", statistics_json(&totals))
                 } else {
@@ -213,7 +238,10 @@ impl Sdp {
             SdpQuery::Trace { json, clear, switch } => {
                 let events = self.read_log(switch, clear);
                 if json {
-                    format!("{:#}\n", trace_json(self.board.is_tracing.load(Relaxed) != 0, &events))
+                    format!(
+                        "{:#}\n",
+                        trace_json(self.links.board.is_tracing.load(Relaxed) != 0, &events)
+                    )
                 } else {
                     trace_text(&events)
                 }
@@ -236,7 +264,7 @@ impl Sdp {
             "  sl  local_address rem_address        uid inode   rx_queue tx_queue state".to_owned(),
         ];
         let uid = rustix::process::geteuid().as_raw();
-        for Row { status, inode, on_sdp } in self.rows() {
+        for Row { status, inode, on_sdp } in rows(&self.links) {
             let Some((state, unread)) = on_sdp else { continue };
             let nobody = if status.local.is_ipv4() { [0; 4].into() } else { [0u8; 16].into() };
             let peer = status.peer.unwrap_or(std::net::SocketAddr::new(nobody, 0));
@@ -248,22 +276,19 @@ impl Sdp {
         }
         lines.iter().map(|line| format!("{line:149}\n")).collect()
     }
-}
 
-impl Registry {
-    /// A reader that has the old file keeps it whole.
-    pub fn write_sdp_file(&mut self, file: SdpFile) -> Result<(), Failure> {
+    /// Writes one of the files of `/proc/net` under `home`. A reader that has the old file keeps it whole.
+    pub fn write_file(&mut self, home: &Path, file: SdpFile) -> Result<(), Failure> {
         let text = match file {
-            SdpFile::Sockets => self.sdp.sockets_text(),
-            SdpFile::Statistics => {
-                self.sdp.query(SdpQuery::Statistics { json: false, reset: false })
-            }
+            SdpFile::Sockets => self.sockets_text(),
+            SdpFile::Statistics => self.query(SdpQuery::Statistics { json: false, reset: false }),
             SdpFile::Trace => {
-                self.sdp.query(SdpQuery::Trace { json: false, clear: false, switch: None })
+                self.query(SdpQuery::Trace { json: false, clear: false, switch: None })
             }
         };
-        let (path, draft) = (self.home.join(&file.path()[1..]), self.home.join("draft"));
-        std::fs::create_dir_all(path.parent().unwrap_or(&self.home))?;
+        let path = home.join(&file.path()[1..]);
+        let draft = home.join("draft");
+        std::fs::create_dir_all(path.parent().unwrap_or(home))?;
         std::fs::write(&draft, text)?;
         std::fs::set_permissions(&draft, std::os::unix::fs::PermissionsExt::from_mode(0o400))?;
         Ok(std::fs::rename(draft, path)?)

@@ -8,8 +8,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use softib_control::SocketStatus;
 use softib_sdp_link::{Note, Notice, Reason, flag, tcp};
 
-use super::Sdp;
 use super::kept::Kept;
+use super::links::Links;
 
 /// One socket.
 pub struct Row {
@@ -92,49 +92,43 @@ fn describe(kept: &Kept, pid: i32) -> Row {
     Row { status, inode: kept.socket.inode, on_sdp }
 }
 
-impl Sdp {
-    pub fn rows(&self) -> Vec<Row> {
-        let mut rows = Vec::new();
-        for kept in self.kept.values().filter(|kept| kept.parts.is_current()) {
-            let holder = kept.holders.first().and_then(|id| self.processes.get(id));
-            if holder.is_some() || !kept.parts.end().has(flag::LEAVING) {
-                rows.push(describe(kept, holder.map_or(kept.pid, |process| process.pid)));
+/// Every socket of every process, by pid.
+pub fn rows(links: &Links) -> Vec<Row> {
+    let mut rows = Vec::new();
+    for kept in links.kept.values().filter(|kept| kept.parts.is_current()) {
+        let holder = kept.holders.first().and_then(|id| links.processes.get(id));
+        if holder.is_some() || !kept.parts.end().has(flag::LEAVING) {
+            rows.push(describe(kept, holder.map_or(kept.pid, |process| process.pid)));
+        }
+    }
+    let mut listed: FxHashSet<_> = rows.iter().map(|row| row.inode).collect();
+    let mut namespaces = FxHashMap::<u64, BTreeMap<_, _>>::default();
+    for process in links.processes.values() {
+        let kernel = namespaces.entry(process.family.namespace).or_default();
+        if kernel.is_empty() {
+            *kernel = kernel_sockets(process.pid);
+        }
+        for (fd, inode) in inodes_of(process.pid) {
+            let Some(&(addresses, state)) = kernel.get(&inode) else { continue };
+            let note = process.ledger.notes.get(fd).map_or(0, |note| note.load(Relaxed));
+            let mut status = on_tcp(process.pid, addresses, Reason::Unseen);
+            match (Note::from_code(note), state) {
+                (Note::Listener, tcp::LISTEN) => {
+                    (status.transport, status.peer, status.reason) = ("listen".into(), None, None);
+                }
+                (_, tcp::LISTEN) => continue,
+                (Note::Tcp(reason), _) => status.reason = Some(reason.text().into()),
+                _ => {}
+            }
+            if listed.insert(inode) {
+                rows.push(Row {
+                    status,
+                    inode,
+                    on_sdp: (state == tcp::LISTEN).then_some((state, 0)),
+                });
             }
         }
-        let mut listed: FxHashSet<_> = rows.iter().map(|row| row.inode).collect();
-        let mut namespaces = FxHashMap::<u64, BTreeMap<_, _>>::default();
-        for process in self.processes.values() {
-            let kernel = namespaces.entry(process.family.namespace).or_default();
-            if kernel.is_empty() {
-                *kernel = kernel_sockets(process.pid);
-            }
-            for (fd, inode) in inodes_of(process.pid) {
-                let Some(&(addresses, state)) = kernel.get(&inode) else { continue };
-                let note = process.ledger.notes.get(fd).map_or(0, |note| note.load(Relaxed));
-                let mut status = on_tcp(process.pid, addresses, Reason::Unseen);
-                match (Note::from_code(note), state) {
-                    (Note::Listener, tcp::LISTEN) => {
-                        (status.transport, status.peer, status.reason) =
-                            ("listen".into(), None, None);
-                    }
-                    (_, tcp::LISTEN) => continue,
-                    (Note::Tcp(reason), _) => status.reason = Some(reason.text().into()),
-                    _ => {}
-                }
-                if listed.insert(inode) {
-                    rows.push(Row {
-                        status,
-                        inode,
-                        on_sdp: (state == tcp::LISTEN).then_some((state, 0)),
-                    });
-                }
-            }
-        }
-        rows.sort_by_key(|row| (row.status.pid, row.inode));
-        rows
     }
-
-    pub fn statuses(&self) -> Vec<SocketStatus> {
-        self.rows().into_iter().map(|row| row.status).collect()
-    }
+    rows.sort_by_key(|row| (row.status.pid, row.inode));
+    rows
 }

@@ -1,0 +1,114 @@
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use softib_adapter::fabric::Fabric;
+use softib_control::{SdpMessage, SdpProcess, SdpSocket};
+use softib_sdp_link::{EndPage, Ledger, LinkMemory};
+use softib_shm::Arena;
+
+use super::watching::IDLE_CHARGE;
+use super::*;
+use crate::allocation::QpNumbers;
+use crate::management::Managers;
+use crate::ports::Subnet;
+use crate::timers::{Timer, Timers};
+
+const RUN: u64 = 9;
+const SERIAL: u64 = 5;
+
+/// SDP with one process, on a clock that stands still.
+struct Bench {
+    sdp: Sdp,
+    fabric: &'static Fabric,
+    timers: Timers,
+    channel: Option<OwnedFd>,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let mut sdp = Sdp::new(Chance::with_seed(1)).unwrap();
+        let (family, _) = sdp.attach(0, "a".into(), "softib0".into()).unwrap();
+        let (own, theirs) = rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None).unwrap();
+        let ledger = Sealed::<Ledger>::create_file(c"ledger").unwrap();
+        let waker = waker::unix_socket(SocketType::DGRAM).unwrap();
+        sdp.join(&family, SdpProcess { run: RUN }, vec![theirs, ledger, waker]).unwrap();
+        let fabric = Fabric::map(Arena::create_file().unwrap()).unwrap();
+        Self { sdp, fabric, timers: Timers::new(Instant::now()), channel: Some(own) }
+    }
+
+    fn serve(&mut self) -> Vec<Event> {
+        let mut view = View {
+            fabric: self.fabric,
+            subnet: &mut Subnet::with_nodes(&["a"]),
+            managers: &mut Managers::new(self.timers.now(), Chance::with_seed(2)),
+            timers: &mut self.timers,
+            link: &mut PacketLink::new(epoll::create(epoll::CreateFlags::CLOEXEC).unwrap()),
+            qp_numbers: &mut QpNumbers::default(),
+            live_qps: 0,
+            events: Vec::new(),
+        };
+        self.sdp.serve(&mut view);
+        view.events
+    }
+
+    fn say(&mut self, message: SdpMessage, files: &[OwnedFd]) {
+        let files: Vec<_> = files.iter().map(AsFd::as_fd).collect();
+        softib_control::send_now(self.channel.as_ref().unwrap(), &message, &files).unwrap();
+        self.serve();
+    }
+
+    /// Gives the daemon a link, whose end is the first of the page.
+    fn link(&mut self) -> Sealed<EndPage> {
+        let file = Sealed::<EndPage>::create_file(c"page").unwrap();
+        let page = Sealed::<EndPage>::map(&file).unwrap();
+        page.ends[0].serial.store(SERIAL, Relaxed);
+        let socket = SdpSocket {
+            index: 0,
+            cookie: 1,
+            inode: 1,
+            addresses: ["127.0.0.1:1", "127.0.0.1:2"].map(|address| address.parse().unwrap()),
+            is_passive: false,
+            is_shared: false,
+            bridge: None,
+        };
+        let memory = Sealed::<LinkMemory>::create_file(c"link").unwrap();
+        self.say(SdpMessage::Linked(SERIAL, socket), &[file, memory]);
+        page
+    }
+}
+
+#[test]
+fn a_link_is_charged_for_until_its_end_lets_go() {
+    let mut bench = Bench::new();
+    let page = bench.link();
+    assert!(bench.sdp.has_sockets());
+    assert_eq!(bench.sdp.links.board.memory_in_use.load(Relaxed), IDLE_CHARGE);
+    page.ends[0].serial.store(0, Relaxed);
+    bench.say(SdpMessage::Released(SERIAL), &[]);
+    assert!(!bench.sdp.has_sockets());
+    assert_eq!(bench.sdp.links.board.memory_in_use.load(Relaxed), 0);
+}
+
+#[test]
+fn a_recall_that_finds_the_end_locked_is_tried_again_by_a_timer() {
+    let mut bench = Bench::new();
+    let page = bench.link();
+    assert_eq!(bench.timers.next(), None);
+    let _locked = page.ends[0].recall_lock.try_lock().unwrap();
+    // A loan without its socket is a reason to leave.
+    bench.say(SdpMessage::Lend(SERIAL), &[]);
+    let now = bench.timers.now();
+    assert_eq!(bench.timers.pop_due(now), None);
+    let later = now + Duration::from_millis(2);
+    assert_eq!(bench.timers.pop_due(later), Some(Timer::SdpLink(LinkSerial(SERIAL))));
+}
+
+#[test]
+fn a_process_that_ends_hands_its_traffic_to_its_run() {
+    let mut bench = Bench::new();
+    assert_eq!(bench.sdp.traffic_of(RUN).count(), 1);
+    bench.channel = None;
+    assert!(matches!(bench.serve()[..], [Event::Traffic(RUN, _)]));
+    assert_eq!(bench.sdp.traffic_of(RUN).count(), 0);
+}
