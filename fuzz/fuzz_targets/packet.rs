@@ -269,7 +269,7 @@ impl End {
         let length = if opcode.is_atomic() { 8 } else { number(input, qp.mtu())? as u32 };
         let flags = SendFlags::from_bits_truncate(input.arbitrary()?);
         if qp.qp_type != QpType::Ud
-            && opcode.is_allowed_on(qp.qp_type)
+            && qp.qp_type.allows(opcode)
             && opcode.operation().is_some()
         {
             let work = Work { opcode, flags, length: length.min(1 << 31), ..Work::default() };

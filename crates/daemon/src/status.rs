@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use softib_adapter::fabric::{CqView, Side, Xrc};
 use softib_control::{AdapterStatus, Condition, FabricStatus, Failure, ProcessStatus, QpStatus};
-use softib_transport::{Link, Port, QpState, QpType};
+use softib_transport::{Link, Port, QpState};
 use softib_wire::smp::port_state;
 
 use crate::answer::in_file;
@@ -113,7 +113,7 @@ impl Registry {
                 .map(|qp| {
                     let (config, record) = (&qp.config.qp, self.fabric.qp(qp.config.qp.number));
                     let adapter = &self.subnet.adapters[self.contexts[qp.owner.context].adapter];
-                    let connected = config.qp_type != QpType::Ud
+                    let connected = config.qp_type.is_connected()
                         && !matches!(config.state(), QpState::Reset | QpState::Init);
                     let cq = |handle| {
                         let view = CqView::open(self.fabric, handle);

@@ -113,14 +113,14 @@ impl Nak {
     pub fn reaction(&self, responder: QpType) -> Reaction {
         match self {
             // Otherwise any sender could put an unreliable QP out of service.
-            Self::ReceiveTooShort { .. } if responder != QpType::Rc => {
+            Self::ReceiveTooShort { .. } if !responder.is_reliable() => {
                 Reaction::SpoilReceive(Status::LocalLength)
             }
             Self::ReceiveTooShort { .. } => Reaction::FailReceive(Status::LocalLength),
             Self::ReceiveKey(_) | Self::ReceiveMemory => {
                 Reaction::FailReceive(Status::LocalProtection)
             }
-            _ if responder != QpType::Rc => Reaction::Drop,
+            _ if !responder.is_reliable() => Reaction::Drop,
             Self::ImmediateKey(_) => Reaction::FailReceive(Status::LocalAccess),
             Self::RemoteKey(_)
             | Self::Invalidation(_)
@@ -145,7 +145,7 @@ impl Fault {
                 Status::BadResponse
             }
             Self::Local(LocalFault::Corrupt) => Status::General,
-            _ if requester != QpType::Rc => Status::Success,
+            _ if !requester.is_reliable() => Status::Success,
             Self::Unanswered(_) => Status::RetriesExhausted,
             Self::ReceiverNotReady(_) => Status::RnrRetriesExhausted,
             Self::Nak(Nak::RemoteKey(_) | Nak::ImmediateKey(_) | Nak::Invalidation(_)) => {

@@ -17,6 +17,7 @@ mod qp;
 mod request;
 mod responder;
 mod retry;
+mod service;
 mod window;
 
 pub use address::{AddressVector, GlobalRoute, Link, Port};
@@ -24,8 +25,9 @@ pub use completion::{AsyncEvent, CompletionFlags, Status, Subject};
 pub use fault::{DropCause, Fault, LocalFault, Nak, Reaction};
 pub use keys::{Access, KeyFault, KeyTable, KeyUser, Region, RegionKind, Span, Spans};
 pub use modify::{AttributeMask, Modification, ModifyError};
-pub use qp::{QpAttributes, QpState, QpType, QueuePair};
+pub use qp::{QpAttributes, QpState, QueuePair};
 pub use request::{Opcode, PostError, SendFlags, Sge};
 pub use responder::{FLUSH_BYTES, FLUSH_KEY, Origin, Segment, same_partition};
 pub use retry::{Retries, Retry, ack_timeout, rnr_delay};
+pub use service::QpType;
 pub use window::{Binding, Window, WindowFault, WindowType};

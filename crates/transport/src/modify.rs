@@ -152,10 +152,10 @@ fn transition(
     use AttributeMask as M;
     use QpState::{Err, Init, Reset, Rtr, Rts, Sqd, Sqe};
     let none = M::empty();
-    let connected = |mask: M| if qp_type == QpType::Ud { none } else { mask };
-    let reliable = |mask: M| if qp_type == QpType::Rc { mask } else { none };
+    let connected = |mask: M| if qp_type.is_datagram() { none } else { mask };
+    let reliable = |mask: M| if qp_type.is_reliable() { mask } else { none };
     // What guards incoming packets: the Q_Key of a datagram QP, the access flags of the others.
-    let guard = if qp_type == QpType::Ud { M::QKEY } else { M::ACCESS_FLAGS };
+    let guard = if qp_type.is_datagram() { M::QKEY } else { M::ACCESS_FLAGS };
     let migration = connected(M::ALT_PATH | M::PATH_MIG_STATE);
     let retries = M::TIMEOUT | M::RETRY_CNT | M::RNR_RETRY | M::MAX_QP_RD_ATOMIC;
     let responder = M::MAX_DEST_RD_ATOMIC | M::MIN_RNR_TIMER;

@@ -5,31 +5,9 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use softib_wire::{Mtu, Psn};
 
-use crate::{Access, AddressVector, KeyUser, Port};
+use crate::{Access, AddressVector, KeyUser, Port, QpType};
 
-/// The discriminants are those of the verbs interface.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "UPPERCASE")]
-pub enum QpType {
-    Rc = 2,
-    Uc = 3,
-    Ud = 4,
-}
-
-impl QpType {
-    pub const ALL: [Self; 3] = [Self::Rc, Self::Uc, Self::Ud];
-
-    pub fn from_code(code: u32) -> Option<Self> {
-        Self::ALL.into_iter().find(|qp_type| *qp_type as u32 == code)
-    }
-
-    /// The state that a failed send request leaves the QP in.
-    pub fn state_after_send_error(self) -> QpState {
-        if self == Self::Rc { QpState::Err } else { QpState::Sqe }
-    }
-}
-
-/// The discriminants are those of the verbs interface.
+/// A QP's state. The discriminants are those of the verbs interface.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum QpState {
@@ -64,12 +42,6 @@ impl QpState {
 
     pub fn flushes_sends(self) -> bool {
         matches!(self, Self::Sqe | Self::Err)
-    }
-}
-
-impl fmt::Display for QpType {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(&format!("{self:?}").to_uppercase())
     }
 }
 
@@ -119,7 +91,7 @@ impl QueuePair {
 
     #[inline]
     pub fn mtu(&self) -> Mtu {
-        if self.qp_type == QpType::Ud { self.port.mtu } else { self.attributes.path_mtu }
+        if self.qp_type.is_datagram() { self.port.mtu } else { self.attributes.path_mtu }
     }
 
     pub fn pkey(&self) -> u16 {

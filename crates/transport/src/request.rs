@@ -2,7 +2,7 @@
 
 use bitflags::bitflags;
 
-use crate::{Access, KeyTable, LocalFault, QpState, QpType, QueuePair, Span, Spans, limits};
+use crate::{Access, KeyTable, LocalFault, QpState, QueuePair, Span, Spans, limits};
 
 /// The discriminants are those of the verbs interface.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -99,6 +99,12 @@ impl Opcode {
         self == Self::Read || self.is_atomic()
     }
 
+    /// Whether the responder answers with more than an ACK.
+    #[inline]
+    pub fn has_response(self) -> bool {
+        self.fetches() || self == Self::AtomicWrite
+    }
+
     /// How many bytes of `list` the request moves. An atomic leaves all but the first 8 alone.
     #[inline]
     pub fn length_of(self, list: &[Sge]) -> u64 {
@@ -125,15 +131,6 @@ impl Opcode {
             Self::Read => Access::REMOTE_READ,
             Self::CompareSwap | Self::FetchAdd => Access::REMOTE_ATOMIC,
             _ => Access::empty(),
-        }
-    }
-
-    #[inline]
-    pub fn is_allowed_on(self, qp_type: QpType) -> bool {
-        match qp_type {
-            QpType::Rc => true,
-            QpType::Uc => !self.fetches() && self != Self::AtomicWrite,
-            QpType::Ud => matches!(self, Self::Send | Self::SendWithImmediate),
         }
     }
 }
@@ -209,10 +206,8 @@ impl QueuePair {
         spans: &mut Spans,
     ) -> Result<u32, LocalFault> {
         let length = opcode.length_of(list);
-        let limit = match self.qp_type {
-            QpType::Ud => self.mtu().bytes(),
-            _ => limits::MESSAGE_BYTES,
-        };
+        let limit =
+            if self.qp_type.is_datagram() { self.mtu().bytes() } else { limits::MESSAGE_BYTES };
         if length > limit.into() {
             return Err(LocalFault::TooLong { length, limit });
         }

@@ -77,7 +77,7 @@ impl QueuePair {
         if !same_partition(origin.pkey, self.pkey()) {
             return Err(DropCause::Partition { sent: origin.pkey, expected: self.pkey() });
         }
-        if self.qp_type == QpType::Rc {
+        if self.qp_type.is_reliable() {
             if self.attributes.dest_qpn != origin.qpn {
                 return Err(DropCause::ConnectedElsewhere(self.attributes.dest_qpn));
             }
@@ -91,16 +91,18 @@ impl QueuePair {
     /// Whether the segment is the one expected: by PSN on a connection, by Q_Key otherwise.
     #[inline(always)]
     pub fn check_sequence(&self, segment: &Segment, expected: Psn) -> Result<(), DropCause> {
-        match self.qp_type {
-            QpType::Ud if segment.qkey != self.attributes.qkey => {
-                Err(DropCause::Qkey { sent: segment.qkey, expected: self.attributes.qkey })
+        if self.qp_type.is_datagram() {
+            if segment.qkey != self.attributes.qkey {
+                return Err(DropCause::Qkey { sent: segment.qkey, expected: self.attributes.qkey });
             }
-            QpType::Ud => Ok(()),
-            // An unreliable connection starts afresh with each message.
-            QpType::Uc if segment.offset == 0 => Ok(()),
-            _ if segment.psn == expected => Ok(()),
-            _ => Err(DropCause::Psn { sent: segment.psn, expected }),
+            return Ok(());
         }
+        // An unreliable connection starts afresh with each message.
+        let starts_afresh = !self.qp_type.is_reliable() && segment.offset == 0;
+        if starts_afresh || segment.psn == expected {
+            return Ok(());
+        }
+        Err(DropCause::Psn { sent: segment.psn, expected })
     }
 
     /// Whether this QP serves the operation.
@@ -158,7 +160,7 @@ impl QueuePair {
             .resolve(self.remote_user(), segment.opcode.remote_access(), segment.remote)
             .map_err(|fault| {
                 let has_receive = segment.opcode.has_immediate() && segment.is_one_packet();
-                match has_receive && self.qp_type == QpType::Rc {
+                match has_receive && self.qp_type.is_reliable() {
                     true => Nak::ImmediateKey(fault),
                     false => Nak::RemoteKey(fault),
                 }
@@ -179,7 +181,7 @@ impl QueuePair {
         const UDP_IN_IPV6: u8 = 0b1001;
         const UDP_IN_IPV4: u8 = 0b1010;
         match sent_to.global {
-            Some(route) if self.qp_type == QpType::Ud && self.port.link == Link::Roce => {
+            Some(route) if self.qp_type.is_datagram() && self.port.link == Link::Roce => {
                 if route.dgid.to_ipv4().is_some() { UDP_IN_IPV4 } else { UDP_IN_IPV6 }
             }
             _ => sent_to.sl,
@@ -189,7 +191,7 @@ impl QueuePair {
     /// The bytes at the start of each receive buffer that are kept for a GRH.
     #[inline]
     pub fn header_room(&self) -> u32 {
-        if self.qp_type == QpType::Ud { GRH_LENGTH as u32 } else { 0 }
+        if self.qp_type.is_datagram() { GRH_LENGTH as u32 } else { 0 }
     }
 
     /// Appends to `spans` the memory of the receive `list` that a SEND segment fills.

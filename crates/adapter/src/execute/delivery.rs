@@ -7,7 +7,7 @@
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::receive_ring::{PostedReceive, Receive, Sequence};
 use softib_shm::{Buffer, Direction};
-use softib_transport::{CompletionFlags, Fault, Link, Nak, Opcode, QpType, SendFlags, Span, Spans};
+use softib_transport::{CompletionFlags, Fault, Link, Nak, Opcode, SendFlags, Span, Spans};
 use softib_wire::{GRH_LENGTH, Grh};
 
 use super::attempt::Attempt;
@@ -109,9 +109,9 @@ impl<A: Agent> Attempt<'_, A> {
     #[cold]
     fn for_lack_of(&self, missing: Sequence) -> Halt {
         let (peer, receives) = (&self.route.config.qp, &self.route.receives);
-        if peer.qp_type != QpType::Rc
+        if !peer.qp_type.is_reliable()
             && self.route.cq.occupied(Side::Receive) > 0
-            && receives.backlog.is_worth_waiting(missing, peer.qp_type == QpType::Uc, timestamp())
+            && receives.backlog.is_worth_waiting(missing, peer.qp_type.is_connected(), timestamp())
         {
             return Halt::Wait(Wait::Repost);
         }
@@ -123,7 +123,7 @@ impl<A: Agent> Attempt<'_, A> {
 
     #[inline]
     fn takes_turns(&self) -> bool {
-        self.qp.qp_type == QpType::Ud && !self.route.config.has_srq
+        self.qp.qp_type.is_datagram() && !self.route.config.has_srq
     }
 
     #[inline]
@@ -148,7 +148,7 @@ impl<A: Agent> Attempt<'_, A> {
 
     #[inline]
     fn has_grh(&self) -> bool {
-        self.qp.qp_type == QpType::Ud && self.route.origin.destination.global.is_some()
+        self.qp.qp_type.is_datagram() && self.route.origin.destination.global.is_some()
     }
 
     /// Only a datagram has one, and only its length fits into one.

@@ -19,8 +19,7 @@ use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::completion_ring::Unavailable;
 use softib_transport::{
-    DropCause, Fault, LocalFault, Nak, Opcode, QpType, QueuePair, Segment, SendFlags, Sge, Spans,
-    Status,
+    DropCause, Fault, LocalFault, Nak, Opcode, QueuePair, Segment, SendFlags, Sge, Spans, Status,
 };
 
 pub use agent::{Agent, MoveError, Peer, announce};
@@ -239,7 +238,7 @@ impl Executor {
     fn note_stall(&self, wqe: &Wqe, fault: Fault) {
         let (qp, requester) = (&self.own.config.qp, &*self.record.requester);
         let peer =
-            if qp.qp_type == QpType::Ud { wqe.datagram_target().0 } else { qp.attributes.dest_qpn };
+            if qp.qp_type.is_datagram() { wqe.datagram_target().0 } else { qp.attributes.dest_qpn };
         requester
             .stalls
             .note(fault, Early { peer, position: requester.head.load(Relaxed), site: self.site });
@@ -383,7 +382,7 @@ fn segment_of(qp: &QueuePair, requester: &Requester, wqe: &Wqe, length: u32) -> 
         length,
         ends_message: true,
         mtu: qp.mtu(),
-        qkey: if qp.qp_type == QpType::Ud { qp.outgoing_qkey(wqe.datagram_target().1) } else { 0 },
+        qkey: if qp.qp_type.is_datagram() { qp.outgoing_qkey(wqe.datagram_target().1) } else { 0 },
         remote: wqe.remote(length),
     }
 }

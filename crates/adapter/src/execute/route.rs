@@ -93,11 +93,12 @@ impl Route {
     #[cold]
     pub fn find(fabric: &Fabric, own: &QpConfig, wqe: &Wqe) -> Result<Self, Halt> {
         let qp = &own.qp;
-        let (destination, qpn) = match qp.qp_type {
-            QpType::Ud => (wqe.datagram_address(), wqe.datagram_target().0),
-            _ => (qp.attributes.address, qp.attributes.dest_qpn),
+        let (destination, qpn) = if qp.qp_type.is_datagram() {
+            (wqe.datagram_address(), wqe.datagram_target().0)
+        } else {
+            (qp.attributes.address, qp.attributes.dest_qpn)
         };
-        if qp.qp_type == QpType::Ud && matches!(qpn, MULTICAST_QPN | GSI_QPN) {
+        if qp.qp_type.is_datagram() && matches!(qpn, MULTICAST_QPN | GSI_QPN) {
             return Err(Halt::Needs(DeferredWork::Perform));
         }
         let origin = Origin {
@@ -109,7 +110,7 @@ impl Route {
         };
         let (config, version) = fabric.qp_config(qpn).ok_or(Halt::Wait(Wait::Change))?;
         let is_here = config.is_some_and(|config| config.qp.port.answers_to(&destination));
-        if qp.qp_type == QpType::Ud
+        if qp.qp_type.is_datagram()
             && qp.port.is_networked
             && !is_here
             && !destination.is_multicast()
@@ -118,7 +119,7 @@ impl Route {
         }
         let config = config.ok_or(DropCause::NoSuchQp)?;
         if fabric.is_cut(own.adapter, config.adapter)
-            || qp.qp_type == QpType::Rc && fabric.is_cut(config.adapter, own.adapter)
+            || qp.qp_type.is_reliable() && fabric.is_cut(config.adapter, own.adapter)
         {
             return Err(DropCause::Unreachable.into());
         }
@@ -141,11 +142,12 @@ impl Route {
             .ok_or(Halt::Needs(DeferredWork::Reach))?;
         let longest =
             cq.ring(Side::Receive).longest_payload().min(config.qp.longest_message_from(qp.mtu()));
-        let expected_psn = match qp.qp_type {
-            QpType::Ud => &UNUSED_PSN,
-            _ => fabric.arena.get(config.expected_psn).ok_or(Halt::Needs(DeferredWork::Reach))?,
+        let expected_psn = if qp.qp_type.is_datagram() {
+            &UNUSED_PSN
+        } else {
+            fabric.arena.get(config.expected_psn).ok_or(Halt::Needs(DeferredWork::Reach))?
         };
-        let express_limit = if cq.config.timestamps || qp.qp_type == QpType::Ud || own.xrc.is_some()
+        let express_limit = if cq.config.timestamps || qp.qp_type.is_datagram() || own.xrc.is_some()
         {
             0
         } else {
@@ -181,7 +183,7 @@ impl Route {
     #[inline]
     pub fn serves(&self, qp_type: QpType, wqe: &Wqe) -> bool {
         self.is_current()
-            && (qp_type != QpType::Ud || self.found_for == wqe.operands)
+            && (qp_type.is_connected() || self.found_for == wqe.operands)
             && (self.config.xrc.is_none() || self.config.qp.number == wqe.srqn())
     }
 
@@ -259,7 +261,7 @@ impl Route {
             return Err(Halt::Restart);
         }
         // Datagrams have no order.
-        if staged.is_some() && self.origin.qp_type != QpType::Ud {
+        if staged.is_some() && self.origin.qp_type.is_connected() {
             requester.set_last_staged(Some(Staged { cq: cq.config.handle, position }));
         }
         requester.held.store(0, Release);

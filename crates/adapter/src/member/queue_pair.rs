@@ -105,11 +105,11 @@ impl QueuePair {
     }
 
     fn note_link(&self, config: &QpConfig) {
-        let is_direct = self.qp_type != QpType::Ud && !config.by_packets;
+        let is_direct = self.qp_type.is_connected() && !config.by_packets;
         let peer = || self.session.fabric.qp_config(config.qp.attributes.dest_qpn)?.0;
         let peer = (is_direct && config.qp.state().receives()).then(peer).flatten();
         self.peer.set(peer.map(|peer| peer.owner));
-        if config.by_packets || (self.qp_type == QpType::Ud && config.qp.port.is_networked) {
+        if config.by_packets || (self.qp_type.is_datagram() && config.qp.port.is_networked) {
             self.send_cq.expect_packets();
             self.receive_cq.expect_packets();
         }

@@ -72,7 +72,7 @@ impl<'a> SendPosting<'a> {
         if !qp.state().accepts_sends() {
             return Err(PostError::State(qp.state()));
         }
-        if !wqe.opcode.is_allowed_on(qp.qp_type) {
+        if !qp.qp_type.allows(wqe.opcode) {
             return Err(PostError::Opcode);
         }
         if wqe.opcode == Opcode::AtomicWrite && self.sender.executor.own().config.by_packets {

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use softib_control::{CmEvent, CmEventKind, Failure, IdHandle, IdOption, Place};
-use softib_transport::{QpType, limits};
+use softib_transport::limits;
 use softib_wire::cm::Path;
 use softib_wire::{Endpoint, Host, Mtu};
 
@@ -39,7 +39,7 @@ impl Cm {
         let id = &mut self.ids[handle];
         match (option, id.phase) {
             (IdOption::TypeOfService(class), _) => id.type_of_service = class,
-            (IdOption::AckTimeout(code), _) if id.qp_type == QpType::Rc => {
+            (IdOption::AckTimeout(code), _) if id.qp_type.is_reliable() => {
                 id.ack_timeout = Some(code)
             }
             (IdOption::ReuseAddress(reusable), phase)

@@ -114,7 +114,7 @@ impl Cm {
         let service_id = id.space.service_id(place.endpoint.port);
         let pkey = DEFAULT_PKEY;
         let header = ip_header(local, place.endpoint);
-        let (comm, terms) = if id.qp_type == QpType::Ud {
+        let (comm, terms) = if id.qp_type.is_datagram() {
             let private_data = area(&header, &conn_param.private_data)?;
             let request = SidrReq { pkey, service_id, private_data, ..SidrReq::default() };
             (view.manager(adapter).look_up(to, request), None)
@@ -161,7 +161,7 @@ impl Cm {
         conn_param: &ConnParam,
     ) -> Result<Option<Rep>, Failure> {
         let id = &self.ids[handle];
-        if id.qp_type == QpType::Ud {
+        if id.qp_type.is_datagram() {
             let reply =
                 SidrRep { qpn: conn_param.qpn, qkey: id.space.qkey(), ..SidrRep::default() };
             self.answer_lookup(view, handle, reply, &conn_param.private_data)?;
@@ -263,7 +263,7 @@ impl Cm {
         reason: u16,
         private_data: &[u8],
     ) -> Result<(), Failure> {
-        if self.ids[handle].qp_type == QpType::Ud {
+        if self.ids[handle].qp_type.is_datagram() {
             let reply = SidrRep { status: sidr_status::REJECTED, ..SidrRep::default() };
             return self.answer_lookup(view, handle, reply, private_data);
         }

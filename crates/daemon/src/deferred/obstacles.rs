@@ -6,9 +6,7 @@ use softib_adapter::execute::{DeferredWork, Executor, StepsDone, Wait};
 use softib_adapter::fabric::{MemberId, SendRing, SgeList, Wqe};
 use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
 use softib_shm::atomic::fence;
-use softib_transport::{
-    AsyncEvent, DropCause, Fault, LocalFault, Nak, Opcode, QpType, Retry, Status,
-};
+use softib_transport::{AsyncEvent, DropCause, Fault, LocalFault, Nak, Opcode, Retry, Status};
 
 use super::{Next, Parked};
 use crate::registry::Registry;
@@ -23,7 +21,7 @@ pub(super) fn ends(executor: &Executor, wqe: &Wqe) -> (u32, u32) {
     let qp = &executor.own().config.qp;
     (
         qp.number,
-        if qp.qp_type == QpType::Ud { wqe.datagram_target().0 } else { qp.attributes.dest_qpn },
+        if qp.qp_type.is_datagram() { wqe.datagram_target().0 } else { qp.attributes.dest_qpn },
     )
 }
 
@@ -45,7 +43,7 @@ impl Registry {
             return Next::Continue;
         }
         // A receiver that is stopped must not hold up the datagrams for others.
-        if self.qps[qpn].config.qp.qp_type == QpType::Ud && self.stalled_for(qpn) > TURN_PATIENCE {
+        if self.qps[qpn].config.qp.qp_type.is_datagram() && self.stalled_for(qpn) > TURN_PATIENCE {
             self.give_back_receive(qpn);
             self.pass_over(qpn);
             return Next::Continue;
@@ -101,7 +99,7 @@ impl Registry {
         };
         let has_copies =
             qp.send_state.oldest.copies.as_ref().is_some_and(|copies| copies.len() > 1);
-        qp.config.qp.qp_type == QpType::Ud
+        qp.config.qp.qp_type.is_datagram()
             && (has_copies || (1..qp.queued(record)).any(is_for_another))
     }
 
@@ -176,7 +174,7 @@ impl Registry {
                 self.qps[qpn].send_state.oldest.copies =
                     Some(self.multicast_receivers(&qp.port, &wqe.datagram_address()))
             }
-            DeferredWork::Packets if qp.qp_type != QpType::Ud => {
+            DeferredWork::Packets if qp.qp_type.is_connected() => {
                 return if self.send_packets(qpn) { Next::Hold } else { Next::Continue };
             }
             DeferredWork::Packets => match self.send_datagram(qpn, wqe) {

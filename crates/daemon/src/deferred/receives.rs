@@ -8,7 +8,7 @@ use softib_adapter::fabric::{Cqe, Kind, ReceiveView, Side, index_of};
 use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
 use softib_shm::atomic::fence;
 use softib_shm::receive_ring::Receive;
-use softib_transport::{QpState, QpType, Status};
+use softib_transport::{QpState, Status};
 
 use crate::registry::Registry;
 use crate::timers::Timer;
@@ -146,7 +146,7 @@ impl Registry {
     pub(super) fn give_back_receive(&mut self, sender: u32) {
         let Some((receiver, receive)) = self.take_back_receive(sender) else { return };
         let qp = &mut self.qps[receiver];
-        if qp.config.has_srq || qp.config.qp.qp_type != QpType::Rc {
+        if qp.config.has_srq || !qp.config.qp.qp_type.is_reliable() {
             let cqe = Cqe {
                 kind: Kind::Returned,
                 tag: qp.config.tag,

@@ -16,7 +16,7 @@ use softib_control::{
     Failure, FaultEffect, FaultStatus, Faults, InjectedFault, Occasion, QpChoice, Rate, Reply,
     Target, Trigger,
 };
-use softib_transport::{QpType, Status};
+use softib_transport::Status;
 
 use crate::allocation::check_limit;
 use crate::registry::Registry;
@@ -102,7 +102,7 @@ impl Registry {
         }
         let is_possible = match plan.fault.effect {
             FaultEffect::FailRequest(status) => {
-                qp.config.qp.qp_type == QpType::Rc || !effects::needs_acknowledgements(status)
+                qp.config.qp.qp_type.is_reliable() || !effects::needs_acknowledgements(status)
             }
             _ => true,
         };

@@ -4,7 +4,7 @@ use softib_control::PacketCounters;
 use softib_management::mad::Address;
 use softib_transport::packets::{RequestError, Verdict};
 use softib_transport::{
-    AddressVector, DropCause, Fault, GlobalRoute, LocalFault, Nak, Origin, Port, QpType, QueuePair,
+    AddressVector, DropCause, Fault, GlobalRoute, LocalFault, Nak, Origin, Port, QueuePair,
 };
 use softib_wire::mad::{GSI_QKEY, GSI_QPN};
 use softib_wire::packet::{Header, Operation, Service};
@@ -53,14 +53,16 @@ pub fn check_origin(qp: &QueuePair, envelope: &Envelope, header: &Header) -> Res
         pkey: header.pkey,
         destination,
     })?;
-    match qp.qp_type {
-        _ if is_local => Ok(()),
-        _ if !qp.port.is_networked => Err(DropCause::OtherPort(destination)),
-        QpType::Uc if !source.answers_to(&qp.attributes.address) => {
-            Err(DropCause::AnswersElsewhere(qp.attributes.address))
-        }
-        _ => Ok(()),
+    if is_local {
+        return Ok(());
     }
+    if !qp.port.is_networked {
+        return Err(DropCause::OtherPort(destination));
+    }
+    if qp.qp_type.is_connected() && !source.answers_to(&qp.attributes.address) {
+        return Err(DropCause::AnswersElsewhere(qp.attributes.address));
+    }
+    Ok(())
 }
 
 impl Registry {
@@ -223,7 +225,7 @@ impl Registry {
         check_origin(&qp, route.0, packet.0)?;
         // Its peer may be on this fabric, whatever address the packet claims.
         let is_peer = |end: &mut Box<ProgramEnd>| {
-            qp.qp_type == QpType::Ud || end.connection.is_local == route.0.is_local
+            qp.qp_type.is_datagram() || end.connection.is_local == route.0.is_local
         };
         let mut end = self.qps[qpn]
             .packets
@@ -238,7 +240,7 @@ impl Registry {
             false => self.take_request((&qp, &mut end), route, packet),
         };
         self.qps[qpn].packets = Some(end);
-        if qp.qp_type == QpType::Rc {
+        if qp.qp_type.is_reliable() {
             self.touch(qpn);
         }
         Ok(verdict)

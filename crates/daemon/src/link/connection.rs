@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use softib_transport::QueuePair;
 use softib_transport::packets::{Requester, Responder};
-use softib_transport::{QpType, QueuePair};
 use softib_wire::Gid;
 
 use super::{Envelope, PacketLink};
@@ -62,7 +62,7 @@ impl Connection {
         qp.attributes
             .address
             .global
-            .filter(|_| !self.is_local && qp.qp_type == QpType::Rc)
+            .filter(|_| !self.is_local && qp.qp_type.is_reliable())
             .map(|route| route.dgid)
     }
 }

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use softib_adapter::execute::MoveError;
 use softib_adapter::fabric::{Keys, MemberId};
 use softib_shm::{CopyError, Direction};
-use softib_transport::{QpType, Span, ack_timeout};
+use softib_transport::{Span, ack_timeout};
 use softib_wire::Grh;
 use softib_wire::packet::Header;
 
@@ -80,9 +80,10 @@ impl Registry {
             return false;
         }
         // The peer's timeout is likely to be the same.
-        let patience = match qp.qp_type {
-            QpType::Rc => ack_timeout(qp.attributes.timeout).unwrap_or_default() / 2,
-            _ => LONGEST_WAIT,
+        let patience = if qp.qp_type.is_reliable() {
+            ack_timeout(qp.attributes.timeout).unwrap_or_default() / 2
+        } else {
+            LONGEST_WAIT
         };
         let placement = &mut self.link.placement;
         let waiting = placement.waiting.entry(qpn).or_insert_with(|| {

@@ -66,7 +66,7 @@ impl Registry {
         if qp.state() == QpState::Rtr {
             let is_remote = self.subnet.is_remote(&qp.port, &qp.attributes.address);
             let by_packets = is_remote || self.link.carries_all();
-            let may_get_packets = by_packets || (qp.qp_type == QpType::Ud && qp.port.is_networked);
+            let may_get_packets = by_packets || (qp.qp_type.is_datagram() && qp.port.is_networked);
             let connection = Connection::new(&qp, !is_remote);
             let end =
                 || Box::new(ProgramEnd { connection, held: None, drop_cause: None, nak: None });
@@ -125,7 +125,7 @@ impl Registry {
     /// operation, a bad request, a flush or the end of a drain.
     pub fn send_packets(&mut self, qpn: u32) -> bool {
         let (qp, record) = (self.qps[qpn].config.qp, self.fabric.qp(qpn));
-        let sends = matches!(qp.state(), QpState::Rts | QpState::Sqd) && qp.qp_type != QpType::Ud;
+        let sends = matches!(qp.state(), QpState::Rts | QpState::Sqd) && qp.qp_type.is_connected();
         let Some(mut end) = self.qps[qpn].packets.take_if(|_| sends) else { return false };
         let connection = &mut end.connection;
         connection.requester.handle_timeout(&qp, self.link.now());
@@ -182,7 +182,7 @@ impl Registry {
         let work = wqe
             .filter(|wqe| {
                 wqe.opcode.operation().is_some()
-                    && wqe.opcode.is_allowed_on(qp.qp_type)
+                    && qp.qp_type.allows(wqe.opcode)
                     && meta.status == Status::Success
             })
             .and_then(|wqe| {
@@ -213,9 +213,10 @@ impl Registry {
             {
                 return true;
             }
-            let allowance = match qp.qp_type {
-                QpType::Rc => self.allowance(qp, connection),
-                _ => self.pace(&envelope),
+            let allowance = if qp.qp_type.is_reliable() {
+                self.allowance(qp, connection)
+            } else {
+                self.pace(&envelope)
             };
             let Some((index, burst)) = connection.requester.next_burst(qp, allowance) else {
                 return false;
@@ -339,7 +340,7 @@ impl Registry {
         let record = &*self.fabric.qp(qpn).requester;
         let position = record.head.load(Relaxed);
         // An unreliable request has completed by the time that its packet arrives.
-        let is_reliable = qp.config.qp.qp_type == QpType::Rc;
+        let is_reliable = qp.config.qp.qp_type.is_reliable();
         let site = self.meta(qpn, if is_reliable { 0 } else { usize::MAX }).site;
         record.stalls.note(fault, Early { peer, position, site });
         if !is_reliable {
@@ -394,7 +395,7 @@ impl Registry {
             Err(Hindrance::Passing) => return Ok(false),
             Err(Hindrance::Fault(fault)) => return Err(fault),
         }
-        let operation = wqe.opcode.operation().filter(|_| wqe.opcode.is_allowed_on(QpType::Ud));
+        let operation = wqe.opcode.operation().filter(|_| QpType::Ud.allows(wqe.opcode));
         let ((dest_qpn, qkey), psn) =
             (wqe.datagram_target(), self.fabric.qp(qpn).requester.psn.fetch_add(1, Relaxed));
         let header = Header {

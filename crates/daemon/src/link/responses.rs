@@ -7,7 +7,7 @@ use softib_shm::atomic::fence;
 use softib_shm::receive_ring::Receive;
 use softib_transport::packets::{Answer, Obstacle, Target, Verdict};
 use softib_transport::{
-    CompletionFlags, FLUSH_BYTES, Link, Nak, Opcode, QpType, QueuePair, Segment, Span, Spans,
+    CompletionFlags, FLUSH_BYTES, Link, Nak, Opcode, QueuePair, Segment, Span, Spans,
 };
 use softib_wire::packet::Header;
 use softib_wire::{Grh, Psn};
@@ -190,7 +190,7 @@ impl Program<'_> {
                 flags: if self.grh.is_some() { flags | CompletionFlags::GRH } else { flags },
                 length: qp.header_room() + segment.offset + segment.length,
                 immediate,
-                source_qp: if qp.qp_type == QpType::Ud {
+                source_qp: if qp.qp_type.is_datagram() {
                     header.source_qpn
                 } else {
                     qp.attributes.dest_qpn

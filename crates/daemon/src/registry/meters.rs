@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 use softib_adapter::fabric::{Fabric, QpRecord, Side, index_of};
 use softib_control::PortCounters;
-use softib_transport::{QpType, Status};
+use softib_transport::Status;
 
 use super::Qp;
 use super::table::Table;
@@ -123,7 +123,7 @@ impl Meter {
             (now[way].0.saturating_sub(before[way].0), now[way].1.saturating_sub(before[way].1))
         });
         let connected =
-            qps.get(self.qpn).map(|qp| &qp.config.qp).filter(|qp| qp.qp_type != QpType::Ud);
+            qps.get(self.qpn).map(|qp| &qp.config.qp).filter(|qp| qp.qp_type.is_connected());
         let network = &mut subnet.topology.network;
         network.count_sent(end, connected.map(|qp| qp.attributes.address.dlid), sent);
         network.count_received(end, received);

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 use softib_adapter::fabric::MemberId;
 use softib_control::Failure;
 use softib_subnet::End;
-use softib_transport::{AddressVector, Link, Port, QpType, limits};
+use softib_transport::{AddressVector, Link, Port, limits};
 use softib_wire::{Gid, MULTICAST_LIDS};
 
 use super::Registry;
@@ -28,7 +28,7 @@ impl Registry {
             Link::Roce => true,
         };
         let needs = [
-            (self.qps.owned(member, qpn)?.config.qp.qp_type == QpType::Ud, "qp is not a UD QP"),
+            (self.qps.owned(member, qpn)?.config.qp.qp_type.is_datagram(), "qp is not a UD QP"),
             (gid.is_multicast(), "gid is not a multicast GID"),
             (valid_lid, "lid is not a multicast LID"),
         ];

@@ -9,7 +9,7 @@ use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::{Relaxed, Release};
 use softib_shm::receive_ring::Receive;
 use softib_transport::{
-    AttributeMask, Modification, QpAttributes, QpState, QpType, QueuePair, Subject, limits,
+    AttributeMask, Modification, QpAttributes, QpState, QueuePair, Subject, limits,
 };
 use softib_wire::{Psn, QPN_MASK};
 
@@ -214,7 +214,7 @@ impl Registry {
                 (
                     format!("{} to {}", config.qp.state(), attributes.state),
                     match attributes.state {
-                        QpState::Rtr if config.qp.qp_type != QpType::Ud => {
+                        QpState::Rtr if config.qp.qp_type.is_connected() => {
                             format!("peer QP {:#x}", attributes.dest_qpn)
                         }
                         _ => String::new(),
@@ -242,7 +242,7 @@ impl Registry {
                 let qp = &mut self.qps[qpn];
                 qp.config.qp.attributes = attributes;
                 qp.config.awaits_first_packet =
-                    state == QpState::Rtr && config.qp.qp_type != QpType::Ud;
+                    state == QpState::Rtr && config.qp.qp_type.is_connected();
                 if state != config.qp.state() {
                     let notify = change.notify_when_drained
                         && change.mask.contains(AttributeMask::EN_SQD_ASYNC_NOTIFY);

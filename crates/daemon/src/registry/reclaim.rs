@@ -10,7 +10,6 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use softib_adapter::fabric::{INDEX_BITS, QpConfig, index_of};
 use softib_control::Failure;
-use softib_transport::QpType;
 
 use super::Registry;
 use crate::allocation::Purpose;
@@ -96,7 +95,7 @@ impl Registry {
         let live = self.qp_numbers.get(&peer).map(|peer| responder_parts(&self.qps[*peer].config));
         let responder = live.or_else(|| self.graveyard.responders.get(&peer).copied());
         let parts = responder.into_iter().flatten().chain([Part::Cq(config.send_cq)]);
-        (config.qp.qp_type != QpType::Ud && config.xrc.is_none()).then(|| parts.collect())
+        (config.qp.qp_type.is_connected() && config.xrc.is_none()).then(|| parts.collect())
     }
 
     fn epoch(&self, qpn: u32) -> Option<u64> {

@@ -151,7 +151,7 @@ impl Registry {
 
     /// Fires the faults that wait for a connection, before its REQ or REP leaves.
     fn provoke_connection(&mut self, id: CalledId) {
-        if id.qp_type != QpType::Ud
+        if id.qp_type.is_connected()
             && let Some(fault) = self.faults_at(id.member, Occasion::Connection).pop()
         {
             self.with_cm(|cm, view| cm.inject(view, id.handle, &fault));

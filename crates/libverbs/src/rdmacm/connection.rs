@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use softib_abi::*;
 use softib_control::{ConnParam, Failure, IdRequest, Limit, Reply};
-use softib_transport::{QpState, QpType};
+use softib_transport::QpState;
 use softib_wire::QPN_MASK;
 use softib_wire::cm::reason;
 
@@ -40,7 +40,7 @@ impl Id {
         let (given, qp) = (unsafe { given.as_ref() }, self.qp().map(|qp| qp.public().qp_base));
         require(!self.public().verbs.is_null(), "the id has no device")?;
         require(
-            given.is_some() || qp.is_some() || self.qp_type != QpType::Rc,
+            given.is_some() || qp.is_some() || !self.qp_type.is_reliable(),
             "the id has no QP, and no parameters name one",
         )?;
         let param = given.copied().unwrap_or(rdma_conn_param {
@@ -53,7 +53,7 @@ impl Id {
         let limits = &self.attachment.limits;
         let depth = |name, wanted, most: u8, limit| match (wanted, limits.get(limit) as u8) {
             (RDMA_MAX_RESP_RES, limit) => Ok(most.min(limit)),
-            (_, limit) if wanted <= limit || self.qp_type != QpType::Rc => Ok(wanted),
+            (_, limit) if wanted <= limit || !self.qp_type.is_reliable() => Ok(wanted),
             (_, limit) => {
                 Err(Failure::invalid(format!("{name}: {wanted} outstanding READs exceed {limit}")))
             }
@@ -113,7 +113,7 @@ pub unsafe extern "C" fn rdma_accept(id: *mut rdma_cm_id, param: *const rdma_con
         unsafe { id.conn_param(param, requested) }
             .and_then(|conn_param| id.call_with_qp(|qp| IdRequest::Accept { conn_param, qp }))
             .inspect_err(|cause| explain(id.attachment, &format!("cannot accept: {cause}")))?;
-        if id.qp_type == QpType::Ud { Ok(()) } else { id.complete() }
+        if id.qp_type.is_datagram() { Ok(()) } else { id.complete() }
     })
 }
 

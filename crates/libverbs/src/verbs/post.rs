@@ -130,7 +130,7 @@ pub unsafe fn read_request<'a>(
         wqe.flags = send_flags(qp, opcode, (*wr).send_flags);
         match opcode {
             Opcode::Send | Opcode::SendWithImmediate | Opcode::SendWithInvalidate => {
-                if qp_type == QpType::Ud {
+                if qp_type.is_datagram() {
                     wqe.operands = datagram_operands(
                         target.ud.ah,
                         target.ud.remote_qpn,

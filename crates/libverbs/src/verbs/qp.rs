@@ -131,15 +131,14 @@ fn create(
         // It has no receiving side, whatever these say.
         (init.cap.max_recv_wr, init.cap.max_recv_sge) = (0, 0);
     }
-    let offered =
-        Opcode::ALL.into_iter().filter(|opcode| opcode.is_allowed_on(qp_type)).map(|opcode| {
-            match opcode {
-                Opcode::AtomicWrite if session.welcome.has_packets => 0,
-                Opcode::AtomicWrite => IBV_QP_EX_WITH_ATOMIC_WRITE,
-                // The other flags are the bits with their opcodes' numbers.
-                _ => 1 << opcode as u32,
-            }
-        });
+    let offered = Opcode::ALL.into_iter().filter(|opcode| qp_type.allows(opcode)).map(|opcode| {
+        match opcode {
+            Opcode::AtomicWrite if session.welcome.has_packets => 0,
+            Opcode::AtomicWrite => IBV_QP_EX_WITH_ATOMIC_WRITE,
+            // The other flags are the bits with their opcodes' numbers.
+            _ => 1 << opcode as u32,
+        }
+    });
     if send_ops.unwrap_or(0) & !offered.sum::<u64>() != 0 {
         return Err(unsupported("one of send_ops_flags"));
     }

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use softib_abi::*;
 use softib_adapter::fabric::Wqe;
-use softib_transport::{Opcode, PostError, QpType, SendFlags, Sge};
+use softib_transport::{Opcode, PostError, SendFlags, Sge};
 
 use super::object::Object;
 use super::post::{begin_sends, datagram_operands, post_errno, send_flags, set_binding, sges};
@@ -59,7 +59,7 @@ impl Batch {
                     .for_each(|sge| sge.address += self.inline.as_ptr().expose_provenance() as u64);
             }
             posting.check(&built.wqe, list, before)?;
-            if qp.queues.qp_type == QpType::Ud && !built.addressed {
+            if qp.queues.qp_type.is_datagram() && !built.addressed {
                 return Err(PostError::Address);
             }
         }
@@ -218,7 +218,7 @@ unsafe extern "C" fn set_ud_addr(qp: *mut ibv_qp_ex, ah: *mut ibv_ah, qpn: u32, 
             let built = batch
                 .newest()
                 .ok()
-                .filter(|_| qp.queues.qp_type == QpType::Ud)
+                .filter(|_| qp.queues.qp_type.is_datagram())
                 .ok_or(PostError::Address)?;
             (built.wqe.operands, built.addressed) = (datagram_operands(ah, qpn, qkey)?, true);
             Ok(())

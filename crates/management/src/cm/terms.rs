@@ -50,7 +50,7 @@ impl Terms {
     /// What takes a connected QP to INIT, RTR or RTS.
     pub fn transition(&self, qp_type: QpType, state: QpState) -> Option<Modification> {
         use AttributeMask as M;
-        let reliable = |mask| if qp_type == QpType::Rc { mask } else { M::empty() };
+        let reliable = |mask| if qp_type.is_reliable() { mask } else { M::empty() };
         let mask = match state {
             QpState::Init => M::ACCESS_FLAGS | M::PKEY_INDEX | M::PORT,
             QpState::Rtr => {

@@ -8,13 +8,13 @@ mod responder;
 
 use std::ops::Range;
 
-use softib_wire::packet::{Header, Operation, Service};
+use softib_wire::packet::{Header, Operation};
 use softib_wire::{Mtu, Psn};
 
 pub use requester::{RequestError, Requester, Work};
 pub use responder::{Answer, Obstacle, Responder, Target, Verdict};
 
-use crate::{Opcode, QpType, QueuePair};
+use crate::{Opcode, QueuePair};
 
 /// Since any fixed moment.
 pub type Time = std::time::Duration;
@@ -89,26 +89,6 @@ impl Opcode {
     /// `None` for a response.
     pub fn of(operation: Operation) -> Option<Self> {
         OPERATIONS.iter().find(|pair| pair.1 == operation).map(|pair| pair.0)
-    }
-}
-
-impl From<QpType> for Service {
-    fn from(qp_type: QpType) -> Self {
-        match qp_type {
-            QpType::Rc => Self::Rc,
-            QpType::Uc => Self::Uc,
-            QpType::Ud => Self::Ud,
-        }
-    }
-}
-
-impl From<Service> for QpType {
-    fn from(service: Service) -> Self {
-        match service {
-            Service::Rc => Self::Rc,
-            Service::Uc => Self::Uc,
-            Service::Ud => Self::Ud,
-        }
     }
 }
 

@@ -147,7 +147,7 @@ impl Requester {
         let mut whole = Header {
             solicited: work.flags.contains(SendFlags::SOLICITED)
                 && (work.opcode.is_send() || work.opcode.has_immediate()),
-            wants_ack: qp.qp_type == QpType::Rc,
+            wants_ack: qp.qp_type.is_reliable(),
             address: work.address,
             key: work.key,
             length: work.length,
@@ -193,7 +193,7 @@ impl Requester {
         let length = if operation == Operation::Read { burst.whole.length } else { burst.length };
         self.next += u64::from(burst.mtu.packets(length));
         self.repeated_packets += self.next.min(self.frontier).saturating_sub(start);
-        if qp.qp_type != QpType::Rc {
+        if !qp.qp_type.is_reliable() {
             (self.acknowledged, self.frontier) = (self.next, self.next);
             return;
         }

@@ -105,7 +105,7 @@ impl Responder {
         else {
             return Verdict::Dropped;
         };
-        let is_reliable = qp.qp_type == QpType::Rc;
+        let is_reliable = qp.qp_type.is_reliable();
         if header.first && !is_reliable {
             self.message = None;
         }
@@ -238,7 +238,7 @@ impl Responder {
         segment: &Segment,
         drop_cause: DropCause,
     ) -> Verdict {
-        if qp.qp_type != QpType::Rc {
+        if !qp.qp_type.is_reliable() {
             self.message = None;
         } else if segment.psn.is_before(self.expected) {
             self.repeat(qp, segment);
@@ -300,7 +300,7 @@ impl Responder {
     pub fn refuse(&mut self, qp: &QueuePair, psn: Psn, nak: Nak) {
         self.answers.clear();
         self.message = None;
-        if qp.qp_type == QpType::Rc {
+        if qp.qp_type.is_reliable() {
             self.answer(qp, psn, code_of(nak));
         }
     }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use rustix::io::Errno;
 use softib_adapter::fabric::{MemberId, Xrc};
 use softib_control::Reply;
-use softib_transport::{Port, QpType};
+use softib_transport::Port;
 use softib_wire::netlink::{Attributes, Request};
 use softib_wire::{Endpoint, Host};
 
@@ -158,7 +158,7 @@ fn describe_qp(registry: &Registry, object: &Object<Qp>) -> Attributes {
         .u8(RES_STATE, qp.state() as u8)
         .u32(RES_SQ_PSN, attributes.sq_psn.value())
         .u32(RES_PDN, qp.pd);
-    if qp.qp_type != QpType::Ud {
+    if qp.qp_type.is_connected() {
         row = row.u32(RES_RQPN, attributes.dest_qpn).u32(RES_RQ_PSN, attributes.rq_psn.value());
     }
     row
