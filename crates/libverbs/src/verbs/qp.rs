@@ -131,7 +131,7 @@ fn create(
         // It has no receiving side, whatever these say.
         (init.cap.max_recv_wr, init.cap.max_recv_sge) = (0, 0);
     }
-    let offered = Opcode::ALL.into_iter().filter(|opcode| qp_type.allows(opcode)).map(|opcode| {
+    let offered = Opcode::ALL.into_iter().filter(|opcode| qp_type.allows(*opcode)).map(|opcode| {
         match opcode {
             Opcode::AtomicWrite if session.welcome.has_packets => 0,
             Opcode::AtomicWrite => IBV_QP_EX_WITH_ATOMIC_WRITE,

@@ -50,7 +50,7 @@ fn range(work: &Work) -> Range<usize> {
 
 fn draw_requests(qp_type: QpType, mtu: Mtu, rng: &mut Rng) -> Vec<Work> {
     let is_on_wire = |opcode: &Opcode| {
-        !opcode.is_local() && *opcode != Opcode::AtomicWrite && qp_type.allows(opcode)
+        !opcode.is_local() && *opcode != Opcode::AtomicWrite && qp_type.allows(*opcode)
     };
     // An uneven mix gives long runs of one kind.
     let all: Vec<_> = Opcode::ALL.into_iter().filter(is_on_wire).collect();
