@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use softib_adapter::fabric::MemberId;
 use softib_control::{FaultEffect, QpChoice, Target};
-use softib_transport::{QpType, Status};
+use softib_transport::Status;
 
 use super::plan::Plan;
 use crate::members::Members;
@@ -51,7 +51,7 @@ impl Scene<'_> {
         }
         let is_possible = match plan.fault.effect {
             FaultEffect::FailRequest(status) => {
-                qp.config.qp.qp_type == QpType::Rc || !needs_acknowledgements(status)
+                qp.config.qp.qp_type.is_reliable() || !needs_acknowledgements(status)
             }
             _ => true,
         };

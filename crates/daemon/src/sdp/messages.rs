@@ -101,9 +101,7 @@ impl Sdp {
         while count < MESSAGES_PER_TURN {
             let Some(process) = self.links.processes.get(&id) else { return };
             match control::receive_now(&process.channel, &mut self.scratch) {
-                Ok(message) => {
-                    _ = self.handle_message(view, id, message.body, message.descriptors)
-                }
+                Ok(message) => _ = self.handle_message(view, id, message.body, message.descriptors),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(_) => return self.remove_process(view, id),
             }

@@ -29,7 +29,13 @@ impl Bench {
     fn new() -> Self {
         let mut sdp = Sdp::new(Chance::with_seed(1)).unwrap();
         let (family, _) = sdp.attach(0, "a".into(), "softib0".into()).unwrap();
-        let (own, theirs) = rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None).unwrap();
+        let (own, theirs) = rustix::net::socketpair(
+            AddressFamily::UNIX,
+            SocketType::SEQPACKET,
+            SocketFlags::CLOEXEC,
+            None,
+        )
+        .unwrap();
         let ledger = Sealed::<Ledger>::create_file(c"ledger").unwrap();
         let waker = waker::unix_socket(SocketType::DGRAM).unwrap();
         sdp.join(&family, SdpProcess { run: RUN }, vec![theirs, ledger, waker]).unwrap();
