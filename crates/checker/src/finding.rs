@@ -6,10 +6,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Rule, Severity};
 
-/// Names a call stack by a hash of its frames, which is the same in every process. 0 is unknown.
+/// A call stack, named by a hash of its frames, which is the same in every process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Site(pub u32);
 
+impl Site {
+    /// Stands for a stack that was not recorded. It is the default.
+    pub const UNKNOWN: Self = Self(0);
+}
+
+/// One call of a stack.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Frame {
     /// The path of the executable or library.
@@ -18,6 +24,7 @@ pub struct Frame {
     pub address: u64,
 }
 
+/// One breach of a rule.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Finding {
     pub rule: Rule,
@@ -38,7 +45,7 @@ pub struct Finding {
 }
 
 impl Finding {
-    /// Whoever reports it fills in the process.
+    /// A finding with the rule's usual severity. Whoever reports it fills in the process.
     pub fn new(rule: Rule, message: impl Into<String>) -> Self {
         Self {
             rule,
@@ -55,21 +62,35 @@ impl Finding {
         }
     }
 
+    /// Adds an object that it concerns.
     #[must_use]
     pub fn about(mut self, object: impl Into<String>) -> Self {
         self.objects.push(object.into());
         self
     }
 
+    /// Adds a QP that it concerns.
+    #[must_use]
+    pub fn about_qp(self, qpn: u32) -> Self {
+        self.about(format!("QP {qpn:#x}"))
+    }
+
+    /// Sets what tells it from other findings with the same rule and stacks.
+    #[must_use]
+    pub fn with_variant(self, variant: impl Into<String>) -> Self {
+        Self { variant: variant.into(), ..self }
+    }
+
+    /// Adds the stack at which `what` happened, if that is known.
     #[must_use]
     pub fn at(mut self, what: &str, site: Site) -> Self {
-        if site != Site::default() {
+        if site != Site::UNKNOWN {
             self.stacks.push((what.to_owned(), site));
         }
         self
     }
 
-    /// Findings with the same identity are shown once.
+    /// What makes two findings the same. Those with one identity are shown once.
     pub fn identity(&self) -> impl std::hash::Hash + Eq + use<> {
         (self.rule, self.severity, self.stacks.clone(), self.variant.clone())
     }
@@ -80,9 +101,10 @@ impl Finding {
     }
 }
 
+/// An entry of a journal.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Record {
-    /// Comes before any finding that names it.
+    /// The frames of a site. It comes before any finding that names it.
     Stack(Site, Vec<Frame>),
     Finding(Finding),
     /// A fault of `--faults`, in its usual spelling.

@@ -4,15 +4,18 @@
 
 #![forbid(unsafe_code)]
 
+pub mod fabric;
 mod finding;
 mod journal;
 mod mailbox;
+mod request;
 mod rule;
 mod verb;
 
 pub use finding::{Finding, Frame, Record, Site};
 pub use journal::{Delivery, Detour, Journal, Journals};
 pub use mailbox::Mailbox;
+pub use request::Request;
 pub use rule::{Rule, Severity};
 pub use verb::Verb;
 

@@ -1,4 +1,4 @@
-//! The rules of `--check` that only the adapter can see. A program finds the others itself.
+//! Tells the checker what only the adapter can see, and passes its findings to the programs' runs.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -6,28 +6,31 @@ use std::time::Duration;
 
 use softib_adapter::execute::Executor;
 use softib_adapter::fabric::{Early, MemberId, SendRing, Wqe, WqeMeta};
-use softib_checker::{Finding, Rule, Severity, Site};
+use softib_checker::fabric::{EarlySend, End, Event, Feeder, QueueKind, judge};
+use softib_checker::{Finding, Request, Site};
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_transport::{QpState, QpType, Sge, Status};
 
 use crate::registry::Registry;
 
-/// What the checker knows of a QP.
+/// What is remembered of a QP for the checker's events.
 #[derive(Default)]
 pub struct History {
-    /// Where it was moved to RTR, and to RTS.
-    pub sites: [Site; 2],
+    moved_to_rtr: Site,
+    moved_to_rts: Site,
     /// Its peer has been connected to it, and was then reset or destroyed.
     pub peer_has_left: bool,
-    /// Its waits for receives that a finding has told of.
-    reported: (u64, Duration),
+    /// Its waits for receives that an event has told of, and their time.
+    reported_waits: u64,
+    reported_time: Duration,
 }
 
-fn qp_name(qpn: u32) -> String {
-    format!("QP {qpn:#x}")
+fn request(qpn: u32, wqe: &Wqe, posted: Site) -> Request {
+    Request { qpn, wr_id: wqe.wr_id, opcode: wqe.opcode, posted }
 }
 
 impl Registry {
+    /// Whether the member runs under `--check`.
     pub fn is_checked(&self, member: MemberId) -> bool {
         self.checked.contains(&member)
     }
@@ -37,175 +40,138 @@ impl Registry {
         Site(self.fabric.member(member).site.load(Relaxed))
     }
 
-    fn report(&self, member: MemberId, finding: Finding) {
-        if let Some(member) = self.members.get(&member).filter(|_| self.is_checked(member)) {
-            let finding = Finding { pid: member.pid(), program: member.program.clone(), ..finding };
-            member.journals.borrow_mut().report(&finding);
+    /// Has an event judged, if `owner` is checked, and writes the findings to its journals.
+    fn emit(&self, owner: MemberId, event: Event<'_>) {
+        if self.is_checked(owner)
+            && let Some(member) = self.members.get(&owner)
+        {
+            for finding in judge(event) {
+                let program = member.program.clone();
+                let finding = Finding { pid: member.pid(), program, ..finding };
+                member.journals.borrow_mut().report(&finding);
+            }
         }
     }
 
-    /// Of the request that is `index` places behind the oldest.
+    /// The metadata of the request that is `index` places behind the oldest.
     pub fn meta(&self, qpn: u32, index: usize) -> WqeMeta {
         let position = self.fabric.qp(qpn).requester.head.load(Relaxed).wrapping_add(index as u32);
         let ring = SendRing::open(&self.fabric.arena, self.qps[qpn].config.sends);
         ring.map(|ring| ring.meta(position)).unwrap_or_default()
     }
 
-    /// For a request that is about to be executed.
-    pub fn check_unchanged(
-        &mut self,
-        executor: &Executor,
-        wqe: &Wqe,
-        list: &[Sge],
-        WqeMeta { site, digest, .. }: WqeMeta,
-    ) {
+    /// Shows the checker the bytes of a request that is about to be executed.
+    pub fn check_unchanged(&mut self, executor: &Executor, wqe: &Wqe, list: &[Sge], meta: WqeMeta) {
         let qpn = executor.own().config.qp.number;
-        if !executor.has_changed(&mut self.agent(qpn), wqe, list, digest) {
+        if meta.digest == 0 {
             return;
         }
-        let message = format!(
-            "the {} bytes at {:#x} changed after {} wr_id {} was posted on QP {qpn:#x}, and before the adapter read them",
-            Sge::total_length(list),
-            list.first().map_or(0, |sge| sge.address),
-            wqe.opcode.name(),
-            wqe.wr_id,
-        );
-        let finding =
-            Finding::new(Rule::ModifiedWhilePosted, message).about(qp_name(qpn)).at("posted", site);
-        self.report(self.qps[qpn].owner.member, finding);
+        let Some(digest_now) = executor.digest(&mut self.agent(qpn), wqe, list) else { return };
+        let request = request(qpn, wqe, meta.site);
+        let event = Event::Gathering { request, list, digest_at_post: meta.digest, digest_now };
+        self.emit(self.qps[qpn].owner.member, event);
     }
 
-    /// For copies that have gone to pages which were set aside, on behalf of `wqe` if that is known.
+    /// Tells of copies that went to pages which were set aside, on behalf of `wqe` if that is known.
     pub fn report_unmapped(&self, wqe: Option<(u32, &Wqe, Site)>) {
-        for id in &self.checked {
-            let Some(unmapped) = self.members[id].displaced.used.take() else { continue };
-            let key = self.regions.values().find_map(|region| {
-                region.key_for(unmapped.displaced).filter(|_| region.owner.member == *id)
-            });
-            let region = key.map_or("a region".into(), |key| format!("MR {key:#x}"));
-            let user = wqe.map_or("a request".into(), |(qpn, wqe, _)| {
-                format!("{} wr_id {} of QP {qpn:#x}", wqe.opcode.name(), wqe.wr_id)
-            });
-            let message = format!(
-                "{user} used {region} after its memory at {:#x} was unmapped: it reached the old pages, not what is mapped there now",
-                unmapped.origin
-            );
-            let finding = Finding::new(Rule::UnmappedWhileRegistered, message)
-                .about(region)
-                .at("unmapped", unmapped.site)
-                .at("posted", wqe.map(|(.., site)| site).unwrap_or_default())
-                .at("registered", key.map(|key| self.regions[key >> 8].site).unwrap_or_default());
-            self.report(*id, finding);
+        for &id in &self.checked {
+            let Some(unmapped) = self.members[&id].displaced.used.take() else { continue };
+            let mut regions = self.regions.values().filter(|region| region.owner.member == id);
+            let key = regions.find_map(|region| region.key_for(unmapped.displaced));
+            let event = Event::UnmappedPagesReached {
+                address: unmapped.origin,
+                unmapped: unmapped.site,
+                region: key.map(|key| (key, self.regions[key >> 8].site)),
+                request: wqe.map(|(qpn, wqe, site)| request(qpn, wqe, site)),
+            };
+            self.emit(id, event);
         }
     }
 
+    /// Tells of a CQ that has overrun.
     pub fn report_overrun(&self, handle: u32) {
         let cq = &self.cqs[handle];
         if !self.is_checked(cq.owner.member) {
             return;
         }
-        let configs = || self.qps.values().map(|qp| &qp.config);
-        let sends =
-            configs().filter(|qp| qp.send_cq == handle).map(|qp| (qp.qp.number, qp.sends.depth));
-        let receives = |shared| {
-            let feeding =
-                configs().filter(move |qp| qp.receive_cq == handle && qp.has_srq == shared);
-            feeding.map(|qp| (qp.receives.id, qp.receives.depth)).collect()
-        };
-        let feeders: [(_, BTreeSet<_>); 3] = [
-            ("send queue", sends.collect()),
-            ("receive queue", receives(false)),
-            ("SRQ", receives(true)),
-        ];
-        let (mut needed, mut parts) = (0, Vec::new());
-        for (kind, queues) in feeders.iter().filter(|(_, queues)| !queues.is_empty()) {
-            let (count, entries) =
-                (queues.len(), queues.iter().map(|(_, depth)| u64::from(*depth)).sum::<u64>());
-            parts.push(format!(
-                "{count} {kind}{} with {entries} entries",
-                if count == 1 { "" } else { "s" }
-            ));
-            needed += entries;
+        let mut feeders = Vec::new();
+        for config in self.qps.values().map(|qp| &qp.config) {
+            if config.send_cq == handle {
+                let depth = config.sends.depth;
+                feeders.push(Feeder { kind: QueueKind::Send, id: config.qp.number, depth });
+            }
+            if config.receive_cq == handle {
+                let kind =
+                    if config.has_srq { QueueKind::SharedReceive } else { QueueKind::Receive };
+                feeders.push(Feeder { kind, id: config.receives.id, depth: config.receives.depth });
+            }
         }
-        let message = format!(
-            "CQ {handle:#x} overran its {} entries: it is fed by {}, so it needs {needed}",
-            cq.config.depth,
-            parts.join(" and ")
-        );
-        let finding = Finding::new(Rule::CqOverrun, message).about(format!("CQ {handle:#x}"));
-        self.report(cq.owner.member, finding.at("CQ created", cq.site));
+        let depth = cq.config.depth;
+        let event = Event::CqOverran { cq: handle, depth, created: cq.site, feeders: &feeders };
+        self.emit(cq.owner.member, event);
     }
 
-    /// For the oldest request, which is about to complete with an error.
+    /// Tells of the oldest request, which is about to complete with an error.
     pub fn report_failure(&self, qpn: u32, wqe: &Wqe, status: Status, cause: &str) {
-        let (member, meta) = (self.qps[qpn].owner.member, self.meta(qpn, 0));
-        let is_explained = self.report_early(qpn) && status == Status::RetriesExhausted;
-        if self.is_checked(member) && !is_explained && meta.status == Status::Success {
-            let message = format!(
-                "{} wr_id {} on QP {qpn:#x} failed with {}: {cause}",
-                wqe.opcode.name(),
-                wqe.wr_id,
-                status.name()
-            );
-            let finding = Finding::new(Rule::FailedRequest, message)
-                .about(qp_name(qpn))
-                .at("posted", meta.site);
-            self.report(member, Finding { variant: status.name().into(), ..finding });
+        let meta = self.meta(qpn, 0);
+        let early = self.take_early_send(qpn);
+        let event = Event::RequestFailed {
+            request: request(qpn, wqe, meta.site),
+            status,
+            cause,
+            is_injected: meta.status != Status::Success,
+            early: early.as_ref(),
+        };
+        self.emit(self.qps[qpn].owner.member, event);
+    }
+
+    /// Tells of a request that came before its peer was ready. None is executed afterwards.
+    pub fn report_early(&self, qpn: u32) {
+        if let Some(early) = self.take_early_send(qpn) {
+            self.emit(self.qps[qpn].owner.member, Event::SentEarly(&early));
         }
     }
 
-    /// True if the oldest request came before its peer was ready. None is executed afterwards.
-    pub fn report_early(&self, qpn: u32) -> bool {
-        let (qp, requester) = (&self.qps[qpn], &*self.fabric.qp(qpn).requester);
-        let Some(Early { peer, position, site }) =
-            requester.stalls.take_early().filter(|_| !qp.history.peer_has_left)
-        else {
-            return false;
-        };
-        let (severity, outcome) =
-            match (qp.config.qp.qp_type, requester.head.load(Relaxed) == position) {
-                (QpType::Rc, false) => (Severity::Warning, "a retry got through"),
-                (QpType::Rc, true) => (Severity::Error, "no retry got through"),
-                _ => (Severity::Error, "the message was lost"),
-            };
-        let message = format!(
-            "QP {qpn:#x} sent to {} before that was in RTR, and {outcome}",
-            self.mention_peer(qpn, peer)
-        );
-        let finding = Finding::new(Rule::PeerNotReady, message)
-            .about(qp_name(qpn))
-            .about(qp_name(peer))
-            .at("posted", site);
-        self.report(qp.owner.member, Finding { severity, ..finding });
-        severity == Severity::Error
+    fn take_early_send(&self, qpn: u32) -> Option<EarlySend> {
+        let qp = &self.qps[qpn];
+        let requester = &*self.fabric.qp(qpn).requester;
+        let Early { peer, position, site } = requester.stalls.take_early()?;
+        // Such a peer was not in RTR any more, rather than not yet.
+        if qp.history.peer_has_left {
+            return None;
+        }
+        Some(EarlySend {
+            qpn,
+            qp_type: qp.config.qp.qp_type,
+            posted: site,
+            peer,
+            peer_name: self.mention_peer(qpn, peer),
+            has_completed: requester.head.load(Relaxed) != position,
+        })
     }
 
-    /// For a QP whose connection, or whose run, is ending.
+    /// Tells what has held up the requests of a QP whose connection, or whose run, is ending.
     pub fn report_stalls(&mut self, qpn: u32) {
         self.report_early(qpn);
         let stalls = &self.fabric.qp(qpn).requester.stalls;
-        let ((waits, site), time) = (stalls.waits(), stalls.time_lost());
-        let (earlier, earlier_time) =
-            std::mem::replace(&mut self.qps[qpn].history.reported, (waits, time));
+        let (waits, posted) = stalls.waits();
+        let time = stalls.time_lost();
+        let history = &mut self.qps[qpn].history;
+        let count = waits.saturating_sub(history.reported_waits);
+        let lost = time.saturating_sub(history.reported_time);
+        history.reported_waits = waits;
+        history.reported_time = time;
+
         let qp = &self.qps[qpn];
-        if waits <= earlier || !self.is_checked(qp.owner.member) {
-            return;
+        if self.is_checked(qp.owner.member) {
+            let qp_type = qp.config.qp.qp_type;
+            let peer_name = &self.mention_peer(qpn, qp.config.qp.attributes.dest_qpn);
+            let event = Event::ReceivesMissed { qpn, qp_type, peer_name, posted, count, lost };
+            self.emit(qp.owner.member, event);
         }
-        let peer = match qp.config.qp.qp_type {
-            QpType::Ud => "their destination".into(),
-            _ => self.mention_peer(qpn, qp.config.qp.attributes.dest_qpn),
-        };
-        let outcome = if qp.config.qp.qp_type == QpType::Rc { "had to wait" } else { "were lost" };
-        let message =
-            format!("messages of QP {qpn:#x} found no receive posted at {peer}, and {outcome}");
-        let finding =
-            Finding::new(Rule::ReceiverNotReady, message).about(qp_name(qpn)).at("posted", site);
-        self.report(
-            qp.owner.member,
-            Finding { count: waits - earlier, lost: time.saturating_sub(earlier_time), ..finding },
-        );
     }
 
+    /// Tells what is left to tell of the QPs of a run that is ending.
     pub fn conclude(&mut self, journal: &Path) {
         let is_part = |member| {
             self.members[&member].journals.borrow().list.iter().any(|own| own.path == journal)
@@ -226,65 +192,32 @@ impl Registry {
         (own.qp_type != QpType::Ud && is_mutual).then_some(peer.number)
     }
 
-    /// For a QP that has just reached RTR or RTS.
+    /// Shows the checker both ends of a QP that has just reached RTR or RTS.
     pub fn check_connection(&mut self, qpn: u32) {
-        let (member, state) = (self.qps[qpn].owner.member, self.qps[qpn].config.qp.state());
-        self.qps[qpn].history.sites[usize::from(state == QpState::Rts)] = self.call_site(member);
-        let Some(peer) = self.partner(qpn).filter(|_| !self.checked.is_empty()) else { return };
-        let mut disagreements = self.disagreements(qpn, peer);
-        let mtus = [qpn, peer].map(|qpn| self.qps[qpn].config.qp.mtu().bytes());
-        if state == QpState::Rtr {
-            disagreements.extend(self.disagreements(peer, qpn));
-            let text = format!(
-                "QP {qpn:#x} has a path MTU of {}, and QP {peer:#x} of {}",
-                mtus[0], mtus[1]
-            );
-            disagreements.extend((mtus[0] != mtus[1]).then_some((
-                "MTU",
-                [(qpn, 0), (peer, 0)],
-                text,
-            )));
+        let site = self.call_site(self.qps[qpn].owner.member);
+        let qp = &mut self.qps[qpn];
+        if qp.config.qp.state() == QpState::Rts {
+            qp.history.moved_to_rts = site;
+        } else {
+            qp.history.moved_to_rtr = site;
         }
-        for (what, ends, message) in disagreements {
-            let finding = ends.into_iter().fold(
-                Finding::new(Rule::MismatchedConnection, message),
-                |finding, (qpn, step)| {
-                    finding.about(qp_name(qpn)).at(
-                        ["moved to RTR", "moved to RTS"][step],
-                        self.qps[qpn].history.sites[step],
-                    )
-                },
-            );
-            let owners = BTreeSet::from([qpn, peer].map(|qpn| self.qps[qpn].owner.member));
-            owners.into_iter().for_each(|owner| {
-                self.report(owner, Finding { variant: what.into(), ..finding.clone() })
-            });
+        if self.checked.is_empty() {
+            return;
         }
-    }
-
-    /// Each with its subject, the steps at which the two QPs got their values, and a sentence.
-    fn disagreements(&self, sender: u32, receiver: u32) -> Vec<Disagreement> {
-        let [own, peer] = [sender, receiver].map(|qpn| &self.qps[qpn].config.qp);
-        if own.qp_type != QpType::Rc || own.state() != QpState::Rts || !peer.state().receives() {
-            return Vec::new();
+        let Some(peer) = self.partner(qpn) else { return };
+        let end = |qpn: u32| {
+            let qp = &self.qps[qpn];
+            End {
+                qpn,
+                qp_type: qp.config.qp.qp_type,
+                attributes: qp.config.qp.attributes,
+                moved_to_rtr: qp.history.moved_to_rtr,
+                moved_to_rts: qp.history.moved_to_rts,
+            }
+        };
+        let event = Event::Connected { qp: end(qpn), peer: end(peer) };
+        for owner in BTreeSet::from([qpn, peer].map(|qpn| self.qps[qpn].owner.member)) {
+            self.emit(owner, event);
         }
-        let (own, peer, ends) = (own.attributes, peer.attributes, [(sender, 1), (receiver, 0)]);
-        let psn = (own.sq_psn != peer.rq_psn).then(|| {
-            (
-                "PSN",
-                ends,
-                format!(
-                    "QP {sender:#x} has sq_psn {}, but QP {receiver:#x} has rq_psn {}",
-                    own.sq_psn, peer.rq_psn
-                ),
-            )
-        });
-        let depth = (own.max_rd_atomic > peer.max_dest_rd_atomic).then(|| {
-            let (asked, served) = (own.max_rd_atomic, peer.max_dest_rd_atomic);
-            ("READ depth", ends, format!("QP {sender:#x} has max_rd_atomic {asked}, but QP {receiver:#x} has max_dest_rd_atomic {served}"))
-        });
-        psn.into_iter().chain(depth).collect()
     }
 }
-
-type Disagreement = (&'static str, [(u32, usize); 2], String);
