@@ -11,6 +11,7 @@ use softib_checker::{Finding, Request, Site};
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_transport::{QpState, QpType, Sge, Status};
 
+use crate::handles::{CqId, KeyIndex};
 use crate::registry::Registry;
 
 /// What is remembered of a QP for the checker's events.
@@ -76,12 +77,12 @@ impl Registry {
     pub fn report_unmapped(&self, wqe: Option<(u32, &Wqe, Site)>) {
         for &id in &self.checked {
             let Some(unmapped) = self.members[&id].displaced.used.take() else { continue };
-            let mut regions = self.regions.values().filter(|region| region.owner.member == id);
+            let mut regions = self.keys.regions.values().filter(|region| region.owner.member == id);
             let key = regions.find_map(|region| region.key_for(unmapped.displaced));
             let event = Event::UnmappedPagesReached {
                 address: unmapped.origin,
                 unmapped: unmapped.site,
-                region: key.map(|key| (key, self.regions[key >> 8].site)),
+                region: key.map(|key| (key, self.keys.regions[KeyIndex::of(key)].site)),
                 request: wqe.map(|(qpn, wqe, site)| request(qpn, wqe, site)),
             };
             self.emit(id, event);
@@ -90,7 +91,7 @@ impl Registry {
 
     /// Tells of a CQ that has overrun.
     pub fn report_overrun(&self, handle: u32) {
-        let cq = &self.cqs[handle];
+        let cq = &self.cqs[CqId(handle)];
         if !self.is_checked(cq.owner.member) {
             return;
         }

@@ -2,6 +2,7 @@
 
 mod spares;
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -16,9 +17,10 @@ use softib_adapter::fabric::MemberId;
 use softib_control::{self as control, Call, Failure, Location, Message, Reply};
 use softib_shm::Patience;
 
+use crate::answer::Answer;
 use crate::clock::{Chance, Clock};
 use crate::management::MadPortId;
-use crate::registry::{Answer, Registry};
+use crate::registry::{Pending, Progress, Registry};
 use crate::sdp::Family;
 use crate::threads::Threads;
 use spares::Spares;
@@ -52,6 +54,24 @@ struct Client {
     journal: Option<PathBuf>,
 }
 
+impl Client {
+    fn send(&self, answer: Result<Answer, Failure>) -> io::Result<()> {
+        let (reply, descriptors) = match answer {
+            Ok(Answer { reply, descriptors }) => (Ok(reply), descriptors),
+            // The program would take it for a shortage of its own.
+            Err(Failure { errno: errno @ libc::EMFILE, .. }) => {
+                let cause =
+                    "the daemon has no descriptor left (start it under a higher `ulimit -Hn`)";
+                (Err(Failure::new(errno, cause)), Vec::new())
+            }
+            Err(failure) => (Err(failure), Vec::new()),
+        };
+        let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
+        control::send(&self.socket, &reply, &descriptors).map_err(io::Error::other)
+    }
+}
+
+/// The event loop, with its descriptors and its clients.
 pub struct Server {
     registry: Registry,
     epoll: OwnedFd,
@@ -62,6 +82,8 @@ pub struct Server {
     /// Given up for a moment to turn a client away when no descriptor is left.
     spare: Option<OwnedFd>,
     clients: FxHashMap<u64, Client>,
+    /// The calls that have not been answered yet, by their client.
+    pending: BTreeMap<u64, Box<Pending>>,
     spares: Arc<Spares>,
     /// Standard input is a pipe from a keeper, and still open.
     is_kept: bool,
@@ -114,6 +136,7 @@ impl Server {
             timer_set_for: None,
             _signals: signals,
             clients: FxHashMap::default(),
+            pending: BTreeMap::new(),
             last_token: KEEPER,
             stopping: false,
             scratch: Vec::new(),
@@ -154,7 +177,7 @@ impl Server {
                     DRAINED => self.registry.cm.refill_channels(),
                     SDP => self.registry.serve_sdp(),
                     crate::link::TOKEN => self.registry.receive_packets(),
-                    crate::registry::NETLINK_TOKEN => self.registry.serve_netlink(),
+                    crate::netlink::NETLINK_TOKEN => self.registry.serve_netlink(),
                     crate::link::INTERFACES_TOKEN => self.registry.follow_interfaces(),
                     SIGNALS => self.stopping = true,
                     KEEPER => (self.is_kept, self.idle_since) = (false, now),
@@ -171,6 +194,10 @@ impl Server {
                 }
             }
             self.registry.run_timers();
+            if !self.pending.is_empty() {
+                self.resume_calls();
+                self.registry.finish_turn();
+            }
             self.registry.publish_link_settings();
         }
         self.close_bridges();
@@ -251,6 +278,10 @@ impl Server {
     /// A client that has closed, talks nonsense or does not read its answers is dropped.
     fn serve(&mut self, token: u64) {
         let Some(mut client) = self.clients.remove(&token) else { return };
+        // While its call is pending, only its end is heard of.
+        if self.pending.remove(&token).is_some() {
+            return self.drop_client(client);
+        }
         let served = control::receive(&client.socket, &mut self.scratch).and_then(|message| {
             if let Some(family) = &client.family {
                 let Call::JoinSdp(process) = message.body else {
@@ -259,23 +290,51 @@ impl Server {
                 let _ = self.registry.sdp.join(family, process, message.descriptors);
                 return Ok(());
             }
-            let (reply, descriptors) = match self.answer(&mut client, message) {
-                Ok(Answer { reply, descriptors }) => (Ok(reply), descriptors),
-                // The program would take it for a shortage of its own.
-                Err(Failure { errno: errno @ libc::EMFILE, .. }) => {
-                    let cause =
-                        "the daemon has no descriptor left (start it under a higher `ulimit -Hn`)";
-                    (Err(Failure::new(errno, cause)), Vec::new())
+            match self
+                .answer(&mut client, message)
+                .unwrap_or_else(|failure| Progress::Answered(Err(failure)))
+            {
+                Progress::Answered(answer) => client.send(answer),
+                Progress::Pending(pending) => {
+                    self.listen_to(token, &client, epoll::EventFlags::empty())?;
+                    self.pending.insert(token, pending);
+                    Ok(())
                 }
-                Err(failure) => (Err(failure), Vec::new()),
-            };
-            let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
-            control::send(&client.socket, &reply, &descriptors).map_err(io::Error::other)
+            }
         });
         if served.is_ok() || served.is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
             self.clients.insert(token, client);
-            return;
+        } else {
+            self.drop_client(client);
         }
+    }
+
+    fn listen_to(&self, token: u64, client: &Client, flags: epoll::EventFlags) -> io::Result<()> {
+        Ok(epoll::modify(&self.epoll, &client.socket, epoll::EventData::new_u64(token), flags)?)
+    }
+
+    /// Gives each pending call a turn, and answers those that end.
+    fn resume_calls(&mut self) {
+        for (token, pending) in std::mem::take(&mut self.pending) {
+            self.registry.read_clock();
+            match self.registry.resume(*pending) {
+                Progress::Pending(pending) => _ = self.pending.insert(token, pending),
+                Progress::Answered(answer) => {
+                    let client = &self.clients[&token];
+                    let sent = client
+                        .send(answer)
+                        .and_then(|()| self.listen_to(token, client, epoll::EventFlags::IN));
+                    if sent.is_err()
+                        && let Some(client) = self.clients.remove(&token)
+                    {
+                        self.drop_client(client);
+                    }
+                }
+            }
+        }
+    }
+
+    fn drop_client(&mut self, client: Client) {
         if let Some(member) = client.member {
             self.registry.remove_member(member);
         }
@@ -293,7 +352,7 @@ impl Server {
         &mut self,
         client: &mut Client,
         mut message: Message<Call>,
-    ) -> Result<Answer, Failure> {
+    ) -> Result<Progress, Failure> {
         let registry = &mut self.registry;
         if let Some(node) = message.body.node_mut()
             && let Some(host) = registry.subnet.topology.host(node)?
@@ -303,7 +362,7 @@ impl Server {
         if matches!(message.body, Call::Status | Call::WriteSdpFile(_)) {
             registry.serve_sdp();
         }
-        Ok(match (message.body, client.member) {
+        let answer = match (message.body, client.member) {
             (Call::Status, _) => registry.write_status()?,
             (Call::QuerySdp(query), _) => {
                 crate::answer::in_file(registry.sdp.query(query).as_bytes())?
@@ -369,8 +428,9 @@ impl Server {
                 client.member = Some(member);
                 answer
             }
-            (call, Some(member)) => registry.answer_naming_users(member, call)?,
+            (call, Some(member)) => return Ok(registry.call(member, call)),
             (_, None) => return Err(Failure::new(libc::EPROTO, "join the fabric first")),
-        })
+        };
+        Ok(Progress::Answered(Ok(answer)))
     }
 }

@@ -2,28 +2,15 @@
 
 use std::ffi::CStr;
 use std::os::fd::OwnedFd;
-use std::time::{Duration, Instant};
 
 use rustix::fs::{Dir, Mode, OFlags};
-
-/// How long a revocation waits for a thread that seems to run but never leaves its gate.
-const LONGEST_COPY: Duration = Duration::from_secs(10);
-const PAUSE: Duration = Duration::from_micros(20);
 
 /// The `/proc/self/task` that a member opened. It serves whatever pid namespaces lie between.
 pub struct Threads(pub OwnedFd);
 
 impl Threads {
-    /// Waits a moment, and says whether a thread that was copying at `since` still may be.
-    /// `thread` is its id as the member sees it.
-    pub fn still_runs(&self, thread: u32, since: Instant) -> bool {
-        if since.elapsed() < PAUSE {
-            return true;
-        }
-        std::thread::sleep(PAUSE);
-        if since.elapsed() > LONGEST_COPY {
-            return false;
-        }
+    /// Whether a thread could be copying. `thread` is its id as the member sees it.
+    pub fn is_running(&self, thread: u32) -> bool {
         let id = thread.to_string();
         if let Some(runs) = self.runs(&id, &id) {
             return runs;

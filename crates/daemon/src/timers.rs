@@ -7,20 +7,20 @@ use rustc_hash::FxHashMap;
 use softib_control::IdHandle;
 use softib_wire::Gid;
 
-use crate::handles::{FaultId, LinkSerial};
+use crate::handles::{CqId, FaultId, LinkSerial, ReceiveQueueId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Timer {
     /// Look at this QP's send queue.
     Sends(u32),
     /// Look at this receive queue, for a post that did not see that it was wanted.
-    Receives(u32),
+    Receives(ReceiveQueueId),
     /// Send the event with this ticket for this CQ, if its sender still has not.
-    Event(u32, u32),
+    Event(CqId, u32),
     /// Place the payloads that no poll has placed.
     Landing,
     /// Fail the QPs of this CQ, which has overrun.
-    Overrun(u32),
+    Overrun(CqId),
     /// Write out the events that did not fit into their FIFOs.
     Backlog,
     /// Retry MADs and end timewaits on this adapter.
@@ -45,6 +45,9 @@ pub enum Timer {
     SdpKnocks,
     /// Go on with the recall of the link that has this serial.
     SdpLink(LinkSerial),
+    /// Give the pending calls a turn.
+    Calls,
+    /// Reuse what has been destroyed.
     Reclaim,
     /// Give the heap that a burst of objects left back to the system.
     Trim,

@@ -33,6 +33,13 @@ shared_struct! {
     }
 }
 
+/// Names one copy through one of a process's gates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Passage {
+    gate: usize,
+    count: u32,
+}
+
 impl Gates {
     /// Runs `copy` with a gate of its own. `None` if all are in use.
     #[inline(always)]
@@ -59,9 +66,9 @@ impl Gates {
         Some(result)
     }
 
-    /// Ends the copies whose subject `matches`; the caller has already made their checks fail.
-    /// `still_runs` waits a moment, and says whether a thread could be inside a system call.
-    pub fn revoke(&self, matches: impl Fn(u64) -> bool, mut still_runs: impl FnMut(u32) -> bool) {
+    /// Spoils the copies whose subject `matches`; the caller has already made their checks fail.
+    /// One that has reached the kernel goes on, so `spoiled` gets each for [`Self::thread_in`].
+    pub fn revoke(&self, matches: impl Fn(u64) -> bool, mut spoiled: impl FnMut(Passage)) {
         for index in set_bits(self.busy.load(SeqCst).into()) {
             let Some(gate) = self.gates.get(index as usize) else { break };
             let passage = gate.passage.load(SeqCst);
@@ -73,8 +80,14 @@ impl Gates {
             let [[_, length], ..] = &gate.vectors;
             length.fetch_or(SPOILED, SeqCst);
             fence(SeqCst);
-            while gate.passage.load(Acquire) == passage && still_runs(gate.thread.load(Relaxed)) {}
+            spoiled(Passage { gate: index as usize, count: passage });
         }
+    }
+
+    /// The thread that is making a copy, until it has left the gate.
+    pub fn thread_in(&self, passage: Passage) -> Option<u32> {
+        let gate = &self.gates[passage.gate];
+        (gate.passage.load(Acquire) == passage.count).then(|| gate.thread.load(Relaxed))
     }
 
     /// Readies the gates of a process that is gone for the next one.

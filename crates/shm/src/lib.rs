@@ -35,7 +35,7 @@ mod watched;
 pub use arena::{ARENA_BYTES, Arena, Table};
 pub use buffer::Buffer;
 pub use doorbell::Doorbell;
-pub use gate::{Gate, Gates};
+pub use gate::{Gate, Gates, Passage};
 pub use identity::Identity;
 pub use lease::{Holder, Lease};
 pub use lock::{SpinGuard, SpinLock, elide_locks_while_single_threaded, is_single_threaded};

@@ -36,7 +36,7 @@ impl Registry {
             fabric: self.fabric,
             doorbell: &self.doorbell,
             members: &self.members,
-            channels: &mut self.channels,
+            channels: &mut self.devices.fifos,
             bounce: self.bounce.as_mut_slice().into(),
             requester: self.qps[qpn].owner.member,
             events: Vec::new(),

@@ -1,16 +1,17 @@
 //! Failing a queue pair, and saying why.
 
 use softib_adapter::execute::Executor;
-use softib_adapter::fabric::{self, Cqe, Explanation, Side, Wqe};
-use softib_shm::atomic::Ordering::{Relaxed, Release};
+use softib_adapter::fabric::{Cqe, Side, Wqe};
+use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::receive_ring::Receive;
 use softib_transport::{AsyncEvent, Fault, Nak, QpState, QpType, Reaction, Status};
 
-use crate::allocation::Purpose;
+use crate::handles::{ContextId, CqId};
+use crate::objects::Qp;
 use crate::registry::Registry;
 use crate::timers::Timer;
 
-/// What fits into an [`Explanation`].
+/// What fits into an `Explanation`.
 const LONGEST_CAUSE: usize = 480;
 
 pub fn heading(status: Status) -> &'static str {
@@ -89,14 +90,7 @@ impl Registry {
             cause.pop();
         }
         self.recorder.note_error(self.qps[qpn].owner.member, Some(qpn), &cause);
-        let offset = self.allocate(size_of::<Explanation>() as u64, Purpose::Upkeep).ok();
-        if let Some((offset, record)) =
-            offset.and_then(|offset| Some((offset, self.fabric.arena.get::<Explanation>(offset)?)))
-        {
-            fabric::publish(record, Some(&cause));
-            self.fabric.qp(qpn).explanation.store(offset, Release);
-        }
-        self.qps[qpn].explanation = Some((cause, offset));
+        self.qps.explain(&mut self.store, qpn, cause);
     }
 
     pub(super) fn refuse(&mut self, qpn: u32, peer: u32, nak: Nak) {
@@ -212,9 +206,9 @@ impl Registry {
         self.visit(qpn);
     }
 
-    pub fn fail_qps_of(&mut self, cq: u32) {
-        let affected = |qp: &crate::registry::Qp| {
-            [qp.config.send_cq, qp.config.receive_cq].contains(&cq)
+    pub fn fail_qps_of(&mut self, cq: CqId) {
+        let affected = |qp: &Qp| {
+            [qp.send_cq(), qp.receive_cq()].contains(&cq)
                 && !matches!(qp.config.qp.state(), QpState::Reset | QpState::Err)
         };
         let Some(config) = self.cqs.get(cq).map(|cq| cq.config) else { return };
@@ -248,8 +242,8 @@ impl Registry {
     }
 
     /// As after an adapter's reset: all is flushed, and the open device is good only for destroying.
-    pub fn fail_device(&mut self, context: u32, cause: &str) {
-        self.contexts[context].failure = Some(cause.to_owned());
+    pub fn fail_device(&mut self, context: ContextId, cause: &str) {
+        self.devices.contexts[context].failure = Some(cause.to_owned());
         self.raise(context, AsyncEvent::DeviceFatal, 0);
         for qpn in self.qps.handles_in(context) {
             self.fail_qp_with(qpn, None, format!("the device has failed: {cause}"));

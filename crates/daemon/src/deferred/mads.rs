@@ -32,7 +32,7 @@ impl Registry {
             }
         }
 
-        let source = self.contexts[self.qps[qp.number].owner.context].adapter;
+        let source = self.qps[qp.number].adapter();
         let address = wqe.datagram_address();
         let own = qp.port.answers_to(&address).then_some(source);
         let target = own.or(self.subnet.find(|port| port.answers_to(&address)));

@@ -10,21 +10,24 @@ mod landing;
 mod mads;
 mod obstacles;
 mod receives;
+mod waiters;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use softib_adapter::execute::{DeferredWork, Executor, Halt, Own, StepsDone};
+use softib_adapter::execute::{DeferredWork, Executor, Halt, Own};
 use softib_adapter::fabric::{Progress, SendRing, SgeList, Wqe};
 use softib_shm::Holder;
 use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
 use softib_shm::atomic::fence;
-use softib_transport::{AsyncEvent, Fault, LocalFault, QpState, Retries, Sge, Status};
+use softib_transport::{AsyncEvent, Fault, LocalFault, QpState, Sge, Status};
 use softib_wire::mad::GSI_QPN;
 
 pub use failure::heading;
-pub use landing::WatchedCqs;
-pub use receives::Waiters;
+pub use landing::Landing;
+pub use waiters::Waiters;
 
+use crate::handles::CqId;
+use crate::objects::{Oldest, Parked};
 use crate::registry::Registry;
 use crate::timers::Timer;
 
@@ -32,45 +35,7 @@ use crate::timers::Timer;
 const WATCH_PERIOD: Duration = Duration::from_millis(1);
 const LONGEST_WATCH_PERIOD: Duration = Duration::from_millis(250);
 /// How long one QP may keep the daemon from the others.
-const TURN: Duration = Duration::from_millis(2);
-/// The turns that a QP gets in a row before its owner changes or ends it.
-const LAST_TURNS: usize = 250;
-
-/// What the daemon knows about a QP's send queue.
-#[derive(Default)]
-pub struct SendState {
-    seen_head: u32,
-    seen_heartbeat: u32,
-    oldest: Oldest,
-    /// When a datagram last gave up waiting for its receive.
-    gave_up_at: Option<Instant>,
-}
-
-/// The state of the oldest request.
-#[derive(Default)]
-struct Oldest {
-    stalled_since: Option<Instant>,
-    retries: Retries,
-    steps_done: StepsDone,
-    /// It waits for a transport timer, with the lease in the daemon's hands.
-    parked: Option<Parked>,
-    /// For a multicast, the QPs that have yet to get their copy.
-    copies: Option<Vec<u32>>,
-}
-
-struct Parked {
-    /// `None` if the timer is switched off.
-    until: Option<Instant>,
-    /// Instead of another attempt.
-    verdict: Option<(Status, String)>,
-}
-
-/// A QP in SQD finishes the requests that it had begun.
-#[derive(Clone, Copy)]
-pub struct Drain {
-    pub until: u32,
-    pub notify: bool,
-}
+pub const TURN: Duration = Duration::from_millis(2);
 
 /// What to do with the queue after an attempt.
 enum Next {
@@ -122,19 +87,18 @@ impl Registry {
         }
     }
 
-    /// Sends what a QP can send now, so that it does not lose a race with its owner's next call.
-    pub fn catch_up(&mut self, qpn: u32) {
+    /// Gives a QP a turn, so that it does not lose a race with its owner's call. True if it has
+    /// sent all that it can for now.
+    pub fn catch_up(&mut self, qpn: u32) -> bool {
         let record = self.fabric.qp(qpn);
-        for _ in 0..LAST_TURNS {
-            let Some(qp) = self.qps.get_mut(qpn).filter(|qp| qp.queued(record) > 0) else { break };
-            // The owner has gone from polling to calling.
-            qp.send_state.seen_heartbeat = record.requester.heartbeat.load(Relaxed);
-            self.timers.cancel(Timer::Sends(qpn));
-            self.visit(qpn);
-            if !self.timers.is_due(Timer::Sends(qpn)) {
-                break;
-            }
-        }
+        let Some(qp) = self.qps.get_mut(qpn).filter(|qp| qp.queued(record) > 0) else {
+            return true;
+        };
+        // The owner has gone from polling to calling.
+        qp.send_state.seen_heartbeat = record.requester.heartbeat.load(Relaxed);
+        self.timers.cancel(Timer::Sends(qpn));
+        self.visit(qpn);
+        !self.timers.is_due(Timer::Sends(qpn))
     }
 
     fn watch(&mut self, qpn: u32, delay: Duration) {
@@ -231,7 +195,7 @@ impl Registry {
             .is_none_or(|own| own.config.qp != qp.qp || own.config.send_cq != qp.send_cq)
         {
             self.publish_qp(qpn);
-            self.publish_cq(qp.send_cq);
+            self.cqs.publish(CqId(qp.send_cq));
         }
     }
 

@@ -8,7 +8,9 @@ use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
 use softib_shm::atomic::fence;
 use softib_transport::{AsyncEvent, DropCause, Fault, LocalFault, Nak, Opcode, Retry, Status};
 
-use super::{Next, Parked};
+use super::Next;
+use crate::handles::CqId;
+use crate::objects::Parked;
 use crate::registry::Registry;
 
 /// How long a datagram waits for a receive while datagrams for other receivers wait behind it.
@@ -37,8 +39,8 @@ impl Registry {
         !std::mem::replace(steps_done, *steps_done | step).contains(step)
     }
 
-    fn settle_for(&mut self, qpn: u32, cq: u32) -> Next {
-        let all = self.settle(cq);
+    fn settle_for(&mut self, qpn: u32, cq: CqId) -> Next {
+        let all = self.stages().settle(cq);
         if self.waive(qpn, StepsDone::SETTLED) || all {
             return Next::Continue;
         }
@@ -54,7 +56,7 @@ impl Registry {
     pub(super) fn on_wait(&mut self, executor: &Executor, wqe: &Wqe, wait: Wait) -> Next {
         let (qpn, peer) = ends(executor, wqe);
         match wait {
-            Wait::Poll(cq) => return self.settle_for(qpn, cq),
+            Wait::Poll(cq) => return self.settle_for(qpn, CqId(cq)),
             Wait::Repost
                 if self.is_out_of_patience(qpn) && self.keeps_others_waiting(qpn, peer) =>
             {
@@ -73,6 +75,20 @@ impl Registry {
             Wait::Turn | Wait::Change => {}
         }
         self.let_owner_try(qpn)
+    }
+
+    /// Places a QP's earlier SENDs, which its oldest request must follow.
+    fn land_sends_of(&mut self, qpn: u32) -> Next {
+        let requester = &*self.fabric.qp(qpn).requester;
+        if let Some(last) = requester.last_staged()
+            && !self.stages().settle(CqId(last.cq))
+            && !last.has_landed(self.fabric)
+            && !self.cqs.is_placer_stopped(CqId(last.cq), self.timers.now())
+        {
+            return self.let_owner_try(qpn);
+        }
+        requester.set_last_staged(None);
+        Next::Continue
     }
 
     /// One wait serves for all the slow receivers that follow.
@@ -124,9 +140,10 @@ impl Registry {
         match work {
             DeferredWork::Establish => self.establish(peer),
             DeferredWork::SrqLimit => self.srq_limit_reached(receiver(executor, wqe)),
-            DeferredWork::Settle(cq) => return self.settle_for(qpn, cq),
+            DeferredWork::Settle(cq) => return self.settle_for(qpn, CqId(cq)),
             DeferredWork::Land => return self.land_sends_of(qpn),
             DeferredWork::Room(cq, side) => {
+                let cq = CqId(cq);
                 self.make_room(cq, side);
                 if self.cqs.get(cq).is_some_and(|cq| cq.config.failed) {
                     self.fail_qps_of(cq);
@@ -171,8 +188,12 @@ impl Registry {
                     Ok(false) => return self.let_owner_try(qpn),
                     Err(fault) => return self.on_fault(executor, wqe, Fault::Local(fault)),
                 }
-                self.qps[qpn].send_state.oldest.copies =
-                    Some(self.multicast_receivers(&qp.port, &wqe.datagram_address()))
+                self.qps[qpn].send_state.oldest.copies = Some(self.groups.receivers(
+                    &self.subnet,
+                    &self.qps,
+                    &qp.port,
+                    &wqe.datagram_address(),
+                ))
             }
             DeferredWork::Packets if qp.qp_type.is_connected() => {
                 return if self.send_packets(qpn) { Next::Hold } else { Next::Continue };

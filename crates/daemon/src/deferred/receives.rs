@@ -1,57 +1,24 @@
 //! Receives that are waited for, flushed, or taken by a sender that will not finish.
 
-use std::collections::VecDeque;
-use std::time::Duration;
-
-use rustc_hash::FxHashSet;
-use softib_adapter::fabric::{Cqe, Kind, ReceiveView, Side, index_of};
-use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
-use softib_shm::atomic::fence;
+use softib_adapter::fabric::{Cqe, Kind, Side, index_of};
+use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::receive_ring::Receive;
-use softib_transport::{QpState, Status};
+use softib_transport::{AsyncEvent, QpState, Status};
 
+use super::waiters::want_posts;
+use crate::handles::ReceiveQueueId;
 use crate::registry::Registry;
-use crate::timers::Timer;
-
-/// Far longer than a store stays in a processor's buffer.
-const RECHECK: Duration = Duration::from_micros(200);
-
-/// The QPs that wait for a receive queue, the earliest first.
-#[derive(Default)]
-pub struct Waiters {
-    order: VecDeque<u32>,
-    known: FxHashSet<u32>,
-}
-
-impl Waiters {
-    fn push(&mut self, qpn: u32) {
-        if self.known.insert(qpn) {
-            self.order.push_back(qpn);
-        }
-    }
-
-    fn pop(&mut self) -> Option<u32> {
-        self.order.pop_front().inspect(|qpn| _ = self.known.remove(qpn))
-    }
-}
 
 impl Registry {
     /// Has the next post to QP `receiver` bring the daemon back to QP `waiter`.
     pub fn wake_when_posted(&mut self, receiver: u32, waiter: u32) {
         let Some(qp) = self.qps.get(receiver) else { return };
-        self.receive_waiters.entry(qp.config.receives.id).or_default().push(waiter);
-        self.want_posts(qp.config.receives.id, qp.receives);
+        self.waiters.push(qp.receive_queue(), waiter);
+        want_posts(&mut self.timers, qp.receive_queue(), qp.receives);
     }
 
-    fn want_posts(&mut self, id: u32, receives: ReceiveView) {
-        if receives.watch.wanted.swap(1, SeqCst) == 0 {
-            self.timers.set(Timer::Receives(id), RECHECK);
-        }
-        fence(SeqCst);
-    }
-
-    pub fn recheck_receives(&mut self, id: u32) {
-        let own = self.qp_numbers.get(&id).map(|qpn| self.qps[*qpn].receives);
+    pub fn recheck_receives(&mut self, id: ReceiveQueueId) {
+        let own = self.qps.number_at(id.0).map(|qpn| self.qps[qpn].receives);
         if own
             .or_else(|| self.srqs.get(id).map(|srq| srq.view))
             .is_some_and(|view| view.ring.peek().is_ok())
@@ -60,13 +27,13 @@ impl Registry {
         }
     }
 
-    pub fn receives_posted(&mut self, id: u32) {
-        for _ in 0..self.receive_waiters.get(&id).map_or(0, |waiters| waiters.order.len()) {
+    pub fn receives_posted(&mut self, id: ReceiveQueueId) {
+        for _ in 0..self.waiters.count(id) {
             // Thousands may wait for an SRQ, and most would only find it empty again.
             if let Some(srq) = self.srqs.get(id).filter(|srq| srq.view.ring.peek().is_err()) {
-                return self.want_posts(id, srq.view);
+                return want_posts(&mut self.timers, id, srq.view);
             }
-            let Some(qpn) = self.receive_waiters.get_mut(&id).and_then(Waiters::pop) else { break };
+            let Some(qpn) = self.waiters.pop(id) else { break };
             if self
                 .qps
                 .get(qpn)
@@ -76,6 +43,15 @@ impl Registry {
                 self.flush_receives(qpn);
             }
             self.visit(qpn);
+        }
+    }
+
+    /// Disarms the limit of a QP's receive queue, and raises its event.
+    pub fn srq_limit_reached(&mut self, qpn: u32) {
+        let Some(qp) = self.qps.get(qpn) else { return };
+        qp.receives.watch.limit.store(0, Relaxed);
+        if qp.config.has_srq {
+            self.raise(qp.owner.context, AsyncEvent::SrqLimitReached, qp.config.receives.id);
         }
     }
 
@@ -105,10 +81,14 @@ impl Registry {
     /// receives or copies into its owner. Gives the receives that senders had taken, oldest first.
     /// One of them may just have been completed; the owner ignores a second completion.
     pub fn stop_senders(&mut self, qpn: u32) -> Vec<Receive> {
-        let (receives, member) = (self.qps[qpn].receives, self.qps[qpn].owner.member);
-        receives.ring.interrupt();
-        self.revoke_copies(member);
-        self.stop_xrc_senders(qpn);
+        self.qps[qpn].receives.ring.interrupt();
+        self.revoke_copies_to(qpn).wait(self.fabric, &self.members, &self.clock);
+        self.disown_taken_receives(qpn)
+    }
+
+    /// Takes a QP's receives away from the senders that hold them, and gives them, oldest first.
+    pub fn disown_taken_receives(&self, qpn: u32) -> Vec<Receive> {
+        let receives = self.qps[qpn].receives;
         let mut taken = Vec::new();
         for slot in 0..receives.ring.depth() {
             if let Some(claim) =

@@ -8,7 +8,7 @@ use softib_transport::QpState;
 
 use super::plan::Plan;
 use super::{InjectedFaults, Outage, Scene};
-use crate::handles::FaultId;
+use crate::handles::{ContextId, CqId, FaultId};
 use crate::ports::Break;
 
 /// What the event loop is to do for a fault that has fired, in the order of the fields.
@@ -19,8 +19,8 @@ pub struct Strike {
     /// The adapters that are removed.
     pub removed: BTreeSet<usize>,
     /// The open devices that fail.
-    pub contexts: Vec<u32>,
-    pub cqs: BTreeSet<u32>,
+    pub contexts: Vec<ContextId>,
+    pub cqs: BTreeSet<CqId>,
     pub qps: Vec<u32>,
     /// An outage that has begun, and how long it is to last.
     pub timeout: Option<(FaultId, Duration)>,
@@ -114,20 +114,21 @@ fn struck_cqs(
     plan: &Plan,
     trigger: Option<u32>,
     adapters: &BTreeSet<usize>,
-) -> BTreeSet<u32> {
+) -> BTreeSet<CqId> {
     if trigger.is_some() || plan.fault.target.qp.is_some() {
         let qps = live_qps(scene, plan, trigger);
-        return qps.iter().map(|qpn| scene.qps[*qpn].config.send_cq).collect();
+        return qps.iter().map(|qpn| scene.qps[*qpn].send_cq()).collect();
     }
     let cqs = scene.cqs.handles_where(|cq| {
         scene.aims_at_member(plan, cq.owner.member)
-            && adapters.contains(&scene.contexts[cq.owner.context].adapter)
+            && adapters.contains(&scene.devices.adapter_of(cq.owner))
     });
     cqs.into_iter().collect()
 }
 
-fn live_contexts(scene: &Scene, adapters: &BTreeSet<usize>) -> Vec<u32> {
+fn live_contexts(scene: &Scene, adapters: &BTreeSet<usize>) -> Vec<ContextId> {
     let mut contexts = scene
+        .devices
         .contexts
         .handles_where(|context| adapters.contains(&context.adapter) && context.failure.is_none());
     contexts.sort_unstable();

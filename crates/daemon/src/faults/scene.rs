@@ -9,16 +9,16 @@ use softib_transport::Status;
 
 use super::plan::Plan;
 use crate::members::Members;
+use crate::objects::{Cqs, Devices, Qps};
 use crate::ports::Subnet;
-use crate::registry::{Context, Cq, Qp, Table};
 
 /// What faults can strike. They only look at it.
 pub struct Scene<'a> {
     pub subnet: &'a Subnet,
     pub members: &'a Members,
-    pub contexts: &'a Table<Context>,
-    pub cqs: &'a Table<Cq>,
-    pub qps: &'a Table<Qp>,
+    pub devices: &'a Devices,
+    pub cqs: &'a Cqs,
+    pub qps: &'a Qps,
 }
 
 /// Whether only a reliable QP can get this status.

@@ -1,9 +1,13 @@
+use std::path::Path;
+
+use softib_adapter::fabric::Fabric;
 use softib_control::{Condition, FaultSpec};
+use softib_shm::Arena;
 
 use super::*;
 use crate::members::Member;
+use crate::objects::{Cqs, Devices, Qps};
 use crate::ports::Subnet;
-use crate::registry::Table;
 
 const A: MemberId = MemberId(1);
 const B: MemberId = MemberId(2);
@@ -14,12 +18,13 @@ fn on_two_nodes(test: impl FnOnce(&mut InjectedFaults, &Scene)) {
     let member =
         |(id, node)| (id, Member::pretend(id, node, subnet.named(node, "softib0").unwrap()));
     let members = Members::from_iter([(A, "a"), (B, "b")].map(member));
+    let fabric = Fabric::map(Arena::create_file().unwrap()).unwrap();
     let scene = Scene {
         subnet: &subnet,
         members: &members,
-        contexts: &Table::new("device"),
-        cqs: &Table::new("CQ"),
-        qps: &Table::new("QP"),
+        devices: &Devices::new(Path::new(""), Recorder::default()),
+        cqs: &Cqs::new(fabric),
+        qps: &Qps::new(fabric),
     };
     test(&mut InjectedFaults::new(Recorder::default()), &scene);
 }

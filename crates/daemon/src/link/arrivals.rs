@@ -131,9 +131,9 @@ impl Registry {
                 );
                 return count(&mut self.link.counters, verdict);
             }
-            (Service::Ud, MULTICAST_QPN) if envelope.destination.is_multicast() => {
-                self.multicast_receivers(&envelope.source, &envelope.destination)
-            }
+            (Service::Ud, MULTICAST_QPN) if envelope.destination.is_multicast() => self
+                .groups
+                .receivers(&self.subnet, &self.qps, &envelope.source, &envelope.destination),
             (_, qpn) => return self.deliver(qpn, (envelope, grh), packet),
         };
         receivers.into_iter().for_each(|qpn| self.deliver(qpn, (envelope, grh), packet));

@@ -13,6 +13,7 @@ use softib_wire::Grh;
 use softib_wire::packet::Header;
 
 use super::Envelope;
+use crate::handles::CqId;
 use crate::registry::Registry;
 use crate::timers::Timer;
 
@@ -203,6 +204,7 @@ impl Registry {
     /// Payloads from the direct link that wait for a poll must not land on later bytes. False if
     /// some still could.
     pub(super) fn settle_for_keys(&mut self, keys: &Keys) -> bool {
-        self.link.carries_all() || keys.staging_cqs().filter(|cq| !self.settle(*cq)).count() == 0
+        self.link.carries_all()
+            || keys.staging_cqs().filter(|cq| !self.stages().settle(CqId(*cq))).count() == 0
     }
 }

@@ -64,7 +64,8 @@ impl Registry {
             packet,
             &mut Program { registry: self, qp, held: &mut end.held, envelope, grh },
         );
-        self.expected_psn(qp.number)
+        self.qps
+            .expected_psn(qp.number)
             .inspect(|psn| psn.store(responder.expected_psn().value(), Relaxed));
         if verdict != Verdict::Accepted && responder.awaits_receive() {
             self.wake_when_posted(qp.number, qp.number);

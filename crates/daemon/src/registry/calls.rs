@@ -1,45 +1,51 @@
 //! Answering a member's calls.
 
 use softib_adapter::fabric::MemberId;
-use softib_control::{Call, Failure, IdRequest, Reply};
+use softib_control::{Call, Failure, Reply};
 
 use super::Registry;
 use crate::answer::Answer;
 use crate::cm::ChannelId;
+use crate::handles::{
+    CompletionChannelId, ContextId, CqId, KeyIndex, OpeningId, PdId, ReceiveQueueId,
+};
 use crate::management::MadPortId;
+use crate::objects::Used;
 
 impl Registry {
-    pub fn answer(&mut self, member: MemberId, call: Call) -> Result<Answer, Failure> {
-        self.check_device(&call)?;
-        self.catch_up_before(&call);
+    /// Carries a call out at once.
+    pub(super) fn answer(&mut self, member: MemberId, call: Call) -> Result<Answer, Failure> {
+        self.inventory().check_device(&call)?;
+        let used = Used::of(&call);
+        self.dispatch(member, call).map_err(|failure| match used {
+            Some(used) if failure.errno == libc::EBUSY => {
+                self.inventory().name_users(used, failure)
+            }
+            _ => failure,
+        })
+    }
+
+    fn dispatch(&mut self, member: MemberId, call: Call) -> Result<Answer, Failure> {
         match call {
             Call::OpenMadPort { adapter } => {
                 self.mad_ports.open(self.present_adapter(member, adapter)?)
             }
             Call::ClaimSm { adapter } => self.claim_sm(self.present_adapter(member, adapter)?),
-            Call::OpenNetlink => self.open_netlink(member),
+            Call::OpenNetlink => self.netlink.open(&self.members[&member]),
             Call::MemoryOf(peer) => self.memory_of(peer),
             Call::PagesOf(peer) => self.pages_of(peer),
-            Call::OpenDevice { adapter } => self.open_device(member, adapter),
-            Call::CreateChannel { context } => self.create_channel(member, context),
+            Call::OpenDevice { adapter } => {
+                let adapter = self.present_adapter(member, adapter)?;
+                let (context, events) = self.devices.open(member, adapter)?;
+                Ok(Answer { reply: Reply::Handle(context.0), descriptors: vec![events] })
+            }
+            Call::CreateChannel { context } => {
+                let (channel, events) = self.devices.create_channel(member, ContextId(context))?;
+                Ok(Answer { reply: Reply::Handle(channel.0), descriptors: vec![events] })
+            }
             Call::CreateEventChannel => self.cm.create_channel(member),
             call => self.reply(member, call).map(Answer::from),
         }
-    }
-
-    /// What was posted before a call must meet the QP as it was.
-    fn catch_up_before(&mut self, call: &Call) {
-        let affected = match *call {
-            Call::ModifyQp { qpn, .. }
-            | Call::DestroyQp { qpn }
-            | Call::Id { request: IdRequest::Disconnect { qp: Some(qpn) }, .. } => vec![qpn],
-            Call::CloseDevice { context } => self.qps.handles_in(context),
-            Call::Ping => Vec::new(),
-            _ => return,
-        };
-        self.answer_bells();
-        affected.into_iter().for_each(|qpn| self.catch_up(qpn));
-        self.carry_packets();
     }
 
     /// The calls that are answered without a descriptor.
@@ -56,36 +62,60 @@ impl Registry {
             }
             Call::Id { id, new, request } => self.answer_id(member, id, new, request)?,
             Call::CloseDevice { context } => {
-                self.contexts.owned(member, context)?;
-                Reply::Ranges(self.close_device(context))
+                self.devices.contexts.owned(member, ContextId(context))?;
+                Reply::Ranges(self.close_device(ContextId(context)))
             }
-            Call::AllocatePd { context } => Reply::Handle(self.allocate_pd(member, context)?),
-            Call::Register(registration) => Reply::Handle(self.register(member, registration)?),
+            Call::AllocatePd { context } => {
+                Reply::Handle(self.devices.allocate_pd(member, ContextId(context))?.0)
+            }
+            Call::Register(registration) => {
+                let site = self.call_site(member);
+                Reply::Handle(
+                    self.change_keys(|keys, view| keys.register(view, member, registration, site))?,
+                )
+            }
             Call::Reregister { key, registration, same_pages } => {
-                Reply::Ranges(self.reregister(member, key, registration, same_pages)?)
+                Reply::Ranges(self.change_keys(|keys, view| {
+                    keys.reregister(view, member, key, registration, same_pages)
+                })?)
             }
             Call::Deregister { key } => {
-                self.regions.check_unused(member, key >> 8)?;
-                Reply::Ranges(self.deregister(key >> 8))
+                let index = KeyIndex::of(key);
+                self.keys.regions.check_unused(member, index)?;
+                Reply::Ranges(self.change_keys(|keys, view| keys.deregister(view, index)))
             }
             Call::AllocateWindow { pd, window_type } => {
-                Reply::Handle(self.allocate_window(member, pd, window_type)?)
+                Reply::Handle(self.change_keys(|keys, view| {
+                    keys.allocate_window(view, member, PdId(pd), window_type)
+                })?)
             }
-            Call::Freeze { address, length } => {
-                Reply::Ranges(self.freeze(member, (address, length)))
+            Call::Freeze { address, length } => Reply::Ranges(
+                self.change_keys(|keys, view| keys.freeze(view, member, (address, length))),
+            ),
+            Call::CreateCq(request) => {
+                let site = self.call_site(member);
+                let Self { cqs, store, qps, devices, .. } = self;
+                Reply::Handle(cqs.create(store, qps, devices, member, request, site)?.0)
             }
-            Call::CreateCq(request) => Reply::Handle(self.create_cq(member, request)?),
             Call::CreateSrq { pd, depth, sges } => {
-                Reply::Srq(self.create_srq(member, pd, depth, sges)?)
+                let Self { srqs, store, qps, devices, .. } = self;
+                Reply::Srq(srqs.create(store, qps, devices, member, PdId(pd), (depth, sges))?)
             }
             Call::CreateQp(request) => Reply::Handle(self.create_qp(member, request)?),
             Call::ResolveAddress { context, address } => {
-                Reply::Address(self.route_for_handle(member, context, &address)?)
+                let adapter = self.devices.contexts.owned(member, ContextId(context))?.adapter;
+                Reply::Address(self.subnet.route_from(&self.subnet.port(adapter), &address)?)
             }
-            Call::QueryQp { qpn } => self.query_qp(self.acting_for(member, qpn), qpn)?,
-            Call::OpenXrcDomain { pd, cq, file, may_create, must_create } => Reply::Handle(
-                self.open_xrc_domain(member, (pd, cq), file, (may_create, must_create))?,
-            ),
+            Call::QueryQp { qpn } => {
+                self.query_qp(self.xrc.acting_for(&self.qps, member, qpn), qpn)?
+            }
+            Call::OpenXrcDomain { pd, cq, file, may_create, must_create } => {
+                let Self { xrc, devices, cqs, .. } = self;
+                let on = (PdId(pd), CqId(cq));
+                Reply::Handle(
+                    xrc.open(devices, cqs, member, on, file, (may_create, must_create))?.0,
+                )
+            }
             call => self.obey(member, call).map(|()| Reply::Done)?,
         })
     }
@@ -103,49 +133,60 @@ impl Registry {
             Call::DestroyEventChannel { channel } => {
                 self.destroy_event_channel(member, ChannelId(channel))
             }
-            Call::DeallocatePd { pd } => {
-                self.pds.check_unused(member, pd).map(|()| self.deallocate_pd(pd))
-            }
+            Call::DeallocatePd { pd } => self.devices.deallocate_pd(member, PdId(pd)),
             Call::DeallocateWindow { key } => {
-                let index = key >> 8;
-                self.windows.check_unused(member, index).map(|()| self.deallocate_window(index))
+                let index = KeyIndex::of(key);
+                self.keys.windows.check_unused(member, index)?;
+                self.change_keys(|keys, view| keys.deallocate_window(view, index));
+                Ok(())
             }
             Call::Thaw(moves) => {
-                self.thaw(member, moves);
+                let site = self.call_site(member);
+                if self.change_keys(|keys, view| keys.thaw(view, member, moves, site)) {
+                    self.deliver_waiting(member);
+                }
                 Ok(())
             }
             Call::Guard { key, views } => {
-                self.guard(member, key, views);
+                self.change_keys(|keys, view| keys.guard(view, member, key, views));
                 Ok(())
             }
             Call::Unguard { key } => {
-                self.unguard(member, key);
+                self.change_keys(|keys, view| keys.unguard(view, member, key));
                 Ok(())
             }
             Call::DestroyChannel { channel } => {
-                let unused = self.completion_channels.check_unused(member, channel);
-                unused.map(|()| self.destroy_channel(channel))
+                self.devices.destroy_channel(member, CompletionChannelId(channel))
             }
-            Call::ResizeCq { cq, depth } => self.resize_cq(member, cq, depth),
+            Call::ResizeCq { cq, depth } => {
+                self.cqs.resize(&mut self.store, &self.qps, member, CqId(cq), depth)
+            }
             Call::DestroyCq { cq } => {
-                self.cqs.check_unused(member, cq).map(|()| self.destroy_cq(cq))
+                self.cqs.check_unused(member, CqId(cq))?;
+                self.cqs.destroy(&mut self.store, &mut self.devices, CqId(cq));
+                Ok(())
             }
-            Call::ArmSrq { srq, limit } => self.arm_srq(member, srq, limit),
+            Call::ArmSrq { srq, limit } => self.srqs.arm(member, ReceiveQueueId(srq), limit),
             Call::DestroySrq { srq } => {
-                self.srqs.check_unused(member, srq).map(|()| self.destroy_srq(srq))
+                let id = ReceiveQueueId(srq);
+                self.srqs.check_unused(member, id).map(|()| self.destroy_srq(id))
             }
             Call::ModifyQp { qpn, change } => {
-                self.modify_qp(self.acting_for(member, qpn), qpn, &change)
+                self.modify_qp(self.xrc.acting_for(&self.qps, member, qpn), qpn, &change)
             }
             Call::DestroyQp { qpn } => {
                 self.qps.check_unused(member, qpn).map(|()| self.destroy_qp(qpn))
             }
             Call::CloseXrcDomain { opening } => {
+                let opening = OpeningId(opening);
                 let unused = self.xrc.openings.check_unused(member, opening);
                 unused.map(|()| self.close_xrc_domain(opening))
             }
-            Call::HoldXrcTarget { opening, qpn } => self.hold_xrc_target(member, opening, qpn),
+            Call::HoldXrcTarget { opening, qpn } => {
+                self.xrc.hold(&self.qps, member, OpeningId(opening), qpn)
+            }
             Call::ReleaseXrcTarget { opening, qpn } => {
+                let opening = OpeningId(opening);
                 let unused = self.xrc.openings.check_unused(member, opening);
                 unused.map(|()| self.release_xrc_target(opening, qpn))
             }

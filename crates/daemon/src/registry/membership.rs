@@ -1,7 +1,6 @@
 //! Processes joining and leaving.
 
 use std::os::fd::OwnedFd;
-use std::time::Instant;
 
 use softib_adapter::fabric::{self, MEMBER_INDEX_BITS, MemberConfig, MemberId};
 use softib_control::{Failure, Hello, Reply, Tally, Welcome};
@@ -9,10 +8,12 @@ use softib_shm::PeerMemory;
 use softib_shm::descriptor::GuardedFd;
 use softib_transport::limits;
 
-use super::{Answer, Registry};
+use super::Registry;
 use crate::aliases::Aliases;
+use crate::answer::Answer;
 use crate::displaced::Displaced;
 use crate::members::Member;
+use crate::revocation::Revocation;
 use crate::threads::Threads;
 
 /// For each `--require-traffic` run, the traffic of its QPs that are gone.
@@ -33,7 +34,7 @@ impl Registry {
         let adapters: Vec<_> =
             devices.iter().map(|name| self.adapter(&node, name)).collect::<Result<_, _>>()?;
         let sysfs = self.subnet.sysfs_tree(&adapters)?;
-        let descriptors = vec![self.heap.file.try_clone()?, self.doorbell.try_clone()?];
+        let descriptors = vec![self.store.heap().file.try_clone()?, self.doorbell.try_clone()?];
         let is_writable = rustix::fs::fcntl_getfl(&memory)?.contains(rustix::fs::OFlags::RDWR);
         let by_descriptor = PeerMemory::Descriptor(GuardedFd::new(memory)?);
 
@@ -95,9 +96,11 @@ impl Registry {
             member.by_pid = None;
         }
         self.fabric.member(id).gates.reset();
-        for context in self.contexts.handles_where(|context| context.owner.member == id) {
+        for context in self.devices.contexts.handles_where(|context| context.owner.member == id) {
             self.close_device(context);
         }
+        // Nobody is left to wait for the copies that this has revoked.
+        self.revoked = Revocation::default();
         self.remove_ids_of(id);
         fabric::publish::<MemberConfig, 7>(&self.fabric.member(id).config, None);
         self.forget_faults(Some(id));
@@ -120,20 +123,6 @@ impl Registry {
         match self.members.get(&id).and_then(|member| member.page_file.as_ref()) {
             Some(file) => Answer::lending(file),
             None => Err(Failure::new(libc::ESRCH, "that process shares no pages")),
-        }
-    }
-
-    /// Ends every copy to or from a member's memory that a change just published has forbidden.
-    pub fn revoke_copies(&self, target: MemberId) {
-        self.revoke(|subject| subject as u32 == target.0);
-    }
-
-    pub fn revoke(&self, matches: impl Fn(u64) -> bool) {
-        for (id, member) in &self.members {
-            let mut since = None;
-            let still_runs =
-                |thread| member.threads.still_runs(thread, *since.get_or_insert_with(Instant::now));
-            self.fabric.member(*id).gates.revoke(&matches, still_runs);
         }
     }
 

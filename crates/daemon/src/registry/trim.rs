@@ -12,7 +12,12 @@ const DELAY: Duration = Duration::from_secs(1);
 
 impl Registry {
     fn objects(&self) -> usize {
-        let verbs = [self.qps.count(), self.cqs.count(), self.regions.count(), self.pds.count()];
+        let verbs = [
+            self.qps.count(),
+            self.cqs.count(),
+            self.keys.regions.count(),
+            self.devices.pds.count(),
+        ];
         verbs.iter().sum::<usize>() + self.cm.count() + self.managers.ids()
     }
 
@@ -28,14 +33,12 @@ impl Registry {
         self.most_objects = self.objects();
         self.qps.shrink();
         self.cqs.shrink();
-        self.regions.shrink();
-        self.pds.shrink();
-        self.qp_numbers.shrink_to_fit();
+        self.keys.regions.shrink();
+        self.devices.pds.shrink();
         self.meters.shrink();
-        self.receive_waiters.shrink_to_fit();
+        self.waiters.shrink();
         self.timers.shrink();
-        self.graveyard.shrink();
-        self.heap.trim();
+        self.store.trim();
         #[cfg(target_env = "gnu")]
         // SAFETY: it only releases free memory.
         unsafe {

@@ -17,7 +17,7 @@ impl Registry {
         let scene = Scene {
             subnet: &self.subnet,
             members: &self.members,
-            contexts: &self.contexts,
+            devices: &self.devices,
             cqs: &self.cqs,
             qps: &self.qps,
         };

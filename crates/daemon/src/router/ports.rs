@@ -62,7 +62,7 @@ impl Registry {
         }
         for PortChange { adapter, events, .. } in changes {
             for event in events {
-                for context in self.contexts.handles_where(|context| {
+                for context in self.devices.contexts.handles_where(|context| {
                     context.adapter == adapter && context.failure.is_none()
                 }) {
                     self.raise(context, event, Port::NUMBER.into());

@@ -19,8 +19,8 @@ impl Registry {
             subnet: &mut self.subnet,
             managers: &mut self.managers,
             link: &mut self.link,
-            qp_numbers: &mut self.qp_numbers_free,
             live_qps: self.qps.count(),
+            qp_numbers: &mut self.qps.numbers,
             events: Vec::new(),
         };
         let outcome = act(&mut self.sdp, &mut view);

@@ -34,11 +34,12 @@ fn no_byte_moves_after_a_revocation() {
         });
         let (gates, key, memory) = &*shared;
         key.write([1]);
-        let still_runs = |_| {
-            loom::thread::yield_now();
-            true
+        let wait = |passage| {
+            while gates.thread_in(passage).is_some() {
+                loom::thread::yield_now();
+            }
         };
-        gates.revoke(|subject| subject == 7, still_runs);
+        gates.revoke(|subject| subject == 7, wait);
         memory.set(2);
         assert!(copier.join().unwrap().is_some());
         assert_eq!(memory.get(), 2);
@@ -49,7 +50,7 @@ fn no_byte_moves_after_a_revocation() {
 fn a_revocation_that_hits_the_next_copy_does_not_tear_it() {
     explore(3, || {
         let gates = Rc::new(Gates::default());
-        let daemon = spawn(&gates, |gates| gates.revoke(|subject| subject == 7, |_| false));
+        let daemon = spawn(&gates, |gates| gates.revoke(|subject| subject == 7, drop));
         for subject in [7, 8] {
             let outcome = gates.with(1, subject, |gate| gate.pass(VECTORS, &|| true, system_call));
             let (copied, spoiled) = outcome.flatten().unwrap();

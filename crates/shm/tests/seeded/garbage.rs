@@ -107,7 +107,7 @@ fn in_the_gates() {
     let arena = new_arena();
     let gates = arena.get::<Gates>(0).unwrap();
     with_garbage(&arena, |_| {
-        gates.revoke(|_| true, |_| false);
+        gates.revoke(|_| true, drop);
         gates.with(1, 1, |gate| assert!(gate.pass([[0; 2]; 3], &|| true, |_| ()).is_some()));
         gates.reset();
         gates.revoke(|_| true, |_| panic!("a copy survived the reset"));

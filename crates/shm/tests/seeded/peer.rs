@@ -72,7 +72,7 @@ fn exactly_the_bytes_asked_for_are_copied() {
 fn a_copier_that_was_stopped_after_its_check_copies_nothing() {
     in_every_way(|way| {
         let outcome = copy_through_gates(way, 1000, |gates, checks| {
-            gates.revoke(|subject| subject == 7, |_| false);
+            gates.revoke(|subject| subject == 7, drop);
             checks == 0
         });
         assert_eq!(outcome, (Err(CopyError::Revoked), 0));
@@ -92,7 +92,7 @@ fn a_copy_that_is_still_allowed_survives_a_revocation() {
     in_every_way(|way| {
         let outcome = copy_through_gates(way, 1000, |gates, checks| {
             gates.revoke(|subject| subject == 8, |_| panic!("it waits for another subject"));
-            gates.revoke(|_| checks < 2, |_| false);
+            gates.revoke(|_| checks < 2, drop);
             true
         });
         assert_eq!(outcome, (Ok(()), 1000));

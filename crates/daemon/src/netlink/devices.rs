@@ -5,10 +5,10 @@ use softib_control::{AdapterInfo, Condition};
 use softib_transport::{Link, Port};
 use softib_wire::netlink::{Attributes, Request};
 
+use super::View;
 use super::codes::attribute::*;
 use super::codes::{NLDEV, command, table};
 use super::resources::Kind;
-use crate::registry::Registry;
 use crate::sysfs::Node;
 
 const CHANNEL_ADAPTER: u8 = 1;
@@ -63,7 +63,7 @@ impl Device<'_> {
     }
 }
 
-impl Registry {
+impl View<'_> {
     /// The bodies of the replies. `adapters` are those that the asker has.
     pub(super) fn answer_nldev(
         &self,
@@ -74,7 +74,7 @@ impl Registry {
             return Ok(Vec::new());
         }
         let present = (0..).zip(adapters).filter_map(|(index, &adapter)| {
-            let info = &self.subnet.adapters.get(adapter)?.info;
+            let info = &self.objects.subnet.adapters.get(adapter)?.info;
             (info.condition != Condition::Removed).then_some(Device { index, adapter, info })
         });
         let all: Vec<_> = present.collect();
@@ -110,8 +110,9 @@ impl Registry {
     }
 
     fn statistics(&self, device: Device) -> Attributes {
-        let counters =
-            crate::sysfs::driver_counters(&self.meters.totals(&self.subnet)[device.adapter]);
+        let counters = crate::sysfs::driver_counters(
+            &self.objects.meters.totals(self.objects.subnet)[device.adapter],
+        );
         let rows = (0..).zip(counters).map(|(index, (name, value))| {
             Attributes::default()
                 .text(STAT_HWCOUNTER_ENTRY_NAME, name)

@@ -12,11 +12,13 @@ use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
-use softib_adapter::fabric::MemberId;
 use softib_control::{Failure, Reply};
 use softib_wire::netlink::{Request, SocketName};
 
-use super::{Answer, Registry};
+use crate::answer::Answer;
+use crate::cm::Cm;
+use crate::members::Member;
+use crate::objects::Inventory;
 
 /// Of the event loop.
 pub const NETLINK_TOKEN: u64 = 1 << 61;
@@ -32,6 +34,13 @@ struct Socket {
     backlog: VecDeque<Vec<u8>>,
 }
 
+/// What the answers tell of.
+pub struct View<'a> {
+    pub objects: Inventory<'a>,
+    pub cm: &'a Cm,
+}
+
+/// The daemon's ends of all netlink sockets.
 pub struct Netlink {
     sockets: FxHashMap<u64, Socket>,
     /// Holds the sockets, by inode, and is itself in the event loop's.
@@ -44,9 +53,58 @@ impl Netlink {
         epoll::add(event_loop, &ready, EventData::new_u64(NETLINK_TOKEN), EventFlags::IN)?;
         Ok(Self { sockets: FxHashMap::default(), ready })
     }
+
+    pub fn open(&mut self, member: &Member) -> Result<Answer, Failure> {
+        let (kind, flags) = (SocketType::SEQPACKET, SocketFlags::CLOEXEC);
+        let (end, theirs) = rustix::net::socketpair(AddressFamily::UNIX, kind, flags, None)?;
+        let (port, inode) = (member.config.pids[0] as u32, rustix::fs::fstat(&end)?.st_ino);
+        let name = SocketName { port, inode }.emit();
+        rustix::net::bind(&end, &SocketAddrUnix::new_abstract_name(&name)?)?;
+        epoll::add(&self.ready, &end, EventData::new_u64(inode), EventFlags::IN)?;
+        let adapters = member.adapters.clone();
+        let socket = Socket { end, adapters, default_port: port, backlog: VecDeque::new() };
+        self.sockets.insert(inode, socket);
+        Ok(Answer { reply: Reply::Handle(0), descriptors: vec![theirs] })
+    }
+
+    /// Answers the requests that wait, and lets go of sockets that their programs have closed.
+    pub fn serve(&mut self, view: &View) {
+        let mut events = Vec::with_capacity(self.sockets.len() + 1);
+        let at_once = Some(&rustix::time::Timespec::default());
+        let _ = epoll::wait(&self.ready, rustix::buffer::spare_capacity(&mut events), at_once);
+        for event in events {
+            let inode = event.data.u64();
+            let Some(mut socket) = self.sockets.remove(&inode) else { continue };
+            if let Ok(()) | Err(Errno::AGAIN) = socket.serve(view) {
+                let wanted =
+                    if socket.backlog.is_empty() { EventFlags::IN } else { EventFlags::OUT };
+                if epoll::modify(&self.ready, &socket.end, event.data, wanted).is_ok() {
+                    self.sockets.insert(inode, socket);
+                }
+            }
+        }
+    }
 }
 
 impl Socket {
+    fn serve(&mut self, view: &View) -> Result<(), Errno> {
+        let mut datagram = [0; LONGEST_REQUEST];
+        self.flush()?;
+        for _ in 0..REQUESTS_PER_TURN {
+            let (length, _) = rustix::net::recv(&self.end, &mut datagram, RecvFlags::DONTWAIT)?;
+            if length == 0 {
+                return Err(Errno::PIPE);
+            }
+            let port = self.port();
+            for request in Request::parse_all(&datagram[..length]) {
+                let outcome = view.answer_nldev(&self.adapters, &request);
+                self.backlog.extend(request.answer(port, outcome.map_err(Errno::raw_os_error)));
+            }
+            self.flush()?;
+        }
+        Ok(())
+    }
+
     fn port(&self) -> u32 {
         let bound = || {
             let address =
@@ -60,59 +118,6 @@ impl Socket {
         while let Some(datagram) = self.backlog.front() {
             rustix::net::send(&self.end, datagram, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?;
             self.backlog.pop_front();
-        }
-        Ok(())
-    }
-}
-
-impl Registry {
-    pub(super) fn open_netlink(&mut self, member: MemberId) -> Result<Answer, Failure> {
-        let (kind, flags) = (SocketType::SEQPACKET, SocketFlags::CLOEXEC);
-        let (end, theirs) = rustix::net::socketpair(AddressFamily::UNIX, kind, flags, None)?;
-        let member = &self.members[&member];
-        let (port, inode) = (member.config.pids[0] as u32, rustix::fs::fstat(&end)?.st_ino);
-        let name = SocketName { port, inode }.emit();
-        rustix::net::bind(&end, &SocketAddrUnix::new_abstract_name(&name)?)?;
-        epoll::add(&self.netlink.ready, &end, EventData::new_u64(inode), EventFlags::IN)?;
-        let adapters = member.adapters.clone();
-        let socket = Socket { end, adapters, default_port: port, backlog: VecDeque::new() };
-        self.netlink.sockets.insert(inode, socket);
-        Ok(Answer { reply: Reply::Handle(0), descriptors: vec![theirs] })
-    }
-
-    /// Answers the requests that wait, and lets go of sockets that their programs have closed.
-    pub fn serve_netlink(&mut self) {
-        let mut events = Vec::with_capacity(self.netlink.sockets.len() + 1);
-        let at_once = Some(&rustix::time::Timespec::default());
-        let _ =
-            epoll::wait(&self.netlink.ready, rustix::buffer::spare_capacity(&mut events), at_once);
-        for event in events {
-            let inode = event.data.u64();
-            let Some(mut socket) = self.netlink.sockets.remove(&inode) else { continue };
-            if let Ok(()) | Err(Errno::AGAIN) = self.serve_socket(&mut socket) {
-                let wanted =
-                    if socket.backlog.is_empty() { EventFlags::IN } else { EventFlags::OUT };
-                if epoll::modify(&self.netlink.ready, &socket.end, event.data, wanted).is_ok() {
-                    self.netlink.sockets.insert(inode, socket);
-                }
-            }
-        }
-    }
-
-    fn serve_socket(&self, socket: &mut Socket) -> Result<(), Errno> {
-        let mut datagram = [0; LONGEST_REQUEST];
-        socket.flush()?;
-        for _ in 0..REQUESTS_PER_TURN {
-            let (length, _) = rustix::net::recv(&socket.end, &mut datagram, RecvFlags::DONTWAIT)?;
-            if length == 0 {
-                return Err(Errno::PIPE);
-            }
-            let port = socket.port();
-            for request in Request::parse_all(&datagram[..length]) {
-                let outcome = self.answer_nldev(&socket.adapters, &request);
-                socket.backlog.extend(request.answer(port, outcome.map_err(Errno::raw_os_error)));
-            }
-            socket.flush()?;
         }
         Ok(())
     }

@@ -1,20 +1,20 @@
 //! An adapter's objects, as `rdma resource` lists them.
 
+use std::hash::Hash;
 use std::net::IpAddr;
 
 use rustix::io::Errno;
 use softib_adapter::fabric::{MemberId, Xrc};
-use softib_control::Reply;
 use softib_transport::Port;
 use softib_wire::netlink::{Attributes, Request};
 use softib_wire::{Endpoint, Host};
 
+use super::View;
 use super::codes::attribute::*;
 use super::codes::{command, table};
 use super::devices::Device;
 use crate::cm::Phase;
-use crate::registry::table::{Object, Table};
-use crate::registry::{Qp, Registry};
+use crate::objects::{Object, Qp, Table};
 
 /// Readers offer a page, which this many of the longest entries fit.
 const ENTRIES_PER_MESSAGE: usize = 8;
@@ -32,7 +32,7 @@ pub struct Kind {
     table: [u16; 2],
     /// The attribute that holds an object's number.
     number: u16,
-    list: fn(&Registry, usize) -> Vec<Entry>,
+    list: fn(&View, usize) -> Vec<Entry>,
 }
 
 #[rustfmt::skip]
@@ -52,7 +52,7 @@ impl Kind {
     }
 }
 
-impl Registry {
+impl View<'_> {
     pub(super) fn count_resources(&self, device: Device) -> Attributes {
         let rows = KINDS.iter().map(|kind| {
             let count = (kind.list)(self, device.adapter).len() as u64;
@@ -72,7 +72,7 @@ impl Registry {
         let mut entries = (kind.list)(self, device.adapter);
         let row = |(number, member, details): &Entry| {
             let row = Attributes::default().u32(kind.number, *number).append(details);
-            row.u32(RES_PID, self.members[member].pid() as u32)
+            row.u32(RES_PID, self.objects.members[member].pid() as u32)
         };
         if !request.is_dump() {
             let wanted = request.u32(kind.number).ok_or(Errno::INVAL)?;
@@ -85,40 +85,41 @@ impl Registry {
     }
 
     /// Describes those of `objects` that are on `adapter`.
-    fn entries<T>(
+    fn entries<H: Copy + Eq + Hash + Into<u32>, T>(
         &self,
-        objects: &Table<T>,
+        objects: &Table<H, T>,
         adapter: usize,
         describe: impl Fn(&Object<T>) -> Attributes,
     ) -> Vec<Entry> {
-        let handles =
-            objects.handles_where(|object| self.contexts[object.owner.context].adapter == adapter);
-        let entry = |handle| (handle, objects[handle].owner.member, describe(&objects[handle]));
+        let handles = objects
+            .handles_where(|object| self.objects.devices.adapter_of(object.owner) == adapter);
+        let entry =
+            |handle: H| (handle.into(), objects[handle].owner.member, describe(&objects[handle]));
         handles.into_iter().map(entry).collect()
     }
 }
 
-fn contexts(registry: &Registry, adapter: usize) -> Vec<Entry> {
-    registry.entries(&registry.contexts, adapter, |_| Attributes::default())
+fn contexts(view: &View, adapter: usize) -> Vec<Entry> {
+    view.entries(&view.objects.devices.contexts, adapter, |_| Attributes::default())
 }
 
-fn pds(registry: &Registry, adapter: usize) -> Vec<Entry> {
-    registry.entries(&registry.pds, adapter, |pd| {
-        Attributes::default().u64(RES_USECNT, pd.users.into()).u32(RES_CTXN, pd.owner.context)
+fn pds(view: &View, adapter: usize) -> Vec<Entry> {
+    view.entries(&view.objects.devices.pds, adapter, |pd| {
+        Attributes::default().u64(RES_USECNT, pd.users().into()).u32(RES_CTXN, pd.owner.context.0)
     })
 }
 
-fn cqs(registry: &Registry, adapter: usize) -> Vec<Entry> {
-    registry.entries(&registry.cqs, adapter, |cq| {
+fn cqs(view: &View, adapter: usize) -> Vec<Entry> {
+    view.entries(view.objects.cqs, adapter, |cq| {
         Attributes::default()
             .u32(RES_CQE, cq.config.depth)
-            .u64(RES_USECNT, cq.users.into())
-            .u32(RES_CTXN, cq.owner.context)
+            .u64(RES_USECNT, cq.users().into())
+            .u32(RES_CTXN, cq.owner.context.0)
     })
 }
 
-fn regions(registry: &Registry, adapter: usize) -> Vec<Entry> {
-    registry.entries(&registry.regions, adapter, |object| {
+fn regions(view: &View, adapter: usize) -> Vec<Entry> {
+    view.entries(&view.objects.keys.regions, adapter, |object| {
         let region = &object.region;
         Attributes::default()
             .u32(RES_RKEY, region.key)
@@ -129,24 +130,21 @@ fn regions(registry: &Registry, adapter: usize) -> Vec<Entry> {
     })
 }
 
-fn srqs(registry: &Registry, adapter: usize) -> Vec<Entry> {
-    registry.entries(&registry.srqs, adapter, |srq| {
-        Attributes::default().u8(RES_TYPE, BASIC_SRQ).u32(RES_PDN, srq.pd)
+fn srqs(view: &View, adapter: usize) -> Vec<Entry> {
+    view.entries(view.objects.srqs, adapter, |srq| {
+        Attributes::default().u8(RES_TYPE, BASIC_SRQ).u32(RES_PDN, srq.pd.0)
     })
 }
 
-fn qps(registry: &Registry, adapter: usize) -> Vec<Entry> {
-    let mut entries = registry.entries(&registry.qps, adapter, |qp| describe_qp(registry, qp));
-    entries.retain(|(qpn, ..)| !registry.qps[*qpn].is_internal());
+fn qps(view: &View, adapter: usize) -> Vec<Entry> {
+    let mut entries = view.entries(view.objects.qps, adapter, |qp| describe_qp(view, qp));
+    entries.retain(|(qpn, ..)| !view.objects.qps[*qpn].is_internal());
     entries
 }
 
-fn describe_qp(registry: &Registry, object: &Object<Qp>) -> Attributes {
+fn describe_qp(view: &View, object: &Object<Qp>) -> Attributes {
     let qp = &object.config.qp;
-    let attributes = match registry.query_qp(object.owner.member, qp.number) {
-        Ok(Reply::Attributes { attributes, .. }) => attributes,
-        _ => qp.attributes,
-    };
+    let attributes = view.objects.qps.attributes(qp.number);
     let qp_type = match object.config.xrc {
         None => qp.qp_type as u8,
         Some(Xrc::Initiator) => XRC_INITIATOR,
@@ -165,13 +163,13 @@ fn describe_qp(registry: &Registry, object: &Object<Qp>) -> Attributes {
 }
 
 /// As on Linux, an id that listens on a wildcard shows on each device, and an unbound one on none.
-fn ids(registry: &Registry, adapter: usize) -> Vec<Entry> {
+fn ids(view: &View, adapter: usize) -> Vec<Entry> {
     let mut entries = Vec::new();
-    for (handle, id) in registry.cm.ids() {
+    for (handle, id) in view.cm.ids() {
         let is_here = match id.adapter {
             Some(own) => own == adapter,
             None if id.phase != Phase::Listening => false,
-            None => registry.members[&id.member].adapters.contains(&adapter),
+            None => view.objects.members[&id.member].adapters.contains(&adapter),
         };
         if !is_here {
             continue;

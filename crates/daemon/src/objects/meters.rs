@@ -5,8 +5,7 @@ use softib_adapter::fabric::{Fabric, QpRecord, Side, index_of};
 use softib_control::PortCounters;
 use softib_transport::Status;
 
-use super::Qp;
-use super::table::Table;
+use super::qps::Qps;
 use crate::ports::Subnet;
 
 /// Shared memory may hold garbage, so sums wrap.
@@ -66,21 +65,21 @@ impl Meters {
     }
 
     /// Gives the performance agents what all QPs have moved since they last got it.
-    pub fn account_all(&mut self, qps: &Table<Qp>, subnet: &mut Subnet) {
+    pub fn account_all(&mut self, qps: &Qps, subnet: &mut Subnet) {
         for meter in self.meters.values_mut() {
             meter.account(self.fabric, qps, subnet);
         }
     }
 
     /// The same for the QP that has this index.
-    pub fn account(&mut self, index: u32, qps: &Table<Qp>, subnet: &mut Subnet) {
+    pub fn account(&mut self, index: u32, qps: &Qps, subnet: &mut Subnet) {
         if let Some(meter) = self.meters.get_mut(&index) {
             meter.account(self.fabric, qps, subnet);
         }
     }
 
     /// Leaves the counts of a QP whose record is about to be free with its port.
-    pub fn close(&mut self, index: u32, qps: &Table<Qp>, subnet: &mut Subnet) {
+    pub fn close(&mut self, index: u32, qps: &Qps, subnet: &mut Subnet) {
         if let Some(mut meter) = self.meters.remove(&index) {
             meter.account(self.fabric, qps, subnet);
             add_qp(&mut subnet.adapters[meter.adapter].counters, self.fabric.qp(meter.qpn));
@@ -107,7 +106,7 @@ impl Meters {
 
 impl Meter {
     /// Counts the new traffic along the route that the QP's packets take now.
-    fn account(&mut self, fabric: &Fabric, qps: &Table<Qp>, subnet: &mut Subnet) {
+    fn account(&mut self, fabric: &Fabric, qps: &Qps, subnet: &mut Subnet) {
         let mut total = PortCounters::default();
         add_qp(&mut total, fabric.qp(self.qpn));
         let now = [
