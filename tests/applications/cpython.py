@@ -41,10 +41,12 @@ def run_part(box: Sandbox, variant: str, module: str, index: str) -> None:
         box.write("loopback", b"%d" % box.take_count())
 
 
-def collect(softib: Path | None, variant: str, module: str, index: int) -> Part:
+def collect(tools: Path | None, variant: str, module: str, index: int) -> Part:
     with scratch() as directory:
         job = ["cpython", variant, module, str(index)]
-        outcome = isolate(None if variant == "native" else softib, directory, job, SECONDS + 20)
+        script = Path(__file__).with_name("catalogue.py")
+        used = None if variant == "native" else tools
+        outcome = isolate(script, used, directory, job, SECONDS + 20)
         results, loopback = directory / "nobody" / "results", directory / "loopback"
         events = map(json.loads, results.read_text().splitlines() if results.exists() else [])
         cases = {name: (result, detail) for name, result, detail in events}
@@ -67,12 +69,12 @@ def differences(native: Part, other: Part, variant: str) -> list[str]:
     return lines
 
 
-def compare(softib: Path | None) -> Outcome:
+def compare(tools: Path | None) -> Outcome:
     shares = [(module, index) for module, count in MODULES.items() for index in range(count)]
     with ThreadPoolExecutor(CONCURRENT) as pool:
         try:
             jobs = {
-                (variant, share): pool.submit(collect, softib, variant, *share)
+                (variant, share): pool.submit(collect, tools, variant, *share)
                 for share in shares
                 for variant in VARIANTS
             }
@@ -101,8 +103,8 @@ def compare(softib: Path | None) -> Outcome:
     )
     summary += [f"natively, {count} end in: {cause[:100]}" for cause, count in causes.items()]
     took_sdp = carried["eager"] < carried["native"] / 2
-    if softib and not took_sdp:
+    if tools and not took_sdp:
         faults.append("with --eager, lo carried over half as much as natively: that was TCP")
-    if not softib and took_sdp:
+    if not tools and took_sdp:
         faults.append("lo's counters vary too much between native runs to prove anything")
     return Outcome(not faults, "\n".join([*summary, *faults]))

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from evidence import HOST, MIB, PORT, noise, number, processes, wait_until
-from sandbox import NOBODY, PYTHON, ROOT, Sandbox, expect, fabric_name, tail
+from sandbox import FABRIC_NAME, NOBODY, PYTHON, ROOT, Sandbox, expect, tail
 
 WORKER = "www-data"
 NGINX = """
@@ -124,7 +124,7 @@ def fabric_files(pids: Iterable[int]) -> set[int]:
 
 def nginx_root(box: Sandbox) -> None:
     """The workers become the clients' user, and must be able to spoil nothing of root's."""
-    box.fabric = fabric_name(box.directory)
+    box.fabric = FABRIC_NAME
     with box.other_user(ROOT.pw_name) as root:
         root.control("up")
         with running_nginx(root, box.directory, PORT, NOBODY.pw_name) as master:

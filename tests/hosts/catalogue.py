@@ -1,4 +1,4 @@
-"""Every test, and what runs in its namespaces: catalogue.py SOFTIB DIRECTORY TEST."""
+"""Every test, and what runs in its namespaces: catalogue.py TOOLS DIRECTORY TEST."""
 
 import sys
 from collections.abc import Callable
@@ -76,8 +76,8 @@ TESTS: dict[str, Callable[[Network], None]] = {
 }
 
 if __name__ == "__main__":
-    softib, directory, name = sys.argv[1:]
+    tools, directory, name = sys.argv[1:]
     try:
-        TESTS[name](Network(Path(softib), Path(directory)))
+        TESTS[name](Network(Path(tools, "softib"), Path(directory)))
     except (Failure, OSError) as failure:
         sys.exit(str(failure))

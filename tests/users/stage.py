@@ -80,11 +80,10 @@ class Stage(Sandbox):
     """Each user has the default fabric, as with no set-up, in a /tmp that goes with the test."""
 
     def __init__(self, tools: Path, stack: ExitStack) -> None:
-        expect(os.getppid() == 1, "a test needs namespaces of its own: use tests/users/run")
+        expect(os.getppid() == 1, "a test needs namespaces of its own: use scripts/test")
         administer("mount -t tmpfs -o mode=755 stage /mnt")
         TOOLS.mkdir()
         administer(f"mount --bind {tools} {TOOLS}")
-        administer("mount -t tmpfs tmp /tmp")
         softib = TOOLS / "softib"
         super().__init__(softib if softib.exists() else None, TOOLS.parent)
         for user in (SERVER, STRANGER):
