@@ -5,7 +5,7 @@ use std::fs;
 use crate::support::{Fabric, wait_until};
 use crate::{SMALL_TREE, assert_has, field};
 
-const CLUSTER: &str = include_str!("../../../subnet/tests/cluster.dump");
+const CLUSTER: &str = include_str!("../../crates/subnet/tests/cluster.dump");
 
 impl Fabric {
     pub fn cluster(&self) -> &'static str {

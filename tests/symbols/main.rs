@@ -69,7 +69,7 @@ fn every_public_function_has_the_systems_default_version() {
 fn every_function_of_the_table_is_defined() {
     let exported = exports(&ours(REAL));
     let exported: BTreeSet<_> = exported.iter().map(|symbol| without_version(symbol)).collect();
-    let table = include_str!("../../libverbs/exports.txt");
+    let table = include_str!("../../crates/libverbs/exports.txt");
     let words =
         table.lines().filter(|line| !line.starts_with(['#', '['])).flat_map(str::split_whitespace);
     let missing: Vec<_> =
