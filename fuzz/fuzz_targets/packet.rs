@@ -268,10 +268,7 @@ impl End {
         let (opcode, qp) = (*input.choose(&Opcode::ALL)?, &self.qp);
         let length = if opcode.is_atomic() { 8 } else { number(input, qp.mtu())? as u32 };
         let flags = SendFlags::from_bits_truncate(input.arbitrary()?);
-        if qp.qp_type != QpType::Ud
-            && qp.qp_type.allows(opcode)
-            && opcode.operation().is_some()
-        {
+        if qp.qp_type != QpType::Ud && qp.qp_type.allows(opcode) && opcode.operation().is_some() {
             let work = Work { opcode, flags, length: length.min(1 << 31), ..Work::default() };
             self.requester.push(qp, work);
             self.posted.push_back((work, 0));

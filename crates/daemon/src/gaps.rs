@@ -1,57 +1,54 @@
 //! The free parts of a range. Taking and giving back cost a logarithm, however many there are.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ops::Range;
 
+use rangemap::RangeSet;
+
+/// A best-fit allocator of ranges.
 #[derive(Default)]
 pub struct Gaps {
-    /// By start. No two touch.
-    ends: BTreeMap<u64, u64>,
-    /// Each one's length and start.
+    free: RangeSet<u64>,
+    /// The length and start of each range of `free`.
     by_length: BTreeSet<(u64, u64)>,
 }
 
 impl Gaps {
+    /// All of `range` starts free.
     pub fn new(range: Range<u64>) -> Self {
         let mut gaps = Self::default();
-        gaps.insert(range);
+        gaps.give_back(range);
         gaps
     }
 
-    /// From the shortest gap that is long enough.
+    /// Takes `length` units from the shortest gap that has them, and gives their start.
     pub fn take(&mut self, length: u64) -> Option<u64> {
-        let (_, start) = *self.by_length.range((length, 0)..).next()?;
-        let end = self.remove(start)?;
-        self.insert(start + length..end);
+        let (whole, start) = *self.by_length.range((length, 0)..).next()?;
+        if length > 0 {
+            self.free.remove(start..start + length);
+            self.by_length.remove(&(whole, start));
+            if whole > length {
+                self.by_length.insert((whole - length, start + length));
+            }
+        }
         Some(start)
     }
 
-    pub fn give_back(&mut self, Range { mut start, end }: Range<u64>) {
-        if let Some((&before, &its_end)) = self.ends.range(..start).next_back()
-            && its_end == start
-        {
-            self.remove(before);
-            start = before;
+    /// Frees a range that was taken, and joins it to its free neighbours.
+    pub fn give_back(&mut self, range: Range<u64>) {
+        if range.is_empty() {
+            return;
         }
-        let end = self.remove(end).unwrap_or(end);
-        self.insert(start..end);
+        self.free.insert(range.clone());
+        let joined = self.free.get(&range.start).expect("it has just been inserted");
+        self.by_length.remove(&(range.start - joined.start, joined.start));
+        self.by_length.remove(&(joined.end - range.end, range.end));
+        self.by_length.insert((joined.end - joined.start, joined.start));
     }
 
+    /// The gaps, in order.
     pub fn iter(&self) -> impl Iterator<Item = Range<u64>> {
-        self.ends.iter().map(|(start, end)| *start..*end)
-    }
-
-    fn insert(&mut self, Range { start, end }: Range<u64>) {
-        if start < end {
-            self.ends.insert(start, end);
-            self.by_length.insert((end - start, start));
-        }
-    }
-
-    fn remove(&mut self, start: u64) -> Option<u64> {
-        let end = self.ends.remove(&start)?;
-        self.by_length.remove(&(end - start, start));
-        Some(end)
+        self.free.iter().cloned()
     }
 }
 

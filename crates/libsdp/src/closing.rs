@@ -6,7 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use softib_control::SdpMessage;
-use softib_sdp_link::{End, IDLE_RING_BYTES, Linked, Means, Notice, Outbound, Reason, flag, tcp};
+use softib_sdp_link::{
+    Announcement, End, EndFlags, IDLE_RING_BYTES, Linked, Means, Outbound, Reason, tcp,
+};
 use softib_shm::Interest;
 
 use crate::absence::Moment;
@@ -54,8 +56,8 @@ impl Guard<'_> {
         let end = self.end;
         let is_much = |unread: softib_shm::byte_ring::Unread| unread.length() > IDLE_RING_BYTES;
         if end.outbound() == Outbound::Ring && linked.link.own().ring.observe().is_ok_and(is_much) {
-            if end.has(flag::BRIDGED) {
-                end.set_flag(flag::LINGERS, true);
+            if end.has(EndFlags::BRIDGED) {
+                end.set_flag(EndFlags::LINGERS, true);
             } else {
                 linger(linked);
             }
@@ -70,7 +72,7 @@ impl Guard<'_> {
     /// Whether this process must see to the link before it lets go of the socket.
     fn is_responsible(&self, linked: Linked) -> bool {
         !self.socket.is_shared()
-            || (wrote_last(self.end) && (linked.has_unread() || self.end.has(flag::BRIDGED)))
+            || (wrote_last(self.end) && (linked.has_unread() || self.end.has(EndFlags::BRIDGED)))
     }
 
     /// For a socket that this process is about to lose. True if the daemon has work left with it.
@@ -78,8 +80,8 @@ impl Guard<'_> {
         self.finish_writing(linked, Some(reason));
         let Some(linked) = self.linked else { return false };
         let end = self.end;
-        if end.has(flag::BRIDGED)
-            && end.has(flag::HAS_LINKED)
+        if end.has(EndFlags::BRIDGED)
+            && end.has(EndFlags::HAS_LINKED)
             && let Some(attachment) = Attachment::current()
         {
             attachment.ledger.closing.fetch_add(1, Relaxed);
@@ -93,7 +95,7 @@ impl Guard<'_> {
         let has_work = linked.has_unread() && end.outbound() != Outbound::Sealing && !resets;
         let is_daemons = has_work && self.lend() && loan::is_out(end);
         // Only the daemon can wait for a distant reader.
-        if !is_daemons && (end.set_flag(flag::LINGERS, false) || resets) {
+        if !is_daemons && (end.set_flag(EndFlags::LINGERS, false) || resets) {
             self.advance(resets);
         }
         is_daemons
@@ -110,7 +112,7 @@ pub fn before_close(socket: &Socket, fd: Fd) {
         let mut guard = Guard::new(socket, end, fd)?;
         let linked = guard.linked.filter(|linked| guard.is_responsible(*linked))?;
         if !socket.is_shared() {
-            linked.link.own().announce(Notice::CLOSED);
+            linked.link.own().announce(Announcement::CLOSED);
         }
         let is_daemons = guard.hand_to_daemon(linked, reason);
         if !is_daemons && !socket.is_shared() {
@@ -224,7 +226,7 @@ pub fn shutdown(socket: &std::sync::Arc<Socket>, fd: Fd, how: c_int) -> bool {
     }
     let Some(end) = socket.enrolled() else { return false };
     greeting::finish(socket, end, fd);
-    if how != libc::SHUT_WR && end.has(flag::BRIDGED) {
+    if how != libc::SHUT_WR && end.has(EndFlags::BRIDGED) {
         escape::hand_back(&[(socket, fd)], Reason::Shutdown);
     } else if how != libc::SHUT_WR {
         escape::fetch_unread(socket, end, fd, Reason::Shutdown);
@@ -243,11 +245,11 @@ pub fn shutdown(socket: &std::sync::Arc<Socket>, fd: Fd, how: c_int) -> bool {
             guard.advance(false);
             return false;
         }
-        linked.announce(Notice::WRITE_SHUT);
+        linked.announce(Announcement::WRITE_SHUT);
         guard.finish_writing(linked, None);
         let owes_fin = guard.linked.is_some() && end.outbound() != Outbound::Done;
         if owes_fin {
-            end.set_flag(flag::OWES_FIN, true);
+            end.set_flag(EndFlags::OWES_FIN, true);
             guard.lend();
             loan::ask_back(end);
             linked.stir();

@@ -10,7 +10,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with};
 use softib_control::{Failure, peer_credentials};
 use softib_sdp::{Mode, Role};
 use softib_sdp_link::advert::{Advert, Listener};
-use softib_sdp_link::{End, Note, Reason, flag, tcp};
+use softib_sdp_link::{End, EndFlags, Note, Reason, tcp};
 use softib_shm::is_single_threaded;
 
 use crate::attachment::Attachment;
@@ -74,7 +74,7 @@ pub fn connect(
         Mode::Both if is_eager() => prepare(fd, socket, asked, mode).unwrap_or(Start::OnTcp),
         _ => Start::OnTcp,
     };
-    if socket.enrolled().is_some_and(|end| end.has(flag::CONNECTING)) {
+    if socket.enrolled().is_some_and(|end| end.has(EndFlags::CONNECTING)) {
         return Err(Errno::INPROGRESS);
     }
 
@@ -136,7 +136,7 @@ fn renew(fd: Fd, socket: &Arc<Socket>) {
     table::with(|table| {
         let is_plain = socket.watchers.lock().is_empty();
         if is_plain {
-            table.set(fd, Some(Entry::Socket(Socket::new(Phase::Unconnected, 0))));
+            table.set(fd, Some(Entry::Socket(Socket::new(Phase::Unconnected, EndFlags::empty()))));
         } else {
             socket.pin(table, Reason::Refused);
         }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use softib_sdp::BUFFERS;
 use softib_sdp_link::tcp::{self, field};
-use softib_sdp_link::{Counter, EventKind, Histogram, Linked, Outbound, Statistics, flag};
+use softib_sdp_link::{Counter, EndFlags, EventKind, Histogram, Linked, Outbound, Statistics};
 use softib_shm::byte_ring::{ByteRing, INLINE_BYTES, RING_BYTES};
 use softib_wire::sdp::{Bsdh, mid};
 
@@ -88,7 +88,7 @@ impl Guard<'_> {
         let Ok(unread) = link.own().ring.observe() else { return 0 };
         let mut unsent =
             unread.length().saturating_sub(PEERS_BUFFER.min(end.window.load(Relaxed) / 2));
-        if end.has(flag::BRIDGED) {
+        if end.has(EndFlags::BRIDGED) {
             let acknowledged = link.theirs().acknowledged.load(Relaxed);
             unsent = unsent.max(unread.tail.position().wrapping_sub(acknowledged));
         }

@@ -5,7 +5,9 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use softib_sdp::Mode;
-use softib_sdp_link::{EndState, Linked, Means, Notice, Outbound, Reason, Recall, flag, tcp};
+use softib_sdp_link::{
+    Announcement, EndFlags, EndState, Linked, Means, Outbound, Reason, Recall, tcp,
+};
 use softib_shm::byte_ring::Corrupt;
 
 use crate::attachment;
@@ -32,9 +34,9 @@ impl Guard<'_> {
             door::answer(self);
         }
         let Some(linked) = self.linked else { return self.note_reason() };
-        let is_steady = self.notice(linked).0 == end.seen_notice.load(Relaxed)
+        let is_steady = self.announcement(linked).0 == end.seen_announcement.load(Relaxed)
             && end.outbound() == Outbound::Ring
-            && !end.has(flag::LEAVING)
+            && !end.has(EndFlags::LEAVING)
             && attachment::is_kept(end);
         if !is_steady {
             self.advance(false);
@@ -45,31 +47,33 @@ impl Guard<'_> {
     #[cold]
     pub fn advance(&mut self, is_last_chance: bool) {
         let (end, Some(linked)) = (self.end, self.linked) else { return };
-        let notice = self.notice(linked);
-        let before = Notice(end.seen_notice.swap(notice.0, Relaxed));
-        if end.has(flag::CONNECTING) && !self.connect_if_answered(notice) {
+        let announcement = self.announcement(linked);
+        let before = Announcement(end.seen_announcement.swap(announcement.0, Relaxed));
+        if end.has(EndFlags::CONNECTING) && !self.connect_if_answered(announcement) {
             return;
         }
-        if end.has(flag::BRIDGED) && (notice.has(Notice::BROKEN) || !attachment::is_kept(end)) {
-            if !self.do_without_bridge(linked, notice) {
+        if end.has(EndFlags::BRIDGED)
+            && (announcement.has(Announcement::BROKEN) || !attachment::is_kept(end))
+        {
+            if !self.do_without_bridge(linked, announcement) {
                 return self.reset(Reason::Broken);
             }
         } else if !attachment::is_kept(end) && attachment::nonce() != 0 {
             // The new daemon can have only a new link.
             linked.leave(Reason::Unavailable);
         }
-        if notice.is_nudged_since(before) {
+        if announcement.is_nudged_since(before) {
             self.note_tcp_events(tcp::poll(self.fd));
         }
         linked.follow_leave();
         if end.outbound() == Outbound::Tcp {
-            self.start(linked, notice);
+            self.start(linked, announcement);
         }
         if self.recall(linked, is_last_chance).and_then(|()| self.finish_inbound(linked)).is_err() {
             return self.reset(Reason::Corrupt);
         }
-        if end.outbound() == Outbound::Done && end.has(flag::INBOUND_OVER) {
-            return self.drop_link(if end.has(flag::LEAVING) {
+        if end.outbound() == Outbound::Done && end.has(EndFlags::INBOUND_OVER) {
+            return self.drop_link(if end.has(EndFlags::LEAVING) {
                 end.reason()
             } else {
                 Reason::Shutdown
@@ -79,10 +83,10 @@ impl Guard<'_> {
     }
 
     /// Joins, and moves once the peer has joined too.
-    fn start(&mut self, linked: Linked, notice: Notice) {
+    fn start(&mut self, linked: Linked, announcement: Announcement) {
         let (end, own) = (self.end, linked.link.own());
-        if own.notice().has(Notice::JOINED) && !notice.has(Notice::JOINED) {
-            let (calls, time) = UNJOINED[usize::from(end.has(flag::REMOTE))];
+        if own.announcement().has(Announcement::JOINED) && !announcement.has(Announcement::JOINED) {
+            let (calls, time) = UNJOINED[usize::from(end.has(EndFlags::REMOTE))];
             if offer::has_waited(end, calls, time) {
                 linked.leave(Reason::Waiting);
             }
@@ -92,20 +96,23 @@ impl Guard<'_> {
         let Some(info) = tcp::info(self.fd).filter(|info| info.state != tcp::SYN_SENT) else {
             return;
         };
-        if let Err(reason) = self.judge(&info, notice) {
+        if let Err(reason) = self.judge(&info, announcement) {
             return linked.leave(reason);
         }
         // In mode `sdp`, a slow start on a busy machine should not send the first bytes to TCP.
         let is_trusted = choices().sdp.mode == Mode::Sdp && !offer::is_cautious();
-        let waits =
-            if is_trusted || self.socket.is_awaited.load(Relaxed) { Notice::WAITS } else { 0 };
-        linked.announce(Notice::JOINED | waits);
-        if notice.has(Notice::JOINED) {
+        let waits = if is_trusted || self.socket.is_awaited.load(Relaxed) {
+            Announcement::WAITS
+        } else {
+            0
+        };
+        linked.announce(Announcement::JOINED | waits);
+        if announcement.has(Announcement::JOINED) {
             own.tcp_bytes.store(info.bytes_written, Relaxed);
             self.measure_window(linked, &info);
-            end.set_flag(flag::HAS_LINKED, true);
+            end.set_flag(EndFlags::HAS_LINKED, true);
             end.change_outbound(Outbound::Tcp, Outbound::Ring);
-            linked.announce(Notice::MOVED);
+            linked.announce(Announcement::MOVED);
             // A cork may hold back the last of TCP's bytes, and no more will come.
             tcp::flush(self.fd);
             door::close(self.socket);
@@ -115,8 +122,9 @@ impl Guard<'_> {
     }
 
     /// Whether the kernel's account allows writing to the ring.
-    pub fn judge(&self, info: &tcp::Info, notice: Notice) -> Result<(), Reason> {
-        let is_half_closed = info.state == tcp::CLOSE_WAIT && notice.has(Notice::WRITE_SHUT);
+    pub fn judge(&self, info: &tcp::Info, announcement: Announcement) -> Result<(), Reason> {
+        let is_half_closed =
+            info.state == tcp::CLOSE_WAIT && announcement.has(Announcement::WRITE_SHUT);
         if info.state != tcp::ESTABLISHED && !is_half_closed {
             Err(Reason::PeerLeft)
         } else if info.bytes_written != self.end.tcp_bytes[0].load(Relaxed) {
@@ -129,7 +137,7 @@ impl Guard<'_> {
     fn recall(&mut self, linked: Linked, is_last_chance: bool) -> Result<(), Corrupt> {
         let end = self.end;
         if matches!(end.outbound(), Outbound::Tcp | Outbound::Ring | Outbound::Done)
-            || (end.has(flag::LINGERS) && !is_last_chance)
+            || (end.has(EndFlags::LINGERS) && !is_last_chance)
         {
             return Ok(());
         }
@@ -152,16 +160,17 @@ impl Guard<'_> {
     }
 
     /// For a bridge that has ended. False if bytes may have been lost with it.
-    fn do_without_bridge(&mut self, linked: Linked, notice: Notice) -> bool {
+    fn do_without_bridge(&mut self, linked: Linked, announcement: Announcement) -> bool {
         let (end, link) = (self.end, linked.link);
-        let has_all = !notice.has(Notice::JOINED) || link.theirs().ring.head().is_marked();
+        let has_all =
+            !announcement.has(Announcement::JOINED) || link.theirs().ring.head().is_marked();
         let knows_rest = link.own().ring.head().is_marked()
             || !linked.has_unread()
-            || notice.has(Notice::CLOSED);
-        end.set_flag(flag::BRIDGED | flag::LINGERS, false);
-        linked.leave(match notice.has(Notice::LEAVING) {
-            true => notice.reason().for_peer(),
-            false if notice.has(Notice::BROKEN) => notice.reason(),
+            || announcement.has(Announcement::CLOSED);
+        end.set_flag(EndFlags::BRIDGED | EndFlags::LINGERS, false);
+        linked.leave(match announcement.has(Announcement::LEAVING) {
+            true => announcement.reason().for_peer(),
+            false if announcement.has(Announcement::BROKEN) => announcement.reason(),
             false => Reason::Unavailable,
         });
         has_all && knows_rest
@@ -170,25 +179,27 @@ impl Guard<'_> {
     /// Takes note of what `poll` says of the TCP connection. True if that is news.
     pub fn note_tcp_events(&mut self, events: c_short) -> bool {
         let (end, Some(linked)) = (self.end, self.linked) else { return false };
-        if end.has(flag::CONNECTING) {
+        if end.has(EndFlags::CONNECTING) {
             return false;
         }
         // After the kernel's answer, since the peer marks the link before it uses TCP.
-        let (notice, head) = (linked.link.theirs().notice(), linked.link.theirs().ring.head());
+        let (announcement, head) =
+            (linked.link.theirs().announcement(), linked.link.theirs().ring.head());
         let has_ended = events & tcp::ENDED != 0;
         let has_bytes = events & (libc::POLLIN | libc::POLLPRI) != 0;
-        let is_news = has_ended && !end.set_flag(flag::TCP_ENDED, true);
-        let reason =
-            if events & libc::POLLERR != 0 || (has_ended && !notice.has(Notice::WRITE_SHUT)) {
-                Reason::PeerLeft
-            } else if has_bytes && end.has(flag::PAST_TCP) && !head.is_marked() {
-                Reason::PeerUnseen
-            } else {
-                return is_news;
-            };
-        let was_leaving = end.has(flag::LEAVING);
+        let is_news = has_ended && !end.set_flag(EndFlags::TCP_ENDED, true);
+        let reason = if events & libc::POLLERR != 0
+            || (has_ended && !announcement.has(Announcement::WRITE_SHUT))
+        {
+            Reason::PeerLeft
+        } else if has_bytes && end.has(EndFlags::PAST_TCP) && !head.is_marked() {
+            Reason::PeerUnseen
+        } else {
+            return is_news;
+        };
+        let was_leaving = end.has(EndFlags::LEAVING);
         linked.follow_leave();
-        if !end.has(flag::LEAVING) {
+        if !end.has(EndFlags::LEAVING) {
             linked.leave(reason);
         }
         is_news || !was_leaving
@@ -202,7 +213,7 @@ impl Guard<'_> {
             (linked.link.own().ring.head().position(), end.stuck_since.load(Relaxed));
         if end.known_head.swap(head, Relaxed) != head || since == 0 {
             end.stuck_since.store(now, Relaxed);
-        } else if now.saturating_sub(since) > LONGEST_UNREAD && !end.has(flag::BRIDGED) {
+        } else if now.saturating_sub(since) > LONGEST_UNREAD && !end.has(EndFlags::BRIDGED) {
             linked.leave(Reason::PeerUnread);
         }
         self.wait.look_within(UNREAD_PERIOD);
@@ -213,7 +224,7 @@ impl Guard<'_> {
     pub fn reset(&mut self, reason: Reason) {
         log(level::ERROR, format_args!("descriptor {}: {}", self.fd, reason.text()));
         tcp::abort(self.fd);
-        self.end.set_flag(flag::LEAVING, false);
+        self.end.set_flag(EndFlags::LEAVING, false);
         self.drop_link(reason);
     }
 
@@ -224,10 +235,10 @@ impl Guard<'_> {
         let linked = self.linked.take().inspect(|linked| linked.leave(reason));
         let (reason, locked) = (end.reason(), end.recall_lock.lock_within(RECALL_PATIENCE));
         end.end_path_check(self.fd);
-        let stays = reason.is_lasting() || end.has(flag::TCP_ENDED) || locked.is_none();
+        let stays = reason.is_lasting() || end.has(EndFlags::TCP_ENDED) || locked.is_none();
         offer::plan_next(self.socket, end, reason);
         end.serial.store(0, SeqCst);
-        end.set_flag(flag::OF_LINK, false);
+        end.set_flag(EndFlags::OF_LINK, false);
         end.set_state(if stays { EndState::Pinned } else { EndState::Tcp });
         drop(locked);
         match linked {

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use softib_sdp_link::{End, Outbound, Reason, flag, tcp};
+use softib_sdp_link::{End, EndFlags, Outbound, Reason, tcp};
 
 use crate::absence::Moment;
 use crate::guard::Guard;
@@ -24,7 +24,7 @@ const PATIENCE_IF_BRIDGED: Duration = Duration::from_secs(30);
 impl Guard<'_> {
     /// Whether the ring has bytes that TCP will never have.
     fn is_stranded(&mut self) -> bool {
-        let has_ended = self.end.has(flag::TCP_ENDED) && !self.end.has(flag::BRIDGED);
+        let has_ended = self.end.has(EndFlags::TCP_ENDED) && !self.end.has(EndFlags::BRIDGED);
         matches!(self.source(), Source::Ring(_, unread)
             if unread.length() > 0 && (has_ended || unread.head.is_marked()))
     }
@@ -50,14 +50,14 @@ impl Guard<'_> {
             return true;
         }
         let is_done = self.end.outbound() == Outbound::Done;
-        if is_done && self.end.has(flag::RECALLED) && waited > PATIENCE_IF_INHERITED {
+        if is_done && self.end.has(EndFlags::RECALLED) && waited > PATIENCE_IF_INHERITED {
             // TCP's buffers are full, and the peer repeats the rest as the new holder reads.
             if tcp::unread(self.fd) > 0 {
                 self.drop_link(reason);
                 return true;
             }
         }
-        if self.end.has(flag::BRIDGED) {
+        if self.end.has(EndFlags::BRIDGED) {
             attachment::check();
         } else if waited.is_zero() {
             linked.knock_at_peers_daemon();
@@ -65,7 +65,7 @@ impl Guard<'_> {
             return waited > PATIENCE_IF_INHERITED;
         }
         let is_late =
-            waited > if self.end.has(flag::BRIDGED) { PATIENCE_IF_BRIDGED } else { PATIENCE };
+            waited > if self.end.has(EndFlags::BRIDGED) { PATIENCE_IF_BRIDGED } else { PATIENCE };
         if is_late {
             self.reset(Reason::Stranded);
         }
@@ -98,7 +98,7 @@ pub fn hand_back(sockets: &[(&Arc<Socket>, Fd)], reason: Reason) {
 pub fn fetch_unread(socket: &Socket, end: &End, fd: Fd, reason: Reason) {
     let mut has_asked = false;
     let mut look = || {
-        let mut guard = Guard::new(socket, end, fd).filter(|_| !end.has(flag::BRIDGED))?;
+        let mut guard = Guard::new(socket, end, fd).filter(|_| !end.has(EndFlags::BRIDGED))?;
         let linked = guard.linked.filter(|_| guard.awaits_recall())?;
         if !std::mem::replace(&mut has_asked, true) {
             linked.leave(reason);

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use rustix::net::AddressFamily;
 use softib_control::SdpBridge;
-use softib_sdp_link::{End, Notice, Reason, flag, tcp};
+use softib_sdp_link::{Announcement, End, EndFlags, Reason, tcp};
 
 use crate::guard::Guard;
 use crate::settings::{level, log};
@@ -23,7 +23,7 @@ const PATIENCE: u64 = 10_000_000_000;
 
 /// Has the daemon send the Hello of a socket that is bound.
 pub fn begin(socket: &Arc<Socket>, fd: Fd, addresses: [SocketAddr; 2]) -> Result<&End, Reason> {
-    socket.flags.fetch_or(flag::REMOTE, Relaxed);
+    socket.flags.fetch_or(EndFlags::REMOTE.bits(), Relaxed);
     table::with(|table| socket.enrol(table));
     let end = socket.enrolled().ok_or(Reason::Limit)?;
     signals::deferring(|| {
@@ -31,28 +31,28 @@ pub fn begin(socket: &Arc<Socket>, fd: Fd, addresses: [SocketAddr; 2]) -> Result
         mapping::check_limits(attachment::Attachment::checked().ok_or(Reason::Unavailable)?)?;
         let _ = socket.destination.set(addresses[1]);
         guard.adopt_link((&mapping::create_file()?, 0), addresses, Some(SdpBridge::Remote))?;
-        end.set_flag(flag::CONNECTING, true);
+        end.set_flag(EndFlags::CONNECTING, true);
         Ok(end)
     })
 }
 
 /// True if the Hello still has no answer. Otherwise the TCP connection has been made, or has failed.
 pub fn is_pending(socket: &Socket, end: &End, fd: Fd) -> bool {
-    if end.has(flag::CONNECTING) {
+    if end.has(EndFlags::CONNECTING) {
         signals::deferring(|| Guard::new(socket, end, fd).map(|mut guard| guard.refresh()));
     }
-    end.has(flag::CONNECTING)
+    end.has(EndFlags::CONNECTING)
 }
 
 /// For a call that cannot be put off.
 pub fn finish(socket: &Socket, end: &End, fd: Fd) {
-    while end.has(flag::CONNECTING) {
+    while end.has(EndFlags::CONNECTING) {
         let wait = signals::deferring(|| {
             let mut guard = Guard::new(socket, end, fd)?;
             guard.refresh();
             Some(guard.finish())
         });
-        let Some(wait) = wait.filter(|_| end.has(flag::CONNECTING)) else { return };
+        let Some(wait) = wait.filter(|_| end.has(EndFlags::CONNECTING)) else { return };
         signals::forget_handled();
         let _ = sleep::wait(&[Awaited { socket, wait }], &mut [], true, None, None);
     }
@@ -61,13 +61,13 @@ pub fn finish(socket: &Socket, end: &End, fd: Fd) {
 impl Guard<'_> {
     /// Makes the TCP connection if it is time, or makes it fail. True if the link goes on.
     #[cold]
-    pub fn connect_if_answered(&mut self, notice: Notice) -> bool {
+    pub fn connect_if_answered(&mut self, announcement: Announcement) -> bool {
         let (end, fd) = (self.end, self.fd);
         let Some(peer) = self.socket.destination.get().copied() else { return false };
         let waited = absence::now().saturating_sub(end.offered_at.load(Relaxed));
-        let failure = if notice.has(Notice::BROKEN) {
-            Some(notice.reason())
-        } else if notice.has(Notice::ANSWERED) {
+        let failure = if announcement.has(Announcement::BROKEN) {
+            Some(announcement.reason())
+        } else if announcement.has(Announcement::ANSWERED) {
             None
         } else if waited > PATIENCE || !attachment::is_kept(end) {
             Some(Reason::Unavailable)
@@ -83,7 +83,7 @@ impl Guard<'_> {
             }
             _ => peer,
         };
-        end.set_flag(flag::CONNECTING, false);
+        end.set_flag(EndFlags::CONNECTING, false);
         // A blocking `connect` does the rest itself, without the lock.
         let is_ours = crate::options::is_nonblocking(fd);
         let Some(reason) = failure else {
@@ -99,7 +99,7 @@ impl Guard<'_> {
             log(level, format_args!("cannot connect to {peer} in mode sdp: {}", reason.text()));
             connecting::refuse(fd, address);
         }
-        end.set_flag(flag::TCP_ENDED, true);
+        end.set_flag(EndFlags::TCP_ENDED, true);
         self.drop_link(reason);
         false
     }

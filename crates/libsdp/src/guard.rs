@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::Duration;
 
 use softib_control::SdpMessage;
-use softib_sdp_link::{End, Linked, Locked, Note, Notice, Outbound, flag};
+use softib_sdp_link::{Announcement, End, EndFlags, Linked, Locked, Note, Outbound};
 use softib_shm::Interest;
 use softib_shm::byte_ring::{Head, Tail};
 
@@ -24,7 +24,7 @@ const STALLED_PERIOD: Duration = Duration::from_millis(10);
 pub struct Watch {
     changes: u32,
     /// The peer's, if there was a link.
-    pub notice: Option<Notice>,
+    pub announcement: Option<Announcement>,
     /// The inbound ring's tail, and whether its head was marked.
     pub inbound: Option<(Tail, bool)>,
     pub outbound: Option<Head>,
@@ -53,11 +53,11 @@ impl Watch {
         if socket.end().is_none_or(|end| end.changes.load(Acquire) != self.changes) {
             return true;
         }
-        let Some(notice) = self.notice else { return false };
+        let Some(announcement) = self.announcement else { return false };
         let Some(link) = socket.mapping.link() else { return true };
         let ring = &link.theirs().ring;
         self.inbound.is_some_and(|seen| seen != (ring.tail(), ring.head().is_marked()))
-            || notice != link.theirs().notice()
+            || announcement != link.theirs().announcement()
             || self.outbound.is_some_and(|head| head != link.own().ring.head())
     }
 
@@ -90,8 +90,8 @@ pub struct Guard<'a> {
 
 #[cold]
 fn wait_for_lock(end: &End) -> Option<Locked<'_>> {
-    let locked = (!end.has(flag::STALLED)).then(|| end.lock.lock_within(PATIENCE)).flatten();
-    end.set_flag(flag::STALLED, locked.is_none());
+    let locked = (!end.has(EndFlags::STALLED)).then(|| end.lock.lock_within(PATIENCE)).flatten();
+    end.set_flag(EndFlags::STALLED, locked.is_none());
     locked
 }
 
@@ -100,8 +100,8 @@ impl<'a> Guard<'a> {
     #[inline]
     pub fn new(socket: &'a Socket, end: &'a End, fd: Fd) -> Option<Self> {
         let locked = end.lock.try_lock().or_else(|| wait_for_lock(end))?;
-        if end.has(flag::STALLED) {
-            end.set_flag(flag::STALLED, false);
+        if end.has(EndFlags::STALLED) {
+            end.set_flag(EndFlags::STALLED, false);
         }
         let mut wait = Wait::default();
         wait.watch.changes = end.changes.load(SeqCst);
@@ -136,10 +136,10 @@ impl<'a> Guard<'a> {
         }
     }
 
-    /// The peer's notice, which is watched from now on.
+    /// The peer's announcement, which is watched from now on.
     #[inline]
-    pub fn notice(&mut self, linked: Linked) -> Notice {
-        *self.wait.watch.notice.insert(linked.link.theirs().notice())
+    pub fn announcement(&mut self, linked: Linked) -> Announcement {
+        *self.wait.watch.announcement.insert(linked.link.theirs().announcement())
     }
 
     pub fn note_reason(&self) {
@@ -151,24 +151,25 @@ impl<'a> Guard<'a> {
     pub fn finish(mut self) -> Wait {
         let end = self.end;
         let Some(linked) = self.linked else {
-            self.wait.watch.notice = None;
+            self.wait.watch.announcement = None;
             self.wait.bell = door::bell(self.socket);
             return self.wait;
         };
-        if !end.has(flag::TCP_ENDED) {
+        if !end.has(EndFlags::TCP_ENDED) {
             self.wait.sentinels = libc::POLLRDHUP;
         }
-        if end.has(flag::PAST_TCP) && !end.has(flag::LEAVING | flag::RECALLED | flag::INBOUND_OVER)
+        if end.has(EndFlags::PAST_TCP)
+            && !end.has(EndFlags::LEAVING | EndFlags::RECALLED | EndFlags::INBOUND_OVER)
         {
             self.wait.sentinels |= libc::POLLIN | libc::POLLPRI;
         }
-        self.wait.hides_tcp =
-            end.has(flag::CONNECTING) || (end.has(flag::TCP_ENDED) && self.wait.from_tcp == 0);
+        self.wait.hides_tcp = end.has(EndFlags::CONNECTING)
+            || (end.has(EndFlags::TCP_ENDED) && self.wait.from_tcp == 0);
         if !attachment::is_kept(end) {
             if end.outbound() == Outbound::Ring && linked.has_unread() {
                 self.stand_in_for_daemon(linked);
             }
-        } else if end.has(flag::BRIDGED) {
+        } else if end.has(EndFlags::BRIDGED) {
             self.wait.bell = attachment::life_sign();
         }
         self.wait

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use softib_sdp_link::{Counter, End, EventKind, Linked, Notice, Reason, flag, tcp};
+use softib_sdp_link::{Announcement, Counter, End, EndFlags, EventKind, Linked, Reason, tcp};
 use softib_shm::Interest;
 use softib_shm::byte_ring::{Corrupt, Head, Tail, Unread};
 
@@ -39,13 +39,13 @@ impl Guard<'_> {
     /// The inbound ring's unread bytes, which are watched from now on.
     #[inline]
     fn inbound(&mut self, linked: Linked) -> Result<Unread, Corrupt> {
-        if self.end.has(flag::KEPT) {
+        if self.end.has(EndFlags::KEPT) {
             let [head, tail] = self.end.kept.each_ref().map(|word| word.load(Relaxed));
             return Unread::between(Head(head | Head::SEALED), Tail(tail));
         }
         let unread = linked.link.theirs().ring.unread()?;
         self.wait.watch.inbound = Some((unread.tail, unread.head.is_marked()));
-        if unread.head.is_recalled() && !self.end.has(flag::RECALLED) {
+        if unread.head.is_recalled() && !self.end.has(EndFlags::RECALLED) {
             self.note_recalled(linked, unread);
         }
         Ok(unread)
@@ -54,11 +54,12 @@ impl Guard<'_> {
     /// Bytes that have arrived must not seem to be gone while they are being repeated.
     #[cold]
     fn note_recalled(&self, linked: Linked, unread: Unread) {
-        self.end.set_flag(flag::RECALLED, true);
-        if unread.length() > 0 && !self.end.has(flag::BRIDGED) {
-            let is_done = Notice::REPEATED | Notice::SEALING;
+        self.end.set_flag(EndFlags::RECALLED, true);
+        if unread.length() > 0 && !self.end.has(EndFlags::BRIDGED) {
+            let is_done = Announcement::REPEATED | Announcement::SEALING;
             patience::wait_while(REPEAT_PATIENCE, || {
-                !linked.link.theirs().notice().has(is_done) && tcp::poll(self.fd) & tcp::ENDED == 0
+                !linked.link.theirs().announcement().has(is_done)
+                    && tcp::poll(self.fd) & tcp::ENDED == 0
             });
         }
     }
@@ -76,16 +77,16 @@ impl Guard<'_> {
     #[inline]
     pub fn source(&mut self) -> Source {
         let end = self.end;
-        let Some(linked) = self.linked.filter(|_| !end.has(flag::INBOUND_OVER)) else {
+        let Some(linked) = self.linked.filter(|_| !end.has(EndFlags::INBOUND_OVER)) else {
             return Source::Tcp;
         };
         let Ok(unread) = self.inbound(linked) else {
             self.reset(Reason::Corrupt);
             return Source::Tcp;
         };
-        if end.has(flag::RECALLED) && !end.has(flag::KEPT) {
+        if end.has(EndFlags::RECALLED) && !end.has(EndFlags::KEPT) {
             Source::Tcp
-        } else if end.has(flag::PAST_TCP) {
+        } else if end.has(EndFlags::PAST_TCP) {
             Source::Ring(0, unread)
         } else {
             self.source_near_move(linked, unread)
@@ -95,13 +96,13 @@ impl Guard<'_> {
     #[cold]
     fn source_near_move(&mut self, linked: Linked, unread: Unread) -> Source {
         let (end, theirs) = (self.end, linked.link.theirs());
-        if !theirs.notice().has(Notice::MOVED) {
+        if !theirs.announcement().has(Announcement::MOVED) {
             return Source::Unmoved;
         }
-        let before = if end.has(flag::KEPT) { &end.tcp_before } else { &theirs.tcp_bytes };
+        let before = if end.has(EndFlags::KEPT) { &end.tcp_before } else { &theirs.tcp_bytes };
         let left = before.load(Relaxed).saturating_sub(self.tcp_consumed());
         if left == 0 {
-            end.set_flag(flag::PAST_TCP, true);
+            end.set_flag(EndFlags::PAST_TCP, true);
             // Bytes behind those would raise no further edge.
             self.note_tcp_events(tcp::poll(self.fd));
         }
@@ -114,32 +115,37 @@ impl Guard<'_> {
         // Whether the peer has left bytes unread decides between a FIN and a reset.
         let is_unsettled = |linked: Linked| {
             !linked.link.theirs().ring.head().is_marked()
-                || (end.has(flag::LEAVING) && !linked.link.own().ring.head().is_marked())
+                || (end.has(EndFlags::LEAVING) && !linked.link.own().ring.head().is_marked())
         };
-        end.has(flag::BRIDGED) && end.has(flag::TCP_ENDED) && self.linked.is_some_and(is_unsettled)
+        end.has(EndFlags::BRIDGED)
+            && end.has(EndFlags::TCP_ENDED)
+            && self.linked.is_some_and(is_unsettled)
     }
 
     /// Finds out whether nothing further can come from the ring.
     pub fn finish_inbound(&mut self, linked: Linked) -> Result<(), Corrupt> {
         let end = self.end;
-        if end.has(flag::INBOUND_OVER) {
+        if end.has(EndFlags::INBOUND_OVER) {
             return Ok(());
         }
         let (theirs, unread) = (linked.link.theirs(), self.inbound(linked)?);
-        let is_over = if end.has(flag::RECALLED) && !end.has(flag::KEPT) {
+        let is_over = if end.has(EndFlags::RECALLED) && !end.has(EndFlags::KEPT) {
             unread.length() == 0
-                || theirs.notice().has(Notice::REPEATED)
-                || (end.has(flag::TCP_ENDED) && !self.salvage(linked, unread))
+                || theirs.announcement().has(Announcement::REPEATED)
+                || (end.has(EndFlags::TCP_ENDED) && !self.salvage(linked, unread))
         } else if unread.length() > 0 {
             false
-        } else if !unread.head.is_marked() && end.has(flag::LEAVING) && !end.has(flag::BRIDGED) {
-            // Our notice says that we leave, so the peer repeats whatever it posts from now on.
+        } else if !unread.head.is_marked()
+            && end.has(EndFlags::LEAVING)
+            && !end.has(EndFlags::BRIDGED)
+        {
+            // Our announcement says that we leave, so the peer repeats whatever it posts from now on.
             theirs.ring.consume(unread.head, Head(unread.head.0 | Head::RECALLED))?
         } else {
             unread.head.is_marked()
         };
         if is_over {
-            end.set_flag(flag::INBOUND_OVER, true);
+            end.set_flag(EndFlags::INBOUND_OVER, true);
             linked.stir();
         }
         Ok(())
@@ -167,10 +173,10 @@ impl Guard<'_> {
     /// Whether the peer has bytes in the ring that it has yet to repeat on TCP, and can.
     pub fn awaits_recall(&mut self) -> bool {
         let end = self.end;
-        let is_late = end.has(flag::INBOUND_OVER | flag::KEPT | flag::TCP_ENDED);
+        let is_late = end.has(EndFlags::INBOUND_OVER | EndFlags::KEPT | EndFlags::TCP_ENDED);
         let Some(linked) = self.linked.filter(|_| !is_late) else { return false };
-        let notice = linked.link.theirs().notice();
-        !notice.has(Notice::REPEATED | Notice::SEALING)
+        let announcement = linked.link.theirs().announcement();
+        !announcement.has(Announcement::REPEATED | Announcement::SEALING)
             && self.inbound(linked).is_ok_and(|unread| unread.length() > 0)
     }
 
@@ -179,18 +185,18 @@ impl Guard<'_> {
         end.kept[0].store(unread.head.position().into(), Relaxed);
         end.kept[1].store(unread.tail.0, Relaxed);
         end.tcp_before.store(tcp_before, Relaxed);
-        end.set_flag(flag::PAST_TCP, false);
-        end.set_flag(flag::KEPT, true);
+        end.set_flag(EndFlags::PAST_TCP, false);
+        end.set_flag(EndFlags::KEPT, true);
     }
 
     /// For an end that leaves, and can take no further byte on TCP: what has arrived stays in the ring.
     pub fn forgo_recall(&mut self) {
-        let Some(linked) = self.linked.filter(|_| !self.end.has(flag::BRIDGED)) else { return };
+        let Some(linked) = self.linked.filter(|_| !self.end.has(EndFlags::BRIDGED)) else { return };
         if let Source::Ring(_, unread) = self.source()
             && !unread.head.is_marked()
         {
             let (theirs, last) = (linked.link.theirs(), u64::from(unread.tail.position()));
-            linked.announce(Notice::KEEPS);
+            linked.announce(Announcement::KEEPS);
             if theirs.ring.consume(unread.head, Head(last | Head::RECALLED)) == Ok(true) {
                 self.keep(unread, theirs.tcp_bytes.load(Relaxed));
             }
@@ -251,7 +257,7 @@ impl Guard<'_> {
         if peeks {
             return Ok(true);
         }
-        if end.has(flag::KEPT) {
+        if end.has(EndFlags::KEPT) {
             end.kept[0].store(unread.head.after(length).position().into(), Relaxed);
         } else if !theirs.ring.consume(unread.head, unread.head.after(length))? {
             *buffers = before;
@@ -314,7 +320,7 @@ impl Guard<'_> {
             }
         }
         let has_bytes = buffers.remaining < wanted;
-        if unread.head.is_marked() || self.end.has(flag::LEAVING) {
+        if unread.head.is_marked() || self.end.has(EndFlags::LEAVING) {
             self.advance(false);
             // What a peek has seen of TCP is still in front of the rest.
             let is_at_tail = matches!(self.source(), Source::Tcp)
@@ -339,7 +345,9 @@ impl Guard<'_> {
     ) -> Result<Received, Stop> {
         let events = tcp::poll(self.fd);
         let waiting = tcp::unread(self.fd);
-        if linked.link.theirs().notice().has(Notice::MOVED) || self.note_tcp_events(events) {
+        if linked.link.theirs().announcement().has(Announcement::MOVED)
+            || self.note_tcp_events(events)
+        {
             return Ok(Received::Again);
         }
         if waiting > 0 {
@@ -356,7 +364,7 @@ impl Guard<'_> {
     pub fn ring_bytes(&mut self) -> (u64, bool) {
         match self.source() {
             Source::Ring(left, unread) => {
-                (unread.length().into(), left > 0 || self.end.has(flag::LEAVING))
+                (unread.length().into(), left > 0 || self.end.has(EndFlags::LEAVING))
             }
             _ => (0, true),
         }

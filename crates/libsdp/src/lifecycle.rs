@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustc_hash::FxHashMap;
 use rustix::fs::{Mode as Permissions, OFlags, RawDir};
 use softib_sdp::{Mode, Role};
-use softib_sdp_link::{Note, Reason, flag, tcp};
+use softib_sdp_link::{EndFlags, Note, Reason, tcp};
 
 use crate::attachment::{self, Attachment, CONTROL};
 use crate::bell::SENDER;
@@ -68,7 +68,7 @@ pub fn take_up(numbers: &[Fd]) {
         let is_new = !found.contains_key(&cookie);
         let track = |found: &mut FxHashMap<_, _>, phase| {
             let socket: &Arc<_> =
-                found.entry(cookie).or_insert_with(|| Socket::new(phase, flag::EXCUSED));
+                found.entry(cookie).or_insert_with(|| Socket::new(phase, EndFlags::EXCUSED));
             table::with(|table| table.set(fd, Some(Entry::Socket(socket.clone()))));
             socket.clone()
         };

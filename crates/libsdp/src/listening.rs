@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use softib_sdp::{Mode, Role};
 use softib_sdp_link::advert::Advert;
-use softib_sdp_link::{Note, Reason, flag, tcp};
+use softib_sdp_link::{EndFlags, Note, Reason, tcp};
 use softib_shm::descriptor::GuardedFd;
 
 use crate::attachment::Attachment;
@@ -67,8 +67,10 @@ pub fn accepted(listener: Fd, fd: Fd, peer: SocketAddr) {
         return notes::set(fd, Note::Tcp(reason));
     }
     let is_remote = has_hello && door.is_none();
-    let socket =
-        Socket::new(Phase::Fresh, flag::PASSIVE | if is_remote { flag::REMOTE } else { 0 });
+    let socket = Socket::new(
+        Phase::Fresh,
+        EndFlags::PASSIVE | if is_remote { EndFlags::REMOTE } else { EndFlags::empty() },
+    );
     table::with(|table| {
         table.set(fd, Some(Entry::Socket(socket.clone())));
         notes::set(fd, Note::Tcp(Reason::Young));
@@ -78,7 +80,7 @@ pub fn accepted(listener: Fd, fd: Fd, peer: SocketAddr) {
     });
     let Some(end) = socket.enrolled() else { return };
     offer::offer(&socket, end, fd, door.as_ref().map_or(Occasion::AtOnce, Occasion::Invited));
-    if end.has(flag::BRIDGED) {
+    if end.has(EndFlags::BRIDGED) {
         connecting::hold_writes(end);
     } else if !door.is_some_and(|door| connecting::is_only_thread_of(&door)) {
         end.held_until.store(absence::now() + LOCAL_HOLD, Relaxed);

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
 use softib_control::{SdpBridge, SdpMessage, SdpSocket};
-use softib_sdp_link::{Link, LinkMemory, Reason, flag, tcp, waker};
+use softib_sdp_link::{EndFlags, Link, LinkMemory, Reason, tcp, waker};
 use softib_shm::Sealed;
 
 use crate::attachment::{self, Attachment};
@@ -121,14 +121,14 @@ impl Guard<'_> {
         end.keeper.store(attachment::nonce(), Relaxed);
         end.offered_at.store(absence::now(), Relaxed);
         end.offered_after.store(end.calls.load(Relaxed), Relaxed);
-        end.attach(serial, if bridge.is_some() { flag::BRIDGED } else { 0 });
+        end.attach(serial, if bridge.is_some() { EndFlags::BRIDGED } else { EndFlags::empty() });
         self.find_link();
         let socket = SdpSocket {
             index: record.index as u32,
             cookie: record.cookie,
             inode,
             addresses,
-            is_passive: end.has(flag::PASSIVE),
+            is_passive: end.has(EndFlags::PASSIVE),
             is_shared: record.is_shared(),
             bridge,
         };

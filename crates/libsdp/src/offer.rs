@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use softib_control::SdpBridge;
-use softib_sdp_link::{End, EndState, Reason, flag, tcp};
+use softib_sdp_link::{End, EndFlags, EndState, Reason, tcp};
 use softib_shm::descriptor::GuardedFd;
 
 use crate::attachment::Attachment;
@@ -101,9 +101,9 @@ fn are_waits_seen(socket: &Socket, end: &End) -> bool {
         });
     });
     let reads = end.tcp_bytes[1].load(Relaxed) > 0;
-    let polls = end.has(flag::NONBLOCKING) || socket.empty_reads.load(Relaxed) > 0;
+    let polls = end.has(EndFlags::NONBLOCKING) || socket.empty_reads.load(Relaxed) > 0;
     // A server that writes a long answer may not have had to wait for this socket yet.
-    let is_served = end.has(flag::PASSIVE) && HAS_EVENT_LOOP.load(Relaxed) && !is_cautious();
+    let is_served = end.has(EndFlags::PASSIVE) && HAS_EVENT_LOOP.load(Relaxed) && !is_cautious();
     if is_watched && !is_missed {
         socket.is_awaited.store(true, Relaxed);
     }
@@ -154,7 +154,7 @@ impl Guard<'_> {
             _ => return Err(Reason::PeerPinned),
         }
         let counts = [info.bytes_written, consumed];
-        let is_excused = end.set_flag(flag::EXCUSED, false);
+        let is_excused = end.set_flag(EndFlags::EXCUSED, false);
         if end.tcp_bytes.each_ref().map(|count| count.load(Relaxed)) != counts {
             if !is_excused {
                 return Err(Reason::Unseen);
@@ -170,7 +170,7 @@ impl Guard<'_> {
         if !is_awaited {
             return Err(Reason::Unawaited);
         }
-        let never_linked = !end.has(flag::HAS_LINKED);
+        let never_linked = !end.has(EndFlags::HAS_LINKED);
         if never_linked && has_waited(end, SILENT_CALLS, SILENT_TIME) {
             return Err(Reason::PeerSilent);
         }
@@ -184,9 +184,9 @@ impl Guard<'_> {
         mapping::check_limits(attachment)?;
         let addresses = tcp::local_address(fd).zip(tcp::peer_address(fd));
         let addresses @ [local, peer]: [SocketAddr; 2] = addresses.ok_or(Reason::PeerLeft)?.into();
-        if end.has(flag::REMOTE) {
+        if end.has(EndFlags::REMOTE) {
             return match occasion {
-                Occasion::Traffic if !end.has(flag::HAS_LINKED) => Err(Reason::Remote),
+                Occasion::Traffic if !end.has(EndFlags::HAS_LINKED) => Err(Reason::Remote),
                 _ => self.ask_for_bridge(addresses, SdpBridge::Remote),
             };
         }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::fs::OFlags;
 use rustix::net::sockopt::{self, Timeout};
 use softib_sdp_link::tcp::{borrow, option};
-use softib_sdp_link::{End, flag};
+use softib_sdp_link::{End, EndFlags};
 
 use crate::Fd;
 
@@ -54,8 +54,8 @@ pub fn has_chosen_buffer(fd: Fd) -> bool {
 
 /// Copies into the end what every call would otherwise have to ask the kernel.
 pub fn mirror(fd: Fd, end: &End) {
-    end.set_flag(flag::NONBLOCKING, is_nonblocking(fd));
-    end.set_flag(flag::TELLS_QUEUE, option(fd, libc::SOL_TCP, libc::TCP_INQ) == Some(1));
+    end.set_flag(EndFlags::NONBLOCKING, is_nonblocking(fd));
+    end.set_flag(EndFlags::TELLS_QUEUE, option(fd, libc::SOL_TCP, libc::TCP_INQ) == Some(1));
     for (kept, which) in end.timeouts.iter().zip([Timeout::Send, Timeout::Recv]) {
         let timeout = sockopt::socket_timeout(borrow(fd), which).ok().flatten();
         kept.store(timeout.map_or(0, |timeout| timeout.as_micros() as u64), Relaxed);

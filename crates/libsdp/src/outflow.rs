@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use softib_sdp_link::{
-    Counter, End, EventKind, Histogram, IDLE_RING_BYTES, Linked, Outbound, Reason, flag, tcp,
+    Counter, End, EndFlags, EventKind, Histogram, IDLE_RING_BYTES, Linked, Outbound, Reason, tcp,
 };
 use softib_shm::Interest;
 use softib_shm::byte_ring::{INLINE_BYTES, RING_BYTES};
@@ -61,11 +61,11 @@ impl Guard<'_> {
             return;
         }
         probed_at.store(moment.now, Relaxed);
-        if self.end.has(flag::BRIDGED) {
+        if self.end.has(EndFlags::BRIDGED) {
             attachment::check();
         }
         let info = tcp::info(self.fd).ok_or(Reason::Unseen);
-        let verdict = info.and_then(|info| self.judge(&info, linked.link.theirs().notice()));
+        let verdict = info.and_then(|info| self.judge(&info, linked.link.theirs().announcement()));
         // The daemon ends the ring before it adds to the kernel's count.
         if let (Err(reason), Outbound::Ring) = (verdict, self.end.outbound()) {
             linked.follow_leave();
@@ -76,7 +76,7 @@ impl Guard<'_> {
     /// Keeps no more unread than a recall could put into TCP's buffer.
     pub fn measure_window(&self, linked: Linked, info: &tcp::Info) {
         let capacity = tcp::capacity(self.fd, info);
-        let window = if !self.end.has(flag::REMOTE) {
+        let window = if !self.end.has(EndFlags::REMOTE) {
             tcp::room(self.fd, info).max(capacity.min(LONGEST_POST))
         } else if options::has_chosen_buffer(self.fd) {
             capacity
@@ -157,11 +157,11 @@ impl Guard<'_> {
         if let Some(left) = self.held_for(end.held_until.load(Relaxed)).filter(|_| may_block) {
             return Err(left);
         }
-        if !end.has(flag::HAS_PAUSED) {
+        if !end.has(EndFlags::HAS_PAUSED) {
             if let left @ 1.. = PAUSE_AFTER_BYTES.saturating_sub(end.tcp_bytes[0].load(Relaxed)) {
                 return Ok(left as usize);
             }
-            end.set_flag(flag::HAS_PAUSED, true);
+            end.set_flag(EndFlags::HAS_PAUSED, true);
             end.paused_until.store(absence::now() + PAUSE_TIME, Relaxed);
         }
         self.held_for(end.paused_until.load(Relaxed)).map_or(Ok(usize::MAX), Err)
@@ -304,10 +304,10 @@ impl Guard<'_> {
         }
         let Some(linked) = self.linked else { return self.send_over_tcp(buffers, call) };
         match end.outbound() {
-            _ if end.has(flag::CONNECTING) => Err(Stop::Blocked),
+            _ if end.has(EndFlags::CONNECTING) => Err(Stop::Blocked),
             Outbound::Ring => self.send_over_ring(linked, buffers, call),
             Outbound::Tcp | Outbound::Done => self.send_over_tcp(buffers, call),
-            _ if end.has(flag::OWES_FIN) => Err(Stop::Failed(Errno::PIPE)),
+            _ if end.has(EndFlags::OWES_FIN) => Err(Stop::Failed(Errno::PIPE)),
             _ => Err(Stop::Blocked),
         }
     }

@@ -7,7 +7,7 @@ use std::time::Instant;
 use libc::{
     POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, POLLRDHUP, POLLRDNORM, POLLWRNORM,
 };
-use softib_sdp_link::{End, Notice, Outbound, flag, tcp};
+use softib_sdp_link::{Announcement, End, EndFlags, Outbound, tcp};
 
 use crate::Fd;
 use crate::guard::{Guard, Wait};
@@ -52,13 +52,13 @@ impl Guard<'_> {
     pub fn note_awaited(&self) {
         self.socket.is_awaited.store(true, Relaxed);
         if let Some(linked) = self.linked {
-            linked.link.own().announce(Notice::WAITS);
+            linked.link.own().announce(Announcement::WAITS);
         }
     }
 
     /// A connection that is to start on SDP is not writable until then, unless that is too late.
     fn is_held(&mut self, deadline: Option<Instant>) -> bool {
-        let is_client = !self.end.has(flag::PASSIVE);
+        let is_client = !self.end.has(EndFlags::PASSIVE);
         let left = self.held_for(self.end.held_until.load(Relaxed)).filter(|_| is_client);
         let left = left.filter(|left| deadline.is_none_or(|end| Instant::now() + *left < end));
         left.inspect(|left| self.wait.look_within(*left)).is_some()
@@ -68,7 +68,7 @@ impl Guard<'_> {
     #[inline]
     fn examine(&mut self, Question { wanted, deadline, .. }: Question) -> Option<c_short> {
         let end = self.end;
-        if end.has(flag::CONNECTING) {
+        if end.has(EndFlags::CONNECTING) {
             return Some(0);
         }
         let (mut events, mut from_tcp) = (0, 0);
@@ -81,7 +81,7 @@ impl Guard<'_> {
                 (None, _) | (_, Outbound::Tcp | Outbound::Done) if !self.is_held(deadline) => {
                     from_tcp |= wanted & WRITABLE;
                 }
-                _ if end.has(flag::OWES_FIN) => events |= WRITABLE,
+                _ if end.has(EndFlags::OWES_FIN) => events |= WRITABLE,
                 _ => {}
             }
         }
@@ -101,7 +101,9 @@ impl Guard<'_> {
                     }
                     events |= READABLE;
                 }
-                Source::Ring(0, unread) if unread.head.is_marked() || end.has(flag::LEAVING) => {
+                Source::Ring(0, unread)
+                    if unread.head.is_marked() || end.has(EndFlags::LEAVING) =>
+                {
                     self.advance(false);
                     from_tcp |= if matches!(self.source(), Source::Tcp) { reads } else { 0 };
                 }
@@ -113,7 +115,7 @@ impl Guard<'_> {
             let has_bytes = from_tcp & READABLE != 0 && tcp::unread(self.fd) > 0;
             return Some(events | if has_bytes { READABLE } else { 0 });
         }
-        if self.linked.is_none() || from_tcp != 0 || end.has(flag::TCP_ENDED) {
+        if self.linked.is_none() || from_tcp != 0 || end.has(EndFlags::TCP_ENDED) {
             let seen = tcp::poll(self.fd);
             if self.note_tcp_events(seen & tcp::ENDED) {
                 return None;
@@ -121,7 +123,7 @@ impl Guard<'_> {
             events |= seen & (from_tcp | POLLRDHUP | UNASKED);
             from_tcp |= wanted & POLLRDHUP;
         }
-        if end.has(flag::OWES_FIN) && end.has(flag::TCP_ENDED) {
+        if end.has(EndFlags::OWES_FIN) && end.has(EndFlags::TCP_ENDED) {
             events |= POLLHUP;
         }
         if end.pending_error.load(Relaxed) != 0 {

@@ -43,7 +43,7 @@ impl Waker {
     /// Has the next change to what `watch` has seen knock with `key`. False if too many others wait.
     pub fn subscribe(&self, socket: &Socket, key: u32, watch: &Watch) -> bool {
         let own = self.subscriber(key);
-        let link = socket.mapping.link().filter(|_| watch.notice.is_some());
+        let link = socket.mapping.link().filter(|_| watch.announcement.is_some());
         socket.end().is_none_or(|end| end.waiters.subscribe(own, Interest::NEWS))
             && link.is_none_or(|link| link.own().waiters().subscribe(own, watch.interest()))
     }
@@ -144,7 +144,8 @@ pub fn wait(
     mask: Option<&sigset_t>,
 ) -> Result<()> {
     // A mask holds only while the kernel waits.
-    if let Some(linked) = ends.iter().find(|end| end.wait.watch.notice.is_some() && mask.is_none())
+    if let Some(linked) =
+        ends.iter().find(|end| end.wait.watch.announcement.is_some() && mask.is_none())
     {
         note_cpu(linked.socket);
         let mut look = |ask_kernel| match ask_kernel {
@@ -162,7 +163,7 @@ pub fn wait(
     let longest =
         ends.iter().filter_map(|end| end.wait.look_again).chain(time_left(deadline)).min();
     if let [Awaited { socket, wait }] = ends
-        && let Some(link) = socket.mapping.link().filter(|_| wait.watch.notice.is_some())
+        && let Some(link) = socket.mapping.link().filter(|_| wait.watch.announcement.is_some())
         && !has_foreign
         && mask.is_none()
         && is_crowded()

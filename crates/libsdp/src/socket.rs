@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use softib_sdp_link::{End, EndState, Note, Reason, flag, tcp};
+use softib_sdp_link::{End, EndFlags, EndState, Note, Reason, tcp};
 use softib_shm::{SpinLock, is_single_threaded};
 
 use crate::absence::Moment;
@@ -87,8 +87,12 @@ impl Drop for NativeCall<'_> {
 }
 
 impl Socket {
-    pub fn new(phase: Phase, flags: u32) -> Arc<Self> {
-        Arc::new(Self { state: (phase as u32).into(), flags: flags.into(), ..Self::default() })
+    pub fn new(phase: Phase, flags: EndFlags) -> Arc<Self> {
+        Arc::new(Self {
+            state: (phase as u32).into(),
+            flags: flags.bits().into(),
+            ..Self::default()
+        })
     }
 
     #[inline]
@@ -126,7 +130,7 @@ impl Socket {
 
     /// Whether another process may have it.
     pub fn may_be_elsewhere(&self) -> bool {
-        self.is_shared() || self.flags.load(Relaxed) & flag::EXCUSED != 0
+        self.is_shared() || self.flags.load(Relaxed) & EndFlags::EXCUSED.bits() != 0
     }
 
     /// Counts a native call.
@@ -250,7 +254,7 @@ impl Socket {
             return true;
         };
         let end = self.record.get_or_init(|| record).end();
-        end.set_flag(self.flags.load(Relaxed), true);
+        end.set_flag(EndFlags::from_bits_retain(self.flags.load(Relaxed)), true);
         end.calls.store(self.calls.load(Relaxed), Relaxed);
         end.next_offer.store(offer::FIRST_CALLS, Relaxed);
         for (total, count) in end.tcp_bytes.iter().zip(&self.bytes) {
@@ -285,7 +289,7 @@ impl Socket {
         self.each_watcher(|epoll, key| epoll.follow(key, self));
         for number in numbers {
             table.set(number, None);
-            if let Some(end) = self.end().filter(|end| end.has(flag::HAS_LINKED)) {
+            if let Some(end) = self.end().filter(|end| end.has(EndFlags::HAS_LINKED)) {
                 let bytes = end.sdp_bytes.each_ref().map(|bytes| bytes.load(Relaxed));
                 table.carried.insert(number, (end.cookie.load(Relaxed), bytes));
             }
@@ -307,9 +311,9 @@ impl Socket {
 
     /// Another program may use it for a while, and then the counts start again.
     pub fn excuse(&self) {
-        self.flags.fetch_or(flag::EXCUSED, Relaxed);
+        self.flags.fetch_or(EndFlags::EXCUSED.bits(), Relaxed);
         if let Some(end) = self.end() {
-            end.set_flag(flag::EXCUSED, true);
+            end.set_flag(EndFlags::EXCUSED, true);
         }
     }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use libc::{MSG_DONTWAIT, MSG_OOB, MSG_PEEK, MSG_WAITALL, pollfd};
 use rustix::io::Errno;
-use softib_sdp_link::{Counter, End, Outbound, flag, tcp};
+use softib_sdp_link::{Counter, End, EndFlags, Outbound, tcp};
 
 use crate::absence::{self, Moment};
 use crate::bell::OwnBell;
@@ -66,7 +66,7 @@ impl<'a> Call<'a> {
 
     #[inline]
     fn may_block(&self) -> bool {
-        self.insists || (self.flags & MSG_DONTWAIT == 0 && !self.end.has(flag::NONBLOCKING))
+        self.insists || (self.flags & MSG_DONTWAIT == 0 && !self.end.has(EndFlags::NONBLOCKING))
     }
 
     /// Runs `work` under the end's lock, and gives what to wait for if it can do nothing.
@@ -97,7 +97,7 @@ impl<'a> Call<'a> {
     fn probe_if_due(&mut self, wait: &Wait) -> bool {
         let (end, probed_at) = (self.end, &self.end.probed_at[1]);
         if self.moment.may_have_closed_since(probed_at.load(Relaxed)) {
-            end.set_flag(flag::NONBLOCKING, options::is_nonblocking(self.fd));
+            end.set_flag(EndFlags::NONBLOCKING, options::is_nonblocking(self.fd));
         } else if !self.moment.may_have_written_since(probed_at.load(Relaxed)) {
             return false;
         }
@@ -105,11 +105,11 @@ impl<'a> Call<'a> {
         if self.may_block() {
             return false;
         }
-        if end.has(flag::BRIDGED) {
+        if end.has(EndFlags::BRIDGED) {
             attachment::check();
         }
         self.is_tcp_stirred = wait.sentinels != 0 && tcp::poll(self.fd) & wait.sentinels != 0;
-        self.is_tcp_stirred || (end.has(flag::BRIDGED) && !attachment::is_kept(end))
+        self.is_tcp_stirred || (end.has(EndFlags::BRIDGED) && !attachment::is_kept(end))
     }
 
     fn sleep(&mut self, wait: Wait, deadline: Option<Instant>) -> Result<()> {
@@ -231,7 +231,7 @@ impl<'a> Call<'a> {
             let (now, may_block) = (self.moment.now, self.may_block());
             let (received, wait) = self.attempt(|guard| {
                 guard.refresh();
-                if guard.end.has(flag::CONNECTING) {
+                if guard.end.has(EndFlags::CONNECTING) {
                     return Err(Stop::Blocked);
                 }
                 match guard.receive_some(&mut buffers, flags, count > 0, now) {
@@ -323,14 +323,16 @@ impl<'a> Call<'a> {
     /// What TCP_INQ tells with a read, if it is set.
     #[inline]
     pub fn queue_hint(&mut self) -> Option<c_int> {
-        if !self.end.has(flag::TELLS_QUEUE) {
+        if !self.end.has(EndFlags::TELLS_QUEUE) {
             return None;
         }
         let (available, _) = self.attempt(|guard| {
             // A FIN counts as one, so that the program reads again.
             let has_ended = match guard.linked {
-                Some(_) if guard.end.has(flag::PAST_TCP) && !guard.end.has(flag::LEAVING) => {
-                    guard.end.has(flag::TCP_ENDED)
+                Some(_)
+                    if guard.end.has(EndFlags::PAST_TCP) && !guard.end.has(EndFlags::LEAVING) =>
+                {
+                    guard.end.has(EndFlags::TCP_ENDED)
                 }
                 _ => tcp::poll(guard.fd) & tcp::ENDED != 0,
             };

@@ -1,70 +1,61 @@
 //! A set of ranges that may overlap.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
-/// For each address at which it changes, the number of ranges that cover that address.
+use rangemap::RangeMap;
+
+/// The number of ranges that cover each address. Empty ranges are ignored.
 #[derive(Default)]
-pub struct Coverage(BTreeMap<usize, u32>);
+pub struct Coverage(RangeMap<usize, u32>);
 
 impl Coverage {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
+    /// Covers `range` once more.
     pub fn add(&mut self, range: &Range<usize>) {
-        self.update(range, |depth| depth + 1);
+        let covered: Vec<_> = self.depths(range).collect();
+        self.include(range);
+        for (part, depth) in covered {
+            self.0.insert(part, depth + 1);
+        }
     }
 
     /// Undoes one [`Self::add`].
     pub fn remove(&mut self, range: &Range<usize>) {
-        self.update(range, |depth| depth.saturating_sub(1));
+        let deep: Vec<_> = self.depths(range).filter(|(_, depth)| *depth > 1).collect();
+        self.clear(range);
+        for (part, depth) in deep {
+            self.0.insert(part, depth - 1);
+        }
     }
 
-    /// For use as a plain set, with [`Self::clear`].
+    /// Covers `range` exactly once. With [`Self::clear`], this makes it a plain set.
     pub fn include(&mut self, range: &Range<usize>) {
-        self.update(range, |_| 1);
+        if !range.is_empty() {
+            self.0.insert(range.clone(), 1);
+        }
     }
 
+    /// Uncovers `range`, however often it was covered.
     pub fn clear(&mut self, range: &Range<usize>) {
-        self.update(range, |_| 0);
+        if !range.is_empty() {
+            self.0.remove(range.clone());
+        }
     }
 
     /// The covered parts of `range`, in order. They are also split wherever the depth changes.
     pub fn within(&self, range: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        self.depths(range).map(|(part, _)| part)
+    }
+
+    fn depths(&self, range: &Range<usize>) -> impl Iterator<Item = (Range<usize>, u32)> {
         let Range { start, end } = *range;
-        let changes = self.0.range(start..end.max(start)).map(|(at, depth)| (*at, *depth));
-        let steps = changes.chain([(end, 0)]).scan((start, self.depth_at(start)), |last, next| {
-            let (from, depth) = std::mem::replace(last, next);
-            Some((from..next.0, depth))
-        });
-        steps.filter(|(part, depth)| *depth > 0 && !part.is_empty()).map(|(part, _)| part)
-    }
-
-    fn depth_at(&self, address: usize) -> u32 {
-        self.0.range(..=address).next_back().map_or(0, |(_, depth)| *depth)
-    }
-
-    fn update(&mut self, range: &Range<usize>, change: impl Fn(u32) -> u32) {
-        if range.is_empty() {
-            return;
-        }
-        for edge in [range.start, range.end] {
-            self.0.insert(edge, self.depth_at(edge));
-        }
-        let mut previous = range.start.checked_sub(1).map_or(0, |before| self.depth_at(before));
-        let mut redundant = Vec::new();
-        for (&at, depth) in self.0.range_mut(range.start..=range.end) {
-            if at < range.end {
-                *depth = change(*depth);
-            }
-            if std::mem::replace(&mut previous, *depth) == *depth {
-                redundant.push(at);
-            }
-        }
-        for at in redundant {
-            self.0.remove(&at);
-        }
+        self.0
+            .overlapping(start..end)
+            .map(move |(part, depth)| (part.start.max(start)..part.end.min(end), *depth))
+            .filter(|(part, _)| !part.is_empty())
     }
 }
 

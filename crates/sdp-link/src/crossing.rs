@@ -1,7 +1,7 @@
 //! The daemon as the other end of a link whose bytes go on as packets.
 //!
 //! The bytes cross as SDP's Data messages, under its credits. Two messages that take no credit
-//! copy the rest of each link to the other host: SuspComm has an end's notice, and follows the
+//! copy the rest of each link to the other host: SuspComm has an end's announcement, and follows the
 //! bytes before it; SuspCommAck has the head of the ring that it reads.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -12,7 +12,7 @@ use softib_shm::byte_ring::{Head, RING_BYTES, Unread};
 use softib_shm::{Interest, Subscriber};
 use softib_wire::sdp::{Bsdh, Buffers, mid};
 
-use crate::link::{Half, Link, Notice};
+use crate::link::{Announcement, Half, Link};
 use crate::{Counter, Histogram, Reason, Statistics};
 
 /// Less than this of reading is told only now and then.
@@ -27,10 +27,10 @@ pub struct Garbage;
 pub struct Crossing {
     stream: Stream,
     /// What the other host has been told.
-    told: Notice,
+    told: Announcement,
     told_head: Head,
-    /// What it has told us: its end's notice, and the count at which that moved.
-    theirs: (Notice, u64),
+    /// What it has told us: its end's announcement, and the count at which that moved.
+    theirs: (Announcement, u64),
 }
 
 /// Its header has no sequence number, so `small` goes in that place.
@@ -43,7 +43,7 @@ fn without_credit(mid: u8, small: u32, large: u64) -> Vec<u8> {
 /// Whether nothing more will become of the ring that this half writes.
 fn is_settled(half: &Half) -> bool {
     let has_ended = |unread: Unread| {
-        let is_complete = half.notice().has(Notice::REPEATED | Notice::SEALING);
+        let is_complete = half.announcement().has(Announcement::REPEATED | Announcement::SEALING);
         unread.head.is_marked() && (unread.length() == 0 || is_complete)
     };
     half.ring.observe().map_or(true, has_ended)
@@ -59,14 +59,14 @@ impl Crossing {
     }
 
     pub fn is_peer_leaving(&self) -> bool {
-        self.theirs.0.has(Notice::LEAVING)
+        self.theirs.0.has(Announcement::LEAVING)
     }
 
     /// Whether our side waits for the other host to mark a ring.
     pub fn awaits_answer(&self, link: Link) -> bool {
         let lacks_mark = |half: &Half| !half.ring.head().is_marked();
-        (self.told.has(Notice::RECALLING | Notice::SEALING) && lacks_mark(link.own()))
-            || (self.told.has(Notice::LEAVING) && lacks_mark(link.theirs()))
+        (self.told.has(Announcement::RECALLING | Announcement::SEALING) && lacks_mark(link.own()))
+            || (self.told.has(Announcement::LEAVING) && lacks_mark(link.theirs()))
     }
 
     /// Whether the program has read bytes that the other host does not know of, or may do so
@@ -80,27 +80,27 @@ impl Crossing {
     pub fn is_over(&self, link: Link) -> bool {
         is_settled(link.own())
             && is_settled(link.theirs())
-            && self.told == link.own().notice()
+            && self.told == link.own().announcement()
             && self.told_head.is_marked()
     }
 
     /// Shows a program that has just come what the other host has said so far.
     pub fn present(&self, link: Link) {
-        let (notice, tcp_bytes) = self.theirs;
+        let (announcement, tcp_bytes) = self.theirs;
         let proxy = link.theirs();
         proxy.cpu.store(u32::MAX, Relaxed);
         proxy.tcp_bytes.store(tcp_bytes, Relaxed);
-        proxy.announce(Notice::ANSWERED);
-        proxy.copy_notice(notice);
-        if notice.has(Notice::RECALLING) {
+        proxy.announce(Announcement::ANSWERED);
+        proxy.copy_announcement(announcement);
+        if announcement.has(Announcement::RECALLING) {
             proxy.ring.mark(Head::RECALLED);
-        } else if notice.has(Notice::SEALING) {
+        } else if announcement.has(Announcement::SEALING) {
             proxy.ring.mark(Head::SEALED);
         }
     }
 
-    /// Has the program say when its notice changes, although nothing can cross yet.
-    pub fn await_notice(link: Link) {
+    /// Has the program say when its announcement changes, although nothing can cross yet.
+    pub fn await_announcement(link: Link) {
         link.theirs().waiters().subscribe(DAEMON, Interest::NEWS);
     }
 
@@ -115,7 +115,7 @@ impl Crossing {
 
     /// Nothing further will cross.
     pub fn finish(link: Link, reason: Reason) {
-        link.theirs().announce_with(Notice::BROKEN, reason);
+        link.theirs().announce_with(Announcement::BROKEN, reason);
     }
 
     /// Gives each message that is due. With `is_thorough`, even a little reading is told.
@@ -143,33 +143,38 @@ impl Crossing {
             each(without_credit(mid::SUSP_COMM_ACK, 0, head.0));
         }
 
-        // In this order, so that the notice follows all that was posted before it.
-        let notice = link.own().notice();
+        // In this order, so that the announcement follows all that was posted before it.
+        let announcement = link.own().announcement();
         let tail = link.own().ring.tail();
-        let after_bytes = Notice::RECALLING | Notice::SEALING | Notice::REPEATED;
-        let tell = |told: &mut Notice, notice: Notice, each: &mut dyn FnMut(Vec<u8>)| {
-            if std::mem::replace(told, notice) != notice {
-                each(without_credit(mid::SUSP_COMM, notice.0, link.own().tcp_bytes.load(Relaxed)));
-            }
-        };
+        let after_bytes = Announcement::RECALLING | Announcement::SEALING | Announcement::REPEATED;
+        let tell =
+            |told: &mut Announcement, announcement: Announcement, each: &mut dyn FnMut(Vec<u8>)| {
+                if std::mem::replace(told, announcement) != announcement {
+                    each(without_credit(
+                        mid::SUSP_COMM,
+                        announcement.0,
+                        link.own().tcp_bytes.load(Relaxed),
+                    ));
+                }
+            };
         if !self.told.has(after_bytes) {
             let unsent = Unread::between(Head(self.stream.sent_bytes as u32 as u64), tail);
             let unsent = unsent.map_err(|_| Garbage)?;
             if unsent.length() > 0 {
                 // The move may have come between the two loads.
-                let early = Notice(notice.0 & !after_bytes | Notice::MOVED);
+                let early = Announcement(announcement.0 & !after_bytes | Announcement::MOVED);
                 tell(&mut self.told, early, &mut each);
             }
             if !self.send_bytes(link, unsent, statistics, &mut each) {
                 return Ok(());
             }
         }
-        if notice.has(after_bytes) {
+        if announcement.has(after_bytes) {
             self.stream.shut_down();
         }
         self.send_controls(statistics, &mut each);
-        let moved = self.told.0 & Notice::MOVED;
-        tell(&mut self.told, Notice(notice.0 | moved), &mut each);
+        let moved = self.told.0 & Announcement::MOVED;
+        tell(&mut self.told, Announcement(announcement.0 | moved), &mut each);
         Ok(())
     }
 
@@ -232,7 +237,7 @@ impl Crossing {
         let word = rest.first_chunk().copied().map(u64::from_be_bytes).ok_or(Garbage);
         let interest = match header.mid {
             mid::SUSP_COMM => {
-                self.theirs = (Notice(header.mseq), word?);
+                self.theirs = (Announcement(header.mseq), word?);
                 link.inspect(|link| self.present(*link));
                 Interest::NEWS
             }

@@ -4,76 +4,78 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use softib_shm::{Line, Waiters, shared_struct};
+use strum::FromRepr;
 
 use crate::Reason;
-use crate::coded::coded;
 use crate::mutex::RobustMutex;
 
-coded! {
-    EndState {
-        /// It is on TCP, and may move.
-        Tcp,
-        Linked,
-        /// It stays on TCP.
-        Pinned,
-    }
+/// Whether a socket is on TCP or has a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
+pub enum EndState {
+    /// It is on TCP, and may move.
+    Tcp,
+    Linked,
+    /// It stays on TCP.
+    Pinned,
 }
 
-coded! {
-    /// Where the bytes go that a linked end writes.
-    Outbound {
-        /// To TCP, until both ends have joined.
-        Tcp,
-        Ring,
-        /// Nowhere, until it is decided what becomes of the unread ones.
-        Ending,
-        /// Nowhere, until the unread ones have been repeated on TCP.
-        Repeating,
-        /// Nowhere, until a distant reader knows that the ring's bytes come first.
-        Sealing,
-        /// To TCP again.
-        Done,
-    }
+/// Where the bytes go that a linked end writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
+pub enum Outbound {
+    /// To TCP, until both ends have joined.
+    Tcp,
+    Ring,
+    /// Nowhere, until it is decided what becomes of the unread ones.
+    Ending,
+    /// Nowhere, until the unread ones have been repeated on TCP.
+    Repeating,
+    /// Nowhere, until a distant reader knows that the ring's bytes come first.
+    Sealing,
+    /// To TCP again.
+    Done,
 }
 
-/// [`End::flags`]
-pub mod flag {
-    pub const NONBLOCKING: u32 = 1;
-    /// TCP_INQ is set.
-    pub const TELLS_QUEUE: u32 = 1 << 1;
-    /// It came from `accept`.
-    pub const PASSIVE: u32 = 1 << 2;
-    /// Another program may have used it, so a difference from the kernel's counts proves nothing.
-    pub const EXCUSED: u32 = 1 << 3;
-    pub const HAS_LINKED: u32 = 1 << 4;
-    /// A long write has waited for the peer's offer.
-    pub const HAS_PAUSED: u32 = 1 << 5;
-    /// Its peer is on another host, and may be reached by packets.
-    pub const REMOTE: u32 = 1 << 6;
-    /// Its lock's holder seems to be stopped.
-    pub const STALLED: u32 = 1 << 7;
+bitflags::bitflags! {
+    /// What is known of a socket, and of its present link.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct EndFlags: u32 {
+        const NONBLOCKING = 1;
+        /// TCP_INQ is set.
+        const TELLS_QUEUE = 1 << 1;
+        /// It came from `accept`.
+        const PASSIVE = 1 << 2;
+        /// Another program may have used it, so a difference from the kernel's counts proves nothing.
+        const EXCUSED = 1 << 3;
+        const HAS_LINKED = 1 << 4;
+        /// A long write has waited for the peer's offer.
+        const HAS_PAUSED = 1 << 5;
+        /// Its peer is on another host, and may be reached by packets.
+        const REMOTE = 1 << 6;
+        /// Its lock's holder seems to be stopped.
+        const STALLED = 1 << 7;
 
-    /// The flags that follow belong to one link.
-    pub const OF_LINK: u32 = 0xffff << 8;
-    /// The other end of its link is the daemon.
-    pub const BRIDGED: u32 = 1 << 8;
-    /// Its TCP connection is to be made once its Hello has been answered.
-    pub const CONNECTING: u32 = 1 << 9;
-    pub const LEAVING: u32 = 1 << 10;
-    /// The TCP connection has had a FIN or an error.
-    pub const TCP_ENDED: u32 = 1 << 11;
-    /// It has read all that TCP had before the ring's bytes.
-    pub const PAST_TCP: u32 = 1 << 12;
-    /// The unread bytes of the inbound ring come on TCP.
-    pub const RECALLED: u32 = 1 << 13;
-    /// They stay in the ring after all, between [`End::kept`].
-    pub const KEPT: u32 = 1 << 14;
-    /// Nothing further comes from the inbound ring.
-    pub const INBOUND_OVER: u32 = 1 << 15;
-    /// The program has shut down its writing, and the FIN follows the repeated bytes.
-    pub const OWES_FIN: u32 = 1 << 16;
-    /// The daemon puts the recall off while the reader gets on.
-    pub const LINGERS: u32 = 1 << 17;
+        /// The flags that follow belong to one link.
+        const OF_LINK = 0xffff << 8;
+        /// The other end of its link is the daemon.
+        const BRIDGED = 1 << 8;
+        /// Its TCP connection is to be made once its Hello has been answered.
+        const CONNECTING = 1 << 9;
+        const LEAVING = 1 << 10;
+        /// The TCP connection has had a FIN or an error.
+        const TCP_ENDED = 1 << 11;
+        /// It has read all that TCP had before the ring's bytes.
+        const PAST_TCP = 1 << 12;
+        /// The unread bytes of the inbound ring come on TCP.
+        const RECALLED = 1 << 13;
+        /// They stay in the ring after all, between [`End::kept`].
+        const KEPT = 1 << 14;
+        /// Nothing further comes from the inbound ring.
+        const INBOUND_OVER = 1 << 15;
+        /// The program has shut down its writing, and the FIN follows the repeated bytes.
+        const OWES_FIN = 1 << 16;
+        /// The daemon puts the recall off while the reader gets on.
+        const LINGERS = 1 << 17;
+    }
 }
 
 shared_struct! {
@@ -90,8 +92,8 @@ shared_struct! {
         pub changes: AtomicU32,
         /// How many writes have found no room, and have not waited for it.
         pub refusals: AtomicU32,
-        /// The peer's notice, as it was last acted on.
-        pub seen_notice: AtomicU32,
+        /// The peer's announcement, as it was last acted on.
+        pub seen_announcement: AtomicU32,
         /// What the next call gets, because the kernel has lost it.
         pub pending_error: AtomicU32,
         /// The outbound ring: its head as last seen, the most that may be unread, and how far it
@@ -168,15 +170,15 @@ impl End {
         self.waiters.clear();
     }
 
-    /// Gives it a new link, with those of the flags that are [`flag::OF_LINK`].
-    pub fn attach(&self, serial: u64, flags: u32) {
-        let small = [&self.outbound, &self.seen_notice, &self.known_head, &self.seen_post];
+    /// Gives it a new link, with those of the flags that are [`EndFlags::OF_LINK`].
+    pub fn attach(&self, serial: u64, flags: EndFlags) {
+        let small = [&self.outbound, &self.seen_announcement, &self.known_head, &self.seen_post];
         for word in small.into_iter().chain([&self.extent, &self.repeated, &self.keepalive]) {
             word.store(0, Relaxed);
         }
         self.writer.store(0, Relaxed);
         self.stuck_since.store(0, Relaxed);
-        self.set_flag(flag::OF_LINK, false);
+        self.set_flag(EndFlags::OF_LINK, false);
         self.set_flag(flags, true);
         self.set_reason(Reason::Waiting);
         self.serial.store(serial, SeqCst);
@@ -185,7 +187,7 @@ impl End {
 
     #[inline]
     pub fn state(&self) -> EndState {
-        EndState::from_code(self.state.load(Acquire))
+        EndState::from_repr(self.state.load(Acquire) as usize).unwrap_or(EndState::Tcp)
     }
 
     pub fn set_state(&self, state: EndState) {
@@ -194,26 +196,27 @@ impl End {
 
     #[inline]
     pub fn outbound(&self) -> Outbound {
-        Outbound::from_code(self.outbound.load(SeqCst))
+        Outbound::from_repr(self.outbound.load(SeqCst) as usize).unwrap_or(Outbound::Tcp)
     }
 
     pub fn change_outbound(&self, from: Outbound, to: Outbound) -> bool {
         self.outbound.compare_exchange(from as u32, to as u32, SeqCst, SeqCst).is_ok()
     }
 
+    /// Whether any of `flags` is set.
     #[inline]
-    pub fn has(&self, flags: u32) -> bool {
-        self.flags.load(Acquire) & flags != 0
+    pub fn has(&self, flags: EndFlags) -> bool {
+        self.flags.load(Acquire) & flags.bits() != 0
     }
 
-    /// Gives whether it was set before.
-    pub fn set_flag(&self, flag: u32, on: bool) -> bool {
+    /// Sets or clears a flag, and gives whether it was set before.
+    pub fn set_flag(&self, flag: EndFlags, on: bool) -> bool {
         let before = if on {
-            self.flags.fetch_or(flag, SeqCst)
+            self.flags.fetch_or(flag.bits(), SeqCst)
         } else {
-            self.flags.fetch_and(!flag, SeqCst)
+            self.flags.fetch_and(!flag.bits(), SeqCst)
         };
-        before & flag != 0
+        before & flag.bits() != 0
     }
 
     /// Notes that the daemon no longer has the socket for the link with this serial.
@@ -231,10 +234,10 @@ impl End {
 
     /// Asks for its link to end. The first reason stays, unless only the new one is lasting.
     pub fn ask_to_leave(&self, reason: Reason) {
-        if !self.has(flag::LEAVING) || (reason.is_lasting() && !self.reason().is_lasting()) {
+        if !self.has(EndFlags::LEAVING) || (reason.is_lasting() && !self.reason().is_lasting()) {
             self.set_reason(reason);
         }
-        self.set_flag(flag::LEAVING, true);
+        self.set_flag(EndFlags::LEAVING, true);
     }
 
     /// Adds to a count that only the holder of a lock changes.

@@ -7,7 +7,6 @@
 //! - [`Ledger`] and [`Board`]: what a process tells its daemon, and the daemon all its processes.
 
 pub mod advert;
-mod coded;
 mod crossing;
 mod end;
 pub mod identity;
@@ -24,9 +23,9 @@ mod trace;
 pub mod waker;
 
 pub use crossing::{Crossing, Garbage};
-pub use end::{End, EndPage, EndState, Outbound, flag};
+pub use end::{End, EndFlags, EndPage, EndState, Outbound};
 pub use ledger::{Board, DESCRIPTORS, Ledger, Note};
-pub use link::{IDLE_RING_BYTES, Link, LinkMemory, Notice};
+pub use link::{Announcement, IDLE_RING_BYTES, Link, LinkMemory};
 pub use linked::{Bell, Linked};
 pub use mutex::Locked;
 pub use reason::Reason;

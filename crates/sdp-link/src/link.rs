@@ -1,4 +1,4 @@
-//! The memory of one connection: for each end a notice, its waiters, and the ring that it writes.
+//! The memory of one connection: for each end an announcement, its waiters, and the ring that it writes.
 //!
 //! The peer can write anything anywhere in it. So it holds no lock, no pointer and nothing of any
 //! other connection, and no value in it decides how long a call takes.
@@ -21,9 +21,9 @@ pub const IDLE_RING_BYTES: u32 = 16 << 10;
 
 /// What an end says of itself: flags, why it leaves, and a count of nudges.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Notice(pub u32);
+pub struct Announcement(pub u32);
 
-impl Notice {
+impl Announcement {
     /// It has checked its socket, and reads the ring once the other end has moved.
     pub const JOINED: u32 = 1;
     /// It writes to its ring, after [`Half::tcp_bytes`] on TCP.
@@ -66,7 +66,7 @@ impl Notice {
 shared_struct! {
     /// Rarely written.
     pub struct Outline {
-        notice: AtomicU32,
+        announcement: AtomicU32,
         /// A writer that waits for room is woken when no more than this is unread.
         pub low_water: AtomicU32,
         /// Where it last ran.
@@ -109,32 +109,33 @@ impl std::ops::Deref for Half {
 
 impl Half {
     #[inline]
-    pub fn notice(&self) -> Notice {
-        Notice(self.notice.load(SeqCst))
+    pub fn announcement(&self) -> Announcement {
+        Announcement(self.announcement.load(SeqCst))
     }
 
-    /// Adds flags to its notice. True if that is a change.
+    /// Adds flags to its announcement. True if that is a change.
     pub fn announce(&self, flags: u32) -> bool {
-        self.notice.load(Acquire) & flags != flags
-            && self.notice.fetch_or(flags, SeqCst) & flags != flags
+        self.announcement.load(Acquire) & flags != flags
+            && self.announcement.fetch_or(flags, SeqCst) & flags != flags
     }
 
     /// Adds a flag with a reason, unless it has that flag already.
     pub fn announce_with(&self, flag: u32, reason: Reason) -> bool {
-        let old = self.notice();
-        let reason = (reason as u32) << Notice::REASON_SHIFT;
-        !old.has(flag) && self.announce(flag | if old.has(Notice::LEAVING) { 0 } else { reason })
+        let old = self.announcement();
+        let reason = (reason as u32) << Announcement::REASON_SHIFT;
+        !old.has(flag)
+            && self.announce(flag | if old.has(Announcement::LEAVING) { 0 } else { reason })
     }
 
     /// Makes the other end ask the kernel about the TCP connection.
     pub fn nudge(&self) {
-        self.notice.fetch_add(Notice::NUDGE, SeqCst);
+        self.announcement.fetch_add(Announcement::NUDGE, SeqCst);
     }
 
     /// For the daemon, which stands in for this half's end.
-    pub(crate) fn copy_notice(&self, theirs: Notice) {
-        let own = Notice::ANSWERED | Notice::BROKEN;
-        self.notice.store(theirs.0 & !own | self.notice().0 & own, SeqCst);
+    pub(crate) fn copy_announcement(&self, theirs: Announcement) {
+        let own = Announcement::ANSWERED | Announcement::BROKEN;
+        self.announcement.store(theirs.0 & !own | self.announcement().0 & own, SeqCst);
     }
 
     #[inline]
@@ -239,8 +240,9 @@ impl<'a> Link<'a> {
     /// Gives back the pages of the own ring, if no byte in it is needed. Nobody may be writing to it.
     pub fn trim(self) -> bool {
         let is_empty = self.own().ring.observe().is_ok_and(|unread| {
-            let is_repeated = self.own().notice().has(Notice::REPEATED);
-            (unread.length() == 0 || is_repeated) && !self.theirs().notice().has(Notice::KEEPS)
+            let is_repeated = self.own().announcement().has(Announcement::REPEATED);
+            (unread.length() == 0 || is_repeated)
+                && !self.theirs().announcement().has(Announcement::KEEPS)
         });
         if is_empty {
             self.with_bytes(0, RING_BYTES, |start, length| {

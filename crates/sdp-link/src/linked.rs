@@ -4,8 +4,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use softib_shm::{Interest, Subscriber};
 
-use crate::link::{Link, Notice};
-use crate::{End, Outbound, Reason, flag};
+use crate::link::{Announcement, Link};
+use crate::{End, EndFlags, Outbound, Reason};
 
 /// A way to wake sleepers, from the network namespace of their connection.
 pub trait Bell {
@@ -41,7 +41,7 @@ impl Linked<'_> {
     #[inline]
     pub fn signal_peer(self, what: Interest) {
         self.link.theirs().signal(what, |sleeper| {
-            if self.end.has(flag::BRIDGED) {
+            if self.end.has(EndFlags::BRIDGED) {
                 self.bell.ring_bridge(self.end.serial.load(Relaxed));
             } else {
                 self.bell.knock(sleeper);
@@ -49,7 +49,7 @@ impl Linked<'_> {
         });
     }
 
-    /// Adds flags to the own notice, and tells the peer.
+    /// Adds flags to the own announcement, and tells the peer.
     pub fn announce(self, flags: u32) {
         if self.link.own().announce(flags) {
             self.signal_peer(Interest::NEWS);
@@ -62,7 +62,7 @@ impl Linked<'_> {
             && self.link.own().ring.observe().is_ok_and(|unread| unread.length() > 0)
     }
 
-    /// Wakes the peer's daemon, which acts on the own notice if the peer is busy.
+    /// Wakes the peer's daemon, which acts on the own announcement if the peer is busy.
     pub fn knock_at_peers_daemon(self) {
         self.bell.knock(Subscriber { waker: self.link.theirs().keeper.load(Relaxed), key: 0 });
     }
@@ -77,7 +77,7 @@ impl Linked<'_> {
     pub fn leave(self, reason: Reason) {
         self.end.ask_to_leave(reason);
         let has_ended = self.end_outbound();
-        if self.link.own().announce_with(Notice::LEAVING, self.end.reason()) || has_ended {
+        if self.link.own().announce_with(Announcement::LEAVING, self.end.reason()) || has_ended {
             self.signal_peer(Interest::NEWS);
             self.stir();
         }
@@ -85,10 +85,10 @@ impl Linked<'_> {
 
     /// Leaves if the peer, or another holder of the socket, has asked for that.
     pub fn follow_leave(self) {
-        let theirs = self.link.theirs().notice();
-        if self.end.has(flag::LEAVING) {
+        let theirs = self.link.theirs().announcement();
+        if self.end.has(EndFlags::LEAVING) {
             self.leave(self.end.reason());
-        } else if theirs.has(Notice::LEAVING) {
+        } else if theirs.has(Announcement::LEAVING) {
             self.leave(theirs.reason().for_peer());
         }
     }

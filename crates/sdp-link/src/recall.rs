@@ -14,8 +14,8 @@ use rustix::net::{SendFlags, Shutdown};
 use softib_shm::Interest;
 use softib_shm::byte_ring::{Corrupt, Head, Unread};
 
-use crate::link::Notice;
-use crate::{End, Linked, Locked, Outbound, flag, tcp};
+use crate::link::Announcement;
+use crate::{End, EndFlags, Linked, Locked, Outbound, tcp};
 
 /// What the caller of [`Linked::recall`] has, and wants.
 #[derive(Clone, Copy, Default)]
@@ -53,7 +53,9 @@ impl Linked<'_> {
             return Ok(Recall::Done);
         }
         let ring = &self.link.own().ring;
-        if !self.end.has(flag::BRIDGED) || !self.link.own().notice().has(Notice::MOVED) {
+        if !self.end.has(EndFlags::BRIDGED)
+            || !self.link.own().announcement().has(Announcement::MOVED)
+        {
             ring.mark(if state == Outbound::Sealing { Head::SEALED } else { Head::RECALLED });
             self.signal_peer(Interest::NEWS);
         }
@@ -64,20 +66,20 @@ impl Linked<'_> {
         // A reader that saw an empty ring may have ended it, even while we meant to seal it.
         if unread.head.is_recalled() {
             match self.repeat(unread, means.socket, locked.was_abandoned) {
-                Recall::Done => self.announce(Notice::REPEATED),
+                Recall::Done => self.announce(Announcement::REPEATED),
                 // The reader takes the rest from the ring once TCP has ended.
-                Recall::NeedsSocket if means.is_last_chance => self.announce(Notice::SEALING),
+                Recall::NeedsSocket if means.is_last_chance => self.announce(Announcement::SEALING),
                 obstacle => return Ok(obstacle),
             }
         }
-        if self.end.has(flag::OWES_FIN) {
+        if self.end.has(EndFlags::OWES_FIN) {
             match means.socket {
                 Some(fd) => drop(rustix::net::shutdown(tcp::borrow(fd), Shutdown::Write)),
                 None if means.is_last_chance => {}
                 None => return Ok(Recall::NeedsSocket),
             }
         }
-        if means.is_quiet || self.end.has(flag::OWES_FIN) {
+        if means.is_quiet || self.end.has(EndFlags::OWES_FIN) {
             self.end.change_outbound(state, Outbound::Done);
         }
         self.stir();
@@ -100,12 +102,12 @@ impl Linked<'_> {
         if !repeats && !means.is_quiet {
             return Ok(Some(Recall::Pending));
         }
-        let (state, notice) = match repeats {
-            true => (Outbound::Repeating, Notice::RECALLING),
-            false => (Outbound::Sealing, Notice::SEALING),
+        let (state, announcement) = match repeats {
+            true => (Outbound::Repeating, Announcement::RECALLING),
+            false => (Outbound::Sealing, Announcement::SEALING),
         };
         self.end.change_outbound(Outbound::Ending, state);
-        self.announce(notice);
+        self.announce(announcement);
         Ok(None)
     }
 
@@ -140,12 +142,14 @@ impl Linked<'_> {
             });
         });
         tcp::flush(fd);
-        let theirs = self.link.theirs().notice();
+        let theirs = self.link.theirs().announcement();
         let has_failed = outcome.is_err_and(|error| error != Errno::AGAIN);
         // Closing with bytes unread resets, but the kernel has seen a FIN first, and says EPIPE.
         let had_closed =
-            info.state == tcp::CLOSE_WAIT && (has_failed || theirs.has(Notice::CLOSED));
-        if !theirs.has(Notice::WRITE_SHUT) && (had_closed || tcp::poll(fd) & libc::POLLERR != 0) {
+            info.state == tcp::CLOSE_WAIT && (has_failed || theirs.has(Announcement::CLOSED));
+        if !theirs.has(Announcement::WRITE_SHUT)
+            && (had_closed || tcp::poll(fd) & libc::POLLERR != 0)
+        {
             outcome = Err(Errno::CONNRESET);
         }
         match outcome {

@@ -5,39 +5,58 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use softib_shm::shared_struct;
 use softib_wire::sdp::mid;
+use strum::{IntoStaticStr, VariantArray};
 
-use crate::coded::coded;
 use crate::{Ledger, Reason};
 
-coded! {
-    /// The texts are the names in `softib stat --json`.
-    Counter {
-        SendCalls: "sendmsg_calls",
-        BcopySegments: "bcopy_segments",
-        BzcopySegments: "bzcopy_segments",
-        PostSendCredits: "post_send_credits",
-        BcopyBytes: "memcpy_count",
-        Disconn: "post_send_disconn",
-        ChRcvBuf: "post_send_chrcvbuf",
-        ChRcvBufAck: "post_send_chrcvbuf_ack",
-        Abort: "post_send_abort",
-        Data: "post_send_data",
-        PostRecv: "post_recv",
-        SendWaits: "send_wait_for_mem",
-        NoCredits: "send_miss_no_credits",
-        ReceiveMisses: "rx_poll_miss",
-        ReceiveCalls: "recvmsg_calls",
-        TxBytes: "tx_bytes",
-        RxBytes: "rx_bytes",
-    }
+/// One of the counts that each thread keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantArray)]
+pub enum Counter {
+    #[strum(serialize = "sendmsg_calls")]
+    SendCalls,
+    #[strum(serialize = "bcopy_segments")]
+    BcopySegments,
+    #[strum(serialize = "bzcopy_segments")]
+    BzcopySegments,
+    #[strum(serialize = "post_send_credits")]
+    PostSendCredits,
+    #[strum(serialize = "memcpy_count")]
+    BcopyBytes,
+    #[strum(serialize = "post_send_disconn")]
+    Disconn,
+    #[strum(serialize = "post_send_chrcvbuf")]
+    ChRcvBuf,
+    #[strum(serialize = "post_send_chrcvbuf_ack")]
+    ChRcvBufAck,
+    #[strum(serialize = "post_send_abort")]
+    Abort,
+    #[strum(serialize = "post_send_data")]
+    Data,
+    #[strum(serialize = "post_recv")]
+    PostRecv,
+    #[strum(serialize = "send_wait_for_mem")]
+    SendWaits,
+    #[strum(serialize = "send_miss_no_credits")]
+    NoCredits,
+    #[strum(serialize = "rx_poll_miss")]
+    ReceiveMisses,
+    #[strum(serialize = "recvmsg_calls")]
+    ReceiveCalls,
+    #[strum(serialize = "tx_bytes")]
+    TxBytes,
+    #[strum(serialize = "rx_bytes")]
+    RxBytes,
 }
 
-coded! {
-    Histogram {
-        SegmentLength: "sendmsg_seglen",
-        SendSize: "send_size",
-        CreditsBeforeUpdate: "credits_before_update",
-    }
+/// One of the distributions that each thread keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantArray)]
+pub enum Histogram {
+    #[strum(serialize = "sendmsg_seglen")]
+    SegmentLength,
+    #[strum(serialize = "send_size")]
+    SendSize,
+    #[strum(serialize = "credits_before_update")]
+    CreditsBeforeUpdate,
 }
 
 const LOG_BUCKETS: usize = 25;
@@ -46,6 +65,13 @@ const COUNTERS: usize = Counter::ALL.len();
 const WORDS: usize = COUNTERS + 2 * LOG_BUCKETS + CREDIT_BUCKETS;
 
 impl Counter {
+    pub const ALL: &[Self] = Self::VARIANTS;
+
+    /// Its name in `softib stat --json`.
+    pub fn text(self) -> &'static str {
+        self.into()
+    }
+
     #[inline]
     pub(crate) fn for_message(mid: u8) -> Self {
         match mid {
@@ -58,6 +84,13 @@ impl Counter {
 }
 
 impl Histogram {
+    pub const ALL: &[Self] = Self::VARIANTS;
+
+    /// Its name in `softib stat --json`.
+    pub fn text(self) -> &'static str {
+        self.into()
+    }
+
     /// Otherwise bucket N counts the values from 2 to the N.
     pub fn is_linear(self) -> bool {
         self == Self::CreditsBeforeUpdate

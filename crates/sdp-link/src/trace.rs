@@ -6,18 +6,18 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use rustix::time::ClockId;
 use softib_shm::{Line, shared_struct};
 use softib_wire::sdp::Bsdh;
-
-use crate::coded::coded;
+use strum::{FromRepr, IntoStaticStr};
 
 const EVENTS: u64 = 1 << 16;
 
-coded! {
-    EventKind {
-        Sent,
-        Received,
-        /// The program has read.
-        Read,
-    }
+/// What an [`Event`] records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub enum EventKind {
+    Sent,
+    Received,
+    /// The program has read.
+    Read,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -83,7 +83,8 @@ impl Trace {
             let words = is_whole().then(|| entry.words.each_ref().map(|word| word.load(Acquire)));
             let [nanoseconds, who, what, front, back] = words.filter(|_| is_whole())?;
             Some(Event {
-                kind: EventKind::from_code((what >> 16) as u8 as u32),
+                kind: EventKind::from_repr(usize::from((what >> 16) as u8))
+                    .unwrap_or(EventKind::Sent),
                 nanoseconds,
                 pid: (who >> 32) as u32,
                 cpu: (what >> 32) as u16,

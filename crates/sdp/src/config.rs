@@ -79,10 +79,15 @@ impl Default for Config {
 }
 
 impl Config {
-    /// Lines that are wrong have no effect.
+    /// Reads a file in UTF-8, or in UTF-16 with its byte order mark. Other encodings can only differ
+    /// in comments. Lines that are wrong have no effect.
     pub fn parse(bytes: &[u8]) -> (Self, Vec<BadLine>) {
-        let (mut config, mut bad) = (Self::default(), Vec::new());
-        for (line, text) in (1..).zip(decode(bytes).replace("\r\n", "\n").split(['\n', '\r'])) {
+        let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+        // Files that were joined have further marks.
+        let text = text.replace('\u{feff}', "").replace("\r\n", "\n");
+        let mut config = Self::default();
+        let mut bad = Vec::new();
+        for (line, text) in (1..).zip(text.split(['\n', '\r'])) {
             let words: Vec<_> = text.split('#').next().unwrap_or("").split_whitespace().collect();
             let Some((first, rest)) = words.split_first() else { continue };
             let outcome = match first.to_ascii_lowercase().as_str() {
@@ -143,21 +148,6 @@ impl Config {
     pub fn has_rules(&self, role: Role) -> bool {
         self.rules.iter().any(|rule| rule.role == role)
     }
-}
-
-/// UTF-8, or UTF-16 with its byte order mark. Other encodings can only differ in comments.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(
-            &bytes.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>(),
-        )
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    text.replace('\u{feff}', "")
 }
 
 impl Rule {

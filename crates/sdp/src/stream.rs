@@ -20,12 +20,15 @@ const WRITABLE_CREDITS: u32 = BUFFERS / 4;
 const HEADER: u32 = Bsdh::LENGTH as u32;
 const SIZE_EXTENSION: u32 = 4;
 
-mod flag {
-    pub const WRITE_SHUT: u32 = 1;
-    pub const SENT_DISCONN: u32 = 1 << 1;
-    pub const GOT_DISCONN: u32 = 1 << 2;
-    pub const ASKED_SIZE: u32 = 1 << 3;
-    pub const OWES_SIZE_ACK: u32 = 1 << 4;
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    struct Flags: u32 {
+        const WRITE_SHUT = 1;
+        const SENT_DISCONN = 1 << 1;
+        const GOT_DISCONN = 1 << 2;
+        const ASKED_SIZE = 1 << 3;
+        const OWES_SIZE_ACK = 1 << 4;
+    }
 }
 
 /// A message, without its payload.
@@ -72,7 +75,7 @@ pub struct Stream {
     send_size: u32,
     receive_size: u32,
     wanted_size: u32,
-    flags: u32,
+    flags: Flags,
 }
 
 impl Stream {
@@ -85,11 +88,6 @@ impl Stream {
             receive_size: FIRST_PAYLOAD,
             ..Self::default()
         }
-    }
-
-    #[inline]
-    fn has(&self, flags: u32) -> bool {
-        self.flags & flags != 0
     }
 
     pub fn credits(&self) -> u32 {
@@ -139,7 +137,7 @@ impl Stream {
     #[inline]
     pub fn next_data(&self, pending: usize) -> Option<Message> {
         let length = pending.min(self.send_size.min(LARGEST_PAYLOAD) as usize);
-        let is_open = !self.has(flag::WRITE_SHUT);
+        let is_open = !self.flags.contains(Flags::WRITE_SHUT);
         (is_open && self.credits > RESERVE && length > 0)
             .then(|| self.message(mid::DATA, length as u32))
     }
@@ -157,24 +155,24 @@ impl Stream {
 
     /// DisConn follows the data that has been sent.
     pub fn shut_down(&mut self) {
-        self.flags |= flag::WRITE_SHUT;
+        self.flags |= Flags::WRITE_SHUT;
     }
 
     /// No byte will arrive any more.
     pub fn has_ended(&self) -> bool {
-        self.has(flag::GOT_DISCONN)
+        self.flags.contains(Flags::GOT_DISCONN)
     }
 
     #[inline]
     fn owed(&self) -> Option<Message> {
         let sized =
             |mid, size: u32| Message { size: size + HEADER, ..self.message(mid, SIZE_EXTENSION) };
-        if self.has(flag::OWES_SIZE_ACK) {
+        if self.flags.contains(Flags::OWES_SIZE_ACK) {
             Some(sized(mid::CH_RCV_BUF_ACK, self.receive_size))
-        } else if self.has(flag::WRITE_SHUT) {
-            (!self.has(flag::SENT_DISCONN)).then(|| self.message(mid::DISCONN, 0))
+        } else if self.flags.contains(Flags::WRITE_SHUT) {
+            (!self.flags.contains(Flags::SENT_DISCONN)).then(|| self.message(mid::DISCONN, 0))
         } else {
-            let asks = self.wanted_size > self.send_size && !self.has(flag::ASKED_SIZE);
+            let asks = self.wanted_size > self.send_size && !self.flags.contains(Flags::ASKED_SIZE);
             asks.then(|| sized(mid::CH_RCV_BUF, self.wanted_size))
         }
     }
@@ -209,9 +207,9 @@ impl Stream {
         self.granted = message.header.bufs.into();
         self.sent_bytes = self.sent_bytes.wrapping_add(message.payload().into());
         match message.header.mid {
-            mid::DISCONN => self.flags |= flag::SENT_DISCONN,
-            mid::CH_RCV_BUF => self.flags |= flag::ASKED_SIZE,
-            mid::CH_RCV_BUF_ACK => self.flags &= !flag::OWES_SIZE_ACK,
+            mid::DISCONN => self.flags |= Flags::SENT_DISCONN,
+            mid::CH_RCV_BUF => self.flags |= Flags::ASKED_SIZE,
+            mid::CH_RCV_BUF_ACK => self.flags.remove(Flags::OWES_SIZE_ACK),
             _ => {}
         }
     }
@@ -233,10 +231,10 @@ impl Stream {
         let size = message.size.saturating_sub(HEADER).min(LARGEST_PAYLOAD);
         match header.mid {
             mid::ABORT_CONN => return Err(Violation::Aborted),
-            mid::DISCONN => self.flags |= flag::GOT_DISCONN,
+            mid::DISCONN => self.flags |= Flags::GOT_DISCONN,
             mid::CH_RCV_BUF => {
                 self.receive_size = self.receive_size.max(size);
-                self.flags |= flag::OWES_SIZE_ACK;
+                self.flags |= Flags::OWES_SIZE_ACK;
             }
             mid::CH_RCV_BUF_ACK => self.send_size = self.send_size.max(size),
             _ => {}

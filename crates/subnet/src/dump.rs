@@ -2,8 +2,10 @@
 
 mod limits;
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use softib_wire::UNICAST_LIDS;
 use softib_wire::smp::{VENDOR_ID, port_state};
 
@@ -57,17 +59,12 @@ struct Reader {
     rates: HashMap<End, (Option<Rate>, Limits)>,
 }
 
-/// UTF-8, or UTF-16 as Windows writes it. Descriptions may hold any bytes.
-fn decode(bytes: &[u8]) -> String {
-    let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec())
-            .unwrap_or_else(|_| rest.iter().map(|byte| char::from(*byte)).collect()),
-    }
+/// Descriptions may hold any bytes. A byte order mark overrides the detector's guess.
+fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(bytes, true);
+    // A dump has too few letters to tell code pages apart, so a western domain tips it to Latin-1.
+    detector.guess(Some(b"fr"), Utf8Detection::Allow).decode(bytes).0
 }
 
 fn excerpt(text: &str) -> String {

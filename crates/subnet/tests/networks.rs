@@ -63,6 +63,17 @@ fn a_dump_reads_the_same_however_it_was_saved() {
 }
 
 #[test]
+fn descriptions_in_latin_1_keep_their_letters() {
+    for words in ["salle numéro 2", "Gerät Süd", "año", "Ærø", "São João", "20 °C", "é", "Größe"]
+    {
+        let dump = CLUSTER.replace("gpu02", words);
+        let latin_1: Vec<_> = dump.chars().map(|letter| u8::try_from(letter).unwrap()).collect();
+        assert!(picture(dump.as_bytes()).contains(words));
+        assert_eq!(picture(&latin_1), picture(dump.as_bytes()), "{words}");
+    }
+}
+
+#[test]
 fn a_wrong_dump_is_refused_with_its_line_and_cause() {
     for (right, wrong, line, cause) in [
         ("Switch\t24", "Switch\t300", 14, "not a number of ports"),

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
 use softib_sdp::{LARGEST_PAYLOAD, WINDOW};
-use softib_sdp_link::{Crossing, Link, LinkMemory, Notice, Statistics};
+use softib_sdp_link::{Announcement, Crossing, Link, LinkMemory, Statistics};
 use softib_shm::byte_ring::{Head, RING_BYTES};
 use softib_shm::{Interest, Sealed};
 use softib_wire::sdp::{Bsdh, Buffers, Hello, HelloAck, mid};
@@ -147,7 +147,7 @@ impl Bridge {
     fn step(&mut self, input: &mut Unstructured) -> Option<()> {
         let control: u8 = input.arbitrary().ok()?;
         let (is_set, own) = (control & 0x80 != 0, self.link.own());
-        let has_ended = own.notice().has(Notice::RECALLING | Notice::SEALING);
+        let has_ended = own.announcement().has(Announcement::RECALLING | Announcement::SEALING);
         match control & 0xf {
             0..6 => self.forge(input, control >> 4 == 0xf)?,
             6 => self.spoil(input, is_set)?,

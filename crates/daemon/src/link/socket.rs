@@ -3,15 +3,20 @@
 //! The ICRC covers IPv4's ID. An unconnected socket that forbids fragments gives 0 to each
 //! datagram, and counts from 0 through the segments of one send.
 
-use std::io;
+use std::io::{self, IoSliceMut};
 use std::mem::zeroed;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use libc::{c_int, iovec, mmsghdr};
+use nix::sys::socket::sockopt::{Ipv4RecvTtl, Ipv6RecvHopLimit, UdpGroSegment, UdpGsoSegment};
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, MultiHeaders, RecvMsg, SockaddrStorage};
+use nix::sys::socket::{recvmmsg, setsockopt};
+use nix::{cmsg_space, setsockopt_impl, sockopt_impl};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use rustix::net::sockopt::{Ipv4PathMtuDiscovery, Ipv6PathMtuDiscovery};
 use rustix::net::{AddressFamily, SendFlags, SocketAddrAny, SocketFlags, SocketType, sockopt};
 use softib_control::Failure;
 use softib_wire::{Gid, Grh, ROCE_PORT, icrc};
@@ -31,6 +36,9 @@ const SEND_BUFFER_BYTES: usize = 1 << 20;
 const LONGEST_WAIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 const UDP_NO_CHECK6_RX: c_int = 102;
 
+sockopt_impl!(AcceptsNoChecksum6, SetOnly, libc::SOL_UDP, UDP_NO_CHECK6_RX, bool);
+
+/// The UDP socket of one local address, or of one multicast group.
 pub struct Socket {
     pub fd: OwnedFd,
     address: IpAddr,
@@ -40,8 +48,8 @@ pub struct Socket {
     pub capacity: u32,
 }
 
-/// A control message that holds one integer.
-#[derive(Clone, Copy)]
+/// A control message that holds one integer. Each message of a batch needs its own, which the
+/// `sendmmsg` of nix and of rustix cannot give it.
 #[repr(C)]
 struct Control {
     header: libc::cmsghdr,
@@ -53,7 +61,8 @@ impl Control {
         // SAFETY: zeroes are a header.
         let mut control: Self = unsafe { zeroed() };
         control.header.cmsg_len = (size_of::<libc::cmsghdr>() + bytes.len()) as _;
-        (control.header.cmsg_level, control.header.cmsg_type) = (level, kind);
+        control.header.cmsg_level = level;
+        control.header.cmsg_type = kind;
         control.value[..bytes.len()].copy_from_slice(bytes);
         control
     }
@@ -108,19 +117,16 @@ impl Inbox {
     }
 }
 
-fn message(
-    name: *const libc::c_void,
-    name_length: usize,
-    vector: &iovec,
-    controls: &[Control],
-) -> mmsghdr {
+fn message(name: &SocketAddrAny, vector: &iovec, controls: &[Control]) -> mmsghdr {
     // SAFETY: zeroes are an empty header.
     let mut message: mmsghdr = unsafe { zeroed() };
     let header = &mut message.msg_hdr;
-    (header.msg_name, header.msg_namelen) = (name.cast_mut(), name_length as _);
-    (header.msg_iov, header.msg_iovlen) = (std::ptr::from_ref(vector).cast_mut(), 1);
-    (header.msg_control, header.msg_controllen) =
-        (controls.as_ptr().cast_mut().cast(), size_of_val(controls) as _);
+    header.msg_name = name.as_ptr().cast_mut().cast();
+    header.msg_namelen = name.addr_len();
+    header.msg_iov = std::ptr::from_ref(vector).cast_mut();
+    header.msg_iovlen = 1;
+    header.msg_control = controls.as_ptr().cast_mut().cast();
+    header.msg_controllen = size_of_val(controls) as _;
     message
 }
 
@@ -155,31 +161,23 @@ impl Socket {
         sockopt::set_socket_recv_buffer_size(&fd, BUFFER_BYTES)?;
         sockopt::set_socket_send_buffer_size(&fd, SEND_BUFFER_BYTES)?;
         let capacity = (sockopt::socket_recv_buffer_size(&fd)? / (16 << 10)).clamp(24, 512) as u32;
-        let mut socket = Self { fd, address, may_segment: false, capacity };
-        let (level, required, looping, optional) = match address {
-            IpAddr::V4(_) => (
-                libc::SOL_IP,
-                libc::IP_MTU_DISCOVER,
-                libc::IP_MULTICAST_LOOP,
-                [libc::IP_RECVTOS, libc::IP_RECVTTL],
-            ),
-            IpAddr::V6(_) => (
-                libc::SOL_IPV6,
-                libc::IPV6_MTU_DISCOVER,
-                libc::IPV6_MULTICAST_LOOP,
-                [libc::IPV6_RECVTCLASS, libc::IPV6_RECVHOPLIMIT],
-            ),
-        };
-        socket.set(level, required, libc::IP_PMTUDISC_PROBE)?;
-        // The fabric's own members of a group have had their copy.
-        let _ = socket.set(level, looping, 0);
-        optional.into_iter().for_each(|name| drop(socket.set(level, name, 1)));
-        // RoCE adapters send no UDP checksum.
-        [libc::UDP_GRO, UDP_NO_CHECK6_RX]
-            .into_iter()
-            .for_each(|name| drop(socket.set(libc::SOL_UDP, name, 1)));
-        socket.may_segment = socket.set(libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();
-        Ok(Some(socket))
+        // The fabric's own members of a group have had their copy, so multicast does not loop.
+        if address.is_ipv4() {
+            sockopt::set_ip_mtu_discover(&fd, Ipv4PathMtuDiscovery::PROBE)?;
+            let _ = sockopt::set_ip_multicast_loop(&fd, false);
+            let _ = sockopt::set_ip_recvtos(&fd, true);
+            let _ = setsockopt(&fd, Ipv4RecvTtl, &true);
+        } else {
+            sockopt::set_ipv6_mtu_discover(&fd, Ipv6PathMtuDiscovery::PROBE)?;
+            let _ = sockopt::set_ipv6_multicast_loop(&fd, false);
+            let _ = sockopt::set_ipv6_recvtclass(&fd, true);
+            let _ = setsockopt(&fd, Ipv6RecvHopLimit, &true);
+            // RoCE adapters send no UDP checksum.
+            let _ = setsockopt(&fd, AcceptsNoChecksum6, &true);
+        }
+        let _ = setsockopt(&fd, UdpGroSegment, &true);
+        let may_segment = setsockopt(&fd, UdpGsoSegment, &0).is_ok();
+        Ok(Some(Self { fd, address, may_segment, capacity }))
     }
 
     /// Has a group's socket get what comes through the interface that has the address `own`.
@@ -197,31 +195,23 @@ impl Socket {
     /// IPv4 finds the interface for multicast from the source address, but IPv6 does not.
     pub fn multicast_through(&self, interface: u32) {
         if self.address.is_ipv6() {
-            let _ = self.set(libc::SOL_IPV6, libc::IPV6_MULTICAST_IF, interface as c_int);
+            let _ = sockopt::set_ipv6_multicast_if(&self.fd, interface);
         }
     }
 
-    fn set(&self, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
-        let (fd, size) = (self.fd.as_raw_fd(), size_of_val(&value) as _);
-        // SAFETY: that is the value's size.
-        match unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), size) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
-    }
-
-    /// Gives how many packets the kernel did not take.
+    /// Sends `frames`, and gives how many of them the kernel did not take.
     pub fn send(&mut self, mut frames: &[Frame], bytes: &mut [u8], may_segment: bool) -> usize {
-        let (mut unsent, mut may_wait) = (0, true);
+        let mut unsent = 0;
+        let mut may_wait = true;
         while !frames.is_empty() {
             let mut rest = frames;
             let most = if may_segment && self.may_segment { MOST_SEGMENTS } else { 1 };
             let next_group = || rest.split_off(..group_length(rest, most)?);
             let groups: Vec<_> = std::iter::from_fn(next_group).take(MESSAGES_AT_ONCE).collect();
-            groups.iter().for_each(|group| self.toggle_ids(group, bytes));
+            self.toggle_ids(&groups, bytes);
             let outcome = self.send_groups(&groups, bytes);
             let done = *outcome.as_ref().unwrap_or(&0);
-            groups[done..].iter().for_each(|group| self.toggle_ids(group, bytes));
+            self.toggle_ids(&groups[done..], bytes);
             frames = &frames[groups[..done].iter().map(|group| group.len()).sum()..];
             match outcome.map_err(|error| error.raw_os_error()) {
                 Ok(_) => {}
@@ -229,10 +219,14 @@ impl Socket {
                     // The fault may be these packets' own.
                     let lost = self.send(groups[0], bytes, false);
                     self.may_segment = lost > 0;
-                    (unsent, frames) = (unsent + lost, &frames[groups[0].len()..]);
+                    unsent += lost;
+                    frames = &frames[groups[0].len()..];
                 }
                 Err(Some(libc::EAGAIN)) if may_wait => may_wait = self.wait_for_room(),
-                Err(_) => (unsent, frames) = (unsent + groups[0].len(), &frames[groups[0].len()..]),
+                Err(_) => {
+                    unsent += groups[0].len();
+                    frames = &frames[groups[0].len()..];
+                }
             }
         }
         unsent
@@ -251,9 +245,15 @@ impl Socket {
         poll(&mut [PollFd::new(&self.fd, PollFlags::OUT)], Some(&LONGEST_WAIT)) == Ok(1)
     }
 
-    fn toggle_ids(&self, group: &[Frame], bytes: &mut [u8]) {
-        for (id, (_, range)) in (0..).zip(group).skip(1).filter(|_| self.address.is_ipv4()) {
-            icrc::toggle_id(&mut bytes[range.clone()], id);
+    /// Corrects each ICRC for the ID that its segment will get, or undoes that.
+    fn toggle_ids(&self, groups: &[&[Frame]], bytes: &mut [u8]) {
+        if !self.address.is_ipv4() {
+            return;
+        }
+        for group in groups {
+            for (id, (_, range)) in (0..).zip(*group).skip(1) {
+                icrc::toggle_id(&mut bytes[range.clone()], id);
+            }
         }
     }
 
@@ -280,14 +280,7 @@ impl Socket {
         let parts: Vec<_> = groups.iter().map(parts).collect();
         let mut messages: Vec<_> = parts
             .iter()
-            .map(|(name, vector, controls, used)| {
-                message(
-                    name.as_ptr().cast(),
-                    name.addr_len() as usize,
-                    vector,
-                    &controls[used.clone()],
-                )
-            })
+            .map(|(name, vector, controls, used)| message(name, vector, &controls[used.clone()]))
             .collect();
         // SAFETY: all that the messages point to lives until the call returns, and is only read.
         let sent = unsafe {
@@ -296,73 +289,56 @@ impl Socket {
         usize::try_from(sent).map_err(|_| io::Error::last_os_error())
     }
 
+    /// Replaces the inbox's datagrams with those that wait.
     pub fn receive(&self, inbox: &mut Inbox) {
-        // SAFETY: zeroes are addresses, control messages and headers.
-        let (mut names, mut controls, mut messages): (
-            [libc::sockaddr_in6; MESSAGES_AT_ONCE],
-            [[Control; 3]; MESSAGES_AT_ONCE],
-            [mmsghdr; MESSAGES_AT_ONCE],
-        ) = unsafe { zeroed() };
-        let start = inbox.bytes.as_mut_ptr();
-        let vectors: [_; MESSAGES_AT_ONCE] = std::array::from_fn(|index| iovec {
-            iov_base: start.wrapping_add(index * SLOT_BYTES).cast(),
-            iov_len: SLOT_BYTES,
-        });
-        for (index, slot) in messages.iter_mut().enumerate() {
-            *slot = message(
-                (&raw mut names[index]).cast(),
-                size_of::<libc::sockaddr_in6>(),
-                &vectors[index],
-                &controls[index],
-            );
-            slot.msg_hdr.msg_control = (&raw mut controls[index]).cast();
-        }
-        // SAFETY: each message has room of its own, of the sizes given.
-        let count = unsafe {
-            libc::recvmmsg(
-                self.fd.as_raw_fd(),
-                messages.as_mut_ptr(),
-                MESSAGES_AT_ONCE as _,
-                0,
-                std::ptr::null_mut(),
-            )
-        };
         inbox.datagrams.clear();
-        for (index, mmsghdr { msg_hdr, msg_len }) in
-            messages.iter().enumerate().take(count.max(0) as usize)
-        {
-            // SAFETY: the kernel has written an address of that length.
-            let name = unsafe { SocketAddrAny::read(msg_hdr.msg_name.cast(), msg_hdr.msg_namelen) };
-            let Ok(source) = SocketAddr::try_from(name) else { continue };
-            let [source_gid, destination] = [source.ip(), self.address].map(Gid::from_ip);
-            let mut datagram = Datagram {
-                ip: Grh {
-                    source: source_gid,
-                    destination,
-                    traffic_class: 0,
-                    flow_label: 0,
-                    hop_limit: 64,
-                },
-                source_port: source.port(),
-                range: index * SLOT_BYTES..index * SLOT_BYTES + *msg_len as usize,
-                segment: SLOT_BYTES,
-            };
-            for Control { header, value } in controls[index] {
-                match (header.cmsg_level, header.cmsg_type, c_int::from_ne_bytes(value)) {
-                    (libc::SOL_UDP, libc::UDP_GRO, size) => datagram.segment = size as usize,
-                    (libc::SOL_IP, libc::IP_TOS, _) => datagram.ip.traffic_class = value[0],
-                    (libc::SOL_IPV6, libc::IPV6_TCLASS, class) => {
-                        datagram.ip.traffic_class = class as u8
-                    }
-                    (libc::SOL_IP, libc::IP_TTL, hops)
-                    | (libc::SOL_IPV6, libc::IPV6_HOPLIMIT, hops) => {
-                        datagram.ip.hop_limit = hops as u8;
-                    }
-                    _ => {}
-                }
-            }
+        // These cannot be kept: nix does not restore the lengths that the kernel writes into them.
+        let mut headers =
+            MultiHeaders::preallocate(MESSAGES_AT_ONCE, Some(cmsg_space!(c_int, c_int, c_int)));
+        let mut slots: Vec<_> =
+            inbox.bytes.chunks_mut(SLOT_BYTES).map(|slot| [IoSliceMut::new(slot)]).collect();
+        let Ok(messages) =
+            recvmmsg(self.fd.as_raw_fd(), &mut headers, &mut slots, MsgFlags::empty(), None)
+        else {
+            return;
+        };
+        let datagrams: Vec<_> = messages
+            .enumerate()
+            .filter_map(|(index, message)| self.datagram(index * SLOT_BYTES, &message))
+            .collect();
+        for datagram in datagrams {
             inbox.add(datagram);
         }
+    }
+
+    /// What a message tells of the bytes at `start` in the inbox.
+    fn datagram(&self, start: usize, message: &RecvMsg<SockaddrStorage>) -> Option<Datagram> {
+        let name = message.address?;
+        let source = match name.as_sockaddr_in() {
+            Some(name) => SocketAddr::from(*name),
+            None => SocketAddr::from(*name.as_sockaddr_in6()?),
+        };
+        let mut ip = Grh {
+            source: Gid::from_ip(source.ip()),
+            destination: Gid::from_ip(self.address),
+            traffic_class: 0,
+            flow_label: 0,
+            hop_limit: 64,
+        };
+        let mut segment = SLOT_BYTES;
+        for control in message.cmsgs().ok()? {
+            match control {
+                ControlMessageOwned::UdpGroSegments(size) => segment = size as usize,
+                ControlMessageOwned::Ipv4Tos(class) => ip.traffic_class = class,
+                ControlMessageOwned::Ipv6TClass(class) => ip.traffic_class = class as u8,
+                ControlMessageOwned::Ipv4Ttl(hops) | ControlMessageOwned::Ipv6HopLimit(hops) => {
+                    ip.hop_limit = hops as u8;
+                }
+                _ => {}
+            }
+        }
+        let range = start..start + message.bytes;
+        Some(Datagram { ip, source_port: source.port(), range, segment })
     }
 }
 

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use softib_management::cm::CommId;
-use softib_sdp_link::{Crossing, IDLE_RING_BYTES, Link, Notice, Reason, Statistics};
+use softib_sdp_link::{Announcement, Crossing, IDLE_RING_BYTES, Link, Reason, Statistics};
 use softib_shm::Interest;
 use softib_transport::packets::{Answer, Obstacle, Target, Verdict, Work};
 use softib_transport::{DropCause, Fault, Nak, QueuePair, Segment};
@@ -172,10 +172,12 @@ impl Registry {
         if !is_current {
             // Nobody is left to repeat anything. Unread bytes with no word about them mean a reset.
             let is_empty = link.own().ring.observe().is_ok_and(|unread| unread.length() == 0);
-            if !is_empty && !link.own().notice().has(Notice::RECALLING | Notice::SEALING) {
+            if !is_empty
+                && !link.own().announcement().has(Announcement::RECALLING | Announcement::SEALING)
+            {
                 return false;
             }
-            link.own().announce(Notice::SEALING);
+            link.own().announce(Announcement::SEALING);
         }
         let is_thorough = bridge.next_report.take_if(|time| *time <= Instant::now()).is_some();
         let collected = crossing.collect(link, is_thorough, &self.sdp.statistics, |message| {

@@ -9,7 +9,7 @@ use softib_management::cm::{CommId, IbCmEvent, Terms};
 use softib_management::mad::Address;
 use softib_sdp::INITIAL_BUFFERS;
 use softib_sdp_link::advert::Listener;
-use softib_sdp_link::{Crossing, Notice, Reason, identity, tcp, waker};
+use softib_sdp_link::{Announcement, Crossing, Reason, identity, tcp, waker};
 use softib_shm::Interest;
 use softib_transport::packets::Requester;
 use softib_transport::{Port, QpAttributes, QpState, QpType, QueuePair};
@@ -120,7 +120,7 @@ impl Registry {
     pub(super) fn refuse_bridge(&mut self, serial: u64, reason: Reason) {
         let Some(kept) = self.sdp.kept.get_mut(&serial) else { return };
         let linked = kept.parts.linked();
-        if !linked.link.theirs().notice().has(Notice::BROKEN) {
+        if !linked.link.theirs().announcement().has(Announcement::BROKEN) {
             Crossing::finish(linked.link, reason);
             linked.link.own().signal(Interest::NEWS, |sleeper| linked.bell.knock(sleeper));
         }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use softib_control::SdpSocket;
 use softib_sdp_link::{
-    Bell, End, EndPage, Link, LinkMemory, Linked, Locked, Means, Notice, Outbound, Reason, Recall,
-    flag, identity, tcp, waker,
+    Announcement, Bell, End, EndFlags, EndPage, Link, LinkMemory, Linked, Locked, Means, Outbound,
+    Reason, Recall, identity, tcp, waker,
 };
 use softib_shm::byte_ring::Head;
 use softib_shm::{Sealed, Subscriber};
@@ -152,13 +152,13 @@ impl Kept {
         }
         let is_open =
             |found: identity::Found| found.cookie == self.socket.cookie && found.owner.is_some();
-        let is_known_closed = self.parts.link().own().notice().has(Notice::CLOSED);
+        let is_known_closed = self.parts.link().own().announcement().has(Announcement::CLOSED);
         if self.lent.is_none() && !is_known_closed {
             if identity::look_up(self.socket.addresses).is_some_and(is_open) {
                 self.next_inquiry = (now + pause, (pause * 2).min(LONGEST_PAUSE));
                 return Some(pause);
             }
-            self.parts.link().own().announce(Notice::CLOSED);
+            self.parts.link().own().announce(Announcement::CLOSED);
         }
         (self.is_abandoned, self.verdict) = (true, Some(Reason::Inherited));
         None
@@ -167,14 +167,14 @@ impl Kept {
     /// Whether a distant reader is still getting on with the bytes of a socket that is closing.
     fn lingers(&mut self, now: Instant) -> bool {
         let (end, head) = (self.parts.end(), self.parts.link().own().ring.head());
-        if end.has(flag::LINGERS) {
+        if end.has(EndFlags::LINGERS) {
             if self.lull.0 != head {
                 self.lull = (head, now);
             }
             if now - self.lull.1 < LONGEST_LULL && self.parts.linked().has_unread() {
                 return true;
             }
-            end.set_flag(flag::LINGERS, false);
+            end.set_flag(EndFlags::LINGERS, false);
         }
         false
     }
@@ -218,9 +218,10 @@ impl Kept {
             self.end_loan_if_idle();
         }
         let inquiry = self.inquire(now);
-        let is_asked = end.has(flag::LEAVING) || linked.link.theirs().notice().has(Notice::LEAVING);
+        let is_asked = end.has(EndFlags::LEAVING)
+            || linked.link.theirs().announcement().has(Announcement::LEAVING);
         let has_ended = !matches!(end.outbound(), Outbound::Tcp | Outbound::Ring);
-        let must_leave = is_asked && !linked.link.own().notice().has(Notice::LEAVING);
+        let must_leave = is_asked && !linked.link.own().announcement().has(Announcement::LEAVING);
         if self.verdict.is_some() || must_leave || (has_ended && !self.is_recalled) {
             let locked = match parts.lock() {
                 Ok(locked) => locked,

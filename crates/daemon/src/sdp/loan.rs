@@ -8,7 +8,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use rustix::net::sockopt::socket_linger;
-use softib_sdp_link::{Linked, Means, Notice, Outbound, Reason, Recall, flag, tcp};
+use softib_sdp_link::{Announcement, EndFlags, Linked, Means, Outbound, Reason, Recall, tcp};
 
 use super::kept::Kept;
 
@@ -62,7 +62,7 @@ impl Kept {
         self.holders.is_empty()
             && self.holder_lost_at.elapsed() < REPEAT_PATIENCE
             && self.socket.bridge.is_none()
-            && !theirs.notice().has(Notice::REPEATED | Notice::SEALING)
+            && !theirs.announcement().has(Announcement::REPEATED | Announcement::SEALING)
             && theirs.ring.observe().is_ok_and(|unread| unread.length() > 0)
     }
 
@@ -93,6 +93,6 @@ impl Kept {
 
 fn is_needed(linked: Linked) -> bool {
     let end = linked.end;
-    let owes_fin = end.has(flag::OWES_FIN) && end.outbound() != Outbound::Done;
+    let owes_fin = end.has(EndFlags::OWES_FIN) && end.outbound() != Outbound::Done;
     linked.has_unread() || owes_fin
 }

@@ -134,7 +134,7 @@ fn trace_text(events: &[Event]) -> String {
 fn trace_json(on: bool, events: &[Event]) -> Value {
     let object = |event: &Event| {
         let Event { nanoseconds, pid, cpu, ports: [local, peer], header, .. } = event;
-        let (kind, is_message) = (event.kind.text().to_lowercase(), event.kind != EventKind::Read);
+        let (kind, is_message) = (<&str>::from(event.kind), event.kind != EventKind::Read);
         json!({
             "time_ns": nanoseconds, "pid": pid, "cpu": cpu, "local_port": local, "peer_port": peer,
             "event": kind, "mid": is_message.then(|| mid::name(header.mid)),

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use softib_control::SocketStatus;
-use softib_sdp_link::{Note, Notice, Reason, flag, tcp};
+use softib_sdp_link::{Announcement, EndFlags, Note, Reason, tcp};
 
 use super::Sdp;
 use super::kept::Kept;
@@ -70,23 +70,25 @@ fn on_tcp(pid: i32, [local, peer]: [SocketAddr; 2], reason: Reason) -> SocketSta
 
 fn describe(kept: &Kept, pid: i32) -> Row {
     let (end, link) = (kept.parts.end(), kept.parts.link());
-    let [own, theirs] = [link.own().notice(), link.theirs().notice()];
-    let is_left = theirs.has(Notice::LEAVING) && !end.has(flag::LEAVING);
+    let [own, theirs] = [link.own().announcement(), link.theirs().announcement()];
+    let is_left = theirs.has(Announcement::LEAVING) && !end.has(EndFlags::LEAVING);
     let reason = if is_left { theirs.reason().for_peer() } else { end.reason() };
     let mut status = on_tcp(pid, kept.socket.addresses, reason);
     [status.sent_bytes, status.received_bytes] =
         end.sdp_bytes.each_ref().map(|bytes| bytes.load(Relaxed));
-    let is_open = |notice: Notice| {
-        notice.has(Notice::JOINED) && !notice.has(Notice::LEAVING | Notice::BROKEN)
+    let is_open = |announcement: Announcement| {
+        announcement.has(Announcement::JOINED)
+            && !announcement.has(Announcement::LEAVING | Announcement::BROKEN)
     };
     let on_sdp = (is_open(own) && is_open(theirs)).then(|| {
         (status.transport, status.reason) = ("sdp".into(), None);
-        let state = match [own, theirs].map(|notice| notice.has(Notice::WRITE_SHUT)) {
-            [false, false] => tcp::ESTABLISHED,
-            [false, true] => tcp::CLOSE_WAIT,
-            [true, false] => tcp::FIN_WAIT[1],
-            [true, true] => tcp::CLOSED,
-        };
+        let state =
+            match [own, theirs].map(|announcement| announcement.has(Announcement::WRITE_SHUT)) {
+                [false, false] => tcp::ESTABLISHED,
+                [false, true] => tcp::CLOSE_WAIT,
+                [true, false] => tcp::FIN_WAIT[1],
+                [true, true] => tcp::CLOSED,
+            };
         (state, link.theirs().ring.observe().map_or(0, |unread| unread.length()))
     });
     Row { status, inode: kept.socket.inode, on_sdp }
@@ -97,7 +99,7 @@ impl Sdp {
         let mut rows = Vec::new();
         for kept in self.kept.values().filter(|kept| kept.parts.is_current()) {
             let holder = kept.holders.first().and_then(|id| self.processes.get(id));
-            if holder.is_some() || !kept.parts.end().has(flag::LEAVING) {
+            if holder.is_some() || !kept.parts.end().has(EndFlags::LEAVING) {
                 rows.push(describe(kept, holder.map_or(kept.pid, |process| process.pid)));
             }
         }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit};
-use softib_sdp_link::{Crossing, IDLE_RING_BYTES, Link, Notice, Outbound, Reason, flag};
+use softib_sdp_link::{Announcement, Crossing, EndFlags, IDLE_RING_BYTES, Link, Outbound, Reason};
 use softib_shm::byte_ring::{RING_BYTES, Unread};
 
 use super::kept::Kept;
@@ -89,7 +89,7 @@ impl Kept {
         let Some((_, unread)) = stalled else { return self.activity.stalled_rounds = 0 };
         self.activity.stalled_rounds += 1;
         let is_patient = side == 1
-            || link.theirs().notice().has(Notice::WAITS)
+            || link.theirs().announcement().has(Announcement::WAITS)
             || unread.length() > link.own().low_water.load(Relaxed);
         if self.activity.stalled_rounds == UNREAD_ROUNDS[usize::from(!is_patient)] {
             self.verdict = Some([Reason::PeerUnread, Reason::Unread][side]);
@@ -158,7 +158,7 @@ impl Kept {
             self.end_loan_if_idle();
             self.activity.loan_lapsed_at = Some(Instant::now());
         }
-        let is_leaving = self.parts.end().has(flag::LEAVING);
+        let is_leaving = self.parts.end().has(EndFlags::LEAVING);
         let has_unread = unread.iter().flatten().any(|unread| unread.length() > 0) && !is_leaving;
         self.trim() || has_changed || has_unread || self.activity.check_rounds > 0
     }
@@ -222,9 +222,9 @@ impl Registry {
         let sdp = &mut self.sdp;
         let Some(kept) = sdp.kept.get_mut(&serial) else { return };
         if kept.socket.bridge.is_some() && kept.bridge.is_none() {
-            Crossing::await_notice(kept.parts.link());
+            Crossing::await_announcement(kept.parts.link());
         }
-        let before = kept.parts.link().own().notice();
+        let before = kept.parts.link().own().announcement();
         if let Some(delay) = kept.advance() {
             self.timers.set(Timer::SdpLink(serial), delay);
         }
@@ -234,14 +234,14 @@ impl Registry {
                 process.ledger.closing.fetch_sub(1, Relaxed);
             }
         }
-        let notice = link.own().notice();
-        let (has_news, is_current) = (notice != before, kept.parts.is_current());
+        let announcement = link.own().announcement();
+        let (has_news, is_current) = (announcement != before, kept.parts.is_current());
         let needs_rounds = !kept.awaited_by.is_empty() || kept.lent.is_some();
         match kept.bridge {
             Some(qpn) if has_news || !is_current => self.touch(qpn),
             Some(_) => {}
             None if kept.socket.bridge.is_some()
-                && notice.has(Notice::LEAVING | Notice::RECALLING) =>
+                && announcement.has(Announcement::LEAVING | Announcement::RECALLING) =>
             {
                 self.refuse_bridge(serial, Reason::PeerLeft);
             }

@@ -276,7 +276,7 @@ impl Instance {
             self.follow(epoll, key);
             return None;
         }
-        if wait.watch.notice.is_some() {
+        if wait.watch.announcement.is_some() {
             self.peer_cpu = spin::peer_cpu(socket);
             spin::note_cpu(socket);
         }

@@ -6,7 +6,7 @@ use std::ptr;
 
 use libc::{sockaddr, sockaddr_storage, socklen_t};
 use rustix::net::SocketAddrAny;
-use softib_sdp_link::{Reason, tcp};
+use softib_sdp_link::{EndFlags, Reason, tcp};
 
 use super::{from_c, to_c};
 use crate::socket::{Phase, Socket};
@@ -83,7 +83,7 @@ hooks!(
             return fd;
         }
         if is_tcp && fd > libc::STDERR_FILENO && !attachment::is_refused() {
-            let socket = Socket::new(Phase::Unconnected, 0);
+            let socket = Socket::new(Phase::Unconnected, EndFlags::empty());
             table::with(|table| table.set(fd, Some(Entry::Socket(socket))));
         } else {
             table::forget(fd);

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ops::RangeInclusive;
 
 use softib_preload::descriptors as guarded;
-use softib_sdp_link::{Reason, flag};
+use softib_sdp_link::{EndFlags, Reason};
 
 use crate::absence::Moment;
 use crate::escape::{escape, escape_descriptor};
@@ -36,7 +36,7 @@ fn before_closing(fd: Fd) {
     if !has_copies
         && socket
             .enrolled()
-            .is_some_and(|end| end.has(flag::HAS_LINKED) || socket.mapping.serial() != 0)
+            .is_some_and(|end| end.has(EndFlags::HAS_LINKED) || socket.mapping.serial() != 0)
         && socket.confirm(fd, Moment::enter())
     {
         errno::preserved(|| closing::before_close(&socket, fd));

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_ulong, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::socklen_t;
-use softib_sdp_link::{Outbound, Reason, flag, tcp};
+use softib_sdp_link::{EndFlags, Outbound, Reason, tcp};
 
 use super::descriptors::duplicating;
 use crate::guard::Guard;
@@ -48,7 +48,7 @@ fn changed(fd: Fd, result: c_int, may_need_kernel: bool) -> c_int {
 fn set_nonblocking(fd: Fd, result: c_int, on: bool) -> c_int {
     if let Some(socket) = table::confirmed_socket(fd).filter(|_| result >= 0) {
         socket.nonblocking.store(1 + u8::from(on), Relaxed);
-        socket.enrolled().inspect(|end| _ = end.set_flag(flag::NONBLOCKING, on));
+        socket.enrolled().inspect(|end| _ = end.set_flag(EndFlags::NONBLOCKING, on));
     }
     result
 }
