@@ -9,8 +9,12 @@ use std::process::Stdio;
 use serde_json::{Value, json};
 use support::{Fabric, Holdings, Process, wait_until};
 
-/// Of the 110 MiB that a storm takes, the daemon keeps the records of 20,000 QP numbers for reuse.
-const SLACK_KIB: u64 = 22 << 10;
+/// A destroyed QP's record stays in shared memory until its number is used again. A storm touches
+/// those of 20,000 QPs, and of the 1,024 numbers that rest before reuse. A `QpRecord` has 768 bytes,
+/// so this bound has to follow when that struct grows.
+const RECORDS_KIB: u64 = (20_000 + 1024) * 768 / 1024;
+/// All that the daemon may keep of the 140 MiB that a storm takes. Its heap keeps about 3 MiB.
+const SLACK_KIB: u64 = RECORDS_KIB + (6 << 10);
 
 fn status(fabric: &Fabric) -> Value {
     serde_json::from_str(&fabric.ok("status --json")).unwrap()
