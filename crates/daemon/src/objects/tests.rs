@@ -1,8 +1,8 @@
 use softib_adapter::fabric::{Fabric, MemberId, index_of};
 use softib_checker::Site;
-use softib_control::{CqRequest, Failure, QpRequest, Registration};
+use softib_control::{Capacities, CqRequest, Failure, QpRequest, Registration};
 use softib_shm::{Arena, Holder};
-use softib_transport::{Access, Capacities, QpType};
+use softib_transport::{Access, QpType};
 use softib_wire::Gid;
 
 use super::*;
@@ -120,7 +120,8 @@ fn a_destroyed_qp_waits_only_for_the_leases_that_can_reach_it() {
     let mut bench = Bench::new();
     let cq = bench.create_cq(bench.context);
     // Datagrams can go anywhere, and the RC QP has no peer.
-    let [datagram, connected] = [QpType::Ud, QpType::Rc].map(|qp_type| bench.create_qp(qp_type, cq).unwrap());
+    let [datagram, connected] =
+        [QpType::Ud, QpType::Rc].map(|qp_type| bench.create_qp(qp_type, cq).unwrap());
     let reserved = bench.store.heap().reserved;
     let doomed = bench.create_qp(QpType::Rc, cq).unwrap();
     let leases = [datagram, connected].map(|qpn| &bench.fabric.qp(qpn).requester.lease);
@@ -143,8 +144,16 @@ fn a_freeze_gives_whole_pages_and_a_thaw_without_moves_undoes_it() {
     let mut bench = Bench::new();
     let page = rustix::param::page_size() as u64;
     let address = 16 * page + 8;
-    let registration = Registration { pd: bench.pd.0, address, length: page, iova: address, access: Access::empty() };
-    let key = bench.with_keys(|keys, view| keys.register(view, MEMBER, registration, Site::default())).unwrap();
+    let registration = Registration {
+        pd: bench.pd.0,
+        address,
+        length: page,
+        iova: address,
+        access: Access::empty(),
+    };
+    let key = bench
+        .with_keys(|keys, view| keys.register(view, MEMBER, registration, Site::default()))
+        .unwrap();
     let real_address = |bench: &Bench| bench.keys.regions[KeyIndex::of(key)].region.address;
 
     let frozen = bench.with_keys(|keys, view| keys.freeze(view, MEMBER, (0, 17 * page)));

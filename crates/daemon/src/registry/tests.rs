@@ -65,14 +65,16 @@ impl Bench {
     fn register(&mut self) -> u32 {
         let context = handle(self.router.call(TARGET, Call::OpenDevice { adapter: 0 }));
         let pd = handle(self.router.call(TARGET, Call::AllocatePd { context }));
-        let registration = Registration { pd, address: 4096, length: 8, iova: 4096, access: Access::empty() };
+        let registration =
+            Registration { pd, address: 4096, length: 8, iova: 4096, access: Access::empty() };
         handle(self.router.call(TARGET, Call::Register(registration)))
     }
 
     /// Runs `act` while a thread of the copier is in the middle of a copy to the target.
     fn during_copy<T>(&mut self, thread: u32, act: impl FnOnce(&mut Self) -> T) -> T {
         let gates = &self.router.fabric.member(COPIER).gates;
-        let passed = gates.with(thread, TARGET.0.into(), |gate| gate.pass([[0; 2]; 3], &|| true, |_| act(self)));
+        let passed = gates
+            .with(thread, TARGET.0.into(), |gate| gate.pass([[0; 2]; 3], &|| true, |_| act(self)));
         let (outcome, is_spoiled) = passed.flatten().unwrap();
         assert!(is_spoiled);
         outcome
@@ -100,7 +102,9 @@ fn a_deregistration_waits_for_a_running_copy_and_others_are_served_meanwhile() {
 
 #[test]
 fn it_gives_up_on_a_thread_that_is_gone_or_never_leaves_its_gate() {
-    for (thread, patience) in [(0, Duration::from_millis(1)), (own_thread(), Duration::from_secs(11))] {
+    for (thread, patience) in
+        [(0, Duration::from_millis(1)), (own_thread(), Duration::from_secs(11))]
+    {
         let mut bench = Bench::new();
         let key = bench.register();
         bench.during_copy(thread, |bench| {

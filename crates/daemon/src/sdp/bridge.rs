@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use softib_adapter::fabric::timestamp;
 use softib_management::cm::CommId;
-use softib_sdp_link::{Crossing, IDLE_RING_BYTES, Link, Notice, Reason, Statistics};
+use softib_sdp_link::{Announcement, Crossing, IDLE_RING_BYTES, Link, Reason, Statistics};
 use softib_shm::Interest;
 use softib_transport::packets::{Answer, Obstacle, Target, Verdict, Work};
 use softib_transport::{DropCause, Fault, Nak, QueuePair, Segment};
@@ -209,10 +209,12 @@ impl Bridge {
         if !is_current {
             // Nobody is left to repeat anything. Unread bytes with no word about them mean a reset.
             let is_empty = link.own().ring.observe().is_ok_and(|unread| unread.length() == 0);
-            if !is_empty && !link.own().notice().has(Notice::RECALLING | Notice::SEALING) {
+            if !is_empty
+                && !link.own().announcement().has(Announcement::RECALLING | Announcement::SEALING)
+            {
                 return false;
             }
-            link.own().announce(Notice::SEALING);
+            link.own().announce(Announcement::SEALING);
         }
         let is_thorough = self.next_report.take_if(|time| *time <= now).is_some();
         let collected = crossing.collect(link, is_thorough, statistics, |message| {

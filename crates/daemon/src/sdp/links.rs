@@ -10,7 +10,7 @@ use std::time::Instant;
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::process::{Resource, getrlimit};
 use softib_control::SdpSocket;
-use softib_sdp_link::{Board, Crossing, EndPage, Notice, Reason};
+use softib_sdp_link::{Announcement, Board, Crossing, EndPage, Reason};
 use softib_shm::{Interest, Sealed};
 
 use super::kept::Kept;
@@ -142,9 +142,9 @@ impl Links {
     pub fn tend(&mut self, view: &mut View, serial: LinkSerial) {
         let Some(kept) = self.kept.get_mut(&serial) else { return };
         if kept.socket.bridge.is_some() && kept.bridge.is_none() {
-            Crossing::await_notice(kept.parts.link());
+            Crossing::await_announcement(kept.parts.link());
         }
-        let before = kept.parts.link().own().notice();
+        let before = kept.parts.link().own().announcement();
         if let Some(delay) = kept.advance(view.now()) {
             view.timers.set(Timer::SdpLink(serial), delay);
         }
@@ -154,13 +154,13 @@ impl Links {
                 process.ledger.closing.fetch_sub(1, Relaxed);
             }
         }
-        let notice = link.own().notice();
+        let announcement = link.own().announcement();
         let needs_rounds = !kept.awaited_by.is_empty() || kept.lent.is_some();
         match kept.bridge {
-            Some(qpn) if notice != before || !kept.parts.is_current() => view.link.touch(qpn),
+            Some(qpn) if announcement != before || !kept.parts.is_current() => view.link.touch(qpn),
             Some(_) => {}
             None if kept.socket.bridge.is_some()
-                && notice.has(Notice::LEAVING | Notice::RECALLING) =>
+                && announcement.has(Announcement::LEAVING | Announcement::RECALLING) =>
             {
                 self.refuse_bridge(serial, Reason::PeerLeft);
             }
@@ -178,7 +178,7 @@ impl Links {
     pub fn refuse_bridge(&mut self, serial: LinkSerial, reason: Reason) {
         let Some(kept) = self.kept.get_mut(&serial) else { return };
         let linked = kept.parts.linked();
-        if !linked.link.theirs().notice().has(Notice::BROKEN) {
+        if !linked.link.theirs().announcement().has(Announcement::BROKEN) {
             Crossing::finish(linked.link, reason);
             linked.link.own().signal(Interest::NEWS, |sleeper| linked.bell.knock(sleeper));
         }

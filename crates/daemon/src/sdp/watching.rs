@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use softib_sdp_link::{IDLE_RING_BYTES, Link, Notice, Outbound, Reason, flag};
+use softib_sdp_link::{Announcement, EndFlags, IDLE_RING_BYTES, Link, Outbound, Reason};
 use softib_shm::byte_ring::{RING_BYTES, Unread};
 
 use super::kept::Kept;
@@ -83,7 +83,7 @@ impl Kept {
         let Some((_, unread)) = stalled else { return self.activity.stalled_rounds = 0 };
         self.activity.stalled_rounds += 1;
         let is_patient = side == 1
-            || link.theirs().notice().has(Notice::WAITS)
+            || link.theirs().announcement().has(Announcement::WAITS)
             || unread.length() > link.own().low_water.load(Relaxed);
         if self.activity.stalled_rounds == UNREAD_ROUNDS[usize::from(!is_patient)] {
             self.verdict = Some([Reason::PeerUnread, Reason::Unread][side]);
@@ -152,7 +152,7 @@ impl Kept {
             self.end_loan_if_idle(now);
             self.activity.loan_lapsed_at = Some(now);
         }
-        let is_leaving = self.parts.end().has(flag::LEAVING);
+        let is_leaving = self.parts.end().has(EndFlags::LEAVING);
         let has_unread = unread.iter().flatten().any(|unread| unread.length() > 0) && !is_leaving;
         self.trim() || has_changed || has_unread || self.activity.check_rounds > 0
     }
