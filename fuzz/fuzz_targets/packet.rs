@@ -13,7 +13,7 @@ use softib_transport::packets::{
     Answer, BURST_BYTES, Obstacle, Requester, Responder, Target, Time, Verdict, Work,
 };
 use softib_transport::{
-    Access, Fault, KeyTable, Nak, Opcode, Port, QpAttributes, QpState, QpType, QueuePair, Reaction,
+    Access, Atomic, Fault, KeyTable, Nak, Opcode, Port, QpAttributes, QpState, QpType, QueuePair, Reaction,
     Region, RegionKind, Segment, SendFlags, Sge, Span, Spans,
 };
 use softib_wire::packet::{Header, LONGEST_PAYLOAD, Service};
@@ -101,12 +101,12 @@ impl Target for Program {
     fn update(
         &mut self,
         segment: &Segment,
-        change: impl FnOnce(u64) -> u64,
+        atomic: Atomic,
     ) -> Result<u64, Obstacle> {
         self.obstacle.map_or(Ok(()), Err)?;
-        let span = self.touch(segment, 2)?;
+        let span = self.touch(segment, if matches!(atomic, Atomic::Write(_)) { 0 } else { 2 })?;
         assert!(span.length == 8 && span.address.is_multiple_of(8));
-        Ok(change(0))
+        Ok(atomic.apply(0))
     }
 }
 

@@ -40,4 +40,7 @@ def two_hosts(network: Network) -> Report:
         with crossing(client, payload):
             measure(server, client, program)
     measure(server, client, "ib_send_lat", "-R")
-    return Report(debian_version("perftest"), f"2 hosts over RoCE: {RAN.lower()}; also rdma_cm")
+    for program in ("ib_send_bw", "ib_read_bw", "ib_atomic_lat"):
+        measure(server, client, program, "-c XRC")
+    ran = f"2 hosts over RoCE: {RAN.lower()}; also rdma_cm and XRC"
+    return Report(debian_version("perftest"), ran)

@@ -45,7 +45,7 @@ def pyverbs(network: Network, least: int = 150) -> Report:
 def pyverbs_on_roce(network: Network) -> Report:
     host = network.host()
     host.keep_up()
-    report = run_suite(host, 143)
+    report = run_suite(host, 151)
     return report._replace(what_ran=f"On RoCE. {report.what_ran}")
 
 

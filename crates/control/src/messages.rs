@@ -36,8 +36,6 @@ pub struct Welcome {
     pub adapters: Vec<AdapterInfo>,
     /// The tree that stands in for /sys and /dev, relative to the fabric's home.
     pub sysfs: String,
-    /// Requests may take the packet link, which has neither XRC nor atomic writes.
-    pub has_packets: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use softib_wire::{DEFAULT_PKEY, Gid, Mtu};
+use softib_wire::{DEFAULT_PKEY, Gid, Grh, Mtu};
 
 use crate::ModifyError;
 
@@ -220,5 +220,17 @@ impl Port {
             (Link::Ib, Some(by_gid)) => by_gid && by_lid,
             (Link::Any, Some(by_gid)) => by_gid && (by_lid || address.dlid == 0),
         }
+    }
+
+    /// The GRH of a packet from this port, if its address has a global route.
+    pub fn grh_towards(&self, destination: &AddressVector) -> Option<Grh> {
+        let route = destination.global?;
+        Some(Grh {
+            source: self.gid(route.sgid_index.into()).unwrap_or_default(),
+            destination: route.dgid,
+            traffic_class: route.traffic_class,
+            flow_label: route.flow_label,
+            hop_limit: route.hop_limit,
+        })
     }
 }

@@ -26,7 +26,7 @@ pub use fault::{DropCause, Fault, LocalFault, Nak, Reaction};
 pub use keys::{Access, KeyFault, KeyTable, KeyUser, Region, RegionKind, Span, Spans};
 pub use modify::{AttributeMask, Modification, ModifyError};
 pub use qp::{QpAttributes, QpState, QueuePair};
-pub use request::{Opcode, PostError, SendFlags, Sge};
+pub use request::{Atomic, Opcode, PostError, SendFlags, Sge};
 pub use responder::{FLUSH_BYTES, FLUSH_KEY, Origin, Segment, same_partition};
 pub use retry::{Retries, Retry, ack_timeout, rnr_delay};
 pub use service::QpType;

@@ -135,6 +135,26 @@ impl Opcode {
     }
 }
 
+/// What an atomic does to its word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Atomic {
+    FetchAdd(u64),
+    CompareSwap { compare: u64, swap: u64 },
+    Write(u64),
+}
+
+impl Atomic {
+    /// What it leaves in a word that held `original`.
+    pub fn apply(self, original: u64) -> u64 {
+        match self {
+            Self::FetchAdd(addend) => original.wrapping_add(addend),
+            Self::CompareSwap { compare, swap } if original == compare => swap,
+            Self::CompareSwap { .. } => original,
+            Self::Write(word) => word,
+        }
+    }
+}
+
 bitflags! {
     /// The values are those of the verbs interface.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

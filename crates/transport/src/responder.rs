@@ -1,6 +1,6 @@
 //! The responder's checks, in the order in which a link must apply them.
 
-use softib_wire::{GRH_LENGTH, Mtu, Psn};
+use softib_wire::{GRH_LENGTH, Grh, Mtu, Psn};
 
 use crate::{
     Access, AddressVector, DropCause, KeyTable, KeyUser, Link, Nak, Opcode, Port, QpType,
@@ -37,6 +37,8 @@ pub struct Segment {
     /// The size at which the requester cuts packets.
     pub mtu: Mtu,
     pub qkey: u32,
+    /// The SRQ that an XRC request names.
+    pub srqn: u32,
     /// The whole message's target, for WRITE, READ and atomics.
     pub remote: Sge,
 }
@@ -192,6 +194,13 @@ impl QueuePair {
     #[inline]
     pub fn header_room(&self) -> u32 {
         if self.qp_type.is_datagram() { GRH_LENGTH as u32 } else { 0 }
+    }
+
+    /// The GRH as it lands in that room.
+    #[inline]
+    pub fn received_grh(&self, grh: &Grh, segment: &Segment) -> [u8; GRH_LENGTH] {
+        let immediate = if segment.opcode.has_immediate() { 4 } else { 0 };
+        grh.emit(segment.length as u16 + immediate, self.port.link == Link::Roce)
     }
 
     /// Appends to `spans` the memory of the receive `list` that a SEND segment fills.

@@ -106,7 +106,7 @@ impl From<QpType> for Service {
 impl From<Service> for QpType {
     fn from(service: Service) -> Self {
         match service {
-            Service::Rc => Self::Rc,
+            Service::Rc | Service::Xrc => Self::Rc,
             Service::Uc => Self::Uc,
             Service::Ud => Self::Ud,
         }

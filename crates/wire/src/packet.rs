@@ -12,6 +12,14 @@ pub enum Service {
     Rc = 0x00,
     Uc = 0x20,
     Ud = 0x60,
+    Xrc = 0xa0,
+}
+
+impl Service {
+    /// Whether its requests are acknowledged.
+    pub fn is_reliable(self) -> bool {
+        matches!(self, Self::Rc | Self::Xrc)
+    }
 }
 
 /// Only a message's last packet tells of immediate data or an invalidation.
@@ -26,13 +34,15 @@ pub enum Operation {
     Read,
     CompareSwap,
     FetchAdd,
+    /// A READ response with no payload answers it.
+    AtomicWrite,
     ReadResponse,
     Acknowledge,
     AtomicAcknowledge,
 }
 
 /// By the lower five bits of the opcode: the operation, and whether it is first and last.
-const OPCODES: [Option<(Operation, bool, bool)>; 24] = {
+const OPCODES: [Option<(Operation, bool, bool)>; 30] = {
     use Operation::*;
     [
         Some((Send, true, false)),
@@ -59,6 +69,12 @@ const OPCODES: [Option<(Operation, bool, bool)>; 24] = {
         None,
         Some((SendWithInvalidate, false, true)),
         Some((SendWithInvalidate, true, true)),
+        None,
+        None,
+        None,
+        None,
+        None,
+        Some((AtomicWrite, true, true)),
     ]
 };
 
@@ -68,7 +84,7 @@ impl Operation {
     }
 
     fn is_write(self) -> bool {
-        matches!(self, Self::Write | Self::WriteWithImmediate)
+        matches!(self, Self::Write | Self::WriteWithImmediate | Self::AtomicWrite)
     }
 
     fn is_atomic(self) -> bool {
@@ -110,6 +126,8 @@ pub struct Header {
     /// DETH.
     pub qkey: u32,
     pub source_qpn: u32,
+    /// XRCETH.
+    pub srqn: u32,
     /// RETH, and but for the length AtomicETH.
     pub address: u64,
     pub key: u32,
@@ -171,6 +189,9 @@ impl Header {
             cursor.word(&mut self.qkey)?;
             cursor.split(&mut 0, &mut self.source_qpn)?;
         }
+        if self.service == Service::Xrc && !operation.is_response() {
+            cursor.split(&mut 0, &mut self.srqn)?;
+        }
         if operation == Read || operation.is_atomic() || (operation.is_write() && self.first) {
             cursor.double(&mut self.address)?;
             cursor.word(&mut self.key)?;
@@ -194,7 +215,7 @@ impl Header {
     }
 
     /// Gives the payload too. `bytes` end before the ICRC. `None` if they are not a packet of RC,
-    /// UC or UD.
+    /// UC, UD or XRC.
     pub fn parse(bytes: &[u8]) -> Option<(Self, &[u8])> {
         let (&[opcode, bits, high, low], mut rest) = bytes.split_first_chunk()?;
         let code = opcode & 0x1f;
@@ -203,6 +224,7 @@ impl Header {
             // Verbs allow UC a SEND with invalidate, but give it no opcodes. RC's serve.
             (0x20, ..12 | 22 | 23) => Service::Uc,
             (0x60, 4 | 5) => Service::Ud,
+            (0xa0, _) => Service::Xrc,
             _ => return None,
         };
         let (operation, first, last) = (*OPCODES.get(usize::from(code))?)?;

@@ -1,6 +1,6 @@
 //! Packets and their ICRCs against what two Soft-RoCE hosts sent.
 
-use softib_wire::packet::{Header, Operation};
+use softib_wire::packet::{Header, Operation, Service};
 use softib_wire::{Gid, Grh, Network, ROCE_PORT, icrc};
 
 const ETHERNET: usize = 14;
@@ -88,4 +88,35 @@ fn a_packet_too_long_for_its_headers_fails_the_check() {
     for length in 65_500..65_540 {
         assert_eq!(Network::Roce { ip, source_port: 1, id: 0 }.check(&vec![0; length]), None);
     }
+}
+
+fn emitted(header: Header, payload: &[u8]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    header.emit(payload, &mut bytes);
+    assert_eq!(Header::parse(&bytes), Some((header, payload)));
+    bytes
+}
+
+#[test]
+fn every_xrc_request_names_its_srq_after_the_bth_and_no_response_does() {
+    let xrc = Header { service: Service::Xrc, srqn: 0x12_3456, ..Header::default() };
+    let middle = emitted(Header { operation: Operation::Send, ..xrc }, b"data");
+    assert_eq!((middle[0], &middle[12..]), (0xa1, &b"\0\x12\x34\x56data"[..]));
+
+    let only = Header { first: true, last: true, ..xrc };
+    let read = emitted(Header { operation: Operation::Read, key: 7, length: 9, ..only }, &[]);
+    assert_eq!((read[0], &read[12..16]), (0xac, &[0, 0x12, 0x34, 0x56][..]));
+    assert_eq!(read[24..], [0, 0, 0, 7, 0, 0, 0, 9]);
+
+    let ack = emitted(Header { operation: Operation::Acknowledge, srqn: 0, msn: 5, ..only }, &[]);
+    assert_eq!((ack[0], &ack[12..]), (0xb1, &[0, 0, 0, 5][..]));
+}
+
+#[test]
+fn an_atomic_write_is_a_reth_and_its_word() {
+    let only =
+        Header { first: true, last: true, address: 8, key: 7, length: 8, ..Header::default() };
+    let bytes = emitted(Header { operation: Operation::AtomicWrite, ..only }, b"one word");
+    assert_eq!(bytes[0], 0x1d);
+    assert_eq!(bytes[12..], *b"\0\0\0\0\0\0\0\x08\0\0\0\x07\0\0\0\x08one word");
 }

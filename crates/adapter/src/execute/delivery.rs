@@ -7,14 +7,14 @@
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::receive_ring::{PostedReceive, Receive, Sequence};
 use softib_shm::{Buffer, Direction};
-use softib_transport::{CompletionFlags, Fault, Link, Nak, Opcode, SendFlags, Span, Spans};
-use softib_wire::{GRH_LENGTH, Grh};
+use softib_transport::{Fault, Nak, Opcode, SendFlags, Span, Spans};
+use softib_wire::GRH_LENGTH;
 
 use super::attempt::Attempt;
 use super::order::{LONGEST_SEARCH, ensure_landing};
 use super::passage::{Passage, SHORTEST_CHOSEN, Way};
 use super::{Agent, DeferredWork, Halt, Peer, StepsDone, Wait, announce};
-use crate::fabric::{Cqe, DISPLACED, Kind, Note, Progress, SgeList, Side, Unplaced, timestamp};
+use crate::fabric::{Cqe, DISPLACED, Note, Progress, SgeList, Side, Unplaced, timestamp};
 
 /// About as long as another sender takes over a datagram.
 const TURN_SPINS: u32 = 500;
@@ -154,16 +154,11 @@ impl<A: Agent> Attempt<'_, A> {
     /// Only a datagram has one, and only its length fits into one.
     #[inline]
     fn grh(&self) -> Option<[u8; GRH_LENGTH]> {
-        let route = self.route.origin.destination.global.filter(|_| self.has_grh())?;
-        let grh = Grh {
-            source: self.qp.port.gid(route.sgid_index.into()).unwrap_or_default(),
-            destination: route.dgid,
-            traffic_class: route.traffic_class,
-            flow_label: route.flow_label,
-            hop_limit: route.hop_limit,
-        };
-        let immediate = if self.segment.opcode.has_immediate() { 4 } else { 0 };
-        Some(grh.emit(self.segment.length as u16 + immediate, self.qp.port.link == Link::Roce))
+        if !self.has_grh() {
+            return None;
+        }
+        let grh = self.qp.port.grh_towards(&self.route.origin.destination)?;
+        Some(self.route.config.qp.received_grh(&grh, &self.segment))
     }
 
     #[inline]
@@ -260,14 +255,8 @@ impl<A: Agent> Attempt<'_, A> {
 
     #[inline]
     fn cqe(&self, receive: Receive) -> Cqe {
-        let header_room = self.route.config.qp.header_room();
-        let mut cqe = self.route.cqe(self.wqe, receive, header_room + self.segment.length);
-        if self.has_grh() {
-            cqe.flags |= CompletionFlags::GRH;
-        } else if header_room > 0 {
-            cqe.kind = Kind::WithoutHeader;
-        }
-        cqe
+        let cqe = self.route.cqe(self.wqe, receive, self.segment.length);
+        cqe.with_header_room(&self.route.config.qp, self.has_grh())
     }
 }
 

@@ -12,6 +12,7 @@ mod foresight;
 mod one_sided;
 mod order;
 mod passage;
+mod responder;
 mod route;
 
 use softib_checker::Site;
@@ -30,6 +31,7 @@ use crate::fabric::{
 };
 use attempt::Attempt;
 use order::Search;
+pub use responder::{Source, update_word};
 pub use route::Own;
 use route::Route;
 
@@ -383,6 +385,7 @@ fn segment_of(qp: &QueuePair, requester: &Requester, wqe: &Wqe, length: u32) -> 
         ends_message: true,
         mtu: qp.mtu(),
         qkey: if qp.qp_type.is_datagram() { qp.outgoing_qkey(wqe.datagram_target().1) } else { 0 },
+        srqn: wqe.srqn(),
         remote: wqe.remote(length),
     }
 }

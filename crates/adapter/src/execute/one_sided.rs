@@ -6,7 +6,7 @@ use softib_shm::{Buffer, Direction};
 use softib_transport::{FLUSH_BYTES, Fault, Nak, Span};
 
 use super::attempt::Attempt;
-use super::{Agent, DeferredWork, Halt, MoveError, Peer};
+use super::{Agent, DeferredWork, Halt, MoveError, Peer, update_word};
 use crate::fabric::Progress;
 
 /// A few times what an atomic takes.
@@ -72,11 +72,12 @@ impl<A: Agent> Attempt<'_, A> {
         let original = self.update(target.address, lock);
         let _ = lock.compare_exchange(holder, 0, Release, Relaxed);
         let original = original.map_err(|error| error.halt(Nak::TargetMemory))?;
-        self.each_piece(original, A::store).map_err(|_| softib_transport::LocalFault::Memory.into())
+        self.each_piece(original.to_ne_bytes(), A::store)
+            .map_err(|_| softib_transport::LocalFault::Memory.into())
     }
 
     /// Reads, changes and writes the word, unless the daemon takes the lock away first.
-    fn update(&mut self, address: u64, lock: &AtomicU32) -> Result<[u8; 8], MoveError> {
+    fn update(&mut self, address: u64, lock: &AtomicU32) -> Result<u64, MoveError> {
         let (route, keys, holder) = (self.route, &*self.keys, self.qp.number);
         let allowed =
             || route.version.is_current() && keys.are_current() && lock.load(Acquire) == holder;
@@ -88,13 +89,7 @@ impl<A: Agent> Attempt<'_, A> {
             pinned: !keys.are_on_demand(),
             allowed: &allowed,
         };
-        let mut original = [0; 8];
-        self.agent.exchange(Direction::FromPeer, original.as_mut_slice().into(), peer)?;
-        let mut result = self.wqe.atomic_result(u64::from_ne_bytes(original)).to_ne_bytes();
-        if result != original {
-            self.agent.exchange(Direction::ToPeer, result.as_mut_slice().into(), peer)?;
-        }
-        Ok(original)
+        update_word(self.wqe.atomic(), |direction, word| self.agent.exchange(direction, word, peer))
     }
 
     fn each_piece(

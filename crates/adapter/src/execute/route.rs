@@ -9,17 +9,15 @@ use softib_shm::atomic::Ordering::{Relaxed, Release};
 use softib_shm::completion_ring::Body;
 use softib_shm::receive_ring::{PostedReceive, Receive};
 use softib_shm::{Buffer, MappedShare};
-use softib_transport::{
-    CompletionFlags, DropCause, Nak, Opcode, Origin, QpType, QueuePair, Segment,
-};
+use softib_transport::{DropCause, Origin, QpType, Segment};
 use softib_wire::mad::GSI_QPN;
 use softib_wire::{MULTICAST_QPN, Psn};
 
 use super::passage::Passage;
-use super::{DeferredWork, Halt, Wait};
+use super::{DeferredWork, Halt, Source, Wait};
 use crate::fabric::{
     CqView, Cqe, Fabric, QpConfig, ReceiveView, RecentKey, Requester, Side, Staged, Traffic,
-    Version, Wqe, Xrc, index_of,
+    Version, Wqe, index_of,
 };
 
 /// Datagrams are not checked against a PSN.
@@ -55,9 +53,7 @@ pub(super) struct Route {
     pub receives: ReceiveView,
     pub cq: CqView,
     pub origin: Origin,
-    /// How the responder's completions show the requester.
-    source_qp: u32,
-    sl: u8,
+    source: Source,
     /// The operands of the datagram that it was found for.
     found_for: [u64; 4],
     /// The longest SEND for which neither the QPs nor the CQ give cause to look closer.
@@ -77,15 +73,10 @@ pub(super) struct Route {
 fn through_proxy(
     fabric: &Fabric,
     (target, version): (QpConfig, Version<'static>),
-    domain: u32,
     srqn: u32,
 ) -> Result<(QpConfig, Version<'static>), Halt> {
     let (proxy, own_version) = fabric.qp_config(srqn).ok_or(Halt::Wait(Wait::Change))?;
-    let proxy = proxy
-        .filter(|proxy| proxy.xrc == Some(Xrc::SrqProxy(domain)) && proxy.qp.state().receives());
-    let proxy = proxy.ok_or(Nak::NoSuchSrq(srqn))?;
-    let qp = QueuePair { attributes: target.qp.attributes, ..proxy.qp };
-    let merged = QpConfig { qp, expected_psn: target.expected_psn, ..proxy };
+    let merged = target.through_proxy(srqn, proxy)?;
     version.is_current().then_some((merged, own_version)).ok_or(Halt::Restart)
 }
 
@@ -124,17 +115,14 @@ impl Route {
             return Err(DropCause::Unreachable.into());
         }
         config.qp.check_path(&origin)?;
-        if (own.xrc == Some(Xrc::Initiator)) != matches!(config.xrc, Some(Xrc::Target(_))) {
-            return Err(DropCause::OtherXrcRole.into());
-        }
+        config.check_xrc_role(own.xrc.is_some())?;
         if config.awaits_first_packet {
             return Err(Halt::Needs(DeferredWork::Establish));
         }
+        let source = Source::new(&config, &origin);
         let (config, version) = match config.xrc {
-            Some(Xrc::Target(domain)) => {
-                through_proxy(fabric, (config, version), domain, wqe.srqn())?
-            }
-            _ => (config, version),
+            Some(_) => through_proxy(fabric, (config, version), wqe.srqn())?,
+            None => (config, version),
         };
         let receives = ReceiveView::open(&fabric.arena, config.receives);
         let (receives, cq) = receives
@@ -161,9 +149,7 @@ impl Route {
             receives,
             cq,
             origin,
-            // A proxy's completions show the target's number.
-            source_qp: if config.xrc.is_some() { qp.attributes.dest_qpn } else { qp.number },
-            sl: config.qp.reported_sl(&destination),
+            source,
             found_for: wqe.operands,
             express_limit,
             source_key: RecentKey::default(),
@@ -207,23 +193,7 @@ impl Route {
     /// The completion of `receive` for a message of `length` bytes on a connection.
     #[inline(always)]
     pub fn cqe(&self, wqe: &Wqe, receive: Receive, length: u32) -> Cqe {
-        let (flags, immediate) = match wqe.opcode {
-            Opcode::Send => (CompletionFlags::empty(), 0),
-            Opcode::SendWithInvalidate => (CompletionFlags::WITH_INVALIDATE, wqe.immediate),
-            _ => (CompletionFlags::WITH_IMMEDIATE, wqe.immediate),
-        };
-        Cqe {
-            tag: self.config.tag,
-            token: receive.0,
-            opcode: wqe.opcode,
-            flags,
-            length,
-            immediate,
-            source_qp: self.source_qp,
-            source_lid: self.origin.port.lid,
-            sl: self.sl,
-            ..Cqe::default()
-        }
+        Cqe::of_receive(self.config.tag, receive, self.source, wqe.opcode, wqe.immediate, length)
     }
 
     /// Publishes the completion of the receive that is held. If its payload is yet to be placed,

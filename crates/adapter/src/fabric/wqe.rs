@@ -9,7 +9,8 @@ use softib_shm::Arena;
 use softib_shm::atomic::AtomicU64;
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_transport::{
-    Access, AddressVector, Binding, GlobalRoute, Opcode, Port, SendFlags, Sge, Status, limits,
+    Access, AddressVector, Atomic, Binding, GlobalRoute, Opcode, Port, SendFlags, Sge, Status,
+    limits,
 };
 use softib_wire::{Gid, QPN_MASK};
 
@@ -115,13 +116,12 @@ impl Wqe {
         self.operands[1] = join(srqn, self.operands[1] as u32);
     }
 
-    /// What an atomic leaves in a word that held `original`.
-    pub fn atomic_result(&self, original: u64) -> u64 {
+    /// The operation of a fetch-and-add or a compare-and-swap.
+    pub fn atomic(&self) -> Atomic {
         let [_, _, compare_or_add, swap] = self.operands;
         match self.opcode {
-            Opcode::FetchAdd => original.wrapping_add(compare_or_add),
-            _ if original == compare_or_add => swap,
-            _ => original,
+            Opcode::FetchAdd => Atomic::FetchAdd(compare_or_add),
+            _ => Atomic::CompareSwap { compare: compare_or_add, swap },
         }
     }
 

@@ -75,9 +75,6 @@ impl<'a> SendPosting<'a> {
         if !qp.qp_type.allows(wqe.opcode) {
             return Err(PostError::Opcode);
         }
-        if wqe.opcode == Opcode::AtomicWrite && self.sender.executor.own().config.by_packets {
-            return Err(PostError::Unsupported);
-        }
         if list.len() > capacities.send_sges as usize {
             return Err(PostError::TooManySges);
         }

@@ -31,8 +31,13 @@ fn faults_pass_over_the_qps_that_xrc_makes_for_itself() {
 }
 
 #[test]
-fn memory_and_domains_work_on_the_packet_link() {
-    passes("--faults drop=0", "dm. odp. parent_domain.");
+fn all_work_on_the_packet_link() {
+    passes("--faults drop=0", "dm. odp. parent_domain. atomic_write. xrc.");
+}
+
+#[test]
+fn xrc_and_atomic_write_survive_packet_loss() {
+    passes("--faults drop=5%", "atomic_write. xrc.");
 }
 
 #[test]

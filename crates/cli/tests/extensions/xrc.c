@@ -113,6 +113,51 @@ CASE(xrc, an_empty_message_follows_a_send_to_another_srq)
 	EXPECT_PATTERN(data->buffer, SMALL, 1);
 }
 
+CASE(xrc, long_messages_reads_and_atomics_use_the_srqs_memory)
+{
+	enum { LONG = 20 * KIB + 3, FAR = 32 * KIB };
+	struct end *end = open_end(SETUP(), NULL);
+	struct ibv_xrcd *domain = CREATED(try_domain(end, -1, O_CREAT));
+	uint32_t srq = create_srq(end, domain);
+	struct region own = remote_region(end->mr);
+	uint64_t *words = (uint64_t *)end->buffer;
+
+	connect_to_target(end, domain);
+	fill_pattern(end->buffer, LONG, 1);
+	post_receive(end, .offset = FAR, .length = LONG);
+	post_through(end, srq, REQUEST(.opcode = IBV_WR_SEND, .length = LONG), IBV_WC_SUCCESS);
+	EXPECT_EQ(EXPECT_RECEIVED(end, 0).byte_len, LONG);
+	post_through(end, srq, REQUEST(.opcode = IBV_WR_RDMA_READ, .length = LONG, .offset = 2 * FAR,
+		     .remote = &own, .remote_offset = FAR), IBV_WC_SUCCESS);
+	EXPECT_PATTERN(end->buffer + 2 * FAR, LONG, 1);
+
+	words[1] = 40;
+	post_through(end, srq, REQUEST(.opcode = IBV_WR_ATOMIC_FETCH_AND_ADD, .length = 8,
+		     .remote = &own, .remote_offset = 8, .compare_add = 2), IBV_WC_SUCCESS);
+	EXPECT_EQ(words[0], 40);
+	EXPECT_EQ(words[1], 42);
+}
+
+CASE(xrc, a_send_waits_for_a_receive_of_its_own_srq)
+{
+	struct end *end = open_end(SETUP(), NULL), *other = clone_end(end);
+	struct ibv_xrcd *domain = CREATED(try_domain(end, -1, O_CREAT));
+	struct ibv_sge sge;
+	struct ibv_send_wr wr, *bad;
+
+	create_srq(other, domain);
+	post_receive(other, .id = 1);
+	uint32_t srq = create_srq(end, domain);
+	connect_to_target(end, domain);
+	wr = build_send(end, REQUEST(.opcode = IBV_WR_SEND, .offset = KIB), &sge);
+	wr.qp_type.xrc.remote_srqn = srq;
+	EXPECT_OK(ibv_post_send(end->qp, &wr, &bad));
+	EXPECT_NO_COMPLETION(end->receive_cq);
+	post_receive(end, .id = 2);
+	EXPECT_RECEIVED(end, 2);
+	EXPECT_SENT(end, 0);
+}
+
 CASE(xrc, an_srq_of_another_domain_is_out_of_reach)
 {
 	struct end *end = open_end(SETUP(), NULL);

@@ -189,7 +189,13 @@ impl Registry {
 
     /// For a QP that has just gone to ERR. Its sends are flushed when its lease can be had.
     fn flush_after_error(&mut self, qpn: u32) {
-        let taken = self.take_held(qpn).into_iter().chain(self.stop_senders(qpn));
+        let mut taken = Vec::new();
+        match self.take_held(qpn) {
+            Some((receiver, receive)) if receiver == qpn => taken.push(receive),
+            Some((proxy, receive)) => self.return_receive(proxy, receive),
+            None => {}
+        }
+        taken.extend(self.stop_senders(qpn));
         let qp = &mut self.qps[qpn];
         let (has_srq, context) = (qp.config.has_srq, qp.owner.context);
         for receive in std::mem::take(&mut qp.orphans).into_iter().chain(taken) {

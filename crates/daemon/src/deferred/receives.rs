@@ -147,15 +147,16 @@ impl Registry {
         let Some((receiver, receive)) = self.take_back_receive(sender) else { return };
         let qp = &mut self.qps[receiver];
         if qp.config.has_srq || !qp.config.qp.qp_type.is_reliable() {
-            let cqe = Cqe {
-                kind: Kind::Returned,
-                tag: qp.config.tag,
-                token: receive.0,
-                ..Cqe::default()
-            };
-            self.complete(receiver, Side::Receive, cqe, false);
+            self.return_receive(receiver, receive);
         } else {
             qp.orphans.push(receive);
         }
+    }
+
+    /// Has a QP's owner offer a receive again that a message took and will not complete.
+    pub(super) fn return_receive(&mut self, receiver: u32, receive: Receive) {
+        let tag = self.qps[receiver].config.tag;
+        let cqe = Cqe { kind: Kind::Returned, tag, token: receive.0, ..Cqe::default() };
+        self.complete(receiver, Side::Receive, cqe, false);
     }
 }

@@ -42,17 +42,28 @@ fn count(counters: &mut PacketCounters, verdict: Verdict) {
     } += 1;
 }
 
-/// A packet from another host does not say which QP sent it, so its address must be the peer's.
-pub fn check_origin(qp: &QueuePair, envelope: &Envelope, header: &Header) -> Result<(), DropCause> {
-    let Envelope { source, destination, is_local, .. } = *envelope;
-    let qpn = if is_local { envelope.source_qpn } else { qp.attributes.dest_qpn };
-    qp.check_path(&Origin {
+/// Who has sent a packet to `qp`. On a connection to another host, only the address says so.
+pub(super) fn origin_of(qp: &QueuePair, envelope: &Envelope, header: &Header) -> Origin {
+    let qpn = if qp.qp_type.is_datagram() {
+        header.source_qpn
+    } else if envelope.is_local {
+        envelope.source_qpn
+    } else {
+        qp.attributes.dest_qpn
+    };
+    Origin {
         qpn,
         qp_type: header.service.into(),
-        port: source,
+        port: envelope.source,
         pkey: header.pkey,
-        destination,
-    })?;
+        destination: envelope.destination,
+    }
+}
+
+/// Whether a packet may reach `qp`. One from another host must have the peer's address.
+pub fn check_origin(qp: &QueuePair, envelope: &Envelope, header: &Header) -> Result<(), DropCause> {
+    let Envelope { source, destination, is_local, .. } = *envelope;
+    qp.check_path(&origin_of(qp, envelope, header))?;
     if is_local {
         return Ok(());
     }
@@ -203,7 +214,7 @@ impl Registry {
                     ),
                     _ => self.mention_peer(qpn, self.qps[qpn].config.qp.attributes.dest_qpn),
                 };
-                self.react(qpn, sender, nak, |registry| Some((qpn, registry.take_held(qpn)?)));
+                self.react(qpn, sender, nak, |registry| registry.take_held(qpn));
             }
             // Before a later WRITE changes the bytes.
             Verdict::Accepted if header.operation == Operation::Read => self.send_answers(qpn),
@@ -223,6 +234,12 @@ impl Registry {
             return Err(DropCause::Unreachable);
         }
         check_origin(&qp, route.0, packet.0)?;
+        let is_xrc = packet.0.service == Service::Xrc;
+        if !packet.0.operation.is_response() {
+            config.check_xrc_role(is_xrc)?;
+        } else if is_xrc != config.xrc.is_some() {
+            return Err(DropCause::OtherXrcRole);
+        }
         // Its peer may be on this fabric, whatever address the packet claims.
         let is_peer = |end: &mut Box<ProgramEnd>| {
             qp.qp_type.is_datagram() || end.connection.is_local == route.0.is_local
@@ -268,7 +285,7 @@ impl Registry {
         let has_faults = self.link.faults().is_some_and(|faults| !faults.are_harmless());
         // A reliable requester learns of a missing receive from the answer.
         match verdict {
-            Verdict::Fault(Fault::ReceiverNotReady(_)) if header.service == Service::Rc => {}
+            Verdict::Fault(Fault::ReceiverNotReady(_)) if header.service.is_reliable() => {}
             Verdict::Fault(fault) => self.note_stall(requester, responder, fault),
             _ => {}
         }

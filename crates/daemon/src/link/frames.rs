@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use softib_transport::{AddressVector, Link, Port};
 use softib_wire::packet::Header;
-use softib_wire::{Grh, Network, ROCE_PORT};
+use softib_wire::{Network, ROCE_PORT};
 
 use super::pacing::Ends;
 
@@ -36,14 +36,9 @@ impl Envelope {
     }
 
     pub fn network(&self) -> Network {
-        let (source, AddressVector { global, dlid, sl, .. }) = (self.source, self.destination);
-        let grh = global.map(|route| Grh {
-            source: source.gid(route.sgid_index.into()).unwrap_or_default(),
-            destination: route.dgid,
-            traffic_class: route.traffic_class,
-            flow_label: route.flow_label,
-            hop_limit: route.hop_limit,
-        });
+        let source = self.source;
+        let AddressVector { dlid, sl, .. } = self.destination;
+        let grh = source.grh_towards(&self.destination);
         match grh.filter(|_| source.link == Link::Roce) {
             Some(ip) => Network::Roce { ip, source_port: ROCE_PORT, id: 0 },
             None => Network::InfiniBand { source_lid: source.lid, destination_lid: dlid, sl, grh },

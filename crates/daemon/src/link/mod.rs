@@ -26,7 +26,7 @@ use softib_control::{Failure, Faults, PacketCounters};
 use softib_transport::packets::{Burst, Time};
 use softib_wire::Gid;
 use softib_wire::mad::GSI_QPN;
-use softib_wire::packet::{Header, Service};
+use softib_wire::packet::Header;
 
 pub use arrivals::check_origin;
 pub use capture::Capture;
@@ -195,7 +195,7 @@ impl PacketLink {
         }
         self.counters.sent += 1;
         // The CM repeats what is lost.
-        if header.service != Service::Rc
+        if !header.service.is_reliable()
             && header.dest_qpn != GSI_QPN
             && let Some(ends) = envelope.hosts()
         {

@@ -75,7 +75,10 @@ impl Registry {
         (header, payload): (&Header, &[u8]),
     ) -> bool {
         let Some(known) = self.qps.get(qpn) else { return false };
-        let (member, qp) = (known.owner.member, &known.config.qp);
+        // An XRC request goes to the memory of its SRQ's owner.
+        let proxy = known.config.xrc.and_then(|_| self.qps.get(header.srqn));
+        let member = proxy.unwrap_or(known).owner.member;
+        let qp = &known.config.qp;
         if self.members[&member].displaced.frozen.is_none() {
             return false;
         }
@@ -146,15 +149,17 @@ impl Registry {
         }
     }
 
-    /// `spans` are as long as `payload`. It is in memory when this returns, if it `ends` its message.
+    /// Puts `payload` into the `spans` of QP `receiver`'s owner, which are as long. It is in memory
+    /// when this returns, if it `ends` its message.
     pub(super) fn place_payload(
         &mut self,
         stream: Stream,
+        receiver: u32,
         spans: &[Span],
         mut payload: &[u8],
         ends: bool,
     ) -> Result<(), Unreachable> {
-        self.check_thawed(stream.qpn, spans)?;
+        self.check_thawed(receiver, spans)?;
         for span in spans {
             let placement = &self.link.placement;
             let end = placement.address.wrapping_add(placement.bytes.len() as u64);
@@ -162,7 +167,7 @@ impl Registry {
             {
                 self.write_placement()?;
                 let (member, placement) =
-                    (self.qps[stream.qpn].owner.member, &mut self.link.placement);
+                    (self.qps[receiver].owner.member, &mut self.link.placement);
                 (placement.stream, placement.member, placement.address) =
                     (Some(stream), member, span.address);
             }

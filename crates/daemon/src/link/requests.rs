@@ -6,7 +6,6 @@ use softib_adapter::execute::{Executor, Own};
 use softib_adapter::fabric::{Cqe, Early, Keys, SendRing, SgeList, Side, Wqe};
 use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
 use softib_shm::atomic::fence;
-use softib_shm::receive_ring::Receive;
 use softib_transport::packets::{Burst, RequestError, Requester, Work};
 use softib_transport::{
     Access, DropCause, Fault, KeyTable, LocalFault, Nak, QpState, QpType, QueuePair, SendFlags,
@@ -16,6 +15,7 @@ use softib_wire::Psn;
 use softib_wire::packet::{Header, syndrome};
 
 use super::placement::{Stream, Unreachable};
+use super::responses::HeldReceive;
 use super::{Connection, Envelope};
 use crate::registry::Registry;
 use crate::timers::Timer;
@@ -29,7 +29,9 @@ const RETRY_PERIOD: Duration = Duration::from_millis(1);
 pub struct ProgramEnd {
     pub connection: Connection,
     /// The receive that the message under way has taken.
-    pub held: Option<Receive>,
+    pub held: Option<HeldReceive>,
+    /// The QP whose receives the latest request has used: this one, or an XRC SRQ's proxy.
+    pub receiver: u32,
     /// What a local peer made of our packets.
     pub drop_cause: Option<DropCause>,
     pub nak: Option<Nak>,
@@ -50,13 +52,21 @@ impl From<Unreachable> for Hindrance {
     }
 }
 
-fn work_of(wqe: &Wqe, length: u32) -> Work {
-    let ([_, _, compare_or_add, swap], Sge { address, key, .. }) =
-        (wqe.operands, wqe.remote(length));
-    let Wqe { opcode, flags, immediate, .. } = *wqe;
-    // Programs give immediate data in network order already, but not a key.
-    let immediate = if opcode.has_immediate() { u32::from_be(immediate) } else { immediate };
-    Work { opcode, flags, length, immediate, address, key, compare_or_add, swap }
+/// A WQE as the requester's half of a connection takes it.
+fn work_of(wqe: &Wqe, length: u32, is_xrc: bool) -> Work {
+    let [_, _, compare_or_add, swap] = wqe.operands;
+    let Sge { address, key, .. } = wqe.remote(length);
+    Work {
+        opcode: wqe.opcode,
+        flags: wqe.flags,
+        length,
+        immediate: wqe.opcode.convert_immediate(wqe.immediate),
+        address,
+        key,
+        compare_or_add,
+        swap,
+        srqn: is_xrc.then(|| wqe.srqn()),
+    }
 }
 
 impl Registry {
@@ -68,8 +78,15 @@ impl Registry {
             let by_packets = is_remote || self.link.carries_all();
             let may_get_packets = by_packets || (qp.qp_type.is_datagram() && qp.port.is_networked);
             let connection = Connection::new(&qp, !is_remote);
-            let end =
-                || Box::new(ProgramEnd { connection, held: None, drop_cause: None, nak: None });
+            let end = || {
+                Box::new(ProgramEnd {
+                    connection,
+                    held: None,
+                    receiver: qpn,
+                    drop_cause: None,
+                    nak: None,
+                })
+            };
             (self.qps[qpn].config.by_packets, self.qps[qpn].packets) =
                 (by_packets, may_get_packets.then(end));
         } else if let Some(end) = self.qps[qpn].packets.as_mut().filter(|_| has_new_psn) {
@@ -195,7 +212,7 @@ impl Registry {
                     }
                     length => length.ok()?,
                 };
-                Some(work_of(&wqe, length))
+                Some(work_of(&wqe, length, self.qps[qp.number].config.xrc.is_some()))
             });
         if work.is_some_and(|work| work.opcode.fetches()) && !self.settle_for_keys(&keys) {
             self.timers.set(Timer::Sends(qp.number), RETRY_PERIOD);
@@ -361,9 +378,9 @@ impl Registry {
         }
         end.connection.requester.handle(qp, now, packet, |index, offset, bytes| {
             let spans = self.own_spans(qp, index, (offset, bytes.len() as u32));
-            match spans
-                .and_then(|spans| Ok(self.place_payload(stream, &spans, bytes, packet.0.last)?))
-            {
+            match spans.and_then(|spans| {
+                Ok(self.place_payload(stream, qp.number, &spans, bytes, packet.0.last)?)
+            }) {
                 Ok(()) => Ok(true),
                 Err(Hindrance::Passing) => Ok(false),
                 Err(Hindrance::Fault(fault)) => Err(fault),
@@ -403,7 +420,7 @@ impl Registry {
             dest_qpn,
             qkey: qp.outgoing_qkey(qkey),
             source_qpn: qpn,
-            immediate: work_of(wqe, length).immediate,
+            immediate: wqe.opcode.convert_immediate(wqe.immediate),
             ..qp.header(operation.ok_or(LocalFault::Corrupt)?, Psn::new(psn))
         };
         self.link.send(&envelope, header, &bytes);

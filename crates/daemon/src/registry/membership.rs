@@ -59,8 +59,6 @@ impl Registry {
         fabric::publish(&self.fabric.member(id).config, Some(&config));
         let infos =
             adapters.iter().map(|adapter| self.subnet.adapters[*adapter].info.clone()).collect();
-        let has_packets = self.link.carries_all()
-            || adapters.iter().any(|adapter| self.subnet.port(*adapter).is_networked);
         let member = Member {
             config,
             program: hello.program.chars().take(32).collect(),
@@ -83,7 +81,7 @@ impl Registry {
         Ok((
             id,
             Answer {
-                reply: Reply::Welcome(Welcome { member: id, adapters: infos, sysfs, has_packets }),
+                reply: Reply::Welcome(Welcome { member: id, adapters: infos, sysfs }),
                 descriptors,
             },
         ))

@@ -8,7 +8,7 @@ use softib_management::cm::CommId;
 use softib_sdp_link::{Crossing, IDLE_RING_BYTES, Link, Notice, Reason, Statistics};
 use softib_shm::Interest;
 use softib_transport::packets::{Answer, Obstacle, Target, Verdict, Work};
-use softib_transport::{DropCause, Fault, Nak, QueuePair, Segment};
+use softib_transport::{Atomic, DropCause, Fault, Nak, QueuePair, Segment};
 use softib_wire::packet::Header;
 
 use super::kept::Parts;
@@ -81,7 +81,7 @@ impl Target for Inflow<'_> {
         Err(Nak::NoResponderResources.into())
     }
 
-    fn update(&mut self, _: &Segment, _: impl FnOnce(u64) -> u64) -> Result<u64, Obstacle> {
+    fn update(&mut self, _: &Segment, _: Atomic) -> Result<u64, Obstacle> {
         Err(Nak::NoResponderResources.into())
     }
 }

@@ -125,15 +125,12 @@ fn create(
             .ok_or_else(|| Failure::invalid(format!("qp_type {code} is unknown")))?,
     };
     let xrc = (init.qp_type == IBV_QPT_XRC_SEND).then_some(Xrc::Initiator);
-    let session = Attachment::get()?.session;
     if xrc.is_some() {
-        xrc::check_offered(session)?;
         // It has no receiving side, whatever these say.
         (init.cap.max_recv_wr, init.cap.max_recv_sge) = (0, 0);
     }
     let offered = Opcode::ALL.into_iter().filter(|opcode| qp_type.allows(*opcode)).map(|opcode| {
         match opcode {
-            Opcode::AtomicWrite if session.welcome.has_packets => 0,
             Opcode::AtomicWrite => IBV_QP_EX_WITH_ATOMIC_WRITE,
             // The other flags are the bits with their opcodes' numbers.
             _ => 1 << opcode as u32,
@@ -233,7 +230,6 @@ pub unsafe fn create_extended(
             return Err(unsupported(&format!("create_flags {:#x}", (*init).create_flags)));
         }
         if basic.qp_type == IBV_QPT_XRC_RECV {
-            xrc::check_offered(Attachment::get()?.session)?;
             require(has(IBV_QP_INIT_ATTR_XRCD), "comp_mask lacks the XRC domain")?;
             return Object::<Xrcd>::live((*init).xrcd)?.create_target(basic.qp_context, make);
         }

@@ -17,7 +17,8 @@ const CAPABILITIES: u32 = IBV_DEVICE_CURR_QP_STATE_MOD
     | IBV_DEVICE_RC_RNR_NAK_GEN
     | IBV_DEVICE_MEM_WINDOW
     | IBV_DEVICE_MEM_MGT_EXTENSIONS
-    | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+    | IBV_DEVICE_MEM_WINDOW_TYPE_2B
+    | IBV_DEVICE_XRC;
 /// Timestamps are nanoseconds.
 const CLOCK_KHZ: u64 = 1_000_000;
 
@@ -33,8 +34,7 @@ fn device_attributes(&Context { info, attachment, .. }: &Context) -> ibv_device_
         vendor_part_id: AdapterInfo::PART_ID,
         max_qp: most(Limit::Qps),
         max_qp_wr: most(Limit::QueueDepth),
-        device_cap_flags: CAPABILITIES
-            | if attachment.session.welcome.has_packets { 0 } else { IBV_DEVICE_XRC },
+        device_cap_flags: CAPABILITIES,
         max_sge: most(Limit::Sges),
         max_sge_rd: most(Limit::Sges),
         max_cq: most(Limit::Cqs),
@@ -100,11 +100,7 @@ pub unsafe extern "C" fn query_device_ex(
                     ud_odp_caps,
                 },
             },
-            xrc_odp_caps: if orig_attr.device_cap_flags & IBV_DEVICE_XRC != 0 {
-                rc_odp_caps & !IBV_ODP_SUPPORT_RECV
-            } else {
-                0
-            },
+            xrc_odp_caps: rc_odp_caps & !IBV_ODP_SUPPORT_RECV,
             max_dm_size: limits::DEVICE_MEMORY_BYTES as u64,
             completion_timestamp_mask: u64::MAX,
             hca_core_clock: CLOCK_KHZ,

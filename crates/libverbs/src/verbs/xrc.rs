@@ -14,7 +14,7 @@ use softib_transport::QpType;
 use super::device::Context;
 use super::object::{Object, State, Users};
 use super::qp::{Maker, Qp};
-use super::{argument, errno_of, null_on_failure, require, unsupported};
+use super::{argument, errno_of, null_on_failure, require};
 
 pub struct Xrcd {
     /// A target is an RC QP to the daemon, and so needs a PD and a CQ.
@@ -48,10 +48,6 @@ impl State for Xrcd {
     fn orphan(&self, _handle: u32) {
         self.cq.detach_all();
     }
-}
-
-pub fn check_offered(session: &Session) -> Result<(), Failure> {
-    if session.welcome.has_packets { Err(unsupported("XRC on the packet link")) } else { Ok(()) }
 }
 
 /// The state of a target, which is the daemon's QP.
@@ -97,7 +93,6 @@ pub unsafe extern "C" fn open_xrcd(
         let (context, ibv_xrcd_init_attr { comp_mask, fd, oflags }) =
             (Context::live(pointer)?, *unsafe { argument(init) }?);
         let session = context.attachment.session;
-        check_offered(session)?;
         require(
             comp_mask == IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS,
             "comp_mask must name fd and oflags",

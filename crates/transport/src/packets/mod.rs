@@ -69,7 +69,7 @@ impl Burst {
     }
 }
 
-const OPERATIONS: [(Opcode, Operation); 8] = [
+const OPERATIONS: [(Opcode, Operation); 9] = [
     (Opcode::Send, Operation::Send),
     (Opcode::Write, Operation::Write),
     (Opcode::SendWithImmediate, Operation::SendWithImmediate),
@@ -78,15 +78,22 @@ const OPERATIONS: [(Opcode, Operation); 8] = [
     (Opcode::Read, Operation::Read),
     (Opcode::CompareSwap, Operation::CompareSwap),
     (Opcode::FetchAdd, Operation::FetchAdd),
+    (Opcode::AtomicWrite, Operation::AtomicWrite),
 ];
 
 impl Opcode {
-    /// `None` if it never leaves the adapter, and for an atomic write, which this link lacks.
+    /// Its operation on the wire. `None` if it never leaves the adapter.
     pub fn operation(self) -> Option<Operation> {
         OPERATIONS.iter().find(|pair| pair.0 == self).map(|pair| pair.1)
     }
 
-    /// `None` for a response.
+    /// Converts immediate data between a program's form and a header's, in either direction.
+    /// Programs have it in network order, but a key to invalidate in their own.
+    pub fn convert_immediate(self, immediate: u32) -> u32 {
+        if self.has_immediate() { immediate.to_be() } else { immediate }
+    }
+
+    /// The opcode of a request's operation. `None` for a response.
     pub fn of(operation: Operation) -> Option<Self> {
         OPERATIONS.iter().find(|pair| pair.1 == operation).map(|pair| pair.0)
     }

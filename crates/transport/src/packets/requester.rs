@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use softib_wire::Psn;
-use softib_wire::packet::{Header, Operation, syndrome};
+use softib_wire::packet::{Header, Operation, Service, syndrome};
 
 use super::congestion::Congestion;
 use super::{BURST_BYTES, Burst, Time};
@@ -32,6 +32,8 @@ pub struct Work {
     pub key: u32,
     pub compare_or_add: u64,
     pub swap: u64,
+    /// The SRQ that it names, on an XRC connection.
+    pub srqn: Option<u32>,
 }
 
 /// Why the oldest request has failed.
@@ -132,7 +134,7 @@ impl Requester {
         let room = self.congestion.window.saturating_sub(self.in_flight()).min(allowance);
         let is_fenced = work.flags.contains(SendFlags::FENCE)
             && self.fetches.front().is_some_and(|end| *end <= start);
-        let is_at_limit = work.opcode.fetches()
+        let is_at_limit = work.opcode.has_response()
             && self.fetches.len() >= qp.attributes.max_rd_atomic.max(1).into();
         if room == 0
             || is_fenced
@@ -154,6 +156,10 @@ impl Requester {
             immediate: work.immediate,
             ..qp.header(work.opcode.operation()?, self.psn(self.next))
         };
+        if let Some(srqn) = work.srqn {
+            whole.service = Service::Xrc;
+            whole.srqn = srqn;
+        }
         match work.opcode {
             Opcode::Read => {
                 let packets = match self.cuts.iter().find(|end| **end > self.next) {
@@ -197,7 +203,7 @@ impl Requester {
             (self.acknowledged, self.frontier) = (self.next, self.next);
             return;
         }
-        let fetches = Opcode::of(operation).is_some_and(Opcode::fetches);
+        let fetches = Opcode::of(operation).is_some_and(Opcode::has_response);
         if self.next > self.frontier {
             self.cuts.extend(fetches.then_some(self.next));
             self.frontier = self.next;
@@ -228,7 +234,7 @@ impl Requester {
             .range(self.index_of(self.acknowledged)..)
             .take_while(|queued| queued.start < until);
         let unanswered =
-            passed.find(|queued| queued.work.opcode.fetches()).map(|queued| queued.start);
+            passed.find(|queued| queued.work.opcode.has_response()).map(|queued| queued.start);
         self.advance(unanswered.unwrap_or(until), now);
         if self.acknowledged < until {
             self.go_back_once(now);
@@ -325,6 +331,7 @@ impl Requester {
             (opcode, Operation::AtomicAcknowledge) if opcode.is_atomic() => {
                 store(index, 0, &header.original.to_ne_bytes())
             }
+            (Opcode::AtomicWrite, Operation::ReadResponse) if length == 0 => Ok(true),
             _ => Err(LocalFault::Response),
         }
     }

@@ -2,11 +2,13 @@
 
 use std::collections::VecDeque;
 
-use softib_wire::packet::{Header, Operation, syndrome};
+use softib_wire::packet::{Header, Operation, Service, syndrome};
 use softib_wire::{Mtu, Psn};
 
 use super::{BURST_BYTES, Burst};
-use crate::{DropCause, Fault, Nak, Opcode, QpType, QueuePair, Segment, Sge, Status, limits};
+use crate::{
+    Atomic, DropCause, Fault, Nak, Opcode, QpType, QueuePair, Segment, Sge, Status, limits,
+};
 
 /// More than an honest requester has under way.
 const REMEMBERED: usize = 2 * limits::OUTSTANDING_READS as usize;
@@ -35,12 +37,8 @@ pub trait Target {
 
     fn check_read(&mut self, segment: &Segment) -> Result<(), Obstacle>;
 
-    /// Gives the word as it was before `change`.
-    fn update(
-        &mut self,
-        segment: &Segment,
-        change: impl FnOnce(u64) -> u64,
-    ) -> Result<u64, Obstacle>;
+    /// For an atomic. Gives the word as it was before.
+    fn update(&mut self, segment: &Segment, atomic: Atomic) -> Result<u64, Obstacle>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,6 +60,7 @@ pub enum Answer {
 #[derive(Clone, Copy, Debug)]
 struct Message {
     is_write: bool,
+    srqn: u32,
     offset: u32,
     remote: Sge,
 }
@@ -71,10 +70,13 @@ enum Fetch {
     Read(Sge),
     /// With its result, so that it is never executed twice.
     Atomic(u64),
+    AtomicWrite,
 }
 
 #[derive(Debug, Default)]
 pub struct Responder {
+    /// That of the requests, which the answers have too.
+    service: Service,
     expected: Psn,
     msn: u32,
     message: Option<Message>,
@@ -105,6 +107,7 @@ impl Responder {
         else {
             return Verdict::Dropped;
         };
+        self.service = header.service;
         let is_reliable = qp.qp_type.is_reliable();
         if header.first && !is_reliable {
             self.message = None;
@@ -120,7 +123,7 @@ impl Responder {
         let Err(obstacle) = self.execute(qp, &segment, (header, payload), target) else {
             (self.expected, self.refused) =
                 (header.psn.advance(qp.mtu().packets(segment.length)), None);
-            if is_reliable && !opcode.fetches() && (header.wants_ack || header.last) {
+            if is_reliable && !opcode.has_response() && (header.wants_ack || header.last) {
                 self.acknowledge(qp);
             }
             return Verdict::Accepted;
@@ -159,6 +162,7 @@ impl Responder {
             ends_message: header.last,
             mtu: if header.last { least.max(qp.mtu()) } else { least },
             qkey: header.qkey,
+            srqn: header.srqn,
             remote,
         }
     }
@@ -172,8 +176,10 @@ impl Responder {
     ) -> Result<(), Obstacle> {
         let (is_write, end) =
             (segment.opcode.is_write(), segment.offset.saturating_add(segment.length));
-        let continues =
-            self.message.map(|message| message.is_write) == (!header.first).then_some(is_write);
+        let continues = match self.message {
+            Some(begun) => !header.first && (begun.is_write, begun.srqn) == (is_write, header.srqn),
+            None => header.first,
+        };
         let is_full = header.last || segment.length == segment.mtu.bytes();
         let is_short = is_write && header.last && end < segment.remote.length;
         if !continues || !is_full || is_short || end > limits::MESSAGE_BYTES {
@@ -183,17 +189,27 @@ impl Responder {
         qp.check_mtu(segment)?;
         let fetch = match segment.opcode {
             Opcode::Read => Some(target.check_read(segment).map(|()| Fetch::Read(segment.remote))?),
-            Opcode::FetchAdd => Some(Fetch::Atomic(
-                target.update(segment, |word| word.wrapping_add(header.swap_or_add))?,
-            )),
+            Opcode::FetchAdd => {
+                Some(Fetch::Atomic(target.update(segment, Atomic::FetchAdd(header.swap_or_add))?))
+            }
             Opcode::CompareSwap => {
-                let swap = |word| if word == header.compare { header.swap_or_add } else { word };
-                Some(Fetch::Atomic(target.update(segment, swap)?))
+                let atomic =
+                    Atomic::CompareSwap { compare: header.compare, swap: header.swap_or_add };
+                Some(Fetch::Atomic(target.update(segment, atomic)?))
+            }
+            Opcode::AtomicWrite => {
+                let word = payload.try_into().map_err(|_| Nak::Disorder)?;
+                target.update(segment, Atomic::Write(u64::from_ne_bytes(word)))?;
+                Some(Fetch::AtomicWrite)
             }
             _ => target.place(segment, header, payload).map(|()| None)?,
         };
-        self.message =
-            (!header.last).then_some(Message { is_write, offset: end, remote: segment.remote });
+        self.message = (!header.last).then_some(Message {
+            is_write,
+            srqn: header.srqn,
+            offset: end,
+            remote: segment.remote,
+        });
         self.msn = self.msn.wrapping_add(header.last.into());
         if let Some(fetch) = fetch {
             self.fetches.truncate(REMEMBERED - 1);
@@ -204,15 +220,12 @@ impl Responder {
     }
 
     fn answer_fetch(&mut self, qp: &QueuePair, segment: &Segment, fetch: Fetch) {
-        let header = |operation| Header {
-            syndrome: syndrome::ACK,
-            msn: self.msn,
-            ..qp.header(operation, segment.psn)
-        };
+        let header = |operation| self.header(qp, operation, segment.psn, syndrome::ACK);
         let answer = match fetch {
             Fetch::Atomic(original) => {
                 Answer::Acknowledge(Header { original, ..header(Operation::AtomicAcknowledge) })
             }
+            Fetch::AtomicWrite => Answer::Acknowledge(header(Operation::ReadResponse)),
             Fetch::Read(_) => {
                 let (whole, length) = (header(Operation::ReadResponse), segment.length);
                 let is_repeat = segment.psn != self.expected;
@@ -251,11 +264,12 @@ impl Responder {
 
     /// A READ may be asked for again from any of its packets.
     fn repeat(&mut self, qp: &QueuePair, segment: &Segment) {
-        if !segment.opcode.fetches() {
+        if !segment.opcode.has_response() {
             return self.acknowledge(qp);
         }
         let is_it = |(psn, fetch): &&(Psn, Fetch)| match *fetch {
             Fetch::Atomic(_) => segment.opcode.is_atomic() && *psn == segment.psn,
+            Fetch::AtomicWrite => segment.opcode == Opcode::AtomicWrite && *psn == segment.psn,
             Fetch::Read(whole) => {
                 let offset = u64::from(segment.psn.since(*psn)) * u64::from(qp.mtu().bytes());
                 let place = (whole.key, whole.address.wrapping_add(offset));
@@ -275,6 +289,10 @@ impl Responder {
         }
     }
 
+    fn header(&self, qp: &QueuePair, operation: Operation, psn: Psn, syndrome: u8) -> Header {
+        Header { service: self.service, syndrome, msn: self.msn, ..qp.header(operation, psn) }
+    }
+
     fn answer(&mut self, qp: &QueuePair, psn: Psn, syndrome: u8) {
         // Any answer says all that an earlier ACK does.
         let is_ack = |header: &Header| {
@@ -283,7 +301,7 @@ impl Responder {
         if matches!(self.answers.back(), Some(Answer::Acknowledge(header)) if is_ack(header)) {
             self.answers.pop_back();
         }
-        let header = Header { syndrome, msn: self.msn, ..qp.header(Operation::Acknowledge, psn) };
+        let header = self.header(qp, Operation::Acknowledge, psn, syndrome);
         self.answers.push_back(Answer::Acknowledge(header));
     }
 

@@ -60,6 +60,7 @@ fn region(key: u32, access: Access, iova: u64, length: u64) -> Region {
 
 fn message(opcode: Opcode, length: u32) -> Segment {
     Segment {
+        srqn: 0,
         opcode,
         psn: Psn::new(0),
         offset: 0,

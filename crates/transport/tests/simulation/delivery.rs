@@ -49,17 +49,15 @@ fn range(work: &Work) -> Range<usize> {
 }
 
 fn draw_requests(qp_type: QpType, mtu: Mtu, rng: &mut Rng) -> Vec<Work> {
-    let is_on_wire = |opcode: &Opcode| {
-        !opcode.is_local() && *opcode != Opcode::AtomicWrite && qp_type.allows(*opcode)
-    };
+    let is_on_wire = |opcode: &Opcode| !opcode.is_local() && qp_type.allows(*opcode);
     // An uneven mix gives long runs of one kind.
     let all: Vec<_> = Opcode::ALL.into_iter().filter(is_on_wire).collect();
     let mix: Vec<_> = (0..rng.usize(1..16)).map(|_| all[rng.usize(..all.len())]).collect();
     let mut unfenced_reads: Vec<Range<usize>> = Vec::new();
     let draw = |_| {
         let opcode = mix[rng.usize(..mix.len())];
-        let length = if opcode.is_atomic() { 8 } else { draw_length(mtu, rng) };
-        let offset = match opcode.is_atomic() || rng.u8(..4) == 0 {
+        let length = if opcode.takes_word() { 8 } else { draw_length(mtu, rng) };
+        let offset = match opcode.takes_word() || rng.u8(..4) == 0 {
             true => rng.usize(..3) * 8,
             false => rng.usize(..=MEMORY_BYTES - length as usize),
         };
@@ -72,7 +70,7 @@ fn draw_requests(qp_type: QpType, mtu: Mtu, rng: &mut Rng) -> Vec<Work> {
         };
         // Without a fence, a READ that is repeated may see what later requests wrote.
         let own = range(&work);
-        let needs_fence = (opcode.is_write() || opcode.is_atomic())
+        let needs_fence = (opcode.is_write() || opcode.takes_word())
             && unfenced_reads.iter().any(|read| read.start < own.end && own.start < read.end);
         if needs_fence || rng.u8(..20) == 0 {
             work.flags |= SendFlags::FENCE;
@@ -91,7 +89,9 @@ fn carry_out(work: &mut Work, memory: &mut [u8]) -> Vec<u8> {
     let before = if work.opcode.fetches() { target.to_vec() } else { Vec::new() };
     let word = before.first_chunk().copied().map_or(0, u64::from_ne_bytes);
     match work.opcode {
-        Opcode::Write | Opcode::WriteWithImmediate => target.copy_from_slice(payload(work)),
+        Opcode::Write | Opcode::WriteWithImmediate | Opcode::AtomicWrite => {
+            target.copy_from_slice(payload(work))
+        }
         Opcode::FetchAdd => {
             target.copy_from_slice(&word.wrapping_add(work.compare_or_add).to_ne_bytes())
         }
@@ -139,9 +139,9 @@ fn exchange(faults: Faults, hinder: bool, rng: &mut Rng) -> Network {
         }
         assert!(peer.received == received, "the receives differ");
         assert!(peer.memory == memory, "the memory differs");
-        let placed = requests.iter().filter(|work| !work.opcode.fetches());
+        let placed = requests.iter().filter(|work| !work.opcode.has_response());
         assert_eq!(peer.placed_bytes, placed.map(|work| work.length as usize).sum());
-        assert_eq!(peer.atomics, requests.iter().filter(|work| work.opcode.is_atomic()).count());
+        assert_eq!(peer.atomics, requests.iter().filter(|work| work.opcode.takes_word()).count());
     }
     network
 }

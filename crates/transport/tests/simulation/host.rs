@@ -8,8 +8,8 @@ use softib_transport::packets::{
     Answer, Obstacle, RequestError, Requester, Responder, Target, Time, Verdict, Work,
 };
 use softib_transport::{
-    Access, Fault, KeyTable, Opcode, Port, QpAttributes, QpState, QpType, QueuePair, Region,
-    RegionKind, Segment, SendFlags,
+    Access, Atomic, Fault, KeyTable, Opcode, Port, QpAttributes, QpState, QpType, QueuePair,
+    Region, RegionKind, Segment, SendFlags,
 };
 use softib_wire::packet::{Header, Operation};
 use softib_wire::{Gid, Mtu, Psn};
@@ -140,14 +140,10 @@ impl Target for Program {
         self.range(segment).map(drop)
     }
 
-    fn update(
-        &mut self,
-        segment: &Segment,
-        change: impl FnOnce(u64) -> u64,
-    ) -> Result<u64, Obstacle> {
+    fn update(&mut self, segment: &Segment, atomic: Atomic) -> Result<u64, Obstacle> {
         let range = self.range(segment)?;
         let original = u64::from_ne_bytes(self.memory[range.clone()].try_into().unwrap());
-        self.memory[range].copy_from_slice(&change(original).to_ne_bytes());
+        self.memory[range].copy_from_slice(&atomic.apply(original).to_ne_bytes());
         self.atomics += 1;
         Ok(original)
     }
@@ -283,7 +279,7 @@ impl Host {
             let bytes = &payload(&work)[burst.offset as usize..];
             packets.extend(burst.packets().map(|(header, part)| (header, bytes[part].to_vec())));
             self.requester.note_sent(&self.qp, &burst, now);
-            if work.opcode.fetches() {
+            if work.opcode.has_response() {
                 let Header { psn, length, .. } = packets[packets.len() - 1].0;
                 let last = psn.advance(self.qp.mtu().packets(length) - 1);
                 self.fetches.retain(|psn| *psn != last);
