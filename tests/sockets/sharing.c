@@ -84,6 +84,21 @@ CASE(sharing, parent_goes_on_after_a_reader)
 	close(fd);
 }
 
+/* The FIN has gone already, so only the reset that a write draws tells of the close. */
+CASE(sharing, last_close_after_a_shutdown_breaks_the_pipe)
+{
+	struct pair p = busy_pair();
+	run_in_child(_exit, 0);
+	ping_pong(p, ROUNDS);
+	CHECKED(shutdown(p.client, SHUT_WR));
+	EXPECT_EOF(p.server);
+	close(p.client);
+	if (getenv("DISTANT"))
+		sleep_for(QUIET);
+	send_x(p.server);
+	EXPECT_FAILS(send(p.server, "x", 1, MSG_NOSIGNAL), EPIPE);
+}
+
 /* The child shares the kernel's epoll instance too. */
 CASE(sharing, deleted_entry_stays_deleted)
 {

@@ -2,6 +2,7 @@
  * The socket suite: kernel TCP is the right answer, so every case passes without libsdp.so.
  * WARM decides where a connection moves to SDP: unset, no traffic precedes a case; "full",
  * enough to move it beforehand; a number, that many ping-pongs, to move it in mid-case.
+ * DISTANT says that the bytes go as packets, so that news of the peer takes time.
  */
 #pragma once
 

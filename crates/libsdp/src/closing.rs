@@ -69,7 +69,9 @@ impl Guard<'_> {
 
     /// Whether this process must see to the link before it lets go of the socket.
     fn is_responsible(&self, linked: Linked) -> bool {
+        // After a shutdown's FIN, TCP has no way to tell the peer of the last close.
         !self.socket.is_shared()
+            || linked.link.own().notice().has(Notice::WRITE_SHUT)
             || (wrote_last(self.end) && (linked.has_unread() || self.end.has(flag::BRIDGED)))
     }
 

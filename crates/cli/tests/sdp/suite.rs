@@ -19,6 +19,9 @@ fn run_cases(wiring: &str, launcher: &str, warm: Option<&str>, cases: &[&str]) -
         "" => fabric.command(fabric.home().join(suite)),
         _ => fabric.softib(&format!("{launcher} {wiring} -- {suite}")),
     };
+    if !wiring.is_empty() {
+        command.env("DISTANT", "1");
+    }
     let output = fabric
         .spawn(command.args(cases).envs(warm.map(|warm| ("WARM", warm))))
         .for_suite()
@@ -26,7 +29,7 @@ fn run_cases(wiring: &str, launcher: &str, warm: Option<&str>, cases: &[&str]) -
     let failures: Vec<_> = output.stdout.lines().filter(|line| line.starts_with("FAIL")).collect();
     assert!(output.status.success(), "{failures:#?}");
     let passed = output.stdout.lines().filter(|line| line.starts_with("PASS")).count();
-    assert!(passed >= if cases.is_empty() { 372 } else { cases.len() });
+    assert!(passed >= if cases.is_empty() { 373 } else { cases.len() });
     counter(&fabric, "rx_bytes")
 }
 
