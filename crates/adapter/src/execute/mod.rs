@@ -12,6 +12,7 @@ mod foresight;
 mod one_sided;
 mod order;
 mod passage;
+mod queue;
 mod responder;
 mod route;
 
@@ -26,11 +27,11 @@ use softib_transport::{
 pub use agent::{Agent, MoveError, Peer, announce};
 
 use crate::fabric::{
-    CqView, Cqe, Early, Fabric, Keys, Note, Progress, QpRecord, Requester, Side, Staged, Wqe,
-    timestamp,
+    CqView, Cqe, Early, Fabric, Keys, Note, Progress, QpRecord, Requester, Side, Wqe, timestamp,
 };
 use attempt::Attempt;
 use order::Search;
+pub use queue::{Queued, SendQueue, Standing};
 pub use responder::{Source, update_word};
 pub use route::Own;
 use route::Route;
@@ -197,8 +198,7 @@ impl Executor {
             self.complete(agent, (wqe.wr_id, wqe.opcode), length)
                 .inspect_err(|_| requester.set_progress(Progress::Executed))?;
         }
-        requester.traffic.count(length, wqe.opcode.fetches(), self.own.config.qp.mtu());
-        requester.finish_oldest();
+        requester.retire_oldest(wqe.opcode, length, self.own.config.qp.mtu());
         self.steps_done = StepsDone::empty();
         Ok(())
     }
@@ -356,21 +356,12 @@ impl Executor {
     /// The completion of the oldest request.
     #[inline]
     pub fn cqe(&self, wqe: &Wqe, status: Status, length: u32) -> Cqe {
-        Cqe {
-            tag: self.own.config.tag,
-            token: wqe.wr_id,
-            status,
-            opcode: wqe.opcode,
-            length,
-            immediate: self.record.requester.head.load(Relaxed),
-            note: if self.own.send_cq.config.timestamps {
-                Note::Timestamp(timestamp())
-            } else {
-                Note::None
-            },
-            inline: [self.record.requester.last_staged().map_or(0, Staged::pack), 0],
-            ..Cqe::default()
+        let tag = self.own.config.tag;
+        let mut cqe = self.record.requester.cqe(tag, wqe.wr_id, wqe.opcode, status, length);
+        if self.own.send_cq.config.timestamps {
+            cqe.note = Note::Timestamp(timestamp());
         }
+        cqe
     }
 }
 

@@ -5,12 +5,13 @@ use softib_shm::atomic::Ordering::{Acquire, Relaxed, Release};
 use softib_shm::atomic::{AtomicU32, AtomicU64};
 use softib_shm::receive_ring::{Claim, Receive};
 use softib_shm::{Lease, Line, Published, shared_struct};
-use softib_transport::QueuePair;
+use softib_transport::{Opcode, QueuePair, Status};
+use softib_wire::Mtu;
 
 use super::wqe::{join, split};
 use super::{
-    Fabric, MemberId, QpTag, ReceivePlace, ReceiveView, SendPlace, Stalls, Traffic, Version, Xrc,
-    index_of,
+    Cqe, Fabric, MemberId, QpTag, ReceivePlace, ReceiveView, SendPlace, Stalls, Traffic, Version,
+    Xrc, index_of,
 };
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -188,6 +189,29 @@ impl Requester {
         self.tail.load(Acquire).wrapping_sub(self.head.load(Acquire))
     }
 
+    /// The CQE of the oldest WQE.
+    #[inline(always)]
+    pub fn cqe(&self, tag: QpTag, wr_id: u64, opcode: Opcode, status: Status, length: u32) -> Cqe {
+        Cqe {
+            tag,
+            token: wr_id,
+            status,
+            opcode,
+            length,
+            immediate: self.head.load(Relaxed),
+            inline: [self.last_staged.load(Relaxed), 0],
+            ..Cqe::default()
+        }
+    }
+
+    /// Counts the oldest WQE as a success, and moves past it.
+    #[inline(always)]
+    pub fn retire_oldest(&self, opcode: Opcode, length: u32, mtu: Mtu) {
+        self.traffic.count(length, opcode.fetches(), mtu);
+        self.finish_oldest();
+    }
+
+    /// Moves past the oldest WQE.
     #[inline]
     pub fn finish_oldest(&self) {
         self.set_progress(Progress::Fresh);

@@ -61,7 +61,7 @@ impl SendPosting<'_> {
         }
         // SAFETY: the caller's promise.
         unsafe { sender.enqueue(qp, wqe, list) };
-        sender.ring.set_meta(sender.tail, meta);
+        sender.queue.ring().set_meta(sender.tail, meta);
         sender.advance_tail(qp);
         if self.mode == Mode::Executing {
             self.mode = sender.run_queued(qp, self.mode);
@@ -129,9 +129,9 @@ impl QueuePair {
         let count = sender.queued(self).min(fresh).min(self.capacities.send_depth);
         sender.hastened = sender.tail;
         for position in (1..=count).map(|back| sender.tail.wrapping_sub(back)) {
-            let meta = sender.ring.meta(position);
+            let meta = sender.queue.ring().meta(position);
             if all || !meta.is_firm {
-                sender.ring.set_meta(position, WqeMeta { due: 0, ..meta });
+                sender.queue.ring().set_meta(position, WqeMeta { due: 0, ..meta });
             }
         }
         if SendPosting::begin(self, sender).mode == Mode::Queueing && count > 0 {

@@ -11,8 +11,8 @@ use zerocopy::FromZeros;
 use super::landing::PeerProcess;
 use super::sender::{Sender, WORD};
 use super::{CompletionQueue, ReceiveQueue, SendPosting, Session};
-use crate::execute::{Executor, Own};
-use crate::fabric::{self, Capacities, Explanation, QpConfig, QpRecord, QpTag, SendRing, Xrc};
+use crate::execute::{Executor, Own, SendQueue};
+use crate::fabric::{self, Capacities, Explanation, QpConfig, QpRecord, QpTag, Xrc};
 use softib_control::{Call, Failure, QpRequest};
 
 pub struct QueuePair {
@@ -58,7 +58,7 @@ impl QueuePair {
             let inline_bytes = config.sends.slots() * WORD.max(capacities.inline_bytes as usize);
             let sender = Sender {
                 executor: Executor::new(session.fabric, own),
-                ring: SendRing::open(&session.fabric.arena, config.sends)?,
+                queue: SendQueue::open(session.fabric, &config)?,
                 tail: 0,
                 inline: u8::new_vec_zeroed(inline_bytes).ok()?,
                 listed: false,

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use softib_shm::atomic::Ordering::{Relaxed, Release, SeqCst};
 use softib_shm::{Buffer, Holder, SpinGuard};
-use softib_transport::{Fault, Opcode, PostError, QpState, SendFlags, Sge, Status};
+use softib_transport::{Fault, Opcode, PostError, QpState, SendFlags, Sge};
 
 use super::QueuePair;
 use super::agent::OwnAgent;
-use crate::execute::{Executor, Halt};
-use crate::fabric::{Bell, SendRing, SgeList, Wqe, index_of};
+use crate::execute::{Executor, Halt, Queued, SendQueue, Standing};
+use crate::fabric::{Bell, SgeList, Wqe, index_of};
 use softib_control::Call;
 
 /// An atomic write can be inline on any QP.
@@ -17,7 +17,7 @@ pub(super) const WORD: usize = 8;
 
 pub(super) struct Sender {
     pub executor: Executor,
-    pub ring: SendRing,
+    pub queue: SendQueue,
     pub tail: u32,
     /// Inline data of queued requests, which from here on is like any other buffer of ours.
     pub inline: Vec<u8>,
@@ -153,27 +153,19 @@ impl Sender {
         let requester = &*qp.record.requester;
         requester.heartbeat.store(requester.heartbeat.load(Relaxed).wrapping_add(1), Relaxed);
         while mode == Mode::Executing && self.queued(qp) > 0 {
-            let (head, mut list) = (requester.head.load(Relaxed), SgeList::new());
-            let (wqe, meta) = (self.ring.read(head, &mut list), self.ring.meta(head));
+            let mut list = SgeList::new();
+            let Queued { wqe, meta, standing } = self.queue.peek(0, &mut list);
             self.executor.site = meta.site;
-            let is_sound = |wqe: &Wqe| {
-                self.queued(qp) <= qp.capacities.send_depth
-                    && (!wqe.flags.contains(SendFlags::INLINE) || self.holds_inline(&list))
-            };
-            mode = match wqe.filter(is_sound) {
-                Some(_) if meta.wait().is_some() => Mode::Waiting,
-                // The daemon reports a change, and carries out a fault.
-                Some(wqe)
-                    if meta.status == Status::Success
-                        && !self.executor.has_changed(
-                            &mut OwnAgent(qp.session),
-                            &wqe,
-                            &list,
-                            meta.digest,
-                        ) =>
-                {
+            let is_sound = self.queued(qp) <= qp.capacities.send_depth
+                && (!wqe.flags.contains(SendFlags::INLINE) || self.holds_inline(&list));
+            let agent = &mut OwnAgent(qp.session);
+            mode = match standing {
+                _ if !is_sound => Mode::Deferring,
+                Standing::Held(_) => Mode::Waiting,
+                Standing::Due if !self.executor.has_changed(agent, &wqe, &list, meta.digest) => {
                     self.run(qp, &wqe, &list)
                 }
+                // The daemon reports a change, and carries out a fault.
                 _ => Mode::Deferring,
             };
             if mode == Mode::Executing {
@@ -212,7 +204,7 @@ impl Sender {
     pub(super) unsafe fn enqueue(&mut self, qp: &QueuePair, wqe: &Wqe, list: &[Sge]) {
         self.has_local_step |= wqe.opcode.is_local();
         if !wqe.flags.contains(SendFlags::INLINE) {
-            return self.ring.write(self.tail, wqe, list);
+            return self.queue.ring().write(self.tail, wqe, list);
         }
         let room = WORD.max(qp.capacities.inline_bytes as usize);
         let slot = self.tail as usize % (qp.capacities.send_depth as usize).next_power_of_two();
@@ -224,7 +216,7 @@ impl Sender {
             rest.split_off(data.length()).copy_from(data);
         }
         let whole = Sge { address: copy.address(), length: (room - rest.length()) as u32, key: 0 };
-        self.ring.write(self.tail, wqe, &[whole]);
+        self.queue.ring().write(self.tail, wqe, &[whole]);
     }
 
     /// Sees to it that queued requests are tried again: by our own polls, which is quicker, and by

@@ -45,7 +45,7 @@ impl Registry {
     /// QP `peer`, to which QP `qpn` sends.
     pub fn mention_peer(&self, qpn: u32, peer: u32) -> String {
         let qp = &self.qps[qpn];
-        let is_remote = qp.packets.as_ref().is_some_and(|end| !end.connection.is_local);
+        let is_remote = qp.packets.as_ref().is_some_and(|end| !end.connection.path.is_local);
         match qp.config.qp.attributes.address.global.filter(|_| is_remote) {
             Some(route) => format!("peer QP {peer:#x} on {}", route.dgid.to_ip()),
             None => self.mention(peer, qp.peer_name.as_ref()),

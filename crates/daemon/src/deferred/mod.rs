@@ -14,12 +14,12 @@ mod waiters;
 
 use std::time::Duration;
 
-use softib_adapter::execute::{DeferredWork, Executor, Halt, Own};
-use softib_adapter::fabric::{Progress, SendRing, SgeList, Wqe};
+use softib_adapter::execute::{DeferredWork, Executor, Halt, Own, Queued, SendQueue, Standing};
+use softib_adapter::fabric::{Progress, SgeList, Wqe};
 use softib_shm::Holder;
 use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
 use softib_shm::atomic::fence;
-use softib_transport::{AsyncEvent, Fault, LocalFault, QpState, Sge, Status};
+use softib_transport::{AsyncEvent, Fault, LocalFault, QpState, Sge};
 use softib_wire::mad::GSI_QPN;
 
 pub use failure::heading;
@@ -123,9 +123,9 @@ impl Registry {
             return Next::Hold;
         }
         self.check_own_records(qpn);
-        let own = Own::read(self.fabric, qpn)
-            .zip(SendRing::open(&self.fabric.arena, self.qps[qpn].config.sends));
-        let Some((own, ring)) = own else { return Next::Watch(LONGEST_WATCH_PERIOD) };
+        let own =
+            Own::read(self.fabric, qpn).zip(SendQueue::open(self.fabric, &self.qps[qpn].config));
+        let Some((own, queue)) = own else { return Next::Watch(LONGEST_WATCH_PERIOD) };
         let mut executor = Executor::new(self.fabric, own);
         let started = self.read_clock();
         loop {
@@ -158,26 +158,28 @@ impl Registry {
             }
 
             let mut list = SgeList::new();
-            let read = ring.read(head, &mut list);
-            let wqe = read.unwrap_or_default();
+            let Queued { wqe, meta, standing } = queue.peek(0, &mut list);
             executor.refresh();
-            let meta = ring.meta(head);
             executor.site = meta.site;
-            let next = if state.flushes_sends() {
-                self.flush_oldest(&executor, &wqe);
-                Next::Continue
-            } else if read.is_none() {
-                self.on_fault(&executor, &wqe, Fault::Local(LocalFault::Corrupt))
-            } else if let Some(left) = meta.wait() {
-                Next::Watch(left)
-            } else if meta.status != Status::Success {
-                self.fail_on_demand(&executor, &wqe, meta.status);
-                Next::Continue
-            } else {
-                self.check_unchanged(&executor, &wqe, &list, meta);
-                let next = self.attempt(&mut executor, &wqe, &list);
-                self.report_unmapped(Some((qpn, &wqe, meta.site)));
-                next
+            let next = match standing {
+                _ if state.flushes_sends() => {
+                    self.flush_oldest(&executor, &wqe);
+                    Next::Continue
+                }
+                Standing::Corrupt => {
+                    self.on_fault(&executor, &wqe, Fault::Local(LocalFault::Corrupt))
+                }
+                Standing::Held(left) => Next::Watch(left),
+                Standing::Failing(status) => {
+                    self.fail_on_demand(&executor, &wqe, status);
+                    Next::Continue
+                }
+                Standing::Due => {
+                    self.check_unchanged(&executor, &wqe, &list, meta);
+                    let next = self.attempt(&mut executor, &wqe, &list);
+                    self.report_unmapped(Some((qpn, &wqe, meta.site)));
+                    next
+                }
             };
             if requester.head.load(Relaxed) != head {
                 requester.stalls.end_wait();

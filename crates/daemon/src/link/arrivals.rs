@@ -1,5 +1,6 @@
 //! Checking each packet that arrives, and giving it to its QP. None of it is trusted.
 
+use softib_adapter::packets::Unreachable;
 use softib_control::PacketCounters;
 use softib_management::mad::Address;
 use softib_transport::packets::{RequestError, Verdict};
@@ -10,7 +11,7 @@ use softib_wire::mad::{GSI_QKEY, GSI_QPN};
 use softib_wire::packet::{Header, Operation, Service};
 use softib_wire::{DEFAULT_PKEY, Grh, MULTICAST_QPN, Network};
 
-use super::placement::{Stream, Unreachable};
+use super::placement::Stream;
 use super::socket::Inbox;
 use super::{Envelope, ProgramEnd};
 use crate::management::address_of;
@@ -20,26 +21,25 @@ use crate::registry::Registry;
 const BYTES_PER_ANSWER: usize = 120 << 10;
 
 fn count(counters: &mut PacketCounters, verdict: Verdict) {
-    *match verdict {
+    use DropCause::{AnswersElsewhere, ConnectedElsewhere, Partition, Psn, Qkey};
+    let counter = match verdict {
         Verdict::Accepted => return,
         Verdict::Duplicate => &mut counters.duplicate,
-        Verdict::Fault(Fault::Unanswered(DropCause::Partition { .. })) => {
-            &mut counters.wrong_partition
+        Verdict::Dropped => &mut counters.out_of_sequence,
+        Verdict::Fault(Fault::Unanswered(cause)) => match cause {
+            Partition { .. } => &mut counters.wrong_partition,
+            AnswersElsewhere(_) | ConnectedElsewhere(_) => &mut counters.wrong_source,
+            Qkey { .. } => &mut counters.wrong_key,
+            Psn { .. } => &mut counters.out_of_sequence,
+            _ => &mut counters.unmatched,
+        },
+        Verdict::Fault(Fault::Nak(Nak::RemoteKey(_) | Nak::ImmediateKey(_))) => {
+            &mut counters.wrong_key
         }
-        Verdict::Fault(Fault::Unanswered(
-            DropCause::AnswersElsewhere(_) | DropCause::ConnectedElsewhere(_),
-        )) => &mut counters.wrong_source,
-        Verdict::Fault(
-            Fault::Unanswered(DropCause::Qkey { .. })
-            | Fault::Nak(Nak::RemoteKey(_) | Nak::ImmediateKey(_)),
-        ) => &mut counters.wrong_key,
-        Verdict::Fault(Fault::Unanswered(DropCause::Psn { .. })) | Verdict::Dropped => {
-            &mut counters.out_of_sequence
-        }
-        Verdict::Fault(Fault::Unanswered(_)) => &mut counters.unmatched,
         Verdict::Fault(Fault::ReceiverNotReady(_)) => &mut counters.not_ready,
         Verdict::Fault(Fault::Nak(_) | Fault::Local(_)) => &mut counters.refused,
-    } += 1;
+    };
+    *counter += 1;
 }
 
 /// Who has sent a packet to `qp`. On a connection to another host, only the address says so.
@@ -127,12 +127,19 @@ impl Registry {
     /// `packet` is `None` if its ICRC is wrong, or it is too short to have one.
     fn arrive(&mut self, envelope: &Envelope, grh: Option<Grh>, packet: Option<&[u8]>) {
         if self.link.bars(envelope) {
-            return self.link.counters.injected_drops += 1;
+            self.link.counters.injected_drops += 1;
+            return;
         }
         let counters = &mut self.link.counters;
         counters.received += 1;
-        let Some(packet) = packet else { return counters.bad_icrc += 1 };
-        let Some((header, payload)) = Header::parse(packet) else { return counters.malformed += 1 };
+        let Some(packet) = packet else {
+            counters.bad_icrc += 1;
+            return;
+        };
+        let Some((header, payload)) = Header::parse(packet) else {
+            counters.malformed += 1;
+            return;
+        };
         let (packet, grh) = ((&header, payload), grh.filter(|_| header.service == Service::Ud));
         let receivers = match (header.service, header.dest_qpn) {
             (Service::Ud, GSI_QPN) => {
@@ -188,7 +195,7 @@ impl Registry {
         }
         let (envelope, header) = (route.0, packet.0);
         let is_response = header.operation.is_response();
-        if header.first || self.link.placement.stream != Some(Stream { qpn, is_response }) {
+        if header.first || self.link.placement.stream() != Some(Stream { qpn, is_response }) {
             self.finish_placement();
         }
         let verdict = self
@@ -242,7 +249,7 @@ impl Registry {
         }
         // Its peer may be on this fabric, whatever address the packet claims.
         let is_peer = |end: &mut Box<ProgramEnd>| {
-            qp.qp_type.is_datagram() || end.connection.is_local == route.0.is_local
+            qp.qp_type.is_datagram() || end.connection.path.is_local == route.0.is_local
         };
         let mut end = self.qps[qpn]
             .packets
@@ -305,7 +312,7 @@ impl Registry {
     /// Writes the bytes of a message that has not ended.
     pub(super) fn finish_placement(&mut self) {
         let (Some(Stream { qpn, is_response }), Err(Unreachable::Unmapped)) =
-            (self.link.placement.stream, self.write_placement())
+            (self.link.placement.stream(), self.link.placement.write(&self.members))
         else {
             return;
         };
@@ -313,7 +320,8 @@ impl Registry {
         if is_response {
             return end.connection.requester.fail(RequestError::Local(LocalFault::Memory));
         }
-        let nak = if end.held.is_some() { Nak::ReceiveMemory } else { Nak::TargetMemory };
+        let nak =
+            if end.receiving.holds_receive() { Nak::ReceiveMemory } else { Nak::TargetMemory };
         let psn = end.connection.responder.expected_psn().previous();
         self.refuse_late(qpn, psn, nak);
     }

@@ -16,9 +16,15 @@ const LAPSE: Duration = Duration::from_millis(20);
 const LEAST_ALLOWANCE: u32 = 8;
 const LEAST_SHARE: u32 = 32;
 
+/// A QP's two halves on the packet link, and its way to its peer.
 pub struct Connection {
     pub requester: Requester,
     pub responder: Responder,
+    pub path: Path,
+}
+
+/// Whether a connection leaves the fabric, and its standing in the share of that way.
+pub struct Path {
     pub is_local: bool,
     /// What its share counts for it.
     counted: u32,
@@ -40,12 +46,13 @@ impl Connection {
         Self {
             requester: Requester::new(qp.attributes.sq_psn),
             responder: Responder::new(qp.attributes.rq_psn),
-            is_local,
-            counted: 0,
-            is_waiting: false,
+            path: Path { is_local, counted: 0, is_waiting: false },
         }
     }
+}
 
+impl Path {
+    /// The ends of a packet to the QP's peer.
     pub fn envelope(&self, qp: &QueuePair) -> Envelope {
         let (source, destination) = (qp.port, qp.attributes.address);
         Envelope {
@@ -58,11 +65,10 @@ impl Connection {
     }
 
     fn host(&self, qp: &QueuePair) -> Option<Gid> {
-        qp.attributes
-            .address
-            .global
-            .filter(|_| !self.is_local && qp.qp_type.is_reliable())
-            .map(|route| route.dgid)
+        if self.is_local || !qp.qp_type.is_reliable() {
+            return None;
+        }
+        qp.attributes.address.global.map(|route| route.dgid)
     }
 }
 
@@ -76,22 +82,21 @@ impl PacketLink {
         &mut self,
         timers: &mut Timers,
         qp: &QueuePair,
-        connection: &mut Connection,
+        path: &mut Path,
+        requester: &Requester,
     ) -> u32 {
-        let (Some(host), capacity) = (connection.host(qp), self.capacity()) else {
-            return u32::MAX;
-        };
-        let (share, in_flight) =
-            (self.shares.entry(host).or_default(), connection.requester.in_flight());
-        share.in_flight = (share.in_flight + in_flight).saturating_sub(connection.counted);
-        connection.counted = in_flight;
+        let Some(host) = path.host(qp) else { return u32::MAX };
+        let capacity = self.capacity();
+        let share = self.shares.entry(host).or_default();
+        share.in_flight = (share.in_flight + requester.in_flight()).saturating_sub(path.counted);
+        path.counted = requester.in_flight();
         let allowance = capacity.saturating_sub(share.restraint.saturating_add(share.in_flight));
         if allowance >= LEAST_ALLOWANCE {
             return allowance;
         }
-        let is_listed = connection.is_waiting && share.waiting.contains(&qp.number);
-        if !is_listed && !connection.requester.has_sent_all() {
-            connection.is_waiting = true;
+        let is_listed = path.is_waiting && share.waiting.contains(&qp.number);
+        if !is_listed && !requester.has_sent_all() {
+            path.is_waiting = true;
             share.waiting.push_back(qp.number);
             timers.set(Timer::Share(host), LAPSE);
         }
@@ -110,7 +115,7 @@ impl PacketLink {
         if let Some(deadline) = connection.requester.deadline(qp) {
             timers.set_at(Timer::Sends(qp.number), self.origin + deadline);
         }
-        let Some(host) = connection.host(qp) else { return };
+        let Some(host) = connection.path.host(qp) else { return };
         let spare = self.capacity().saturating_sub(LEAST_SHARE);
         if let Some(Share { restraint, waiting, .. }) = self.shares.get_mut(&host) {
             *restraint = if repeated > 0 && !waiting.is_empty() {
@@ -119,7 +124,7 @@ impl PacketLink {
                 restraint.saturating_sub(1)
             };
         }
-        let has_room = self.allowance(timers, qp, connection) > 0;
+        let has_room = self.allowance(timers, qp, &mut connection.path, &connection.requester) > 0;
         let Some(share) = self.shares.get_mut(&host) else { return };
         match share.waiting.pop_front() {
             Some(next) if has_room => {

@@ -24,7 +24,12 @@ impl Injector {
         Self { faults, random: fastrand::Rng::with_seed(faults.seed), held: BTreeMap::new() }
     }
 
-    pub fn tamper_with_last(&mut self, frames: &mut Frames, counters: &mut PacketCounters) {
+    pub fn tamper_with_last(
+        &mut self,
+        now: Instant,
+        frames: &mut Frames,
+        counters: &mut PacketCounters,
+    ) {
         let Faults { drop, dup, reorder, corrupt, delay, .. } = self.faults;
         let chosen =
             [drop, dup, reorder, corrupt].map(|Rate(rate)| self.random.u32(..Rate::ALL) < rate);
@@ -34,7 +39,8 @@ impl Injector {
         };
         let [drops, doubles, reorders, corrupts] = chosen;
         if drops || self.held.len() >= MOST_HELD {
-            return counters.injected_drops += 1;
+            counters.injected_drops += 1;
+            return;
         }
         if corrupts {
             counters.injected_corruptions += 1;
@@ -47,10 +53,8 @@ impl Injector {
             if delay.is_zero() {
                 frames.push(envelope, &packet);
             } else {
-                self.held.insert(
-                    (Instant::now() + delay, counters.sent * 2 + copy),
-                    (envelope, packet.clone()),
-                );
+                self.held
+                    .insert((now + delay, counters.sent * 2 + copy), (envelope, packet.clone()));
             }
         }
     }
@@ -69,8 +73,12 @@ impl Injector {
     }
 
     /// Lets go of those that are due, and says when the next is.
-    pub fn release(&mut self, local: &mut Frames, remote: &mut Frames) -> Option<Instant> {
-        let now = Instant::now();
+    pub fn release(
+        &mut self,
+        now: Instant,
+        local: &mut Frames,
+        remote: &mut Frames,
+    ) -> Option<Instant> {
         while let Some(due) = self.held.first_entry().filter(|entry| entry.key().0 <= now) {
             let (envelope, packet) = due.remove();
             if envelope.is_local { &mut *local } else { &mut *remote }.push(envelope, &packet);

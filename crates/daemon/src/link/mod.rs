@@ -8,12 +8,13 @@ mod capture;
 mod connection;
 mod faults;
 mod frames;
+mod host;
 mod interfaces;
 mod pacing;
 mod placement;
-mod requests;
-mod responses;
+mod programs;
 mod socket;
+mod thaw;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -33,10 +34,11 @@ pub use capture::Capture;
 pub use connection::Connection;
 pub use frames::Envelope;
 pub use interfaces::Interface;
-pub use requests::ProgramEnd;
+pub use programs::ProgramEnd;
 
+use crate::clock::Clock;
 use crate::registry::Registry;
-use crate::timers::Timer;
+use crate::timers::{Timer, Timers};
 use connection::Share;
 use faults::Injector;
 use frames::Frames;
@@ -44,6 +46,7 @@ use interfaces::Watch;
 use pacing::Pacing;
 use placement::Placement;
 use socket::{Inbox, Socket};
+use thaw::Thaw;
 
 /// What the event loop is told when a socket is readable.
 pub const TOKEN: u64 = u64::MAX;
@@ -74,12 +77,14 @@ pub struct PacketLink {
     /// The QPs that have got a packet since they last answered.
     touched: Vec<u32>,
     placement: Placement,
+    thaw: Thaw,
     inbox: Option<Inbox>,
+    clock: Clock,
     origin: Instant,
 }
 
 impl PacketLink {
-    pub fn new(epoll: OwnedFd) -> Self {
+    pub fn new(epoll: OwnedFd, clock: Clock) -> Self {
         Self {
             epoll,
             sockets: BTreeMap::new(),
@@ -95,13 +100,16 @@ impl PacketLink {
             pacing: Pacing::default(),
             touched: Vec::new(),
             placement: Placement::default(),
+            thaw: Thaw::default(),
             inbox: None,
-            origin: Instant::now(),
+            origin: clock.read(),
+            clock,
         }
     }
 
+    /// The time as the transport counts it.
     pub fn now(&self) -> Time {
-        self.origin.elapsed()
+        self.clock.read() - self.origin
     }
 
     /// Has the QP looked at before the end of this turn.
@@ -198,7 +206,8 @@ impl PacketLink {
             }
         }
         if self.bars(envelope) {
-            return self.counters.injected_drops += 1;
+            self.counters.injected_drops += 1;
+            return;
         }
         self.counters.sent += 1;
         // The CM repeats what is lost.
@@ -211,15 +220,30 @@ impl PacketLink {
         let frames = if envelope.is_local { &mut self.local } else { &mut self.remote };
         frames.emit(envelope, header, payload);
         if let Some(injector) = &mut self.faults {
-            injector.tamper_with_last(frames, &mut self.counters);
+            injector.tamper_with_last(self.clock.read(), frames, &mut self.counters);
         }
     }
 
     pub fn send_burst(&mut self, envelope: &Envelope, burst: Burst, bytes: &[u8]) {
-        burst.packets().for_each(|(header, part)| self.send(envelope, header, &bytes[part]));
+        for (header, part) in burst.packets() {
+            self.send(envelope, header, &bytes[part]);
+        }
         if self.remote.bytes.len() >= EARLY_BYTES {
             self.send_remote();
         }
+    }
+
+    /// How many packets a UC or UD QP may send now. If none, it is visited when that changes.
+    fn pace(&mut self, timers: &mut Timers, envelope: &Envelope) -> u32 {
+        let Some(ends) = envelope.hosts() else { return u32::MAX };
+        if self.bars(envelope) {
+            return u32::MAX;
+        }
+        let allowance = self.pacing.allowance(self.clock.read(), ends, envelope.source_qpn);
+        if allowance == 0 {
+            timers.set(Timer::Sends(envelope.source_qpn), pacing::PATIENCE);
+        }
+        allowance
     }
 
     fn send_remote(&mut self) {
@@ -235,7 +259,7 @@ impl PacketLink {
         }
         self.remote.clear();
         while self.pacing.may_have_marks()
-            && let Some(((own, host), mark)) = self.pacing.poll_mark(Instant::now())
+            && let Some(((own, host), mark)) = self.pacing.poll_mark(self.clock.read())
         {
             self.sockets.get(&own).inspect(|socket| socket.send_mark(host, mark));
         }
@@ -245,7 +269,8 @@ impl PacketLink {
     fn answer_marks(&mut self) {
         for (ends, mark) in self.inbox.iter_mut().flat_map(|inbox| inbox.marks.drain(..)) {
             if let Some(socket) = self.sockets.get(&ends.0)
-                && let Some(echo) = self.pacing.handle(Instant::now(), ends, mark, socket.capacity)
+                && let Some(echo) =
+                    self.pacing.handle(self.clock.read(), ends, mark, socket.capacity)
             {
                 socket.send_mark(ends.1, echo);
             }
@@ -270,21 +295,9 @@ fn ask_for_short_slices() {
 }
 
 impl Registry {
-    /// How many packets a UC or UD QP may send now. If none, it is visited when that changes.
-    pub fn pace(&mut self, envelope: &Envelope) -> u32 {
-        let Some(ends) = envelope.hosts().filter(|_| !self.link.bars(envelope)) else {
-            return u32::MAX;
-        };
-        let allowance = self.link.pacing.allowance(Instant::now(), ends, envelope.source_qpn);
-        if allowance == 0 {
-            self.timers.set(Timer::Sends(envelope.source_qpn), pacing::PATIENCE);
-        }
-        allowance
-    }
-
     /// Carries MADs and packets until nothing more is to be done, or the turn is over.
     pub fn carry_packets(&mut self) {
-        let started = Instant::now();
+        let started = self.read_clock();
         self.link.answer_marks();
         for qpn in self.link.pacing.released.drain(..).filter(|qpn| self.qps.get(*qpn).is_some()) {
             self.timers.set(Timer::Sends(qpn), Duration::ZERO);
@@ -293,11 +306,9 @@ impl Registry {
             self.run_managers();
             self.answer_touched();
             let link = &mut self.link;
-            if let Some(due) = link
-                .faults
-                .as_mut()
-                .and_then(|injector| injector.release(&mut link.local, &mut link.remote))
-            {
+            if let Some(due) = link.faults.as_mut().and_then(|injector| {
+                injector.release(link.clock.read(), &mut link.local, &mut link.remote)
+            }) {
                 self.timers.set_at(Timer::Packets, due);
             }
             link.send_remote();
@@ -305,11 +316,13 @@ impl Registry {
                 break;
             }
             self.deliver_local();
-            if started.elapsed() > TURN {
+            if self.read_clock() - started > TURN {
                 self.timers.set(Timer::Packets, Duration::ZERO);
                 break;
             }
         }
-        self.link.capture.iter_mut().for_each(Capture::flush);
+        if let Some(capture) = &mut self.link.capture {
+            capture.flush();
+        }
     }
 }

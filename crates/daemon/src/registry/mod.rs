@@ -107,7 +107,7 @@ impl Registry {
             switch: Switch::default(),
             mad_ports: MadPorts::new(epoll.try_clone()?),
             netlink: Netlink::new(&epoll)?,
-            link: PacketLink::new(epoll),
+            link: PacketLink::new(epoll, clock.clone()),
             cm: Cm::new(home, recorder.clone(), chance.clone())?,
             faults: InjectedFaults::new(recorder.clone()),
             recorder,

@@ -137,7 +137,7 @@ impl Bridges {
         else {
             return Err(DropCause::NoSuchQp);
         };
-        if connection.is_local != envelope.is_local {
+        if connection.path.is_local != envelope.is_local {
             return Err(DropCause::ConnectedElsewhere(qp.attributes.dest_qpn));
         }
         check_origin(qp, envelope, packet.0)?;
@@ -229,7 +229,7 @@ impl Bridge {
         let Self { qp, connection, outgoing, crossing: Some(crossing), .. } = self else {
             return false;
         };
-        let (envelope, now) = (connection.envelope(qp), view.link.now());
+        let (envelope, now) = (connection.path.envelope(qp), view.link.now());
         while let Some(Answer::Acknowledge(header)) = connection.responder.poll_answer() {
             view.link.send(&envelope, header, &[]);
         }
@@ -243,7 +243,8 @@ impl Bridge {
             }
         }
         while self.may_send
-            && let allowance = view.link.allowance(view.timers, qp, connection)
+            && let allowance =
+                view.link.allowance(view.timers, qp, &mut connection.path, &connection.requester)
             && let Some((index, burst)) = connection.requester.next_burst(qp, allowance)
         {
             let bytes = &outgoing[index][burst.offset as usize..][..burst.length as usize];

@@ -250,7 +250,7 @@ impl Bridges {
     fn repeat_stale_hello(&mut self, links: &mut Links, view: &mut View, qpn: u32) -> Option<()> {
         let old = self.by_qpn.get(&qpn).filter(|old| {
             old.crossing.is_none()
-                && !old.connection.is_local
+                && !old.connection.path.is_local
                 && old.stale_hellos < MOST_STALE_HELLOS
         })?;
         let (serial, stale_hellos) = (old.link?, old.stale_hellos + 1);

@@ -49,7 +49,10 @@ impl Bench {
             subnet: &mut Subnet::with_nodes(&["a"]),
             managers: &mut Managers::new(self.timers.now(), Chance::with_seed(2)),
             timers: &mut self.timers,
-            link: &mut PacketLink::new(epoll::create(epoll::CreateFlags::CLOEXEC).unwrap()),
+            link: &mut PacketLink::new(
+                epoll::create(epoll::CreateFlags::CLOEXEC).unwrap(),
+                crate::clock::Clock::default(),
+            ),
             qp_numbers: &mut QpNumbers::default(),
             live_qps: 0,
             events: Vec::new(),

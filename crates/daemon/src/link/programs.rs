@@ -1,0 +1,238 @@
+//! Runs the packet link's engine for programs' QPs, and deals with the failures that it gives.
+//!
+//! The daemon keeps a QP's lease while any of its requests is under way.
+
+use softib_adapter::execute::{Executor, Own};
+use softib_adapter::fabric::{Early, Wqe};
+use softib_adapter::packets::{Arrival, Hindrance, Receiving, Sending};
+use softib_shm::Direction;
+use softib_shm::atomic::Ordering::Relaxed;
+use softib_shm::receive_ring::Receive;
+use softib_transport::packets::{RequestError, Requester, Verdict};
+use softib_transport::{DropCause, Fault, LocalFault, Nak, QpState, QueuePair, Status};
+use softib_wire::packet::{Header, syndrome};
+use softib_wire::{Grh, Psn};
+
+use super::arrivals::origin_of;
+use super::host::DaemonHost;
+use super::{Connection, Envelope};
+use crate::registry::Registry;
+
+/// What a program's QP has on the packet link.
+pub struct ProgramEnd {
+    pub connection: Connection,
+    pub receiving: Receiving,
+    /// What a local peer made of our packets.
+    pub drop_cause: Option<DropCause>,
+    pub nak: Option<Nak>,
+}
+
+impl Registry {
+    /// Chooses the link of a QP that has just got its attributes.
+    pub fn choose_link(&mut self, qpn: u32, has_new_psn: bool) {
+        let known = &mut self.qps[qpn];
+        let qp = known.config.qp;
+        if qp.state() == QpState::Rtr {
+            let is_remote = self.subnet.is_remote(&qp.port, &qp.attributes.address);
+            let by_packets = is_remote || self.link.carries_all();
+            let may_get_packets = by_packets || (qp.qp_type.is_datagram() && qp.port.is_networked);
+            known.config.by_packets = by_packets;
+            known.packets = may_get_packets.then(|| {
+                Box::new(ProgramEnd {
+                    connection: Connection::new(&qp, !is_remote),
+                    receiving: Receiving::default(),
+                    drop_cause: None,
+                    nak: None,
+                })
+            });
+        } else if has_new_psn && let Some(end) = &mut known.packets {
+            end.connection.requester = Requester::new(qp.attributes.sq_psn);
+        }
+    }
+
+    /// Forgets what is under way, for a QP that fails or is reset.
+    pub fn stop_sending_packets(&mut self, qpn: u32) {
+        let qp = self.qps[qpn].config.qp;
+        let Some(end) = &mut self.qps[qpn].packets else { return };
+        end.connection.requester = Requester::new(end.connection.requester.next_psn());
+        self.link.conclude_sending(&mut self.timers, &qp, &mut end.connection);
+    }
+
+    /// Moves a connection's send queue on. False if what is next is the deferred path's: a local
+    /// operation, a bad request, a flush or the end of a drain.
+    pub fn send_packets(&mut self, qpn: u32) -> bool {
+        let known = &mut self.qps[qpn];
+        let qp = known.config.qp;
+        let record = self.fabric.qp(qpn);
+        let last = match qp.state() {
+            _ if known.packets.is_none() || qp.qp_type.is_datagram() => return false,
+            QpState::Rts => None,
+            QpState::Sqd => {
+                Some(known.drain.map_or(record.requester.head.load(Relaxed), |it| it.until))
+            }
+            _ => return false,
+        };
+        let Some(sending) = Sending::open(self.fabric, &known.config) else { return false };
+        let Some(mut end) = known.packets.take() else { return false };
+        let Connection { requester, path, .. } = &mut end.connection;
+        let outcome = sending.run(&mut DaemonHost::new(self, &qp, path), requester, last);
+        let is_busy = requester.requests() > 0;
+        self.link.conclude_sending(&mut self.timers, &qp, &mut end.connection);
+        self.qps[qpn].packets = Some(end);
+        if let Err(failure) = outcome {
+            self.fail_request(qpn, &sending.oldest(), failure);
+            return false;
+        }
+        is_busy || (qp.state() == QpState::Rts && self.qps[qpn].queued(record) == 0)
+    }
+
+    /// Sends the oldest request of a UD QP, or loses it if no way leads there. False if it must wait.
+    pub fn send_datagram(&mut self, qpn: u32, wqe: &Wqe) -> Result<bool, LocalFault> {
+        let known = &self.qps[qpn];
+        let source = known.config.qp.port;
+        let destination = wqe.datagram_address();
+        let is_local = !self.subnet.is_remote(&source, &destination);
+        let envelope = Envelope { source, source_qpn: qpn, destination, is_local, adapter: None };
+        if is_local && !self.link.carries_all() && !envelope.is_for_all_hosts() {
+            return Ok(true);
+        }
+        if self.link.pace(&mut self.timers, &envelope) == 0 {
+            return Ok(false);
+        }
+        let sending = Sending::open(self.fabric, &known.config).ok_or(LocalFault::Corrupt)?;
+        let member = &self.members[&known.owner.member];
+        let packet = sending.datagram(wqe, |spans, bytes| {
+            Ok(member.copy_spans(Direction::FromPeer, &mut bytes.into(), spans, false)?)
+        });
+        match packet {
+            Ok((header, bytes)) => self.link.send(&envelope, header, &bytes),
+            Err(Hindrance::Passing) => return Ok(false),
+            Err(Hindrance::Fault(fault)) => return Err(fault),
+        }
+        Ok(true)
+    }
+
+    /// Gives a response to its requester. False if it answers nothing.
+    pub(super) fn take_response(
+        &mut self,
+        qp: &QueuePair,
+        end: &mut ProgramEnd,
+        (header, payload): (&Header, &[u8]),
+    ) -> bool {
+        if header.syndrome & syndrome::KIND == syndrome::NOT_READY {
+            self.note_stall(qp.number, qp.attributes.dest_qpn, Fault::ReceiverNotReady(0));
+        }
+        let Some(sending) = Sending::open(self.fabric, &self.qps[qp.number].config) else {
+            return false;
+        };
+        let Connection { requester, path, .. } = &mut end.connection;
+        sending.take_response(&mut DaemonHost::new(self, qp, path), requester, header, payload)
+    }
+
+    /// Gives a request to its responder.
+    pub(super) fn take_request(
+        &mut self,
+        (qp, end): (&QueuePair, &mut ProgramEnd),
+        (envelope, grh): (&Envelope, Option<Grh>),
+        (header, payload): (&Header, &[u8]),
+    ) -> Verdict {
+        let fabric = self.fabric;
+        let Connection { responder, path, .. } = &mut end.connection;
+        let arrival = Arrival { header, payload, origin: &origin_of(qp, envelope, header), grh };
+        let mut host = DaemonHost::new(self, qp, path);
+        let verdict = end.receiving.take_request(fabric, &mut host, (qp, responder), arrival);
+        if verdict != Verdict::Accepted && responder.awaits_receive() {
+            self.wake_when_posted(end.receiving.receiver(), qp.number);
+        }
+        verdict
+    }
+
+    /// Sends what a responder owes, as far as one turn allows.
+    pub fn send_answers(&mut self, qpn: u32) {
+        let Some(mut end) = self.qps[qpn].packets.take() else { return };
+        let fabric = self.fabric;
+        let qp = self.qps[qpn].config.qp;
+        let Connection { responder, path, .. } = &mut end.connection;
+        let mut host = DaemonHost::new(self, &qp, path);
+        let outcome = end.receiving.send_answers(fabric, &mut host, (&qp, responder));
+        if responder.has_answers() {
+            self.link.touched.push(qpn);
+        }
+        self.qps[qpn].packets = Some(end);
+        if let Err((psn, nak)) = outcome {
+            self.refuse_late(qpn, psn, nak);
+        }
+    }
+
+    /// Sends a NAK for a packet that had passed the checks.
+    pub(super) fn refuse_late(&mut self, qpn: u32, psn: Psn, nak: Nak) {
+        let qp = self.qps[qpn].config.qp;
+        if let Some(end) = &mut self.qps[qpn].packets {
+            end.connection.responder.refuse(&qp, psn, nak);
+        }
+        self.send_answers(qpn);
+        let sender = self.mention_peer(qpn, qp.attributes.dest_qpn);
+        self.react(qpn, sender, nak, |registry| registry.take_held(qpn));
+    }
+
+    /// Takes away the receive that a message to QP `qpn` holds, and says whose it is.
+    pub fn take_held(&mut self, qpn: u32) -> Option<(u32, Receive)> {
+        let (receiver, tag, receive) = self.qps[qpn].packets.as_mut()?.receiving.take_held()?;
+        (self.qps.get(receiver)?.config.tag == tag).then_some((receiver, receive))
+    }
+
+    fn fail_request(&mut self, qpn: u32, wqe: &Wqe, failure: RequestError) {
+        let (known, qp) = (&self.qps[qpn], &self.qps[qpn].config.qp);
+        let (end, peer) = (known.packets.as_deref(), qp.attributes.dest_qpn);
+        let fault = match failure {
+            RequestError::Local(fault) => Some(Fault::Local(fault)),
+            RequestError::NotReady => Some(Fault::ReceiverNotReady(0)),
+            RequestError::Unanswered => end.and_then(|end| end.drop_cause).map(Fault::Unanswered),
+            RequestError::Nak(_) => end.and_then(|end| end.nak).map(Fault::Nak),
+        };
+        let cause = fault.map_or_else(
+            || self.describe_unseen(qpn, failure.status()),
+            |fault| self.describe(qpn, peer, fault),
+        );
+        self.check_own_records(qpn);
+        if let Some(own) = Own::read(self.fabric, qpn) {
+            self.fail_oldest(&Executor::new(self.fabric, own), wqe, failure.status(), cause);
+        }
+    }
+
+    /// For a failure whose cause is on another host, or on the way.
+    fn describe_unseen(&self, qpn: u32, status: Status) -> String {
+        let qp = &self.qps[qpn].config.qp;
+        let (own, path) = (qp.port.mtu.bytes(), qp.mtu().bytes());
+        let why = match status {
+            Status::RemoteAccess => "refused: the key, the address or the length is wrong, or the region lacks that access".into(),
+            Status::RemoteInvalidRequest => {
+                "refused: its receive is too short, its qp_access_flags lack that access, or the path MTUs differ".into()
+            }
+            Status::RemoteOperation => "could not use its own buffer".into(),
+            _ if path > own => format!("got nothing: the path MTU is {path}, and this port's active MTU only {own}"),
+            _ => match self.link.faults() {
+                Some(faults) => format!("did not answer, and this fabric has --faults {faults}"),
+                None => "did not answer: it is gone, not in RTR or expects another PSN, or UDP port 4791 there cannot be reached".into(),
+            },
+        };
+        format!(
+            "{}: {} {why}",
+            crate::deferred::heading(status),
+            self.mention_peer(qpn, qp.attributes.dest_qpn)
+        )
+    }
+
+    pub(super) fn note_stall(&self, qpn: u32, peer: u32, fault: Fault) {
+        let Some(qp) = self.qps.get(qpn) else { return };
+        let record = &*self.fabric.qp(qpn).requester;
+        let position = record.head.load(Relaxed);
+        // An unreliable request has completed by the time that its packet arrives.
+        let is_reliable = qp.config.qp.qp_type.is_reliable();
+        let site = self.meta(qpn, if is_reliable { 0 } else { usize::MAX }).site;
+        record.stalls.note(fault, Early { peer, position, site });
+        if !is_reliable {
+            record.stalls.end_wait();
+        }
+    }
+}
