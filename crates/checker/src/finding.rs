@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 use crate::{Rule, Severity};
 
 /// A call stack, named by a hash of its frames, which is the same in every process.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Site(pub u32);
 
 impl Site {

@@ -1,5 +1,16 @@
 //! The rules of `--check`, and how findings get from a program or a daemon to the `softib` command.
 //!
+//! The rules observe events, and know nothing of how an adapter is made. They read no clock, no
+//! stack and no memory of the program's: the caller brings those.
+//!
+//! | Part | Runs in | Job |
+//! |---|---|---|
+//! | [`program`] | The checked process | The rules over its own calls |
+//! | [`unkind`] | The checked process | The liberties that make latent bugs show |
+//! | [`fabric`] | The daemon | The rules that need the adapter's view |
+//! | [`Journals`] | Both | Carries findings to the command |
+//! | [`Tally`] | The command | Merges, suppresses and counts them |
+//!
 //! Programs record only addresses. The command turns them into names, outside the program.
 
 #![forbid(unsafe_code)]
@@ -8,16 +19,26 @@ pub mod fabric;
 mod finding;
 mod journal;
 mod mailbox;
+pub mod program;
 mod request;
 mod rule;
+mod tally;
+pub mod unkind;
 mod verb;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use finding::{Finding, Frame, Record, Site};
 pub use journal::{Delivery, Detour, Journal, Journals};
 pub use mailbox::Mailbox;
 pub use request::Request;
 pub use rule::{Rule, Severity};
+pub use tally::Tally;
 pub use verb::Verb;
 
 /// The exit status that says that the checker found an error.
 pub const ERROR_STATUS: u8 = 66;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

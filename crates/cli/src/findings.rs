@@ -3,9 +3,8 @@
 mod inbox;
 mod listener;
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::HashMap;
 use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
@@ -15,7 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::Serialize;
-use softib_checker::{Finding, Frame, Journal, Journals, Record, Rule, Severity, Site};
+use softib_checker::{Finding, Frame, Journal, Journals, Record, Rule, Severity, Site, Tally};
 use softib_control::{Call, Connection, variables};
 
 use crate::options::Choices;
@@ -49,21 +48,15 @@ struct Stack<'a> {
     frames: Vec<Symbol>,
 }
 
+/// The findings of a run that is under way.
 pub struct Findings {
     inbox: Inbox,
     report: Option<(PathBuf, File)>,
     report_error: Option<io::Error>,
     checks: bool,
-    suppressed: Vec<Rule>,
-    unfired: BTreeSet<String>,
+    tally: Tally,
     stacks: HashMap<Site, Vec<Frame>>,
     symbols: Symbols,
-    seen: HashSet<u64, RandomState>,
-    /// Those that are shown at the end, in the order of their first coming.
-    sums: Vec<Finding>,
-    /// By severity.
-    shown: [u64; 3],
-    hidden: u64,
 }
 
 impl Findings {
@@ -86,22 +79,19 @@ impl Findings {
                 .with_context(|| format!("cannot write the report {path:?}"))
                 .map(|file| (path, file))
         };
+        let faults: Vec<_> = choices.own_faults().iter().map(ToString::to_string).collect();
         Ok(Self {
             inbox,
             report: choices.checking.report.clone().map(create).transpose()?,
             report_error: None,
             checks: choices.checking.is_on,
-            suppressed: choices.checking.suppressed.clone(),
-            unfired: choices.own_faults().iter().map(ToString::to_string).collect(),
+            tally: Tally::new(choices.checking.suppressed.clone(), faults),
             stacks: HashMap::new(),
             symbols: Symbols::default(),
-            seen: HashSet::new(),
-            sums: Vec::new(),
-            shown: [0; 3],
-            hidden: 0,
         })
     }
 
+    /// Shows findings as they come, until `other` is readable.
     pub fn follow_until_readable(&mut self, other: impl AsFd) -> io::Result<()> {
         while rustix::io::retry_on_intr(|| {
             rustix::event::poll(&mut [PollFd::new(&other, PollFlags::IN)], Some(&PERIOD))
@@ -115,19 +105,17 @@ impl Findings {
     fn read(&mut self) -> io::Result<()> {
         for record in self.inbox.take_records()? {
             match record {
-                Record::Stack(site, frames) => drop(self.stacks.insert(site, frames)),
-                Record::Fired(fault) => drop(self.unfired.remove(&fault)),
-                Record::Finding(_) if !self.checks => {}
-                Record::Finding(finding) if finding.adds_up() => {
-                    match self.sums.iter_mut().find(|sum| sum.identity() == finding.identity()) {
-                        Some(sum) => {
-                            (sum.count, sum.lost) =
-                                (sum.count + finding.count, sum.lost + finding.lost)
-                        }
-                        None => self.sums.push(finding),
+                Record::Stack(site, frames) => {
+                    self.stacks.insert(site, frames);
+                }
+                Record::Fired(fault) => self.tally.fired(&fault),
+                Record::Finding(finding) => {
+                    if self.checks
+                        && let Some(finding) = self.tally.add(finding)
+                    {
+                        self.show(&finding);
                     }
                 }
-                Record::Finding(finding) => self.show(&finding),
             }
         }
         Ok(())
@@ -136,20 +124,14 @@ impl Findings {
     fn frames(&mut self, site: Site) -> Vec<Symbol> {
         let frames = self.stacks.get(&site).into_iter().flatten();
         let mut symbols: Vec<_> = frames.flat_map(|frame| self.symbols.resolve(frame)).collect();
-        symbols
-            .truncate(symbols.iter().position(Symbol::is_main).map_or(usize::MAX, |main| main + 1));
+        if let Some(main) = symbols.iter().position(Symbol::is_main) {
+            symbols.truncate(main + 1);
+        }
         symbols
     }
 
     fn show(&mut self, finding: &Finding) {
         let Finding { rule, severity, count, lost, .. } = *finding;
-        if !self.seen.insert(self.seen.hasher().hash_one(finding.identity())) {
-            return;
-        }
-        if self.suppressed.contains(&rule) {
-            return self.hidden += 1;
-        }
-        self.shown[severity as usize] += 1;
         let lost = (rule == Rule::ReceiverNotReady).then_some(lost);
         let sum = match (count, lost.filter(|lost| *lost >= Duration::from_micros(10))) {
             (1, None) => String::new(),
@@ -182,37 +164,23 @@ impl Findings {
         }
     }
 
-    /// Gives the number of errors.
+    /// Shows the last findings and the summary, and gives the number of errors.
     pub fn conclude(mut self, daemon: &mut Connection) -> Result<u64> {
         // A daemon that is gone has written what it knew.
         let _ = daemon.call(&Call::Conclude(self.inbox.path().into()));
         self.read().context("cannot read the findings")?;
-        let mut last = std::mem::take(&mut self.sums);
-        last.extend(std::mem::take(&mut self.unfired).into_iter().map(|fault| {
-            Finding {
-                variant: fault.clone(),
-                ..Finding::new(Rule::FaultNeverFired, format!("the fault {fault} never fired"))
-                    .about(fault)
-            }
-        }));
-        last.sort_by_key(|finding| finding.severity);
-        last.iter().for_each(|finding| self.show(finding));
-        let counts = self
-            .shown
-            .into_iter()
-            .zip(["error", "warning", "note"])
-            .filter(|(count, _)| *count > 0);
-        let mut parts: Vec<_> = counts
-            .map(|(count, kind)| format!("{count} {kind}{}", if count == 1 { "" } else { "s" }))
-            .collect();
-        parts.extend((self.hidden > 0).then(|| format!("{} suppressed", self.hidden)));
-        if self.checks && !parts.is_empty() {
-            output::warn(format_args!("findings: {}", parts.join(", ")));
+        for finding in self.tally.conclude() {
+            self.show(&finding);
+        }
+        if self.checks
+            && let Some(summary) = self.tally.summary()
+        {
+            output::warn(format_args!("findings: {summary}"));
         }
         if let Some((error, (path, _))) = self.report_error.zip(self.report) {
             return Err(error).with_context(|| format!("cannot write the report {path:?}"));
         }
-        let errors = self.shown[Severity::Error as usize];
+        let errors = self.tally.errors();
         if self.checks && errors == 0 {
             self.inbox.check_complete()?;
         }
@@ -222,12 +190,14 @@ impl Findings {
 
 fn describe(line: &Line) -> String {
     let mut lines = vec![format!("{}: {}: {}", line.severity, line.rule, line.message)];
-    lines.extend((line.pid != 0).then(|| format!("  in pid {}, {}", line.pid, line.program)));
+    if line.pid != 0 {
+        lines.push(format!("  in pid {}, {}", line.pid, line.program));
+    }
     for Stack { what, frames } in line.stacks.iter().filter(|stack| !stack.frames.is_empty()) {
         lines.push(format!("  {what}:"));
-        lines.extend(
-            frames.iter().enumerate().map(|(depth, frame)| format!("    #{depth} {frame}")),
-        );
+        for (depth, frame) in frames.iter().enumerate() {
+            lines.push(format!("    #{depth} {frame}"));
+        }
     }
     lines.push(format!("  fix: {}", line.fix));
     lines.iter().map(|line| escape(line)).collect::<Vec<_>>().join("\n")

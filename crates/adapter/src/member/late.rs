@@ -1,8 +1,9 @@
 //! Requests that the checker or a fault holds back, and what is still queued.
 
 use std::sync::Arc;
-use std::time::Duration;
 
+use softib_checker::program::SendQueue;
+use softib_checker::unkind::Lateness;
 use softib_shm::atomic::Ordering::{Acquire, Relaxed};
 use softib_transport::{PostError, QpState, SendFlags, Sge};
 
@@ -10,15 +11,6 @@ use super::agent::OwnAgent;
 use super::sender::Mode;
 use super::{QueuePair, SendPosting};
 use crate::fabric::{Bell, Progress, SendRing, SgeList, Wqe, WqeMeta, index_of, timestamp};
-
-/// How long the checker holds a request, unless going at once is less kind.
-#[derive(Clone, Copy, Debug)]
-pub enum Lateness {
-    /// Whatever the program does.
-    Firm(Duration),
-    /// Or until [`QueuePair::hasten`].
-    AtMost(Duration),
-}
 
 /// A request that has not been executed.
 #[derive(Clone)]
@@ -69,15 +61,19 @@ impl SendPosting<'_> {
         Ok(())
     }
 
-    /// Whether the send queue lacks that many slots, and no completion will ever free one.
-    pub fn never_has_room_for(&self, requests: usize) -> bool {
-        // Another thread may have polled since a post failed, so both answers come from one load.
+    /// How full the send queue is.
+    pub fn send_queue(&self) -> SendQueue {
+        // Another thread may be polling, so both answers come from one load.
         let retired = self.qp.retired.load(Relaxed);
-        let unpolled = self.sender.tail.wrapping_sub(retired);
-        let is_unpolled = |position: u32| position.wrapping_sub(retired) < unpolled;
-        self.sender.executor.own().config.qp.state() == QpState::Rts
-            && unpolled as usize + requests > self.qp.capacities.send_depth as usize
-            && !self.sender.last_signalled.is_some_and(is_unpolled)
+        let used = self.sender.tail.wrapping_sub(retired);
+        let is_unpolled = |position: u32| position.wrapping_sub(retired) < used;
+        SendQueue {
+            qpn: self.qp.number,
+            state: self.sender.executor.own().config.qp.state(),
+            depth: self.qp.capacities.send_depth,
+            used,
+            has_signalled: self.sender.last_signalled.is_some_and(is_unpolled),
+        }
     }
 }
 

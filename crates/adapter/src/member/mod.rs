@@ -13,7 +13,7 @@ mod session;
 
 pub use agent::page_in;
 pub use completion_queue::{Completion, CompletionQueue, PollError};
-pub use late::{Lateness, QueuedSend};
+pub use late::QueuedSend;
 pub use queue_pair::QueuePair;
 pub use receive_queue::{PostedReceive, ReceivePosting, ReceiveQueue};
 pub use sender::SendPosting;

@@ -33,7 +33,7 @@ fn one_way_mismatches(requester: &End, responder: &End) -> Vec<Finding> {
     let sending = requester.attributes;
     let receiving = responder.attributes;
     let mut findings = Vec::new();
-    if requester.qp_type != QpType::Rc
+    if !requester.qp_type.is_reliable()
         || sending.state != QpState::Rts
         || !receiving.state.receives()
     {
@@ -71,10 +71,10 @@ fn mismatch(subject: &str, message: String, first: &End, second: &End) -> Findin
 
 /// An error, or only a warning if the message arrived in the end.
 pub fn peer_not_ready(early: &EarlySend) -> Finding {
-    let (severity, outcome) = match (early.qp_type, early.has_completed) {
-        (QpType::Rc, true) => (Severity::Warning, "a retry got through"),
-        (QpType::Rc, false) => (Severity::Error, "no retry got through"),
-        _ => (Severity::Error, "the message was lost"),
+    let (severity, outcome) = match (early.qp_type.is_reliable(), early.has_completed) {
+        (true, true) => (Severity::Warning, "a retry got through"),
+        (true, false) => (Severity::Error, "no retry got through"),
+        (false, _) => (Severity::Error, "the message was lost"),
     };
     let message = format!(
         "QP {:#x} sent to {} before that was in RTR, and {outcome}",
@@ -89,8 +89,8 @@ pub fn peer_not_ready(early: &EarlySend) -> Finding {
 
 /// The finding for one message that found no receive.
 pub fn receiver_not_ready(qpn: u32, qp_type: QpType, peer_name: &str, posted: Site) -> Finding {
-    let peer = if qp_type == QpType::Ud { "their destination" } else { peer_name };
-    let outcome = if qp_type == QpType::Rc { "had to wait" } else { "were lost" };
+    let peer = if qp_type.is_datagram() { "their destination" } else { peer_name };
+    let outcome = if qp_type.is_reliable() { "had to wait" } else { "were lost" };
     let message =
         format!("messages of QP {qpn:#x} found no receive posted at {peer}, and {outcome}");
     Finding::new(Rule::ReceiverNotReady, message).about_qp(qpn).at("posted", posted)

@@ -1,6 +1,10 @@
 //! Each rule over events: a faulty sequence draws its finding, and a correct twin draws none.
 
 mod fabric;
+mod process;
+mod program;
+mod tally;
+mod unkind;
 
 use softib_checker::{Finding, Request, Rule, Site};
 use softib_transport::{Opcode, Sge};

@@ -1,43 +1,25 @@
-//! Objects that are used after their end, or never reach it.
+//! The ends of objects, of open devices and of the process.
 
 use std::any::Any;
-use std::collections::HashMap;
-use std::fmt;
 use std::mem::MaybeUninit;
 
-use softib_checker::{Finding, Rule, Site};
-use softib_control::complain;
-use softib_control::{Call, Failure, Reply};
+use softib_checker::program::{Event, REMEMBERED, Teardown, Verdict};
+use softib_control::{Call, Failure, Reply, complain};
 
-use super::{BUSY, Observer, UNSEEN, busy, lock};
+use super::{BUSY, Observer, UNSEEN, abandoning, busy, emit, lock};
 use crate::verbs::attachment::Attachment;
-use crate::verbs::device::Context;
 use crate::verbs::object::{Object, State};
+use crate::verbs::qp::Qp;
 
-/// How many destroyed objects keep their memory, so that a stale pointer names no new one.
-const GRAVES: usize = 16_384;
-
-pub struct Grave {
-    /// As the program knows it.
-    address: usize,
-    _remains: Box<dyn Any>,
-    name: String,
-    site: Site,
-}
-
-/// Frees the memory of a destroyed object; under `--check`, only much later.
-pub fn bury(
-    attachment: &Attachment,
-    address: usize,
-    name: fmt::Arguments<'_>,
-    remains: Box<dyn Any>,
-) {
+/// Tells of a destroyed object, and frees its memory.
+///
+/// Under `--check` that happens only much later, so that a stale pointer names no new object.
+pub fn bury(address: usize, kind: &'static str, handle: Option<u32>, remains: Box<dyn Any>) {
     if let Some(observer) = Observer::checking() {
-        let grave =
-            Grave { address, _remains: remains, name: name.to_string(), site: observer.site() };
-        let mut graves = lock(&attachment.instrumentation.graves);
-        graves.push_front(grave);
-        graves.truncate(GRAVES);
+        observer.emit(Event::Destroyed { address, kind, handle });
+        let mut quarantine = lock(&observer.attachment.instrumentation.quarantine);
+        quarantine.push_front(remains);
+        quarantine.truncate(REMEMBERED);
     }
 }
 
@@ -53,28 +35,18 @@ pub unsafe fn remains_of<T: 'static>(pointer: *mut T) -> Box<dyn Any> {
     }
 }
 
-/// For a pointer that the program has passed, and that names no object. True if that is a finding.
+/// Tells of a pointer from the program that names no object. True if it is a destroyed one's.
 #[cold]
 pub fn missing(address: usize) -> bool {
-    let Some(observer) = Observer::checking().filter(|_| !UNSEEN.get()) else { return false };
-    let graves = lock(&observer.attachment.instrumentation.graves);
-    let grave = graves.iter().find(|grave| grave.address == address);
-    let Some((name, destroyed)) = grave.map(|grave| (grave.name.clone(), grave.site)) else {
-        return false;
-    };
-    drop(graves);
-    let finding =
-        Finding::new(Rule::UseAfterDestroy, format!("{name} was used after it was destroyed"));
-    observer.report(finding.about(name).at("used", observer.site()).at("destroyed", destroyed));
-    true
+    !UNSEEN.get() && emit(Event::UnknownObject { address }) == Verdict::Refuse
 }
 
-/// Reports the use, if so.
+/// Whether the object is known to be destroyed. If so, its use has been reported.
 pub fn is_destroyed<T: State, P>(pointer: *const P) -> bool {
     busy(|| Object::<T>::find(pointer).is_none() && missing(pointer.addr()))
 }
 
-/// For the data path, which checks an object only under `--check`.
+/// The object behind a pointer on the data path, which checks it only under `--check`.
 ///
 /// # Safety
 /// `pointer` is such an object, or under `--check` was one.
@@ -88,39 +60,19 @@ pub unsafe fn object<'a, T: State, P>(pointer: *const P) -> Result<&'a Object<T>
     }
 }
 
-/// For an open device that is about to be closed, or with `None` for the whole process.
-pub fn closing(attachment: &Attachment, context: Option<u32>) {
+/// Tells of an open device that is about to be closed, or with `None` of the process's exit.
+pub fn closing(attachment: &Attachment, device: Option<u32>) {
     let Some(observer) = Observer::checking() else { return };
-    let when = if context.is_some() { "its device was closed" } else { "the process exited" };
-    let is_affected = |owner| context.is_none_or(|context| context == owner);
-    observer.qps(is_affected).iter().for_each(|qp| super::abandoning(qp, when));
-
-    let (own, objects) = (attachment.cm.own_objects(), attachment.objects());
-    let open = objects
-        .sites()
-        .filter(|(address, .., owner)| is_affected(*owner) && !own.contains(address));
-    let mut leaks: Vec<_> = open.map(|(_, kind, site, _)| (kind, site)).collect();
-    let devices: Vec<_> =
-        objects.contexts.keys().filter(|address| !own.contains(address)).copied().collect();
-    drop(objects);
-    if context.is_none() {
-        let devices =
-            devices.into_iter().filter_map(|address| Context::live(address as *mut _).ok());
-        leaks.extend(
-            devices.map(|device| ("open device", device.site)).chain(attachment.cm.open_objects()),
-        );
+    let mut affected = Vec::new();
+    for qp in attachment.objects().all::<Qp>() {
+        if device.is_none_or(|device| device == qp.context.handle) {
+            affected.push(qp.queues.clone());
+        }
     }
-    let mut counts = HashMap::new();
-    leaks.into_iter().for_each(|leak| *counts.entry(leak).or_insert(0) += 1);
-    for ((kind, site), count) in counts {
-        let finding =
-            Finding::new(Rule::LeakedResource, format!("{kind} not destroyed before {when}"));
-        observer.report(Finding {
-            count,
-            variant: kind.into(),
-            ..finding.about(kind).at("created", site)
-        });
+    for qp in affected {
+        abandoning(&qp, Teardown::of_closing(device));
     }
+    observer.emit(Event::Closing { device, internal: &attachment.cm.own_objects() });
 }
 
 /// It runs after the program's own exit handlers, and those of the libraries that use this one.
@@ -129,7 +81,10 @@ pub fn closing(attachment: &Attachment, context: Option<u32>) {
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = {
     extern "C" fn at_exit() {
-        let Some(attachment) = Attachment::current().filter(|_| !BUSY.get()) else { return };
+        let Some(attachment) = Attachment::current() else { return };
+        if BUSY.get() {
+            return;
+        }
         // First, or their last sends would count as abandoned.
         softib_rsockets::close_at_exit();
         busy(|| closing(attachment, None));
@@ -139,9 +94,9 @@ static AT_EXIT: extern "C" fn() = {
             && lock(&instrumentation.journals).list.is_empty()
             && let Ok(Reply::Texts(unfired)) = attachment.session.call(&Call::Unfired)
         {
-            unfired.iter().for_each(|fault| {
-                complain(&format!("the fault {fault} never fired in this process"))
-            });
+            for fault in unfired {
+                complain(&format!("the fault {fault} never fired in this process"));
+            }
         }
     }
     at_exit

@@ -1,12 +1,15 @@
 //! The instrumented path, which verbs take while the checker, a trace or a fault wants to see them.
 //!
-//! The fast path only looks at one word, which the daemon sets.
+//! The fast path only looks at one word, which the daemon sets. The checker's rules are in
+//! `softib_checker`: this module gives them events, and answers their questions.
 
 mod data_path;
+mod events;
+mod host;
 mod lifetimes;
-mod rules;
 mod stacks;
 
+use std::any::Any;
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::path::Path;
@@ -18,15 +21,16 @@ use std::sync::{Arc, Mutex};
 use rustc_hash::FxHashMap;
 use softib_adapter::fabric::{Attention, Interest, Step, Traced, timestamp};
 use softib_adapter::member::{QueuePair, Session, set_call_site, thread_id};
-use softib_checker::{Delivery, Detour, ERROR_STATUS, Finding, Journals, Rule, Site, Verb};
-use softib_control::{Call, Failure, Occasion, Settings, complain, errno_name, variables};
+use softib_checker::program::{Checker, Event, Host, Verdict};
+use softib_checker::unkind::Delays;
+use softib_checker::{Detour, Journals, Site, Verb};
+use softib_control::{Call, Failure, Occasion, Settings, errno_name, variables};
 use softib_preload::lock;
 
-pub use data_path::{poll, post_batch, post_recv, post_send, post_sends, post_srq_recv};
+pub use data_path::{ObservedSends, poll, post_batch, post_recv, post_send, post_srq_recv};
+pub use events::{abandoning, hasten, patience_for_acks, releasing, taken_as};
 pub use lifetimes::{bury, closing, is_destroyed, missing, object, remains_of};
-pub use rules::*;
 
-use crate::errno;
 use crate::verbs::attachment::{Attachment, attached_session};
 
 /// A process that has not joined its fabric has yet to find out what is wanted.
@@ -39,33 +43,32 @@ thread_local! {
     static UNTRACED: Cell<bool> = const { Cell::new(false) };
 }
 
-/// A process's part of the checker.
+/// A process's state for the instrumented path.
+#[derive(Default)]
 pub struct Instrumentation {
+    checker: Checker,
+    delays: Delays,
     journals: Mutex<Journals>,
     has_faults: bool,
     stacks: Mutex<stacks::Stacks>,
-    /// How many sends each site has posted.
-    posts: Mutex<FxHashMap<Site, u32>>,
     /// The QPs whose requests wait for a poll that finds nothing, by number.
     late: Mutex<FxHashMap<u32, Arc<QueuePair>>>,
-    graves: Mutex<VecDeque<lifetimes::Grave>>,
+    /// The memory of the objects that were destroyed last.
+    quarantine: Mutex<VecDeque<Box<dyn Any>>>,
 }
 
 impl Instrumentation {
+    /// The state of a process that has just joined its fabric.
     pub fn new(settings: Settings) -> Self {
-        let (stacks, posts, late, graves) = Default::default();
         Self {
             has_faults: !settings.faults.is_empty(),
             journals: settings.journals.with_detour(Arc::new(ByDaemon)).into(),
-            stacks,
-            posts,
-            late,
-            graves,
+            ..Self::default()
         }
     }
 }
 
-/// The control connection takes neither a new descriptor nor room in a file system.
+/// The detour through the daemon, which takes neither a new descriptor nor room in a file system.
 struct ByDaemon;
 
 impl Detour for ByDaemon {
@@ -75,6 +78,7 @@ impl Detour for ByDaemon {
     }
 }
 
+/// Watches the attention word of this session from now on.
 pub fn follow(session: Option<&'static Session>) {
     let word = session.map_or(&UNATTACHED, |session| &attention(session).interest);
     INTEREST.store(ptr::from_ref(word).cast_mut(), Relaxed);
@@ -90,14 +94,25 @@ fn interest() -> u32 {
     unsafe { &*INTEREST.load(Relaxed) }.load(Relaxed)
 }
 
+/// Whether verbs must take the instrumented path.
 #[inline(always)]
 pub fn is_wanted() -> bool {
     interest() != 0
 }
 
+/// Whether the process runs under `--check`.
 #[inline(always)]
 pub fn is_checking() -> bool {
     interest() & Interest::CHECK.bits() != 0
+}
+
+/// Shows an event to the checker, under `--check`.
+#[inline]
+pub fn emit(event: Event<'_>) -> Verdict {
+    match Observer::checking() {
+        Some(observer) => observer.emit(event),
+        None => Verdict::Proceed,
+    }
 }
 
 /// An attached process, with what is wanted of it just now.
@@ -113,37 +128,31 @@ impl Observer {
         Some(Self { attachment, interest: attention(attachment.session).interest() })
     }
 
+    #[inline]
+    fn wanted() -> Option<Self> {
+        if is_wanted() { Self::current() } else { None }
+    }
+
+    #[inline]
     fn checking() -> Option<Self> {
-        is_checking().then(Self::current)?
+        if is_checking() { Self::current() } else { None }
     }
 
-    /// Where the program has called us from.
-    fn site(self) -> Site {
-        match self.interest.contains(Interest::CHECK) {
-            true => errno::preserved(|| stacks::here(&self.attachment.instrumentation)),
-            false => Site::default(),
-        }
+    fn is_checking(self) -> bool {
+        self.interest.contains(Interest::CHECK)
     }
 
-    fn report(self, finding: Finding) {
-        let name = std::fs::read("/proc/self/comm").unwrap_or_default();
-        let program = String::from_utf8_lossy(name.trim_ascii_end()).into_owned();
-        let finding = Finding { pid: std::process::id() as i32, program, ..finding };
-        let delivery = lock(&self.attachment.instrumentation.journals).report(&finding);
-        if delivery != Delivery::Done {
-            complain(&format!("{}: {}: {}", finding.severity, finding.rule.id(), finding.message));
-        }
-        if delivery == Delivery::LostUnnoticed {
-            complain("this process ends, as it has no other way to tell `softib run --check`");
-            // SAFETY: it takes no pointer.
-            unsafe { libc::_exit(ERROR_STATUS.into()) };
-        }
+    #[inline(never)]
+    fn emit(self, event: Event<'_>) -> Verdict {
+        busy(|| self.attachment.instrumentation.checker.observe(event, &self))
     }
 
     fn trace(self, time: Option<u64>, step: impl FnOnce() -> Step) {
         if self.interest.contains(Interest::TRACE) && !UNTRACED.get() {
-            let (session, time) = (self.attachment.session, time.unwrap_or_else(timestamp));
-            let (member, thread) = (session.welcome.member, thread_id(session));
+            let session = self.attachment.session;
+            let time = time.unwrap_or_else(timestamp);
+            let member = session.welcome.member;
+            let thread = thread_id(session);
             session.fabric.trace.record(Traced { time, member, thread, step: step() });
         }
     }
@@ -165,41 +174,23 @@ impl Observer {
     }
 
     fn note_failure(self, verb: Verb, failure: &Failure) {
-        // Programs walk tables to their ends, and read channels until they are empty.
-        let is_routine = matches!(failure.errno, libc::EAGAIN | libc::EINTR | libc::ENODATA);
-        if self.interest.contains(Interest::CHECK) && !is_routine && !UNSEEN.get() {
-            let message = format!("{verb} failed with {}: {failure}", errno_name(failure.errno));
-            let finding = Finding::new(Rule::FailedCall, message).at("called", self.site());
-            self.report(Finding { fix: advice(verb, failure.errno).map(Into::into), ..finding });
+        if self.is_checking() && !UNSEEN.get() {
+            let errno = failure.errno;
+            let errno_name = &errno_name(errno);
+            self.emit(Event::CallFailed { verb, errno, errno_name, cause: &failure.to_string() });
         }
     }
-}
-
-/// For failures that no argument is to blame for.
-fn advice(verb: Verb, errno: i32) -> Option<&'static str> {
-    let posts = [verb!(ibv_post_send), verb!(ibv_post_recv), verb!(ibv_post_srq_recv)];
-    Some(match errno {
-        libc::EBUSY => "First destroy or detach what still uses the object.",
-        libc::ENOMEM if posts.contains(&verb) => {
-            "Poll completions before posting more, or ask for a deeper queue."
-        }
-        libc::ENOMEM | libc::EMFILE => {
-            "Destroy objects that are no longer needed, or raise the limit that the message names."
-        }
-        libc::EOPNOTSUPP => "None is needed if the program only asks whether the device has this.",
-        libc::EIO => "Find out why the device has failed, and then open it again.",
-        libc::EADDRINUSE => "Use another port, or end the program that has this one.",
-        _ => return None,
-    })
 }
 
 /// Runs a control verb.
 #[inline]
 pub fn call<T>(verb: Verb, body: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failure> {
-    match is_wanted().then(observer_for_call).flatten() {
-        Some(observer) => busy(|| observe(observer, verb, body)),
-        None => untraced(body),
+    if is_wanted()
+        && let Some(observer) = observer_for_call()
+    {
+        return busy(|| observe(observer, verb, body));
     }
+    untraced(body)
 }
 
 fn observe<T>(
@@ -233,17 +224,21 @@ fn observer_for_call() -> Option<Observer> {
     Observer::current()
 }
 
-/// For code that takes the library's locks. Meanwhile the checks at `free` and at exit, which take
-/// them too, pass this thread by: a signal handler may call `exit`, and the unwinder `free`.
+/// Runs code that takes the library's locks.
+///
+/// Meanwhile the checks at `free` and at exit, which take them too, pass this thread by: a signal
+/// handler may call `exit`, and the unwinder `free`.
 #[inline]
 pub fn busy<T>(body: impl FnOnce() -> T) -> T {
     let outer = is_wanted().then(|| BUSY.replace(true));
     let result = body();
-    outer.inspect(|outer| BUSY.set(*outer));
+    if let Some(was_busy) = outer {
+        BUSY.set(was_busy);
+    }
     result
 }
 
-/// For code that is a client of the library's own verbs. The trace shows only the program's calls.
+/// Runs code that is a client of the library's own verbs. The trace shows only the program's calls.
 #[inline]
 pub fn untraced<T>(body: impl FnOnce() -> T) -> T {
     let outer = mute_trace();
@@ -266,7 +261,7 @@ pub fn restore_trace(outer: Option<bool>) {
     }
 }
 
-/// For verbs that the library calls on objects which may not be there.
+/// Runs verbs on objects which may not be there, and keeps their failures from the checker.
 pub fn unseen<T>(body: impl FnOnce() -> T) -> T {
     let outer = UNSEEN.replace(true);
     let result = body();
@@ -274,30 +269,26 @@ pub fn unseen<T>(body: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Where the program has called us from, under `--check`.
-pub fn site() -> Site {
-    Observer::checking().map(Observer::site).unwrap_or_default()
-}
-
-/// For a hook's calls to the daemon.
+/// Runs a hook's calls to the daemon, which learns where the program has called the hook from.
 pub fn from_here<T>(body: impl FnOnce() -> T) -> T {
-    set_call_site(site());
+    set_call_site(Observer::checking().map_or(Site::UNKNOWN, |observer| observer.site()));
     body()
 }
 
-/// For verbs that block. Gives the errno of a fault.
+/// Begins a verb that blocks. Gives the errno of a fault.
 #[inline]
 pub fn before_waiting(verb: Verb) -> Option<i32> {
-    let observer = is_wanted().then(Observer::current)??;
+    let observer = Observer::wanted()?;
     busy(|| {
         observer.end_lateness();
         observer.consult(verb, None).err().map(|failure| failure.errno)
     })
 }
 
+/// Ends a verb that blocks.
 #[inline]
 pub fn after_waiting(verb: Verb) {
-    if let Some(observer) = is_wanted().then(Observer::current).flatten() {
+    if let Some(observer) = Observer::wanted() {
         observer.trace(None, || Step::Call { verb, nanoseconds: 0, errno: 0 });
     }
 }

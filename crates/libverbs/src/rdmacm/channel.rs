@@ -4,10 +4,12 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use softib_abi::rdma_event_channel;
+use softib_checker::program::Event;
 use softib_control::{Call, CmEvent, CmEventKind, Failure, IdHandle};
 
 use super::{last_failure, lock, silently};
 use crate::errno;
+use crate::instrumentation;
 use crate::verbs::attachment::Attachment;
 use crate::verbs::events::{outlast_channel, read_record};
 use crate::verbs::null_on_failure;
@@ -17,7 +19,6 @@ pub struct Channel {
     public: rdma_event_channel,
     pub attachment: &'static Attachment,
     pub handle: u32,
-    pub site: softib_checker::Site,
     _events: OwnedFd,
     /// Once the daemon is gone: the ids that have yet to hear of it.
     unaware: Mutex<Option<Vec<IdHandle>>>,
@@ -36,11 +37,12 @@ impl Channel {
             public,
             attachment,
             handle,
-            site: crate::instrumentation::site(),
             _events: events,
             unaware: Mutex::default(),
         });
-        lock(&attachment.cm.tables).channels.insert(channel.pointer().addr(), channel.clone());
+        let address = channel.pointer().addr();
+        instrumentation::emit(Event::Created { address, kind: "event channel", device: None });
+        lock(&attachment.cm.tables).channels.insert(address, channel.clone());
         Ok(channel)
     }
 
@@ -58,6 +60,7 @@ impl Channel {
 
     /// The daemon destroys the ids that are left on it.
     pub fn destroy(&self) {
+        instrumentation::emit(Event::Withdrawn { address: self.pointer().addr() });
         let _ =
             self.attachment.session.destroy(&Call::DestroyEventChannel { channel: self.handle });
         // Last: the call gives the processor to an event thread that is on its way back to read.

@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use softib_abi::*;
+use softib_checker::program::Teardown;
 use softib_control::{ConnParam, Failure, IdRequest, Limit, Reply};
 use softib_transport::QpState;
 use softib_wire::QPN_MASK;
@@ -10,7 +11,7 @@ use softib_wire::cm::reason;
 
 use super::id::Id;
 use super::{explain, zero_on_success};
-use crate::instrumentation::taken_as;
+use crate::instrumentation::{abandoning, taken_as};
 use crate::verbs::qp_attributes::attributes_to_c;
 use crate::verbs::{argument, require};
 
@@ -169,7 +170,7 @@ pub extern "C" fn rdma_disconnect(id: *mut rdma_cm_id) -> c_int {
     zero_on_success(verb!(rdma_disconnect), || {
         let id = Id::live(id)?;
         if let Some(qp) = id.qp() {
-            crate::instrumentation::abandoning(&qp.queues, "its connection was closed");
+            abandoning(&qp.queues, Teardown::Disconnected);
             qp.queues.expect_disconnect();
         }
         id.call_with_qp(|qp| IdRequest::Disconnect { qp })?;

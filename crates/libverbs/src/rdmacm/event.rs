@@ -5,6 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use softib_abi::*;
+use softib_checker::program::{self, Verdict};
 use softib_control::{CmEvent, CmEventKind, Detail, Failure, IdRequest};
 use softib_wire::MULTICAST_QPN;
 
@@ -172,9 +173,7 @@ pub fn next_event(channel: *mut rdma_event_channel) -> Result<*mut rdma_cm_event
             Some(event) => {
                 if let Some(event) = event.process(cm_event) {
                     let event = Box::into_raw(event);
-                    if instrumentation::is_checking() {
-                        lock(&attachment.cm.tables).acknowledged.remove(&event.addr());
-                    }
+                    instrumentation::emit(program::Event::CmEventRead { address: event.addr() });
                     return Ok(event.cast());
                 }
             }
@@ -250,10 +249,8 @@ pub unsafe extern "C" fn rdma_get_cm_event(
 pub unsafe extern "C" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> c_int {
     zero_on_success(verb!(rdma_ack_cm_event), || {
         require(!event.is_null(), "the event is null")?;
-        if let Some(attachment) = Attachment::current().filter(|_| instrumentation::is_checking())
-            && !lock(&attachment.cm.tables).acknowledged.insert(event.addr())
-        {
-            instrumentation::acknowledged_twice();
+        let acknowledged = program::Event::CmEventAcknowledged { address: event.addr() };
+        if instrumentation::emit(acknowledged) == Verdict::Refuse {
             return Err(Failure::invalid("the event has been acknowledged already"));
         }
         // SAFETY: it came from `next_event`, and this is its last use.

@@ -5,6 +5,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use softib_abi::*;
+use softib_checker::program::Event;
 use softib_control::{Call, Failure, IdHandle, IdOption, IdRequest, NewId, Reply};
 use softib_transport::QpType;
 use softib_wire::PortSpace;
@@ -31,7 +32,6 @@ pub struct Id {
     /// RC for XRC too, which the public field tells apart.
     pub qp_type: QpType,
     pub unacknowledged: Unacknowledged,
-    pub site: softib_checker::Site,
     private: Mutex<Private>,
 }
 
@@ -60,6 +60,8 @@ pub struct Private {
 }
 
 impl Id {
+    const NAME: &str = "rdma_cm id";
+
     /// With no channel it is synchronous.
     pub fn create(
         channel: *mut rdma_event_channel,
@@ -132,11 +134,12 @@ impl Id {
             space,
             qp_type,
             unacknowledged: Unacknowledged::default(),
-            site: instrumentation::site(),
             private: Mutex::new(Private { channel: channel.handle, ..Private::default() }),
         });
+        let address = id.pointer().addr();
+        instrumentation::emit(Event::Created { address, kind: Self::NAME, device: None });
         let mut tables = lock(&channel.attachment.cm.tables);
-        tables.ids.insert(id.pointer().addr(), id.clone());
+        tables.ids.insert(address, id.clone());
         tables.handles.insert(handle, id.clone());
         id
     }
@@ -234,16 +237,11 @@ impl Id {
             discard(self.attachment, self.handle);
         }
         self.acknowledge_own_event();
-        self.unacknowledged.wait(format_args!("destroying an rdma_cm id"));
+        self.unacknowledged.wait("destroying", format_args!("an rdma_cm id"));
         // Until now a thread that held an event could still free the id's QP.
         let address = self.pointer().addr();
         let remains = lock(&self.attachment.cm.tables).ids.remove(&address);
-        instrumentation::bury(
-            self.attachment,
-            address,
-            format_args!("rdma_cm id"),
-            Box::new(remains),
-        );
+        instrumentation::bury(address, Self::NAME, None, Box::new(remains));
         let own_channel = self.private().own_channel.take();
         own_channel.inspect(|channel| channel.destroy());
     }
@@ -285,7 +283,7 @@ pub extern "C" fn rdma_migrate_id(id: *mut rdma_cm_id, channel: *mut rdma_event_
         let id = Id::live(id)?;
         id.acknowledge_own_event();
         // First, so that the events waited for are those of the old channel alone.
-        id.unacknowledged.wait(format_args!("migrating an rdma_cm id"));
+        id.unacknowledged.wait("migrating", format_args!("an rdma_cm id"));
         id.migrate(channel)
     })
 }

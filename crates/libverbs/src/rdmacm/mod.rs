@@ -21,8 +21,7 @@ mod socket_address;
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
 
-use rustc_hash::{FxHashMap, FxHashSet};
-use softib_checker::Site;
+use rustc_hash::FxHashMap;
 use softib_control::{Failure, IdHandle};
 use softib_preload::lock;
 
@@ -50,8 +49,6 @@ struct Tables {
     channels: FxHashMap<usize, Arc<Channel>>,
     ids: FxHashMap<usize, Arc<Id>>,
     handles: FxHashMap<IdHandle, Arc<Id>>,
-    /// Under `--check`: the addresses of acknowledged events, until new events have them.
-    acknowledged: FxHashSet<usize>,
     last_number: u32,
 }
 
@@ -63,13 +60,6 @@ impl Cm {
             .chain(&*lock(&self.removed_devices))
             .flat_map(|opened| [opened.context.addr(), opened.pd.addr(), opened.xrcd.addr()])
             .collect()
-    }
-
-    /// The kind of each id and channel that the program has, and where it was created.
-    pub fn open_objects(&self) -> Vec<(&'static str, Site)> {
-        let tables = lock(&self.tables);
-        let channels = tables.channels.values().map(|channel| ("event channel", channel.site));
-        channels.chain(tables.ids.values().map(|id| ("rdma_cm id", id.site))).collect()
     }
 }
 

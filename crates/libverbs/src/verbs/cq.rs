@@ -106,7 +106,7 @@ pub unsafe extern "C" fn ibv_destroy_cq(pointer: *mut ibv_cq) -> c_int {
         // SAFETY: it is live, and this is its last use.
         unsafe {
             Object::<Cq>::destroy(pointer, |cq| {
-                cq.unacknowledged.wait(format_args!("destroying CQ {:#x}", cq.handle))
+                cq.unacknowledged.wait("destroying", format_args!("CQ {:#x}", cq.handle))
             })
         };
         Ok(())

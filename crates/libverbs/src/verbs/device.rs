@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use rustix::event::EventfdFlags;
 use softib_abi::*;
+use softib_checker::program::Event;
 use softib_control::{AdapterInfo, Call, Failure, Reply};
 use softib_transport::limits;
 
@@ -34,7 +35,6 @@ pub struct Context {
     pub handle: u32,
     /// Among the process's devices.
     pub index: u32,
-    pub site: softib_checker::Site,
     pub events: OwnedFd,
     /// No command goes through it, but programs expect it to be open.
     _commands: OwnedFd,
@@ -71,6 +71,8 @@ impl Device {
 }
 
 impl Context {
+    const NAME: &str = "open device";
+
     /// A device that was inherited through `fork` is opened anew, so that the child can create objects on it.
     pub fn live(pointer: *mut ibv_context) -> Result<&'static Self, Failure> {
         if let Some(own) = Self::own(pointer) {
@@ -131,7 +133,6 @@ impl Context {
             attachment,
             info: device.info,
             index: device.index,
-            site: instrumentation::site(),
             handle,
             events,
             _commands: commands,
@@ -141,7 +142,9 @@ impl Context {
         }));
         // SAFETY: it lives until the program closes it.
         let opened = unsafe { &*context };
-        attachment.objects().contexts.insert(opened.pointer().addr(), context.expose_provenance());
+        let address = opened.pointer().addr();
+        instrumentation::emit(Event::Created { address, kind: Self::NAME, device: None });
+        attachment.objects().contexts.insert(address, context.expose_provenance());
         Ok(opened)
     }
 
@@ -277,12 +280,7 @@ pub unsafe extern "C" fn ibv_close_device(pointer: *mut ibv_context) -> c_int {
         if let Some(context) = address.map(std::ptr::with_exposed_provenance_mut::<Context>) {
             // SAFETY: it was leaked from a box, and its objects are gone.
             let remains = unsafe { instrumentation::remains_of(context) };
-            instrumentation::bury(
-                attachment,
-                pointer.addr(),
-                format_args!("open device {handle:#x}"),
-                remains,
-            );
+            instrumentation::bury(pointer.addr(), Context::NAME, Some(handle), remains);
         }
         Ok(0)
     })

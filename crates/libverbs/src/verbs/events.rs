@@ -9,6 +9,7 @@ use std::sync::{Condvar, Mutex, PoisonError};
 
 use softib_abi::*;
 use softib_adapter::member::Session;
+use softib_checker::program::Event;
 use softib_control::{Call, LAST_TOKEN, decode_async_event};
 use softib_transport::{AsyncEvent, Subject};
 
@@ -47,20 +48,21 @@ impl Unacknowledged {
         *self.count.lock().unwrap_or_else(PoisonError::into_inner) += 1;
     }
 
-    /// Gives how many of them were never read.
+    /// Counts events as acknowledged, and gives how many were outstanding before.
     pub fn subtract(&self, events: u32) -> u64 {
         let mut count = self.count.lock().unwrap_or_else(PoisonError::into_inner);
-        let surplus = u64::from(events).saturating_sub(*count);
+        let outstanding = *count;
         *count = count.saturating_sub(events.into());
         if self.waiters.load(Relaxed) > 0 {
             self.fell.notify_all();
         }
-        surplus
+        outstanding
     }
 
-    /// Destruction waits, so that no thread is left with a pointer to a freed object. False if the
-    /// checker has given up on that, and the object must stay.
-    pub fn wait(&self, purpose: fmt::Arguments<'_>) -> bool {
+    /// Waits until all are acknowledged, so that no thread is left with a pointer to a freed object.
+    ///
+    /// False if the checker has given up on that, and the object must stay.
+    pub fn wait(&self, action: &str, object: fmt::Arguments<'_>) -> bool {
         let count = self.count.lock().unwrap_or_else(PoisonError::into_inner);
         self.waiters.fetch_add(1, Relaxed);
         let patience = instrumentation::patience_for_acks();
@@ -69,12 +71,13 @@ impl Unacknowledged {
             .wait_timeout_while(count, patience, |count| *count > 0)
             .unwrap_or_else(PoisonError::into_inner);
         self.waiters.fetch_sub(1, Relaxed);
-        let left = *count;
+        let outstanding = *count;
         drop(count);
-        if left > 0 {
-            instrumentation::stuck(purpose, left);
+        if instrumentation::is_checking() {
+            let object = &object.to_string();
+            instrumentation::emit(Event::AcksAwaited { action, object, outstanding });
         }
-        left == 0
+        outstanding == 0
     }
 }
 
@@ -177,10 +180,9 @@ pub unsafe extern "C" fn ibv_ack_cq_events(cq: *mut ibv_cq, events: u32) {
     }
     // SAFETY: the caller passes a CQ.
     let cq = unsafe { Object::<Cq>::trusted(cq) };
-    let surplus = cq.unacknowledged.subtract(events);
-    if surplus > 0 {
-        instrumentation::surplus_acks(cq.handle, surplus);
-    }
+    let outstanding = cq.unacknowledged.subtract(events);
+    let count = events.into();
+    instrumentation::emit(Event::CqEventsAcknowledged { cq: cq.handle, count, outstanding });
 }
 
 fn element_of(

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use softib_abi::*;
 use softib_adapter::member::{Session, page_in};
+use softib_checker::program::Event;
 use softib_control::{Call, Failure, Limit, Registration, Reply};
 use softib_pinning::sharing::{self, Ticket};
 use softib_pinning::{self as pinning, Region};
@@ -310,7 +311,7 @@ pub extern "C" fn ibv_rereg_mr(
         new.access |=
             if is_known { old.access & Access::SHARED_PAGES } else { backing(mr.session(), &new) };
         mr.context.attachment.limits.check(Limit::RegionBytes, "length", new.length)?;
-        instrumentation::deregistering(mr.handle, "reregistered");
+        instrumentation::emit(Event::KeyReleased { key: mr.handle, how: "reregistered" });
         let change = Call::Reregister { key: mr.handle, registration: new, same_pages: !moves };
         let call = || mr.session().call(&change);
         let reply = if moves {
@@ -341,7 +342,7 @@ pub extern "C" fn ibv_rereg_mr(
 pub unsafe extern "C" fn ibv_dereg_mr(pointer: *mut ibv_mr) -> c_int {
     errno_of(verb!(ibv_dereg_mr), || {
         let mr = Object::<Mr>::live(pointer)?;
-        instrumentation::deregistering(mr.handle, "deregistered");
+        instrumentation::emit(Event::KeyReleased { key: mr.handle, how: "deregistered" });
         let reply = mr.session().destroy(&Call::Deregister { key: mr.handle })?;
         // SAFETY: it is live, and this is its last use.
         unsafe {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use softib_adapter::member::Session;
-use softib_checker::Site;
+use softib_checker::program::Event;
 use softib_control::Failure;
 use softib_transport::Subject;
 
@@ -73,8 +73,6 @@ impl<T> Deref for Users<T> {
 
 struct Entry {
     kind: TypeId,
-    name: &'static str,
-    site: Site,
     context: u32,
     drop_orphan: unsafe fn(usize),
 }
@@ -103,11 +101,6 @@ impl Objects {
         // SAFETY: each subject is of one kind, and it is live while the table is locked.
         addresses.map(|address| unsafe { &*std::ptr::with_exposed_provenance(*address) })
     }
-
-    /// The address, kind and site of each, with the handle of its open device.
-    pub fn sites(&self) -> impl Iterator<Item = (usize, &'static str, Site, u32)> {
-        self.live.iter().map(|(address, entry)| (*address, entry.name, entry.site, entry.context))
-    }
 }
 
 impl<T: State> Object<T> {
@@ -124,11 +117,10 @@ impl<T: State> Object<T> {
             state,
         }));
         let address = object.expose_provenance();
-        // Before the lock: unwinding takes the loader's, under which another thread may call `free`.
+        let device = Some(context.handle);
+        instrumentation::emit(Event::Created { address, kind: T::NAME, device });
         let entry = Entry {
             kind: TypeId::of::<T>(),
-            name: T::NAME,
-            site: instrumentation::site(),
             context: context.handle,
             drop_orphan: Self::drop_orphan,
         };
@@ -228,6 +220,7 @@ impl<T: State> Object<T> {
             }
         }
         drop(objects);
+        instrumentation::emit(Event::Withdrawn { address: pointer.addr() });
         if !last(object) {
             return;
         }
@@ -239,15 +232,11 @@ impl<T: State> Object<T> {
     /// `pointer` came from [`Self::create`], is out of the table, and is not used afterwards.
     unsafe fn bury(pointer: *mut Self) {
         // SAFETY: the caller's promise.
-        let (attachment, handle, remains) = unsafe {
-            ((*pointer).context.attachment, (*pointer).handle, instrumentation::remains_of(pointer))
-        };
-        instrumentation::bury(
-            attachment,
-            pointer.addr(),
-            format_args!("{} {handle:#x}", T::NAME),
-            remains,
-        );
+        unsafe {
+            let handle = Some((*pointer).handle);
+            let remains = instrumentation::remains_of(pointer);
+            instrumentation::bury(pointer.addr(), T::NAME, handle, remains);
+        }
     }
 
     /// # Safety

@@ -15,7 +15,7 @@ use super::memory::Mw;
 use super::object::Object;
 use super::qp::Qp;
 use super::srq::Srq;
-use crate::instrumentation;
+use crate::instrumentation::{self, ObservedSends};
 
 const _: () = assert!(
     size_of::<Sge>() == size_of::<ibv_sge>()
@@ -112,7 +112,7 @@ pub unsafe fn set_binding(
 /// # Safety
 /// `wr` is valid for its opcode. Older headers end the struct before `bind_mw`.
 #[inline(always)]
-pub unsafe fn read_request<'a>(
+unsafe fn read_request<'a>(
     qp: &Qp,
     wr: *const ibv_send_wr,
     wqe: &mut Wqe,
@@ -159,19 +159,70 @@ pub unsafe fn read_request<'a>(
     }
 }
 
-/// Reports the request at which a list failed.
+/// Gives each request of a list to `post`. `wr` is left at the one that fails.
+///
+/// # Safety
+/// `wr` is a valid list.
+#[inline(always)]
+pub unsafe fn each_send(
+    qp: &Qp,
+    wr: &mut *mut ibv_send_wr,
+    mut post: impl FnMut(&Wqe, &[Sge]) -> Result<(), PostError>,
+) -> Result<(), PostError> {
+    let mut wqe = Wqe::default();
+    // SAFETY: the caller's promise.
+    unsafe {
+        while !wr.is_null() {
+            let list = read_request(qp, *wr, &mut wqe)?;
+            post(&wqe, list)?;
+            *wr = (**wr).next;
+        }
+    }
+    Ok(())
+}
+
+/// Gives the `wr_id` and the entries of each receive to `post`. `wr` is left at the one that fails.
+///
+/// # Safety
+/// `wr` is a valid list.
+#[inline(always)]
+pub unsafe fn each_receive(
+    wr: &mut *mut ibv_recv_wr,
+    mut post: impl FnMut(u64, &[Sge]) -> Result<(), PostError>,
+) -> Result<(), PostError> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        while let Some(receive) = wr.as_ref() {
+            post(receive.wr_id, sges(receive.sg_list, receive.num_sge as isize)?)?;
+            *wr = receive.next;
+        }
+    }
+    Ok(())
+}
+
+/// Gives `errno`, and unless that is 0 names `wr` as the request at which a list failed.
+///
+/// # Safety
+/// `bad` is null or valid.
+pub unsafe fn blame<T>(errno: c_int, wr: *mut T, bad: *mut *mut T) -> c_int {
+    if errno != 0 && !bad.is_null() {
+        // SAFETY: the caller's promise.
+        unsafe { bad.write(wr) };
+    }
+    errno
+}
+
+/// Fails a list at `wr`.
 ///
 /// # Safety
 /// `bad` is null or valid.
 #[cold]
 unsafe fn refuse<T>(error: PostError, wr: *mut T, bad: *mut *mut T) -> c_int {
     // SAFETY: the caller's promise.
-    if let Some(bad) = unsafe { bad.as_mut() } {
-        *bad = wr;
-    }
-    post_errno(error)
+    unsafe { blame(post_errno(error), wr, bad) }
 }
 
+/// `ibv_post_send`.
 pub unsafe extern "C" fn post_send(
     qp: *mut ibv_qp,
     wr: *mut ibv_send_wr,
@@ -230,23 +281,16 @@ unsafe fn post_list(
     mut wr: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
 ) -> c_int {
-    let mut wqe = Wqe::default();
     // SAFETY: the caller's promise.
     unsafe {
-        while !wr.is_null() {
-            let outcome = match read_request(qp, wr, &mut wqe) {
-                Ok(list) => posting.post(&wqe, list),
-                Err(error) => Err(error),
-            };
-            if let Err(error) = outcome {
-                return refuse(error, wr, bad);
-            }
-            wr = (*wr).next;
+        match each_send(qp, &mut wr, |wqe, list| posting.post(wqe, list)) {
+            Ok(()) => 0,
+            Err(error) => refuse(error, wr, bad),
         }
-        0
     }
 }
 
+/// Takes a QP's send queue, unless the QP came through a `fork`.
 pub fn begin_sends(qp: &Qp) -> Result<SendPosting<'_>, PostError> {
     if qp.queues.is_ours() { Ok(qp.queues.begin_sends()) } else { Err(PostError::Inherited) }
 }
@@ -269,8 +313,9 @@ pub unsafe extern "C" fn bind_mw(
         errno_of(verb!(ibv_bind_mw), || {
             set_binding(&mut wqe, mw, IBV_MW_TYPE_1, new_key, &(*bind).bind_info)
                 .map_err(post_failure)?;
-            instrumentation::post_sends(qp, &[(wqe, &[])])
-                .map_err(|(_, error)| post_failure(error))?;
+            ObservedSends::begin(qp)
+                .and_then(|mut sends| sends.post(&wqe, &[]))
+                .map_err(post_failure)?;
             (*mw).rkey = new_key;
             Ok(())
         })
@@ -290,17 +335,15 @@ unsafe fn post_receives(
         let Some(mut posting) = queue.and_then(ReceiveQueue::begin_posting) else {
             return refuse(PostError::NoReceiveQueue, wr, bad);
         };
-        while let Some(receive) = wr.as_ref() {
-            let outcome = match sges(receive.sg_list, receive.num_sge as isize) {
-                Ok(list) => posting.post(receive.wr_id, list, Site::default()),
-                Err(error) => Err(error),
-            };
-            if let Err(error) = outcome {
-                return refuse(error, wr, bad);
-            }
-            wr = receive.next;
+        let outcome = each_receive(
+            &mut wr,
+            #[inline(always)]
+            |wr_id, list| posting.post(wr_id, list, Site::UNKNOWN),
+        );
+        match outcome {
+            Ok(()) => 0,
+            Err(error) => refuse(error, wr, bad),
         }
-        0
     }
 }
 

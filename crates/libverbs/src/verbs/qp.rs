@@ -7,6 +7,7 @@ use softib_abi::*;
 use softib_adapter::fabric::Xrc;
 use softib_adapter::member::{QueuePair, Session};
 use softib_checker::Verb;
+use softib_checker::program::Teardown;
 use softib_control::{Call, Failure, Limit, QpRequest, Reply};
 use softib_transport::{AttributeMask, Opcode, QpType, SendFlags, Subject};
 
@@ -327,7 +328,7 @@ pub unsafe extern "C" fn ibv_query_qp(
 pub unsafe extern "C" fn ibv_destroy_qp(pointer: *mut ibv_qp) -> c_int {
     errno_of(verb!(ibv_destroy_qp), || {
         let qp = Object::<Qp>::live(pointer)?;
-        instrumentation::abandoning(&qp.queues, "the QP was destroyed");
+        instrumentation::abandoning(&qp.queues, Teardown::QpDestroyed);
         match qp.hold {
             Some(Hold { opening, .. }) => {
                 drop(qp.session().destroy(&Call::ReleaseXrcTarget { opening, qpn: qp.handle })?)
@@ -337,7 +338,7 @@ pub unsafe extern "C" fn ibv_destroy_qp(pointer: *mut ibv_qp) -> c_int {
         // SAFETY: it is live, and this is its last use.
         unsafe {
             Object::<Qp>::destroy(pointer, |qp| {
-                qp.unacknowledged.wait(format_args!("destroying QP {:#x}", qp.handle))
+                qp.unacknowledged.wait("destroying", format_args!("QP {:#x}", qp.handle))
             })
         };
         Ok(())

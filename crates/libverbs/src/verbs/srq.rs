@@ -160,7 +160,7 @@ pub unsafe extern "C" fn ibv_destroy_srq(pointer: *mut ibv_srq) -> c_int {
         // SAFETY: it is live, and this is its last use.
         unsafe {
             Object::<Srq>::destroy(pointer, |srq| {
-                srq.unacknowledged.wait(format_args!("destroying SRQ {:#x}", srq.handle))
+                srq.unacknowledged.wait("destroying", format_args!("SRQ {:#x}", srq.handle))
             })
         };
         Ok(())

@@ -13,7 +13,7 @@ use softib_transport::{Opcode, PostError, SendFlags, Sge};
 use super::object::Object;
 use super::post::{begin_sends, datagram_operands, post_errno, send_flags, set_binding, sges};
 use super::qp::Qp;
-use crate::instrumentation;
+use crate::instrumentation::{self, ObservedSends};
 
 struct Built {
     wqe: Wqe,
@@ -65,19 +65,23 @@ impl Batch {
         }
         if instrumentation::is_wanted() {
             drop(posting);
-            let requests: Vec<_> = self
-                .requests
-                .iter()
-                .map(|built| (built.wqe, &self.sges[built.sges.clone()]))
-                .collect();
+            let mut sends = ObservedSends::begin(qp)?;
             // SAFETY: as below.
-            return unsafe { instrumentation::post_sends(qp, &requests) }
-                .map_err(|(_, error)| error);
+            return self.each(|wqe, list| unsafe { sends.post(wqe, list) });
         }
         // SAFETY: the caller's promise, and inline data is our own copy.
-        self.requests.iter().try_for_each(|built| unsafe {
-            posting.post(&built.wqe, &self.sges[built.sges.clone()])
-        })
+        self.each(|wqe, list| unsafe { posting.post(wqe, list) })
+    }
+
+    #[inline(always)]
+    fn each(
+        &self,
+        mut post: impl FnMut(&Wqe, &[Sge]) -> Result<(), PostError>,
+    ) -> Result<(), PostError> {
+        for built in &self.requests {
+            post(&built.wqe, &self.sges[built.sges.clone()])?;
+        }
+        Ok(())
     }
 }
 

@@ -1,0 +1,88 @@
+//! What a verbs library tells the checker.
+
+use std::ops::Range;
+
+use softib_transport::QpState;
+
+use crate::{Request, Verb};
+
+/// Something that the program has done, or is about to do.
+///
+/// An `address` is that of an object's or an event's C struct, as the program knows it.
+#[derive(Clone, Debug)]
+pub enum Event<'a> {
+    /// An object has been made. `kind` is such as "QP", and `device` is the open device that takes
+    /// the object along when it is closed, if any does.
+    Created { address: usize, kind: &'static str, device: Option<u32> },
+    /// The program has asked for an object's end, which may yet have to wait.
+    Withdrawn { address: usize },
+    /// An object has ended, on request or with its device. No new object may have its address
+    /// until [`REMEMBERED`](super::REMEMBERED) more have ended.
+    Destroyed { address: usize, kind: &'static str, handle: Option<u32> },
+    /// A call has named something that is not a live object.
+    UnknownObject { address: usize },
+    /// An open device is about to be closed, or with `None` the process is exiting. `internal` are
+    /// the objects that the library has made for itself.
+    Closing { device: Option<u32>, internal: &'a [usize] },
+
+    /// Memory is about to be given up. `how` is such as "freed" or "unmapped".
+    MemoryReleased { bytes: Range<u64>, how: &'a str },
+    /// A region's key is about to end. `how` is "deregistered" or "reregistered".
+    KeyReleased { key: u32, how: &'a str },
+    /// A QP is about to drop its sends. `oldest` is the first that has not been executed, if any.
+    SendsDropped { oldest: Option<Request>, cause: Teardown },
+    /// A post of `wanted` requests, all or none, has failed for lack of room.
+    SendRefused { queue: SendQueue, wanted: usize },
+
+    /// `ibv_ack_cq_events` has been called, when `outstanding` events were read and unacknowledged.
+    CqEventsAcknowledged { cq: u32, count: u64, outstanding: u64 },
+    /// An rdma_cm event is being given to the program.
+    CmEventRead { address: usize },
+    /// An rdma_cm event is about to be acknowledged, and so freed.
+    CmEventAcknowledged { address: usize },
+    /// A call has stopped waiting for acknowledgements, at the latest after
+    /// [`ACK_PATIENCE`](super::ACK_PATIENCE). `action` is such as "destroying".
+    AcksAwaited { action: &'a str, object: &'a str, outstanding: u64 },
+
+    /// A verb has failed.
+    CallFailed { verb: Verb, errno: i32, errno_name: &'a str, cause: &'a str },
+    /// An argument was `given` for a field of a few bits, and the adapter has `taken` it as this.
+    FieldSet { name: &'a str, given: u32, taken: u32 },
+}
+
+/// What makes a QP drop its sends.
+#[derive(Clone, Copy, Debug)]
+pub enum Teardown {
+    QpDestroyed,
+    Disconnected,
+    DeviceClosed,
+    Exit,
+}
+
+impl Teardown {
+    /// What [`Event::Closing`] with this `device` amounts to.
+    pub fn of_closing(device: Option<u32>) -> Self {
+        if device.is_some() { Self::DeviceClosed } else { Self::Exit }
+    }
+
+    pub(super) fn clause(self) -> &'static str {
+        match self {
+            Self::QpDestroyed => "the QP was destroyed",
+            Self::Disconnected => "its connection was closed",
+            Self::DeviceClosed => "its device was closed",
+            Self::Exit => "the process exited",
+        }
+    }
+}
+
+/// How full a send queue is, at one moment.
+#[derive(Clone, Copy, Debug)]
+pub struct SendQueue {
+    pub qpn: u32,
+    pub state: QpState,
+    pub depth: u32,
+    /// The slots that no polled completion has freed.
+    pub used: u32,
+    /// Whether any of those holds a signalled request.
+    pub has_signalled: bool,
+}
