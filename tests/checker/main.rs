@@ -119,7 +119,7 @@ fn the_adapter_s_rules_hold_on_the_packet_link() {
         ("mismatched-connection", "mismatched-connection", "warning"),
         ("failed-request", "failed-request", "warning"),
     ] {
-        let source = format!("../../examples/{example}.c");
+        let source = format!("examples/{example}.c");
         let program = fabric.compile_with(&source, &["-libverbs"]);
         let findings = Run::of(&fabric, LINKS[1], &program).findings;
         let is_it = |finding: &Value| finding["rule"] == rule && finding["severity"] == severity;
