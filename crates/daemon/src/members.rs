@@ -11,6 +11,7 @@ use softib_transport::Span;
 
 use crate::aliases::Aliases;
 use crate::displaced::Displaced;
+use crate::handles::AdapterId;
 use crate::threads::Threads;
 
 /// The processes on the fabric.
@@ -21,7 +22,7 @@ pub struct Member {
     pub config: MemberConfig,
     pub program: String,
     pub node: String,
-    pub adapters: Vec<usize>,
+    pub adapters: Vec<AdapterId>,
     pub runs: Vec<u64>,
     pub journals: RefCell<Journals>,
     pub qps_created: u64,
@@ -89,7 +90,7 @@ impl Member {
 #[cfg(test)]
 impl Member {
     /// A process that has one adapter, and no memory.
-    pub fn pretend(id: MemberId, node: &str, adapter: usize) -> Self {
+    pub fn pretend(id: MemberId, node: &str, adapter: AdapterId) -> Self {
         let null = || std::os::fd::OwnedFd::from(std::fs::File::open("/dev/null").unwrap());
         Self {
             config: MemberConfig {

@@ -13,7 +13,8 @@ use crate::objects::Inventory;
 
 pub fn adapters(objects: &Inventory, managers: &Managers) -> Vec<AdapterStatus> {
     let counters = objects.meters.totals(objects.subnet);
-    let adapters = objects.subnet.adapters.iter().enumerate().map(|(index, adapter)| {
+    let adapters = objects.subnet.adapters.ids().map(|index| {
+        let adapter = &objects.subnet.adapters[index];
         let port = adapter.info.port;
         AdapterStatus {
             node: adapter.node.clone(),

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use softib_control::IdHandle;
 use softib_wire::Gid;
 
-use crate::handles::{CqId, FaultId, LinkSerial, ReceiveQueueId};
+use crate::handles::{AdapterId, CqId, FaultId, LinkSerial, ReceiveQueueId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Timer {
@@ -24,7 +24,7 @@ pub enum Timer {
     /// Write out the events that did not fit into their FIFOs.
     Backlog,
     /// Retry MADs and end timewaits on this adapter.
-    Manager(usize),
+    Manager(AdapterId),
     /// Let the data path follow a batch of changes to the forwarding tables.
     Routes,
     /// Repeat the traps that have not been repressed.

@@ -10,6 +10,7 @@ use softib_wire::{Endpoint, Host, Mtu};
 use super::id::{Phase, Target, XrcHalf};
 use super::locate::Locator;
 use super::{Cm, View};
+use crate::handles::AdapterId;
 use crate::ports::path_between;
 
 impl Cm {
@@ -170,7 +171,7 @@ impl Cm {
         &mut self,
         view: &View,
         handle: IdHandle,
-        own: usize,
+        own: AdapterId,
         destination: (Place, Target),
     ) {
         let own = view.subnet.port(own);

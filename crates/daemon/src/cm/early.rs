@@ -11,6 +11,7 @@ use softib_wire::PortSpace;
 
 use super::View;
 use super::spaces::PortSpaces;
+use crate::handles::AdapterId;
 use crate::timers::Timer;
 
 /// Enough for a server on a busy machine to get its turn.
@@ -19,13 +20,13 @@ const GRACE: Duration = Duration::from_secs(1);
 /// A REQ or a SIDR_REQ that has had no answer.
 pub struct Pending {
     until: Instant,
-    pub adapter: usize,
+    pub adapter: AdapterId,
     pub comm: CommId,
     pub request: IbCmEvent,
 }
 
 impl Pending {
-    pub fn new(now: Instant, adapter: usize, comm: CommId, request: IbCmEvent) -> Self {
+    pub fn new(now: Instant, adapter: AdapterId, comm: CommId, request: IbCmEvent) -> Self {
         Self { until: now + GRACE, adapter, comm, request }
     }
 }

@@ -16,6 +16,7 @@ use softib_wire::{DEFAULT_PKEY, Endpoint, IpHeader, Padded};
 
 use super::id::{Phase, Target};
 use super::{Cm, View};
+use crate::handles::AdapterId;
 use crate::management::address_of;
 use crate::timers::Timer;
 
@@ -46,7 +47,7 @@ impl Cm {
         view: &View,
         handle: IdHandle,
         wanted: State,
-    ) -> Result<(usize, CommId), Failure> {
+    ) -> Result<(AdapterId, CommId), Failure> {
         match self.ids[handle].state(view.managers) {
             state if state == wanted => self.ids[handle].require_connection(),
             State::Idle | State::Timewait if self.ids[handle].require_connection().is_ok() => Err(

@@ -9,6 +9,7 @@ use softib_transport::{Port, QpAttributes, QpType};
 use softib_wire::cm::{Path, transport};
 use softib_wire::{Endpoint, Gid, Host, Mtu, PERMISSIVE_LID, PortSpace, Psn};
 
+use crate::handles::AdapterId;
 use crate::management::Managers;
 use crate::members::Members;
 use crate::ports::Subnet;
@@ -33,7 +34,7 @@ pub enum Phase {
 /// Where an address leads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
-    Adapter(usize),
+    Adapter(AdapterId),
     Host(IpAddr),
 }
 
@@ -67,7 +68,7 @@ pub struct Id {
     pub family_only: Option<bool>,
     pub ack_timeout: Option<u8>,
     /// `None` for a wildcard or the loopback, until it resolves an address.
-    pub adapter: Option<usize>,
+    pub adapter: Option<AdapterId>,
     pub local: Option<Endpoint>,
     /// What its port is bound to. The id of a request has no port of its own.
     pub bound: Option<Host>,
@@ -135,7 +136,7 @@ impl Id {
     }
 
     /// Its adapter and its communication id there.
-    pub fn connection(&self) -> Option<(usize, CommId)> {
+    pub fn connection(&self) -> Option<(AdapterId, CommId)> {
         let Phase::Connected(comm) = self.phase else { return None };
         Some((self.adapter?, comm))
     }
@@ -156,7 +157,7 @@ impl Id {
         &members[&self.member].node
     }
 
-    pub fn require_connection(&self) -> Result<(usize, CommId), Failure> {
+    pub fn require_connection(&self) -> Result<(AdapterId, CommId), Failure> {
         self.connection().ok_or_else(|| self.wrong_phase())
     }
 

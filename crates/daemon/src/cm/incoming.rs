@@ -9,6 +9,7 @@ use softib_wire::{Endpoint, Gid, Host, IpHeader, Mtu, Padded, PortSpace};
 use super::early::Pending;
 use super::id::{Id, Phase, Target, XrcHalf};
 use super::{Cm, View};
+use crate::handles::AdapterId;
 use crate::ports::Subnet;
 use crate::ports::{address_vector, path_between};
 
@@ -17,7 +18,7 @@ const MISMATCH: &str = "that port's listener is for another address, family, dev
 
 /// What a REQ and a SIDR_REQ have in common.
 struct Request<'a> {
-    adapter: usize,
+    adapter: AdapterId,
     comm: CommId,
     service_id: u64,
     qp_type: QpType,
@@ -60,7 +61,7 @@ impl Cm {
     pub fn handle_event(
         &mut self,
         view: &mut View,
-        adapter: usize,
+        adapter: AdapterId,
         comm: CommId,
         event: IbCmEvent,
     ) {
@@ -183,7 +184,7 @@ impl Cm {
     fn on_req(
         &mut self,
         view: &mut View,
-        adapter: usize,
+        adapter: AdapterId,
         comm: CommId,
         req: &Req,
         vendor_options: u32,
@@ -237,7 +238,7 @@ impl Cm {
         self.ids.notify(CmEvent { route, detail: Detail::ConnParam(conn_param), ..cm_event });
     }
 
-    fn on_lookup(&mut self, view: &mut View, adapter: usize, comm: CommId, lookup: &SidrReq) {
+    fn on_lookup(&mut self, view: &mut View, adapter: AdapterId, comm: CommId, lookup: &SidrReq) {
         let port = view.subnet.port(adapter);
         let own = path_between(&port, &port, 0).local_gid;
         let request = Request {

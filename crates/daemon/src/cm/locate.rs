@@ -12,6 +12,7 @@ use softib_wire::{Gid, Host};
 use super::id::{Id, Target};
 use super::ids::Ids;
 use super::spaces::PortSpaces;
+use crate::handles::AdapterId;
 use crate::members::Members;
 use crate::ports::Subnet;
 
@@ -25,7 +26,7 @@ pub struct Locator<'a> {
 
 impl Locator<'_> {
     /// The adapter that an id gets by binding to `place`.
-    pub fn adapter_at(&self, id: &Id, place: Place) -> Result<Option<usize>, Failure> {
+    pub fn adapter_at(&self, id: &Id, place: Place) -> Result<Option<AdapterId>, Failure> {
         let host = place.endpoint.host;
         let adapters = &self.members[&id.member].adapters;
         let own = self.subnet.address_of(id.node(self.members));
@@ -37,7 +38,7 @@ impl Locator<'_> {
             _ if host.is_wildcard() || host.is_loopback() => Ok(None),
             Host::Gid(gid) => {
                 let has_it =
-                    |adapter: &&usize| self.subnet.port(**adapter).gid_index(gid).is_some();
+                    |adapter: &&AdapterId| self.subnet.port(**adapter).gid_index(gid).is_some();
                 adapters.iter().find(has_it).map(|adapter| Some(*adapter)).ok_or_else(foreign)
             }
             Host::Ip(_) if !place.is_local => Err(foreign()),
@@ -53,14 +54,14 @@ impl Locator<'_> {
     }
 
     /// Where a request from `id` on adapter `own` has to go to.
-    pub fn locate(&self, id: &Id, own: usize, destination: Place) -> Option<Target> {
+    pub fn locate(&self, id: &Id, own: AdapterId, destination: Place) -> Option<Target> {
         let here = self.locate_adapter(id, own, destination);
         let address = match destination.endpoint.host.canonical() {
             Host::Ip(address) => address,
             Host::Gid(gid) => gid.to_ip(),
         };
         // Another of this machine's addresses may be another fabric's.
-        let is_served = |adapter: &usize| {
+        let is_served = |adapter: &AdapterId| {
             self.spaces
                 .listener(&self.subnet.adapters[*adapter].node, id.space, destination.endpoint)
                 .is_some()
@@ -70,7 +71,7 @@ impl Locator<'_> {
         if is_remote { Some(Target::Host(address)) } else { here.map(Target::Adapter) }
     }
 
-    fn locate_adapter(&self, id: &Id, own: usize, destination: Place) -> Option<usize> {
+    fn locate_adapter(&self, id: &Id, own: AdapterId, destination: Place) -> Option<AdapterId> {
         let Place { endpoint, is_local } = destination;
         let own_node = id.node(self.members);
         let address = match endpoint.host.canonical() {
@@ -101,15 +102,15 @@ impl Locator<'_> {
             listeners.find(|listener| is_local || listener.interfaces.contains(&address));
         let expects = |node: &str| self.spaces.expects_listener(node, id.space, endpoint.port);
         let likeliest = || {
-            let mut nodes = self.subnet.adapters.iter().map(|adapter| adapter.node.as_str());
-            let other = nodes.position(|node| shares(&node) && expects(node));
+            let other =
+                self.subnet.adapters.find(|it| shares(&it.node.as_str()) && expects(&it.node));
             if expects(own_node) { own } else { other.unwrap_or(own) }
         };
         listener.map(adapter_of).or_else(|| is_local.then(likeliest))
     }
 
     /// The address that a request for `destination` comes from, if the program named none.
-    pub fn source_for(&self, id: &Id, own: usize, destination: Place) -> Host {
+    pub fn source_for(&self, id: &Id, own: AdapterId, destination: Place) -> Host {
         let host = destination.endpoint.host;
         let port = self.subnet.port(own);
         let Host::Ip(address) = host.canonical() else {
@@ -129,7 +130,7 @@ impl Locator<'_> {
     }
 
     /// [`Self::locate`], if the way there is open. Otherwise it says why not.
-    pub fn resolve(&self, id: &Id, own: usize, destination: Place) -> Result<Target, String> {
+    pub fn resolve(&self, id: &Id, own: AdapterId, destination: Place) -> Result<Target, String> {
         let port = self.subnet.port(own);
         let Some(target) = self.locate(id, own, destination) else {
             let beyond = match port.ip_gid { Some(gid) if port.is_networked => format!("{} has no route to it", gid.to_ip()),

@@ -37,6 +37,7 @@ pub use id::{ChannelId, Phase};
 use crate::allocation::check_limit;
 use crate::answer::Answer;
 use crate::clock::Chance;
+use crate::handles::AdapterId;
 use crate::management::Managers;
 use crate::members::Members;
 use crate::ports::Subnet;
@@ -62,7 +63,7 @@ impl View<'_> {
         self.managers.time(self.now)
     }
 
-    fn manager(&mut self, adapter: usize) -> &mut Manager {
+    fn manager(&mut self, adapter: AdapterId) -> &mut Manager {
         self.managers.at(self.subnet, adapter)
     }
 }
@@ -71,7 +72,7 @@ impl View<'_> {
 pub struct Cm {
     ids: Ids,
     /// By adapter and communication id.
-    connections: BTreeMap<(usize, CommId), IdHandle>,
+    connections: BTreeMap<(AdapterId, CommId), IdHandle>,
     spaces: PortSpaces,
     early: Early,
     last_request: u32,
@@ -250,7 +251,7 @@ impl Cm {
     }
 
     /// Tells the ids on these adapters that their device has gone. A wildcard listener has none.
-    pub fn announce_removal(&mut self, adapters: &BTreeSet<usize>, cause: &str) {
+    pub fn announce_removal(&mut self, adapters: &BTreeSet<AdapterId>, cause: &str) {
         let bound =
             self.ids.iter().filter(|(_, id)| id.adapter.is_some_and(|own| adapters.contains(&own)));
         for handle in bound.map(|(handle, _)| handle).collect::<Vec<_>>() {

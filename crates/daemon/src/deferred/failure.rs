@@ -62,8 +62,8 @@ impl Registry {
                 format!("{heading}: {named} is gone: it was destroyed, or its process has ended")
             }
             Fault::Unanswered(drop_cause @ softib_transport::DropCause::Unreachable) => {
-                let [own, far] = [Some(qp), self.qps.get(peer)]
-                    .map(|end| usize::from(end.unwrap_or(qp).config.adapter));
+                let [own, far] =
+                    [Some(qp), self.qps.get(peer)].map(|end| end.unwrap_or(qp).adapter());
                 let why = self.subnet.blockage(own, far).or_else(|| self.subnet.blockage(far, own));
                 format!(
                     "{heading}: {named} {drop_cause}: {}",

@@ -8,7 +8,7 @@ use softib_transport::QpState;
 
 use super::plan::Plan;
 use super::{InjectedFaults, Outage, Scene};
-use crate::handles::{ContextId, CqId, FaultId};
+use crate::handles::{AdapterId, ContextId, CqId, FaultId};
 use crate::ports::Break;
 
 /// What the event loop is to do for a fault that has fired, in the order of the fields.
@@ -17,7 +17,7 @@ use crate::ports::Break;
 pub struct Strike {
     pub cause: String,
     /// The adapters that are removed.
-    pub removed: BTreeSet<usize>,
+    pub removed: BTreeSet<AdapterId>,
     /// The open devices that fail.
     pub contexts: Vec<ContextId>,
     pub cqs: BTreeSet<CqId>,
@@ -91,7 +91,7 @@ impl InjectedFaults {
         Some(strike)
     }
 
-    fn bring_up(&mut self, adapters: &BTreeSet<usize>) {
+    fn bring_up(&mut self, adapters: &BTreeSet<AdapterId>) {
         self.outages.retain(|_, outage| match &mut outage.broken {
             Break::Adapters(down, Condition::Down) => {
                 down.retain(|adapter| !adapters.contains(adapter));
@@ -113,7 +113,7 @@ fn struck_cqs(
     scene: &Scene,
     plan: &Plan,
     trigger: Option<u32>,
-    adapters: &BTreeSet<usize>,
+    adapters: &BTreeSet<AdapterId>,
 ) -> BTreeSet<CqId> {
     if trigger.is_some() || plan.fault.target.qp.is_some() {
         let qps = live_qps(scene, plan, trigger);
@@ -126,7 +126,7 @@ fn struck_cqs(
     cqs.into_iter().collect()
 }
 
-fn live_contexts(scene: &Scene, adapters: &BTreeSet<usize>) -> Vec<ContextId> {
+fn live_contexts(scene: &Scene, adapters: &BTreeSet<AdapterId>) -> Vec<ContextId> {
     let mut contexts = scene
         .devices
         .contexts

@@ -8,6 +8,7 @@ use softib_control::{FaultEffect, QpChoice, Target};
 use softib_transport::Status;
 
 use super::plan::Plan;
+use crate::handles::AdapterId;
 use crate::members::Members;
 use crate::objects::{Cqs, Devices, Qps};
 use crate::ports::Subnet;
@@ -28,7 +29,7 @@ fn needs_acknowledgements(status: Status) -> bool {
 }
 
 impl Scene<'_> {
-    fn aims_at_adapter(&self, target: &Target, adapter: usize) -> bool {
+    fn aims_at_adapter(&self, target: &Target, adapter: AdapterId) -> bool {
         let adapter = &self.subnet.adapters[adapter];
         target.node.as_ref().is_none_or(|node| *node == adapter.node)
             && target.device.as_ref().is_none_or(|device| *device == adapter.info.name)
@@ -57,7 +58,7 @@ impl Scene<'_> {
         };
         is_possible
             && self.aims_at_member(plan, qp.owner.member)
-            && self.aims_at_adapter(target, qp.config.adapter.into())
+            && self.aims_at_adapter(target, qp.adapter())
             && target.qp.is_none_or(|choice| {
                 [QpChoice::Number(qpn), QpChoice::Nth(qp.ordinal)].contains(&choice)
             })
@@ -71,24 +72,24 @@ impl Scene<'_> {
         )
     }
 
-    pub(super) fn struck_adapters(&self, plan: &Plan, trigger: Option<u32>) -> BTreeSet<usize> {
+    pub(super) fn struck_adapters(&self, plan: &Plan, trigger: Option<u32>) -> BTreeSet<AdapterId> {
         let target = &plan.fault.target;
         if trigger.is_some() || target.qp.is_some() {
             return self
                 .victims(plan, trigger)
                 .into_iter()
-                .map(|qpn| self.qps[qpn].config.adapter.into())
+                .map(|qpn| self.qps[qpn].adapter())
                 .collect();
         }
         let names_process =
             plan.owner.is_some() || target.pid.is_some() || target.program.is_some();
-        let is_used = |adapter: &usize| {
+        let is_used = |adapter: &AdapterId| {
             self.members.iter().any(|(id, member)| {
                 member.adapters.contains(adapter) && self.aims_at_member(plan, *id)
             })
         };
-        let aimed_at = (0..self.subnet.adapters.len())
-            .filter(|adapter| self.aims_at_adapter(target, *adapter));
+        let aimed_at =
+            self.subnet.adapters.ids().filter(|adapter| self.aims_at_adapter(target, *adapter));
         aimed_at.filter(|adapter| !names_process || is_used(adapter)).collect()
     }
 

@@ -13,6 +13,7 @@ use softib_wire::{DEFAULT_PKEY, Grh, MULTICAST_QPN, Network};
 use super::placement::{Stream, Unreachable};
 use super::socket::Inbox;
 use super::{Envelope, ProgramEnd};
+use crate::handles::AdapterId;
 use crate::management::address_of;
 use crate::registry::Registry;
 
@@ -158,7 +159,8 @@ impl Registry {
         let is_it = |port: &Port| {
             port.answers_to(&envelope.destination) && (envelope.is_local || port.is_networked)
         };
-        let adapter = envelope.adapter.filter(|adapter| *adapter < self.subnet.adapters.len());
+        let adapter =
+            envelope.adapter.filter(|adapter| self.subnet.adapters.get(*adapter).is_some());
         let adapter = adapter.or_else(|| self.subnet.find(is_it)).ok_or(DropCause::NoSuchQp)?;
         if self.subnet.is_cut_off(self.fabric, &envelope.source, adapter) {
             return Err(DropCause::Unreachable);
@@ -230,7 +232,7 @@ impl Registry {
     ) -> Result<Verdict, DropCause> {
         let config = &self.qps.get(qpn).ok_or(DropCause::NoSuchQp)?.config;
         let (qp, awaits_first_packet) = (config.qp, config.awaits_first_packet);
-        if self.subnet.is_cut_off(self.fabric, &route.0.source, config.adapter.into()) {
+        if self.subnet.is_cut_off(self.fabric, &route.0.source, AdapterId(config.adapter)) {
             return Err(DropCause::Unreachable);
         }
         check_origin(&qp, route.0, packet.0)?;

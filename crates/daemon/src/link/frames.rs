@@ -7,6 +7,7 @@ use softib_wire::packet::Header;
 use softib_wire::{Network, ROCE_PORT};
 
 use super::pacing::Ends;
+use crate::handles::AdapterId;
 
 /// A packet's ends. Within the fabric it says more than headers do, for explanations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,7 +18,7 @@ pub struct Envelope {
     pub destination: AddressVector,
     pub is_local: bool,
     /// Which of the adapters that share an IP address a MAD is for, as a MAC address would say.
-    pub adapter: Option<usize>,
+    pub adapter: Option<AdapterId>,
 }
 
 impl Envelope {

@@ -21,11 +21,12 @@ pub use switching::{Reached, Switch, View};
 pub use umad::{MadPortId, MadPorts, Taken};
 
 use crate::clock::Chance;
+use crate::handles::AdapterId;
 use crate::ports::Subnet;
 
 const TICK_MILLISECONDS: u128 = 16;
-/// Stands for an adapter's index.
-pub const ADMINISTRATOR: usize = usize::MAX;
+/// The built-in subnet administrator, whose manager is kept among the adapters'.
+pub const ADMINISTRATOR: AdapterId = AdapterId(u16::MAX);
 
 /// What a manager has for the event loop.
 pub enum Event {
@@ -42,9 +43,9 @@ pub enum Event {
 /// The MAD layer and the communication manager of each adapter.
 pub struct Managers {
     /// By adapter, from its first use.
-    managers: BTreeMap<usize, Manager>,
+    managers: BTreeMap<AdapterId, Manager>,
     /// Those that may have something to send or to report.
-    busy: BTreeSet<usize>,
+    busy: BTreeSet<AdapterId>,
     origin: Instant,
     chance: Chance,
 }
@@ -59,12 +60,12 @@ impl Managers {
         now.saturating_duration_since(self.origin)
     }
 
-    pub fn get(&self, adapter: usize) -> Option<&Manager> {
+    pub fn get(&self, adapter: AdapterId) -> Option<&Manager> {
         self.managers.get(&adapter)
     }
 
     /// An adapter's manager, which is made if it is new, and will be polled.
-    pub fn at(&mut self, subnet: &Subnet, adapter: usize) -> &mut Manager {
+    pub fn at(&mut self, subnet: &Subnet, adapter: AdapterId) -> &mut Manager {
         self.busy.insert(adapter);
         self.managers.entry(adapter).or_insert_with(|| match adapter {
             ADMINISTRATOR => administrator(),
@@ -72,7 +73,7 @@ impl Managers {
         })
     }
 
-    pub fn counters(&self, adapter: usize) -> Counters {
+    pub fn counters(&self, adapter: AdapterId) -> Counters {
         self.get(adapter).map(|manager| manager.mads.counters).unwrap_or_default()
     }
 
@@ -82,7 +83,7 @@ impl Managers {
     }
 
     /// The address of the other host that a connection is with, whatever its REQ says.
-    pub fn remote_peer(&self, adapter: usize, comm: CommId) -> Option<Gid> {
+    pub fn remote_peer(&self, adapter: AdapterId, comm: CommId) -> Option<Gid> {
         match self.get(adapter)?.peer(comm)?.port {
             PortAddress::Gid(gid, 0) => Some(gid),
             _ => None,
@@ -95,14 +96,14 @@ impl Managers {
         now: Instant,
         subnet: &Subnet,
         from: Address,
-        (adapter, qpn): (usize, u32),
+        (adapter, qpn): (AdapterId, u32),
         mad: &[u8],
     ) {
         let time = self.time(now);
         self.at(subnet, adapter).mads.handle_datagram(time, qpn, from, mad);
     }
 
-    pub fn handle_timeout(&mut self, now: Instant, adapter: usize) {
+    pub fn handle_timeout(&mut self, now: Instant, adapter: AdapterId) {
         let time = self.time(now);
         if let Some(manager) = self.managers.get_mut(&adapter) {
             manager.handle_timeout(time);
@@ -116,7 +117,7 @@ impl Managers {
     }
 
     /// Takes one step, with the first adapter that is busy.
-    pub fn poll(&mut self, now: Instant, subnet: &mut Subnet) -> Option<(usize, Event)> {
+    pub fn poll(&mut self, now: Instant, subnet: &mut Subnet) -> Option<(AdapterId, Event)> {
         let time = self.time(now);
         let adapter = self.busy.pop_first()?;
         let manager = self.managers.get_mut(&adapter)?;

@@ -11,6 +11,7 @@ use softib_wire::packet::{Header, Service};
 use softib_wire::{DEFAULT_PKEY, Gid, PERMISSIVE_LID, Psn, sa};
 
 use super::{ADMINISTRATOR, Managers, address_of};
+use crate::handles::AdapterId;
 use crate::link::{Envelope, PacketLink};
 use crate::ports::Subnet;
 use crate::ports::{address_vector, path_between};
@@ -53,7 +54,7 @@ impl View<'_> {
     }
 
     /// `qpn` is the QP at both ends.
-    fn hand_over(&mut self, adapter: usize, (port, qpn): (PortAddress, u32), mad: &Mad) {
+    fn hand_over(&mut self, adapter: AdapterId, (port, qpn): (PortAddress, u32), mad: &Mad) {
         self.managers.handle_mad(self.now, self.subnet, Address { port, qpn }, (adapter, qpn), mad);
     }
 }
@@ -78,7 +79,7 @@ pub struct Switch {
 
 impl Switch {
     /// Takes a MAD from an adapter or the administrator to where it is addressed.
-    pub fn carry(&mut self, view: &mut View, source: usize, datagram: Datagram) -> Reached {
+    pub fn carry(&mut self, view: &mut View, source: AdapterId, datagram: Datagram) -> Reached {
         let from = match source {
             ADMINISTRATOR => view.subnet.topology.network.manager_port(),
             _ if view.subnet.link == Link::Roce => {
@@ -139,7 +140,7 @@ impl Switch {
     fn carry_gmp(
         &mut self,
         view: &mut View,
-        (source, from): (usize, End),
+        (source, from): (AdapterId, End),
         lid: u16,
         mut datagram: Datagram,
     ) {
@@ -188,8 +189,8 @@ impl Switch {
     fn pass_to_adapter(
         &mut self,
         view: &mut View,
-        source: usize,
-        adapter: Option<usize>,
+        source: AdapterId,
+        adapter: Option<AdapterId>,
         datagram: &Datagram,
     ) {
         let Datagram { qpn, peer, mad } = datagram;
@@ -205,7 +206,7 @@ impl Switch {
         let target = match (adapter, peer.port) {
             (Some(adapter), _) if view.link.carries_all() => view.subnet.port(adapter),
             (Some(adapter), _) if peer.qpn <= GSI_QPN => {
-                if !view.fabric.is_cut(source as u16, adapter as u16) {
+                if !view.fabric.is_cut(source.0, adapter.0) {
                     let from = Address { port: address_of(&own), qpn: *qpn };
                     view.managers.handle_mad(view.now, view.subnet, from, (adapter, peer.qpn), mad);
                 }

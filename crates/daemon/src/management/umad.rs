@@ -21,6 +21,7 @@ use softib_wire::{Gid, UNICAST_LIDS};
 
 use super::{Managers, address_of};
 use crate::answer::Answer;
+use crate::handles::AdapterId;
 use crate::ports::Subnet;
 
 /// Beyond this many messages that a program has not read, further ones are lost.
@@ -58,7 +59,7 @@ pub enum Taken {
 }
 
 struct MadPort {
-    adapter: usize,
+    adapter: AdapterId,
     socket: OwnedFd,
     /// It stands for the `issm` device, and carries nothing.
     is_sm: bool,
@@ -86,11 +87,11 @@ impl MadPorts {
     }
 
     /// Opens a port for MADs.
-    pub fn open(&mut self, adapter: usize) -> Result<Answer, Failure> {
+    pub fn open(&mut self, adapter: AdapterId) -> Result<Answer, Failure> {
         self.add(adapter, false)
     }
 
-    fn add(&mut self, adapter: usize, is_sm: bool) -> Result<Answer, Failure> {
+    fn add(&mut self, adapter: AdapterId, is_sm: bool) -> Result<Answer, Failure> {
         let (socket, theirs) = rustix::net::socketpair(
             AddressFamily::UNIX,
             SocketType::SEQPACKET,
@@ -111,7 +112,7 @@ impl MadPorts {
     }
 
     /// Passes a MAD, or the failure of a send, to the program that has its agent.
-    pub fn deliver(&mut self, adapter: usize, event: MadEvent) {
+    pub fn deliver(&mut self, adapter: AdapterId, event: MadEvent) {
         let (MadEvent::Received { agent, .. } | MadEvent::Completed(Completion { agent, .. })) =
             event;
         let found = self.ports.iter_mut().filter(|(_, port)| port.adapter == adapter).find_map(
@@ -171,14 +172,14 @@ impl MadPorts {
     }
 
     /// The `issm` device that is open at this adapter.
-    pub fn sm_at(&self, adapter: usize) -> Option<MadPortId> {
+    pub fn sm_at(&self, adapter: AdapterId) -> Option<MadPortId> {
         let (handle, _) =
             self.ports.iter().find(|(_, port)| port.is_sm && port.adapter == adapter)?;
         Some(*handle)
     }
 
     /// Opens the `issm` device, and stops the built-in subnet manager.
-    pub fn claim_sm(&mut self, subnet: &mut Subnet, adapter: usize) -> Result<Answer, Failure> {
+    pub fn claim_sm(&mut self, subnet: &mut Subnet, adapter: AdapterId) -> Result<Answer, Failure> {
         let end = subnet.adapters[adapter].end.ok_or(Errno::NOENT)?;
         if self.sm_at(adapter).is_some() {
             return Err(Failure::new(libc::EAGAIN, "another subnet manager runs at this port"));
@@ -307,7 +308,7 @@ impl MadPorts {
 }
 
 /// The port that a program's MAD is for.
-fn destination(subnet: &Subnet, adapter: usize, label: &MadLabel) -> PortAddress {
+fn destination(subnet: &Subnet, adapter: AdapterId, label: &MadLabel) -> PortAddress {
     let own = subnet.port(adapter);
     let gid = Gid(label.gid);
     match own.link {
@@ -321,7 +322,7 @@ fn destination(subnet: &Subnet, adapter: usize, label: &MadLabel) -> PortAddress
 }
 
 /// The first LID of the port that `lid` leads to. Programs answer from that one, whichever was asked for.
-fn first_lid(subnet: &Subnet, adapter: usize, lid: u16) -> u16 {
+fn first_lid(subnet: &Subnet, adapter: AdapterId, lid: u16) -> u16 {
     let network = &subnet.topology.network;
     if UNICAST_LIDS.contains(&lid)
         && let Some(from) = subnet.adapters[adapter].end

@@ -9,6 +9,7 @@ use super::View;
 use super::codes::attribute::*;
 use super::codes::{NLDEV, command, table};
 use super::resources::Kind;
+use crate::handles::AdapterId;
 use crate::sysfs::Node;
 
 const CHANNEL_ADAPTER: u8 = 1;
@@ -19,7 +20,7 @@ const NO_AUTOMATIC_COUNTERS: u32 = 0;
 #[derive(Clone, Copy)]
 pub struct Device<'a> {
     index: u32,
-    pub adapter: usize,
+    pub adapter: AdapterId,
     info: &'a AdapterInfo,
 }
 
@@ -67,7 +68,7 @@ impl View<'_> {
     /// The bodies of the replies. `adapters` are those that the asker has.
     pub(super) fn answer_nldev(
         &self,
-        adapters: &[usize],
+        adapters: &[AdapterId],
         request: &Request,
     ) -> Result<Vec<Attributes>, Errno> {
         if !request.is_command() {

@@ -17,6 +17,7 @@ use softib_wire::netlink::{Request, SocketName};
 
 use crate::answer::Answer;
 use crate::cm::Cm;
+use crate::handles::AdapterId;
 use crate::members::Member;
 use crate::objects::Inventory;
 
@@ -28,7 +29,7 @@ const REQUESTS_PER_TURN: usize = 64;
 struct Socket {
     end: OwnedFd,
     /// Those of the process that opened it, by device index.
-    adapters: Vec<usize>,
+    adapters: Vec<AdapterId>,
     default_port: u32,
     /// Datagrams that the socket has no room for. No request is read until they have gone.
     backlog: VecDeque<Vec<u8>>,

@@ -14,6 +14,7 @@ use super::codes::attribute::*;
 use super::codes::{command, table};
 use super::devices::Device;
 use crate::cm::Phase;
+use crate::handles::AdapterId;
 use crate::objects::{Object, Qp, Table};
 
 /// Readers offer a page, which this many of the longest entries fit.
@@ -32,7 +33,7 @@ pub struct Kind {
     table: [u16; 2],
     /// The attribute that holds an object's number.
     number: u16,
-    list: fn(&View, usize) -> Vec<Entry>,
+    list: fn(&View, AdapterId) -> Vec<Entry>,
 }
 
 #[rustfmt::skip]
@@ -88,7 +89,7 @@ impl View<'_> {
     fn entries<H: Copy + Eq + Hash + Into<u32>, T>(
         &self,
         objects: &Table<H, T>,
-        adapter: usize,
+        adapter: AdapterId,
         describe: impl Fn(&Object<T>) -> Attributes,
     ) -> Vec<Entry> {
         let handles = objects
@@ -99,17 +100,17 @@ impl View<'_> {
     }
 }
 
-fn contexts(view: &View, adapter: usize) -> Vec<Entry> {
+fn contexts(view: &View, adapter: AdapterId) -> Vec<Entry> {
     view.entries(&view.objects.devices.contexts, adapter, |_| Attributes::default())
 }
 
-fn pds(view: &View, adapter: usize) -> Vec<Entry> {
+fn pds(view: &View, adapter: AdapterId) -> Vec<Entry> {
     view.entries(&view.objects.devices.pds, adapter, |pd| {
         Attributes::default().u64(RES_USECNT, pd.users().into()).u32(RES_CTXN, pd.owner.context.0)
     })
 }
 
-fn cqs(view: &View, adapter: usize) -> Vec<Entry> {
+fn cqs(view: &View, adapter: AdapterId) -> Vec<Entry> {
     view.entries(view.objects.cqs, adapter, |cq| {
         Attributes::default()
             .u32(RES_CQE, cq.config.depth)
@@ -118,7 +119,7 @@ fn cqs(view: &View, adapter: usize) -> Vec<Entry> {
     })
 }
 
-fn regions(view: &View, adapter: usize) -> Vec<Entry> {
+fn regions(view: &View, adapter: AdapterId) -> Vec<Entry> {
     view.entries(&view.objects.keys.regions, adapter, |object| {
         let region = &object.region;
         Attributes::default()
@@ -130,13 +131,13 @@ fn regions(view: &View, adapter: usize) -> Vec<Entry> {
     })
 }
 
-fn srqs(view: &View, adapter: usize) -> Vec<Entry> {
+fn srqs(view: &View, adapter: AdapterId) -> Vec<Entry> {
     view.entries(view.objects.srqs, adapter, |srq| {
         Attributes::default().u8(RES_TYPE, BASIC_SRQ).u32(RES_PDN, srq.pd.0)
     })
 }
 
-fn qps(view: &View, adapter: usize) -> Vec<Entry> {
+fn qps(view: &View, adapter: AdapterId) -> Vec<Entry> {
     let mut entries = view.entries(view.objects.qps, adapter, |qp| describe_qp(view, qp));
     entries.retain(|(qpn, ..)| !view.objects.qps[*qpn].is_internal());
     entries
@@ -163,7 +164,7 @@ fn describe_qp(view: &View, object: &Object<Qp>) -> Attributes {
 }
 
 /// As on Linux, an id that listens on a wildcard shows on each device, and an unbound one on none.
-fn ids(view: &View, adapter: usize) -> Vec<Entry> {
+fn ids(view: &View, adapter: AdapterId) -> Vec<Entry> {
     let mut entries = Vec::new();
     for (handle, id) in view.cm.ids() {
         let is_here = match id.adapter {

@@ -11,12 +11,12 @@ use softib_transport::{AsyncEvent, Subject, limits};
 use super::table::{Owner, Table};
 use crate::allocation::check_limit;
 use crate::channels::Channels;
-use crate::handles::{CompletionChannelId, ContextId, PdId};
+use crate::handles::{AdapterId, CompletionChannelId, ContextId, PdId};
 use crate::recorder::Recorder;
 
 /// An open device.
 pub struct Context {
-    pub adapter: usize,
+    pub adapter: AdapterId,
     /// Why it is good only for destroying things.
     pub failure: Option<String>,
 }
@@ -56,7 +56,7 @@ impl Devices {
         }
     }
 
-    pub fn adapter_of(&self, owner: Owner) -> usize {
+    pub fn adapter_of(&self, owner: Owner) -> AdapterId {
         self.contexts[owner.context].adapter
     }
 
@@ -64,7 +64,7 @@ impl Devices {
     pub fn open(
         &mut self,
         member: MemberId,
-        adapter: usize,
+        adapter: AdapterId,
     ) -> Result<(ContextId, OwnedFd), Failure> {
         let context = ContextId(self.new_handle());
         let events = self.fifos.create(context.0)?;

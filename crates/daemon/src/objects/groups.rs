@@ -9,6 +9,7 @@ use softib_wire::{Gid, MULTICAST_LIDS};
 
 use super::qps::Qps;
 use crate::allocation::check_limit;
+use crate::handles::AdapterId;
 use crate::ports::{Subnet, Topology};
 
 /// For each group, the attached QPs with the LID that each named.
@@ -59,7 +60,7 @@ impl Groups {
         member: MemberId,
         qpn: u32,
         (gid, lid): (Gid, u16),
-        listen: impl FnOnce(usize) -> Result<(), Failure>,
+        listen: impl FnOnce(AdapterId) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         check_attachment(subnet, qps, member, qpn, gid, lid)?;
         match self.0.get(&gid) {
@@ -136,7 +137,7 @@ impl Groups {
             .collect();
         if let Some(arrivals) = arrivals(subnet, source, address) {
             receivers.retain(|qpn| {
-                let end = subnet.adapters[usize::from(qps[*qpn].config.adapter)].end;
+                let end = subnet.adapters[qps[*qpn].adapter()].end;
                 end.is_some_and(|end| arrivals.contains(&end))
             });
         }

@@ -6,6 +6,7 @@ use softib_control::PortCounters;
 use softib_transport::Status;
 
 use super::qps::Qps;
+use crate::handles::{AdapterId, ByAdapter};
 use crate::ports::Subnet;
 
 /// Shared memory may hold garbage, so sums wrap.
@@ -43,7 +44,7 @@ pub fn add_completion(counters: &mut PortCounters, side: Side, status: Status) {
 /// completion, on which the receiver may already have destroyed the QP.
 struct Meter {
     qpn: u32,
-    adapter: usize,
+    adapter: AdapterId,
     /// The bytes and packets, sent and received, that the performance agents have got.
     accounted: [(u64, u64); 2],
 }
@@ -60,7 +61,7 @@ impl Meters {
         Self { fabric, meters: FxHashMap::default() }
     }
 
-    pub fn open(&mut self, qpn: u32, adapter: usize) {
+    pub fn open(&mut self, qpn: u32, adapter: AdapterId) {
         self.meters.insert(index_of(qpn), Meter { qpn, adapter, accounted: Default::default() });
     }
 
@@ -87,8 +88,8 @@ impl Meters {
     }
 
     /// Each port's counters, by adapter.
-    pub fn totals(&self, subnet: &Subnet) -> Vec<PortCounters> {
-        let mut all: Vec<_> = subnet.adapters.iter().map(|adapter| adapter.counters).collect();
+    pub fn totals(&self, subnet: &Subnet) -> ByAdapter<PortCounters> {
+        let mut all = subnet.adapters.map(|adapter| adapter.counters);
         for meter in self.meters.values() {
             add_qp(&mut all[meter.adapter], self.fabric.qp(meter.qpn));
         }

@@ -11,7 +11,7 @@ use super::cqs::Cqs;
 use super::devices::Devices;
 use super::qps::Qps;
 use super::table::{Owner, Table};
-use crate::handles::{CqId, OpeningId, PdId};
+use crate::handles::{AdapterId, CqId, OpeningId, PdId};
 
 /// One process's handle on a domain.
 pub struct Opening {
@@ -22,7 +22,7 @@ pub struct Opening {
 
 struct Domain {
     /// The adapter, and the file's device and inode.
-    name: Option<(usize, (u64, u64))>,
+    name: Option<(AdapterId, (u64, u64))>,
     openings: u32,
     proxies: BTreeSet<u32>,
 }

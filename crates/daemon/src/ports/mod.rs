@@ -21,6 +21,7 @@ use softib_transport::{Link, Port, limits};
 use softib_wire::{Gid, MULTICAST_LIDS};
 
 use crate::allocation::check_limit;
+use crate::handles::{AdapterId, ByAdapter};
 use crate::link::Interface;
 use crate::sysfs::{self, AdapterView};
 pub use outages::Break;
@@ -49,13 +50,13 @@ pub struct Subnet {
     home: PathBuf,
     pub link: Link,
     pub topology: Topology,
-    pub adapters: Vec<Adapter>,
+    pub adapters: ByAdapter<Adapter>,
     /// Of the nodes that have one of their own, with whether they have UDP port 4791 there.
     addresses: BTreeMap<String, (IpAddr, bool)>,
     /// Of the addresses that have that port.
     interfaces: BTreeMap<IpAddr, Interface>,
     /// The lists of adapters for which a sysfs tree has been written.
-    views: Vec<Vec<usize>>,
+    views: Vec<Vec<AdapterId>>,
     /// What injected faults have broken, each with the fault that did it.
     breaks: Vec<(Break, String)>,
 }
@@ -85,7 +86,7 @@ impl Subnet {
         }
         self.addresses.remove(node);
         self.addresses.extend(address.map(|address| (node.to_owned(), address)));
-        for index in 0..self.adapters.len() {
+        for index in self.adapters.ids() {
             let known = &self.adapters[index];
             let info = (known.node == node).then(|| self.plugged_in(node, known.info.clone()));
             if let Some(info) = info.filter(|info| *info != known.info) {
@@ -107,22 +108,22 @@ impl Subnet {
         self.addresses.iter().find(|(_, own)| own.0 == address).map(|(node, _)| node.as_str())
     }
 
-    pub fn port(&self, adapter: usize) -> Port {
+    pub fn port(&self, adapter: AdapterId) -> Port {
         self.adapters[adapter].info.port
     }
 
-    pub fn find(&self, wanted: impl Fn(&Port) -> bool) -> Option<usize> {
-        self.adapters.iter().position(|adapter| wanted(&adapter.info.port))
+    pub fn find(&self, wanted: impl Fn(&Port) -> bool) -> Option<AdapterId> {
+        self.adapters.find(|adapter| wanted(&adapter.info.port))
     }
 
     /// The network interface through which an adapter reaches other hosts.
-    pub fn interface_of(&self, adapter: usize) -> Option<&Interface> {
+    pub fn interface_of(&self, adapter: AdapterId) -> Option<&Interface> {
         let port = self.port(adapter);
         self.interfaces.get(&port.ip_gid.filter(|_| port.is_networked)?.to_ip())
     }
 
-    pub fn first_adapter_of(&self, node: &str) -> Option<usize> {
-        self.adapters.iter().position(|adapter| adapter.node == node)
+    pub fn first_adapter_of(&self, node: &str) -> Option<AdapterId> {
+        self.adapters.find(|adapter| adapter.node == node)
     }
 
     /// Gives an adapter what it has from its node's network interface.
@@ -179,8 +180,8 @@ impl Subnet {
     }
 
     /// Adds an adapter, whose port has yet to follow the network.
-    fn add_adapter(&mut self, node: &str, name: &str) -> Result<usize, Failure> {
-        check_limit("adapters", self.adapters.len(), limits::ADAPTERS)?;
+    fn add_adapter(&mut self, node: &str, name: &str) -> Result<AdapterId, Failure> {
+        check_limit("adapters", self.adapters.count(), limits::ADAPTERS)?;
         let (guid, lid) = self.invent_addresses(node, name);
         let end = self.topology.place_of(node, name)?.or_else(|| {
             let plug = || self.topology.network.plug(guid, format!("{node} {name}"), lid);
@@ -199,8 +200,8 @@ impl Subnet {
             condition: Condition::Active,
             interface: None,
         };
-        let (index, info) = (self.adapters.len(), self.plugged_in(node, info));
-        self.adapters.push(Adapter {
+        let info = self.plugged_in(node, info);
+        let index = self.adapters.push(Adapter {
             node: node.to_owned(),
             info,
             end,
@@ -211,7 +212,7 @@ impl Subnet {
     }
 
     /// The directory under `home` that shows just these adapters.
-    pub fn sysfs_tree(&mut self, adapters: &[usize]) -> Result<String, Failure> {
+    pub fn sysfs_tree(&mut self, adapters: &[AdapterId]) -> Result<String, Failure> {
         let known = self.views.iter().position(|view| view == adapters);
         let name = format!("view-{}", known.unwrap_or(self.views.len()));
         if known.is_none() {
@@ -221,13 +222,13 @@ impl Subnet {
         Ok(name)
     }
 
-    fn write_view(&self, root: &Path, adapters: &[usize]) -> std::io::Result<()> {
+    fn write_view(&self, root: &Path, adapters: &[AdapterId]) -> std::io::Result<()> {
         let views = (0..).zip(adapters).map(|(index, adapter)| self.view(*adapter, index));
         sysfs::write_tree(root, &views.collect::<Vec<_>>())
     }
 
     /// For an adapter that has changed. The verbs tell the truth even if this fails.
-    fn rewrite_views(&self, adapter: usize, only_port: bool) {
+    fn rewrite_views(&self, adapter: AdapterId, only_port: bool) {
         for (index, view) in
             self.views.iter().enumerate().filter(|(_, view)| view.contains(&adapter))
         {
@@ -241,7 +242,7 @@ impl Subnet {
         }
     }
 
-    fn view(&self, adapter: usize, index: u32) -> AdapterView<'_> {
+    fn view(&self, adapter: AdapterId, index: u32) -> AdapterView<'_> {
         let (Adapter { node, info, end, .. }, network) =
             (&self.adapters[adapter], &self.topology.network);
         let (description, rate) = end.map_or_else(
@@ -252,15 +253,15 @@ impl Subnet {
     }
 
     /// The adapter that has this name on this node.
-    pub fn named(&self, node: &str, name: &str) -> Option<usize> {
-        self.adapters.iter().position(|known| known.node == node && known.info.name == name)
+    pub fn named(&self, node: &str, name: &str) -> Option<AdapterId> {
+        self.adapters.find(|known| known.node == node && known.info.name == name)
     }
 
-    /// Writes `counters`, which are by adapter, into the view that shows `adapters`.
+    /// Writes `counters` into the view that shows `adapters`.
     pub fn write_counters(
         &mut self,
-        adapters: &[usize],
-        counters: &[PortCounters],
+        adapters: &[AdapterId],
+        counters: &ByAdapter<PortCounters>,
     ) -> Result<(), Failure> {
         let tree = self.sysfs_tree(adapters)?;
         let root = self.home.join(tree);

@@ -7,11 +7,12 @@ use softib_control::Condition;
 use softib_wire::Gid;
 
 use super::Subnet;
+use crate::handles::AdapterId;
 
 /// What an injected fault has broken.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Break {
-    Adapters(BTreeSet<usize>, Condition),
+    Adapters(BTreeSet<AdapterId>, Condition),
     /// Each is a node's name or address.
     Between(String, String),
 }
@@ -23,7 +24,7 @@ impl Subnet {
     pub fn set_breaks(&mut self, breaks: Vec<(Break, String)>) -> Vec<(Gid, Option<Gid>)> {
         self.breaks = breaks;
         let mut barred = Vec::new();
-        for adapter in 0..self.adapters.len() {
+        for adapter in self.adapters.ids() {
             let (condition, hosts) = self.damage_to(adapter);
             let port = self.port(adapter);
             if port.is_networked
@@ -37,14 +38,14 @@ impl Subnet {
     }
 
     /// Why packets do not get from one adapter to another, if they do not.
-    pub fn blockage(&self, from: usize, to: usize) -> Option<String> {
+    pub fn blockage(&self, from: AdapterId, to: AdapterId) -> Option<String> {
         match self.fault_between([from, to]) {
             Some(fault) => Some(format!("the fault {fault} has fired")),
             None => self.obstacle(from, to),
         }
     }
 
-    pub(super) fn fault_between(&self, ends: [usize; 2]) -> Option<&str> {
+    pub(super) fn fault_between(&self, ends: [AdapterId; 2]) -> Option<&str> {
         let joins = |first, second| self.is_on(ends[0], first) && self.is_on(ends[1], second);
         let (_, fault) = self.breaks.iter().find(|(broken, _)| match broken {
             Break::Adapters(adapters, _) => ends.iter().any(|end| adapters.contains(end)),
@@ -53,13 +54,13 @@ impl Subnet {
         Some(fault)
     }
 
-    fn is_on(&self, adapter: usize, name: &str) -> bool {
+    fn is_on(&self, adapter: AdapterId, name: &str) -> bool {
         let node = &self.adapters[adapter].node;
         node == name || self.address_of(node).is_some_and(|own| name.parse() == Ok(own))
     }
 
     /// An adapter's condition, and the hosts that it cannot reach. `None` stands for all.
-    fn damage_to(&self, adapter: usize) -> (Condition, Vec<Option<Gid>>) {
+    fn damage_to(&self, adapter: AdapterId) -> (Condition, Vec<Option<Gid>>) {
         let mut condition = Condition::Active;
         let mut hosts = Vec::new();
         for (broken, _) in &self.breaks {
@@ -83,7 +84,7 @@ impl Subnet {
         (condition, hosts)
     }
 
-    fn set_condition(&mut self, adapter: usize, condition: Condition) {
+    fn set_condition(&mut self, adapter: AdapterId, condition: Condition) {
         let known = &mut self.adapters[adapter];
         let old = std::mem::replace(&mut known.info.condition, condition);
         if let Some(end) = known.end {

@@ -11,11 +11,12 @@ use softib_wire::Mtu;
 use softib_wire::smp::{PortInfo, capability, physical_state, port_state};
 
 use super::Subnet;
+use crate::handles::AdapterId;
 use crate::link::Interface;
 
 /// How a port has changed, for the QPs and open devices on it.
 pub struct PortChange {
-    pub adapter: usize,
+    pub adapter: AdapterId,
     /// What its QPs are to have, if that is new.
     pub port: Option<Port>,
     /// Its LIDs or P_Keys are new, so every requester has to look for its responder again.
@@ -25,18 +26,26 @@ pub struct PortChange {
 
 impl Subnet {
     /// Plugs in a new adapter, and publishes its routes. Nothing changes for the others.
-    pub fn plug_in(&mut self, fabric: &Fabric, node: &str, name: &str) -> Result<usize, Failure> {
+    pub fn plug_in(
+        &mut self,
+        fabric: &Fabric,
+        node: &str,
+        name: &str,
+    ) -> Result<AdapterId, Failure> {
         let new = self.add_adapter(node, name)?;
         self.topology.network.settle();
         self.adapters[new].info = self.current(new);
-        self.publish_routes(fabric, (0..=new).flat_map(|other| [(new, other), (other, new)]));
+        self.publish_routes(
+            fabric,
+            self.adapters.ids().flat_map(|other| [(new, other), (other, new)]),
+        );
         Ok(new)
     }
 
     /// Brings every port up to date with the network.
     pub fn update_ports(&mut self) -> Vec<PortChange> {
         let mut changes = Vec::new();
-        for adapter in 0..self.adapters.len() {
+        for adapter in self.adapters.ids() {
             let new = self.current(adapter);
             let known = &mut self.adapters[adapter];
             if new == known.info {
@@ -72,13 +81,13 @@ impl Subnet {
     pub fn publish_routes(
         &self,
         fabric: &Fabric,
-        pairs: impl IntoIterator<Item = (usize, usize)>,
+        pairs: impl IntoIterator<Item = (AdapterId, AdapterId)>,
     ) -> bool {
         let mut has_changed = false;
         for (from, to) in pairs {
             let is_cut = !self.reaches(from, to) || self.fault_between([from, to]).is_some();
-            if is_cut != fabric.is_cut(from as u16, to as u16) {
-                fabric.set_cut(from as u16, to as u16, is_cut);
+            if is_cut != fabric.is_cut(from.0, to.0) {
+                fabric.set_cut(from.0, to.0, is_cut);
                 has_changed = true;
             }
         }
@@ -87,21 +96,21 @@ impl Subnet {
 
     /// The same for every pair of adapters.
     pub fn publish_all_routes(&self, fabric: &Fabric) -> bool {
-        let count = self.adapters.len();
+        let all = self.adapters.ids();
         self.publish_routes(
             fabric,
-            (0..count).flat_map(|from| (0..count).map(move |to| (from, to))),
+            all.clone().flat_map(|from| all.clone().map(move |to| (from, to))),
         )
     }
 
     /// Whether the way from a port of this fabric to an adapter has been published as closed.
-    pub fn is_cut_off(&self, fabric: &Fabric, source: &Port, to: usize) -> bool {
+    pub fn is_cut_off(&self, fabric: &Fabric, source: &Port, to: AdapterId) -> bool {
         let from = self.find(|port| port.guid == source.guid);
-        from.is_some_and(|from| fabric.is_cut(from as u16, to as u16))
+        from.is_some_and(|from| fabric.is_cut(from.0, to.0))
     }
 
     /// The adapter as the network has it now.
-    fn current(&self, adapter: usize) -> AdapterInfo {
+    fn current(&self, adapter: AdapterId) -> AdapterInfo {
         let known = &self.adapters[adapter];
         let network = &self.topology.network;
         let mut port = known.info.port;
@@ -138,13 +147,13 @@ impl Subnet {
     }
 
     /// Why an adapter's network interface keeps its port down, if it does.
-    fn defect(&self, adapter: usize) -> Option<String> {
+    fn defect(&self, adapter: AdapterId) -> Option<String> {
         let interface = self.interface_of(adapter)?;
         Some(format!("network interface {} {}", interface.name, interface.defect?))
     }
 
     /// Why the subnet does not carry data from one adapter to another, if it does not.
-    pub(super) fn obstacle(&self, from: usize, to: usize) -> Option<String> {
+    pub(super) fn obstacle(&self, from: AdapterId, to: AdapterId) -> Option<String> {
         if let Some(defect) = self.defect(from).or_else(|| self.defect(to)) {
             return Some(defect);
         }
@@ -154,7 +163,7 @@ impl Subnet {
         Some(network.explain(stop, network[far].info.lid))
     }
 
-    fn reaches(&self, from: usize, to: usize) -> bool {
+    fn reaches(&self, from: AdapterId, to: AdapterId) -> bool {
         let ends = self.adapters[from].end.zip(self.adapters[to].end);
         ends.is_none_or(|(from, to)| self.topology.network.reach(from, to).is_ok())
             && [from, to].iter().all(|end| self.defect(*end).is_none())

@@ -11,6 +11,8 @@ use softib_subnet::{End, Groups, Host, Kind, LONGEST_DUMP, Network};
 use softib_transport::Link;
 use softib_wire::smp::port_state;
 
+use crate::handles::AdapterId;
+
 pub struct Topology {
     pub network: Network,
     pub manager: SubnetManager,
@@ -18,7 +20,7 @@ pub struct Topology {
     source: Option<(String, u64)>,
     hosts: Vec<Host>,
     /// The adapters that programs have used, by their ports.
-    pub occupants: FxHashMap<End, usize>,
+    pub occupants: FxHashMap<End, AdapterId>,
     pub groups: Groups,
 }
 

@@ -7,7 +7,7 @@ use super::Registry;
 use crate::answer::Answer;
 use crate::cm::ChannelId;
 use crate::handles::{
-    CompletionChannelId, ContextId, CqId, KeyIndex, OpeningId, PdId, ReceiveQueueId,
+    AdapterId, CompletionChannelId, ContextId, CqId, KeyIndex, OpeningId, PdId, ReceiveQueueId,
 };
 use crate::management::MadPortId;
 use crate::objects::Used;
@@ -54,7 +54,7 @@ impl Registry {
             Call::Consult(occasion) => self.consult(member, occasion)?,
             Call::Unfired => Reply::Texts(self.faults.unfired(member)),
             Call::Adapters => {
-                let info = |adapter: &usize| self.subnet.adapters[*adapter].info.clone();
+                let info = |adapter: &AdapterId| self.subnet.adapters[*adapter].info.clone();
                 Reply::Adapters(self.members[&member].adapters.iter().map(info).collect())
             }
             Call::RegisterAgent { port, request } => {

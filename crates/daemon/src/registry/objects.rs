@@ -5,7 +5,7 @@ use softib_control::{Condition, Failure};
 use softib_transport::{AsyncEvent, Binding, QueuePair, Subject, WindowFault};
 
 use super::Registry;
-use crate::handles::{ContextId, OpeningId, ReceiveQueueId};
+use crate::handles::{AdapterId, ContextId, OpeningId, ReceiveQueueId};
 use crate::netlink;
 use crate::objects::{Freed, Inventory, KeyView, MemoryKeys, Stages, fit_for_answer};
 use crate::revocation::Revocation;
@@ -86,7 +86,7 @@ impl Registry {
     }
 
     /// The adapter behind a member's device.
-    pub fn present_adapter(&self, member: MemberId, device: u32) -> Result<usize, Failure> {
+    pub fn present_adapter(&self, member: MemberId, device: u32) -> Result<AdapterId, Failure> {
         let adapter =
             *self.members[&member].adapters.get(device as usize).ok_or(rustix::io::Errno::NODEV)?;
         match self.subnet.adapters[adapter].info.condition {

@@ -6,6 +6,7 @@ use softib_control::{AgentRequest, Failure};
 use softib_management::mad::Address;
 
 use crate::answer::Answer;
+use crate::handles::AdapterId;
 use crate::management::{self, Event, MadPortId, Reached, Switch, Taken};
 use crate::registry::Registry;
 use crate::timers::Timer;
@@ -69,7 +70,7 @@ impl Registry {
         }
     }
 
-    pub fn claim_sm(&mut self, adapter: usize) -> Result<Answer, Failure> {
+    pub fn claim_sm(&mut self, adapter: AdapterId) -> Result<Answer, Failure> {
         // It may have closed the device just now.
         if let Some(holder) = self.mad_ports.sm_at(adapter) {
             self.serve_mad_port(holder);
@@ -119,14 +120,19 @@ impl Registry {
     }
 
     /// Hands a datagram from a program's QP to QP0 or QP1 of an adapter.
-    pub fn deliver_mad(&mut self, (source, qpn): (usize, u32), to: (usize, u32), mad: &[u8]) {
-        if !self.fabric.is_cut(source as u16, to.0 as u16) {
+    pub fn deliver_mad(
+        &mut self,
+        (source, qpn): (AdapterId, u32),
+        to: (AdapterId, u32),
+        mad: &[u8],
+    ) {
+        if !self.fabric.is_cut(source.0, to.0.0) {
             let from = Address { port: management::address_of(&self.subnet.port(source)), qpn };
             self.managers.handle_mad(self.timers.now(), &self.subnet, from, to, mad);
         }
     }
 
-    pub fn manager(&mut self, adapter: usize) -> &mut softib_management::Manager {
+    pub fn manager(&mut self, adapter: AdapterId) -> &mut softib_management::Manager {
         self.managers.at(&self.subnet, adapter)
     }
 }

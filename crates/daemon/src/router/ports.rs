@@ -5,6 +5,7 @@ use std::time::Duration;
 use softib_control::{Failure, NodeSettings};
 use softib_transport::Port;
 
+use crate::handles::AdapterId;
 use crate::ports::PortChange;
 use crate::registry::Registry;
 use crate::timers::Timer;
@@ -15,7 +16,7 @@ const BATCH_TIME_PER_PAIR: Duration = Duration::from_micros(1);
 
 impl Registry {
     /// A node's adapter, which is plugged in if it is new.
-    pub fn adapter(&mut self, node: &str, name: &str) -> Result<usize, Failure> {
+    pub fn adapter(&mut self, node: &str, name: &str) -> Result<AdapterId, Failure> {
         if let Some(known) = self.subnet.named(node, name) {
             return Ok(known);
         }
@@ -54,7 +55,7 @@ impl Registry {
         let mut changes = self.update_ports();
         self.subnet.topology.network.settle();
         changes.extend(self.update_ports());
-        let count = self.subnet.adapters.len();
+        let count = self.subnet.adapters.count();
         if count <= FOLLOWED_AT_ONCE || changes.iter().any(|change| !change.events.is_empty()) {
             self.follow_all_routes();
         } else {
@@ -91,7 +92,7 @@ impl Registry {
     }
 
     /// Brings the counters up to date in the view that shows these adapters.
-    pub fn write_counters(&mut self, adapters: &[usize]) -> Result<(), Failure> {
+    pub fn write_counters(&mut self, adapters: &[AdapterId]) -> Result<(), Failure> {
         let counters = self.meters.totals(&self.subnet);
         self.subnet.write_counters(adapters, &counters)
     }

@@ -17,7 +17,7 @@ use super::kept::Parts;
 use super::links::Links;
 use super::view::View;
 use crate::clock::Chance;
-use crate::handles::LinkSerial;
+use crate::handles::{AdapterId, LinkSerial};
 use crate::link::{Connection, Envelope, check_origin};
 use crate::timers::Timer;
 
@@ -31,7 +31,7 @@ const REPORT_PERIOD: Duration = Duration::from_millis(20);
 /// All bridges.
 pub struct Bridges {
     pub by_qpn: FxHashMap<u32, Box<Bridge>>,
-    pub by_cm: FxHashMap<(usize, CommId), u32>,
+    pub by_cm: FxHashMap<(AdapterId, CommId), u32>,
     /// Those that wait for a link, by own and peer's address.
     pub hellos: FxHashMap<[SocketAddr; 2], u32>,
     /// The network namespace that the daemon's UDP sockets are in.
@@ -48,7 +48,7 @@ pub struct Bridge {
     /// Its own socket's, and the peer's.
     pub addresses: [SocketAddr; 2],
     pub node: String,
-    pub cm: (usize, CommId),
+    pub cm: (AdapterId, CommId),
     pub qp: QueuePair,
     pub incarnation: u32,
     pub connection: Connection,

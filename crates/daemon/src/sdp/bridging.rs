@@ -23,7 +23,7 @@ use super::bridge::{Bridge, Bridges};
 use super::kept::Kept;
 use super::links::Links;
 use super::view::{Event, Family, View};
-use crate::handles::LinkSerial;
+use crate::handles::{AdapterId, LinkSerial};
 use crate::link::Connection;
 use crate::management::address_of;
 use crate::ports::{address_vector, path_between};
@@ -57,7 +57,7 @@ fn revised<const N: usize>(mut bytes: [u8; N]) -> [u8; N] {
 fn find_passive(
     links: &Links,
     view: &View,
-    (adapter, comm): (usize, CommId),
+    (adapter, comm): (AdapterId, CommId),
     req: &Req,
     addresses @ [server, client]: [SocketAddr; 2],
 ) -> Option<Option<LinkSerial>> {
@@ -154,7 +154,7 @@ impl Bridges {
         &mut self,
         view: &View,
         addresses: [SocketAddr; 2],
-        cm: (usize, CommId),
+        cm: (AdapterId, CommId),
         (number, incarnation): (u32, u32),
         (terms, is_local): (Terms, bool),
     ) -> &mut Bridge {
@@ -263,7 +263,7 @@ impl Bridges {
         &mut self,
         links: &mut Links,
         view: &mut View,
-        cm: (usize, CommId),
+        cm: (AdapterId, CommId),
         req: &Req,
     ) -> Result<(), u16> {
         let port = view.subnet.port(cm.0);
@@ -333,7 +333,7 @@ impl Bridges {
         &mut self,
         links: &mut Links,
         view: &mut View,
-        cm: (usize, CommId),
+        cm: (AdapterId, CommId),
         event: &IbCmEvent,
     ) -> bool {
         let now = view.time();

@@ -32,7 +32,7 @@ pub use view::{Event, Family, View};
 
 use crate::answer::Answer;
 use crate::clock::Chance;
-use crate::handles::LinkSerial;
+use crate::handles::{AdapterId, LinkSerial};
 use crate::link::{Envelope, PacketLink};
 use bridge::Bridges;
 use links::{Links, publish};
@@ -138,7 +138,7 @@ impl Sdp {
     pub fn handle_cm_event(
         &mut self,
         view: &mut View,
-        cm: (usize, CommId),
+        cm: (AdapterId, CommId),
         event: &IbCmEvent,
     ) -> bool {
         self.bridges.handle_cm_event(&mut self.links, view, cm, event)

@@ -7,6 +7,7 @@ use softib_control::{Failure, Tally};
 use softib_management::{Manager, Time};
 
 use crate::allocation::QpNumbers;
+use crate::handles::AdapterId;
 use crate::link::PacketLink;
 use crate::management::Managers;
 use crate::ports::Subnet;
@@ -56,12 +57,12 @@ impl View<'_> {
         self.managers.time(self.now())
     }
 
-    pub(super) fn manager(&mut self, adapter: usize) -> &mut Manager {
+    pub(super) fn manager(&mut self, adapter: AdapterId) -> &mut Manager {
         self.managers.at(self.subnet, adapter)
     }
 
     /// A family's adapter, which is plugged in again if the subnet has been rebuilt.
-    pub(super) fn adapter_of(&mut self, family: &Family) -> Result<usize, Failure> {
+    pub(super) fn adapter_of(&mut self, family: &Family) -> Result<AdapterId, Failure> {
         if let Some(known) = self.subnet.named(&family.node, &family.device) {
             return Ok(known);
         }

@@ -22,7 +22,7 @@ use super::table::{Object, Table, is_table};
 use super::xrc::XrcDomains;
 use crate::allocation::{Purpose, QpNumbers};
 use crate::checking::History;
-use crate::handles::{CqId, OpeningId, PdId, ReceiveQueueId};
+use crate::handles::{AdapterId, CqId, OpeningId, PdId, ReceiveQueueId};
 use crate::link::ProgramEnd;
 use crate::members::Members;
 use crate::ports::Subnet;
@@ -48,8 +48,8 @@ pub struct Qp {
 }
 
 impl Qp {
-    pub fn adapter(&self) -> usize {
-        self.config.adapter.into()
+    pub fn adapter(&self) -> AdapterId {
+        AdapterId(self.config.adapter)
     }
 
     pub fn send_cq(&self) -> CqId {
@@ -204,7 +204,7 @@ impl Qps {
             },
             tag: QpTag::new(number, incarnation),
             owner: member,
-            adapter: adapter as u16,
+            adapter: adapter.0,
             send_cq,
             receive_cq,
             sends,
