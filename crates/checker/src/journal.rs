@@ -29,6 +29,7 @@ pub enum Delivery {
     LostUnnoticed,
 }
 
+/// Where the records of one run go.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Journal {
     pub path: PathBuf,
@@ -38,7 +39,7 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// Set in the file's mode once an error was lost. That takes neither space nor a descriptor.
+    /// The bit that is set in the file's mode after a lost error. It takes no space or descriptor.
     pub const LOSS_MARK: Mode = Mode::XUSR;
 
     /// An empty file that takes the mark too, for a program may delete all that is in TMPDIR.
@@ -75,7 +76,7 @@ impl fmt::Debug for dyn Detour {
     }
 }
 
-/// Those of all the runs that a process is part of.
+/// The journals of all the runs that a process is part of.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Journals {
     pub list: Vec<Journal>,
@@ -100,16 +101,18 @@ impl Journals {
         Self { list: text.split(':').filter_map(journal).collect(), ..Self::default() }
     }
 
+    /// Adds a way for the records that a journal's file does not take.
     #[must_use]
     pub fn with_detour(self, detour: Arc<dyn Detour>) -> Self {
         Self { detour: Some(detour), ..self }
     }
 
+    /// Whether any of the runs has `--check`.
     pub fn checks(&self) -> bool {
         self.list.iter().any(|journal| journal.checks)
     }
 
-    /// Drops a repeat.
+    /// Sends a finding to every run, unless it is a repeat.
     pub fn report(&mut self, finding: &Finding) -> Delivery {
         let identity = self.reported.hasher().hash_one(finding.identity());
         if !finding.adds_up() && !self.reported.insert(identity) {
@@ -118,6 +121,7 @@ impl Journals {
         self.append(&Record::Finding(finding.clone()))
     }
 
+    /// Sends a record to every run, and gives the worst outcome.
     pub fn append(&self, record: &Record) -> Delivery {
         // A zero ends each record and occurs in none, so one that is cut short harms no other.
         let mut bytes = vec![0];
@@ -176,7 +180,9 @@ mod tests {
     #[test]
     fn a_record_that_was_cut_short_harms_no_other() {
         let record = |text: &str| postcard::to_allocvec_cobs(&Record::Fired(text.into())).unwrap();
-        let (torn, whole, growing) = (record("torn"), record("whole"), record("growing"));
+        let torn = record("torn");
+        let whole = record("whole");
+        let growing = record("growing");
         let mut bytes = [&torn[..3], &[0], &whole, &growing[..4]].concat();
         let records = Journals::take_records(&mut bytes);
         assert!(matches!(&records[..], [Record::Fired(text)] if text == "whole"), "{records:?}");

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 /// How long a sender waits for a command that is stopped.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+/// What a process needs to reach a run's sockets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mailbox {
     pub key: [u8; 16],
@@ -23,6 +24,7 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
+    /// A mailbox with a random key, in this network namespace.
     pub fn new() -> Result<Self> {
         let mut key = [0; 16];
         rustix::rand::getrandom(&mut key[..], rustix::rand::GetRandomFlags::empty())?;
@@ -47,6 +49,7 @@ impl Mailbox {
         SocketAddrUnix::new_abstract_name(name.as_encoded_bytes())
     }
 
+    /// Sends bytes to the command that reads `journal`. False if neither socket took them.
     pub(crate) fn post(&self, journal: &Path, bytes: &[u8]) -> bool {
         let Ok(socket) = UnixDatagram::unbound() else { return false };
         let _ = socket.set_write_timeout(Some(PATIENCE));

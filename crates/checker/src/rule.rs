@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+/// How grave a finding is. Only an error fails a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
@@ -25,21 +26,25 @@ impl fmt::Display for Severity {
 
 macro_rules! rules {
     ($($name:ident $id:literal $severity:ident $fix:literal)*) => {
+        /// A kind of misuse that the checker reports.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         pub enum Rule { $($name),* }
 
         impl Rule {
+            /// Every rule.
             pub const ALL: &[Self] = &[$(Self::$name),*];
 
+            /// Its name in reports and in `--suppress`.
             pub fn id(self) -> &'static str {
                 match self { $(Self::$name => $id),* }
             }
 
-            /// The usual one: a finding may have another.
+            /// Its usual severity. A finding may have another.
             pub fn severity(self) -> Severity {
                 match self { $(Self::$name => Severity::$severity),* }
             }
 
+            /// Its usual advice.
             pub fn fix(self) -> &'static str {
                 match self { $(Self::$name => $fix),* }
             }

@@ -116,13 +116,14 @@ const ALIASES: [(&str, &str); 7] = [
     ("rdma_join_multicast_ex", "rdma_join_multicast"),
 ];
 
+/// A call of libibverbs or librdmacm, as an index into the table of names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Verb(pub u8);
 
 const _: () = assert!(NAMES.len() <= u128::BITS as usize);
 
 impl Verb {
-    /// For constants: an unknown name does not compile.
+    /// The verb with this name. In a constant, an unknown name does not compile.
     pub const fn named(name: &str) -> Self {
         let mut index = 0;
         while !NAMES[index].as_bytes().eq_ignore_ascii_case(name.as_bytes()) {
@@ -131,10 +132,12 @@ impl Verb {
         Self(index as u8)
     }
 
+    /// Its C function's name.
     pub fn name(self) -> &'static str {
         NAMES.get(usize::from(self.0)).unwrap_or(&"?")
     }
 
+    /// Its bit in a set of verbs.
     pub fn bit(self) -> u128 {
         1u128.wrapping_shl(self.0.into())
     }

@@ -21,7 +21,7 @@ pub fn terminated<T>(items: impl IntoIterator<Item = *mut T>) -> rustix::io::Res
     if list.is_null() { Err(rustix::io::Errno::NOMEM) } else { Ok(list) }
 }
 
-/// By name, because a direct call would reach our own hook and miss a `free` in the executable.
+/// Frees blocks by the name `free`: a direct call would miss a `free` in the executable.
 ///
 /// # Safety
 /// Each is null or from the C heap, and is not used afterwards.
@@ -30,6 +30,10 @@ pub unsafe fn free(blocks: &[*mut c_void]) {
     crate::errno::preserved(|| unsafe {
         let free: Option<unsafe extern "C" fn(*mut c_void)> =
             std::mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"free".as_ptr()));
-        free.inspect(|free| blocks.iter().for_each(|block| free(*block)));
+        if let Some(free) = free {
+            for block in blocks {
+                free(*block);
+            }
+        }
     });
 }

@@ -65,6 +65,7 @@ impl Teardown {
         if device.is_some() { Self::DeviceClosed } else { Self::Exit }
     }
 
+    /// It in words, to follow "when" or "before".
     pub(super) fn clause(self) -> &'static str {
         match self {
             Self::QpDestroyed => "the QP was destroyed",

@@ -79,9 +79,10 @@ fn wait_for_copies() {
     let fabric = attachment.session.fabric;
     let started = Instant::now();
     let pause = || {
-        match started.elapsed() < YIELDING {
-            true => sched_yield(),
-            false => _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 20_000 }),
+        if started.elapsed() < YIELDING {
+            sched_yield();
+        } else {
+            let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 20_000 });
         }
         started.elapsed() < PATIENCE
     };

@@ -32,6 +32,7 @@ unsafe extern "C" {
 /// A return address, and a place on the stack.
 type Link = (usize, usize);
 
+/// The call stacks that this process has met.
 #[derive(Default)]
 pub struct Stacks {
     by_depth: FxHashMap<usize, Vec<(Vec<Link>, Site)>>,
@@ -45,6 +46,7 @@ unsafe fn word_at(place: usize) -> usize {
     unsafe { std::ptr::with_exposed_provenance::<usize>(place).read_volatile() }
 }
 
+/// The calling thread's stack. A new one is written to the journals first.
 #[inline(never)]
 pub fn here(instrumentation: &Instrumentation) -> Site {
     let marker = 0u8;
@@ -89,7 +91,9 @@ fn unwind() -> Vec<Link> {
         let (calls, call) = unsafe {
             (&mut *data.cast::<Vec<Link>>(), (_Unwind_GetIP(context), _Unwind_GetCFA(context)))
         };
-        calls.extend(Some(call).filter(|(address, _)| *address != 0));
+        if call.0 != 0 {
+            calls.push(call);
+        }
         (calls.len() >= DEEPEST).into()
     }
     let mut calls = Vec::new();
@@ -111,7 +115,10 @@ fn find_links(calls: &[Link], depth: usize) -> Option<Vec<Link>> {
             Some((address, near_ends.find(|place| unsafe { word_at(*place) } == address)?))
         });
     let is_one_piece = calls.windows(2).all(|pair| pair[1].1.wrapping_sub(pair[0].1) < 1 << 20);
-    is_one_piece.then(|| links.collect::<Option<Vec<_>>>())?.filter(|links| !links.is_empty())
+    if !is_one_piece {
+        return None;
+    }
+    links.collect::<Option<Vec<_>>>().filter(|links| !links.is_empty())
 }
 
 struct Module {

@@ -19,15 +19,21 @@ const MOST_INTERFACES: usize = 2048;
 const EXACTLY: u8 = 2;
 
 impl Id {
+    /// Writes the daemon's route into the id's public fields, and opens its device if need be.
     pub fn show_route(&self, route: &IdRoute) -> Result<(), Failure> {
         let IdRoute { adapter, local, remote, path, mtu } = *route;
-        let unbound = adapter.filter(|_| self.public().verbs.is_null());
-        let device = unbound.map(|adapter| devices::open(self.attachment, adapter)).transpose()?;
+        let device = match adapter {
+            Some(adapter) if self.public().verbs.is_null() => {
+                Some(devices::open(self.attachment, adapter)?)
+            }
+            _ => None,
+        };
         let [sgid, dgid] = [path.local_gid, path.remote_gid].map(|gid| ibv_gid { raw: gid.0 });
         let pkey = DEFAULT_PKEY.to_be();
         self.update(|id| {
             if let Some(device) = device {
-                (id.verbs, id.port_num) = (device.context, Port::NUMBER);
+                id.verbs = device.context;
+                id.port_num = Port::NUMBER;
                 if id.pd.is_null() {
                     id.pd = device.pd;
                 }
@@ -67,7 +73,8 @@ impl Id {
             };
             // SAFETY: as for the id itself, the program does not use it during this event.
             unsafe { self.path.get().write(record) };
-            (id.route.path_rec, id.route.num_paths) = (self.path.get(), 1);
+            id.route.path_rec = self.path.get();
+            id.route.num_paths = 1;
         });
         Ok(())
     }
@@ -79,6 +86,7 @@ impl Id {
         }
     }
 
+    /// Binds the id to a local address.
     pub fn bind(&self, address: SocketAddress) -> Result<(), Failure> {
         let route =
             self.call_for_route(IdRequest::Bind(socket_address::place(&address, self.space)?))?;
@@ -86,6 +94,7 @@ impl Id {
         self.show_route(&route)
     }
 
+    /// Starts resolving a destination. The result comes as an event.
     pub fn resolve_address(
         &self,
         source: Option<SocketAddress>,
@@ -102,12 +111,14 @@ impl Id {
         self.complete()
     }
 
+    /// Starts resolving the path. The result comes as an event.
     pub fn resolve_route(&self) -> Result<(), Failure> {
         self.call(IdRequest::ResolveRoute(None))?;
         self.complete()
     }
 }
 
+/// Binds an id to a local address and port.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_bind_addr(id: *mut rdma_cm_id, address: *const sockaddr) -> c_int {
     zero_on_success(verb!(rdma_bind_addr), || {
@@ -116,6 +127,8 @@ pub unsafe extern "C" fn rdma_bind_addr(id: *mut rdma_cm_id, address: *const soc
     })
 }
 
+/// Listens for connection requests.
+///
 /// Requests beyond the backlog wait their turn. Linux drops them, to be sent again 4 s later.
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_listen(id: *mut rdma_cm_id, _backlog: c_int) -> c_int {
@@ -128,6 +141,8 @@ pub extern "C" fn rdma_listen(id: *mut rdma_cm_id, _backlog: c_int) -> c_int {
     })
 }
 
+/// Starts resolving a destination to a device.
+///
 /// The daemon knows every address, so the timeout never matters.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_resolve_addr(
@@ -138,16 +153,14 @@ pub unsafe extern "C" fn rdma_resolve_addr(
 ) -> c_int {
     zero_on_success(verb!(rdma_resolve_addr), || {
         // SAFETY: the caller passes addresses.
-        let (source, destination) = unsafe {
-            (
-                (!source.is_null()).then(|| socket_address::read(source)).transpose()?,
-                socket_address::read(destination)?,
-            )
-        };
+        let read = |address| unsafe { socket_address::read(address) };
+        let source = if source.is_null() { None } else { Some(read(source)?) };
+        let destination = read(destination)?;
         Id::live(id)?.resolve_address(source, destination)
     })
 }
 
+/// Starts resolving the path to an id's destination.
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_resolve_route(id: *mut rdma_cm_id, timeout_ms: c_int) -> c_int {
     zero_on_success(verb!(rdma_resolve_route), || {
@@ -156,12 +169,14 @@ pub extern "C" fn rdma_resolve_route(id: *mut rdma_cm_id, timeout_ms: c_int) -> 
     })
 }
 
+/// An id's local port, in network order.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_get_src_port(id: *mut rdma_cm_id) -> u16 {
     // SAFETY: the caller passes an id.
     socket_address::endpoint(&SocketAddress(unsafe { (*id).route.addr.src_storage })).port.to_be()
 }
 
+/// An id's remote port, in network order.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_get_dst_port(id: *mut rdma_cm_id) -> u16 {
     // SAFETY: the caller passes an id.

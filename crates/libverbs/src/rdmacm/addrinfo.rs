@@ -31,6 +31,8 @@ pub struct Info {
 }
 
 impl Info {
+    /// Copies a program's `rdma_addrinfo`.
+    ///
     /// # Safety
     /// Each pointer in `info` has the length given beside it.
     pub unsafe fn read(info: &rdma_addrinfo) -> Result<Self, Failure> {
@@ -38,10 +40,12 @@ impl Info {
         let address = |pointer, length| unsafe {
             socket_address::read_optional(if length == 0 { ptr::null() } else { pointer })
         };
-        let bytes = |pointer: *mut c_void, length| match pointer.is_null() {
-            true => Vec::new(),
+        let bytes = |pointer: *mut c_void, length| {
+            if pointer.is_null() {
+                return Vec::new();
+            }
             // SAFETY: the caller's promise.
-            false => unsafe { std::slice::from_raw_parts(pointer.cast(), length) }.to_vec(),
+            unsafe { std::slice::from_raw_parts(pointer.cast(), length) }.to_vec()
         };
         Ok(Self {
             flags: info.ai_flags,
@@ -126,8 +130,8 @@ impl Info {
                 (c_heap::copy(&[address.0]).cast(), address.length() as libc::socklen_t)
             })
         };
-        let ((ai_src_addr, ai_src_len), (ai_dst_addr, ai_dst_len)) =
-            (address(self.source), address(self.destination));
+        let (ai_src_addr, ai_src_len) = address(self.source);
+        let (ai_dst_addr, ai_dst_len) = address(self.destination);
         let info = rdma_addrinfo {
             ai_flags: self.flags & RAI_PASSIVE,
             ai_family: self.family,
@@ -189,6 +193,8 @@ unsafe fn look_up(
     }
 }
 
+/// Resolves a node and a service.
+///
 /// Returns 0, an `EAI_` code, or -1 with `errno` set.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_getaddrinfo(
@@ -203,12 +209,19 @@ pub unsafe extern "C" fn rdma_getaddrinfo(
             "node, service and hints are all null",
         )?;
         // SAFETY: the caller passes valid arguments, of which the first three may be null.
-        let (out, resolved) =
-            unsafe { (argument(out)?, Info::hinted(hints)?.resolve(node, service)) };
-        resolved.map_or_else(Ok, |info| info.to_c().map(|info| *out = info).map(|()| 0))
+        let out = unsafe { argument(out) }?;
+        // SAFETY: as above.
+        match unsafe { Info::hinted(hints)?.resolve(node, service) } {
+            Ok(info) => {
+                *out = info.to_c()?;
+                Ok(0)
+            }
+            Err(code) => Ok(code),
+        }
     })
 }
 
+/// Frees a list that `rdma_getaddrinfo` or `rdma_query_addrinfo` gave.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_freeaddrinfo(mut list: *mut rdma_addrinfo) {
     // SAFETY: the list and its parts are on the C heap, and this is their last use.
@@ -230,6 +243,8 @@ pub unsafe extern "C" fn rdma_freeaddrinfo(mut list: *mut rdma_addrinfo) {
     }
 }
 
+/// Resolves a node and a service for an id.
+///
 /// The name is looked up during the call; the result comes as an event.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_resolve_addrinfo(
@@ -243,8 +258,9 @@ pub unsafe extern "C" fn rdma_resolve_addrinfo(
             !(node.is_null() && service.is_null() && hints.is_null()),
             "node, service and hints are all null",
         )?;
+        let id = Id::live(id)?;
         // SAFETY: the caller passes valid hints, or none.
-        let (id, hints) = (Id::live(id)?, unsafe { Info::hinted(hints) }?);
+        let hints = unsafe { Info::hinted(hints) }?;
         // SAFETY: the caller passes C strings, or null.
         let resolved = unsafe { hints.resolve(node, service) };
         let (kind, status) = match resolved {
@@ -257,14 +273,16 @@ pub unsafe extern "C" fn rdma_resolve_addrinfo(
     })
 }
 
+/// Gives a copy of what `rdma_resolve_addrinfo` found.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_query_addrinfo(
     id: *mut rdma_cm_id,
     out: *mut *mut rdma_addrinfo,
 ) -> c_int {
     zero_on_success(verb!(rdma_query_addrinfo), || {
+        let id = Id::live(id)?;
         // SAFETY: the caller passes room for the result.
-        let (id, out) = (Id::live(id)?, unsafe { argument(out) }?);
+        let out = unsafe { argument(out) }?;
         let resolved = id.private().resolved.clone();
         *out = resolved
             .ok_or_else(|| Failure::new(libc::ENOENT, "the id has resolved no address"))?

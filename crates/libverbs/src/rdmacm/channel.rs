@@ -14,6 +14,7 @@ use crate::verbs::attachment::Attachment;
 use crate::verbs::events::{outlast_channel, read_record};
 use crate::verbs::null_on_failure;
 
+/// An rdma_cm event channel.
 #[repr(C)]
 pub struct Channel {
     public: rdma_event_channel,
@@ -25,6 +26,7 @@ pub struct Channel {
 }
 
 impl Channel {
+    /// Makes a channel, with its FIFO from the daemon.
     #[expect(clippy::arc_with_non_send_sync, reason = "C shares it between threads")]
     pub fn create() -> Result<Arc<Self>, Failure> {
         let attachment = Attachment::get()?;
@@ -46,6 +48,7 @@ impl Channel {
         Ok(channel)
     }
 
+    /// The channel behind a program's pointer, if it exists.
     pub fn live(pointer: *mut rdma_event_channel) -> Result<Arc<Self>, Failure> {
         let find = |attachment: &Attachment| {
             lock(&attachment.cm.tables).channels.get(&pointer.addr()).cloned()
@@ -54,11 +57,12 @@ impl Channel {
         Attachment::current().and_then(find).ok_or_else(unknown)
     }
 
+    /// The pointer that the program has.
     pub fn pointer(&self) -> *mut rdma_event_channel {
         std::ptr::from_ref(self).cast_mut().cast()
     }
 
-    /// The daemon destroys the ids that are left on it.
+    /// Destroys the channel. The daemon destroys the ids that are left on it.
     pub fn destroy(&self) {
         instrumentation::emit(Event::Withdrawn { address: self.pointer().addr() });
         let _ =
@@ -67,6 +71,8 @@ impl Channel {
         lock(&self.attachment.cm.tables).channels.remove(&self.pointer().addr());
     }
 
+    /// Reads the next event.
+    ///
     /// For a channel that was live when the program called. It blocks unless the program has made
     /// the descriptor non-blocking.
     pub fn read(pointer: *mut rdma_event_channel) -> Result<CmEvent, Failure> {
@@ -102,12 +108,18 @@ impl Channel {
     }
 }
 
+/// Creates an event channel.
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel {
     null_on_failure(verb!(rdma_create_event_channel), || Ok(Channel::create()?.pointer()))
 }
 
+/// Destroys an event channel.
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
-    silently(|| Channel::live(channel).iter().for_each(|channel| channel.destroy()));
+    silently(|| {
+        if let Ok(channel) = Channel::live(channel) {
+            channel.destroy();
+        }
+    });
 }

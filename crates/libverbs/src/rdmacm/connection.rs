@@ -38,7 +38,8 @@ impl Id {
         most: [u8; 2],
     ) -> Result<ConnParam, Failure> {
         // SAFETY: the caller's promise.
-        let (given, qp) = (unsafe { given.as_ref() }, self.qp().map(|qp| qp.public().qp_base));
+        let given = unsafe { given.as_ref() };
+        let qp = self.qp().map(|qp| qp.public().qp_base);
         require(!self.public().verbs.is_null(), "the id has no device")?;
         require(
             given.is_some() || qp.is_some() || !self.qp_type.is_reliable(),
@@ -91,6 +92,7 @@ impl Id {
     }
 }
 
+/// Sends a connection request, or for a datagram id looks up the remote service.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_connect(id: *mut rdma_cm_id, param: *const rdma_conn_param) -> c_int {
     zero_on_success(verb!(rdma_connect), || {
@@ -105,6 +107,7 @@ pub unsafe extern "C" fn rdma_connect(id: *mut rdma_cm_id, param: *const rdma_co
     })
 }
 
+/// Accepts a connection request, or answers a lookup.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_accept(id: *mut rdma_cm_id, param: *const rdma_conn_param) -> c_int {
     zero_on_success(verb!(rdma_accept), || {
@@ -128,6 +131,7 @@ unsafe fn reject(id: *mut rdma_cm_id, reason: u16, data: *const c_void, length: 
     })
 }
 
+/// Rejects a connection request or a lookup.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_reject(
     id: *mut rdma_cm_id,
@@ -138,6 +142,7 @@ pub unsafe extern "C" fn rdma_reject(
     unsafe { reject(id, reason::CONSUMER, data, length) }
 }
 
+/// Rejects a request because of its ECE options.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_reject_ece(
     id: *mut rdma_cm_id,
@@ -148,6 +153,7 @@ pub unsafe extern "C" fn rdma_reject_ece(
     unsafe { reject(id, reason::VENDOR_OPTION, data, length) }
 }
 
+/// Completes a connection whose QP the program manages itself.
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_establish(id: *mut rdma_cm_id) -> c_int {
     zero_on_success(verb!(rdma_establish), || {
@@ -157,6 +163,7 @@ pub extern "C" fn rdma_establish(id: *mut rdma_cm_id) -> c_int {
     })
 }
 
+/// Tells the connection manager of a QP's asynchronous event.
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_notify(id: *mut rdma_cm_id, event: u32) -> c_int {
     zero_on_success(verb!(rdma_notify), || {
@@ -165,6 +172,7 @@ pub extern "C" fn rdma_notify(id: *mut rdma_cm_id, event: u32) -> c_int {
     })
 }
 
+/// Closes a connection, and takes its QP to ERR.
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_disconnect(id: *mut rdma_cm_id) -> c_int {
     zero_on_success(verb!(rdma_disconnect), || {
@@ -178,6 +186,7 @@ pub extern "C" fn rdma_disconnect(id: *mut rdma_cm_id) -> c_int {
     })
 }
 
+/// Gives the attributes that take an id's QP to a state.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_init_qp_attr(
     id: *mut rdma_cm_id,

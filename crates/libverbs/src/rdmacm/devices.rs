@@ -13,6 +13,7 @@ use crate::verbs::domains::{Pd, Xrcd, ibv_alloc_pd, open_xrcd};
 use crate::verbs::null_on_failure;
 use crate::verbs::object::Object;
 
+/// A device that rdma_cm has opened, with its default domains.
 #[derive(Clone, Copy, Default)]
 pub struct Opened {
     pub context: *mut ibv_context,
@@ -21,6 +22,8 @@ pub struct Opened {
     pub xrcd: *mut ibv_xrcd,
 }
 
+/// Gives a device that all ids share, and opens it at first use.
+///
 /// They stay open for good. What the program has closed all the same is made again.
 pub fn open(attachment: &Attachment, index: u32) -> Result<Opened, Failure> {
     let device = attachment.devices.get(index as usize).ok_or(rustix::io::Errno::NODEV)?;
@@ -56,13 +59,14 @@ pub fn xrc_domain(
     Ok(opened.xrcd)
 }
 
-/// For a device that has been removed. Later ids open it afresh, should it come back.
+/// Sets aside a device that has been removed. Later ids open it afresh, should it come back.
 pub fn retire(attachment: &Attachment, context: *mut ibv_context) {
     let mut devices = lock(&attachment.cm.devices);
     let removed = devices.extract_if(|_, opened| opened.context == context);
     lock(&attachment.cm.removed_devices).extend(removed.map(|(_, opened)| opened));
 }
 
+/// Lists the open devices that ids use.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_get_devices(count: *mut c_int) -> *mut *mut ibv_context {
     let mut found = 0;
@@ -75,10 +79,13 @@ pub unsafe extern "C" fn rdma_get_devices(count: *mut c_int) -> *mut *mut ibv_co
         Ok(c_heap::terminated(contexts)?)
     });
     // SAFETY: `count` is null or valid.
-    unsafe { count.as_mut() }.into_iter().for_each(|count| *count = found as c_int);
+    if let Some(count) = unsafe { count.as_mut() } {
+        *count = found as c_int;
+    }
     list
 }
 
+/// Frees the list of `rdma_get_devices`. The devices stay open.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_free_devices(list: *mut *mut ibv_context) {
     // SAFETY: it is null or came from `rdma_get_devices`.

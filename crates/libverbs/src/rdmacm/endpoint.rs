@@ -48,6 +48,7 @@ impl Id {
     }
 }
 
+/// Creates a synchronous id from an `rdma_addrinfo`, ready to connect or to listen.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_create_ep(
     out: *mut *mut rdma_cm_id,
@@ -57,30 +58,42 @@ pub unsafe extern "C" fn rdma_create_ep(
 ) -> c_int {
     zero_on_success(verb!(rdma_create_ep), || {
         // SAFETY: the caller passes valid arguments, of which the attributes may be null.
-        let (out, info, mut init) =
-            unsafe { (argument(out)?, Info::read(argument(info)?)?, init.as_mut()) };
+        let out = unsafe { argument(out) }?;
+        // SAFETY: as above.
+        let info = unsafe { Info::read(argument(info)?) }?;
+        // SAFETY: as above.
+        let mut init = unsafe { init.as_mut() };
         let qp_type = Some(info.qp_type).filter(|code| *code != 0);
         let id = Id::create(ptr::null_mut(), ptr::null_mut(), info.space, qp_type)?;
-        init.iter_mut().for_each(|init| init.qp_type = id.public().qp_type);
+        if let Some(init) = &mut init {
+            init.qp_type = id.public().qp_type;
+        }
         id.prepare(info, pd, init).inspect_err(|_| id.destroy_endpoint())?;
         *out = id.pointer();
         Ok(())
     })
 }
 
+/// Destroys an id with its queues.
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_destroy_ep(id: *mut rdma_cm_id) {
-    silently(|| Id::live(id).iter().for_each(|id| id.destroy_endpoint()));
+    silently(|| {
+        if let Ok(id) = Id::live(id) {
+            id.destroy_endpoint();
+        }
+    });
 }
 
+/// Waits for a synchronous listener's next connection request.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_get_request(
     listener: *mut rdma_cm_id,
     out: *mut *mut rdma_cm_id,
 ) -> c_int {
     zero_on_success(verb!(rdma_get_request), || {
+        let listener = Id::live(listener)?;
         // SAFETY: the caller passes room for the result.
-        let (listener, out) = (Id::live(listener)?, unsafe { argument(out) }?);
+        let out = unsafe { argument(out) }?;
         require(listener.is_synchronous(), "the listener has an event channel")?;
         listener.acknowledge_own_event();
         let pointer = next_event(listener.public().channel)?;
@@ -89,7 +102,8 @@ pub unsafe extern "C" fn rdma_get_request(
         let take = || {
             verdict(&event)?;
             require(event.event == RDMA_CM_EVENT_CONNECT_REQUEST, "the event is no request")?;
-            let (id, template) = (Id::live(event.id)?, listener.private().template);
+            let id = Id::live(event.id)?;
+            let template = listener.private().template;
             if let Some(mut init) = template {
                 id.create_basic_qp(listener.public().pd, &mut init)
                     .inspect_err(|_| id.destroy())?;

@@ -75,16 +75,16 @@ impl Event {
         let listener = &self.subject;
         let id = Id::adopt(listener, cm_event.id).ok()?;
         let routed = cm_event.route.map_or(Ok(()), |route| id.show_route(&route));
-        let ready = routed.and_then(|()| match listener.is_synchronous() {
-            true => id.migrate(ptr::null_mut()),
-            false => Ok(()),
+        let ready = routed.and_then(|()| {
+            if listener.is_synchronous() { id.migrate(ptr::null_mut()) } else { Ok(()) }
         });
         if let Err(failure) = ready {
             explain(id.attachment, &format!("a connection request was rejected: {failure}"));
             id.destroy();
             return None;
         }
-        (self.public.id, self.public.listen_id) = (id.pointer(), listener.pointer());
+        self.public.id = id.pointer();
+        self.public.listen_id = listener.pointer();
         Some(id)
     }
 
@@ -121,8 +121,8 @@ impl Event {
                 };
             }
             Detail::Service { address, qpn, qkey, private_data } => {
-                let ((private_data, private_data_len), ah_attr) =
-                    (keep(private_data), address_to_c(&address));
+                let (private_data, private_data_len) = keep(private_data);
+                let ah_attr = address_to_c(&address);
                 param.ud =
                     rdma_ud_param { private_data, private_data_len, ah_attr, qp_num: qpn, qkey };
             }
@@ -131,10 +131,12 @@ impl Event {
                     return false;
                 };
                 if let Err(failure) = attached {
-                    (kind, status, cause) =
-                        (CmEventKind::MulticastError, -failure.errno, failure.cause);
+                    kind = CmEventKind::MulticastError;
+                    status = -failure.errno;
+                    cause = failure.cause;
                 }
-                let (ah_attr, qp_num) = (address_to_c(&address), MULTICAST_QPN);
+                let ah_attr = address_to_c(&address);
+                let qp_num = MULTICAST_QPN;
                 param.ud = rdma_ud_param {
                     private_data: context,
                     private_data_len: 0,
@@ -148,7 +150,8 @@ impl Event {
                 ptr::from_mut(param).cast::<u64>().write_unaligned(argument)
             },
         }
-        (self.public.event, self.public.status) = (kind as u32, status);
+        self.public.event = kind as u32;
+        self.public.status = status;
         explain(id.attachment, &cause);
         true
     }
@@ -164,6 +167,7 @@ fn failed(cm_event: CmEvent, kind: CmEventKind, failure: Failure) -> CmEvent {
     CmEvent { kind, status: -failure.errno, cause: failure.cause, ..cm_event }
 }
 
+/// Reads a channel until it has an event for the program.
 pub fn next_event(channel: *mut rdma_event_channel) -> Result<*mut rdma_cm_event, Failure> {
     Channel::live(channel)?;
     loop {
@@ -199,7 +203,7 @@ pub fn verdict(event: &rdma_cm_event) -> Result<(), Failure> {
 }
 
 impl Id {
-    /// A synchronous id waits here for the event of its call, which stays in `event`.
+    /// Waits for the event of a synchronous id's call, and leaves it in `event`.
     pub fn complete(&self) -> Result<(), Failure> {
         if !self.is_synchronous() {
             return Ok(());
@@ -211,6 +215,7 @@ impl Id {
         verdict(unsafe { &*event })
     }
 
+    /// Acknowledges the event that a synchronous call has left in the id, if any.
     pub fn acknowledge_own_event(&self) {
         let mut event = ptr::null_mut();
         self.update(|public| std::mem::swap(&mut public.event, &mut event));
@@ -232,6 +237,7 @@ impl Id {
     }
 }
 
+/// Gives a channel's next event.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_get_cm_event(
     channel: *mut rdma_event_channel,
@@ -245,6 +251,7 @@ pub unsafe extern "C" fn rdma_get_cm_event(
     })
 }
 
+/// Acknowledges an event, and frees it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> c_int {
     zero_on_success(verb!(rdma_ack_cm_event), || {
@@ -259,6 +266,7 @@ pub unsafe extern "C" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> c_int {
     })
 }
 
+/// Puts an event of the program's own on an id's channel.
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_write_cm_event(
     id: *mut rdma_cm_id,

@@ -20,6 +20,7 @@ use crate::verbs::object::Object;
 use crate::verbs::qp::Qp;
 use crate::verbs::{argument, unsupported};
 
+/// An rdma_cm id. The daemon has its state.
 #[repr(C)]
 pub struct Id {
     /// The program reads it, and writes to some fields.
@@ -35,6 +36,7 @@ pub struct Id {
     private: Mutex<Private>,
 }
 
+/// The part of an id that changes, and that the program does not see.
 #[derive(Default)]
 pub struct Private {
     channel: u32,
@@ -62,7 +64,7 @@ pub struct Private {
 impl Id {
     const NAME: &str = "rdma_cm id";
 
-    /// With no channel it is synchronous.
+    /// Makes an id. With no channel it is synchronous.
     pub fn create(
         channel: *mut rdma_event_channel,
         context: *mut c_void,
@@ -86,7 +88,8 @@ impl Id {
         let qp_type = qp_type.ok_or_else(|| unsupported(&format!("qp_type {code}")))?;
         let synchronous = channel.is_null();
         let channel = if synchronous { Channel::create()? } else { Channel::live(channel)? };
-        let (attachment, mut tables) = (channel.attachment, lock(&channel.attachment.cm.tables));
+        let attachment = channel.attachment;
+        let mut tables = lock(&channel.attachment.cm.tables);
         let handle = loop {
             tables.last_number = tables.last_number.wrapping_add(1);
             let handle = IdHandle::of_member(attachment.session.welcome.member, tables.last_number);
@@ -144,6 +147,7 @@ impl Id {
         id
     }
 
+    /// The id behind a program's pointer, if it exists.
     pub fn live(pointer: *mut rdma_cm_id) -> Result<Arc<Self>, Failure> {
         let find =
             |attachment: &Attachment| lock(&attachment.cm.tables).ids.get(&pointer.addr()).cloned();
@@ -154,24 +158,29 @@ impl Id {
         Attachment::current().and_then(find).ok_or_else(unknown)
     }
 
+    /// The pointer that the program has.
     pub fn pointer(&self) -> *mut rdma_cm_id {
         self.public.get()
     }
 
+    /// A copy of the fields that the program sees.
     pub fn public(&self) -> rdma_cm_id {
         // SAFETY: it is plain data, which lives as long as `self`.
         unsafe { *self.public.get() }
     }
 
+    /// Changes the fields that the program sees.
     pub fn update(&self, change: impl FnOnce(&mut rdma_cm_id)) {
         // SAFETY: as in librdmacm, the program leaves alone the fields that a call or event sets.
         change(unsafe { &mut *self.public.get() });
     }
 
+    /// Locks the private part.
     pub fn private(&self) -> MutexGuard<'_, Private> {
         lock(&self.private)
     }
 
+    /// Whether its calls wait for their events.
     pub fn is_synchronous(&self) -> bool {
         self.private().own_channel.is_some()
     }
@@ -183,6 +192,7 @@ impl Id {
         Call::Id { id: self.handle, new: (!private.settled).then_some(new), request }
     }
 
+    /// Makes a request of the daemon, which learns of the id with the first.
     pub fn call(&self, request: IdRequest) -> Result<Reply, Failure> {
         let reply = self.attachment.session.call(&self.as_call(request)).map_err(without_device)?;
         self.private().settled = true;
@@ -194,7 +204,7 @@ impl Id {
         Object::<Qp>::live(self.public().qp).ok()
     }
 
-    /// For a request in which the daemon also modifies the id's QP, if it has one.
+    /// Makes a request in which the daemon also modifies the id's QP, if it has one.
     pub fn call_with_qp(
         &self,
         request: impl FnOnce(Option<u32>) -> IdRequest,
@@ -204,7 +214,7 @@ impl Id {
         qp.modify_by(&call).map_err(without_device)
     }
 
-    /// With no channel it becomes synchronous.
+    /// Moves the id to another channel. With none it becomes synchronous.
     pub fn migrate(&self, channel: *mut rdma_event_channel) -> Result<(), Failure> {
         let synchronous = channel.is_null();
         if synchronous && self.is_synchronous() {
@@ -223,10 +233,13 @@ impl Id {
         private.channel = channel.handle;
         let old = std::mem::replace(&mut private.own_channel, synchronous.then_some(channel));
         drop(private);
-        old.inspect(|old| old.destroy());
+        if let Some(old) = old {
+            old.destroy();
+        }
         Ok(())
     }
 
+    /// Destroys the id, once its events are acknowledged.
     pub fn destroy(&self) {
         self.leave_all_groups();
         // From here on a thread that reads one of its events drops it.
@@ -243,7 +256,9 @@ impl Id {
         let remains = lock(&self.attachment.cm.tables).ids.remove(&address);
         instrumentation::bury(address, Self::NAME, None, Box::new(remains));
         let own_channel = self.private().own_channel.take();
-        own_channel.inspect(|channel| channel.destroy());
+        if let Some(channel) = own_channel {
+            channel.destroy();
+        }
     }
 }
 
@@ -257,6 +272,7 @@ fn without_device(failure: Failure) -> Failure {
     if failure.is_fatal() { Failure { errno: libc::ENODEV, ..failure } } else { failure }
 }
 
+/// Creates an id.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_create_id(
     channel: *mut rdma_event_channel,
@@ -272,11 +288,13 @@ pub unsafe extern "C" fn rdma_create_id(
     })
 }
 
+/// Destroys an id, once its events are acknowledged.
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_destroy_id(id: *mut rdma_cm_id) -> c_int {
     zero_on_success(verb!(rdma_destroy_id), || Id::live(id).map(|id| id.destroy()))
 }
 
+/// Moves an id to another event channel.
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_migrate_id(id: *mut rdma_cm_id, channel: *mut rdma_event_channel) -> c_int {
     zero_on_success(verb!(rdma_migrate_id), || {

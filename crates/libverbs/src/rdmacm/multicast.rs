@@ -13,6 +13,7 @@ use super::socket_address;
 use super::zero_on_success;
 use crate::verbs::{argument, require, unsupported};
 
+/// An id's place in a multicast group.
 pub struct Membership {
     number: u32,
     group: Host,
@@ -50,7 +51,7 @@ impl Id {
         let mut private = self.private();
         let membership =
             private.memberships.iter_mut().find(|membership| membership.number == number)?;
-        let qp = self.qp().filter(|_| !membership.send_only);
+        let qp = if membership.send_only { None } else { self.qp() };
         let attach = |(qpn, gid, lid)| {
             self.attachment.session.call(&Call::AttachMulticast { qpn, gid, lid })?;
             membership.attached = Some((qpn, gid, lid));
@@ -70,12 +71,16 @@ impl Id {
         self.call(IdRequest::Leave { membership: membership.number }).map(drop)
     }
 
+    /// Leaves every group that the id has joined.
     pub fn leave_all_groups(&self) {
         let memberships = std::mem::take(&mut self.private().memberships);
-        memberships.iter().for_each(|membership| drop(self.leave(membership)));
+        for membership in &memberships {
+            let _ = self.leave(membership);
+        }
     }
 }
 
+/// Starts joining a multicast group as a full member.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_join_multicast(
     id: *mut rdma_cm_id,
@@ -88,6 +93,7 @@ pub unsafe extern "C" fn rdma_join_multicast(
     })
 }
 
+/// Starts joining a multicast group, perhaps only to send.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_join_multicast_ex(
     id: *mut rdma_cm_id,
@@ -110,6 +116,7 @@ pub unsafe extern "C" fn rdma_join_multicast_ex(
     })
 }
 
+/// Leaves a multicast group, and detaches the id's QP.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_leave_multicast(
     id: *mut rdma_cm_id,

@@ -15,7 +15,7 @@ use crate::verbs::{argument, require};
 /// The upper two bits of some fields in a path record say how the value was asked for.
 const WITHOUT_SELECTOR: u8 = 0x3f;
 
-/// `bytes` is an array of `ibv_path_data`, of which the primary path counts.
+/// The request that sets a path. `bytes` is an array of `ibv_path_data`, whose primary counts.
 pub fn chosen_path(bytes: &[u8]) -> Result<IdRequest, Failure> {
     let (records, rest) = bytes.as_chunks::<{ size_of::<ibv_path_data>() }>();
     require(rest.is_empty(), "optlen is not that of whole paths")?;
@@ -60,6 +60,7 @@ fn request_for(level: c_int, name: c_int, value: &[u8]) -> Result<IdRequest, Fai
     }))
 }
 
+/// Sets an option of an id.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_set_option(
     id: *mut rdma_cm_id,
@@ -79,11 +80,13 @@ pub unsafe extern "C" fn rdma_set_option(
     })
 }
 
+/// Sets the ECE options that an id offers.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_set_local_ece(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> c_int {
     zero_on_success(verb!(rdma_set_local_ece), || {
+        let id = Id::live(id)?;
         // SAFETY: the caller passes valid options.
-        let (id, ece) = (Id::live(id)?, *unsafe { argument(ece) }?);
+        let ece = *unsafe { argument(ece) }?;
         require(id.public().qp.is_null(), "the id manages its QP's options")?;
         require(
             ece.vendor_id != 0 && ece.comp_mask == 0,
@@ -94,11 +97,13 @@ pub unsafe extern "C" fn rdma_set_local_ece(id: *mut rdma_cm_id, ece: *mut ibv_e
     })
 }
 
+/// Gives the ECE options that an id's peer has offered.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_get_remote_ece(id: *mut rdma_cm_id, out: *mut ibv_ece) -> c_int {
     zero_on_success(verb!(rdma_get_remote_ece), || {
+        let id = Id::live(id)?;
         // SAFETY: the caller passes room for the result.
-        let (id, out) = (Id::live(id)?, unsafe { argument(out) }?);
+        let out = unsafe { argument(out) }?;
         require(id.public().qp.is_null(), "the id manages its QP's options")?;
         *out = id.private().remote_ece;
         Ok(())

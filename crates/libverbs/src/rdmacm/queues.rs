@@ -35,7 +35,8 @@ impl Id {
 
     /// A CQ with a channel of its own, whose context is the id.
     fn create_cq(&self, depth: u32) -> Result<(*mut ibv_comp_channel, *mut ibv_cq), Failure> {
-        let (verbs, depth) = (self.public().verbs, depth.clamp(1, c_int::MAX as u32) as c_int);
+        let verbs = self.public().verbs;
+        let depth = depth.clamp(1, c_int::MAX as u32) as c_int;
         let channel = created(ibv_create_comp_channel(verbs))?;
         let cq = created(ibv_create_cq(verbs, depth, self.pointer().cast(), channel, 0));
         // SAFETY: nothing else knows the channel.
@@ -73,10 +74,15 @@ impl Id {
             });
         }
         self.update(|id| {
-            (id.send_cq_channel, id.send_cq, id.recv_cq_channel, id.recv_cq) = Default::default();
+            id.send_cq_channel = ptr::null_mut();
+            id.send_cq = ptr::null_mut();
+            id.recv_cq_channel = ptr::null_mut();
+            id.recv_cq = ptr::null_mut();
         });
     }
 
+    /// Makes the id's QP, and any CQs that `init` lacks.
+    ///
     /// # Safety
     /// `init` is valid, and has the fields that its mask names.
     pub unsafe fn create_qp(&self, init: *mut ibv_qp_init_attr_ex) -> Result<(), Failure> {
@@ -110,23 +116,30 @@ impl Id {
                 self.receive_cq(cap.max_recv_wr)?;
             }
             let own = self.public();
-            let (send_cq, recv_cq, srq) =
-                (or(send_cq, own.send_cq), or(recv_cq, own.recv_cq), or(srq, own.srq));
+            let send_cq = or(send_cq, own.send_cq);
+            let recv_cq = or(recv_cq, own.recv_cq);
+            let srq = or(srq, own.srq);
             let make = |_: &_, request| match self.call(IdRequest::CreateQp(request))? {
                 Reply::Handle(number) => Ok(number),
                 reply => Err(Failure::unexpected(&reply)),
             };
             // SAFETY: the caller's promise.
             let (qp, pd) = unsafe {
-                ((*init).send_cq, (*init).recv_cq, (*init).srq) = (send_cq, recv_cq, srq);
+                (*init).send_cq = send_cq;
+                (*init).recv_cq = recv_cq;
+                (*init).srq = srq;
                 (create_extended(init, &make)?, (*init).pd)
             };
-            self.update(|id| (id.qp, id.pd) = (qp, pd));
+            self.update(|id| {
+                id.qp = qp;
+                id.pd = pd;
+            });
             Ok(())
         };
         create().inspect_err(|_| self.destroy_qp())
     }
 
+    /// Like [`Self::create_qp`], from the basic attributes.
     pub fn create_basic_qp(
         &self,
         pd: *mut ibv_pd,
@@ -144,6 +157,7 @@ impl Id {
         Ok(())
     }
 
+    /// Destroys the id's QP, and the CQs that were made for it.
     pub fn destroy_qp(&self) {
         // SAFETY: it is looked up, and the program gives it up by this call.
         let busy =
@@ -182,6 +196,7 @@ impl Id {
         Ok(())
     }
 
+    /// Destroys the id's SRQ.
     pub fn destroy_srq(&self) {
         // SAFETY: it is looked up, and the program gives it up by this call.
         if instrumentation::unseen(|| unsafe { ibv_destroy_srq(self.public().srq) }) != libc::EBUSY
@@ -192,6 +207,7 @@ impl Id {
     }
 }
 
+/// Creates a QP whose states the id manages.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_create_qp(
     id: *mut rdma_cm_id,
@@ -204,6 +220,7 @@ pub unsafe extern "C" fn rdma_create_qp(
     })
 }
 
+/// Creates an id's QP from extended attributes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_create_qp_ex(
     id: *mut rdma_cm_id,
@@ -213,11 +230,17 @@ pub unsafe extern "C" fn rdma_create_qp_ex(
     zero_on_success(verb!(rdma_create_qp_ex), || unsafe { Id::live(id)?.create_qp(init) })
 }
 
+/// Destroys an id's QP.
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_destroy_qp(id: *mut rdma_cm_id) {
-    silently(|| Id::live(id).iter().for_each(|id| id.destroy_qp()));
+    silently(|| {
+        if let Ok(id) = Id::live(id) {
+            id.destroy_qp();
+        }
+    });
 }
 
+/// Creates an SRQ for an id.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_create_srq(
     id: *mut rdma_cm_id,
@@ -244,6 +267,7 @@ pub unsafe extern "C" fn rdma_create_srq(
     })
 }
 
+/// Creates an id's SRQ from extended attributes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_create_srq_ex(
     id: *mut rdma_cm_id,
@@ -253,7 +277,12 @@ pub unsafe extern "C" fn rdma_create_srq_ex(
     zero_on_success(verb!(rdma_create_srq_ex), || unsafe { Id::live(id)?.create_srq(init) })
 }
 
+/// Destroys an id's SRQ.
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_destroy_srq(id: *mut rdma_cm_id) {
-    silently(|| Id::live(id).iter().for_each(|id| id.destroy_srq()));
+    silently(|| {
+        if let Ok(id) = Id::live(id) {
+            id.destroy_srq();
+        }
+    });
 }

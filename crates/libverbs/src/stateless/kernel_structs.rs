@@ -8,6 +8,7 @@ macro_rules! copy_fields {
     ($to:expr, $from:expr; $($field:ident)+) => { $($to.$field = $from.$field;)+ };
 }
 
+/// Converts the kernel's address vector.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_copy_ah_attr_from_kern(to: &mut ibv_ah_attr, from: &ib_uverbs_ah_attr) {
     to.grh.dgid = ibv_gid { raw: from.grh.dgid };
@@ -15,6 +16,8 @@ pub extern "C" fn ibv_copy_ah_attr_from_kern(to: &mut ibv_ah_attr, from: &ib_uve
     copy_fields!(to, from; dlid sl src_path_bits static_rate is_global port_num);
 }
 
+/// Converts the kernel's QP attributes.
+///
 /// Leaves `qp_state` alone, as rdma-core does: its callers have already set it.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_copy_qp_attr_from_kern(to: &mut ibv_qp_attr, from: &ib_uverbs_qp_attr) {
@@ -27,6 +30,7 @@ pub extern "C" fn ibv_copy_qp_attr_from_kern(to: &mut ibv_qp_attr, from: &ib_uve
         min_rnr_timer port_num timeout retry_cnt rnr_retry alt_port_num alt_timeout);
 }
 
+/// Converts the kernel's path record.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_copy_path_rec_from_kern(to: &mut ibv_sa_path_rec, from: &ib_user_path_rec) {
     to.dgid = ibv_gid { raw: from.dgid };
@@ -37,10 +41,14 @@ pub extern "C" fn ibv_copy_path_rec_from_kern(to: &mut ibv_sa_path_rec, from: &i
         mtu_selector rate_selector rate packet_life_time_selector packet_life_time preference);
 }
 
+/// Converts a path record to the kernel's form.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_copy_path_rec_to_kern(to: &mut ib_user_path_rec, from: &ibv_sa_path_rec) {
     // SAFETY: every bit pattern is a valid array of bytes.
-    (to.dgid, to.sgid) = unsafe { (from.dgid.raw, from.sgid.raw) };
+    unsafe {
+        to.dgid = from.dgid.raw;
+        to.sgid = from.sgid.raw;
+    }
     to.mtu = from.mtu.into();
     copy_fields!(to, from;
         dlid slid raw_traffic flow_label hop_limit traffic_class reversible numb_path pkey sl

@@ -37,32 +37,38 @@ pub extern "C" fn umad_size() -> usize {
     size_of::<ib_user_mad>()
 }
 
+/// The MAD in a umad buffer.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_get_mad(umad: *mut ib_user_mad) -> *mut u8 {
     umad.wrapping_add(1).cast()
 }
 
+/// The address in a umad buffer.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_get_mad_addr(umad: &mut ib_user_mad) -> *mut ib_mad_addr {
     ptr::from_mut(&mut umad.addr)
 }
 
+/// The status of a umad buffer.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_status(umad: &ib_user_mad) -> u32 {
     umad.status
 }
 
+/// The P_Key index of a umad buffer.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_get_pkey(umad: &ib_user_mad) -> c_int {
     umad.addr.pkey_index.into()
 }
 
+/// Sets the P_Key index of a umad buffer.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_set_pkey(umad: &mut ib_user_mad, index: c_int) -> c_int {
     umad.addr.pkey_index = index as u16;
     0
 }
 
+/// Sets the destination from values in host order.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_set_addr(
     umad: &mut ib_user_mad,
@@ -74,6 +80,7 @@ pub extern "C" fn umad_set_addr(
     umad_set_addr_net(umad, (lid as u16).to_be(), qpn.to_be(), sl, qkey.to_be())
 }
 
+/// Sets the destination from values in network order.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_set_addr_net(
     umad: &mut ib_user_mad,
@@ -104,6 +111,7 @@ pub unsafe extern "C" fn umad_set_grh(umad: *mut ib_user_mad, route: *const ib_m
     0
 }
 
+/// Prints the header of a umad buffer.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_dump(umad: &ib_user_mad) {
     let ib_user_mad { agent_id, status, timeout_ms, .. } = umad;
@@ -111,12 +119,15 @@ pub extern "C" fn umad_dump(umad: &ib_user_mad) {
     umad_addr_dump(&umad.addr);
 }
 
+/// Prints a MAD's address.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_addr_dump(address: &ib_mad_addr) {
     let ib_mad_addr { sl, grh_present, gid_index, hop_limit, traffic_class, pkey_index, .. } =
         address;
-    let (qpn, qkey) = (u32::from_be(address.qpn), u32::from_be(address.qkey));
-    let (lid, flow_label) = (u16::from_be(address.lid), u32::from_be(address.flow_label));
+    let qpn = u32::from_be(address.qpn);
+    let qkey = u32::from_be(address.qkey);
+    let lid = u16::from_be(address.lid);
+    let flow_label = u32::from_be(address.flow_label);
     let gid = Ipv6Addr::from(address.gid);
     report(&format!(
         "qpn {qpn} qkey {qkey:#x} lid {lid} sl {sl} pkey_index {pkey_index} \

@@ -7,6 +7,7 @@ use softib_wire::mad::class::{CM, SUBNET, SUBNET_ADMINISTRATION, SUBNET_DIRECTED
 
 const UNKNOWN: &CStr = c"<unknown>";
 
+/// The name of a management class.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_class_str(class: u8) -> *const c_char {
     let name = match class {
@@ -28,6 +29,7 @@ pub extern "C" fn umad_class_str(class: u8) -> *const c_char {
     name.as_ptr()
 }
 
+/// The name of a class's method.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_method_str(class: u8, method: u8) -> *const c_char {
     let name = match (class, method) {
@@ -52,6 +54,7 @@ pub extern "C" fn umad_method_str(class: u8, method: u8) -> *const c_char {
     name.as_ptr()
 }
 
+/// The name of a class's attribute.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_attribute_str(class: u8, big_endian_id: u16) -> *const c_char {
     let name = match (class, u16::from_be(big_endian_id)) {
@@ -66,6 +69,7 @@ pub extern "C" fn umad_attribute_str(class: u8, big_endian_id: u16) -> *const c_
     name.as_ptr()
 }
 
+/// The common bits of a MAD's status, in words.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_common_mad_status_str(big_endian_status: u16) -> *const c_char {
     let status = u16::from_be(big_endian_status);
@@ -81,6 +85,7 @@ pub extern "C" fn umad_common_mad_status_str(big_endian_status: u16) -> *const c
     name.as_ptr()
 }
 
+/// The administrator's bits of a MAD's status, in words.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_sa_mad_status_str(big_endian_status: u16) -> *const c_char {
     let name = match u16::from_be(big_endian_status) >> 8 {

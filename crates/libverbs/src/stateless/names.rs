@@ -3,6 +3,7 @@
 use libc::c_char;
 use softib_abi::*;
 
+/// A completion's status, in words.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_wc_status_str(status: u32) -> *const c_char {
     let name = match status {
@@ -35,6 +36,7 @@ pub extern "C" fn ibv_wc_status_str(status: u32) -> *const c_char {
     name.as_ptr()
 }
 
+/// An asynchronous event's type, in words.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_event_type_str(event: u32) -> *const c_char {
     let name = match event {
@@ -63,6 +65,7 @@ pub extern "C" fn ibv_event_type_str(event: u32) -> *const c_char {
     name.as_ptr()
 }
 
+/// A node's type, in words.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_node_type_str(node_type: u32) -> *const c_char {
     let name = match node_type {
@@ -78,6 +81,7 @@ pub extern "C" fn ibv_node_type_str(node_type: u32) -> *const c_char {
     name.as_ptr()
 }
 
+/// A port's state, in words.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_port_state_str(state: u32) -> *const c_char {
     let name = match state {
@@ -92,6 +96,8 @@ pub extern "C" fn ibv_port_state_str(state: u32) -> *const c_char {
     name.as_ptr()
 }
 
+/// The name of a work request's opcode.
+///
 /// Newer headers declare this, under a private version that changes with each release.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_wr_opcode_str(opcode: u32) -> *const c_char {
@@ -115,6 +121,7 @@ pub extern "C" fn ibv_wr_opcode_str(opcode: u32) -> *const c_char {
     name.as_ptr()
 }
 
+/// The name of an rdma_cm event's type.
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_event_str(event: u32) -> *const c_char {
     let name = match event {

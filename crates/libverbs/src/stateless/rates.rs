@@ -30,21 +30,25 @@ const RATES: &[(u32, c_int, Option<c_int>)] = &[
     (IBV_RATE_1200_GBPS, 1_275_000, Some(480)),
 ];
 
+/// A rate's code as Mb/s.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_rate_to_mbps(rate: u32) -> c_int {
     RATES.iter().find(|(known, ..)| *known == rate).map_or(-1, |&(_, mbps, _)| mbps)
 }
 
+/// A rate's code as a multiple of 2.5 Gb/s.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_rate_to_mult(rate: u32) -> c_int {
     RATES.iter().find(|(known, ..)| *known == rate).and_then(|&(.., mult)| mult).unwrap_or(-1)
 }
 
+/// The code of a rate in Mb/s.
 #[unsafe(no_mangle)]
 pub extern "C" fn mbps_to_ibv_rate(mbps: c_int) -> u32 {
     RATES.iter().find(|(_, known, _)| *known == mbps).map_or(IBV_RATE_MAX, |&(rate, ..)| rate)
 }
 
+/// The code of a multiple of 2.5 Gb/s.
 #[unsafe(no_mangle)]
 pub extern "C" fn mult_to_ibv_rate(mult: c_int) -> u32 {
     RATES.iter().find(|(.., known)| *known == Some(mult)).map_or(IBV_RATE_MAX, |&(rate, ..)| rate)

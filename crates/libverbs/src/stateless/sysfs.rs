@@ -9,6 +9,7 @@ use libc::{c_char, c_int};
 
 use crate::errno;
 
+/// The root of sysfs.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_get_sysfs_path() -> *const c_char {
     c"/sys".as_ptr()

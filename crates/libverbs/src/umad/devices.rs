@@ -12,6 +12,8 @@ use super::{adapters, choose, choose_smi, negative_on_failure};
 use crate::verbs::device::c_array;
 use crate::{c_heap, errno};
 
+/// The devices and ports for SMPs and for other MADs.
+///
 /// Newer than the headers that the other structs are checked against.
 #[repr(C)]
 pub struct CaPair {
@@ -23,7 +25,8 @@ pub struct CaPair {
 
 impl CaPair {
     fn of(info: &AdapterInfo) -> Self {
-        let (gsi_name, port) = (c_array(&info.name), Port::NUMBER.into());
+        let gsi_name = c_array(&info.name);
+        let port = Port::NUMBER.into();
         let (smi_name, smi_preferred_port) =
             if info.port.link == Link::Roce { ([0; 20], 0) } else { (gsi_name, port) };
         Self { smi_name, smi_preferred_port, gsi_name, gsi_preferred_port: port }
@@ -47,19 +50,21 @@ unsafe fn list<T>(out: *mut T, room: usize, describe: impl Fn(&AdapterInfo) -> T
     )
 }
 
+/// Lists the devices' names.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umad_get_cas_names(names: *mut [c_char; 20], room: c_int) -> c_int {
     // SAFETY: the caller passes that much room.
     unsafe { list(names, room.max(0) as usize, |info| c_array(&info.name)) }
 }
 
+/// Lists each device's [`CaPair`].
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umad_get_smi_gsi_pairs(pairs: *mut CaPair, room: usize) -> c_int {
     // SAFETY: the caller passes that much room.
     unsafe { list(pairs, room, CaPair::of) }
 }
 
-/// Gives 1 on failure.
+/// Finds the [`CaPair`] of one device. Gives 1 on failure.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umad_get_smi_gsi_pair_by_ca_name(
     name: *const c_char,
@@ -74,6 +79,7 @@ pub unsafe extern "C" fn umad_get_smi_gsi_pair_by_ca_name(
     out.zip(chosen.ok()).map(|(out, (_, info))| *out = CaPair::of(&info)).is_none().into()
 }
 
+/// Lists a device's port GUIDs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umad_get_ca_portguids(
     name: *const c_char,
@@ -117,6 +123,7 @@ fn describe_port(info: &AdapterInfo) -> Result<umad_port, Failure> {
     })
 }
 
+/// Describes a port.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umad_get_port(
     name: *const c_char,
@@ -131,6 +138,7 @@ pub unsafe extern "C" fn umad_get_port(
     })
 }
 
+/// Frees what [`umad_get_port`] allocated.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umad_release_port(port: Option<&mut umad_port>) -> c_int {
     negative_on_failure(|| {
@@ -141,12 +149,13 @@ pub unsafe extern "C" fn umad_release_port(port: Option<&mut umad_port>) -> c_in
     })
 }
 
+/// Describes a device and its ports.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umad_get_ca(name: *const c_char, out: *mut umad_ca) -> c_int {
     negative_on_failure(|| {
+        let out = ptr::NonNull::new(out).ok_or(Errno::INVAL)?;
         // SAFETY: the caller passes a name or null.
-        let (out, (_, info)) =
-            (ptr::NonNull::new(out).ok_or(Errno::INVAL)?, unsafe { choose(name, 0) }?);
+        let (_, info) = unsafe { choose(name, 0) }?;
         let mut adapter = umad_ca {
             ca_name: c_array(&info.name),
             node_type: IBV_NODE_CA as _,
@@ -165,6 +174,7 @@ pub unsafe extern "C" fn umad_get_ca(name: *const c_char, out: *mut umad_ca) -> 
     })
 }
 
+/// Frees what [`umad_get_ca`] allocated.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umad_release_ca(adapter: Option<&mut umad_ca>) -> c_int {
     negative_on_failure(|| {
@@ -181,6 +191,7 @@ pub unsafe extern "C" fn umad_release_ca(adapter: Option<&mut umad_ca>) -> c_int
     })
 }
 
+/// Gives the devices' names as a linked list.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_get_ca_device_list() -> *mut umad_device_node {
     let build = || {
@@ -203,17 +214,18 @@ unsafe fn nodes(head: *mut umad_device_node) -> Vec<*mut umad_device_node> {
     all.take_while(|node| !node.is_null()).collect()
 }
 
+/// Frees the list of [`umad_get_ca_device_list`].
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umad_free_ca_device_list(head: *mut umad_device_node) {
     // SAFETY: the list came from `umad_get_ca_device_list`.
     unsafe {
-        nodes(head)
-            .into_iter()
-            .for_each(|node| c_heap::free(&[(*node).ca_name.cast_mut().cast(), node.cast()]))
+        for node in nodes(head) {
+            c_heap::free(&[(*node).ca_name.cast_mut().cast(), node.cast()]);
+        }
     }
 }
 
-/// `size` is the list's length, or 0. Gives an errno.
+/// Sorts a list of devices by name. `size` is its length, or 0. Gives an errno.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umad_sort_ca_device_list(
     head: &mut *mut umad_device_node,

@@ -7,6 +7,7 @@ use softib_view::ISSM_PATH;
 
 use super::{choose_smi, negative_on_failure};
 
+/// Gives the path of the file that a subnet manager holds open.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umad_get_issm_path(
     name: *const c_char,

@@ -55,18 +55,21 @@ fn open(adapter: u32) -> Result<c_int, Failure> {
     Ok(id)
 }
 
+/// Opens a port for MADs, and gives its id.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umad_open_port(name: *const c_char, port: c_int) -> c_int {
     // SAFETY: the caller passes a name or null.
     negative_on_failure(|| open(unsafe { choose(name, port) }?.0))
 }
 
+/// Opens a port that can carry SMPs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umad_open_smi_port(name: *const c_char, port: c_int) -> c_int {
     // SAFETY: the caller passes a name or null.
     negative_on_failure(|| open(unsafe { choose_smi(name, port) }?.0))
 }
 
+/// Closes a port, and so ends its agents.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_close_port(id: c_int) -> c_int {
     negative_on_failure(|| {
@@ -77,6 +80,7 @@ pub extern "C" fn umad_close_port(id: c_int) -> c_int {
     })
 }
 
+/// The descriptor on which a port's MADs can be awaited.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_get_fd(id: c_int) -> c_int {
     negative_on_failure(|| Ok(find(id).map(|_| id)?))
@@ -98,8 +102,8 @@ fn register(id: c_int, attributes: umad_reg_attr) -> Result<u32, Failure> {
     {
         return Err(Errno::INVAL.into());
     }
-    let (methods, rmpp) =
-        (u128::from(high) << 64 | u128::from(low), can_segment && flags & USER_RMPP == 0);
+    let methods = u128::from(high) << 64 | u128::from(low);
+    let rmpp = can_segment && flags & USER_RMPP == 0;
     let request = AgentRequest { class, class_version, oui, methods, rmpp };
     let agent = Attachment::get()?
         .session
@@ -125,6 +129,7 @@ fn register_with(id: c_int, attributes: umad_reg_attr, methods: Option<&Methods>
     })
 }
 
+/// Registers an agent for a management class.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_register(
     id: c_int,
@@ -133,7 +138,8 @@ pub extern "C" fn umad_register(
     rmpp_version: u8,
     methods: Option<&Methods>,
 ) -> c_int {
-    let (mgmt_class, mgmt_class_version) = (class as u8, class_version as u8);
+    let mgmt_class = class as u8;
+    let mgmt_class_version = class_version as u8;
     register_with(
         id,
         umad_reg_attr {
@@ -147,6 +153,7 @@ pub extern "C" fn umad_register(
     )
 }
 
+/// Registers an agent for a vendor's class.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_register_oui(
     id: c_int,
@@ -172,7 +179,7 @@ pub extern "C" fn umad_register_oui(
     )
 }
 
-/// Gives an errno.
+/// Registers an agent from a struct of attributes. Gives an errno.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_register2(
     id: c_int,
@@ -190,6 +197,7 @@ pub extern "C" fn umad_register2(
     })
 }
 
+/// Ends an agent.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_unregister(id: c_int, agent: u32) -> c_int {
     negative_on_failure(|| {
@@ -201,6 +209,7 @@ pub extern "C" fn umad_unregister(id: c_int, agent: u32) -> c_int {
     })
 }
 
+/// Sends a MAD through an agent.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umad_send(
     id: c_int,
@@ -211,7 +220,8 @@ pub unsafe extern "C" fn umad_send(
     retries: c_int,
 ) -> c_int {
     negative_on_failure(|| {
-        let ((port, socket), length) = (find(id)?, length.max(0) as usize);
+        let (port, socket) = find(id)?;
+        let length = length.max(0) as usize;
         let bit = 1u32
             .checked_shl(agent)
             .filter(|bit| port.agents & bit != 0 && !umad.is_null())
@@ -226,8 +236,8 @@ pub unsafe extern "C" fn umad_send(
         {
             return Err(Errno::INVAL.into());
         }
-        let (retries, ib_mad_addr { qpn, lid, gid, grh_present, .. }) =
-            (retries.max(0) as u32, header.addr);
+        let retries = retries.max(0) as u32;
+        let ib_mad_addr { qpn, lid, gid, grh_present, .. } = header.addr;
         // SAFETY: as above.
         unsafe {
             umad.write_unaligned(ib_user_mad {
@@ -237,7 +247,9 @@ pub unsafe extern "C" fn umad_send(
                 ..header
             })
         };
-        let (qpn, lid, has_gid) = (u32::from_be(qpn), u16::from_be(lid), grh_present.into());
+        let qpn = u32::from_be(qpn);
+        let lid = u16::from_be(lid);
+        let has_gid = grh_present.into();
         let label =
             MadLabel { agent, timeout_ms, retries, qpn, lid, has_gid, gid, ..MadLabel::default() };
         loop {
@@ -255,7 +267,8 @@ pub unsafe extern "C" fn umad_send(
 /// A thread can be cancelled in here, so the callers hold nothing that needs dropping.
 fn wait(id: c_int, timeout_ms: c_int) -> Result<(), Errno> {
     thread_local!(static PATIENCE: Cell<Patience> = Cell::default());
-    let (socket, mut patience) = (find(id)?.1, PATIENCE.get());
+    let socket = find(id)?.1;
+    let mut patience = PATIENCE.get();
     let look = || {
         rustix::event::poll(&mut [PollFd::new(&socket, PollFlags::IN)], Some(&Timespec::default()))
             .ok()
@@ -280,6 +293,7 @@ fn report(error: Errno) -> c_int {
     )
 }
 
+/// Waits until a port has a MAD.
 #[unsafe(no_mangle)]
 pub extern "C" fn umad_poll(id: c_int, timeout_ms: c_int) -> c_int {
     wait(id, timeout_ms).map_or_else(report, |()| 0)
@@ -287,20 +301,20 @@ pub extern "C" fn umad_poll(id: c_int, timeout_ms: c_int) -> c_int {
 
 /// Takes the next message if `buffer` has room for it.
 fn take(id: c_int, buffer: &mut [u8]) -> Result<MadLabel, Errno> {
-    let (socket, _alone) = (find(id)?.1, ports());
+    let socket = find(id)?.1;
+    let _alone = ports();
     let taken = MadLabel::peek(socket, &mut buffer[..MAD_LENGTH]).and_then(|label| {
-        match label.length as usize > buffer.len() {
-            true => Ok(label),
-            false => {
-                Ok(MadLabel::receive(socket, buffer, |buffer, length| buffer.get_mut(..length))?.0)
-            }
+        if label.length as usize > buffer.len() {
+            return Ok(label);
         }
+        Ok(MadLabel::receive(socket, buffer, |buffer, length| buffer.get_mut(..length))?.0)
     });
     taken.map_err(
         |error| if error.kind() == ErrorKind::WouldBlock { Errno::AGAIN } else { Errno::IO },
     )
 }
 
+/// Receives a MAD, and gives its agent.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umad_recv(
     id: c_int,

@@ -10,6 +10,7 @@ use std::sync::atomic::AtomicBool;
 #[unsafe(no_mangle)]
 pub extern "C" fn verbs_register_driver() {}
 
+/// A variable of libibverbs that other vendors' libraries link to.
 #[unsafe(no_mangle)]
 pub static verbs_allow_disassociate_destroy: AtomicBool = AtomicBool::new(false);
 

@@ -16,6 +16,7 @@ use super::query::port_of;
 use super::{argument, errno_of, minus_one_on_failure, null_on_failure, require};
 use crate::instrumentation::taken_as;
 
+/// An address handle.
 pub struct Ah {
     pub address: AddressVector,
     pd: *mut ibv_pd,
@@ -30,12 +31,13 @@ impl State for Ah {
     }
 }
 
+/// Converts an `ibv_gid`.
 pub fn gid_from_c(gid: ibv_gid) -> Gid {
     // SAFETY: both members of the union are plain bytes.
     Gid(unsafe { gid.raw })
 }
 
-/// Like an adapter, it keeps the bits that fit each field.
+/// Converts an `ibv_ah_attr`. Like an adapter, it keeps the bits that fit each field.
 pub fn address_from_c(attributes: &ibv_ah_attr) -> AddressVector {
     let ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class } =
         attributes.grh;
@@ -56,6 +58,7 @@ pub fn address_from_c(attributes: &ibv_ah_attr) -> AddressVector {
     }
 }
 
+/// Converts an address vector to an `ibv_ah_attr`.
 pub fn address_to_c(address: &AddressVector) -> ibv_ah_attr {
     let GlobalRoute { dgid, flow_label, sgid_index, hop_limit, traffic_class } =
         address.global.unwrap_or_default();
@@ -76,6 +79,7 @@ pub fn address_to_c(address: &AddressVector) -> ibv_ah_attr {
     }
 }
 
+/// Creates an address handle.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_create_ah(
     pointer: *mut ibv_pd,
@@ -83,9 +87,9 @@ pub unsafe extern "C" fn ibv_create_ah(
 ) -> *mut ibv_ah {
     static LAST_HANDLE: AtomicU32 = AtomicU32::new(0);
     null_on_failure(verb!(ibv_create_ah), || {
+        let pd = Object::<Pd>::live(pointer)?;
         // SAFETY: the caller passes valid attributes.
-        let (pd, address) =
-            (Object::<Pd>::live(pointer)?, address_from_c(unsafe { argument(attributes) }?));
+        let address = address_from_c(unsafe { argument(attributes) }?);
         let mut address = pd.context.info.port.resolve(&address)?;
         if pd.context.info.port.is_networked {
             address = match pd
@@ -108,6 +112,7 @@ pub unsafe extern "C" fn ibv_create_ah(
     })
 }
 
+/// Destroys an address handle.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_ah(pointer: *mut ibv_ah) -> c_int {
     errno_of(verb!(ibv_destroy_ah), || {
@@ -122,6 +127,7 @@ pub unsafe extern "C" fn ibv_destroy_ah(pointer: *mut ibv_ah) -> c_int {
     })
 }
 
+/// Works out the address for a reply to a received datagram.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_init_ah_from_wc(
     context: *mut ibv_context,
@@ -132,8 +138,11 @@ pub unsafe extern "C" fn ibv_init_ah_from_wc(
 ) -> c_int {
     minus_one_on_failure(verb!(ibv_init_ah_from_wc), || {
         // SAFETY: the caller passes valid structs, and a header if the completion has one.
-        let (wc, out, header) =
-            unsafe { (argument(wc)?, argument(out)?, argument(grh.cast::<[u8; GRH_LENGTH]>())) };
+        let wc = unsafe { argument(wc) }?;
+        // SAFETY: as above.
+        let out = unsafe { argument(out) }?;
+        // SAFETY: as above.
+        let header = unsafe { argument(grh.cast::<[u8; GRH_LENGTH]>()) };
         require(port == Port::NUMBER, "the device has only port 1")?;
         let own = Context::live(context)?.info.port;
         let route_back = |header: &[u8; GRH_LENGTH]| {
@@ -158,8 +167,10 @@ pub unsafe extern "C" fn ibv_init_ah_from_wc(
                 traffic_class: grh.traffic_class,
             })
         };
-        let global = (wc.wc_flags & IBV_WC_GRH != 0).then(|| route_back(header?)).transpose()?;
-        let (dlid, sl, source_path_bits) = (wc.slid, wc.sl, wc.dlid_path_bits);
+        let global = if wc.wc_flags & IBV_WC_GRH != 0 { Some(route_back(header?)?) } else { None };
+        let dlid = wc.slid;
+        let sl = wc.sl;
+        let source_path_bits = wc.dlid_path_bits;
         *out = address_to_c(&AddressVector {
             global,
             dlid,
@@ -172,6 +183,7 @@ pub unsafe extern "C" fn ibv_init_ah_from_wc(
     })
 }
 
+/// Creates an address handle for a reply to a received datagram.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_create_ah_from_wc(
     pd: *mut ibv_pd,
@@ -180,8 +192,8 @@ pub unsafe extern "C" fn ibv_create_ah_from_wc(
     port: u8,
 ) -> *mut ibv_ah {
     null_on_failure(verb!(ibv_create_ah_from_wc), || {
-        let (context, mut attributes) =
-            (Object::<Pd>::live(pd)?.context.pointer(), ibv_ah_attr::default());
+        let context = Object::<Pd>::live(pd)?.context.pointer();
+        let mut attributes = ibv_ah_attr::default();
         // SAFETY: the caller's arguments are those of both functions.
         Ok(unsafe {
             match ibv_init_ah_from_wc(context, port, wc, grh, &mut attributes) {

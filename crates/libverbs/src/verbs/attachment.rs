@@ -19,7 +19,7 @@ use crate::errno;
 use crate::instrumentation::{self, Instrumentation};
 use crate::rdmacm::Cm;
 
-/// Lives as long as the process. A forked child gets a new one.
+/// A process's place on the fabric. It lives as long as the process; a forked child gets a new one.
 pub struct Attachment {
     pub session: &'static Session,
     pub devices: Vec<Device>,
@@ -41,17 +41,19 @@ static FORMER: AtomicPtr<Attachment> = AtomicPtr::new(ptr::null_mut());
 static ATTACHING: AtomicU32 = AtomicU32::new(0);
 
 impl Attachment {
+    /// This process's attachment, if it has joined.
     pub fn current() -> Option<&'static Self> {
         // SAFETY: it is null or leaked.
         unsafe { CURRENT.load(Acquire).as_ref() }
     }
 
-    /// Those that were left behind, the latest first.
+    /// The attachments that a fork or a change of user has left behind, the latest first.
     pub fn ancestors() -> impl Iterator<Item = &'static Self> {
         // SAFETY: it is null or leaked.
         std::iter::successors(unsafe { FORMER.load(Acquire).as_ref() }, |later| later.ancestor)
     }
 
+    /// This process's attachment. It joins the fabric if need be.
     pub fn get() -> Result<&'static Self, Failure> {
         let usable =
             || Self::current().filter(|current| current.uid == rustix::process::geteuid().as_raw());
@@ -110,7 +112,7 @@ impl Attachment {
         Ok(attachment)
     }
 
-    /// By device, as they are now. Without a daemon, nothing is known to have changed.
+    /// The devices' adapters, as they are now. Without a daemon, nothing is known to have changed.
     pub fn adapters(&self) -> Vec<AdapterInfo> {
         match self.session.call(&Call::Adapters) {
             Ok(Reply::Adapters(adapters)) => adapters,
@@ -118,6 +120,7 @@ impl Attachment {
         }
     }
 
+    /// The devices that have not been removed.
     pub fn present_devices(&self) -> impl Iterator<Item = &Device> {
         let known = self.devices.iter().zip(self.adapters());
         known.filter(|(_, now)| now.condition != Condition::Removed).map(|(device, _)| device)
@@ -138,6 +141,7 @@ impl Attachment {
         self.reopening.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Locks the table of live objects.
     pub fn objects(&self) -> MutexGuard<'_, Objects> {
         self.objects.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -161,7 +165,7 @@ extern "C" fn detach_child() {
     softib_pinning::after_fork_in_child();
 }
 
-/// For calls that make an object. Afterwards their own small allocations cannot fail.
+/// Fills the heap's reserve, so that the small allocations of making an object cannot fail.
 pub fn reserve_memory() -> Result<(), Failure> {
     if crate::HEAP.fill_reserve() {
         return Ok(());
@@ -169,6 +173,7 @@ pub fn reserve_memory() -> Result<(), Failure> {
     Err(Failure::new(libc::ENOMEM, "this process has no memory left (is `ulimit -v` too low?)"))
 }
 
+/// This process's session with the daemon, if it has joined.
 pub fn attached_session() -> Option<&'static Session> {
     Attachment::current().map(|attachment| attachment.session)
 }

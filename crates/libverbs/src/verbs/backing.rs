@@ -10,7 +10,7 @@ use softib_shm::descriptor::GuardedFd;
 const FILE_OR_SHARED: u64 = 1 << 61;
 const PRESENT: u64 = 1 << 63;
 
-/// For bytes that have just been found mapped and readable.
+/// Whether any of the bytes are in shared pages. They have just been found mapped and readable.
 pub fn has_shared_pages(session: &Session, bytes: Range<u64>) -> bool {
     let page = rustix::param::page_size() as u64;
     let pages = bytes.start / page..bytes.end.div_ceil(page);

@@ -16,6 +16,8 @@ const HAS_IOVA: u64 = 1 << 0;
 const HAS_ADDR: u64 = 1 << 1;
 const HAS_BUF: u64 = 1 << 5;
 
+/// The attributes of [`ibv_reg_mr_ex`].
+///
 /// Newer than the headers against which `softib_abi` is checked.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -52,6 +54,7 @@ impl State for Buffer {
     }
 }
 
+/// Allocates a buffer that can be registered.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_alloc_buf(
     pd: *mut ibv_pd,
@@ -61,8 +64,8 @@ pub unsafe extern "C" fn ibv_alloc_buf(
     null_on_failure(verb!(ibv_alloc_buf), || {
         let context = Object::<Pd>::live(pd)?.context;
         require(size > 0 && !handle.is_null(), "size is 0, or buf is null")?;
-        let (rights, kind) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let rights = libc::PROT_READ | libc::PROT_WRITE;
+        let kind = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: the kernel chooses the place.
         let start = unsafe { libc::mmap(ptr::null_mut(), size, rights, kind, -1, 0) };
         if start == libc::MAP_FAILED {
@@ -74,6 +77,7 @@ pub unsafe extern "C" fn ibv_alloc_buf(
     })
 }
 
+/// Frees a buffer of [`ibv_alloc_buf`].
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_free_buf(handle: *mut c_void) {
     errno_of(verb!(ibv_free_buf), || {
@@ -87,6 +91,7 @@ pub unsafe extern "C" fn ibv_free_buf(handle: *mut c_void) {
     });
 }
 
+/// Would export a buffer as a dma-buf, which is not supported.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_export_buf_dmabuf_fd(_handle: *mut c_void) -> c_int {
     errno::set(libc::ENODATA);
@@ -110,6 +115,7 @@ fn refused(failure: Failure) -> *mut ibv_mr {
     null_on_failure(verb!(ibv_reg_mr), || Err(failure))
 }
 
+/// Registers part of a buffer of [`ibv_alloc_buf`].
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_reg_buf_mr(
     pd: *mut ibv_pd,
@@ -123,6 +129,7 @@ pub extern "C" fn ibv_reg_buf_mr(
     })
 }
 
+/// Registers memory from a struct of attributes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_reg_mr_ex(
     pd: *mut ibv_pd,

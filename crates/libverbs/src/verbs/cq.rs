@@ -17,6 +17,7 @@ use super::object::{Object, State};
 use super::{errno_of, null_on_failure, require};
 use crate::{errno, instrumentation};
 
+/// A completion queue.
 pub struct Cq {
     pub queue: Arc<CompletionQueue>,
     pub unacknowledged: Unacknowledged,
@@ -38,6 +39,8 @@ impl State for Cq {
     }
 }
 
+/// Makes a CQ of either form.
+///
 /// `public` has the context, the channel, the program's pointer, the size and any operations.
 pub fn create(
     mut public: ibv_cq_ex,
@@ -46,8 +49,7 @@ pub fn create(
 ) -> Result<*mut ibv_cq_ex, Failure> {
     let context = Context::live(public.context)?;
     require(vector < limits::COMPLETION_VECTORS, "comp_vector is not below num_comp_vectors")?;
-    let channel =
-        (!public.channel.is_null()).then(|| Object::<Channel>::live(public.channel)).transpose()?;
+    let channel = Object::<Channel>::optional(public.channel)?;
     context.attachment.limits.check(Limit::CqDepth, "cqe", public.cqe as u64)?;
     context.attachment.check_room::<Cq>(Limit::Cqs)?;
     let request = CqRequest {
@@ -74,6 +76,7 @@ fn count_channel_user(channel: *mut ibv_comp_channel, change: c_int) {
     }
 }
 
+/// Creates a CQ.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_create_cq(
     context: *mut ibv_context,
@@ -86,6 +89,7 @@ pub extern "C" fn ibv_create_cq(
     null_on_failure(verb!(ibv_create_cq), || create(public, vector as u32, false)).cast()
 }
 
+/// Changes a CQ's depth.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_resize_cq(pointer: *mut ibv_cq, cqe: c_int) -> c_int {
     errno_of(verb!(ibv_resize_cq), || {
@@ -97,6 +101,7 @@ pub extern "C" fn ibv_resize_cq(pointer: *mut ibv_cq, cqe: c_int) -> c_int {
     })
 }
 
+/// Destroys a CQ, once its events are acknowledged.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_cq(pointer: *mut ibv_cq) -> c_int {
     errno_of(verb!(ibv_destroy_cq), || {
@@ -113,6 +118,7 @@ pub unsafe extern "C" fn ibv_destroy_cq(pointer: *mut ibv_cq) -> c_int {
     })
 }
 
+/// Converts a completion to an `ibv_wc`.
 #[inline(always)]
 pub fn completion_to_c(&Completion { side, qpn, cqe }: &Completion) -> ibv_wc {
     let opcode = match (side, cqe.opcode) {
@@ -144,6 +150,7 @@ pub fn completion_to_c(&Completion { side, qpn, cqe }: &Completion) -> ibv_wc {
     }
 }
 
+/// `ibv_poll_cq`.
 pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, out: *mut ibv_wc) -> c_int {
     if instrumentation::is_wanted() {
         // SAFETY: the caller passes room for `most` completions.
@@ -164,6 +171,7 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, out: *mut ibv_wc)
     polled.map_or_else(|error| errno::fail(error.errno(), -error.errno()), |count| count as c_int)
 }
 
+/// `ibv_req_notify_cq`.
 pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
     errno_of(verb!(ibv_req_notify_cq), || {
         // SAFETY: the caller passes a CQ.

@@ -34,6 +34,7 @@ macro_rules! reader {
     }};
 }
 
+/// `ibv_create_cq_ex`.
 pub unsafe extern "C" fn create_cq_ex(
     context: *mut ibv_context,
     attributes: *mut ibv_cq_init_attr_ex,
@@ -125,19 +126,17 @@ unsafe extern "C" fn next_poll(pointer: *mut ibv_cq_ex) -> c_int {
             *current = Current { wc, timestamp };
             cq.update(|public| (public.wr_id, public.status) = (wc.wr_id, wc.status));
         };
-        match instrumentation::is_wanted() {
-            true => {
-                // SAFETY: the caller passes a CQ.
-                unsafe { instrumentation::poll(pointer.cast(), 1, store) }
-                    .map_err(|failure| failure.errno)
-            }
-            false => cq
-                .queue
+        if instrumentation::is_wanted() {
+            // SAFETY: the caller passes a CQ.
+            unsafe { instrumentation::poll(pointer.cast(), 1, store) }
+                .map_err(|failure| failure.errno)
+        } else {
+            cq.queue
                 .poll(1, |index, completion| store(index, completion_to_c(completion), completion))
                 .map_err(|error| match error {
                     PollError::Inherited => libc::EINVAL,
                     PollError::DaemonGone => error.errno(),
-                }),
+                })
         }
     };
     // SAFETY: the caller is between `start_poll` and `end_poll`.

@@ -20,6 +20,7 @@ use super::{
 };
 use crate::{c_heap, instrumentation};
 
+/// An entry of the device list.
 #[repr(C)]
 pub struct Device {
     public: ibv_device,
@@ -27,6 +28,7 @@ pub struct Device {
     info: &'static AdapterInfo,
 }
 
+/// An open device.
 #[repr(C)]
 pub struct Context {
     public: UnsafeCell<verbs_context>,
@@ -47,11 +49,12 @@ pub struct Context {
 /// The text in a C array, cut to leave its NUL.
 pub fn c_array<const N: usize>(text: &str) -> [c_char; N] {
     std::array::from_fn(|index| {
-        text.as_bytes().get(index).filter(|_| index + 1 < N).map_or(0, |byte| *byte as c_char)
+        if index + 1 < N && index < text.len() { text.as_bytes()[index] as c_char } else { 0 }
     })
 }
 
 impl Device {
+    /// The entry for the adapter at `index`.
     pub fn new(index: u32, info: &'static AdapterInfo) -> Self {
         let public = ibv_device {
             node_type: IBV_NODE_CA as _,
@@ -65,6 +68,7 @@ impl Device {
         Self { public, index, info }
     }
 
+    /// The pointer that the program has.
     pub fn pointer(&self) -> *mut ibv_device {
         std::ptr::from_ref(self).cast_mut().cast()
     }
@@ -73,7 +77,9 @@ impl Device {
 impl Context {
     const NAME: &str = "open device";
 
-    /// A device that was inherited through `fork` is opened anew, so that the child can create objects on it.
+    /// The open device behind a program's pointer.
+    ///
+    /// One that came through `fork` is opened anew, so that the child can create objects on it.
     pub fn live(pointer: *mut ibv_context) -> Result<&'static Self, Failure> {
         if let Some(own) = Self::own(pointer) {
             return Ok(own);
@@ -90,8 +96,9 @@ impl Context {
             return Ok(own);
         }
         let inherited = Self::find_inherited(pointer).ok_or_else(not_open)?;
-        Self::open(inherited.info, NonNull::new(pointer))
-            .inspect(|_| _ = Self::forget_inherited(pointer))
+        let reopened = Self::open(inherited.info, NonNull::new(pointer))?;
+        Self::forget_inherited(pointer);
+        Ok(reopened)
     }
 
     fn own(pointer: *mut ibv_context) -> Option<&'static Self> {
@@ -148,6 +155,8 @@ impl Context {
         Ok(opened)
     }
 
+    /// The open device behind a pointer, unchecked.
+    ///
     /// # Safety
     /// `pointer` came from `ibv_open_device`, and is not closed while the reference is used.
     pub unsafe fn trusted(pointer: *mut ibv_context) -> &'static Self {
@@ -155,6 +164,7 @@ impl Context {
         unsafe { &*pointer.byte_sub(offset_of!(verbs_context, context)).cast() }
     }
 
+    /// The pointer that the program has.
     pub fn pointer(&self) -> *mut ibv_context {
         let own = self.public.get().wrapping_byte_add(offset_of!(verbs_context, context));
         self.inherited.map_or(own.cast(), NonNull::as_ptr)
@@ -208,11 +218,14 @@ fn operations(device: &Device, cmd_fd: c_int, async_fd: c_int) -> verbs_context 
     }
 }
 
+/// Lists the devices.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_device {
     let set_count = |value: usize| {
         // SAFETY: `count` is null or valid.
-        unsafe { count.as_mut() }.into_iter().for_each(|count| *count = value as c_int)
+        if let Some(count) = unsafe { count.as_mut() } {
+            *count = value as c_int;
+        }
     };
     set_count(0);
     null_on_failure(verb!(ibv_get_device_list), || {
@@ -222,6 +235,7 @@ pub unsafe extern "C" fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv
     })
 }
 
+/// Frees the list of [`ibv_get_device_list`].
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_free_device_list(list: *mut *mut ibv_device) {
     // SAFETY: it is null or came from `ibv_get_device_list`.
@@ -235,24 +249,28 @@ unsafe fn device_at(device: *mut ibv_device) -> Option<&'static Device> {
     unsafe { device.cast::<Device>().as_ref() }
 }
 
+/// A device's name.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_get_device_name(device: *mut ibv_device) -> *const c_char {
     // SAFETY: the caller got it from the list.
     unsafe { device_at(device) }.map_or(std::ptr::null(), |device| device.public.name.as_ptr())
 }
 
+/// A device's node GUID, in network order.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_get_device_guid(device: *mut ibv_device) -> u64 {
     // SAFETY: the caller got it from the list.
     unsafe { device_at(device) }.map_or(0, |device| device.info.node_guid.to_be())
 }
 
+/// A device's index.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_get_device_index(device: *mut ibv_device) -> c_int {
     // SAFETY: the caller got it from the list.
     unsafe { device_at(device) }.map_or(-1, |device| device.index as c_int)
 }
 
+/// Opens a device.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
     null_on_failure(verb!(ibv_open_device), || {
@@ -263,6 +281,7 @@ pub unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_co
     })
 }
 
+/// Closes a device, and destroys the objects that are left on it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_close_device(pointer: *mut ibv_context) -> c_int {
     minus_one_on_failure(verb!(ibv_close_device), || {

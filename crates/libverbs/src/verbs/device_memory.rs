@@ -16,6 +16,7 @@ use super::{argument, errno_of, null_on_failure, require};
 /// Of the offset and the length of a copy, as mlx5 has it.
 const GRAIN: u64 = 4;
 
+/// The bytes of device memory.
 pub type Words = Vec<AtomicU64>;
 
 struct Dm {
@@ -39,6 +40,7 @@ impl Dm {
     }
 }
 
+/// `ibv_alloc_dm`.
 pub unsafe extern "C" fn alloc_dm(
     context: *mut ibv_context,
     init: *mut ibv_alloc_dm_attr,
@@ -70,6 +72,7 @@ pub unsafe extern "C" fn alloc_dm(
     })
 }
 
+/// `ibv_free_dm`.
 pub unsafe extern "C" fn free_dm(pointer: *mut ibv_dm) -> c_int {
     errno_of(verb!(ibv_free_dm), || {
         Object::<Dm>::live(pointer)?.words.check_none("the device memory still has a region")?;
@@ -79,6 +82,7 @@ pub unsafe extern "C" fn free_dm(pointer: *mut ibv_dm) -> c_int {
     })
 }
 
+/// `ibv_reg_dm_mr`.
 pub extern "C" fn reg_dm_mr(
     pd: *mut ibv_pd,
     dm: *mut ibv_dm,
@@ -87,8 +91,9 @@ pub extern "C" fn reg_dm_mr(
     flags: u32,
 ) -> *mut ibv_mr {
     null_on_failure(verb!(ibv_reg_dm_mr), || {
-        let (pd, dm, access) =
-            (Object::<Pd>::live(pd)?, Object::<Dm>::live(dm)?, region_access(flags)?);
+        let pd = Object::<Pd>::live(pd)?;
+        let dm = Object::<Dm>::live(dm)?;
+        let access = region_access(flags)?;
         require(
             access & (Access::ZERO_BASED | Access::ON_DEMAND) == Access::ZERO_BASED,
             "access needs IBV_ACCESS_ZERO_BASED, and cannot be on demand",

@@ -21,6 +21,7 @@ use super::{argument, errno_of, null_on_failure, require};
 /// Of newer headers. It only permits memory that a confidential guest shares with its host.
 const ALLOW_CC_UNPROTECTED_ALLOC: u32 = 1 << 2;
 
+/// A protection domain, or a parent domain.
 #[derive(Default)]
 pub struct Pd {
     /// Address handles and parent domains are known only to this process.
@@ -52,11 +53,13 @@ impl State for Td {
 }
 
 impl Pd {
+    /// Whether it came from `ibv_alloc_parent_domain`.
     pub fn is_parent_domain(&self) -> bool {
         !self.wrapped.is_empty()
     }
 }
 
+/// Allocates a protection domain.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_alloc_pd(pointer: *mut ibv_context) -> *mut ibv_pd {
     null_on_failure(verb!(ibv_alloc_pd), || {
@@ -73,6 +76,7 @@ fn has_queues(objects: &Objects, pd: *mut ibv_pd) -> bool {
         || objects.all::<Srq>().any(|srq| srq.public().pd == pd)
 }
 
+/// Frees a protection domain or a parent domain.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_dealloc_pd(pointer: *mut ibv_pd) -> c_int {
     errno_of(verb!(ibv_dealloc_pd), || {
@@ -92,6 +96,7 @@ pub unsafe extern "C" fn ibv_dealloc_pd(pointer: *mut ibv_pd) -> c_int {
     })
 }
 
+/// `ibv_alloc_parent_domain`.
 pub unsafe extern "C" fn alloc_parent_domain(
     context: *mut ibv_context,
     init: *mut ibv_parent_domain_init_attr,
@@ -105,8 +110,8 @@ pub unsafe extern "C" fn alloc_parent_domain(
             | ALLOW_CC_UNPROTECTED_ALLOC;
         require(mask & !known == 0, "comp_mask has unknown bits")?;
         require(!pd.is_null(), "pd is null")?;
-        let (pd, td) =
-            (Object::<Pd>::live(pd)?, (!td.is_null()).then(|| Object::<Td>::live(td)).transpose()?);
+        let pd = Object::<Pd>::live(pd)?;
+        let td = Object::<Td>::optional(td)?;
         require(
             pd.context.pointer() == context && !pd.is_parent_domain(),
             "pd is another device's, or a parent domain",
@@ -116,6 +121,7 @@ pub unsafe extern "C" fn alloc_parent_domain(
     })
 }
 
+/// `ibv_alloc_td`.
 pub unsafe extern "C" fn alloc_td(
     context: *mut ibv_context,
     init: *mut ibv_td_init_attr,
@@ -127,6 +133,7 @@ pub unsafe extern "C" fn alloc_td(
     })
 }
 
+/// `ibv_dealloc_td`.
 pub unsafe extern "C" fn dealloc_td(pointer: *mut ibv_td) -> c_int {
     errno_of(verb!(ibv_dealloc_td), || {
         Object::<Td>::live(pointer)?

@@ -21,6 +21,7 @@ use super::srq::Srq;
 use super::{errno_of, null_on_failure};
 use crate::{errno, instrumentation};
 
+/// A completion channel.
 pub struct Channel {
     events: OwnedFd,
 }
@@ -44,6 +45,7 @@ pub struct Unacknowledged {
 }
 
 impl Unacknowledged {
+    /// Counts an event that the program has read.
     pub fn add(&self) {
         *self.count.lock().unwrap_or_else(PoisonError::into_inner) += 1;
     }
@@ -98,6 +100,8 @@ pub fn read_record(session: &Session, events: c_int, record: &mut [u8]) -> Optio
     }
 }
 
+/// Sleeps until a signal comes.
+///
 /// For a reader whose channel another thread has destroyed. On Linux it goes on waiting, and
 /// programs rely on that when they exit without stopping their event thread.
 pub fn outlast_channel() {
@@ -114,6 +118,7 @@ fn read_token(session: &Session, events: c_int) -> Option<u64> {
     }
 }
 
+/// Creates a completion channel.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_create_comp_channel(pointer: *mut ibv_context) -> *mut ibv_comp_channel {
     null_on_failure(verb!(ibv_create_comp_channel), || {
@@ -128,6 +133,7 @@ pub extern "C" fn ibv_create_comp_channel(pointer: *mut ibv_context) -> *mut ibv
     })
 }
 
+/// Destroys a completion channel.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_comp_channel(pointer: *mut ibv_comp_channel) -> c_int {
     errno_of(verb!(ibv_destroy_comp_channel), || {
@@ -140,6 +146,7 @@ pub unsafe extern "C" fn ibv_destroy_comp_channel(pointer: *mut ibv_comp_channel
     })
 }
 
+/// Waits for a channel's next event, and gives its CQ.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_get_cq_event(
     pointer: *mut ibv_comp_channel,
@@ -172,6 +179,7 @@ pub unsafe extern "C" fn ibv_get_cq_event(
     -1
 }
 
+/// Acknowledges a CQ's completion events.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_ack_cq_events(cq: *mut ibv_cq, events: u32) {
     // A CQ whose destruction waits for this call is no longer live, and not yet destroyed.
@@ -212,6 +220,7 @@ fn element_of(
     }
 }
 
+/// Waits for a device's next asynchronous event.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_get_async_event(
     pointer: *mut ibv_context,
@@ -244,6 +253,7 @@ pub unsafe extern "C" fn ibv_get_async_event(
     }
 }
 
+/// Acknowledges an asynchronous event.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_ack_async_event(event: *mut ibv_async_event) {
     // SAFETY: the event is one that we gave out, and its object waits for this call.

@@ -4,16 +4,19 @@ use std::cell::UnsafeCell;
 
 use softib_shm::{SpinGuard, SpinLock};
 
+/// A value behind a lock that stays taken between calls.
 pub struct Held<T: 'static> {
     guard: UnsafeCell<Option<SpinGuard<'static, T>>>,
     lock: SpinLock<T>,
 }
 
 impl<T> Held<T> {
+    /// Wraps a value, unlocked.
     pub fn new(value: T) -> Self {
         Self { guard: UnsafeCell::new(None), lock: SpinLock::new(value) }
     }
 
+    /// Takes the lock.
     #[inline]
     pub fn begin(&'static self) {
         let guard = self.lock.lock();
@@ -21,6 +24,8 @@ impl<T> Held<T> {
         unsafe { *self.guard.get() = Some(guard) };
     }
 
+    /// Runs `work` on the value. `None` if the lock has not been taken.
+    ///
     /// # Safety
     /// No other thread is between `begin` and `end`, and this is not called from within `work`.
     #[inline]
@@ -29,6 +34,8 @@ impl<T> Held<T> {
         unsafe { &mut *self.guard.get() }.as_deref_mut().map(work)
     }
 
+    /// Releases the lock.
+    ///
     /// # Safety
     /// As for [`Self::with`].
     #[inline]

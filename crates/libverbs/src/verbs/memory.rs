@@ -29,6 +29,7 @@ const FLUSH_ACCESS: u32 = 3 << 8;
 /// What an implicit region covers: all that a process can map.
 const ADDRESS_SPACE: u64 = 1 << 57;
 
+/// A memory region.
 pub struct Mr {
     registration: Cell<Registration>,
     device_memory: Option<Arc<Words>>,
@@ -98,6 +99,7 @@ fn sharing_pages<T>(
     Ok((outcome?, ticket))
 }
 
+/// A memory window.
 pub struct Mw;
 
 impl State for Mr {
@@ -122,6 +124,7 @@ impl State for Mw {
     }
 }
 
+/// Converts and checks the access flags of a registration.
 pub fn region_access(flags: u32) -> Result<Access, Failure> {
     let rights = flags & !(OPTIONAL_ACCESS | IBV_ACCESS_HUGETLB | FLUSH_ACCESS);
     let access = u8::try_from(rights)
@@ -177,12 +180,15 @@ fn backing(
     &Registration { address, length, access, .. }: &Registration,
 ) -> Access {
     let matters = access.contains(Access::LOCAL_WRITE) && !access.contains(Access::ON_DEMAND);
-    match matters && has_shared_pages(session, address..address + length) {
-        true => Access::SHARED_PAGES,
-        false => Access::empty(),
+    if matters && has_shared_pages(session, address..address + length) {
+        Access::SHARED_PAGES
+    } else {
+        Access::empty()
     }
 }
 
+/// Registers a region with the daemon, and makes its object.
+///
 /// `public` has the address and the length that the program is to see.
 pub fn register(
     pd: &Object<Pd>,
@@ -209,6 +215,7 @@ pub fn register(
     Ok(Object::create(pd.context, key, public, mr))
 }
 
+/// Registers memory, which requests then address from `iova`.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_reg_mr_iova2(
     pointer: *mut ibv_pd,
@@ -223,7 +230,8 @@ pub extern "C" fn ibv_reg_mr_iova2(
             (address ^ iova).is_multiple_of(rustix::param::page_size() as u64),
             "iova is at another offset in its page",
         )?;
-        let (access, pd) = (region_access(flags)?, Object::<Pd>::live(pointer)?);
+        let access = region_access(flags)?;
+        let pd = Object::<Pd>::live(pointer)?;
         let iova = if access.contains(Access::ZERO_BASED) { 0 } else { iova };
         let is_implicit =
             access.contains(Access::ON_DEMAND) && (address, iova, length) == (0, 0, usize::MAX);
@@ -241,6 +249,7 @@ pub extern "C" fn ibv_reg_mr_iova2(
     })
 }
 
+/// The older form of [`ibv_reg_mr_iova2`].
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_reg_mr_iova(
     pd: *mut ibv_pd,
@@ -252,6 +261,7 @@ pub extern "C" fn ibv_reg_mr_iova(
     ibv_reg_mr_iova2(pd, addr, length, iova, flags as u32)
 }
 
+/// Registers memory at its own address.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_reg_mr(
     pd: *mut ibv_pd,
@@ -262,6 +272,7 @@ pub extern "C" fn ibv_reg_mr(
     ibv_reg_mr_iova2(pd, addr, length, addr.addr() as u64, flags as u32)
 }
 
+/// Changes a region's memory, PD or access.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_rereg_mr(
     pointer: *mut ibv_mr,
@@ -281,7 +292,8 @@ pub extern "C" fn ibv_rereg_mr(
     let failed = errno_of(verb!(ibv_rereg_mr), || {
         input?;
         let mr = Object::<Mr>::live(pointer)?;
-        let (old, mut new) = (mr.registration.get(), mr.registration.get());
+        let old = mr.registration.get();
+        let mut new = mr.registration.get();
         require(mr.device_memory.is_none(), "a region of device memory cannot be changed")?;
         if changes_pd {
             new.pd = Object::<Pd>::live(pd)?.handle;
@@ -291,7 +303,9 @@ pub extern "C" fn ibv_rereg_mr(
         }
         if moves {
             let address = addr.expose_provenance() as u64;
-            (new.address, new.iova, new.length) = (address, address, length as u64);
+            new.address = address;
+            new.iova = address;
+            new.length = length as u64;
         }
         if new.access.contains(Access::ZERO_BASED) {
             new.iova = 0;
@@ -329,15 +343,20 @@ pub extern "C" fn ibv_rereg_mr(
             pinning::rights_changed(pinned(mr.handle, &new));
         }
         mr.update(|public| {
-            public.pd = if changes_pd { pd } else { public.pd };
-            (public.addr, public.length) =
-                if moves { (addr, length) } else { (public.addr, public.length) };
+            if changes_pd {
+                public.pd = pd;
+            }
+            if moves {
+                public.addr = addr;
+                public.length = length;
+            }
         });
         Ok(())
     });
     if failed == 0 { 0 } else { nak }
 }
 
+/// Deregisters a region.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_dereg_mr(pointer: *mut ibv_mr) -> c_int {
     errno_of(verb!(ibv_dereg_mr), || {
@@ -355,6 +374,7 @@ pub unsafe extern "C" fn ibv_dereg_mr(pointer: *mut ibv_mr) -> c_int {
     })
 }
 
+/// `ibv_alloc_mw`.
 pub extern "C" fn alloc_mw(pointer: *mut ibv_pd, type_: u32) -> *mut ibv_mw {
     null_on_failure(verb!(ibv_alloc_mw), || {
         let pd = Object::<Pd>::live(pointer)?;
@@ -371,6 +391,7 @@ pub extern "C" fn alloc_mw(pointer: *mut ibv_pd, type_: u32) -> *mut ibv_mw {
     })
 }
 
+/// `ibv_dealloc_mw`.
 pub unsafe extern "C" fn dealloc_mw(pointer: *mut ibv_mw) -> c_int {
     errno_of(verb!(ibv_dealloc_mw), || {
         let mw = Object::<Mw>::live(pointer)?;

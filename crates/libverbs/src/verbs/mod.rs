@@ -40,21 +40,23 @@ fn errno_of(verb: Verb, call: impl FnOnce() -> Result<(), Failure>) -> c_int {
         .map_or_else(|failure| errno::fail(failure.errno, failure.errno), |()| 0)
 }
 
-/// For verbs that return -1 and set `errno`.
+/// Runs a verb that fails by returning -1 and setting `errno`.
 pub fn minus_one_on_failure(verb: Verb, call: impl FnOnce() -> Result<c_int, Failure>) -> c_int {
     instrumentation::call(verb, call).unwrap_or_else(|failure| errno::fail(failure.errno, -1))
 }
 
-/// For verbs that make something, or else return null and set `errno`.
+/// Runs a verb that makes something, or else returns null and sets `errno`.
 pub fn null_on_failure<T>(verb: Verb, call: impl FnOnce() -> Result<*mut T, Failure>) -> *mut T {
     instrumentation::call(verb, || attachment::reserve_memory().and_then(|()| call()))
         .unwrap_or_else(|failure| errno::fail(failure.errno, std::ptr::null_mut()))
 }
 
+/// The failure for something that the device lacks.
 pub fn unsupported(what: &str) -> Failure {
     Failure::new(libc::EOPNOTSUPP, format!("{what} is not supported"))
 }
 
+/// Fails with EINVAL, and the cause `otherwise`, unless `valid`.
 pub fn require(valid: bool, otherwise: &str) -> Result<(), Failure> {
     if valid { Ok(()) } else { Err(Failure::invalid(otherwise)) }
 }
@@ -68,7 +70,7 @@ pub unsafe fn argument<'a, T>(pointer: *mut T) -> Result<&'a mut T, Failure> {
     unsafe { pointer.as_mut() }.ok_or_else(null_argument::<T>)
 }
 
-/// Names the argument by its type, which no verb has twice.
+/// The failure for a null argument. It is named by its type, which no verb has twice.
 #[cold]
 pub fn null_argument<T>() -> Failure {
     let name = std::any::type_name::<T>().rsplit("::").next().unwrap_or_default();

@@ -31,6 +31,7 @@ pub trait State: Sized + 'static {
     fn orphan(&self, _handle: u32) {}
 }
 
+/// A verbs object: the struct that C sees, with our state behind it.
 #[repr(C)]
 pub struct Object<T: State> {
     /// The program may write to it.
@@ -45,15 +46,17 @@ pub struct Object<T: State> {
 pub struct Users<T = ()>(Arc<T>);
 
 impl<T> Users<T> {
+    /// Starts with no users, who will share `shared`.
     pub fn of(shared: T) -> Self {
         Self(Arc::new(shared))
     }
 
-    /// The use lasts until this is dropped.
+    /// Adds a use, which lasts until the result is dropped.
     pub fn add(&self) -> Arc<T> {
         self.0.clone()
     }
 
+    /// Fails with EBUSY, and the cause `otherwise`, if there is a user.
     pub fn check_none(&self, otherwise: &str) -> Result<(), Failure> {
         if Arc::strong_count(&self.0) == 1 {
             Ok(())
@@ -89,6 +92,7 @@ pub struct Objects {
 }
 
 impl Objects {
+    /// How many objects of one kind are live.
     pub fn count<T: State>(&self) -> u64 {
         self.counts.get(&TypeId::of::<T>()).copied().unwrap_or(0)
     }
@@ -104,6 +108,7 @@ impl Objects {
 }
 
 impl<T: State> Object<T> {
+    /// Makes an object, enters it in the table, and gives the pointer for the program.
     pub fn create(
         context: &'static Context,
         handle: u32,
@@ -133,7 +138,7 @@ impl<T: State> Object<T> {
         object.cast()
     }
 
-    /// For control verbs. The reference is good until the program destroys the object.
+    /// The object behind a pointer, for control verbs. It is good until the program destroys it.
     pub fn live<'a, P>(pointer: *const P) -> Result<&'a Self, Failure> {
         if pointer.is_null() {
             return Err(Failure::invalid(format!("the {} is null", T::NAME)));
@@ -145,6 +150,11 @@ impl<T: State> Object<T> {
         })
     }
 
+    /// Like [`Self::live`], for an argument that may be null.
+    pub fn optional<'a, P>(pointer: *const P) -> Result<Option<&'a Self>, Failure> {
+        if pointer.is_null() { Ok(None) } else { Self::live(pointer).map(Some) }
+    }
+
     /// Like [`Self::live`], but it is no mistake if there is none.
     pub fn find<'a, P>(pointer: *const P) -> Option<&'a Self> {
         let objects = Attachment::current()?.objects();
@@ -154,7 +164,7 @@ impl<T: State> Object<T> {
         T::handle(object.public()).is_none_or(|handle| handle == object.handle).then_some(object)
     }
 
-    /// For the data path.
+    /// The object behind a pointer, unchecked, for the data path.
     ///
     /// # Safety
     /// `pointer` came from [`Self::create`], and is not destroyed while the reference is used.
@@ -178,15 +188,18 @@ impl<T: State> Object<T> {
         named.find(|object| object.context.handle == context.handle).map(found)
     }
 
+    /// Its process's session with the daemon.
     pub fn session(&self) -> &'static Session {
         self.context.attachment.session
     }
 
+    /// The pointer that the program has.
     #[inline]
     pub fn pointer(&self) -> *mut T::Public {
         self.public.get()
     }
 
+    /// The struct that the program sees.
     #[inline]
     pub fn public(&self) -> &T::Public {
         // SAFETY: the program does not write to an object during a verb on it.

@@ -13,6 +13,8 @@ use super::object::Object;
 use super::post::{post_failure, sges};
 use super::{errno_of, require, unsupported};
 
+/// `ibv_advise_mr`.
+///
 /// The adapter has no page tables of its own, so only the process's are filled, and always at once.
 pub unsafe extern "C" fn advise_mr(
     pd: *mut ibv_pd,
@@ -30,12 +32,12 @@ pub unsafe extern "C" fn advise_mr(
             _ => return Err(unsupported("this advice")),
         };
         require(flags & !IBV_ADVISE_MR_FLAG_FLUSH == 0, "flags has unknown bits")?;
+        let pd = Object::<Pd>::live(pd)?;
         // SAFETY: the caller passes that many entries.
-        let (pd, list) =
-            (Object::<Pd>::live(pd)?, unsafe { sges(list, count as isize) }.map_err(post_failure)?);
-        list.iter().try_for_each(|sge| {
-            let (user, mut keys) =
-                (KeyUser::Local { pd: pd.handle }, Keys::new(pd.session().fabric));
+        let list = unsafe { sges(list, count as isize) }.map_err(post_failure)?;
+        for sge in list {
+            let user = KeyUser::Local { pd: pd.handle };
+            let mut keys = Keys::new(pd.session().fabric);
             let span = keys.resolve(user, need | Access::ON_DEMAND, *sge).map_err(|fault| {
                 let errno = match fault {
                     KeyFault::OutOfBounds { .. } => libc::EFAULT,
@@ -47,7 +49,8 @@ pub unsafe extern "C" fn advise_mr(
                 };
                 Failure::new(errno, fault.to_string())
             })?;
-            let (start, for_writing) = (span.address as usize, !need.is_empty());
+            let start = span.address as usize;
+            let for_writing = !need.is_empty();
             let is_in = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT
                 || match page_in(span.address, span.length.into(), for_writing) {
                     // Before Linux 5.14, the pages come at their first use.
@@ -57,11 +60,10 @@ pub unsafe extern "C" fn advise_mr(
                     ),
                     outcome => outcome.is_ok(),
                 };
-            if is_in || flags == 0 {
-                Ok(())
-            } else {
-                Err(Failure::new(libc::EFAULT, "sg_list: not all of it is mapped"))
+            if !is_in && flags != 0 {
+                return Err(Failure::new(libc::EFAULT, "sg_list: not all of it is mapped"));
             }
-        })
+        }
+        Ok(())
     })
 }

@@ -22,6 +22,7 @@ const _: () = assert!(
         && std::mem::offset_of!(Sge, key) == std::mem::offset_of!(ibv_sge, lkey)
 );
 
+/// The errno of a post that has failed.
 #[cold]
 pub fn post_errno(error: PostError) -> c_int {
     match error {
@@ -31,10 +32,13 @@ pub fn post_errno(error: PostError) -> c_int {
     }
 }
 
+/// The errno and the cause of a post that has failed.
 pub fn post_failure(error: PostError) -> Failure {
     Failure::new(post_errno(error), error.to_string())
 }
 
+/// A request's scatter/gather list, as a slice.
+///
 /// # Safety
 /// `list` has `count` entries, if that is positive.
 #[inline]
@@ -49,7 +53,7 @@ pub unsafe fn sges<'a>(list: *const ibv_sge, count: isize) -> Result<&'a [Sge], 
     }
 }
 
-/// Inline means nothing for a request that sends no bytes.
+/// A request's flags, with those that its QP implies. Inline means nothing if it sends no bytes.
 #[inline]
 pub fn send_flags(qp: &Qp, opcode: Opcode, flags: u32) -> SendFlags {
     let mut flags = SendFlags::from_bits_truncate(flags as u8) | qp.implied;
@@ -59,6 +63,8 @@ pub fn send_flags(qp: &Qp, opcode: Opcode, flags: u32) -> SendFlags {
     flags
 }
 
+/// The operands of a WQE that goes to an address handle.
+///
 /// # Safety
 /// `ah` is null or an address handle.
 #[inline]
@@ -119,14 +125,17 @@ unsafe fn read_request<'a>(
 ) -> Result<&'a [Sge], PostError> {
     // SAFETY: the caller's promise; the opcode and the QP's type select each union's member.
     unsafe {
-        let (qp_type, target) = (qp.queues.qp_type, &(*wr).wr);
+        let qp_type = qp.queues.qp_type;
+        let target = &(*wr).wr;
         let Some(opcode) = Opcode::from_code((*wr).opcode) else {
             return Err(match ((*wr).opcode, qp_type) {
                 (IBV_WR_TSO, QpType::Ud) => PostError::Unsupported,
                 _ => PostError::Opcode,
             });
         };
-        (wqe.wr_id, wqe.opcode, wqe.immediate) = ((*wr).wr_id, opcode, (*wr).imm_data);
+        wqe.wr_id = (*wr).wr_id;
+        wqe.opcode = opcode;
+        wqe.immediate = (*wr).imm_data;
         wqe.flags = send_flags(qp, opcode, (*wr).send_flags);
         match opcode {
             Opcode::Send | Opcode::SendWithImmediate | Opcode::SendWithInvalidate => {
@@ -295,6 +304,7 @@ pub fn begin_sends(qp: &Qp) -> Result<SendPosting<'_>, PostError> {
     if qp.queues.is_ours() { Ok(qp.queues.begin_sends()) } else { Err(PostError::Inherited) }
 }
 
+/// `ibv_bind_mw`, for windows of type 1.
 pub unsafe extern "C" fn bind_mw(
     qp: *mut ibv_qp,
     mw: *mut ibv_mw,
@@ -302,7 +312,8 @@ pub unsafe extern "C" fn bind_mw(
 ) -> c_int {
     // SAFETY: the header's inline function has used all three pointers already.
     unsafe {
-        let (qp, opcode) = (Object::<Qp>::trusted(qp), Opcode::BindWindow);
+        let qp = Object::<Qp>::trusted(qp);
+        let opcode = Opcode::BindWindow;
         let new_key = (*mw).rkey & !0xff | (*mw).rkey.wrapping_add(1) & 0xff;
         let mut wqe = Wqe {
             wr_id: (*bind).wr_id,
@@ -347,6 +358,7 @@ unsafe fn post_receives(
     }
 }
 
+/// `ibv_post_recv`.
 pub unsafe extern "C" fn post_recv(
     qp: *mut ibv_qp,
     wr: *mut ibv_recv_wr,
@@ -361,6 +373,7 @@ pub unsafe extern "C" fn post_recv(
     }
 }
 
+/// `ibv_post_srq_recv`.
 pub unsafe extern "C" fn post_srq_recv(
     srq: *mut ibv_srq,
     wr: *mut ibv_recv_wr,

@@ -27,6 +27,7 @@ use super::xrc::{self, Hold, Xrcd};
 use super::{argument, errno_of, null_on_failure, require, unsupported, wr};
 use crate::instrumentation;
 
+/// A queue pair.
 pub struct Qp {
     pub queues: Arc<QueuePair>,
     /// Flags that every request has.
@@ -51,18 +52,19 @@ impl State for Qp {
 }
 
 impl Qp {
+    /// A plain QP around its queues.
     pub(super) fn new(queues: Arc<QueuePair>) -> Self {
-        let (implied, extended, hold, unacknowledged) = Default::default();
         Self {
             queues,
-            implied,
-            extended,
-            hold,
+            implied: SendFlags::empty(),
+            extended: false,
+            hold: None,
             batch: Held::new(wr::Batch::default()),
-            unacknowledged,
+            unacknowledged: Unacknowledged::default(),
         }
     }
 
+    /// Makes its object, and gives the pointer for the program.
     pub(super) fn publish(self, context: &'static Context, public: ibv_qp) -> *mut ibv_qp {
         let public = ibv_qp { context: context.pointer(), handle: public.qp_num, ..public };
         Object::create(context, public.handle, wr::with_operations(public), self).cast()
@@ -77,7 +79,8 @@ impl Object<Qp> {
         if self.hold.is_none() {
             return self.queues.clone().modify_by(call, |state| show(self, state as u32));
         }
-        let (context, qpn) = (self.context, self.handle);
+        let context = self.context;
+        let qpn = self.handle;
         let outcome = self.session().call(call);
         let state = xrc::state_of(context.attachment.session, qpn);
         Self::with_subject(context, qpn, |qp| show(qp, state));
@@ -100,9 +103,9 @@ fn check_limits(attachment: &Attachment, cap: &ibv_qp_cap, has_srq: bool) -> Res
         (Limit::QueueDepth, "max_recv_wr", if has_srq { 0 } else { cap.max_recv_wr }),
         (Limit::Sges, "max_recv_sge", if has_srq { 0 } else { cap.max_recv_sge }),
     ];
-    sizes
-        .into_iter()
-        .try_for_each(|(limit, name, size)| attachment.limits.check(limit, name, size.into()))?;
+    for (limit, name, size) in sizes {
+        attachment.limits.check(limit, name, size.into())?;
+    }
     attachment.check_room::<Qp>(Limit::Qps)
 }
 
@@ -128,7 +131,8 @@ fn create(
     let xrc = (init.qp_type == IBV_QPT_XRC_SEND).then_some(Xrc::Initiator);
     if xrc.is_some() {
         // It has no receiving side, whatever these say.
-        (init.cap.max_recv_wr, init.cap.max_recv_sge) = (0, 0);
+        init.cap.max_recv_wr = 0;
+        init.cap.max_recv_sge = 0;
     }
     let offered = Opcode::ALL.into_iter().filter(|opcode| qp_type.allows(*opcode)).map(|opcode| {
         match opcode {
@@ -147,13 +151,11 @@ fn create(
     };
     let named =
         |name| move |failure: Failure| Failure::new(failure.errno, format!("{name}: {failure}"));
-    let (pd, send_cq, receive_cq) = (
-        Object::<Pd>::live(pointer)?,
-        Object::<Cq>::live(init.send_cq).map_err(named("send_cq"))?,
-        Object::<Cq>::live(if xrc.is_some() { init.send_cq } else { recv_cq })
-            .map_err(named("recv_cq"))?,
-    );
-    let srq = (!srq.is_null()).then(|| Object::<Srq>::live(srq)).transpose()?;
+    let pd = Object::<Pd>::live(pointer)?;
+    let send_cq = Object::<Cq>::live(init.send_cq).map_err(named("send_cq"))?;
+    let receive_cq = Object::<Cq>::live(if xrc.is_some() { init.send_cq } else { recv_cq })
+        .map_err(named("recv_cq"))?;
+    let srq = Object::<Srq>::optional(srq)?;
     require(srq.is_none_or(|srq| srq.proxy.is_none()), "srq is an XRC SRQ")?;
     let public_srq = srq.map_or(std::ptr::null_mut(), Object::pointer);
     check_limits(pd.context.attachment, &init.cap, srq.is_some())?;
@@ -171,7 +173,8 @@ fn create(
         xrc,
     };
     let cqs = [send_cq, receive_cq].map(|cq| cq.queue.clone());
-    let (number, srq) = (make(pd.session(), request)?, srq.map(|srq| srq.queue.clone()));
+    let number = make(pd.session(), request)?;
+    let srq = srq.map(|srq| srq.queue.clone());
     let (queues, state) = QueuePair::open(pd.session(), number, request, cqs, srq)?;
     init.cap = capacities_to_c(&queues.capacities);
     let public = ibv_qp {
@@ -189,6 +192,7 @@ fn create(
     Ok(Qp { implied, extended: send_ops.is_some(), ..Qp::new(queues) }.publish(pd.context, public))
 }
 
+/// Creates a QP.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_create_qp(
     pd: *mut ibv_pd,
@@ -200,6 +204,7 @@ pub unsafe extern "C" fn ibv_create_qp(
     })
 }
 
+/// `ibv_create_qp_ex`.
 pub unsafe extern "C" fn create_qp_ex(
     _context: *mut ibv_context,
     init: *mut ibv_qp_init_attr_ex,
@@ -208,6 +213,8 @@ pub unsafe extern "C" fn create_qp_ex(
     null_on_failure(verb!(ibv_create_qp_ex), || unsafe { create_extended(init, &in_reset) })
 }
 
+/// Makes a QP of any type from extended attributes.
+///
 /// # Safety
 /// `init` is null, or valid and has the fields that its mask names.
 pub unsafe fn create_extended(
@@ -244,12 +251,14 @@ pub unsafe fn create_extended(
     }
 }
 
+/// A QP's `ibv_wr_*` interface, or null if it was created without.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_qp_to_qp_ex(qp: *mut ibv_qp) -> *mut ibv_qp_ex {
     // SAFETY: the caller passes a QP. Some call this for every request, so it takes no lock.
     if unsafe { Object::<Qp>::trusted(qp) }.extended { qp.cast() } else { std::ptr::null_mut() }
 }
 
+/// Changes a QP's state or attributes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_modify_qp(
     pointer: *mut ibv_qp,
@@ -292,6 +301,7 @@ pub unsafe extern "C" fn ibv_modify_qp(
     })
 }
 
+/// Gives a QP's attributes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_query_qp(
     pointer: *mut ibv_qp,
@@ -309,8 +319,8 @@ pub unsafe extern "C" fn ibv_query_qp(
             return Err(rustix::io::Errno::PROTO.into());
         };
         let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = qp.public().qp_base;
-        let (cap, sq_sig_all) =
-            (capacities_to_c(&qp.queues.capacities), (!qp.implied.is_empty()).into());
+        let cap = capacities_to_c(&qp.queues.capacities);
+        let sq_sig_all = (!qp.implied.is_empty()).into();
         *out = attributes_to_c(&attributes, draining, cap);
         *init = ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all };
         if mask as u32 & IBV_QP_STATE != 0 {
@@ -320,6 +330,7 @@ pub unsafe extern "C" fn ibv_query_qp(
     })
 }
 
+/// Destroys a QP, once its events are acknowledged.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_qp(pointer: *mut ibv_qp) -> c_int {
     errno_of(verb!(ibv_destroy_qp), || {
@@ -357,6 +368,7 @@ unsafe fn change_membership(
     })
 }
 
+/// Attaches a UD QP to a multicast group.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_attach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> c_int {
     // SAFETY: the caller passes a GID.
@@ -369,6 +381,7 @@ pub unsafe extern "C" fn ibv_attach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, 
     }
 }
 
+/// Detaches a QP from a multicast group.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_detach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> c_int {
     // SAFETY: the caller passes a GID.

@@ -10,6 +10,7 @@ use super::address::{address_from_c, address_to_c};
 use super::unsupported;
 use crate::instrumentation::taken_as;
 
+/// Converts an `ibv_qp_cap`.
 pub fn capacities_from_c(cap: &ibv_qp_cap) -> Capacities {
     Capacities {
         send_depth: cap.max_send_wr,
@@ -20,6 +21,7 @@ pub fn capacities_from_c(cap: &ibv_qp_cap) -> Capacities {
     }
 }
 
+/// Converts a QP's capacities to an `ibv_qp_cap`.
 pub fn capacities_to_c(capacities: &Capacities) -> ibv_qp_cap {
     ibv_qp_cap {
         max_send_wr: capacities.send_depth,
@@ -30,7 +32,7 @@ pub fn capacities_to_c(capacities: &Capacities) -> ibv_qp_cap {
     }
 }
 
-/// Fields outside the mask may hold anything.
+/// Converts the arguments of `ibv_modify_qp`. Fields outside the mask may hold anything.
 pub fn modification_from_c(attributes: &ibv_qp_attr, mask: u32) -> Result<Modification, Failure> {
     fn checked<T: Default>(used: bool, value: Option<T>, name: &str) -> Result<T, Failure> {
         if used {
@@ -95,6 +97,7 @@ pub fn modification_from_c(attributes: &ibv_qp_attr, mask: u32) -> Result<Modifi
     })
 }
 
+/// Converts a QP's attributes to an `ibv_qp_attr`.
 pub fn attributes_to_c(attributes: &QpAttributes, draining: bool, cap: ibv_qp_cap) -> ibv_qp_attr {
     ibv_qp_attr {
         qp_state: attributes.state as u32,

@@ -68,6 +68,7 @@ pub fn port_of(context: *mut ibv_context, port: u32) -> Result<AdapterInfo, Fail
     Ok(attachment.adapters().into_iter().nth(index as usize).unwrap_or_else(|| info.clone()))
 }
 
+/// Gives a device's attributes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_query_device(
     context: *mut ibv_context,
@@ -79,6 +80,7 @@ pub unsafe extern "C" fn ibv_query_device(
     })
 }
 
+/// `ibv_query_device_ex`.
 pub unsafe extern "C" fn query_device_ex(
     context: *mut ibv_context,
     _input: *const ibv_query_device_ex_input,
@@ -113,6 +115,7 @@ pub unsafe extern "C" fn query_device_ex(
     })
 }
 
+/// `ibv_query_rt_values_ex`.
 pub unsafe extern "C" fn query_rt_values(
     _context: *mut ibv_context,
     values: *mut ibv_values_ex,
@@ -127,6 +130,7 @@ pub unsafe extern "C" fn query_rt_values(
     })
 }
 
+/// `ibv_query_port`, for a struct of any size.
 pub unsafe extern "C" fn query_port(
     context: *mut ibv_context,
     port: u8,
@@ -135,7 +139,8 @@ pub unsafe extern "C" fn query_port(
 ) -> c_int {
     errno_of(verb!(ibv_query_port), || {
         let info = port_of(context, port.into())?;
-        let (roce, state) = (info.port.link == Link::Roce, info.state);
+        let roce = info.port.link == Link::Roce;
+        let state = info.state;
         let attributes = ibv_port_attr {
             state: state.logical.into(),
             max_mtu: limits::PORT_MTU as u32,
@@ -166,7 +171,7 @@ pub unsafe extern "C" fn query_port(
 /// `IBV_QPF_GRH_REQUIRED`
 const GRH_REQUIRED: u8 = 1;
 
-/// The exported form takes the struct as it was before `port_cap_flags2`.
+/// Gives a port's attributes, in the struct as it was before `port_cap_flags2`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_query_port(
     context: *mut ibv_context,
@@ -180,7 +185,7 @@ pub unsafe extern "C" fn ibv_query_port(
 /// `None` for an empty entry.
 fn gid_entry(info: &AdapterInfo, index: u32) -> Result<Option<ibv_gid_entry>, Failure> {
     require(index < Port::GID_TABLE_LENGTH, "the index is beyond the GID table")?;
-    let interface = info.interface.as_ref().filter(|_| info.is_ip_based(index));
+    let interface = if info.is_ip_based(index) { info.interface.as_ref() } else { None };
     Ok(info.port.gid(index).map(|gid| ibv_gid_entry {
         gid: ibv_gid { raw: gid.0 },
         gid_index: index,
@@ -190,6 +195,7 @@ fn gid_entry(info: &AdapterInfo, index: u32) -> Result<Option<ibv_gid_entry>, Fa
     }))
 }
 
+/// Gives one GID of a port.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_query_gid(
     context: *mut ibv_context,
@@ -204,6 +210,8 @@ pub unsafe extern "C" fn ibv_query_gid(
     })
 }
 
+/// Gives the type of a GID.
+///
 /// Private to rdma-core, but ibv_devinfo and pyverbs use it. It gives sysfs's code: 1 for RoCEv2.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_query_gid_type(
@@ -220,6 +228,7 @@ pub unsafe extern "C" fn ibv_query_gid_type(
     })
 }
 
+/// Gives one entry of a port's GID table.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn _ibv_query_gid_ex(
     context: *mut ibv_context,
@@ -238,6 +247,7 @@ pub unsafe extern "C" fn _ibv_query_gid_ex(
     })
 }
 
+/// Gives the entries of a device's GID table that are in use.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn _ibv_query_gid_table(
     context: *mut ibv_context,
@@ -268,6 +278,7 @@ pub unsafe extern "C" fn _ibv_query_gid_table(
         .unwrap_or_else(|failure: Failure| errno::fail(failure.errno, -failure.errno as isize))
 }
 
+/// Gives one P_Key of a port.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_query_pkey(
     context: *mut ibv_context,
@@ -288,6 +299,7 @@ pub unsafe extern "C" fn ibv_query_pkey(
     })
 }
 
+/// Finds a P_Key in a port's table.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_get_pkey_index(context: *mut ibv_context, port: u8, pkey: u16) -> c_int {
     minus_one_on_failure(verb!(ibv_get_pkey_index), || {
@@ -300,12 +312,15 @@ pub extern "C" fn ibv_get_pkey_index(context: *mut ibv_context, port: u8, pkey: 
     })
 }
 
+/// Tells whether an operation's bytes land in order.
+///
 /// Only the last byte of a WRITE is ordered, so no operation's data is, as a whole.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_query_qp_data_in_order(_qp: *mut ibv_qp, _opcode: u32, _flags: u32) -> c_int {
     0
 }
 
+/// Would find the MAC address for an address vector, which is not supported.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_resolve_eth_l2_from_gid(
     _context: *mut ibv_context,

@@ -15,6 +15,7 @@ use super::object::{Object, State};
 use super::xrc::{SrqProxy, Xrcd};
 use super::{argument, errno_of, null_on_failure, require, unsupported};
 
+/// A shared receive queue.
 pub struct Srq {
     pub queue: Arc<ReceiveQueue>,
     pub unacknowledged: Unacknowledged,
@@ -72,6 +73,7 @@ fn create(
     ))
 }
 
+/// Creates an SRQ.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_create_srq(
     pd: *mut ibv_pd,
@@ -81,6 +83,7 @@ pub unsafe extern "C" fn ibv_create_srq(
     null_on_failure(verb!(ibv_create_srq), || create(pd, unsafe { argument(init) }?, None))
 }
 
+/// `ibv_create_srq_ex`.
 pub unsafe extern "C" fn create_srq_ex(
     _context: *mut ibv_context,
     init: *mut ibv_srq_init_attr_ex,
@@ -110,6 +113,7 @@ pub unsafe extern "C" fn create_srq_ex(
     })
 }
 
+/// `ibv_get_srq_num`.
 pub unsafe extern "C" fn get_srq_num(pointer: *mut ibv_srq, out: *mut u32) -> c_int {
     errno_of(verb!(ibv_get_srq_num), || {
         let proxy = Object::<Srq>::live(pointer)?.proxy.as_ref();
@@ -120,6 +124,7 @@ pub unsafe extern "C" fn get_srq_num(pointer: *mut ibv_srq, out: *mut u32) -> c_
     })
 }
 
+/// Arms an SRQ's limit event.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_modify_srq(
     pointer: *mut ibv_srq,
@@ -127,9 +132,9 @@ pub unsafe extern "C" fn ibv_modify_srq(
     mask: c_int,
 ) -> c_int {
     errno_of(verb!(ibv_modify_srq), || {
+        let srq = Object::<Srq>::live(pointer)?;
         // SAFETY: the caller passes valid attributes.
-        let (srq, limit) =
-            (Object::<Srq>::live(pointer)?, unsafe { argument(attributes) }?.srq_limit);
+        let limit = unsafe { argument(attributes) }?.srq_limit;
         require(
             mask as u32 & !(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT) == 0,
             "srq_attr_mask has unknown bits",
@@ -142,6 +147,7 @@ pub unsafe extern "C" fn ibv_modify_srq(
     })
 }
 
+/// Gives an SRQ's attributes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_query_srq(pointer: *mut ibv_srq, out: *mut ibv_srq_attr) -> c_int {
     errno_of(verb!(ibv_query_srq), || {
@@ -151,11 +157,14 @@ pub unsafe extern "C" fn ibv_query_srq(pointer: *mut ibv_srq, out: *mut ibv_srq_
     })
 }
 
+/// Destroys an SRQ, once its events are acknowledged.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_srq(pointer: *mut ibv_srq) -> c_int {
     errno_of(verb!(ibv_destroy_srq), || {
         let srq = Object::<Srq>::live(pointer)?;
-        srq.proxy.iter().try_for_each(|proxy| proxy.qp.destroy())?;
+        if let Some(proxy) = &srq.proxy {
+            proxy.qp.destroy()?;
+        }
         srq.session().destroy(&Call::DestroySrq { srq: srq.handle })?;
         // SAFETY: it is live, and this is its last use.
         unsafe {

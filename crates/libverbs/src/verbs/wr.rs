@@ -21,6 +21,7 @@ struct Built {
     addressed: bool,
 }
 
+/// The requests that have been built since `ibv_wr_start`.
 #[derive(Default)]
 pub struct Batch {
     requests: Vec<Built>,
@@ -50,13 +51,16 @@ impl Batch {
     /// # Safety
     /// The requests' buffers are ours until they complete.
     unsafe fn post(&mut self, qp: &Qp) -> Result<(), PostError> {
-        self.error.map_or(Ok(()), Err)?;
+        if let Some(error) = self.error {
+            return Err(error);
+        }
         let mut posting = begin_sends(qp)?;
         for (before, built) in (0..).zip(&self.requests) {
             let list = &mut self.sges[built.sges.clone()];
             if built.wqe.flags.contains(SendFlags::INLINE) {
-                list.iter_mut()
-                    .for_each(|sge| sge.address += self.inline.as_ptr().expose_provenance() as u64);
+                for sge in list.iter_mut() {
+                    sge.address += self.inline.as_ptr().expose_provenance() as u64;
+                }
             }
             posting.check(&built.wqe, list, before)?;
             if qp.queues.qp_type.is_datagram() && !built.addressed {
@@ -133,6 +137,7 @@ macro_rules! builder {
     }};
 }
 
+/// Extends a QP's public struct with the `ibv_wr_*` functions.
 pub fn with_operations(qp_base: ibv_qp) -> ibv_qp_ex {
     ibv_qp_ex {
         qp_base,
@@ -192,10 +197,8 @@ unsafe extern "C" fn atomic_write(qp: *mut ibv_qp_ex, key: u32, at: u64, word: *
     unsafe {
         add(qp, Opcode::AtomicWrite, 0, Wqe::memory_operands(at, key));
         step(qp, |_, batch| {
-            let (address, word) = (
-                batch.inline.len() as u64,
-                word.cast::<[u8; 8]>().as_ref().ok_or(PostError::Data)?,
-            );
+            let address = batch.inline.len() as u64;
+            let word = word.cast::<[u8; 8]>().as_ref().ok_or(PostError::Data)?;
             batch.inline.extend(word);
             batch.set_data(&[Sge { address, length: word.len() as u32, key: 0 }], true)
         });
@@ -219,12 +222,12 @@ unsafe extern "C" fn set_ud_addr(qp: *mut ibv_qp_ex, ah: *mut ibv_ah, qpn: u32, 
     // SAFETY: see the module's comment.
     unsafe {
         step(qp, |qp, batch| {
-            let built = batch
-                .newest()
-                .ok()
-                .filter(|_| qp.queues.qp_type.is_datagram())
-                .ok_or(PostError::Address)?;
-            (built.wqe.operands, built.addressed) = (datagram_operands(ah, qpn, qkey)?, true);
+            if !qp.queues.qp_type.is_datagram() {
+                return Err(PostError::Address);
+            }
+            let built = batch.newest().or(Err(PostError::Address))?;
+            built.wqe.operands = datagram_operands(ah, qpn, qkey)?;
+            built.addressed = true;
             Ok(())
         });
     }
@@ -275,9 +278,11 @@ unsafe extern "C" fn set_sge(qp: *mut ibv_qp_ex, key: u32, address: u64, length:
 unsafe extern "C" fn set_sge_list(qp: *mut ibv_qp_ex, count: usize, list: *const ibv_sge) {
     // SAFETY: see the module's comment.
     unsafe {
-        step(qp, |qp, batch| match count > qp.queues.capacities.send_sges as usize {
-            true => Err(PostError::TooManySges),
-            false => batch.set_data(sges(list, count as isize)?, false),
+        step(qp, |qp, batch| {
+            if count > qp.queues.capacities.send_sges as usize {
+                return Err(PostError::TooManySges);
+            }
+            batch.set_data(sges(list, count as isize)?, false)
         });
     }
 }
@@ -292,12 +297,11 @@ unsafe extern "C" fn complete(pointer: *mut ibv_qp_ex) -> c_int {
     unsafe {
         let qp = Object::<Qp>::trusted(pointer);
         let post = || qp.batch.with(|batch| batch.post(qp)).unwrap_or(Err(PostError::Data));
-        let errno = match instrumentation::is_wanted() {
-            true => {
-                let together = qp.batch.with(|batch| batch.requests.len());
-                instrumentation::post_batch(qp, together.unwrap_or(0), post)
-            }
-            false => post().map_or_else(post_errno, |()| 0),
+        let errno = if instrumentation::is_wanted() {
+            let together = qp.batch.with(|batch| batch.requests.len());
+            instrumentation::post_batch(qp, together.unwrap_or(0), post)
+        } else {
+            post().map_or_else(post_errno, |()| 0)
         };
         abort(pointer);
         errno

@@ -16,6 +16,7 @@ use super::object::{Object, State, Users};
 use super::qp::{Maker, Qp};
 use super::{argument, errno_of, null_on_failure, require};
 
+/// An opening of an XRC domain.
 pub struct Xrcd {
     /// A target is an RC QP to the daemon, and so needs a PD and a CQ.
     pd: u32,
@@ -32,6 +33,7 @@ pub struct Hold {
     _domain: Arc<()>,
 }
 
+/// The QP through which requests reach an XRC SRQ.
 pub struct SrqProxy {
     pub qp: Arc<QueuePair>,
     _domain: Arc<()>,
@@ -84,14 +86,15 @@ fn hold_inode(fd: c_int) -> Option<OwnedFd> {
     rustix::fs::open(format!("/proc/self/fd/{fd}"), flags, Mode::empty()).ok()
 }
 
+/// `ibv_open_xrcd`.
 pub unsafe extern "C" fn open_xrcd(
     pointer: *mut ibv_context,
     init: *mut ibv_xrcd_init_attr,
 ) -> *mut ibv_xrcd {
     null_on_failure(verb!(ibv_open_xrcd), || {
+        let context = Context::live(pointer)?;
         // SAFETY: the caller passes valid attributes.
-        let (context, ibv_xrcd_init_attr { comp_mask, fd, oflags }) =
-            (Context::live(pointer)?, *unsafe { argument(init) }?);
+        let ibv_xrcd_init_attr { comp_mask, fd, oflags } = *unsafe { argument(init) }?;
         let session = context.attachment.session;
         require(
             comp_mask == IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS,
@@ -101,11 +104,9 @@ pub unsafe extern "C" fn open_xrcd(
         let file = (fd != -1)
             .then(|| rustix::fs::fstat(unsafe { BorrowedFd::borrow_raw(fd) }))
             .transpose()?;
-        let (file, may_create, must_create) = (
-            file.map(|file| (file.st_dev, file.st_ino)),
-            oflags & libc::O_CREAT != 0 || fd == -1,
-            oflags & libc::O_EXCL != 0,
-        );
+        let file = file.map(|file| (file.st_dev, file.st_ino));
+        let may_create = oflags & libc::O_CREAT != 0 || fd == -1;
+        let must_create = oflags & libc::O_EXCL != 0;
 
         let mut undo = Vec::new();
         let mut open = || {
@@ -133,10 +134,17 @@ pub unsafe extern "C" fn open_xrcd(
                 Xrcd { pd, cq, stand_in, users: Users::default(), _file: hold_inode(fd) },
             ))
         };
-        open().inspect_err(|_| undo.iter().rev().for_each(|call| drop(session.call(call))))
+        let opened = open();
+        if opened.is_err() {
+            for call in undo.iter().rev() {
+                let _ = session.call(call);
+            }
+        }
+        opened
     })
 }
 
+/// `ibv_close_xrcd`.
 pub unsafe extern "C" fn close_xrcd(pointer: *mut ibv_xrcd) -> c_int {
     errno_of(verb!(ibv_close_xrcd), || {
         let domain = Object::<Xrcd>::live(pointer)?;
@@ -156,6 +164,7 @@ pub unsafe extern "C" fn close_xrcd(pointer: *mut ibv_xrcd) -> c_int {
 }
 
 impl Object<Xrcd> {
+    /// Makes an XRC_RECV QP in the domain.
     pub fn create_target(
         &self,
         qp_context: *mut c_void,
@@ -173,6 +182,7 @@ impl Object<Xrcd> {
         Qp { hold: Some(hold), ..Qp::new(self.stand_in.clone()) }.publish(self.context, public)
     }
 
+    /// Makes the proxy for an XRC SRQ in the domain.
     pub fn create_proxy(
         &self,
         pd: u32,
@@ -190,6 +200,7 @@ impl Object<Xrcd> {
     }
 }
 
+/// `ibv_open_qp`.
 pub unsafe extern "C" fn open_qp(
     _context: *mut ibv_context,
     attributes: *mut ibv_qp_open_attr,
