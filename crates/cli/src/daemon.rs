@@ -9,7 +9,8 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// For work that should not fail because a daemon is busy, or is taking its time to leave.
 const LONG_PATIENCE: Duration = Duration::from_secs(30);
 
-/// `None` if the fabric is not running.
+/// Connects to a fabric's daemon, with a limit on how long it may take to answer. `None` if the
+/// fabric is not running.
 pub fn open(location: &Location) -> Result<Option<Connection>, Failure> {
     Connection::open_within(location, Some(PATIENCE))
 }

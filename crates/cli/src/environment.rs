@@ -17,6 +17,7 @@ const ASAN_OPTIONS: &str = "ASAN_OPTIONS";
 /// AddressSanitizer otherwise stops any program in which another library is loaded before its own.
 const ASAN_LINK_ORDER: &str = "verify_asan_link_order";
 
+/// An environment variable's name and value.
 pub type Variable = (&'static str, OsString);
 
 pub fn executable() -> Result<PathBuf> {

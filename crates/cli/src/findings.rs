@@ -49,6 +49,7 @@ struct Stack<'a> {
     frames: Vec<Symbol>,
 }
 
+/// The checker's findings of one run.
 pub struct Findings {
     inbox: Inbox,
     report: Option<(PathBuf, File)>,
@@ -102,6 +103,7 @@ impl Findings {
         })
     }
 
+    /// Shows findings as they come, until `other` is readable.
     pub fn follow_until_readable(&mut self, other: impl AsFd) -> io::Result<()> {
         while rustix::io::retry_on_intr(|| {
             rustix::event::poll(&mut [PollFd::new(&other, PollFlags::IN)], Some(&PERIOD))
@@ -196,7 +198,9 @@ impl Findings {
             }
         }));
         last.sort_by_key(|finding| finding.severity);
-        last.iter().for_each(|finding| self.show(finding));
+        for finding in last.iter() {
+            self.show(finding);
+        }
         let counts = self
             .shown
             .into_iter()

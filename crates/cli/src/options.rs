@@ -55,7 +55,7 @@ pub struct LinkOptions {
 }
 
 impl LinkOptions {
-    /// With the faults that are not the whole fabric's.
+    /// The fabric's link settings, and the faults that are not the whole fabric's.
     pub fn resolve(self) -> Result<(LinkSettings, Vec<InjectedFault>)> {
         let faults = or_variable(self.faults, variables::FAULTS, str::parse)?.unwrap_or_default();
         let link_settings = LinkSettings {
@@ -93,6 +93,7 @@ struct CheckOptions {
     suppress: Vec<Rules>,
 }
 
+/// What `--check`, `--report` and `--suppress` ask for.
 #[derive(Default)]
 pub struct Checking {
     pub is_on: bool,
@@ -260,13 +261,14 @@ impl Choices {
         }
     }
 
+    /// Whether the program may run with no daemon, and so stay on TCP.
     pub fn can_do_without_fabric(&self) -> bool {
         let mode =
             |sdp: &SdpOptions| sdp.mode.unwrap_or_else(|| SdpSettings::from_environment().0.mode);
         !self.needs_verdict() && self.sdp.as_ref().is_some_and(|sdp| mode(sdp) != Mode::Sdp)
     }
 
-    /// Those whose firing this run has to watch for.
+    /// The faults whose firing this run has to watch for.
     pub fn own_faults(&self) -> &[InjectedFault] {
         if self.faults_are_inherited { &[] } else { &self.faults }
     }

@@ -30,6 +30,7 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     })
 }
 
+/// Prints a line on standard error, after `softib:`.
 pub fn warn(message: impl Display) {
     // One write, as other processes share the stream. A failure has nowhere to be reported.
     let _ = io::stderr().write_all(format!("softib: {message}\n").as_bytes());
@@ -48,7 +49,8 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
     print(serde_json::to_string_pretty(value)? + "\n")
 }
 
-/// False for controls, and for what is invisible or changes its neighbours, such as bidi overrides.
+/// Whether a character can be shown as it is. False for controls, and for what is invisible or
+/// changes its neighbours, such as bidi overrides.
 pub fn is_plain(character: char) -> bool {
     matches!(character, ' '..='~') || character.escape_debug().len() == 1
 }

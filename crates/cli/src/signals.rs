@@ -50,7 +50,7 @@ pub fn pass_on_sigpipe(command: &mut Command) {
     unsafe { command.pre_exec(restore) };
 }
 
-/// While SIGCHLD is ignored, children's statuses are lost. Returns whether it was.
+/// Stops ignoring SIGCHLD, which loses children's statuses. Returns whether it was ignored.
 pub fn keep_child_statuses() -> bool {
     set_ignored(libc::SIGCHLD, false)
 }

@@ -76,6 +76,7 @@ fn separate_files<'a>(file: &impl Object<'a>, path: &Path) -> Vec<PathBuf> {
     by_id.into_iter().chain(by_link).collect()
 }
 
+/// The debug information of each module that has been looked at, by path.
 #[derive(Default)]
 pub struct Symbols(HashMap<Vec<u8>, Option<Module>>);
 

@@ -21,6 +21,7 @@ const UNITS: [(&str, u64); 9] = [
     ("tib", 1 << 40),
 ];
 
+/// The traffic that a run must have had.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Requirement {
     #[default]
@@ -65,6 +66,7 @@ pub struct Count {
 }
 
 impl Count {
+    /// Starts to count the traffic of `command` and its descendants.
     pub fn begin(
         command: &mut Command,
         daemon: &mut Connection,
@@ -80,7 +82,7 @@ impl Count {
         Ok(Self { run, required })
     }
 
-    /// For a program that has succeeded.
+    /// Fails if a program that has succeeded had too little traffic.
     pub fn judge(self, daemon: &mut Connection, program: &str, quiet: bool) -> Result<()> {
         let tally = tally(daemon, self.run).context("cannot tell whether there was traffic")?;
         ensure!(

@@ -56,6 +56,7 @@ pub struct ConnParam {
     pub private_data: Vec<u8>,
 }
 
+/// A setting of an rdma_cm id.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum IdOption {
     TypeOfService(u8),
@@ -184,6 +185,7 @@ impl CmEventKind {
     }
 }
 
+/// What a CM event carries besides its kind and status.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Detail {
     None,
@@ -222,11 +224,12 @@ impl CmEvent {
     pub const LENGTH: usize = 512;
 
     pub fn new(id: IdHandle, kind: CmEventKind) -> Self {
-        let (detail, cause) = (Detail::None, String::new());
+        let detail = Detail::None;
+        let cause = String::new();
         Self { id, listener: None, kind, status: 0, route: None, detail, cause }
     }
 
-    /// Only the cause can be too long, and is then cut.
+    /// The event as a record of fixed length. Only the cause can be too long, and is then cut.
     pub fn encode(&mut self) -> [u8; Self::LENGTH] {
         let mut record = [0; Self::LENGTH];
         while postcard::to_slice(self, &mut record).is_err() && self.cause.pop().is_some() {}

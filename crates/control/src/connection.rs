@@ -27,6 +27,7 @@ const SPIN: u32 = 300;
 const PORT_PATIENCE: Duration = Duration::from_secs(1);
 const START_LIMIT: Duration = Duration::from_secs(30);
 
+/// A socket to the daemon, for one call at a time.
 pub struct Connection {
     socket: GuardedFd,
     scratch: Vec<u8>,
@@ -36,7 +37,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// `None` if the fabric is not running.
+    /// Connects to a fabric's daemon. `None` if the fabric is not running.
     pub fn open(location: &Location) -> Result<Option<Self>, Failure> {
         Self::open_within(location, None)
     }
@@ -134,8 +135,9 @@ impl Connection {
         self.exchange(call, &[]).map(|(reply, _)| reply)
     }
 
-    /// For a call that may need what a fabric keeps for a moment after its last program: UDP port
-    /// 4791, or the settings of SDP connections that are still closing.
+    /// Makes a call, and repeats it for a while if it finds something in use. For a call that may
+    /// need what a fabric keeps for a moment after its last program: UDP port 4791, or the settings
+    /// of SDP connections that are still closing.
     pub fn join_node(
         &mut self,
         call: &Call,
@@ -154,14 +156,15 @@ impl Connection {
         }
     }
 
+    /// Sends a call with descriptors, and waits for the reply and its descriptors.
     pub fn exchange(
         &mut self,
         call: &Call,
         descriptors: &[BorrowedFd<'_>],
     ) -> Result<(Reply, Vec<OwnedFd>), Failure> {
         let answer = send(&self.socket, call, descriptors).and_then(|()| {
-            let (mut socket, at_once) =
-                ([PollFd::new(&self.socket, PollFlags::IN)], Timespec::default());
+            let mut socket = [PollFd::new(&self.socket, PollFlags::IN)];
+            let at_once = Timespec::default();
             self.patience.spin(SPIN, || (poll(&mut socket, Some(&at_once)) != Ok(0)).then_some(()));
             receive(&self.socket, &mut self.scratch)
         });
@@ -180,7 +183,8 @@ impl Connection {
         }
     }
 
-    /// For calls that are answered with a file, because it can be far longer than a message.
+    /// Makes a call that is answered with a file, and reads that. It can be far longer than a
+    /// message.
     pub fn fetch(&mut self, call: &Call) -> Result<Vec<u8>, Failure> {
         let (reply, mut descriptors) = self.exchange(call, &[])?;
         let mut bytes = Vec::new();

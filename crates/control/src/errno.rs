@@ -12,6 +12,7 @@ const ERRNOS: &[(&str, i32)] = named!(
     ENOTCONN ETIMEDOUT ECONNREFUSED EHOSTUNREACH EREMOTEIO EDQUOT ENOTSUP EWOULDBLOCK
 );
 
+/// The name of an errno, such as `ENOMEM`, or else its number.
 pub fn errno_name(errno: i32) -> String {
     let known = ERRNOS.iter().find(|(_, value)| *value == errno);
     known.map_or_else(|| errno.to_string(), |(name, _)| (*name).to_owned())

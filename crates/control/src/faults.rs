@@ -41,6 +41,7 @@ impl FromStr for Rate {
     }
 }
 
+/// The faults that harm packets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Faults {
     pub drop: Rate,
@@ -51,6 +52,7 @@ pub struct Faults {
     pub seed: u64,
 }
 
+/// Reads a time with its unit, such as `200us`, of at most `longest`.
 pub fn parse_time(text: &str, longest: Duration) -> Result<Duration, String> {
     let lower = text.to_lowercase();
     let scaled = |(unit, factor): (&str, f64)| {
@@ -99,7 +101,8 @@ impl FromStr for FaultSpec {
     type Err = String;
 
     fn from_str(spec: &str) -> Result<Self, String> {
-        let (mut packets, mut named) = (Faults::default(), Vec::new());
+        let mut packets = Faults::default();
+        let mut named = Vec::new();
         let mut injected_faults: Vec<InjectedFault> = Vec::new();
         for item in spec.split([',', '\n']).map(str::trim).filter(|item| !item.is_empty()) {
             let (name, value) = item.split_at(item.find(['=', '@', ':']).unwrap_or(item.len()));
@@ -137,7 +140,9 @@ impl FromStr for FaultSpec {
                 injected_faults.len()
             ));
         }
-        injected_faults.iter_mut().for_each(|injected_fault| injected_fault.seed = packets.seed);
+        for injected_fault in injected_faults.iter_mut() {
+            injected_fault.seed = packets.seed;
+        }
         let harms_packets = injected_faults.is_empty() || named.iter().any(|name| name != "seed");
         Ok(Self { packets: harms_packets.then_some(packets), injected_faults })
     }

@@ -59,6 +59,7 @@ pub enum Occasion {
     Connection,
 }
 
+/// The QP that a fault is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum QpChoice {
     Number(u32),
@@ -100,6 +101,7 @@ impl FaultEffect {
         )
     }
 
+    /// Whether `occasion` is one of those that this effect's trigger counts.
     pub fn counts(&self, occasion: Occasion) -> bool {
         match (self, occasion) {
             (Self::FailCall(wanted, _), Occasion::Call { verb, .. }) => *wanted == verb,
@@ -232,7 +234,7 @@ impl InjectedFault {
         })
     }
 
-    /// `name` is one of [`Self::QUALIFIERS`].
+    /// Applies a qualifier, such as `pid=7`. `name` is one of [`Self::QUALIFIERS`].
     pub fn qualify(&mut self, name: &str, value: &str) -> Result<(), String> {
         let has_qp = match self.effect {
             FaultEffect::FailCall(verb, _) => {
@@ -241,7 +243,8 @@ impl InjectedFault {
             FaultEffect::CmReject(_) | FaultEffect::CmTimeout(_) => false,
             _ => true,
         };
-        let (target, number) = (&mut self.target, || format!("{value:?} is not a number"));
+        let target = &mut self.target;
+        let number = || format!("{value:?} is not a number");
         match name {
             "pid" => target.pid = Some(value.parse().map_err(|_| number())?),
             "program" => {

@@ -9,6 +9,7 @@ use super::Failure;
 
 macro_rules! limits {
     ($($limit:ident $name:literal $most:expr;)*) => {
+        /// A quantity that `--limits` can lower.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Limit { $($limit),* }
 
@@ -36,10 +37,12 @@ limits! {
     AddressHandles "max_ah" limits::ADDRESS_HANDLES;
 }
 
+/// The value of each limit that was given.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Limits([Option<u64>; TABLE.len()]);
 
 impl Limits {
+    /// The limit in force: the one that was given, or else softib's own.
     pub fn get(&self, limit: Limit) -> u64 {
         let lowered = match limit {
             Limit::SrqSges => self.0[limit as usize].or(self.0[Limit::Sges as usize]),
@@ -50,7 +53,8 @@ impl Limits {
 
     /// The adapter's own limits are checked where they are enforced.
     pub fn check(&self, limit: Limit, argument: &str, value: u64) -> Result<(), Failure> {
-        let ((name, own), most) = (TABLE[limit as usize], self.get(limit));
+        let (name, own) = TABLE[limit as usize];
+        let most = self.get(limit);
         if value <= most || most == own {
             return Ok(());
         }
@@ -83,7 +87,8 @@ impl FromStr for Limits {
             let (name, value) = item.split_once('=').ok_or_else(|| {
                 format!("{item:?} is not NAME=VALUE, as in max_inline=0,max_sge=2")
             })?;
-            let (name, value) = (name.trim().to_lowercase().replace('-', "_"), value.trim());
+            let name = name.trim().to_lowercase().replace('-', "_");
+            let value = value.trim();
             let name = if name == "max_inline_data" { "max_inline" } else { &name };
             let index = TABLE.iter().position(|(known, _)| *known == name).ok_or_else(|| {
                 let names: Vec<_> = TABLE.iter().map(|(name, _)| *name).collect();

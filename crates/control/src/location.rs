@@ -12,6 +12,7 @@ use super::check_name;
 /// In a channel's FIFO, says that the daemon is gone.
 pub const LAST_TOKEN: u64 = u64::MAX;
 
+/// A fabric, as `--fabric` names it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Location {
     /// One of this user's fabrics on this machine.

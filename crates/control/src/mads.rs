@@ -43,10 +43,12 @@ impl MadLabel {
     pub fn send(mut self, socket: BorrowedFd<'_>, message: &[u8]) -> io::Result<()> {
         self.length = message.len() as u32;
         let file = (message.len() > Self::LONGEST_INLINE).then(|| in_file(message)).transpose()?;
-        let (rights, mut space) =
-            (file.as_ref().map(|file| [file.as_fd()]), [MaybeUninit::uninit(); DESCRIPTOR_SPACE]);
+        let rights = file.as_ref().map(|file| [file.as_fd()]);
+        let mut space = [MaybeUninit::uninit(); DESCRIPTOR_SPACE];
         let mut control = SendAncillaryBuffer::new(&mut space);
-        rights.iter().for_each(|rights| _ = control.push(SendAncillaryMessage::ScmRights(rights)));
+        for rights in rights.iter() {
+            control.push(SendAncillaryMessage::ScmRights(rights));
+        }
         let inline = if file.is_some() { &message[..MAD_LENGTH] } else { message };
         let parts = [IoSlice::new(self.as_bytes()), IoSlice::new(inline)];
         retry_on_intr(|| rustix::net::sendmsg(socket, &parts, &mut control, SendFlags::NOSIGNAL))?;
@@ -99,7 +101,7 @@ impl MadLabel {
     }
 }
 
-/// For what can be far longer than a message.
+/// Puts bytes in a memory file, as they can be far longer than a message.
 pub fn in_file(bytes: &[u8]) -> io::Result<File> {
     let mut file =
         File::from(rustix::fs::memfd_create("softib-message", rustix::fs::MemfdFlags::CLOEXEC)?);

@@ -16,6 +16,7 @@ use super::{
 };
 use super::{Capacities, MemberId, ReceivePlace, Xrc};
 
+/// What a process says of itself when it joins a fabric.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub node_settings: NodeSettings,
@@ -30,6 +31,7 @@ pub struct Hello {
     pub cookie: u64,
 }
 
+/// The daemon's answer to a [`Hello`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Welcome {
     pub member: MemberId,
@@ -40,6 +42,7 @@ pub struct Welcome {
     pub has_packets: bool,
 }
 
+/// The arguments of `ibv_reg_mr`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Registration {
     pub pd: u32,
@@ -49,6 +52,7 @@ pub struct Registration {
     pub access: Access,
 }
 
+/// The arguments of `ibv_create_cq`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct CqRequest {
     pub context: u32,
@@ -57,6 +61,7 @@ pub struct CqRequest {
     pub timestamps: bool,
 }
 
+/// The arguments of `ibv_create_qp`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct QpRequest {
     pub pd: u32,
@@ -101,6 +106,7 @@ pub struct Move {
     pub length: u64,
 }
 
+/// A request to the daemon.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Call {
     /// Answered with a descriptor that holds a [`FabricStatus`](super::FabricStatus).
@@ -323,6 +329,7 @@ pub enum Call {
     },
 }
 
+/// The daemon's answer to a [`Call`] that succeeded.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Reply {
     Done,

@@ -9,6 +9,7 @@ pub const MEMBER_INDEX_BITS: u32 = 12;
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
 )]
+/// Names a process that has joined a fabric.
 pub struct MemberId(pub u32);
 
 impl MemberId {

@@ -73,6 +73,7 @@ pub enum SdpMessage {
     Route(SocketAddr),
 }
 
+/// One of OFED's SDP files in `/proc/net`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SdpFile {
     Sockets,
@@ -115,6 +116,7 @@ pub enum SdpQuery {
     Trace { json: bool, clear: bool, switch: Option<bool> },
 }
 
+/// A process's SDP settings, from its environment and `libsdp.conf`.
 #[derive(Clone, Debug)]
 pub struct SdpSettings {
     /// Where no rule matches.
@@ -126,7 +128,7 @@ pub struct SdpSettings {
 }
 
 impl SdpSettings {
-    /// Also gives a sentence for each thing that is wrong, and was left out.
+    /// Reads the settings. Also gives a sentence for each thing that is wrong, and was left out.
     pub fn from_environment() -> (Self, Vec<String>) {
         let (mode, config) = Default::default();
         let mut settings = Self { mode, eager: false, memory: DEFAULT_MEMORY, config };

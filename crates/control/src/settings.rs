@@ -84,6 +84,7 @@ impl NodeSettings {
     }
 }
 
+/// A process's settings, from its environment.
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub location: Location,
@@ -148,7 +149,7 @@ impl Settings {
     }
 }
 
-/// For fabrics, nodes and devices, whose names become file names.
+/// Checks the name of a fabric, node or device, which becomes a file name.
 pub fn check_name(name: &str) -> Result<String, String> {
     let allowed =
         |character: char| character.is_ascii_alphanumeric() || "_-.:@+".contains(character);
@@ -163,6 +164,7 @@ pub fn check_name(name: &str) -> Result<String, String> {
     Ok(name.to_owned())
 }
 
+/// Reads the value of `--device`.
 pub fn parse_devices(list: &str) -> Result<Vec<String>, String> {
     let names: Vec<String> =
         list.split(',').map(|name| check_name(name.trim())).collect::<Result<_, _>>()?;
@@ -178,6 +180,7 @@ pub fn parse_devices(list: &str) -> Result<Vec<String>, String> {
     }
 }
 
+/// Reads the value of `--addr`.
 pub fn parse_address(text: &str) -> Result<IpAddr, String> {
     let address = text.trim().parse::<IpAddr>().map(|address| address.to_canonical());
     let address = address.map_err(|_| {
@@ -199,6 +202,7 @@ pub fn parse_capture(text: &str) -> Result<PathBuf, String> {
         .ok_or_else(|| "its directory's name is not UTF-8".into())
 }
 
+/// Reads the variable of an option that is on or off.
 pub fn parse_switch(text: &str) -> Result<bool, String> {
     match text.to_ascii_lowercase().as_str() {
         "1" | "true" | "yes" | "on" => Ok(true),

@@ -22,6 +22,7 @@ pub fn greeting() -> String {
     format!("softib {} (protocol {PROTOCOL})", env!("CARGO_PKG_VERSION"))
 }
 
+/// A received message, with the descriptors that came with it.
 pub struct Message<T> {
     pub body: T,
     pub descriptors: Vec<OwnedFd>,
@@ -29,6 +30,7 @@ pub struct Message<T> {
     pub truncated: bool,
 }
 
+/// Sends one message, with descriptors.
 pub fn send(
     socket: impl AsFd,
     body: &impl Serialize,
@@ -37,7 +39,7 @@ pub fn send(
     send_with(socket, body, descriptors, SendFlags::NOSIGNAL)
 }
 
-/// For a socket that somebody else has given us, and may have made blocking.
+/// Sends without waiting, for a socket that somebody else has given us and may have made blocking.
 pub fn send_now(
     socket: impl AsFd,
     body: &impl Serialize,
@@ -65,7 +67,8 @@ fn send_with(
     Ok(())
 }
 
-/// `scratch` is kept between calls. A closed socket is `UnexpectedEof`.
+/// Receives one message, with its descriptors. `scratch` is kept between calls. A closed socket is
+/// `UnexpectedEof`.
 pub fn receive<T: DeserializeOwned>(
     socket: impl AsFd,
     scratch: &mut Vec<u8>,
@@ -73,7 +76,7 @@ pub fn receive<T: DeserializeOwned>(
     receive_with(socket, scratch, RecvFlags::CMSG_CLOEXEC)
 }
 
-/// As [`send_now`].
+/// Receives without waiting, as [`send_now`] sends.
 pub fn receive_now<T: DeserializeOwned>(
     socket: impl AsFd,
     scratch: &mut Vec<u8>,

@@ -42,6 +42,7 @@ struct Plan {
     program: Pid,
 }
 
+/// Whether this process is a subreaper, or the first of its pid namespace.
 pub fn adopts_orphans() -> bool {
     // Valgrind does not know that the kernel fills it, so it needs a value.
     let mut is_subreaper: c_int = 0;
@@ -85,7 +86,8 @@ impl Background<'_> {
             outcome => outcome,
         };
         swap_signal_mask(mask);
-        let (keeper, stays) = (keeper?, plan.held.is_some());
+        let keeper = keeper?;
+        let stays = plan.held.is_some();
         drop(plan);
 
         let mut errno = Vec::new();
@@ -137,7 +139,8 @@ impl Plan {
         if let Err(errno) = placed {
             self.fail(errno);
         }
-        let (arguments, environment) = (self.arguments.as_ptr(), self.environment.as_ptr());
+        let arguments = self.arguments.as_ptr();
+        let environment = self.environment.as_ptr();
         // SAFETY: both lists have live strings, and end with a null pointer.
         unsafe { libc::syscall(libc::SYS_execve, self.path.as_ptr(), arguments, environment) };
         self.fail(last_errno())

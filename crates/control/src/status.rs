@@ -5,6 +5,7 @@ use softib_management::mad::Counters;
 use softib_transport::{Link, QpState, QpType};
 use softib_wire::PortSpace;
 
+/// All that `softib status --json` says of a running fabric.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct FabricStatus {
     pub daemon_pid: i32,
@@ -36,6 +37,7 @@ pub struct FabricStatus {
     pub errors: Vec<ErrorStatus>,
 }
 
+/// The status's `subnet`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SubnetStatus {
     /// What `--topology` said.
@@ -48,6 +50,7 @@ pub struct SubnetStatus {
     pub active_links: u32,
 }
 
+/// An entry of the status's `adapters`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AdapterStatus {
     pub node: String,
@@ -89,6 +92,7 @@ pub struct PortCounters {
     pub link_downed: u64,
 }
 
+/// An injected fault that is in force, and how often it has fired.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FaultStatus {
     pub spec: String,
@@ -97,6 +101,7 @@ pub struct FaultStatus {
     pub fired: u64,
 }
 
+/// A recent failure of a QP or a connection.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ErrorStatus {
     pub age_ms: u64,
@@ -106,7 +111,7 @@ pub struct ErrorStatus {
     pub cause: String,
 }
 
-/// Of the packet link, for the whole fabric.
+/// The counters of the packet link, for the whole fabric.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct PacketCounters {
     pub sent: u64,
@@ -133,6 +138,7 @@ pub struct PacketCounters {
     pub injected_corruptions: u64,
 }
 
+/// An entry of the status's `processes`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ProcessStatus {
     pub pid: i32,
@@ -147,6 +153,7 @@ pub struct ProcessStatus {
     pub qps: u32,
 }
 
+/// An entry of the status's `qps`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct QpStatus {
     pub qpn: u32,
@@ -179,6 +186,7 @@ pub struct QpStatus {
     pub error: Option<String>,
 }
 
+/// A listener, or the local end of a connection.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct IdStatus {
     pub pid: i32,

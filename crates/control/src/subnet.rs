@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use softib_transport::{Link, Port};
 use softib_wire::smp::port_state;
 
+/// An adapter and its port, as the query verbs report them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AdapterInfo {
     pub name: String,
@@ -66,6 +67,7 @@ impl AdapterInfo {
     }
 }
 
+/// The choices of `--sm`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SubnetManager {
     #[default]
@@ -91,7 +93,7 @@ impl fmt::Display for SubnetManager {
     }
 }
 
-/// `None` accepts what is there.
+/// What `--topology` and `--sm` ask for. `None` accepts what is there.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct SubnetPlan {
     /// A shape, or the name of the dump whose descriptor comes with the call.
@@ -99,6 +101,7 @@ pub struct SubnetPlan {
     pub manager: Option<SubnetManager>,
 }
 
+/// The arguments of `umad_register`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct AgentRequest {
     pub class: u8,

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+/// The trace of a whole fabric.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TraceLog {
     pub on: bool,
@@ -11,6 +12,7 @@ pub struct TraceLog {
     pub events: Vec<TraceEvent>,
 }
 
+/// One event of the trace.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct TraceEvent {
     /// On `CLOCK_MONOTONIC`. For a call, when it began.

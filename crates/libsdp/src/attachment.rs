@@ -38,6 +38,7 @@ const CHECK_PERIOD_IF_AWAITED: Duration = Duration::from_millis(20);
 /// messages carry, and the program may need to pass some.
 const MOST_UNHANDLED: u32 = 32;
 
+/// What this process shares with its daemon.
 pub struct Attachment {
     pub board: &'static Board,
     pub ledger: Sealed<Ledger>,
@@ -51,6 +52,7 @@ pub struct Attachment {
     awaited: AtomicU32,
 }
 
+/// This process's sockets to its daemon.
 pub struct Control {
     family: Option<(Connection, &'static Board)>,
     channel: Option<GuardedFd>,

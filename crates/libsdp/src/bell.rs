@@ -11,6 +11,7 @@ use softib_shm::{SpinLock, Subscriber};
 
 use crate::{attachment, signals, vfork};
 
+/// Wakes other processes through this one's datagram socket.
 pub struct OwnBell;
 
 /// An unbound datagram socket of this network namespace.

@@ -11,6 +11,7 @@ use crate::{Fd, Result};
 /// The most that Linux moves in one call.
 const LONGEST_TRANSFER: usize = 0x7fff_f000;
 
+/// The part of a call's `iovec`s that is still to be read or written.
 #[derive(Clone, Copy)]
 pub struct Buffers<'a> {
     /// From the one that is next.

@@ -42,6 +42,7 @@ struct Door {
     owner: Uid,
 }
 
+/// The doors that this process has open.
 pub struct Doors {
     /// By their sockets' cookies.
     open: FxHashMap<u64, Door>,

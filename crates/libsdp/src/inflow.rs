@@ -17,6 +17,7 @@ use crate::{Direction, counters, notes, patience};
 /// For a sender that has marked its ring, and is about to write to TCP.
 const REPEAT_PATIENCE: Duration = Duration::from_millis(50);
 
+/// The outcome of one attempt to receive.
 pub enum Received {
     Bytes,
     /// Even MSG_WAITALL must return now: the stream has ended, or is at its urgent mark.

@@ -19,6 +19,7 @@ use crate::{Fd, absence, connecting, door, notes, options};
 /// Nanoseconds for which a server's blocking writes wait for a client on this host to join.
 const LOCAL_HOLD: u64 = 20_000_000;
 
+/// A listening socket, with the adverts that tell clients of it.
 pub struct Listener {
     pub cookie: Option<u64>,
     port: u16,

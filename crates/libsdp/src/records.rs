@@ -22,6 +22,7 @@ struct Page {
 /// The pages that no other process has.
 pub struct Pages(Vec<Arc<Page>>);
 
+/// The place of a socket's `End` in shared memory.
 pub struct Record {
     page: Arc<Page>,
     pub index: usize,

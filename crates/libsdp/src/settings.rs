@@ -18,6 +18,7 @@ pub mod level {
     pub const MATCH: u8 = 4;
 }
 
+/// This process's settings.
 pub struct Choices {
     pub fabric: Result<Settings, Failure>,
     pub sdp: SdpSettings,

@@ -24,6 +24,7 @@ use crate::settings::{level, log};
 use crate::table::{self, Entry, Numbers, Table};
 use crate::{Direction, Fd, door, loan, notes, offer, options, vfork};
 
+/// How far the library has taken a socket over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     Unconnected,
@@ -41,6 +42,7 @@ const CHANGING: u32 = 0x80;
 /// The state word counts native calls from here up.
 const NATIVE_CALL: u32 = 0x100;
 
+/// A TCP socket of this process, which all its descriptors for it share.
 #[derive(Default)]
 pub struct Socket {
     pub numbers: Numbers,
@@ -71,12 +73,14 @@ pub struct Socket {
     pub watchers: SpinLock<Vec<(Weak<Epoll>, Fd)>>,
 }
 
+/// Whether a call on a socket goes to the kernel or is emulated.
 pub enum Access<'a> {
     /// While this is held, the socket is not enrolled.
     Native(#[expect(dead_code, reason = "it acts when it is dropped")] Option<NativeCall<'a>>),
     Emulated(&'a End, Moment),
 }
 
+/// Marks a call that is in the kernel, until it is dropped.
 pub struct NativeCall<'a>(&'a Socket);
 
 impl Drop for NativeCall<'_> {

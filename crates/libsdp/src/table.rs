@@ -44,6 +44,7 @@ pub struct Table {
     closed: Closed,
 }
 
+/// What a descriptor that the library handles refers to.
 #[derive(Clone)]
 pub enum Entry {
     Socket(Arc<Socket>),

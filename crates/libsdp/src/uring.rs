@@ -68,6 +68,7 @@ impl Drop for Part {
     }
 }
 
+/// The submission queue of one of the program's io_urings.
 pub struct Ring {
     pub numbers: Numbers,
     queue: Part,

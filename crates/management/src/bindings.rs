@@ -9,6 +9,7 @@ use softib_wire::{Endpoint, Host, PortSpace};
 /// Linux's default range, and what is tried once that is full.
 const EPHEMERAL: [RangeInclusive<u16>; 3] = [32_768..=60_999, 61_000..=65_535, 1024..=32_767];
 
+/// One id's hold on a port number.
 #[derive(Clone, Copy, Debug)]
 pub struct Binding<Owner> {
     pub owner: Owner,
@@ -20,6 +21,7 @@ pub struct Binding<Owner> {
     pub listening: bool,
 }
 
+/// Why a port is taken, and by whom.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BindError<Owner> {
     SameAddress(Owner),
@@ -27,6 +29,7 @@ pub enum BindError<Owner> {
     Overlap(Owner),
 }
 
+/// The port numbers that are bound on one host.
 pub struct Bindings<Owner> {
     ports: BTreeMap<(PortSpace, u16), Vec<Binding<Owner>>>,
 }
@@ -55,7 +58,7 @@ impl Ephemeral {
         Some(self.last)
     }
 
-    /// For when the usual range may have room again.
+    /// Starts the search for free ports afresh, when the usual range may have room again.
     pub fn return_to_usual_range(&mut self) {
         if !EPHEMERAL[0].contains(&self.last) {
             self.last = 0;
@@ -114,6 +117,7 @@ impl<Owner: Copy + PartialEq> Bindings<Owner> {
         self.ports.contains_key(&(space, port))
     }
 
+    /// Ends `owner`'s hold on a port.
     pub fn release(&mut self, space: PortSpace, port: u16, owner: Owner) {
         if let Some(sharers) = self.ports.get_mut(&(space, port)) {
             sharers.retain(|binding| binding.owner != owner);
@@ -145,7 +149,8 @@ mod tests {
 
     #[test]
     fn every_unprivileged_port_is_given_out_once() {
-        let (mut ephemeral, mut taken) = (Ephemeral::default(), vec![false; 1 << 16]);
+        let mut ephemeral = Ephemeral::default();
+        let mut taken = vec![false; 1 << 16];
         let mut ports = Vec::new();
         while let Some(port) =
             ephemeral.choose(ports.len() as u32 * 7919, |port| !taken[usize::from(port)])

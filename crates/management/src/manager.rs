@@ -9,6 +9,7 @@ use crate::Time;
 use crate::cm::{CommId, Connections, IbCmEvent};
 use crate::mad::{Agent, AgentId, Claim, MadEvent, MadLayer};
 
+/// An event of the CM, or one for another agent.
 #[derive(Debug)]
 pub enum Event {
     Cm(CommId, IbCmEvent),
@@ -16,6 +17,7 @@ pub enum Event {
     Mad(MadEvent),
 }
 
+/// One port's MAD layer and communication manager.
 pub struct Manager {
     /// Datagrams go in and out through it, but its events come from [`Self::poll_event`].
     pub mads: MadLayer,
@@ -40,6 +42,7 @@ impl Manager {
         Self { mads, guid, agent, connections: Connections::new(seed), events: VecDeque::new() }
     }
 
+    /// Acts on every deadline that has passed.
     pub fn handle_timeout(&mut self, now: Time) {
         self.mads.handle_timeout(now);
         self.end_timewaits(now);

@@ -16,7 +16,7 @@ thread_local! {
     static MAY_HOLD: Cell<bool> = const { Cell::new(false) };
 }
 
-/// For a call that glibc may be making with an arena locked.
+/// Runs a call that glibc may be making with an arena locked.
 pub fn perhaps_held<T>(call: impl FnOnce() -> T) -> T {
     let before = MAY_HOLD.replace(true);
     let result = call();
@@ -36,7 +36,7 @@ pub struct Pass {
 }
 
 impl Gate {
-    /// `None` if this thread must do without a freeze.
+    /// Gets this thread leave to freeze pages. `None` if this thread must do without a freeze.
     pub fn pass(&'static self, will_call_allocator: bool) -> Option<Pass> {
         if !MAY_HOLD.get() {
             let wait = || self.0.write().unwrap_or_else(PoisonError::into_inner);

@@ -31,6 +31,7 @@ impl Aside {
         Some(Self { from, to: to.ok()? as usize, taken: false })
     }
 
+    /// Copies pages to a fresh mapping.
     pub fn copy(from: Pages) -> Option<Self> {
         let aside = Self::fresh(from)?;
         let mut done = 0;
@@ -117,7 +118,8 @@ impl Aside {
         Self { to: self.to + (pages.start - self.from.start), from: pages, taken: self.taken }
     }
 
-    /// As with pinned pages, later protections don't bind the key, and children get no share.
+    /// Makes the pages that were set aside writable, and keeps them from children. As with pinned
+    /// pages, later protections don't bind the key, and children get no share.
     pub fn settle(&self) {
         let place = self.to as *mut c_void;
         let length = self.from.len();
@@ -128,7 +130,7 @@ impl Aside {
         }
     }
 
-    /// For pages that have stayed with the program after all.
+    /// Gives up the place aside, for pages that have stayed with the program after all.
     pub fn undo(self) {
         let place = self.to as *mut c_void;
         let length = self.from.len();
@@ -164,6 +166,8 @@ pub fn is_blank(page: usize) -> bool {
     inspect(page, |words| words.iter().all(|word| *word == 0)) == Some(true)
 }
 
+/// Unmaps pages without any hook.
+///
 /// # Safety
 /// Nothing uses the pages.
 pub unsafe fn unmap(pages: &Pages) {

@@ -18,13 +18,15 @@ fn cells(bytes: &Range<usize>) -> impl Iterator<Item = &'static AtomicU32> + use
     numbers.take(CELLS).map(|number| &COUNTS[number % CELLS])
 }
 
-/// False only if no counted region has most of its bytes here.
+/// Whether a registered region may lie here. False only if no counted region has most of its bytes
+/// here.
 #[inline]
 pub fn may_hold(bytes: &Range<usize>) -> bool {
     bytes.len() > LONGEST_SEARCH || cells(bytes).any(|count| count.load(Relaxed) != 0)
 }
 
-/// False only if no counted region has any of these bytes.
+/// Whether a registered region may overlap these bytes. False only if no counted region has any of
+/// these bytes.
 pub fn may_touch(bytes: &Range<usize>) -> bool {
     let widened = bytes.start.saturating_sub(CELL_BYTES)..bytes.end.saturating_add(CELL_BYTES);
     !bytes.is_empty() && may_hold(&widened)

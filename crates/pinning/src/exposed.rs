@@ -46,8 +46,8 @@ pub struct Exposure {
 }
 
 impl Exposure {
-    /// For a region that the calling thread has just registered. The watch is locked for writing,
-    /// as it is when this is dropped.
+    /// Works out how a region could lose its pages unseen. For a region that the calling thread has
+    /// just registered. The watch is locked for writing, as it is when this is dropped.
     pub fn of(region: &Region) -> Self {
         let may_be_in_heap = glibc::may_be_in_heap(&region.bytes);
         let keeper = if is_on_own_stack(region) {
@@ -62,7 +62,8 @@ impl Exposure {
     }
 }
 
-/// Never for the main thread. Any other has its record at the top of its stack.
+/// Whether the region is on the calling thread's stack. Never for the main thread. Any other has
+/// its record at the top of its stack.
 pub fn is_on_own_stack(region: &Region) -> bool {
     (&raw const region).addr() < region.bytes.start && region.bytes.end <= Keeper::this_thread().0
 }
@@ -88,11 +89,13 @@ pub fn make_arenas_overdue() -> bool {
     !places.overdue.is_empty()
 }
 
+/// Whether an arena's top may be longer than `mallopt` now allows.
 pub fn is_overdue(arena: Keeper) -> bool {
     let (Some(watch), Some(_inside)) = (Watch::get(), Inside::enter()) else { return false };
     watch.read_own().is_some_and(|places| places.overdue.contains(&arena))
 }
 
+/// Notes that an arena is no longer overdue.
 pub fn note_trimmed(arena: Keeper) {
     if let (Some(watch), Some(_inside)) = (Watch::own(), Inside::enter()) {
         watch.write().overdue.retain(|overdue| *overdue != arena);

@@ -53,7 +53,8 @@ pub unsafe fn set_aside(pages: &Pages) {
     }
 }
 
-/// As [`discarding`], for pages that the kernel empties where they lie, for all who map them.
+/// Runs a call as [`discarding`] does, for pages that the kernel empties where they lie, for all
+/// who map them.
 pub fn erasing<T>(
     pages: &Pages,
     call: impl FnOnce() -> T,
@@ -68,9 +69,10 @@ pub fn erasing<T>(
     result
 }
 
-/// Before the program's call, [`take`](Self::take) or [`copy`](Self::copy) what it may destroy.
-/// Afterwards say what is [`gone`](Self::gone) or has [`moved`](Self::moved). Dropping the freeze
-/// puts the rest back. Nothing here changes `errno`.
+/// Stops the keys of some pages while the program changes those. Before the program's call,
+/// [`take`](Self::take) or [`copy`](Self::copy) what it may destroy. Afterwards say what is
+/// [`gone`](Self::gone) or has [`moved`](Self::moved). Dropping the freeze puts the rest back.
+/// Nothing here changes `errno`.
 pub struct Freeze {
     watch: &'static Watch,
     /// The frozen pages that keys use.
@@ -83,12 +85,13 @@ pub struct Freeze {
 }
 
 impl Freeze {
-    /// `None` if no key uses any of the ranges. They are private pages from here on.
+    /// Freezes the keys that use `ranges`. `None` if no key uses any of the ranges. They are
+    /// private pages from here on.
     pub fn begin(ranges: &[&Pages]) -> Option<Self> {
         Self::through_gate(ranges, false)
     }
 
-    /// The same, for a freeze during which glibc's allocator is called.
+    /// Begins a freeze during which glibc's allocator is called.
     pub fn around_allocator(ranges: &[&Pages]) -> Option<Self> {
         Self::through_gate(ranges, true)
     }
@@ -104,7 +107,7 @@ impl Freeze {
         Some(freeze)
     }
 
-    /// Only stops the keys.
+    /// Begins a freeze that only stops the keys.
     pub fn keys(ranges: &[&Pages]) -> Option<Self> {
         errno::preserved(|| {
             let mut watched: Vec<Pages> = ranges.iter().map(|&pages| pages.clone()).collect();
@@ -146,6 +149,8 @@ impl Freeze {
         })
     }
 
+    /// Moves aside those of `pages` that keys use.
+    ///
     /// # Safety
     /// The program is giving up the contents of `pages`.
     pub unsafe fn take(&mut self, pages: &Pages) {

@@ -42,6 +42,7 @@ pub fn is_in_use() -> bool {
     IN_USE.load(Relaxed)
 }
 
+/// Learns how glibc's allocator is set up in this process.
 pub fn detect() {
     let tunables = std::env::var("GLIBC_TUNABLES").unwrap_or_default();
     KNOWS_THREAD_HEAPS.store(
@@ -100,7 +101,7 @@ pub fn may_be_in_heap(bytes: &Range<usize>) -> bool {
     bytes.end <= heap_end() || bytes.len() < THREAD_HEAP
 }
 
-/// False only if it is in none. Slower than [`may_be_in_heap`].
+/// Whether `address` may be in a heap. False only if it is in none. Slower than [`may_be_in_heap`].
 pub fn is_in_heap(address: usize) -> bool {
     let start = address & !(THREAD_HEAP - 1);
     let has_it = |size| size <= THREAD_HEAP && address - start < size;
@@ -123,6 +124,7 @@ pub fn is_chunk_now(bytes: &Range<usize>) -> bool {
     aside::peek(bytes.start + WORD).is_some_and(|size| size & !FLAGS == bytes.len())
 }
 
+/// One of glibc's heaps.
 #[derive(Clone, Copy)]
 pub enum Heap {
     Main,
@@ -156,6 +158,8 @@ pub struct Chunk {
 }
 
 impl Chunk {
+    /// Reads the header of an allocated block.
+    ///
     /// # Safety
     /// `block` is allocated, by glibc, and stays so while the result's methods are called.
     #[inline]
@@ -209,6 +213,7 @@ impl Chunk {
         }
     }
 
+    /// The arena that the block belongs to.
     pub fn arena(self) -> Keeper {
         match self.heap() {
             // SAFETY: the heap has its header for as long as it has this chunk.
@@ -250,7 +255,8 @@ impl Chunk {
         self.bytes().len() >= LEAST_TRIMMING
     }
 
-    /// `None` if freeing it gives no pages back, provided that a top of `untrimmed` bytes stays.
+    /// The end of the heap that freeing this block would trim. `None` if freeing it gives no pages
+    /// back, provided that a top of `untrimmed` bytes stays.
     #[inline(always)]
     pub fn edge(self, untrimmed: usize) -> Option<Edge> {
         let joined = self.joined();

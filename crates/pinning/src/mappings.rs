@@ -34,6 +34,8 @@ pub unsafe extern "C" fn munmap(address: *mut c_void, length: usize) -> c_int {
     unsafe { unmapping(address, length, unmap) }
 }
 
+/// Runs a `munmap`, and keeps the pages that keys use.
+///
 /// # Safety
 /// `unmap` is a `munmap` with these arguments.
 #[inline]
@@ -78,6 +80,8 @@ macro_rules! map_hooks {
 
 map_hooks!(mmap, mmap64);
 
+/// Runs an `mmap`, and keeps the registered pages that it replaces.
+///
 /// # Safety
 /// `map` is an `mmap` with these arguments.
 #[inline]
@@ -121,6 +125,8 @@ pub unsafe extern "C" fn mremap(
     unsafe { remapping(address, old_length, new_length, flags, target, once) }
 }
 
+/// Runs an `mremap`, and has keys follow or keep their pages.
+///
 /// # Safety
 /// `once` is an `mremap` with these arguments.
 pub unsafe fn remapping(
@@ -179,6 +185,8 @@ pub unsafe extern "C" fn madvise(address: *mut c_void, length: usize, advice: c_
     unsafe { advising(address, length, advice, advise) }
 }
 
+/// Runs a `madvise`, and keeps the registered pages that it empties.
+///
 /// # Safety
 /// `advise` is a `madvise` with these arguments.
 pub unsafe fn advising(
@@ -278,6 +286,8 @@ pub unsafe extern "C" fn sbrk(change: intptr_t) -> *mut c_void {
     old_end
 }
 
+/// Runs a `brk` or `sbrk`, and keeps the registered pages that it gives back.
+///
 /// # Safety
 /// `call` moves the end of the data segment to `end`, or if that is 0 does not lower it.
 pub unsafe fn moving_break<T>(end: usize, call: impl FnOnce() -> T) -> T {

@@ -7,6 +7,7 @@ use rustix::mm::ProtFlags;
 
 use crate::pages::{Pages, common};
 
+/// One entry of this process's memory map.
 pub struct Mapping {
     pub pages: Pages,
     pub access: ProtFlags,
@@ -27,6 +28,7 @@ impl Mapping {
     }
 }
 
+/// How much to read about each mapping.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Detail {
     Plain,
@@ -87,7 +89,8 @@ fn parse(line: &str) -> Option<Mapping> {
     let (start, end) = fields.next()?.split_once('-')?;
     let rights = fields.next()?;
     let offset = hex(fields.next()?)?;
-    let ((major, minor), inode) = (fields.next()?.split_once(':')?, fields.next()?.parse().ok()?);
+    let (major, minor) = fields.next()?.split_once(':')?;
+    let inode = fields.next()?.parse().ok()?;
     let letters = [('r', ProtFlags::READ), ('w', ProtFlags::WRITE), ('x', ProtFlags::EXEC)];
     Some(Mapping {
         pages: hex(start)? as usize..hex(end)? as usize,

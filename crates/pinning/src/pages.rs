@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::mm::MsyncFlags;
 
+/// A range of addresses that starts and ends at page boundaries.
 pub type Pages = Range<usize>;
 
 pub const ALL: Pages = 0..usize::MAX;
@@ -43,6 +44,7 @@ pub fn common(one: &Pages, other: &Pages) -> Option<Pages> {
     Some(one.start.max(other.start)..one.end.min(other.end)).filter(|pages| !pages.is_empty())
 }
 
+/// Whether `mlock` holds any of the pages.
 pub fn any_locked(pages: &Pages) -> bool {
     // SAFETY: on Linux this flag does nothing but report locked pages.
     let outcome =

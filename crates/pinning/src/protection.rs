@@ -127,6 +127,7 @@ fn review() {
     });
 }
 
+/// The registered pages whose protection the program has changed.
 #[derive(Default)]
 pub struct Protections {
     /// By key, for the regions that have ever been guarded.
@@ -212,7 +213,7 @@ impl Protections {
         }
     }
 
-    /// For a region that the daemon has forgotten.
+    /// Drops the record and the mappings of a region that the daemon has forgotten.
     pub fn forget(&mut self, key: u32) {
         let views = self.regions.remove(&key).and_then(|protection| protection.views);
         for view in views.iter().flatten() {
@@ -221,7 +222,7 @@ impl Protections {
         }
     }
 
-    /// For frozen pages that are about to become private.
+    /// Drops the writable second mappings of frozen pages that are about to become private.
     pub fn forget_views(&mut self, pages: &Pages) {
         for (key, protection) in &mut self.regions {
             let Some(views) = &mut protection.views else { continue };

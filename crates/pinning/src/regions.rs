@@ -51,6 +51,7 @@ impl<T> Regions<T> {
         class.remove(&(region.bytes.start, region.key)).map(|(_, value)| value)
     }
 
+    /// The regions that have any of these bytes.
     pub fn overlapping(&self, bytes: &Range<usize>) -> impl Iterator<Item = &(Region, T)> {
         let near = self.classes.iter().flat_map(|(bits, class)| {
             let earliest = bytes.start.saturating_sub(1usize.unbounded_shl(*bits).wrapping_sub(1));

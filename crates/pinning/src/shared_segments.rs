@@ -22,6 +22,8 @@ pub unsafe extern "C" fn shmdt(address: *const c_void) -> c_int {
     }
 }
 
+/// Runs a `shmdt`, and keeps the pages that keys use.
+///
 /// # Safety
 /// `detach` is a `shmdt` of this address.
 pub unsafe fn detaching(address: *const c_void, detach: impl FnOnce() -> c_int) -> c_int {
@@ -48,6 +50,8 @@ pub unsafe extern "C" fn shmat(id: c_int, address: *const c_void, flags: c_int) 
     }
 }
 
+/// Runs a `shmat`, and keeps the registered pages that it replaces.
+///
 /// # Safety
 /// `attach` is a `shmat` with these arguments.
 pub unsafe fn attaching(

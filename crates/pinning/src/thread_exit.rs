@@ -35,7 +35,8 @@ struct Ending {
     copied: Barrier,
 }
 
-/// For a thread that has exposed a region. Its end looks after its stack, and after `keeper`.
+/// Hooks the end of a thread that has exposed a region. That looks after its stack, and after
+/// `keeper`.
 pub fn watch_this_thread(keeper: Keeper) {
     static KEY: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
     let create = || {

@@ -112,6 +112,7 @@ pub fn after_fork_in_child() {
     thread_exit::after_fork_in_child();
 }
 
+/// The addresses at which keys have pages.
 #[derive(Default)]
 pub struct Places {
     registered: Coverage,
@@ -127,6 +128,7 @@ pub struct Places {
 }
 
 impl Places {
+    /// Notes that no key has moved pages here any more.
     pub fn forget_moved(&mut self, pages: &Pages) {
         self.aside.clear(pages);
         self.followed.clear(pages);
@@ -140,6 +142,7 @@ impl Places {
     }
 }
 
+/// This process's record of its registered pages, with the locks that guard it.
 pub struct Watch {
     process: Pid,
     /// Read only on the way to a system call or to a lock of glibc's.
@@ -151,12 +154,13 @@ pub struct Watch {
 }
 
 impl Watch {
+    /// The watch, if one has been started. After a raw fork it may be the parent's.
     pub fn get() -> Option<&'static Self> {
         // SAFETY: the pointer is null or to a leaked value.
         unsafe { WATCH.load(Acquire).as_ref() }
     }
 
-    /// Not a parent's.
+    /// The watch, unless it is a parent's.
     pub fn own() -> Option<&'static Self> {
         Self::get().filter(|watch| watch.is_ours())
     }
@@ -166,6 +170,7 @@ impl Watch {
         self.process == getpid()
     }
 
+    /// The watch, which this starts if there is none.
     pub fn get_or_start() -> &'static Self {
         loop {
             if let Some(watch) = Self::get() {
@@ -195,17 +200,18 @@ impl Watch {
             && self.is_ours()
     }
 
-    /// Never waits for a lock that a parent's thread held. The caller is [`Inside`].
+    /// Locks the places for reading. Never waits for a lock that a parent's thread held. The caller
+    /// is [`Inside`].
     pub fn read_own(&self) -> Option<RwLockReadGuard<'_, Places>> {
         self.places.try_read().ok().or_else(|| self.is_ours().then(|| self.read()))
     }
 
-    /// The caller is [`Inside`].
+    /// The regions that overlap `pages`. The caller is [`Inside`].
     pub fn regions_over(&self, pages: &Pages) -> Vec<Region> {
         self.read().regions.overlapping(pages).map(|(region, _)| region.clone()).collect()
     }
 
-    /// The caller is [`Inside`].
+    /// Locks the record of protections. The caller is [`Inside`].
     pub fn protections(&self) -> MutexGuard<'_, Protections> {
         self.protections.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -224,7 +230,7 @@ impl Watch {
         self.places.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The caller is [`Inside`].
+    /// Locks the places for writing. The caller is [`Inside`].
     pub fn write(&self) -> RwLockWriteGuard<'_, Places> {
         self.places.write().unwrap_or_else(PoisonError::into_inner)
     }
@@ -248,7 +254,7 @@ impl Inside {
         INSIDE.get()
     }
 
-    /// True if the thread is inside. `work` then runs when it leaves.
+    /// Puts `work` off until the thread leaves, if it is inside. True if it is.
     pub fn put_off(work: fn()) -> bool {
         if INSIDE.get() {
             WHEN_OUTSIDE.set(Some(work));

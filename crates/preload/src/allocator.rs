@@ -205,6 +205,10 @@ mod tests {
                 assert!(old.iter().all(|byte| *byte == mark));
             }
         };
-        std::thread::scope(|scope| (1..5).for_each(|mark| _ = scope.spawn(move || churn(mark))));
+        std::thread::scope(|scope| {
+            for mark in 1..5 {
+                scope.spawn(move || churn(mark));
+            }
+        });
     }
 }

@@ -15,6 +15,8 @@ fn hidden(number: c_int) -> c_int {
     if is_ours(number) { NOT_OPEN } else { number }
 }
 
+/// libc's `close`, to which a descriptor of ours is not open.
+///
 /// # Safety
 /// As for libc's.
 pub unsafe fn close(number: c_int) -> c_int {
@@ -27,6 +29,8 @@ pub unsafe fn close(number: c_int) -> c_int {
     }
 }
 
+/// libc's `close_range`, which passes over descriptors of ours.
+///
 /// # Safety
 /// As for libc's.
 pub unsafe fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int {
@@ -53,6 +57,8 @@ pub unsafe fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int {
     close_part(first, last)
 }
 
+/// libc's `closefrom`, which passes over descriptors of ours.
+///
 /// # Safety
 /// As for libc's.
 pub unsafe fn closefrom(first: c_int) {
@@ -61,7 +67,9 @@ pub unsafe fn closefrom(first: c_int) {
         // SAFETY: the caller's promise. Linux before 5.9 has no `close_range`.
         errno::preserved(|| unsafe {
             if libc::syscall(libc::SYS_close_range, from, ours - 1, 0) != 0 {
-                (from..ours).for_each(|number| _ = libc::syscall(libc::SYS_close, number));
+                for number in from..ours {
+                    libc::syscall(libc::SYS_close, number);
+                }
             }
         });
         from = ours + 1;
@@ -75,6 +83,8 @@ pub unsafe fn closefrom(first: c_int) {
     }
 }
 
+/// libc's `dup2`, which first moves a descriptor of ours away from `target`.
+///
 /// # Safety
 /// As for libc's.
 pub unsafe fn dup2(source: c_int, target: c_int) -> c_int {
@@ -85,6 +95,8 @@ pub unsafe fn dup2(source: c_int, target: c_int) -> c_int {
     overwrite(source, target, |source| unsafe { next(source, target) })
 }
 
+/// libc's `dup3`, which first moves a descriptor of ours away from `target`.
+///
 /// # Safety
 /// As for libc's.
 pub unsafe fn dup3(source: c_int, target: c_int, flags: c_int) -> c_int {

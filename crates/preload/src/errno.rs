@@ -2,11 +2,13 @@
 
 use libc::c_int;
 
+/// This thread's `errno`.
 pub fn get() -> c_int {
     // SAFETY: libc returns the address of this thread's own variable.
     unsafe { *libc::__errno_location() }
 }
 
+/// Sets this thread's `errno`.
 pub fn set(code: c_int) {
     // SAFETY: libc returns the address of this thread's own variable.
     unsafe { *libc::__errno_location() = code }

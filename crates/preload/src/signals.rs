@@ -4,7 +4,8 @@ use std::mem::MaybeUninit;
 
 /// Runs `work` with all signals blocked. A thread that it starts keeps them so.
 pub fn blocked<T>(work: impl FnOnce() -> T) -> T {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let mut all = MaybeUninit::uninit();
+    let mut before = MaybeUninit::uninit();
     // SAFETY: each set is filled before it is read.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());

@@ -17,11 +17,13 @@ impl Zone {
         Self { number, used: AtomicUsize::new(0) }
     }
 
+    /// An address in the zone at which to ask for the next mapping.
     pub fn hint(&self, length: usize) -> usize {
         let extent = self.extent();
         extent.start + self.used.fetch_add(length, Relaxed) % extent.len()
     }
 
+    /// The zone's addresses.
     pub fn extent(&self) -> Range<usize> {
         // Our own code lies near the top of the address space, however large that is.
         let width = (Self::hint as *const () as usize).next_power_of_two() / 16;

@@ -165,7 +165,8 @@ impl Flow {
 
     /// Takes the first credits from the peer's greeting.
     pub fn meet(&mut self, peer: &Greeting) {
-        (self.outgoing, self.credits) = (Ring::new(peer.ring as usize), peer.receives);
+        self.outgoing = Ring::new(peer.ring as usize);
+        self.credits = peer.receives;
     }
 
     /// Whether the peer has a receive for another message.
@@ -269,13 +270,18 @@ mod tests {
         fn bytes_arrive_in_order_and_a_drained_ring_has_room(
             steps in prop::collection::vec((any::<bool>(), 1..3000usize), 0..300),
         ) {
-            let (mut sender, mut receiver) = (flow(), flow());
-            let (mut memory, mut written, mut read) = (vec![0; SMALL.ring as usize], 0.., 0..);
+            let mut sender = flow();
+            let mut receiver = flow();
+            let mut memory = vec![0; SMALL.ring as usize];
+            let mut written = 0..;
+            let mut read = 0..;
             for (sends, most) in steps {
                 if sends && !sender.window().is_empty() {
                     let places = sender.window().take(most);
                     let message = Message::Data(places.len() as u32);
-                    places.zip(&mut written).for_each(|(place, value)| memory[place] = value);
+                    for (place, value) in places.zip(&mut written) {
+                        memory[place] = value;
+                    }
                     sender.sent(message);
                     prop_assert!(receiver.received(message).is_some());
                 } else {

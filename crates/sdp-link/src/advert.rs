@@ -11,6 +11,7 @@ use rustix::net::{SocketAddrUnix, SocketType};
 
 use crate::{identity, tcp, waker};
 
+/// What a listener advertises under an abstract socket name.
 #[derive(Clone, Copy)]
 pub enum Advert {
     /// The listener with this cookie takes SDP.
@@ -38,6 +39,7 @@ impl Advert {
         })
     }
 
+    /// Binds the advert's name, for as long as the socket that it gives is open.
     pub fn publish(self) -> Result<OwnedFd> {
         let socket = waker::unix_socket(SocketType::DGRAM)?;
         if !self.names().any(|name| rustix::net::bind(&socket, &name).is_ok()) {
@@ -47,7 +49,8 @@ impl Advert {
         Ok(socket)
     }
 
-    /// `probe` is any datagram socket of the Unix domain that receives nothing.
+    /// Whether any process has published this advert. `probe` is any datagram socket of the Unix
+    /// domain that receives nothing.
     pub fn exists(self, probe: impl AsFd) -> bool {
         self.names().any(|name| rustix::net::connect(&probe, &name).is_ok())
     }

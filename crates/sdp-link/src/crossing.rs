@@ -24,6 +24,7 @@ const DAEMON: Subscriber = Subscriber { waker: 1, key: 0 };
 #[derive(Debug)]
 pub struct Garbage;
 
+/// The daemon's state as the stand-in for a link's distant end.
 pub struct Crossing {
     stream: Stream,
     /// What the other host has been told.
@@ -52,7 +53,7 @@ fn is_settled(half: &Half) -> bool {
 impl Crossing {
     pub const LONGEST_MESSAGE: usize = Bsdh::LENGTH + LARGEST_PAYLOAD as usize;
 
-    /// `peer` is from its Hello or HelloAck.
+    /// Starts a crossing. `peer` is from the distant end's Hello or HelloAck.
     pub fn new(peer: Buffers) -> Self {
         let (told, told_head, theirs) = Default::default();
         Self { stream: Stream::new(peer), told, told_head, theirs }

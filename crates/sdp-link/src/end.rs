@@ -156,7 +156,7 @@ shared_struct! {
 }
 
 impl End {
-    /// For a record that has just been taken. Its locks are free.
+    /// Clears a record that has just been taken. Its locks are free.
     pub fn reset(&self) {
         let small = [&self.state, &self.flags, &self.pending_error, &self.reason, &self.strikes];
         for word in small {

@@ -82,7 +82,7 @@ shared_struct! {
 }
 
 impl Ledger {
-    /// For the daemon, which has acted on so many further messages.
+    /// Tells the process that its daemon has acted on so many further messages.
     pub fn add_handled(&self, count: u32) {
         self.handled.fetch_add(count, SeqCst);
         if self.sleepers.load(SeqCst) != 0 {

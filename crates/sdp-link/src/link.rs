@@ -85,12 +85,15 @@ shared_struct! {
         nap: AtomicU32,
     }
 
+    /// The part of a link that one end writes: its announcement, its waiters and its ring's
+    /// positions.
     pub struct Half {
         outline: Line<Outline>,
         sleepers: Line<Sleepers>,
         pub ring: ByteRing,
     }
 
+    /// The layout of a link's memory file.
     pub struct LinkMemory {
         halves: [Half; 2],
         padding: [AtomicU8; CONTROL_BYTES - 2 * size_of::<Half>()],
@@ -179,7 +182,7 @@ pub struct Link<'a> {
 }
 
 impl<'a> Link<'a> {
-    /// `serial` is the end's.
+    /// The link as the end with this `serial` sees it.
     #[inline]
     pub fn new(memory: &'a LinkMemory, serial: u64) -> Self {
         Self { memory, side: serial as usize & 1 }

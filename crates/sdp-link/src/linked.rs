@@ -15,6 +15,7 @@ pub trait Bell {
     fn ring_bridge(&self, serial: u64);
 }
 
+/// An end, its link, and the means to wake the peer.
 #[derive(Clone, Copy)]
 pub struct Linked<'a> {
     pub end: &'a End,
@@ -32,12 +33,13 @@ impl End {
 }
 
 impl Linked<'_> {
-    /// As [`End::stir`], and also those who sleep on the link alone.
+    /// Wakes those whom [`End::stir`] does, and also those who sleep on the link alone.
     pub fn stir(self) {
         self.end.stir(self.bell);
         self.link.own().signal(Interest::NEWS, |sleeper| self.bell.knock(sleeper));
     }
 
+    /// Wakes the peer's waiters that have this interest.
     #[inline]
     pub fn signal_peer(self, what: Interest) {
         self.link.theirs().signal(what, |sleeper| {
@@ -67,7 +69,7 @@ impl Linked<'_> {
         self.bell.knock(Subscriber { waker: self.link.theirs().keeper.load(Relaxed), key: 0 });
     }
 
-    /// No further write goes to the ring. True if that is a change.
+    /// Stops further writes from going to the ring. True if that is a change.
     pub fn end_outbound(self) -> bool {
         self.end.change_outbound(Outbound::Tcp, Outbound::Ending)
             || self.end.change_outbound(Outbound::Ring, Outbound::Ending)

@@ -19,6 +19,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 const FUTEX_OFFSET: isize = -32;
 
 shared_struct! {
+    /// A robust futex in shared memory.
     pub struct RobustMutex {
         /// Zero, or its holder's [`signature`]. The low half is the futex, which the kernel spoils
         /// when that thread dies.
@@ -147,6 +148,7 @@ impl RobustMutex {
         Some(Locked { mutex: self, listed, was_abandoned: old != 0 })
     }
 
+    /// Takes the lock, however long that takes.
     #[inline]
     pub fn lock(&self) -> Locked<'_> {
         loop {
@@ -156,7 +158,7 @@ impl RobustMutex {
         }
     }
 
-    /// `None` if its holder keeps it for longer than `patience`.
+    /// Takes the lock. `None` if its holder keeps it for longer than `patience`.
     #[cold]
     pub fn lock_within(&self, patience: Duration) -> Option<Locked<'_>> {
         // Holders copy for microseconds, which is less than a sleep costs.

@@ -104,6 +104,7 @@ impl Histogram {
 }
 
 shared_struct! {
+    /// One thread's counters and histograms.
     pub struct Statistics {
         words: [AtomicU64; WORDS],
     }
@@ -156,6 +157,7 @@ impl Totals {
         Self::add(&mut self.0, &statistics.words);
     }
 
+    /// Adds the counts of all of a process's threads.
     pub fn include_process(&mut self, ledger: &Ledger) {
         for statistics in ledger.used_statistics() {
             self.include(statistics);

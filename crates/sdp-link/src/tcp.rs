@@ -37,6 +37,8 @@ pub fn borrow(fd: RawFd) -> BorrowedFd<'static> {
     unsafe { BorrowedFd::borrow_raw(if fd < 0 { RawFd::MAX } else { fd }) }
 }
 
+/// Makes a system call without libc, and so without any hook.
+///
 /// # Safety
 /// As for that system call.
 #[inline]
@@ -85,7 +87,7 @@ impl Info {
     }
 }
 
-/// `None` before Linux 4.19.
+/// Reads a socket's TCP_INFO. `None` before Linux 4.19.
 pub fn info(fd: RawFd) -> Option<Info> {
     let bytes: [u8; 216] = option_bytes(fd, libc::SOL_TCP, libc::TCP_INFO)?;
     let narrow = |offset: usize| bytes[offset..].first_chunk().copied().map(u32::from_ne_bytes);
@@ -134,7 +136,7 @@ pub fn capacity(fd: RawFd, info: &Info) -> u32 {
     }
 }
 
-/// The same, less what its send buffer holds now.
+/// The socket's [`capacity`], less what its send buffer holds now.
 pub fn room(fd: RawFd, info: &Info) -> u32 {
     let mut queued = 0u32;
     let arguments = [fd as usize, libc::TIOCOUTQ as usize, (&raw mut queued) as usize, 0, 0];
@@ -143,6 +145,7 @@ pub fn room(fd: RawFd, info: &Info) -> u32 {
     capacity(fd, info).saturating_sub(queued)
 }
 
+/// The events that the kernel has for a socket now.
 pub fn poll(fd: RawFd) -> c_short {
     let (fd, all) = (borrow(fd), PollFlags::all() - PollFlags::NVAL);
     let mut polled = [PollFd::new(&fd, all)];
@@ -182,7 +185,7 @@ pub fn abort(fd: RawFd) {
     }
 }
 
-/// With IPv4 never in IPv6's form.
+/// The address with IPv4 never in IPv6's form.
 pub fn canonical(address: SocketAddr) -> SocketAddr {
     SocketAddr::new(address.ip().to_canonical(), address.port())
 }

@@ -20,6 +20,7 @@ pub enum EventKind {
     Read,
 }
 
+/// One entry of the trace: a message that was sent or received, or a read.
 #[derive(Clone, Copy, Debug)]
 pub struct Event {
     pub kind: EventKind,
@@ -40,6 +41,7 @@ shared_struct! {
         words: [AtomicU64; 5],
     }
 
+    /// A ring of a process's newest events.
     pub struct Trace {
         next: Line<AtomicU64>,
         first: AtomicU64,
@@ -52,6 +54,7 @@ impl Trace {
         self.first.store(self.next.load(Relaxed), Relaxed);
     }
 
+    /// Records an event, with the present time.
     #[cold]
     pub fn add(&self, kind: EventKind, ports: [u16; 2], header: Bsdh, credits: [u32; 2]) {
         let time = rustix::time::clock_gettime(ClockId::Monotonic);

@@ -24,12 +24,13 @@ pub fn name(rest: Arguments) -> Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(&name[..name.len() - left])
 }
 
+/// Opens a non-blocking Unix socket.
 pub fn unix_socket(kind: SocketType) -> Result<OwnedFd> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     rustix::net::socket_with(AddressFamily::UNIX, kind, flags, None)
 }
 
-/// Never zero.
+/// A random number other than zero.
 pub fn random() -> u64 {
     let mut bytes = [0; 8];
     let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK);

@@ -7,6 +7,7 @@ use std::str::FromStr;
 
 use ipnet::IpNet;
 
+/// Whether a connection uses SDP, TCP, or the one and then the other.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Mode {
     /// TCP first, and SDP once both ends have shown that they can.
@@ -32,6 +33,7 @@ impl fmt::Display for Mode {
     }
 }
 
+/// Which end of a connection a rule is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     /// Its rules are matched against the local address.
@@ -49,6 +51,7 @@ struct Rule {
     ports: RangeInclusive<u16>,
 }
 
+/// Where libsdp writes its log.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum LogDestination {
     #[default]
@@ -57,6 +60,7 @@ pub enum LogDestination {
     File(String),
 }
 
+/// The rules and log settings of a `libsdp.conf`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
     rules: Vec<Rule>,
@@ -65,6 +69,7 @@ pub struct Config {
     pub log_level: u8,
 }
 
+/// A line that could not be read, by its number from 1.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{line}: {cause}")]
 pub struct BadLine {
@@ -101,7 +106,9 @@ impl Config {
     }
 
     fn set_log(&mut self, words: &[&str]) -> Result<(), String> {
-        let (mut destination, mut level, mut words) = (None, self.log_level, words.iter().copied());
+        let mut destination = None;
+        let mut level = self.log_level;
+        let mut words = words.iter().copied();
         while let Some(word) = words.next() {
             let value = words.next().unwrap_or("");
             match (word.to_ascii_lowercase().as_str(), value.to_ascii_lowercase().as_str()) {
@@ -134,7 +141,7 @@ impl Config {
         Ok(())
     }
 
-    /// That of the first rule that matches. `program` is the executable's base name.
+    /// The mode of the first rule that matches. `program` is the executable's base name.
     pub fn mode(&self, role: Role, program: &str, address: SocketAddr) -> Option<Mode> {
         let matches = |rule: &&Rule| {
             rule.role == role
@@ -170,10 +177,9 @@ impl Rule {
             !pair[0].ends_with([':', '/', '-']) && !pair[1].starts_with([':', '/', '-'])
         };
         let joined = place.concat();
-        let (address, ports) = joined
-            .rsplit_once(':')
-            .filter(|_| !place.windows(2).any(splits))
-            .ok_or("a rule ends with a program, which may be *, and then ADDRESS:PORT")?;
+        let halves = if place.windows(2).any(splits) { None } else { joined.rsplit_once(':') };
+        let (address, ports) =
+            halves.ok_or("a rule ends with a program, which may be *, and then ADDRESS:PORT")?;
         let program = glob::Pattern::new(program)
             .map_err(|error| format!("{program:?} is not a pattern: {}", error.msg))?;
         Ok(Self {

@@ -46,6 +46,7 @@ impl Message {
     }
 }
 
+/// Why a received message ends the stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Violation {
     #[error("a message is out of sequence")]
@@ -79,7 +80,7 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// `peer` is from its Hello or HelloAck. Ours said [`INITIAL_BUFFERS`].
+    /// Starts a stream. `peer` is from its Hello or HelloAck. Ours said [`INITIAL_BUFFERS`].
     pub fn new(peer: Buffers) -> Self {
         Self {
             credits: u32::from(peer.count).min(BUFFERS),
@@ -158,7 +159,7 @@ impl Stream {
         self.flags |= Flags::WRITE_SHUT;
     }
 
-    /// No byte will arrive any more.
+    /// Whether DisConn has arrived, after which no byte does.
     pub fn has_ended(&self) -> bool {
         self.flags.contains(Flags::GOT_DISCONN)
     }
@@ -183,8 +184,12 @@ impl Stream {
         if self.credits == 0 {
             return None;
         }
-        let owed = self.owed().filter(|_| self.credits >= RESERVE);
-        owed.or_else(|| self.needs_update().then(|| self.message(mid::DATA, 0)))
+        if self.credits >= RESERVE
+            && let Some(owed) = self.owed()
+        {
+            return Some(owed);
+        }
+        self.needs_update().then(|| self.message(mid::DATA, 0))
     }
 
     /// An update costs a credit too. It must therefore give back two or more, or OFED's fault
@@ -199,7 +204,8 @@ impl Stream {
         posted >= self.granted + 2 && posted > self.granted * 3 / 2
     }
 
-    /// For a message from [`Self::next_data`] or [`Self::next_control`] that has been posted.
+    /// Accounts for a message from [`Self::next_data`] or [`Self::next_control`] that has been
+    /// posted.
     #[inline]
     pub fn note_sent(&mut self, message: &Message) {
         self.sent = message.header.mseq;
@@ -217,7 +223,8 @@ impl Stream {
     /// Takes the next message. Its payload now counts as unread. An error changes nothing.
     #[inline]
     pub fn handle(&mut self, message: &Message) -> Result<(), Violation> {
-        let (header, payload) = (message.header, message.payload());
+        let header = message.header;
+        let payload = message.payload();
         let in_flight = self.sent.wrapping_sub(header.mseq_ack);
         if header.mseq != self.received.wrapping_add(1) || in_flight > BUFFERS {
             return Err(Violation::Sequence);

@@ -80,8 +80,8 @@ impl<T: Shared> Table<T> {
 }
 
 fn map_part(file: impl AsFd, part: Range<u64>, access: ProtFlags) -> io::Result<usize> {
-    let (length, flags) =
-        ((part.end - part.start) as usize, MapFlags::SHARED | MapFlags::NORESERVE);
+    let length = (part.end - part.start) as usize;
+    let flags = MapFlags::SHARED | MapFlags::NORESERVE;
     // SAFETY: a new mapping, at an address that the kernel chooses. The advice changes no contents.
     unsafe {
         let start = rustix::mm::mmap(ptr::null_mut(), length, access, flags, file, part.start)?;
@@ -109,6 +109,8 @@ impl Arena {
         Ok(file)
     }
 
+    /// Maps a file that [`Self::create_file`] made: whole, or under `ulimit -v` in windows as
+    /// needed.
     pub fn map(file: impl AsFd) -> io::Result<Self> {
         let sealed = rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
         let size = rustix::fs::fstat(&file)?.st_size as u64;
@@ -136,13 +138,15 @@ impl Arena {
         self.slice(offset, 1)?.first()
     }
 
-    /// `None` if the range is misaligned, lies outside the file or cannot be mapped.
+    /// The `count` values at `offset`. `None` if the range is misaligned, lies outside the file or
+    /// cannot be mapped.
     pub fn slice<T: Shared>(&self, offset: u64, count: usize) -> Option<&'static [T]> {
         let start = self.reach(offset, count.checked_mul(size_of::<T>())?)?.cast::<T>();
         // SAFETY: in bounds, aligned and never unmapped; any bytes are a valid `T`.
         start.is_aligned().then(|| unsafe { std::slice::from_raw_parts(start, count) })
     }
 
+    /// The `length` bytes at `offset`, if they can be reached.
     pub fn bytes(&self, offset: u64, length: usize) -> Option<Buffer<'static>> {
         // SAFETY: the range is readable and writable from now on, and never unmapped.
         Some(unsafe { Buffer::at(self.reach(offset, length)?.addr() as u64, length) })
@@ -154,13 +158,15 @@ impl Arena {
         Ok(rustix::fs::fallocate(file, Flags::PUNCH_HOLE | Flags::KEEP_SIZE, offset, length)?)
     }
 
-    /// Like [`Self::clear`], but where there are no holes it writes over what is not zero.
+    /// Zeroes a range as [`Self::clear`] does, or where there are no holes by writing over it.
     pub fn zero(file: impl AsFd, offset: u64, length: u64) -> io::Result<()> {
         if Self::clear(&file, offset, length).is_ok() {
             return Ok(());
         }
         static ZEROES: [u8; 16 << 10] = [0; 16 << 10];
-        let (mut found, mut at, end) = (ZEROES.to_vec(), offset, offset + length);
+        let mut found = ZEROES.to_vec();
+        let mut at = offset;
+        let end = offset + length;
         while at < end {
             let wanted = ZEROES.len().min((end - at) as usize);
             let mut done = rustix::io::pread(&file, &mut found[..wanted], at)?;

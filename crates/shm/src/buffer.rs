@@ -23,6 +23,8 @@ impl<'a> From<&'a mut [u8]> for Buffer<'a> {
 }
 
 impl Buffer<'_> {
+    /// The buffer at an address.
+    ///
     /// # Safety
     /// For as long as the buffer lives the range must be readable, and writable if it is copied to.
     #[inline]
@@ -40,6 +42,7 @@ impl Buffer<'_> {
         self.length
     }
 
+    /// The `length` bytes from `offset`, if it has them.
     #[inline]
     pub fn range(self, offset: usize, length: usize) -> Option<Self> {
         (offset <= self.length && length <= self.length - offset).then(|| Self {
@@ -72,7 +75,8 @@ impl Buffer<'_> {
     /// The words overlap where they must, which takes neither a loop nor a call.
     #[inline(always)]
     pub fn pack(self) -> Option<[u64; 2]> {
-        let (start, length) = (ptr::with_exposed_provenance::<u8>(self.address), self.length);
+        let start = ptr::with_exposed_provenance::<u8>(self.address);
+        let length = self.length;
         // SAFETY: each arm reads within `length` bytes.
         unsafe {
             Some(match length {
@@ -90,7 +94,7 @@ impl Buffer<'_> {
         }
     }
 
-    /// False if the buffer is too long to have been packed.
+    /// Writes out the words of [`Self::pack`]. False if the buffer is too long to have been packed.
     #[inline(always)]
     pub fn unpack(self, [first, last]: [u64; 2]) -> bool {
         #[inline(always)]
@@ -101,7 +105,8 @@ impl Buffer<'_> {
                 start.add(length - size_of::<T>()).cast::<T>().write_unaligned(last);
             }
         }
-        let (start, length) = (ptr::with_exposed_provenance_mut::<u8>(self.address), self.length);
+        let start = ptr::with_exposed_provenance_mut::<u8>(self.address);
+        let length = self.length;
         // SAFETY: each arm writes within `length` bytes.
         unsafe {
             match length {
@@ -125,7 +130,7 @@ impl Buffer<'_> {
         unsafe { ptr::copy(from, to, self.length.min(source.length)) };
     }
 
-    /// The same, but the last byte lands last, for a program that watches it.
+    /// Copies as [`Self::copy_from`] does, but the last byte last, for a program that watches it.
     #[inline]
     pub fn copy_in_order(mut self, mut source: Buffer<'_>) {
         let Some(most) = self.length.min(source.length).checked_sub(1) else { return };

@@ -40,6 +40,7 @@ impl Tail {
         Self(self.position().into())
     }
 
+    /// The tail after `length` further bytes.
     #[inline]
     #[must_use]
     pub fn after(self, length: u32) -> Self {
@@ -73,6 +74,7 @@ impl Head {
         self.0 & (Self::RECALLED | Self::SEALED) != 0
     }
 
+    /// The head after `length` further bytes, with the same marks.
     #[inline]
     #[must_use]
     pub fn after(self, length: u32) -> Self {
@@ -88,6 +90,7 @@ pub struct Unread {
 }
 
 impl Unread {
+    /// What lies from `head` to `tail`, unless that is more than the ring holds.
     #[inline]
     pub fn between(head: Head, tail: Tail) -> Result<Self, Corrupt> {
         let unread = Self { head, tail };
@@ -99,7 +102,7 @@ impl Unread {
         self.tail.position().wrapping_sub(self.head.position())
     }
 
-    /// Of the first byte.
+    /// The offset in the ring of the first unread byte.
     #[inline]
     pub fn offset(self) -> u32 {
         self.tail.offset().wrapping_sub(self.length()) % RING_BYTES
@@ -117,6 +120,7 @@ shared_struct! {
         inline: [AtomicU64; INLINE_WORDS],
     }
 
+    /// The shared positions of a ring of bytes with one writer and one reader.
     #[derive(Default)]
     pub struct ByteRing {
         post: Line<Post>,
@@ -148,14 +152,14 @@ impl ByteRing {
         crate::prefetch_for_write(&*self.post);
     }
 
-    /// For the reader. If the head is sealed, the tail is the last.
+    /// What the reader has yet to read. If the head is sealed, the tail is the last.
     #[inline]
     pub fn unread(&self) -> Result<Unread, Corrupt> {
         let head = self.head();
         Unread::between(head, self.tail())
     }
 
-    /// For a third party, under whom both may move: what was unread at one moment, or less.
+    /// What was unread at one moment, or less, for a third party under whom head and tail may move.
     pub fn observe(&self) -> Result<Unread, Corrupt> {
         let tail = self.tail();
         let head = self.head();
@@ -180,7 +184,8 @@ impl ByteRing {
         inline: Option<&[u8; INLINE_BYTES]>,
         stamp: u64,
     ) -> u32 {
-        let (post, end) = (&*self.post, start.after(length));
+        let post = &*self.post;
+        let end = start.after(length);
         let number = self.posts().wrapping_add(1);
         self.stamps[(number % STAMPS) as usize].store(stamp, Relaxed);
         let tag = u64::from(number) << 32;
@@ -249,7 +254,7 @@ impl ByteRing {
         Head(self.head.fetch_or(mark, SeqCst) | mark)
     }
 
-    /// For one who stands in for a distant reader.
+    /// Overwrites the head, for one who stands in for a distant reader.
     pub fn set_head(&self, head: Head) {
         self.head.store(head.0, SeqCst);
     }

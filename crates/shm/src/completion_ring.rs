@@ -11,6 +11,7 @@ use crate::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::atomic::{AtomicU32, AtomicU64, fence_after_update};
 use crate::{Line, prefetch, prefetch_for_write, shared_struct};
 
+/// The words of one completion.
 pub type Body = [u64; 7];
 
 /// The stage is handed out in cache lines.
@@ -19,6 +20,7 @@ const BATCH: u32 = 8;
 const STAGE_MASK: u32 = 0xff_ffff;
 
 shared_struct! {
+    /// One entry of the ring: a completion, and the stamp that publishes it.
     #[derive(Default)]
     pub struct Slot {
         stamp: AtomicU64,
@@ -38,6 +40,7 @@ shared_struct! {
         successor: AtomicU64,
     }
 
+    /// The positions that a ring's producers and its consumer share.
     #[derive(Default)]
     pub struct Header {
         producers: Line<Producers>,
@@ -129,6 +132,7 @@ impl Mark {
     }
 }
 
+/// Why a producer got no slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unavailable {
     Closed,
@@ -153,6 +157,7 @@ impl Entry {
     }
 }
 
+/// A process's view of a completion ring.
 #[derive(Clone, Copy)]
 pub struct Ring<'a> {
     header: &'a Header,
@@ -271,13 +276,15 @@ impl<'a> Ring<'a> {
         }
     }
 
-    /// For a producer that has published. A locked instruction waits for prefetches, so they
-    /// come in batches, whose misses overlap.
+    /// Prefetches the slots that come next. For a producer that has published. A locked instruction
+    /// waits for prefetches, so they come in batches, whose misses overlap.
     #[inline(always)]
     pub fn prefetch_slots(&self) {
         let head = self.head();
         if head.is_multiple_of(BATCH) {
-            (1..=BATCH).for_each(|step| prefetch_for_write(self.slot(head.wrapping_add(step))));
+            for step in 1..=BATCH {
+                prefetch_for_write(self.slot(head.wrapping_add(step)));
+            }
         }
     }
 
@@ -348,7 +355,8 @@ impl<'a> Ring<'a> {
     pub fn settle(&self, entry: &Entry, progress: &Progress, place: impl FnOnce() -> bool) -> bool {
         let position = entry.stamp.position();
         let change = |from: u8, to: u8| {
-            let (from, to) = (entry.stamp.with_state(from).0, entry.stamp.with_state(to).0);
+            let from = entry.stamp.with_state(from).0;
+            let to = entry.stamp.with_state(to).0;
             self.slot(position).stamp.compare_exchange(from, to, SeqCst, Relaxed).is_ok()
         };
         if !change(UNPLACED, SETTLING) {
@@ -377,11 +385,13 @@ impl Reservation<'_> {
         self.stamp.position()
     }
 
-    /// False if the slot was cancelled. Success is a full barrier.
+    /// Fills the slot and shows it to the consumer. False if the slot was cancelled. Success is a
+    /// full barrier.
     #[inline(always)]
     pub fn publish(self, body: Body, unplaced: bool) -> bool {
-        let store = |index: usize| self.slot.body[index].store(body[index], Relaxed);
-        (0..body.len()).for_each(store);
+        for (cell, word) in self.slot.body.iter().zip(body) {
+            cell.store(word, Relaxed);
+        }
         self.finish(if unplaced { UNPLACED } else { COMPLETE })
     }
 
@@ -475,7 +485,8 @@ impl<'a> Consumer<'a> {
         }
     }
 
-    /// For an entry that [`Entry::is_unplaced`]; it must be asked before advancing.
+    /// Asks for the right to copy this entry's staged payload to its buffer. For an entry that
+    /// [`Entry::is_unplaced`]; it must be asked before advancing.
     #[inline(always)]
     pub fn begin_placing(&self) -> Placing {
         self.progress.placing.swap(self.position.wrapping_add(1), SeqCst);

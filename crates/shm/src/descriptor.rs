@@ -34,8 +34,9 @@ impl GuardedFd {
         Self::guard(descriptor)
     }
 
-    /// For descriptors of which there are many. It takes none of the program's numbers, if the hard
-    /// limit leaves room above the soft one. The caller keeps other threads from forking.
+    /// Guards a descriptor under a number above the soft limit. For descriptors of which there are
+    /// many. It takes none of the program's numbers, if the hard limit leaves room above the soft
+    /// one. The caller keeps other threads from forking.
     pub fn beyond_limit(descriptor: OwnedFd) -> io::Result<Self> {
         let limit @ Rlimit { current: soft, maximum: hard } = getrlimit(Resource::Nofile);
         // A higher number would make the kernel's table large, and is not needed.
@@ -115,6 +116,7 @@ pub fn lowest_in(range: std::ops::RangeInclusive<RawFd>) -> Option<RawFd> {
     (PROCESS.load(Relaxed) == own_pid()).then_some(lowest)
 }
 
+/// Whether `number` is a guarded descriptor of this process.
 pub fn is_ours(number: RawFd) -> bool {
     slot_of(number).is_some()
 }
@@ -124,8 +126,9 @@ fn slot_of(number: RawFd) -> Option<&'static AtomicI32> {
     (PROCESS.load(Relaxed) == own_pid()).then_some(slot)
 }
 
-/// If `number` is ours, continues under another one. `number` then stays open, so that no other
-/// thread is given it, and is returned for the caller to replace or close.
+/// Frees a number that the program wants. If `number` is ours, continues under another one.
+/// `number` then stays open, so that no other thread is given it, and is returned for the caller to
+/// replace or close.
 pub fn vacate(number: RawFd) -> rustix::io::Result<Option<RawFd>> {
     let Some(slot) = slot_of(number) else { return Ok(None) };
     // SAFETY: the list owns the number, so it is open.
@@ -141,12 +144,13 @@ pub fn vacate(number: RawFd) -> rustix::io::Result<Option<RawFd>> {
     Ok(Some(number))
 }
 
-/// For a forked child that keeps them.
+/// Makes the descriptors this process's, for a forked child that keeps them.
 pub fn keep_all() {
     PROCESS.store(own_pid(), Relaxed);
 }
 
-/// For a forked child, which must not keep its parent's place on the fabric.
+/// Closes every guarded descriptor, for a forked child, which must not keep its parent's place on
+/// the fabric.
 pub fn close_all() {
     for slot in slots().iter().filter(|slot| slot.load(Relaxed) != FREE) {
         close(slot.swap(ORPHANED, AcqRel));

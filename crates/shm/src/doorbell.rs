@@ -21,7 +21,7 @@ impl<'a> Doorbell<'a> {
         Self { summary, bits }
     }
 
-    /// The caller wakes the daemon afterwards.
+    /// Adds a number to the set. The caller wakes the daemon afterwards.
     pub fn ring(&self, number: u32) {
         let word = number as usize / 64;
         if let (Some(bits), Some(summary)) = (self.bits.get(word), self.summary.get(word / 64)) {
@@ -30,14 +30,16 @@ impl<'a> Doorbell<'a> {
         }
     }
 
+    /// Empties the set, and calls `each` with its numbers.
     pub fn drain(&self, mut each: impl FnMut(u32)) {
         for (group, summary) in self.summary.iter().enumerate() {
             if summary.load(Relaxed) == 0 {
                 continue;
             }
             for word in set_bits(summary.swap(0, Acquire)).map(|bit| group as u32 * 64 + bit) {
-                set_bits(self.bits[word as usize].swap(0, Acquire))
-                    .for_each(|bit| each(word * 64 + bit));
+                for bit in set_bits(self.bits[word as usize].swap(0, Acquire)) {
+                    each(word * 64 + bit);
+                }
             }
         }
     }

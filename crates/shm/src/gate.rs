@@ -14,6 +14,7 @@ const GATES: usize = 15;
 const SPOILED: u64 = 1 << 63;
 
 shared_struct! {
+    /// Holds the remote `iovec`s of one copy, where the daemon can spoil them.
     #[derive(Default)]
     pub struct Gate {
         /// Odd while a copy may be under way.
@@ -38,7 +39,8 @@ impl Gates {
     #[inline(always)]
     pub fn with<T>(&self, thread: u32, subject: u64, copy: impl FnOnce(&Gate) -> T) -> Option<T> {
         // The barrier that opens the gate also covers a plain store.
-        let (is_alone, mut before) = (is_single_threaded(), self.busy.load(Relaxed));
+        let is_alone = is_single_threaded();
+        let mut before = self.busy.load(Relaxed);
         let with_next =
             |busy: u32| (busy.trailing_ones() < GATES as u32).then(|| busy | (busy + 1));
         if is_alone {
@@ -79,7 +81,9 @@ impl Gates {
 
     /// Readies the gates of a process that is gone for the next one.
     pub fn reset(&self) {
-        self.gates.iter().for_each(|gate| gate.passage.store(0, Relaxed));
+        for gate in self.gates.iter() {
+            gate.passage.store(0, Relaxed);
+        }
         self.busy.store(0, Release);
     }
 }
@@ -94,7 +98,9 @@ impl Gate {
         copy: impl FnOnce(&[[AtomicU64; 2]; 3]) -> T,
     ) -> Option<(T, bool)> {
         let cells = self.vectors.as_flattened().iter().zip(vectors.into_iter().flatten());
-        cells.clone().for_each(|(cell, word)| cell.store(word, Relaxed));
+        for (cell, word) in cells.clone() {
+            cell.store(word, Relaxed);
+        }
         let result = self.open(allowed, || copy(&self.vectors))?;
         Some((result, cells.into_iter().any(|(cell, word)| cell.load(Relaxed) != word)))
     }

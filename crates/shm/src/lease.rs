@@ -3,6 +3,7 @@
 use crate::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::atomic::{AtomicU64, fence_after_update};
 
+/// Who has a lease: the QP's process, or the daemon.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Holder {
     Owner = 1,

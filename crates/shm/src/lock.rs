@@ -17,6 +17,7 @@ pub fn elide_locks_while_single_threaded() {
     }
 }
 
+/// Whether locks are being elided: see [`elide_locks_while_single_threaded`].
 #[inline(always)]
 pub fn is_single_threaded() -> bool {
     // SAFETY: both flags are static. glibc clears its own before it starts a second thread.
@@ -34,6 +35,7 @@ pub struct SpinLock<T> {
 // SAFETY: the lock hands the value to one thread at a time.
 unsafe impl<T: Send> Sync for SpinLock<T> {}
 
+/// Holds a [`SpinLock`] until it is dropped.
 pub struct SpinGuard<'a, T>(&'a SpinLock<T>, std::marker::PhantomData<&'a mut T>);
 
 impl<T> SpinLock<T> {
@@ -41,6 +43,7 @@ impl<T> SpinLock<T> {
         Self { locked: AtomicBool::new(false), value: UnsafeCell::new(value) }
     }
 
+    /// Takes the lock if it is free.
     #[inline(always)]
     pub fn try_lock(&self) -> Option<SpinGuard<'_, T>> {
         let was_locked = if is_single_threaded() {
@@ -54,6 +57,7 @@ impl<T> SpinLock<T> {
         (!was_locked).then(|| SpinGuard(self, std::marker::PhantomData))
     }
 
+    /// Takes the lock, and waits for it if need be.
     #[inline(always)]
     pub fn lock(&self) -> SpinGuard<'_, T> {
         loop {

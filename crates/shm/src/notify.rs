@@ -18,6 +18,7 @@ crate::shared_struct! {
     }
 }
 
+/// Whether a completion raises an event, and who sends it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Firing {
     NotWanted,
@@ -41,7 +42,7 @@ impl Notifier {
         fence_after_update();
     }
 
-    /// For a producer that has just published a completion.
+    /// Decides whether a completion that has just been published raises the event.
     #[inline]
     pub fn trigger(&self, solicited: bool) -> Firing {
         let mut word = self.word.load(Relaxed);

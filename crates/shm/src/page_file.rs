@@ -43,7 +43,8 @@ shared_struct! {
 impl Table {
     /// If this thread ends before its process, peers only lose the fast way.
     fn begin_life(&self) {
-        let (mutex, mut attributes) = (self.life.as_ptr().cast_mut().cast(), MaybeUninit::uninit());
+        let mutex = self.life.as_ptr().cast_mut().cast();
+        let mut attributes = MaybeUninit::uninit();
         // SAFETY: there is room for a mutex, and the owner keeps the table mapped for good.
         unsafe {
             libc::pthread_mutexattr_init(attributes.as_mut_ptr());
@@ -61,6 +62,7 @@ impl Table {
     }
 }
 
+/// A range of a process's addresses, and its offset in the page file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Share {
     /// In the process that owns the pages.
@@ -80,7 +82,8 @@ impl Mapping {
         if offset.checked_add(length).is_none_or(|end| end > PAGE_FILE_BYTES) {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        let (length, access) = (length as usize, ProtFlags::READ | ProtFlags::WRITE);
+        let length = length as usize;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping, at an address that the kernel chooses; the advice changes no byte.
         let start = unsafe {
             let start =
@@ -107,6 +110,7 @@ impl Drop for Mapping {
     }
 }
 
+/// A process's page file, as its owner or a peer has it open.
 pub struct PageFile {
     file: GuardedFd,
     table: Arc<Mapping>,
@@ -123,6 +127,7 @@ impl AsFd for PageFile {
 impl PageFile {
     pub const NAME: &str = "softib-pages";
 
+    /// Makes this process's page file.
     pub fn create() -> io::Result<Self> {
         // Going past the limit raises SIGXFSZ.
         if getrlimit(Resource::Fsize).current.is_some() {
@@ -135,6 +140,7 @@ impl PageFile {
         Self::open(file)
     }
 
+    /// Maps the table of a page file, this process's or a peer's.
     pub fn open(file: OwnedFd) -> io::Result<Self> {
         if !restartable::detect() {
             return Err(io::Error::other("it needs rseq, on x86-64 with glibc 2.35 or later"));
@@ -152,10 +158,11 @@ impl PageFile {
         })
     }
 
-    /// For the owner. It ends every copy through a share before it takes that off the table.
+    /// Sets or clears an entry of the owner's table. The owner ends every copy through a share
+    /// before it takes that off the table.
     pub fn publish(&self, index: usize, share: Option<Share>) {
-        let (table, Share { address, length, offset }) =
-            (self.table.table(), share.unwrap_or_default());
+        let table = self.table.table();
+        let Share { address, length, offset } = share.unwrap_or_default();
         if !self.has_published.swap(true, Relaxed) {
             table.begin_life();
         }
@@ -163,7 +170,7 @@ impl PageFile {
         table.used.store(table.used.load(Relaxed).max(index as u64 + 1), Release);
     }
 
-    /// For a peer: a share that has some of these bytes.
+    /// Maps a peer's share that has some of these bytes.
     pub fn find(&self, address: u64, length: u64) -> Option<Arc<MappedShare>> {
         let table = self.table.table();
         let entries = table.entries.iter().take(table.used.load(Acquire) as usize);
@@ -182,7 +189,8 @@ impl PageFile {
             return None;
         }
         let pages = Mapping::new(self.as_fd(), share.offset, share.length).ok()?;
-        let (table, address) = (self.table.clone(), share.address);
+        let table = self.table.clone();
+        let address = share.address;
         mapped.push(Arc::new(MappedShare { address, pages, table, index, version }));
         mapped.last().cloned()
     }
@@ -198,6 +206,7 @@ pub struct MappedShare {
 }
 
 impl MappedShare {
+    /// Whether its owner lives, and still lists it.
     #[inline(always)]
     pub fn is_current(&self) -> bool {
         let table = self.table.table();
@@ -211,8 +220,8 @@ impl MappedShare {
         self.address..self.address.saturating_add(self.pages.length as u64)
     }
 
-    /// As [`PeerMemory::copy`](crate::PeerMemory::copy), but with no system call. It is `Unmapped`
-    /// unless the share has all the bytes.
+    /// Copies to or from the share. As [`PeerMemory::copy`](crate::PeerMemory::copy), but with no
+    /// system call. It is `Unmapped` unless the share has all the bytes.
     #[inline(always)]
     pub fn copy(
         &self,

@@ -21,12 +21,14 @@ const SHORT_COPY: usize = 8 << 10;
 /// How many peers' descriptors a process keeps for that. Users have only 1,024.
 const SHORTCUTS: usize = 64;
 
+/// Which way a copy goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
     ToPeer,
     FromPeer,
 }
 
+/// One copy between a buffer of this process and an address of another.
 #[derive(Clone, Copy, Debug)]
 pub struct Transfer<'a> {
     pub direction: Direction,
@@ -48,6 +50,7 @@ impl Transfer<'_> {
     }
 }
 
+/// Why a copy failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CopyError {
     #[error("permission for the copy was withdrawn")]
@@ -60,6 +63,7 @@ pub enum CopyError {
     Forbidden,
 }
 
+/// A way to reach another process's memory.
 pub enum PeerMemory {
     /// `process_vm_readv` and `process_vm_writev`.
     Pid(Process),
@@ -68,6 +72,7 @@ pub enum PeerMemory {
     Descriptor(GuardedFd),
 }
 
+/// Another process, known by its pid and by proof that the pid is still its own.
 pub struct Process {
     pid: i32,
     identity: Identity,
@@ -83,7 +88,8 @@ impl Process {
         if OPEN_SHORTCUTS.load(Relaxed) >= SHORTCUTS {
             return None;
         }
-        let (path, flags) = (format!("/proc/{}/mem", self.pid), OFlags::RDWR | OFlags::CLOEXEC);
+        let path = format!("/proc/{}/mem", self.pid);
+        let flags = OFlags::RDWR | OFlags::CLOEXEC;
         let file = rustix::fs::open(path, flags, Mode::empty()).ok()?;
         let memory = PeerMemory::Descriptor(GuardedFd::new(file).ok()?).proven(self.identity)?;
         OPEN_SHORTCUTS.fetch_add(1, Relaxed);

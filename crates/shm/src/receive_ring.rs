@@ -101,6 +101,7 @@ pub struct PostedReceive {
     previous_claim: u64,
 }
 
+/// A process's view of a receive queue.
 #[derive(Clone, Copy)]
 pub struct Ring<'a> {
     /// The last receive taken. Only a hint: it may lag.
@@ -209,10 +210,12 @@ impl<'a> Ring<'a> {
         Err(sequence)
     }
 
-    /// False if somebody else was quicker, or [`Self::interrupt`] came since the offer.
+    /// Claims a posted receive for `sender`. False if somebody else was quicker, or
+    /// [`Self::interrupt`] came since the offer.
     #[inline(always)]
     pub fn take(&self, offer: PostedReceive, receiver: u32, sender: u32) -> bool {
-        let (sequence, slot) = (offer.receive.sequence(), offer.receive.slot());
+        let sequence = offer.receive.sequence();
+        let slot = offer.receive.slot();
         let claim = Claim { sequence, receiver, sender }.pack();
         if self.claims[slot].compare_exchange(offer.previous_claim, claim, SeqCst, Relaxed).is_err()
         {
@@ -223,7 +226,7 @@ impl<'a> Ring<'a> {
         true
     }
 
-    /// For a sender that is done with `receive`.
+    /// Prefetches the receives that follow, for a sender that is done with `receive`.
     #[inline(always)]
     pub fn prefetch_offers(&self, receive: Receive) {
         self.prefetch_after(receive, prefetch);

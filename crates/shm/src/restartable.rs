@@ -20,11 +20,12 @@ pub fn detect() -> bool {
             .map(|name| libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()));
         size.cast::<u32>().as_ref().filter(|size| **size > 0).and(offset.cast::<isize>().as_ref())
     };
-    let offset = offset.copied().filter(|_| cfg!(target_arch = "x86_64")).unwrap_or(0);
+    let offset = if cfg!(target_arch = "x86_64") { offset.copied().unwrap_or(0) } else { 0 };
     AREA_OFFSET.store(offset, Relaxed);
     offset != 0
 }
 
+/// How a restartable copy ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Copied,
@@ -38,7 +39,8 @@ pub enum Outcome {
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 pub fn copy(to: Buffer<'_>, from: Buffer<'_>, guard: &AtomicU64) -> Outcome {
-    let (offset, length) = (AREA_OFFSET.load(Relaxed), to.length().min(from.length()));
+    let offset = AREA_OFFSET.load(Relaxed);
+    let length = to.length().min(from.length());
     if offset == 0 || length == 0 {
         return Outcome::Unsupported;
     }

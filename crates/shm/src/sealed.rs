@@ -78,7 +78,8 @@ impl<T: Shared> Sealed<T> {
 
     /// Puts another mapping in this one's place. To other threads that is like a peer's writing.
     pub fn replace(&self, other: Self) -> Result<()> {
-        let (from, to) = (other.start.as_ptr(), self.start.as_ptr());
+        let from = other.start.as_ptr();
+        let to = self.start.as_ptr();
         let flags = rustix::mm::MremapFlags::MAYMOVE;
         // SAFETY: both ranges are ours, and the contents stay valid.
         unsafe { rustix::mm::mremap_fixed(from, Self::BYTES, Self::BYTES, flags, to) }?;

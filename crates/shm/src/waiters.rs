@@ -52,6 +52,7 @@ impl Subscriber {
 }
 
 shared_struct! {
+    /// A fixed table of the subscribers that wait on one stream.
     #[derive(Default)]
     pub struct Waiters {
         slots: [AtomicU64; 7],
@@ -59,7 +60,8 @@ shared_struct! {
 }
 
 impl Waiters {
-    /// False if too many others wait. Look at the stream again before sleeping.
+    /// Asks for `subscriber` to be woken. False if too many others wait. Look at the stream again
+    /// before sleeping.
     pub fn subscribe(&self, subscriber: Subscriber, interest: Interest) -> bool {
         let wanted = subscriber.bits() << INTEREST_BITS | u64::from(interest.0);
         let take = |fits: fn(u64, u64) -> bool| {
@@ -74,6 +76,7 @@ impl Waiters {
         is_subscribed
     }
 
+    /// Withdraws all of a subscriber's interests.
     pub fn unsubscribe(&self, subscriber: Subscriber) {
         for slot in &self.slots {
             let old = slot.load(Relaxed);

@@ -14,7 +14,8 @@ crate::shared_struct! {
 }
 
 impl Watched {
-    /// For a producer that has just added to the queue, with a full barrier.
+    /// Calls `ring` unless the daemon watches the queue already. For a producer that has just added
+    /// to the queue, with a full barrier.
     #[inline(always)]
     pub fn ensure(&self, ring: impl FnOnce()) {
         let word = self.word.load(Relaxed);

@@ -74,14 +74,13 @@ impl Network {
         requester: u16,
         request: &[u8],
     ) -> Option<Vec<u8>> {
-        let (header, manager) = (
-            Header::parse(request).filter(|_| request.len() >= mad::MAD_LENGTH)?,
-            self.manager.as_ref()?,
-        );
-        let (query, common) = (
-            Query { components: header.components, record: &request[Header::LENGTH..] },
-            header.common,
-        );
+        if request.len() < mad::MAD_LENGTH {
+            return None;
+        }
+        let header = Header::parse(request)?;
+        let manager = self.manager.as_ref()?;
+        let query = Query { components: header.components, record: &request[Header::LENGTH..] };
+        let common = header.common;
         let outcome = match (common.method, common.attribute) {
             (method::GET, ClassPortInfo::ATTRIBUTE) => {
                 let info = ClassPortInfo {
@@ -108,8 +107,8 @@ impl Network {
             _ => Err(mad::status::UNSUPPORTED_ATTRIBUTE),
         };
         let common = common.answered(outcome.as_ref().err().copied().unwrap_or(0));
-        let ((length, records), is_table) =
-            (outcome.unwrap_or_default(), header.common.method == method::GET_TABLE);
+        let (length, records) = outcome.unwrap_or_default();
+        let is_table = header.common.method == method::GET_TABLE;
         let rmpp = RmppHeader { active: is_table, ..RmppHeader::default() };
         Some(
             [
@@ -143,9 +142,12 @@ impl Network {
         Ok(match attribute {
             attribute::NODE => query.matching(NODE, named.map(|at| self.node_record(at).emit())),
             attribute::PORT => {
-                let wanted = PortRecord::parse(query.record)
-                    .filter(|_| query.components & PORT_CAPABILITIES != 0)
-                    .map_or(0, |record| record.info.capabilities);
+                let wanted = match PortRecord::parse(query.record) {
+                    Some(record) if query.components & PORT_CAPABILITIES != 0 => {
+                        record.info.capabilities
+                    }
+                    _ => 0,
+                };
                 let capable =
                     ports.filter(|(_, end)| self[*end].info.capabilities & wanted == wanted);
                 query.matching(PORT, capable.map(|at| self.port_record(at).emit()))
@@ -215,9 +217,8 @@ fn change_membership(
     method: u8,
     query: &Query<'_>,
 ) -> Result<MemberRecord, u16> {
-    let (mut wanted, has) = (MemberRecord::parse(query.record).unwrap_or_default(), |components| {
-        query.components & components == components
-    });
+    let mut wanted = MemberRecord::parse(query.record).unwrap_or_default();
+    let has = |components| query.components & components == components;
     if !has(TO_JOIN) {
         return Err(status::INSUFFICIENT_COMPONENTS);
     }
@@ -230,7 +231,8 @@ fn change_membership(
             .leave(joiner, wanted.group, wanted.join_state)
             .ok_or(status::INVALID_REQUEST);
     }
-    match groups.get(wanted.group).filter(|_| has(GROUP_GID)) {
+    let named = if has(GROUP_GID) { groups.get(wanted.group) } else { None };
+    match named {
         Some(group) if has(GROUP_QKEY) && group.qkey != wanted.qkey => {
             return Err(status::INVALID_REQUEST);
         }

@@ -58,7 +58,8 @@ impl Network {
             self.traps.remove(&(own, header.tid as u16));
             return false;
         }
-        let (guard, is_set) = (&mut self[own].info, header.method == method::SET);
+        let guard = &mut self[own].info;
+        let is_set = header.method == method::SET;
         let is_stranger = guard.m_key != 0 && guard.m_key != route.m_key;
         if is_stranger && (is_set || guard.m_key_protection >= 2) {
             guard.m_key_violations = guard.m_key_violations.saturating_add(1);
@@ -136,7 +137,8 @@ impl Network {
     }
 
     fn multicast_index(&self, at: End, modifier: u32) -> Result<(u16, u8), u16> {
-        let (block, group) = (modifier as u16 & 0x1ff, (modifier >> 28) as u8);
+        let block = modifier as u16 & 0x1ff;
+        let group = (modifier >> 28) as u8;
         valid(block < MULTICAST_CAPACITY / 32 && group <= self.node(at).port_count() / 16)
             .map(|()| (block, group))
     }
@@ -151,7 +153,8 @@ impl Network {
                     .emit()
             }
             (attribute::VENDOR_PORT_INFO, _) => {
-                let (port, mut data) = (&self[self.named_port(at, modifier as u8)?], [0; 64]);
+                let port = &self[self.named_port(at, modifier as u8)?];
+                let mut data = [0; 64];
                 [data[7], data[11], data[15]] = [port.best_rate, port.best_rate, port.rate]
                     .map(|rate| (rate.speed == Speed::Fdr10).into());
                 data
@@ -162,13 +165,10 @@ impl Network {
             (attribute::PKEY_TABLE, _) => {
                 self.check_pkey_block(at, modifier).map(|()| self.pkey_block(own))?
             }
-            (attribute::SM_INFO, _) => padded(
-                &self
-                    .sm_info()
-                    .filter(|_| self.manager_port() == Some(own))
-                    .ok_or(status::UNSUPPORTED_ATTRIBUTE)?
-                    .emit(),
-            ),
+            (attribute::SM_INFO, _) => match self.sm_info() {
+                Some(info) if self.manager_port() == Some(own) => padded(&info.emit()),
+                _ => return Err(status::UNSUPPORTED_ATTRIBUTE),
+            },
             (attribute::SWITCH_INFO, Some(switch)) => padded(&switch.info.emit()),
             (attribute::LINEAR_TABLE, Some(_)) => {
                 self.linear_block(at.node, Self::linear_index(modifier)?)
@@ -253,7 +253,8 @@ impl Network {
 
     /// A refusal changes nothing.
     fn set_port(&mut self, end: End, wanted: PortInfo) -> Result<(), u16> {
-        let (old, is_addressed) = (self[end].info, self.addressed(end) == end);
+        let old = self[end].info;
+        let is_addressed = self.addressed(end) == end;
         let retrains =
             end.port != 0 && (wanted.state == port_state::DOWN || wanted.physical_state != 0);
         valid(matches!(

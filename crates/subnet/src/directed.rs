@@ -9,7 +9,8 @@ use crate::{End, Lane, Network};
 impl Network {
     /// Where the response to an SMP from `lid` would arrive.
     pub fn way_back(&self, at: End, lid: u16, smp: &Mad) -> Option<End> {
-        let (header, mut response) = (Header::parse(smp)?, *smp);
+        let header = Header::parse(smp)?;
+        let mut response = *smp;
         if header.class != class::SUBNET_DIRECTED {
             return self.route(at, lid, Lane::Management).ok();
         }
@@ -20,8 +21,8 @@ impl Network {
     /// Carries an SMP out or back, and gives the port at which it arrives. `lid` is where a
     /// route leads that starts with a part by LID.
     pub fn carry_directed(&self, from: End, lid: u16, smp: &mut Mad) -> Option<End> {
-        let (route, is_returning) =
-            (Route::parse(smp)?, Header::parse(smp)?.status & status::RETURNING != 0);
+        let route = Route::parse(smp)?;
+        let is_returning = Header::parse(smp)?.status & status::RETURNING != 0;
         let hops = Some(usize::from(route.hop_count)).filter(|hops| *hops <= MOST_HOPS)?;
         let [near, far] = if is_returning {
             [route.destination_lid, route.source_lid]
@@ -36,14 +37,16 @@ impl Network {
             } else {
                 smp[INITIAL_PATH + step]
             };
-            let out =
-                match self.node(at) {
-                    node if node.is_switch() => Some(End { port, ..at })
-                        .filter(|_| (1..=node.port_count()).contains(&port))?,
-                    // A program knows each port as the first of a device.
-                    _ => Some(at)
-                        .filter(|_| step == 1 && at == from && [1, at.port].contains(&port))?,
-                };
+            let node = self.node(at);
+            let (out, exists) = if node.is_switch() {
+                (End { port, ..at }, (1..=node.port_count()).contains(&port))
+            } else {
+                // A program knows each port as the first of a device.
+                (at, step == 1 && at == from && [1, at.port].contains(&port))
+            };
+            if !exists {
+                return None;
+            }
             at = self.cross(out, Lane::Management).ok()?;
             if !is_returning {
                 smp[RETURN_PATH + step] = at.port;

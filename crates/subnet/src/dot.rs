@@ -40,8 +40,8 @@ impl Network {
                 port_state::DOWN => ", style=dashed, color=red",
                 _ => ", style=dashed",
             };
-            let ([upper, lower], [from, to]) =
-                (ends.map(|end| self.node(end).guid), ends.map(|end| end.port));
+            let [upper, lower] = ends.map(|end| self.node(end).guid);
+            let [from, to] = ends.map(|end| end.port);
             let _ = writeln!(
                 dot,
                 "  \"{upper:#018x}\" -- \"{lower:#018x}\" [taillabel={from}, headlabel={to}, tooltip=\"{}\"{style}];",

@@ -18,6 +18,7 @@ const MOST_PORTS: usize = 1 << 20;
 /// How the lines begin that group nodes, and the warnings that end up in a dump with `2>&1`.
 const ASIDES: [&str; 4] = ["non-chassis nodes", "chassis ", "hostname:", "ibwarn:"];
 
+/// What is wrong with a line of a dump, by its number from 1.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("line {line}: {cause}")]
 pub struct DumpError {
@@ -148,8 +149,8 @@ impl Reader {
             "sysimgguid" => self.preamble.system_guid = Some(hexadecimal(value()?)?),
             "switchguid" | "caguid" | "hcaguid" | "rtguid" | "routerguid" => {
                 let mut guids = value()?.trim().trim_end_matches(')').split('(').map(hexadecimal);
-                (self.preamble.guid, self.preamble.port_guid) =
-                    (guids.next().transpose()?, guids.next().transpose()?);
+                self.preamble.guid = guids.next().transpose()?;
+                self.preamble.port_guid = guids.next().transpose()?;
             }
             _ => {
                 return Err(format!(
@@ -182,8 +183,8 @@ impl Reader {
                 return Err(format!("there are more {what} than the limit of {most}"));
             }
         }
-        let (known, (_, description, after)) =
-            (std::mem::take(&mut self.preamble), around_description(comment));
+        let known = std::mem::take(&mut self.preamble);
+        let (_, description, after) = around_description(comment);
         let in_id = id
             .split_once('-')
             .filter(|(_, digits)| digits.len() == 16)
@@ -193,12 +194,12 @@ impl Reader {
             .unwrap_or(u64::from(VENDOR_ID) << 40 | (self.network.nodes.len() as u64 + 1) << 8);
         let mut node = Node::new(kind, guid, description.unwrap_or(id).to_owned(), count);
         node.system_guid = known.system_guid.unwrap_or(guid);
-        (node.vendor_id, node.device_id) =
-            (known.vendor_id.unwrap_or(node.vendor_id), known.device_id.unwrap_or(node.device_id));
+        node.vendor_id = known.vendor_id.unwrap_or(node.vendor_id);
+        node.device_id = known.device_id.unwrap_or(node.device_id);
         if let Some(switch) = &mut node.switch {
             let own = &mut node.ports[0];
-            (own.guid, (own.info.lid, own.info.lmc)) =
-                (known.port_guid.unwrap_or(guid), address(after)?);
+            own.guid = known.port_guid.unwrap_or(guid);
+            (own.info.lid, own.info.lmc) = address(after)?;
             switch.info.enhanced_port_0 = after.contains("enhanced");
             own.info.state =
                 if switch.info.enhanced_port_0 { port_state::INIT } else { port_state::ACTIVE };
@@ -213,7 +214,8 @@ impl Reader {
     }
 
     fn end(&self, node: u32, port: u8) -> Result<End, String> {
-        let (end, known) = (End { node, port }, &self.network.nodes[node as usize]);
+        let end = End { node, port };
+        let known = &self.network.nodes[node as usize];
         match (1..=known.port_count()).contains(&port) {
             true => Ok(end),
             false => Err(format!(
@@ -232,13 +234,14 @@ impl Reader {
             .checked_sub(1)
             .ok_or("a port comes before any Switch or Ca")?;
         let [before, peer, after, comment] = around_id(text)?;
-        let ((port, guid), (peer_port, peer_guid)) =
-            (port_and_guid(before)?, port_and_guid(after)?);
-        let (end, (own, _, rest)) = (self.end(node as u32, port)?, around_description(comment));
+        let (port, guid) = port_and_guid(before)?;
+        let (peer_port, peer_guid) = port_and_guid(after)?;
+        let end = self.end(node as u32, port)?;
+        let (own, _, rest) = around_description(comment);
         if !self.network.node(end).is_switch() {
             let port = &mut self.network[end];
-            (port.guid, (port.info.lid, port.info.lmc)) =
-                (guid.unwrap_or(port.guid), address(own)?);
+            port.guid = guid.unwrap_or(port.guid);
+            (port.info.lid, port.info.lmc) = address(own)?;
         }
         let is_rate = |word: &&str| {
             word.split_once(['x', 'X'])
@@ -249,7 +252,8 @@ impl Reader {
             Some(Err(_)) if rest == comment => None,
             rate => rate.transpose()?,
         };
-        let (peer, (limits, complaints)) = (peer.to_owned(), Limits::parse(after));
+        let peer = peer.to_owned();
+        let (limits, complaints) = Limits::parse(after);
         let room = MOST_WARNINGS - self.warnings.len();
         self.warnings
             .extend(complaints.into_iter().take(room).map(|cause| DumpError { line, cause }));
@@ -275,7 +279,9 @@ impl Reader {
                 ));
             }
         }
-        if let Some(guid) = cable.peer_guid.filter(|_| !network.node(peer).is_switch()) {
+        if let Some(guid) = cable.peer_guid
+            && !network.node(peer).is_switch()
+        {
             network[peer].guid = guid;
         }
         let (rate, limits) = self.rates.entry(cable.end.min(peer)).or_default();
@@ -285,7 +291,8 @@ impl Reader {
         }
         *limits = limits.and(cable.limits);
         let Rate { lanes, speed } = rate.unwrap_or_default();
-        let (lanes, speed) = (limits.lanes.unwrap_or(lanes), limits.speed.unwrap_or(speed));
+        let lanes = limits.lanes.unwrap_or(lanes);
+        let speed = limits.speed.unwrap_or(speed);
         network.connect([cable.end, peer], Rate { lanes, speed });
         Ok(())
     }
@@ -320,9 +327,11 @@ impl Network {
         Self::from_dump_with_warnings(bytes).map(|(network, _)| network)
     }
 
-    /// Also gives the first few things that it has passed over.
+    /// Reads a dump, and gives the first few things that it has passed over.
     pub fn from_dump_with_warnings(bytes: &[u8]) -> Result<(Self, Vec<DumpError>), DumpError> {
-        let (text, mut reader, mut last) = (decode(bytes), Reader::default(), 1);
+        let text = decode(bytes);
+        let mut reader = Reader::default();
+        let mut last = 1;
         let separator = if text.contains('\n') { '\n' } else { '\r' };
         for (line, text) in (1..).zip(text.split_terminator(separator)) {
             reader
@@ -350,10 +359,11 @@ impl Network {
         }
     }
 
-    /// As after a power cut, for a subnet manager that is to find nothing set.
+    /// Clears every LID as a power cut would, for a subnet manager that is to find nothing set.
     pub fn forget_lids(&mut self) {
         for port in self.nodes.iter_mut().flat_map(|node| &mut node.ports) {
-            (port.info.lid, port.info.lmc) = (0, 0);
+            port.info.lid = 0;
+            port.info.lmc = 0;
         }
     }
 }

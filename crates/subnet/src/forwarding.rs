@@ -6,6 +6,7 @@ use softib_wire::smp::{MOST_HOPS, physical_state, port_state};
 use crate::tables::NOWHERE;
 use crate::{End, Network};
 
+/// The virtual lane of a packet, which decides the port states that let it pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
     /// VL15, which any link that is up carries.
@@ -40,8 +41,10 @@ impl Network {
             Lane::Management => (port_state::INIT, port_state::INIT),
             Lane::Data => (port_state::ACTIVE, port_state::ARMED),
         };
-        let peer =
-            self[out].peer.filter(|_| self[out].info.state >= to_send).ok_or(Stop::Link(out))?;
+        if self[out].info.state < to_send {
+            return Err(Stop::Link(out));
+        }
+        let peer = self[out].peer.ok_or(Stop::Link(out))?;
         if self[peer].info.state >= to_receive { Ok(peer) } else { Err(Stop::Link(peer)) }
     }
 
@@ -95,7 +98,8 @@ impl Network {
 
     /// The adapters' ports that the switches' multicast tables lead to.
     pub fn multicast_arrivals(&self, from: End, lid: u16) -> Vec<End> {
-        let (mut arrivals, mut seen) = (Vec::new(), std::collections::HashSet::new());
+        let mut arrivals = Vec::new();
+        let mut seen = std::collections::HashSet::new();
         let mut pending: Vec<_> = self.cross(from, Lane::Data).into_iter().collect();
         let entry = lid.wrapping_sub(*MULTICAST_LIDS.start());
         while let Some(at) = pending.pop() {
@@ -121,6 +125,7 @@ impl Network {
         arrivals
     }
 
+    /// Says in words why a packet for `lid` went no further.
     pub fn explain(&self, stop: Stop, lid: u16) -> String {
         match stop {
             Stop::Link(end) => {

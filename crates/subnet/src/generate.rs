@@ -9,6 +9,7 @@ use crate::{End, Kind, Network, Node, Rate};
 const USUAL_PORTS: u8 = 36;
 const MOST_PORTS: u8 = 254;
 
+/// A topology that can be generated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
     /// One switch.
@@ -107,11 +108,12 @@ impl Network {
     pub fn plug(&mut self, guid: u64, description: String, lid: u16) -> End {
         let mut switch = self.switches.last().copied().unwrap_or_default();
         if self.free_port(switch).is_none_or(|free| free.port == self.node(free).port_count()) {
-            let (full, is_managed) = (switch, self.manager.is_some());
+            let full = switch;
+            let is_managed = self.manager.is_some();
             switch = self.add_switch(format!("softib switch{}", self.switches.len()), MOST_PORTS);
-            self.switch_mut(switch)
-                .into_iter()
-                .for_each(|new| new.linear.take_if(|_| is_managed).into_iter().for_each(drop));
+            if is_managed && let Some(new) = self.switch_mut(switch) {
+                new.linear = None;
+            }
             self.cable(full, switch);
         }
         let end = self.add_adapter(guid, description, switch);
@@ -119,6 +121,7 @@ impl Network {
         end
     }
 
+    /// Builds a network of that shape.
     pub fn generate(shape: Shape) -> Self {
         let mut network = Self::default();
         let (adapters, each, leaves) = match shape {
@@ -159,7 +162,9 @@ impl Network {
         let fits = |count: &usize| half.div_ceil(*count) * lower.len() <= ports.into();
         let top = self.add_level(name, (2..half).find(fits).unwrap_or(half), ports);
         for switch in lower {
-            top.iter().cycle().take(half).for_each(|upper| self.cable(*switch, *upper));
+            for upper in top.iter().cycle().take(half) {
+                self.cable(*switch, *upper);
+            }
         }
     }
 
@@ -171,10 +176,14 @@ impl Network {
         let mut planes = vec![Vec::new(); half];
         for pod in leaves.chunks(half) {
             for (plane, spine) in planes.iter_mut().zip(self.add_level("spine", half, ports)) {
-                pod.iter().for_each(|leaf| self.cable(*leaf, spine));
+                for leaf in pod.iter() {
+                    self.cable(*leaf, spine);
+                }
                 plane.push(spine);
             }
         }
-        planes.iter().for_each(|plane| self.add_top("core", plane, ports));
+        for plane in planes.iter() {
+            self.add_top("core", plane, ports);
+        }
     }
 }

@@ -32,6 +32,7 @@ struct Member {
     joins: u32,
 }
 
+/// A subnet's multicast groups.
 #[derive(Default)]
 pub struct Groups {
     groups: BTreeMap<Gid, Group>,
@@ -40,7 +41,7 @@ pub struct Groups {
 }
 
 impl Groups {
-    /// For a join that names no group.
+    /// Makes up a multicast GID, for a join that names no group.
     pub fn assign(&mut self) -> Gid {
         self.last_assigned = self.last_assigned.wrapping_add(1);
         Gid::assigned_group(self.last_assigned)
@@ -110,10 +111,9 @@ impl Groups {
     pub(crate) fn records(&self) -> impl Iterator<Item = MemberRecord> {
         self.groups.values().flat_map(|group| {
             let mut ports = BTreeMap::<Gid, u8>::new();
-            group
-                .members
-                .values()
-                .for_each(|member| *ports.entry(member.port_gid).or_default() |= member.join_state);
+            for member in group.members.values() {
+                *ports.entry(member.port_gid).or_default() |= member.join_state;
+            }
             ports.into_iter().map(|(port_gid, join_state)| MemberRecord {
                 port_gid,
                 join_state,

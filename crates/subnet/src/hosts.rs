@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use crate::{End, Kind, Network};
 
+/// A host of a topology, with the name and port of each of its devices.
 #[derive(Debug)]
 pub struct Host {
     pub name: String,
@@ -23,8 +24,11 @@ impl Network {
     pub fn hosts(&self) -> Vec<Host> {
         let adapters = || (0..).zip(&self.nodes).filter(|(_, node)| node.kind == Kind::Adapter);
         let mut repeats = HashMap::<&str, u32>::new();
-        adapters().for_each(|(_, node)| *repeats.entry(&node.description).or_default() += 1);
-        let (mut hosts, mut places) = (Vec::<Host>::new(), HashMap::new());
+        for (_, node) in adapters() {
+            *repeats.entry(&node.description).or_default() += 1;
+        }
+        let mut hosts = Vec::<Host>::new();
+        let mut places = HashMap::new();
         for (number, node) in adapters() {
             let words: Vec<_> = node.description.split_whitespace().collect();
             let is_named = matches!(words.len(), 1 | 2)

@@ -15,7 +15,7 @@ impl Network {
         let is_willing = |end: &End| {
             !self[*end].is_unplugged && self[*end].info.physical_state != physical_state::DISABLED
         };
-        let peer = self[end].peer.filter(|_| ends.iter().all(is_willing));
+        let peer = if ends.iter().all(is_willing) { self[end].peer } else { None };
         let rate = peer
             .and_then(|peer| self[end].best_rate.negotiate([&self[end].info, &self[peer].info]));
         for end in ends {
@@ -29,7 +29,9 @@ impl Network {
             };
             port.rate = rate.unwrap_or(port.rate);
             port.rate.activate(&mut port.info);
-            if let Some(switch) = self.switch_mut(end.node).filter(|_| was_up || rate.is_some()) {
+            if (was_up || rate.is_some())
+                && let Some(switch) = self.switch_mut(end.node)
+            {
                 switch.info.port_state_changed = true;
                 self.raise(End { port: 0, ..end }, Notice::LINK_CHANGED);
             }

@@ -25,6 +25,7 @@ pub(crate) struct Manager {
 }
 
 impl Manager {
+    /// The port that has `lid`.
     pub fn owner(&self, network: &Network, lid: u16) -> Option<End> {
         let (_, owner) = self.owners.range(..=lid).next_back()?;
         network[*owner].has_lid(lid).then_some(*owner)
@@ -73,16 +74,21 @@ impl Network {
     pub fn start_manager(&mut self) {
         let first_switch = self.switches.first().map(|node| End { node: *node, port: 0 });
         let port = first_switch.or_else(|| self.cables().next().map(|[end, _]| end));
-        if let Some(port) = port.filter(|_| self.manager.is_none()) {
+        if let Some(port) = port
+            && self.manager.is_none()
+        {
             self[port].info.capabilities |= capability::IS_SM;
             self.manager =
                 Some(Manager { port, sweeps: 0, owners: BTreeMap::new(), distances: Vec::new() });
             for node in self.switches.clone() {
-                self.switch_mut(node).into_iter().for_each(|switch| switch.linear = None);
+                if let Some(switch) = self.switch_mut(node) {
+                    switch.linear = None;
+                }
             }
             // No lease ends, so another manager's M_Key would lock the tools out for good.
             for port in self.nodes.iter_mut().flat_map(|node| &mut node.ports) {
-                (port.info.m_key, port.info.m_key_protection) = (0, 0);
+                port.info.m_key = 0;
+                port.info.m_key_protection = 0;
             }
             self.traps.clear();
             self.blocks = Default::default();
@@ -93,7 +99,9 @@ impl Network {
     /// What it has set stays.
     pub fn stop_manager(&mut self) {
         self.settle();
-        self.switches.clone().into_iter().for_each(|node| self.write_out_table(node));
+        for node in self.switches.clone() {
+            self.write_out_table(node);
+        }
         if let Some(manager) = self.manager.take() {
             self[manager.port].info.capabilities &= !capability::IS_SM;
         }
@@ -108,7 +116,9 @@ impl Network {
         };
         let indices = 0..=switch.info.linear_top / LIDS_PER_BLOCK as u16;
         let blocks: Vec<_> = indices.map(|index| self.linear_block(node, index)).collect();
-        (0..).zip(&blocks).for_each(|(index, block)| self.set_linear_block(node, index, block));
+        for (index, block) in (0..).zip(&blocks) {
+            self.set_linear_block(node, index, block);
+        }
     }
 
     /// Lets the built-in manager catch up with changes.
@@ -123,13 +133,15 @@ impl Network {
             let top = last.map_or(0, |(lid, owner)| lid + ((1 << self[*owner].info.lmc) - 1));
             let sm_lid = self[manager.port].info.lid;
             for end in reached {
-                (self[end].info.sm_lid, self[end].info.subnet_timeout) = (sm_lid, SUBNET_TIMEOUT);
+                self[end].info.sm_lid = sm_lid;
+                self[end].info.subnet_timeout = SUBNET_TIMEOUT;
                 for port in self.ends_of(end.node).filter(|port| end.port == 0 || *port == end) {
                     let state = &mut self[port].info.state;
                     *state = if *state == port_state::DOWN { *state } else { port_state::ACTIVE };
                 }
                 if let Some(switch) = self.switch_mut(end.node) {
-                    (switch.info.linear_top, switch.info.port_state_changed) = (top, false);
+                    switch.info.linear_top = top;
+                    switch.info.port_state_changed = false;
                 }
             }
             self.manager = Some(manager);
@@ -139,8 +151,9 @@ impl Network {
 
     /// The ports with addresses that a directed route from `start` can reach, nearest first.
     fn discover(&self, start: End) -> Vec<End> {
-        let (mut reached, mut seen, mut next) =
-            (vec![start], std::collections::HashSet::from([start]), 0);
+        let mut reached = vec![start];
+        let mut seen = std::collections::HashSet::from([start]);
+        let mut next = 0;
         while let Some(&at) = reached.get(next) {
             let outs = self.ends_of(at.node).filter(|out| at.port == 0 || *out == at);
             let peers = outs
@@ -154,10 +167,12 @@ impl Network {
 
     /// A port keeps the LIDs that it has, unless an earlier one has them too.
     fn assign_lids(&mut self, reached: &[End]) -> BTreeMap<u16, End> {
-        let (mut taken, mut owners, mut needy) =
-            (vec![false; usize::from(*UNICAST_LIDS.end()) + 1], BTreeMap::new(), Vec::new());
+        let mut taken = vec![false; usize::from(*UNICAST_LIDS.end()) + 1];
+        let mut owners = BTreeMap::new();
+        let mut needy = Vec::new();
         for end in reached {
-            let (lid, count) = (usize::from(self[*end].info.lid), 1 << self[*end].info.lmc);
+            let lid = usize::from(self[*end].info.lid);
+            let count = 1 << self[*end].info.lmc;
             match taken
                 .get_mut(lid..lid + count)
                 .filter(|lids| lid != 0 && lid % count == 0 && !lids.contains(&true))
@@ -170,21 +185,25 @@ impl Network {
             }
         }
         // A port that is down now may come back.
-        self.ends().for_each(|end| {
-            taken.get_mut(usize::from(self[end].info.lid)).into_iter().for_each(|lid| *lid = true)
-        });
+        for end in self.ends() {
+            if let Some(lid) = taken.get_mut(usize::from(self[end].info.lid)) {
+                *lid = true;
+            }
+        }
         needy.sort_unstable();
         let mut free = UNICAST_LIDS.filter(|lid| !taken[usize::from(*lid)]);
         for end in needy {
             let lid = free.next();
-            (self[end].info.lid, self[end].info.lmc) = (lid.unwrap_or(0), 0);
+            self[end].info.lid = lid.unwrap_or(0);
+            self[end].info.lmc = 0;
             owners.extend(lid.map(|lid| (lid, end)));
         }
         owners
     }
 
     fn distances_from(&self, start: u32) -> Vec<u8> {
-        let (mut distances, mut pending) = (vec![FAR; self.switches.len()], VecDeque::new());
+        let mut distances = vec![FAR; self.switches.len()];
+        let mut pending = VecDeque::new();
         let mut visit = |node: u32, distance, pending: &mut VecDeque<_>| {
             if let Some(switch) = self.nodes[node as usize]
                 .switch
@@ -201,9 +220,9 @@ impl Network {
                 .ports
                 .iter()
                 .filter(|port| port.info.state != port_state::DOWN);
-            ports
-                .filter_map(|port| port.peer)
-                .for_each(|peer| visit(peer.node, distance + 1, &mut pending));
+            for peer in ports.filter_map(|port| port.peer) {
+                visit(peer.node, distance + 1, &mut pending);
+            }
         }
         distances
     }

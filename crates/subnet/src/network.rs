@@ -41,6 +41,7 @@ pub struct Counters {
     pub link_downed: u8,
 }
 
+/// A port of an adapter or a switch.
 #[derive(Clone, Debug)]
 pub struct Port {
     pub guid: u64,
@@ -67,6 +68,7 @@ pub(crate) struct Switch {
     pub multicast: BTreeMap<(u16, u8), [u8; 64]>,
 }
 
+/// An adapter or a switch.
 #[derive(Clone, Debug)]
 pub struct Node {
     pub kind: Kind,
@@ -80,6 +82,7 @@ pub struct Node {
     pub(crate) switch: Option<Box<Switch>>,
 }
 
+/// A whole subnet: its nodes, their cables and the built-in manager.
 #[derive(Clone, Debug, Default)]
 pub struct Network {
     pub(crate) nodes: Vec<Node>,
@@ -94,7 +97,7 @@ pub struct Network {
 }
 
 impl Node {
-    /// Its ports have no cables yet. Those of an adapter get the GUIDs after its own.
+    /// Makes a node. Its ports have no cables yet. Those of an adapter get the GUIDs after its own.
     pub fn new(kind: Kind, guid: u64, description: String, port_count: u8) -> Self {
         let port = |number: u8| {
             let is_addressed = (kind == Kind::Switch) == (number == 0);
@@ -185,6 +188,7 @@ impl Port {
 }
 
 impl Network {
+    /// Adds a node, and gives its number.
     pub fn add(&mut self, mut node: Node) -> u32 {
         let number = self.nodes.len() as u32;
         if let Some(switch) = &mut node.switch {
@@ -195,10 +199,12 @@ impl Network {
         number
     }
 
+    /// Lays a cable between two ports.
     pub fn connect(&mut self, ends: [End; 2], rate: Rate) {
         for (end, peer) in [(ends[0], ends[1]), (ends[1], ends[0])] {
             let port = &mut self[end];
-            (port.peer, port.best_rate) = (Some(peer), rate);
+            port.peer = Some(peer);
+            port.best_rate = rate;
             rate.support(&mut port.info);
             if rate.speed >= Speed::Hdr || rate.lanes == 2 {
                 let addressed = self.addressed(end);
@@ -250,7 +256,7 @@ impl Network {
         self.ends().filter_map(|end| Some([end, self[end].peer.filter(|peer| end < *peer)?]))
     }
 
-    /// As in `port 3 of "leaf0"`.
+    /// A port's name for messages, as in `port 3 of "leaf0"`.
     pub fn name(&self, end: End) -> String {
         match end.port {
             0 => format!("{:?}", self.node(end).description),

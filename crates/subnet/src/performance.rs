@@ -29,7 +29,9 @@ impl Network {
         links.retain(|out| {
             *out != from && self[*out].peer.is_some_and(|peer| self.node(peer).is_switch())
         });
-        links.into_iter().for_each(|out| self.count_link(out, flow));
+        for out in links {
+            self.count_link(out, flow);
+        }
         self.count_own_link(from, SENT, flow);
     }
 
@@ -49,7 +51,9 @@ impl Network {
         let Some(header) = Header::parse(mad) else { return };
         let answer = self.performance(at, &header, &mad[pma::DATA..]);
         mad[pma::DATA..].fill(0);
-        answer.iter().for_each(|data| mad[pma::DATA..][..data.len()].copy_from_slice(data));
+        if let Ok(data) = &answer {
+            mad[pma::DATA..][..data.len()].copy_from_slice(data);
+        }
         mad[..Header::LENGTH].copy_from_slice(&header.answered(answer.err().unwrap_or(0)).emit());
     }
 
@@ -93,12 +97,14 @@ impl Network {
                     .chain(&mut *packets)
                     .enumerate()
                     .filter(|(bit, _)| traffic_bits >> bit & 1 != 0);
-                cleared.for_each(|(_, counter)| *counter = 0);
+                for (_, counter) in cleared {
+                    *counter = 0;
+                }
                 *link_downed = if clears_downs { 0 } else { *link_downed };
             }
-            [SENT, RECEIVED]
-                .into_iter()
-                .for_each(|direction| sum.add(direction, (bytes[direction], packets[direction])));
+            for direction in [SENT, RECEIVED] {
+                sum.add(direction, (bytes[direction], packets[direction]));
+            }
             sum.link_downed = sum.link_downed.saturating_add(*link_downed);
         }
         let wide = [

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use softib_wire::smp::PortInfo;
 
+/// The signalling speed of one lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Speed {
     Sdr,
@@ -37,6 +38,7 @@ const PATH_RATES: [u32; 23] = [
     500, 4000, 6000, 8000, 12000,
 ];
 
+/// A link's width and speed, such as 4x EDR.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rate {
     pub lanes: u8,
@@ -64,7 +66,7 @@ impl Speed {
         [Self::Fdr, Self::Edr, Self::Hdr, Self::Ndr].get(mask.checked_ilog2()? as usize).copied()
     }
 
-    /// As `ibv_port_attr` has it.
+    /// Its bit in `ibv_port_attr`.
     pub fn verbs_bit(self) -> u8 {
         1 << self as u8
     }
@@ -84,7 +86,7 @@ impl Rate {
         SPEEDS[self.speed as usize].4 * u32::from(self.lanes)
     }
 
-    /// As sysfs has it.
+    /// The rate as sysfs spells it.
     pub fn in_words(self) -> String {
         let gbits = f64::from(self.tenths_of_gbits()) / 10.0;
         format!("{gbits} Gb/sec ({}X {})", self.lanes, self.speed.name())
@@ -104,17 +106,19 @@ impl Rate {
         let (_, _, basic, extended, _) = SPEEDS[self.speed as usize];
         let up_to = |bit: u8| (bit * 2).saturating_sub(1);
         info.width_supported = 1 | self.width_bit() | if self.lanes > 4 { 2 } else { 0 };
-        (info.speed_supported, info.extended_supported) = (up_to(basic), up_to(extended));
+        info.speed_supported = up_to(basic);
+        info.extended_supported = up_to(extended);
         info.width_enabled = info.width_supported;
-        (info.speed_enabled, info.extended_enabled) =
-            (info.speed_supported, info.extended_supported);
+        info.speed_enabled = info.speed_supported;
+        info.extended_enabled = info.extended_supported;
         self.activate(info);
     }
 
     pub(crate) fn activate(self, info: &mut PortInfo) {
         let (_, _, basic, extended, _) = SPEEDS[self.speed as usize];
-        (info.width_active, info.speed_active, info.extended_active) =
-            (self.width_bit(), basic, extended);
+        info.width_active = self.width_bit();
+        info.speed_active = basic;
+        info.extended_active = extended;
     }
 
     /// The best, up to a cable's own, that both its ports have enabled.

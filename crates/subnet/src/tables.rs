@@ -17,11 +17,13 @@ pub(crate) struct Blocks(HashSet<Block>);
 pub(crate) struct LinearTable(Vec<Option<Block>>);
 
 impl LinearTable {
+    /// The port through which packets for `lid` leave.
     pub fn port_for(&self, lid: u16) -> u8 {
         let block = self.0.get(usize::from(lid) / LIDS_PER_BLOCK).and_then(Option::as_ref);
         block.map_or(NOWHERE, |block| block[usize::from(lid) % LIDS_PER_BLOCK])
     }
 
+    /// Sets one block of the table. Equal blocks share their memory.
     pub fn set(&mut self, Blocks(known): &mut Blocks, index: u16, entries: &[u8; LIDS_PER_BLOCK]) {
         let block = known.get(entries).cloned().unwrap_or_else(|| Rc::new(*entries));
         known.insert(block.clone());

@@ -154,8 +154,8 @@ impl BenchArgs {
         ensure!(self.port_choice.is_default(), "-d, -i and -x do not apply to stream or integrity");
         if self.test == Choice::Integrity {
             ensure!(self.size.is_empty(), "--size does not apply to integrity");
-            let (seed, random_exchanges) =
-                (self.seed.unwrap_or(1), self.iters.unwrap_or(DEFAULT_EXCHANGES));
+            let seed = self.seed.unwrap_or(1);
+            let random_exchanges = self.iters.unwrap_or(DEFAULT_EXCHANGES);
             return Ok(Some(SocketTest::Integrity { seed, random_exchanges }));
         }
         ensure!(self.size.len() <= 1, "stream takes one size");

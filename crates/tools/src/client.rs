@@ -9,6 +9,7 @@ use crate::session::Session;
 use crate::verbs::{Device, Endpoint};
 use crate::{echo, stream};
 
+/// Runs the tests as their client, and prints the results.
 pub fn drive(channel: &mut Channel, device: &Device, plans: &[Plan], json: bool) -> Result<()> {
     let mut report = Report::start(device, json)?;
     for plan in plans {
@@ -34,7 +35,8 @@ pub fn drive(channel: &mut Channel, device: &Device, plans: &[Plan], json: bool)
 
 fn open<'a>(channel: &'a mut Channel, device: &'a Device, plan: &Plan) -> Result<Session<'a>> {
     let mut endpoint = Endpoint::new(device, plan.shape)?;
-    let (test, largest) = (plan.test, plan.shape.largest);
+    let test = plan.test;
+    let largest = plan.shape.largest;
     channel.send(&Message::Open { test, largest, address: endpoint.address() })?;
     let Message::Opened(peer) = channel.receive()? else { return Err(out_of_turn()) };
     endpoint.connect(&peer)?;

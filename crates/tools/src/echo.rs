@@ -88,6 +88,7 @@ struct Held {
     waiting: Option<u32>,
 }
 
+/// Sends each message of a step back.
 pub fn serve(session: &mut Session, step: Step) -> Result<()> {
     let mut receives = Receives::new(step);
     (0..step.slots).try_for_each(|slot| receives.offer(&mut session.endpoint, slot))?;

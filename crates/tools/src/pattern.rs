@@ -26,7 +26,8 @@ pub fn check(buffer: &[u8], message: u64) -> Result<()> {
         return Ok(());
     };
 
-    let (found, expected) = (buffer[offset], pattern.byte(offset));
+    let found = buffer[offset];
+    let expected = pattern.byte(offset);
     let earlier = (1..=2).filter_map(|back| message.checked_sub(back)).map(Pattern::of);
     let cause = match found {
         0 => "never arrived",

@@ -12,6 +12,7 @@ const MAX_QPS: u32 = 1 << 16;
 /// It is half of what an unprivileged process may usually pin.
 const CHECKED_BYTES: u64 = 4 << 20;
 
+/// The verb that `bw` measures.
 #[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Operation {
@@ -20,6 +21,7 @@ pub enum Operation {
     Read,
 }
 
+/// A test on verbs, with its parameters.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Test {
     Lat,
@@ -63,6 +65,7 @@ pub struct Step {
 }
 
 impl Step {
+    /// Checks the step against the queues and memory that there are.
     pub fn check_fits(&self, shape: &Shape) -> Result<()> {
         let memory = u64::from(self.slots) * u64::from(self.size);
         let fits = (1..=shape.memory as u64).contains(&memory)

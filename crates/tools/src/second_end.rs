@@ -14,9 +14,11 @@ use crate::channel::{self, Channel};
 use crate::server;
 use crate::verbs::{Device, PortChoice};
 
+/// The child process that serves a local run.
 pub struct SecondEnd(Child);
 
 impl SecondEnd {
+    /// Starts the server, and connects to it.
     pub fn start() -> Result<(Self, Channel)> {
         // The same arguments choose the same fabric and device.
         let arguments = arguments_with(&["--second-end".to_owned()])?;
@@ -27,6 +29,7 @@ impl SecondEnd {
         Ok((Self(child), Channel::greet(near)?))
     }
 
+    /// Waits for the server, which must succeed.
     pub fn wait(mut self) -> Result<()> {
         let status = self.0.wait()?;
         ensure!(status.success(), "the second end finished with {status}");

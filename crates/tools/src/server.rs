@@ -8,6 +8,7 @@ use crate::session::Session;
 use crate::verbs::{Device, Endpoint};
 use crate::{echo, storm, stream};
 
+/// Serves one client's tests.
 pub fn serve(channel: &mut Channel, device: &Device) -> Result<()> {
     let mut request = channel.receive()?;
     if let Message::OpenStorm { storm, address } = request {

@@ -20,6 +20,7 @@ pub fn spins() -> u32 {
     if thread::available_parallelism().is_ok_and(|cores| cores.get() == 1) { 1 } else { SPINS }
 }
 
+/// One end's queues, with its channel to the other.
 pub struct Session<'a> {
     pub endpoint: Endpoint<'a>,
     pub channel: &'a mut Channel,
@@ -89,7 +90,8 @@ impl Receives {
 
     /// The slot that a receive completion filled.
     pub fn filled(&self, wc: &ibv_wc) -> Result<u32> {
-        let (length, size) = (wc.byte_len, self.step.size);
+        let length = wc.byte_len;
+        let size = self.step.size;
         ensure!(length == size, "a {size}-byte message arrived with {length} bytes");
         let slot = u32::try_from(wc.wr_id).ok().filter(|&slot| slot < self.step.slots);
         slot.with_context(|| format!("a receive that was never posted completed: {}", wc.wr_id))

@@ -18,6 +18,7 @@ use crate::verbs::{Endpoint, Request, Span};
 
 const BATCH: usize = 64;
 
+/// Runs the client's end of a step of `bw`.
 pub fn drive(
     session: &mut Session,
     operation: Operation,
@@ -33,7 +34,9 @@ pub fn drive(
     let mut signaled_at = VecDeque::new();
     let mut slots = (0..step.slots).cycle();
     let mut batch = [ibv_wc::default(); BATCH];
-    let (mut posted, mut completed, mut next_signal) = (0, 0, signal_every);
+    let mut posted = 0;
+    let mut completed = 0;
+    let mut next_signal = signal_every;
 
     meter.start();
     while completed < step.count {
@@ -68,6 +71,7 @@ pub fn drive(
     Ok(())
 }
 
+/// Runs the server's end of a step of `bw`.
 pub fn serve(session: &mut Session, operation: Operation, step: Step) -> Result<()> {
     let is_sink = operation != Operation::Read;
     prepare(&mut session.endpoint, step, is_sink);

@@ -14,6 +14,7 @@ use crate::{ErrorValue, inside};
 
 type Opaque = *const c_void;
 
+/// The way in which a call would change a path.
 #[derive(Clone, Copy)]
 pub enum Change {
     Status,
@@ -60,7 +61,8 @@ impl Change {
         self.verdict(is_device, rustix::fs::statat(borrow(dir), path, flags).is_ok())
     }
 
-    /// As [`with_redirected`], but calls `end` with the verdict if the path is in the tree.
+    /// Runs a call that would make this change. As [`with_redirected`], but calls `end` with the
+    /// verdict if the path is in the tree.
     ///
     /// # Safety
     /// `path` is null or a C string.
@@ -88,7 +90,7 @@ impl Change {
         unsafe { with_redirected(dir, path, guarded) }
     }
 
-    /// For the mode of `fopen`.
+    /// The change that a mode of `fopen` would make.
     ///
     /// # Safety
     /// `mode` is null or a C string.

@@ -10,7 +10,7 @@ const NAMES: [&str; 8] =
 /// What only a port has, as seen from a directory of its counters.
 const LANDMARK: &[u8] = b"../gid_attrs";
 
-/// For a relative path, from the directory `dir`.
+/// Has a port's counters rewritten if `path`, from the directory `dir`, names one.
 #[inline]
 pub fn refresh_if_named(dir: c_int, path: &[u8]) {
     let start = path.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1);

@@ -20,6 +20,7 @@ pub struct Graft {
     names: &'static [&'static str],
 }
 
+/// A directory entry that is added to a real directory's listing.
 pub struct Entry {
     pub name: CString,
     pub inode: u64,
@@ -71,7 +72,7 @@ pub fn borrow(dir: c_int) -> BorrowedFd<'static> {
     unsafe { BorrowedFd::borrow_raw(dir) }
 }
 
-/// Of what `path` names, from the directory `dir`, without the hooks.
+/// The device and inode of what `path` names, from the directory `dir`, without the hooks.
 pub fn identity(dir: c_int, path: impl rustix::path::Arg) -> Option<Identity> {
     let status = rustix::fs::statat(borrow(dir), path, AtFlags::EMPTY_PATH).ok()?;
     Some((status.st_dev, status.st_ino))
@@ -147,6 +148,7 @@ impl Graft {
     }
 }
 
+/// The path of `name` in `directory`.
 pub fn join(directory: &[u8], name: &CStr) -> CString {
     let directory = directory.strip_suffix(b"/").unwrap_or(directory);
     CString::new([directory, b"/", name.to_bytes()].concat()).unwrap_or_default()

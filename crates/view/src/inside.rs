@@ -30,7 +30,7 @@ pub fn has_entered() -> bool {
     STATE.load(Relaxed) == ENTERED
 }
 
-/// Of a path without links that leads into a tree, how many bytes are the tree's root.
+/// The length of the tree's root in a path without links that leads into a tree.
 pub fn root_length(path: &[u8]) -> Option<usize> {
     let (mut home, mut view, mut start): (&[u8], &[u8], usize) = (b"", b"", 0);
     for name in path.split(|byte| *byte == b'/') {
@@ -40,12 +40,15 @@ pub fn root_length(path: &[u8]) -> Option<usize> {
         {
             return Some(start - 1);
         }
-        (home, view, start) = (view, name, start + name.len() + 1);
+        home = view;
+        view = name;
+        start = start + name.len() + 1;
     }
     None
 }
 
-/// Without the hooks, and without the heap, as a hook may run in a signal handler.
+/// Opens a directory without the hooks, and without the heap, as a hook may run in a signal
+/// handler.
 pub fn open_directory(dir: c_int, path: &[u8]) -> Option<OwnedFd> {
     let mut copy = [0; PATH_MAX];
     copy.get_mut(..path.len())?.copy_from_slice(path);

@@ -281,7 +281,8 @@ unsafe fn write_address(address: *mut sockaddr, length: *mut socklen_t, port: u3
     // SAFETY: the caller's promise; zeroes are an address.
     unsafe {
         let mut netlink: sockaddr_nl = std::mem::zeroed();
-        (netlink.nl_family, netlink.nl_pid) = (libc::AF_NETLINK as u16, port);
+        netlink.nl_family = libc::AF_NETLINK as u16;
+        netlink.nl_pid = port;
         address.cast::<sockaddr_nl>().write_unaligned(netlink);
         length.write_unaligned(ADDRESS_LENGTH);
     }

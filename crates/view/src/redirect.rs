@@ -42,7 +42,8 @@ pub struct Redirection<'a> {
 }
 
 impl<'a> Redirection<'a> {
-    /// `None` if the path is not ours, or if this process has no fabric.
+    /// Finds where in the tree a path leads. `None` if the path is not ours, or if this process has
+    /// no fabric.
     ///
     /// # Safety
     /// `path` is null or a C string that outlives the result.
@@ -188,6 +189,7 @@ impl<'a> Redirection<'a> {
 
     /// Calls `call` with the whole path.
     // Out of line, so that other paths do not need this much of what may be a signal stack.
+    /// Makes a call with the redirected path.
     #[cold]
     #[inline(never)]
     pub fn apply<R: ErrorValue>(&self, call: impl FnOnce(*const c_char) -> R) -> R {

@@ -25,6 +25,7 @@ const LISTING_PATIENCE: Duration = Duration::from_secs(1);
 /// The same for a path of ours, which then does not exist.
 const PATH_PATIENCE: Duration = Duration::from_secs(10);
 
+/// Where this node's tree is, if it has one.
 pub enum View {
     At(&'static CStr),
     /// No daemon runs. The one that a path of ours starts will show this many adapters.

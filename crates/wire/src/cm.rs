@@ -196,6 +196,7 @@ pub mod sidr_status {
 
 macro_rules! bodies {
     ($($attribute:literal => $variant:ident($type:ident),)+) => {
+        /// The attribute that a CM message carries.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Body {
             $($variant($type),)+
@@ -236,6 +237,7 @@ bodies! {
     0x18 => SidrRep(SidrRep),
 }
 
+/// A whole CM MAD.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Message {
     pub tid: u64,
@@ -245,9 +247,12 @@ pub struct Message {
 }
 
 impl Message {
-    /// `None` for anything but one whole MAD with a message listed in [`Body`].
+    /// Reads a CM MAD. `None` for anything but one whole MAD with a message listed in [`Body`].
     pub fn parse(mad: &[u8]) -> Option<Self> {
-        let header = Header::parse(mad).filter(|_| mad.len() == MAD_LENGTH)?;
+        if mad.len() != MAD_LENGTH {
+            return None;
+        }
+        let header = Header::parse(mad)?;
         let body = Body::parse(header.attribute, &mad[Header::LENGTH..])?;
         let message = Self { tid: header.tid, modifier: header.modifier, body };
         let kind = (header.base_version, header.class, header.class_version, header.method);

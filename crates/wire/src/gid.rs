@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
+/// A global identifier: a port's or a multicast group's address, in network byte order.
 pub struct Gid(pub [u8; 16]);
 
 impl Gid {
@@ -23,6 +24,7 @@ impl Gid {
         Self(address.to_ipv6_mapped().octets())
     }
 
+    /// The RoCEv2 GID of an IP address.
     pub fn from_ip(address: IpAddr) -> Self {
         match address {
             IpAddr::V4(address) => Self::from_ipv4(address),

@@ -87,7 +87,7 @@ impl Grh {
     }
 }
 
-/// Of an even number of bytes, up to 128 KiB.
+/// IP's checksum of an even number of bytes, up to 128 KiB.
 pub fn internet_checksum(bytes: &[u8]) -> u16 {
     let words = bytes.as_chunks::<2>().0.iter().map(|pair| u32::from(u16::from_be_bytes(*pair)));
     let sum: u32 = words.sum();

@@ -20,12 +20,15 @@ const fn over_x(value: u32) -> u32 {
 
 /// For each number of words, x to that many bits, and its inverse.
 static POWERS: [(u32, u32); WORDS] = {
-    let (mut powers, mut now, mut bit) = ([(0, 0); WORDS], (ONE, ONE), 0);
+    let mut powers = [(0, 0); WORDS];
+    let mut now = (ONE, ONE);
+    let mut bit = 0;
     while bit < WORDS * 32 {
         if bit % 32 == 0 {
             powers[bit / 32] = now;
         }
-        (now, bit) = ((times_x(now.0), over_x(now.1)), bit + 1);
+        now = (times_x(now.0), over_x(now.1));
+        bit = bit + 1;
     }
     powers
 };
@@ -39,7 +42,10 @@ fn multiply(first: u32, mut second: u32) -> u32 {
 }
 
 fn powers(length: usize) -> Option<(u32, u32)> {
-    POWERS.get(length / 4 + WORDS_BESIDES_PACKET).copied().filter(|_| length.is_multiple_of(4))
+    if !length.is_multiple_of(4) {
+        return None;
+    }
+    POWERS.get(length / 4 + WORDS_BESIDES_PACKET).copied()
 }
 
 /// Changes the ICRC at the end of `packet` from that for ID 0 to that for `id`, or back.

@@ -71,7 +71,7 @@ impl Field for Gid {
 pub struct Padded<const N: usize>(pub [u8; N]);
 
 impl<const N: usize> Padded<N> {
-    /// `None` if `contents` do not fit.
+    /// Pads `contents` with zeros. `None` if `contents` do not fit.
     pub fn new(contents: &[u8]) -> Option<Self> {
         let mut area = [0; N];
         area.get_mut(..contents.len())?.copy_from_slice(contents);

@@ -7,6 +7,7 @@ pub const GSI_QPN: u32 = 1;
 /// The Q_Key of every datagram for QP1.
 pub const GSI_QKEY: u32 = 0x8001_0000;
 
+/// The bytes of one management datagram.
 pub type Mad = [u8; MAD_LENGTH];
 
 pub mod class {

@@ -55,6 +55,7 @@ impl<'a> Request<'a> {
         self.flags & flag::DUMP != 0
     }
 
+    /// The value of the first attribute of that type.
     pub fn attribute(&self, wanted: u16) -> Option<&'a [u8]> {
         let mut rest = self.body;
         loop {
@@ -116,6 +117,7 @@ fn take<'a>(bytes: &mut &'a [u8], length: usize) -> Option<&'a [u8]> {
 pub struct Attributes(Vec<u8>);
 
 impl Attributes {
+    /// Adds an attribute, with its header and padding.
     pub fn bytes(mut self, kind: u16, value: &[u8]) -> Self {
         let length = (ATTRIBUTE_HEADER + value.len()) as u16;
         self.0.extend([length, kind].map(u16::to_ne_bytes).as_flattened());

@@ -14,6 +14,7 @@ const IPV4_LENGTH: usize = 20;
 /// Without its ICRC. The headers' lengths could not say more.
 const LONGEST_PACKET: usize = u16::MAX as usize - IPV4_LENGTH - UDP_LENGTH - ICRC_LENGTH;
 
+/// The headers in front of a packet's BTH.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Network {
     InfiniBand {
@@ -33,6 +34,7 @@ pub enum Network {
 type Headers = ArrayVec<u8, { LRH_LENGTH + GRH_LENGTH + UDP_LENGTH }>;
 
 impl Network {
+    /// The GRH, or on RoCE what the IP header has in its place.
     pub fn grh(&self) -> Option<Grh> {
         match *self {
             Self::InfiniBand { grh, .. } => grh,
@@ -44,7 +46,8 @@ impl Network {
         matches!(self, Self::Roce { ip, .. } if ip.is_ipv4())
     }
 
-    /// For a packet of `length` bytes from its BTH to its ICRC. The UDP checksum is left zero.
+    /// The headers for a packet of `length` bytes from its BTH to its ICRC. The UDP checksum is
+    /// left zero.
     pub fn emit(&self, length: usize) -> Headers {
         let mut headers = Headers::new();
         match *self {
@@ -66,14 +69,16 @@ impl Network {
         headers
     }
 
-    /// Of a packet that has at least a BTH, and no ICRC yet.
+    /// The invariant CRC of a packet that has at least a BTH, and no ICRC yet.
     pub fn icrc(&self, packet: &[u8]) -> u32 {
         let mut headers = self.emit(packet.len() + ICRC_LENGTH);
         let mut crc = crc32fast::Hasher::new();
         // What switches and routers may change counts as ones.
         let mask_grh = |grh: &mut [u8]| {
             grh[0] |= 0x0f;
-            [1, 2, 3, 7].into_iter().for_each(|at| grh[at] = 0xff);
+            for at in [1, 2, 3, 7] {
+                grh[at] = 0xff;
+            }
         };
         match self {
             Self::InfiniBand { grh: None, .. } => headers[0] |= 0xf0,
@@ -83,9 +88,12 @@ impl Network {
             }
             Self::Roce { .. } => {
                 crc.update(&[0xff; LRH_LENGTH]);
-                match self.is_ipv4() {
-                    true => [1, 8, 10, 11].into_iter().for_each(|at| headers[at] = 0xff),
-                    false => mask_grh(&mut headers),
+                if self.is_ipv4() {
+                    for at in [1, 8, 10, 11] {
+                        headers[at] = 0xff;
+                    }
+                } else {
+                    mask_grh(&mut headers);
                 }
                 let checksum = headers.len() - 2;
                 headers[checksum..].fill(0xff);

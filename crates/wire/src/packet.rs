@@ -14,7 +14,8 @@ pub enum Service {
     Ud = 0x60,
 }
 
-/// Only a message's last packet tells of immediate data or an invalidation.
+/// What a packet's opcode asks for or answers. Only a message's last packet tells of immediate data
+/// or an invalidation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Operation {
     #[default]
@@ -162,11 +163,13 @@ impl Header {
     /// What follows the BTH's first word.
     fn fields(&mut self, cursor: &mut impl Cursor) -> Option<()> {
         use Operation::*;
-        let (operation, mut ack, mut psn) =
-            (self.operation, u8::from(self.wants_ack) << 7, self.psn.value());
+        let operation = self.operation;
+        let mut ack = u8::from(self.wants_ack) << 7;
+        let mut psn = self.psn.value();
         cursor.split(&mut 0, &mut self.dest_qpn)?;
         cursor.split(&mut ack, &mut psn)?;
-        (self.wants_ack, self.psn) = (ack >> 7 != 0, Psn::new(psn));
+        self.wants_ack = ack >> 7 != 0;
+        self.psn = Psn::new(psn);
         if self.service == Service::Ud {
             cursor.word(&mut self.qkey)?;
             cursor.split(&mut 0, &mut self.source_qpn)?;
@@ -193,8 +196,8 @@ impl Header {
         }
     }
 
-    /// Gives the payload too. `bytes` end before the ICRC. `None` if they are not a packet of RC,
-    /// UC or UD.
+    /// Reads a packet's transport headers, and gives them with its payload. `bytes` end before the
+    /// ICRC. `None` if they are not a packet of RC, UC or UD.
     pub fn parse(bytes: &[u8]) -> Option<(Self, &[u8])> {
         let (&[opcode, bits, high, low], mut rest) = bytes.split_first_chunk()?;
         let code = opcode & 0x1f;
@@ -206,8 +209,9 @@ impl Header {
             _ => return None,
         };
         let (operation, first, last) = (*OPCODES.get(usize::from(code))?)?;
-        let (solicited, migrated, pkey) =
-            (bits & 0x80 != 0, bits & 0x40 != 0, u16::from_be_bytes([high, low]));
+        let solicited = bits & 0x80 != 0;
+        let migrated = bits & 0x40 != 0;
+        let pkey = u16::from_be_bytes([high, low]);
         let mut header =
             Self { service, operation, first, last, solicited, migrated, pkey, ..Self::default() };
         header.fields(&mut rest)?;

@@ -20,7 +20,7 @@ pub mod mid {
     pub const SUSP_COMM_ACK: u8 = 0x0e;
     pub const DATA: u8 = 0xff;
 
-    /// As OFED's statistics have it.
+    /// A message id's name, as OFED's statistics have it.
     pub fn name(mid: u8) -> &'static str {
         match mid {
             HELLO => "SDP_MID_HELLO",
@@ -170,8 +170,8 @@ mod tests {
         let bytes = [0xff, 3, 0, 64, 0, 0, 0, 17, 0, 0, 0, 2, 0, 0, 0, 1];
         assert_eq!((bsdh.emit(), Bsdh::from_bytes(bytes)), (bytes, bsdh));
 
-        let (source, buffers) =
-            ("10.0.0.1:258".parse().unwrap(), Buffers { count: 64, size: 32_784 });
+        let source = "10.0.0.1:258".parse().unwrap();
+        let buffers = Buffers { count: 64, size: 32_784 };
         let bytes = Hello::new(source, [10, 0, 0, 2].into(), buffers).emit();
         assert_eq!(bytes[..8], [0, 0, 0, 64, 0, 0, 0, 92]);
         assert_eq!(bytes[16..30], [0x22, 0x40, 0, 1, 0, 0, 0x80, 0x10, 0, 0, 0x80, 0x10, 1, 2]);

@@ -143,6 +143,7 @@ impl fmt::Display for Host {
     }
 }
 
+/// An rdma_cm address: a host and a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Endpoint {
     pub host: Host,
@@ -167,7 +168,8 @@ layout! {
 }
 
 impl IpHeader {
-    /// `None` unless both are IP addresses of one family.
+    /// The header for a connection from `source` to `destination`. `None` unless both are IP
+    /// addresses of one family.
     pub fn between(source: Endpoint, destination: Host) -> Option<Self> {
         let (ip_version, addresses) = match (source.host, destination) {
             (Host::Ip(IpAddr::V4(from)), Host::Ip(IpAddr::V4(to))) => {
@@ -176,8 +178,8 @@ impl IpHeader {
             (Host::Ip(IpAddr::V6(from)), Host::Ip(IpAddr::V6(to))) => (6, [from, to]),
             _ => return None,
         };
-        let (source_port, [source, destination]) =
-            (source.port, addresses.map(|address| Padded(address.octets())));
+        let source_port = source.port;
+        let [source, destination] = addresses.map(|address| Padded(address.octets()));
         Some(Self { version: 0, ip_version, source_port, source, destination })
     }
 

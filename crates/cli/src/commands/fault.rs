@@ -98,7 +98,8 @@ pub fn main(args: Args) -> Result<()> {
     let location = args.fabric.resolve()?;
     let mut daemon = crate::daemon::open(&location)?
         .with_context(|| format!("fabric {location} is not running"))?;
-    let (asked, clear) = (faults.len() as u64, args.clear);
+    let asked = faults.len() as u64;
+    let clear = args.clear;
     let fired = match daemon.call(&Call::Provoke { faults, packets, clear })? {
         Reply::Count(fired) => fired,
         reply => bail!("the daemon answered {reply:?}"),

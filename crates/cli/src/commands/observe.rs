@@ -9,6 +9,7 @@ use softib_control::{Connection, FabricStatus, Location};
 
 use crate::output::is_plain;
 
+/// Connects to a fabric that must be running.
 pub fn connect(location: &Location) -> Result<Connection> {
     crate::daemon::open(location)?.with_context(|| {
         format!(
@@ -17,7 +18,7 @@ pub fn connect(location: &Location) -> Result<Connection> {
     })
 }
 
-/// By pid.
+/// The names of a fabric's programs, by pid.
 pub fn programs(status: &FabricStatus) -> HashMap<i32, &str> {
     status.processes.iter().map(|process| (process.pid, process.program.as_str())).collect()
 }

@@ -77,6 +77,7 @@ fn describe(fabric: &str, mut status: FabricStatus) -> String {
     .concat()
 }
 
+/// One line about the subnet.
 pub fn describe_subnet(subnet: &SubnetStatus) -> String {
     let SubnetStatus { sm, adapters, switches, links, active_links, .. } = subnet;
     let name =
@@ -135,8 +136,12 @@ const ADAPTER_HEADING: &str = "NODE\tDEVICE\tGUID\tLID\tADDR\tMADS IN\tMALFORMED
 
 fn adapter_row(adapter: &AdapterStatus) -> String {
     let AdapterStatus { node, device, guid, lid, gids, addr, mads, .. } = adapter;
-    let (node, device, addr) = (escape(node), escape(device), addr.as_deref().unwrap_or("-"));
-    let (received, malformed, gids) = (mads.received, mads.malformed, gids.join(" "));
+    let node = escape(node);
+    let device = escape(device);
+    let addr = addr.as_deref().unwrap_or("-");
+    let received = mads.received;
+    let malformed = mads.malformed;
+    let gids = gids.join(" ");
     format!("{node}\t{device}\t{guid}\t{lid}\t{addr}\t{received}\t{malformed}\t{gids}")
 }
 
@@ -144,7 +149,8 @@ const PROCESS_HEADING: &str = "PID\tPROGRAM\tNODE\tMEMORY ACCESS\tPDS\tMRS\tCQS\
 
 fn process_row(process: &ProcessStatus) -> String {
     let ProcessStatus { pid, program, node, memory_access, pds, mrs, cqs, srqs, qps } = process;
-    let (program, node) = (escape(program), escape(node));
+    let program = escape(program);
+    let node = escape(node);
     format!("{pid}\t{program}\t{node}\t{memory_access}\t{pds}\t{mrs}\t{cqs}\t{srqs}\t{qps}")
 }
 
@@ -182,8 +188,8 @@ fn id_row(id: &IdStatus) -> String {
 
 fn connection_row(connection: &ConnectionStatus) -> String {
     let ConnectionStatus { local, peer_address, peer_port, active, state, qpn } = connection;
-    let (peer, side) =
-        (endpoint(peer_address, *peer_port), if *active { "active" } else { "passive" });
+    let peer = endpoint(peer_address, *peer_port);
+    let side = if *active { "active" } else { "passive" };
     let qp = qpn.map_or("-".into(), |qpn| format!("{qpn:#x}"));
     format!("{}\t{peer}\t{side}\t{state}\t{qp}", id_row(local))
 }
@@ -192,8 +198,8 @@ const SOCKET_HEADING: &str = "PID\tLOCAL\tPEER\tOVER\tSDP BYTES OUT\tIN\tWHY TCP
 
 fn socket_row(socket: &SocketStatus) -> String {
     let SocketStatus { pid, local, peer, transport, reason, sent_bytes, received_bytes } = socket;
-    let (peer, reason) =
-        (peer.map_or("-".into(), |peer| peer.to_string()), reason.as_deref().unwrap_or("-"));
+    let peer = peer.map_or("-".into(), |peer| peer.to_string());
+    let reason = reason.as_deref().unwrap_or("-");
     format!("{pid}\t{local}\t{peer}\t{transport}\t{sent_bytes}\t{received_bytes}\t{reason}")
 }
 

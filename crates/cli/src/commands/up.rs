@@ -60,8 +60,8 @@ fn check_topology(topology: &Path) -> Result<Option<File>> {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let (location, (link_settings, faults)) =
-        (args.fabric.resolve()?, args.link_settings.resolve()?);
+    let location = args.fabric.resolve()?;
+    let (link_settings, faults) = args.link_settings.resolve()?;
     let dump = args.topology.as_deref().map(check_topology).transpose()?.flatten();
     let plan = SubnetPlan {
         topology: args.topology.map(|name| name.to_string_lossy().into()),
@@ -72,7 +72,9 @@ pub fn main(args: Args) -> Result<()> {
     daemon.join_node(&Call::Up(link_settings, plan), dump.as_ref().map(File::as_fd).as_slice())?;
     daemon.call(&Call::Provoke { faults, packets: None, clear: false })?;
     let status = daemon.status()?;
-    let subnet =
-        status.subnet.as_ref().filter(|_| is_planned).map(describe_subnet).unwrap_or_default();
+    let subnet = match &status.subnet {
+        Some(subnet) if is_planned => describe_subnet(subnet),
+        _ => String::new(),
+    };
     output::print(format!("Fabric {location} is up, with link {}.\n{subnet}", status.link))
 }

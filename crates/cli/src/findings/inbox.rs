@@ -14,6 +14,7 @@ use tempfile::{NamedTempFile, TempPath};
 
 use super::listener::Listener;
 
+/// Every place to which a run's processes can write their records.
 pub struct Inbox {
     journal: NamedTempFile,
     twin: Option<NamedTempFile>,
@@ -27,6 +28,7 @@ pub struct Inbox {
 }
 
 impl Inbox {
+    /// Makes the files and sockets of a new run.
     pub fn open(daemon: &mut Connection) -> Result<Self> {
         let create = |dir: &Path| NamedTempFile::with_prefix_in("softib-journal-", dir);
         let journal = create(&std::path::absolute(std::env::temp_dir())?)
@@ -65,7 +67,8 @@ impl Inbox {
         self.journal.path()
     }
 
-    /// Those that have come since the last call, with stacks before the findings that name them.
+    /// The records that have come since the last call, with stacks before the findings that name
+    /// them.
     pub fn take_records(&mut self) -> io::Result<Vec<Record>> {
         let [from_journal, from_spare, from_mailbox] = &mut self.unread;
         from_mailbox.extend(self.listener.take());

@@ -18,6 +18,7 @@ const LONGEST_DATAGRAM: usize = 256 << 10;
 /// More than a socket queues, yet a flood cannot keep the reader for ever.
 const AT_ONCE: usize = 1 << 14;
 
+/// Receives the records that processes send instead of writing them.
 pub struct Listener {
     shared: Arc<Shared>,
     _file: Option<TempPath>,
@@ -30,6 +31,7 @@ struct Shared {
 }
 
 impl Listener {
+    /// Binds the mailbox's sockets, and starts to receive on them.
     pub fn start(mailbox: Mailbox, journal: &Path) -> io::Result<Self> {
         let nameless = UnixDatagram::unbound()?;
         rustix::net::bind(&nameless, &Mailbox::abstract_address(journal)?)?;
@@ -40,7 +42,8 @@ impl Listener {
 
         // A socket may queue only ten, and senders must not wait while findings are being shown.
         // Signals are for the main thread, which forwards them.
-        let (own, mask) = (shared.clone(), swap_signal_mask(u64::MAX));
+        let own = shared.clone();
+        let mask = swap_signal_mask(u64::MAX);
         let thread = std::thread::Builder::new().spawn(move || own.follow());
         swap_signal_mask(mask);
         thread.map(|_| Self { shared, _file: file })

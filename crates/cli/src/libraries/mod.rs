@@ -34,12 +34,12 @@ pub struct Libraries {
 }
 
 impl Libraries {
-    /// For `LD_LIBRARY_PATH`. It has each library under its SONAME and as `lib*.so`.
+    /// The directory for `LD_LIBRARY_PATH`. It has each library under its SONAME and as `lib*.so`.
     pub fn dir(&self) -> &Path {
         &self.dir
     }
 
-    /// For `LD_PRELOAD`: absolute paths, free of the loader's separators.
+    /// The paths for `LD_PRELOAD`: absolute, and free of the loader's separators.
     pub fn preload_paths(&self, with_sdp: bool) -> Vec<PathBuf> {
         let names = EMBEDDED.iter().map(|(soname, _)| *soname);
         names
@@ -67,7 +67,8 @@ pub fn install() -> Result<Libraries> {
     install_in_first_usable(&places())
 }
 
-/// The same for servers, which root often starts as other users. Those must be able to load them.
+/// Installs the libraries for servers, which root often starts as other users. Those must be able
+/// to load them.
 pub fn install_for_sdp() -> Result<Libraries> {
     let mut places = places();
     if geteuid().is_root() {
@@ -94,7 +95,8 @@ pub fn export(dir: &Path, executable: &Path) -> Result<Vec<PathBuf>> {
     ensure!(path.len() < EXECUTABLE_ROOM, "the path of softib is too long");
     fs::create_dir_all(dir)?;
     let write = |(soname, bytes): &(&str, &[u8])| {
-        let (mut bytes, target) = (bytes.to_vec(), dir.join(soname));
+        let mut bytes = bytes.to_vec();
+        let target = dir.join(soname);
         let is_place = |window: &[u8]| {
             window
                 .strip_prefix(EXECUTABLE_MARK)

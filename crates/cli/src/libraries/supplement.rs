@@ -76,7 +76,8 @@ fn exports<'a>(file: impl ReadRef<'a>, wanted: impl Fn(&[u8]) -> bool) -> Option
 /// The least shared object that defines `names`, for the machine of the ELF file `model`.
 fn defining(names: &Names, model: &[u8]) -> Vec<u8> {
     let count = names.len() as u32 + 1;
-    let (mut symbols, mut strings) = (vec![0; SYMBOL as usize], vec![0]);
+    let mut symbols = vec![0; SYMBOL as usize];
+    let mut strings = vec![0];
     for name in names {
         symbols.extend((strings.len() as u32).to_ne_bytes());
         symbols.extend([elf::STB_GLOBAL << 4 | elf::STT_NOTYPE, elf::STV_DEFAULT]);
@@ -89,7 +90,8 @@ fn defining(names: &Names, model: &[u8]) -> Vec<u8> {
     let hash = [1, count, count - 1, 0].into_iter().chain(0..count - 1);
     let hash: Vec<u8> = hash.flat_map(u32::to_ne_bytes).collect();
 
-    let (dynamic_at, dynamic_size) = (FILE_HEADER + 3 * PROGRAM_HEADER, 6 * DYNAMIC_ENTRY);
+    let dynamic_at = FILE_HEADER + 3 * PROGRAM_HEADER;
+    let dynamic_size = 6 * DYNAMIC_ENTRY;
     let symbols_at = dynamic_at + dynamic_size;
     let hash_at = symbols_at + symbols.len() as u64;
     let strings_at = hash_at + hash.len() as u64;

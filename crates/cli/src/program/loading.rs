@@ -73,7 +73,9 @@ impl Trace {
             command.output().with_context(|| format!("cannot run {}", loader.display()))?;
         let mut trace = Self::default();
         for stream in [&output.stdout, &output.stderr] {
-            String::from_utf8_lossy(stream).lines().for_each(|line| trace.read(line.trim()));
+            for line in String::from_utf8_lossy(stream).lines() {
+                trace.read(line.trim());
+            }
         }
         trace.complaints.sort_by_key(|line| line.starts_with("undefined symbol"));
         if !output.status.success() && trace.complaints.is_empty() {

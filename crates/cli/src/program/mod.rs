@@ -55,6 +55,7 @@ enum Kind {
 }
 
 impl Obstacle {
+    /// What the user can do about it.
     pub fn advice(&self) -> &'static str {
         match self.kind {
             Kind::Static => {

@@ -59,6 +59,7 @@ pub struct Edge {
     pub tcp_bytes: [u64; 2],
 }
 
+/// A socket's registration with an epoll instance.
 pub struct Entry {
     pub socket: Arc<Socket>,
     /// What the program gave.

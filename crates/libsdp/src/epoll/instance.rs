@@ -34,6 +34,7 @@ struct Hot {
     waits: u32,
 }
 
+/// The state of an epoll instance that its lock guards.
 #[derive(Default)]
 pub struct Instance {
     /// By the descriptor under which each was added.

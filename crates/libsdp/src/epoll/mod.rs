@@ -27,6 +27,7 @@ use crate::{Fd, Result, signals, sleep, spin};
 use entry::{Entry, ONE_SHOT};
 pub use instance::Instance;
 
+/// An epoll instance as this process knows it.
 pub struct Epoll {
     pub numbers: Numbers,
     pub instance: SpinLock<Instance>,

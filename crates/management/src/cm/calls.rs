@@ -27,7 +27,8 @@ impl Manager {
     /// Sends a REQ.
     pub fn connect(&mut self, to: Address, req: Req, options: u32) -> CommId {
         let id = self.connections.unused_id();
-        let (tid, ack_timeout) = (self.agent.tid(id.0), duration_of(req.primary.ack_timeout));
+        let tid = self.agent.tid(id.0);
+        let ack_timeout = duration_of(req.primary.ack_timeout);
         let connection = Connection {
             local_qpn: req.qpn,
             timeout: ack_timeout + duration_of(req.remote_response_timeout),

@@ -7,6 +7,7 @@ use super::{CommId, State};
 use crate::deadlines::Deadlines;
 use crate::mad::{Address, PortAddress, SendId};
 
+/// The CM's state for one connection or lookup.
 #[derive(Clone, Copy)]
 pub struct Connection {
     pub state: State,
@@ -41,6 +42,7 @@ pub enum Alias {
     Send(SendId),
 }
 
+/// A port's connections and lookups, by id and by alias.
 pub struct Connections {
     by_id: BTreeMap<CommId, Connection>,
     aliases: BTreeMap<Alias, CommId>,
@@ -71,10 +73,8 @@ impl Connection {
 
     /// They follow from the state, so that no transition can forget one.
     fn aliases(&self) -> impl Iterator<Item = Alias> + use<> {
-        let (id, qp) = (
-            Alias::RemoteId(self.remote_guid, self.remote_id),
-            Alias::RemoteQp(self.remote_guid, self.remote_qpn),
-        );
+        let id = Alias::RemoteId(self.remote_guid, self.remote_id);
+        let qp = Alias::RemoteQp(self.remote_guid, self.remote_qpn);
         let by_state = match self.state {
             State::Idle | State::ReqSent | State::LookupSent => [None, None],
             State::LookupReceived => [Some(Alias::Lookup(self.peer.port, self.remote_id)), None],
@@ -108,6 +108,7 @@ impl Connections {
         self.by_id.is_empty() && self.aliases.is_empty() && self.half_open == 0
     }
 
+    /// The next id that is neither 0 nor in use.
     pub fn unused_id(&mut self) -> CommId {
         loop {
             self.last_id = self.last_id.wrapping_add(1);
@@ -125,6 +126,7 @@ impl Connections {
         self.by_id.get(&id).is_some_and(|connection| !connection.orphan)
     }
 
+    /// The connection that has this alias, with its id.
     pub fn find(&self, alias: Alias) -> Option<(CommId, Connection)> {
         let id = *self.aliases.get(&alias)?;
         Some((id, self.get(id)?))

@@ -53,7 +53,8 @@ impl Manager {
 
     /// The peer has repeated itself while our consumer is still deciding.
     fn ask_for_time(&mut self, id: CommId, connection: &Connection, subject: u8) {
-        let (local_id, remote_id) = (id.0, connection.remote_id);
+        let local_id = id.0;
+        let remote_id = connection.remote_id;
         let mra = Mra {
             local_id,
             remote_id,
@@ -124,7 +125,10 @@ impl Manager {
             (connection.state, mra.subject),
             (State::ReqSent, subject::REQ) | (State::RepSent, subject::REP)
         );
-        let send = connection.waiting.filter(|_| fits && !connection.prolonged)?;
+        if !fits || connection.prolonged {
+            return None;
+        }
+        let send = connection.waiting?;
         let timeout = duration_of(mra.service_timeout) + connection.ack_timeout;
         self.mads.set_timeout(arrival.now, send, timeout);
         self.connections.store(id, Connection { prolonged: true, ..connection });
@@ -135,7 +139,7 @@ impl Manager {
         let by_guid = || {
             let guid = u64::from_be_bytes(*rej.info.0.first_chunk()?);
             let (id, _) = self.connections.find(Alias::RemoteId(guid, rej.local_id))?;
-            Some(id.0).filter(|_| rej.reason == reason::TIMEOUT)
+            (rej.reason == reason::TIMEOUT).then_some(id.0)
         };
         let ours = by_guid().unwrap_or(rej.remote_id);
         let (id, connection) = self.addressed(arrival.from, rej.local_id, ours)?;
@@ -168,7 +172,9 @@ impl Manager {
     }
 
     fn take_rep(&mut self, arrival: Arrival, id: CommId, connection: Connection, rep: Rep) {
-        let (remote_id, remote_guid, remote_qpn) = (rep.local_id, rep.guid, rep.qpn);
+        let remote_id = rep.local_id;
+        let remote_guid = rep.guid;
+        let remote_qpn = rep.qpn;
         let connection = Connection { remote_id, remote_guid, remote_qpn, ..connection };
         if self.end_stale(arrival.from, rep.guid, rep.qpn) {
             let rej =
@@ -194,7 +200,8 @@ impl Manager {
         };
         let Some((id, connection)) = found.filter(live) else {
             // Our DREP was lost, or we have forgotten the connection: either way it is over.
-            let (local_id, remote_id) = (dreq.remote_id, dreq.local_id);
+            let local_id = dreq.remote_id;
+            let remote_id = dreq.local_id;
             let drep = Confirmation { local_id, remote_id, ..Confirmation::default() };
             self.tell(arrival.from, arrival.tid, Body::Drep(drep));
             return Some(());

@@ -24,6 +24,7 @@ pub const RETRIES: u8 = 15;
 /// What an MRA asks for: about 65 s.
 const SERVICE_TIMEOUT: u8 = 24;
 
+/// A local communication id, which names a connection or a lookup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CommId(pub u32);
 
@@ -44,6 +45,7 @@ pub enum State {
     LookupReceived,
 }
 
+/// What the CM tells the user of a communication id.
 #[derive(Debug)]
 pub enum IbCmEvent {
     /// The id is new. The number holds the vendor options.
@@ -62,6 +64,7 @@ pub enum IbCmEvent {
     LookupReply(SidrRep),
 }
 
+/// The error of a call that the connection's state does not allow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the connection is in state {0:?}")]
 pub struct WrongState(pub State);

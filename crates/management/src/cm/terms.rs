@@ -9,7 +9,7 @@ use softib_wire::{Mtu, Psn};
 pub struct Terms(pub QpAttributes);
 
 impl Terms {
-    /// For the side that sends `req`. `own` has the port, the address and the ACK timeout.
+    /// The terms of the side that sends `req`. `own` has the port, the address and the ACK timeout.
     pub fn offered(req: &Req, own: QpAttributes) -> Self {
         Self(QpAttributes {
             path_mtu: Mtu::from_code(req.mtu.into()).unwrap_or_default(),
@@ -21,7 +21,7 @@ impl Terms {
         })
     }
 
-    /// For the side that receives `req`. `own` also has the PSN that this side expects.
+    /// The terms of the side that receives `req`. `own` also has the PSN that this side expects.
     pub fn requested(req: &Req, own: QpAttributes) -> Self {
         Self(QpAttributes {
             dest_qpn: req.qpn,
@@ -34,7 +34,7 @@ impl Terms {
         })
     }
 
-    /// For the active side: the REP has the last word.
+    /// The active side's terms once it has the REP, which has the last word.
     #[must_use]
     pub fn replied(self, rep: &Rep) -> Self {
         Self(QpAttributes {

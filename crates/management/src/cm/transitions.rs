@@ -91,9 +91,10 @@ impl Manager {
     }
 
     pub(crate) fn handle_completion(&mut self, now: Time, completion: &Completion) {
-        let waiting = self.connections.find(Alias::Send(completion.send));
-        let Some((id, connection)) = waiting.filter(|_| completion.outcome == Outcome::TimedOut)
-        else {
+        if completion.outcome != Outcome::TimedOut {
+            return;
+        }
+        let Some((id, connection)) = self.connections.find(Alias::Send(completion.send)) else {
             return;
         };
         // The peer may only be slow, and would otherwise go on to a connection that we have dropped.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use softib_wire::mad::{Header, class, vendor_oui};
 
-/// Also the upper half of the agent's transaction ids.
+/// Names an agent. It is also the upper half of the agent's transaction ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct AgentId(u32);
 
@@ -25,6 +25,7 @@ pub struct Claim {
     pub methods: u128,
 }
 
+/// A registered client of the MAD layer.
 #[derive(Clone, Copy, Debug)]
 pub struct Agent {
     /// 0 or 1.
@@ -35,6 +36,7 @@ pub struct Agent {
     pub rmpp: bool,
 }
 
+/// Why an agent was refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RegisterError {
     #[error("the class does not belong on QP{0}")]
@@ -47,6 +49,7 @@ pub enum RegisterError {
     Exhausted,
 }
 
+/// A port's registered agents.
 #[derive(Default)]
 pub struct Agents {
     agents: BTreeMap<AgentId, Agent>,
@@ -62,6 +65,7 @@ impl Claim {
 }
 
 impl Agents {
+    /// Adds an agent, unless its QP, its OUI or a clash with another's claim forbids that.
     pub fn register(&mut self, agent: Agent) -> Result<AgentId, RegisterError> {
         if agent.claim.map_or(agent.qpn > 1, |claim| class::qpn(claim.class) != agent.qpn) {
             return Err(RegisterError::WrongQp(agent.qpn));

@@ -24,6 +24,7 @@ use sends::{Sends, Transaction};
 /// Of an RMPP transfer: enough for every path of 1,000 ports.
 pub const LONGEST_MESSAGE: usize = 64 << 20;
 
+/// A port, by LID or by GID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PortAddress {
     Lid(u16),
@@ -31,6 +32,7 @@ pub enum PortAddress {
     Gid(Gid, u64),
 }
 
+/// The source or destination of a MAD: a port and a QP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Address {
     pub port: PortAddress,
@@ -45,6 +47,7 @@ pub struct Datagram {
     pub mad: Mad,
 }
 
+/// What the MAD layer tells its agents.
 #[derive(Debug)]
 pub enum MadEvent {
     /// A response comes before the completion of its `request`.
@@ -66,6 +69,7 @@ pub struct Counters {
     pub unmatched: u64,
 }
 
+/// One port's MAD layer. The caller brings the clock and carries the datagrams.
 #[derive(Default)]
 pub struct MadLayer {
     agents: Agents,
@@ -86,7 +90,9 @@ impl MadLayer {
     pub fn unregister(&mut self, agent: AgentId) {
         self.agents.remove(agent);
         self.transfers.remove_agent(agent);
-        self.sends.of_agent(agent).into_iter().for_each(|send| self.cancel(send));
+        for send in self.sends.of_agent(agent) {
+            self.cancel(send);
+        }
     }
 
     /// A request's transaction id gets the agent's upper half.
@@ -132,7 +138,8 @@ impl MadLayer {
 
     fn deliver(&mut self, agent: AgentId, from: Address, header: &Header, message: Vec<u8>) {
         let transaction = Transaction::of(header, from.port).opposite();
-        let request = self.sends.awaiting_response(transaction).filter(|_| header.is_response());
+        let request =
+            if header.is_response() { self.sends.awaiting_response(transaction) } else { None };
         // An agent that does its own RMPP needs the segments after the first too.
         let is_segment = RmppHeader::of(&message).is_some()
             && self.agents.get(agent).is_some_and(|agent| !agent.rmpp);
@@ -157,6 +164,7 @@ impl MadLayer {
         }
     }
 
+    /// Retries or ends the sends that are overdue, and drops stale transfers.
     pub fn handle_timeout(&mut self, now: Time) {
         while let Some(send) = self.sends.pop_overdue(now) {
             if self.sends.retry(now, send) {

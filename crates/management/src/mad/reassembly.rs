@@ -10,6 +10,7 @@ use super::segmenter::active_header;
 /// How many segments each ACK at a window's end allows.
 const WINDOW: u32 = 64;
 
+/// The segments of one RMPP transfer that have arrived.
 pub struct Reassembly {
     data_offset: usize,
     /// The first segment's headers, and the data of all that are in order.
@@ -52,6 +53,7 @@ impl Reassembly {
         self.message.len()
     }
 
+    /// Takes a segment, and says what to do next.
     pub fn add(&mut self, header: RmppHeader, mad: &Mad) -> Step {
         if header.segment <= self.acknowledged {
             return Step::Acknowledge;
@@ -74,7 +76,8 @@ impl Reassembly {
                 return Step::Abort(rmpp_status::OUT_OF_RESOURCES);
             }
             if header.last {
-                (self.finished, self.acknowledged) = (true, self.in_order);
+                self.finished = true;
+                self.acknowledged = self.in_order;
                 self.early.clear();
                 return Step::Deliver(std::mem::take(&mut self.message));
             }
@@ -82,10 +85,12 @@ impl Reassembly {
         if self.in_order < self.window_end {
             return Step::Wait;
         }
-        (self.acknowledged, self.window_end) = (self.in_order, self.window_end + WINDOW);
+        self.acknowledged = self.in_order;
+        self.window_end += WINDOW;
         Step::Acknowledge
     }
 
+    /// The RMPP header that acknowledges all segments that have arrived in order.
     pub fn ack(&self) -> RmppHeader {
         RmppHeader {
             kind: RmppHeader::ACK,

@@ -24,6 +24,7 @@ struct Incoming {
     first: Datagram,
 }
 
+/// A port's incoming RMPP transfers.
 #[derive(Default)]
 pub struct Transfers {
     incoming: BTreeMap<Transaction, Incoming>,
@@ -43,6 +44,7 @@ impl Transfers {
             .inspect(|gone| self.buffered -= gone.reassembly.buffered())
     }
 
+    /// Drops the transfers to an agent.
     pub fn remove_agent(&mut self, agent: AgentId) {
         let of_agent = self.incoming.iter().filter(|(_, incoming)| incoming.agent == agent);
         for transaction in of_agent.map(|(transaction, _)| *transaction).collect::<Vec<_>>() {
@@ -112,11 +114,12 @@ impl MadLayer {
         if !transfers.incoming.contains_key(&transaction) {
             let wanted = !header.is_response()
                 || self.sends.awaiting_response(transaction.opposite()).is_some();
-            let Some(offset) =
-                class::rmpp_data_offset(header.class).filter(|_| wanted && rmpp.first)
-            else {
-                self.counters.unmatched += 1;
-                return Ok(());
+            let offset = match class::rmpp_data_offset(header.class) {
+                Some(offset) if wanted && rmpp.first => offset,
+                _ => {
+                    self.counters.unmatched += 1;
+                    return Ok(());
+                }
             };
             if transfers.count() >= MOST_TRANSFERS {
                 return Err(rmpp_status::OUT_OF_RESOURCES);
@@ -133,7 +136,8 @@ impl MadLayer {
         transfers.buffered -= reassembly.buffered();
         let step = reassembly.add(rmpp, &datagram.mad);
         transfers.buffered += reassembly.buffered();
-        let (agent, ack) = (*agent, reassembly.ack());
+        let agent = *agent;
+        let ack = reassembly.ack();
         match step {
             Step::Abort(status) => return Err(status),
             Step::Deliver(message) => {

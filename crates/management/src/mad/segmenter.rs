@@ -2,6 +2,7 @@
 
 use softib_wire::mad::{Header, MAD_LENGTH, Mad, RmppHeader, rmpp_status};
 
+/// The window over one outgoing RMPP transfer.
 pub struct Segmenter {
     data_offset: usize,
     segments: u32,
@@ -13,7 +14,7 @@ pub struct Segmenter {
 }
 
 impl Segmenter {
-    /// `length` is at least `data_offset`.
+    /// Starts on a message of `length` bytes. `length` is at least `data_offset`.
     pub fn new(length: usize, data_offset: usize) -> Self {
         let segments = (length - data_offset).div_ceil(MAD_LENGTH - data_offset).max(1) as u32;
         Self { data_offset, segments, acknowledged: 0, highest: 0, next: 1, window_end: 1 }
@@ -27,16 +28,20 @@ impl Segmenter {
         self.acknowledged == self.segments
     }
 
+    /// The next segment of `message`, if the window has room for it.
     pub fn next_segment(&mut self, message: &[u8]) -> Option<Mad> {
         if !self.can_send() {
             return None;
         }
-        let (segment, room) = (self.next, MAD_LENGTH - self.data_offset);
-        (self.next, self.highest) = (segment + 1, self.highest.max(segment));
+        let segment = self.next;
+        let room = MAD_LENGTH - self.data_offset;
+        self.next = segment + 1;
+        self.highest = self.highest.max(segment);
         let (headers, data) = message.split_at(self.data_offset);
         let padding = (self.segments as usize * room - data.len()) as u32;
         let payload = (MAD_LENGTH - RmppHeader::END) as u32;
-        let (first, last) = (segment == 1, segment == self.segments);
+        let first = segment == 1;
+        let last = segment == self.segments;
         let header = RmppHeader {
             kind: RmppHeader::DATA,
             first,
@@ -82,6 +87,7 @@ impl Segmenter {
     }
 }
 
+/// An RMPP header with the fields that all of ours have.
 pub fn active_header() -> RmppHeader {
     RmppHeader {
         version: RmppHeader::VERSION,

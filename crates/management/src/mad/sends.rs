@@ -17,9 +17,11 @@ use crate::deadlines::Deadlines;
 
 const LONGEST_WAIT_FOR_ACK: Duration = Duration::from_secs(2);
 
+/// Names a send. It is never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SendId(u64);
 
+/// A message to send, with its timeout and retries.
 pub struct Outgoing {
     pub to: Address,
     /// A MAD, which is padded if it is short; or its headers and any amount of data, for RMPP.
@@ -29,6 +31,7 @@ pub struct Outgoing {
     pub retries: u32,
 }
 
+/// Why a send was refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SendError {
     #[error("the agent is not registered")]
@@ -43,6 +46,7 @@ pub enum SendError {
     Duplicate,
 }
 
+/// How a send ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     /// It needed no response.
@@ -55,6 +59,7 @@ pub enum Outcome {
     Aborted(u8),
 }
 
+/// The one report of a send's end.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Completion {
     pub agent: AgentId,
@@ -73,6 +78,7 @@ pub struct Transaction {
 }
 
 impl Transaction {
+    /// The transaction of a MAD that goes to or comes from `peer`.
     pub fn of(header: &Header, peer: PortAddress) -> Self {
         let peer = (header.class != class::SUBNET_DIRECTED).then_some(peer);
         Self { tid: header.tid, class: header.class, peer, is_response: header.is_response() }
@@ -96,6 +102,7 @@ struct Send {
     queued: bool,
 }
 
+/// The sends that have not completed.
 #[derive(Default)]
 pub struct Sends {
     live: BTreeMap<SendId, Send>,
@@ -118,6 +125,7 @@ impl Sends {
         self.live.len()
     }
 
+    /// Checks a send and queues it.
     pub fn accept(
         &mut self,
         id: AgentId,
@@ -129,8 +137,8 @@ impl Sends {
         if class::qpn(header.class) != agent.qpn {
             return Err(SendError::WrongQp);
         }
-        let data_offset = class::rmpp_data_offset(header.class)
-            .filter(|_| agent.rmpp && RmppHeader::of(message).is_some());
+        let is_rmpp = agent.rmpp && RmppHeader::of(message).is_some();
+        let data_offset = if is_rmpp { class::rmpp_data_offset(header.class) } else { None };
         if message.len() < data_offset.unwrap_or(0) {
             return Err(SendError::TooShort);
         }
@@ -199,7 +207,8 @@ impl Sends {
             let mut mad = [0; MAD_LENGTH];
             if let Some(transfer) = &mut send.transfer {
                 let Some(segment) = transfer.next_segment(message) else { continue };
-                (mad, send.queued) = (segment, transfer.can_send());
+                mad = segment;
+                send.queued = transfer.can_send();
                 if timeout.is_zero() || timeout > LONGEST_WAIT_FOR_ACK {
                     timeout = LONGEST_WAIT_FOR_ACK;
                 }
@@ -245,7 +254,7 @@ impl Sends {
         Ok(Acknowledged::Request)
     }
 
-    /// For this try, from now, and for the later ones.
+    /// Changes a send's timeout: for this try from now, and for the later ones.
     pub fn set_timeout(&mut self, now: Time, id: SendId, timeout: Duration) {
         if let Some(send) = self.live.get_mut(&id) {
             send.outgoing.timeout = timeout;
@@ -263,7 +272,7 @@ impl Sends {
         self.deadlines.pop_due(now)
     }
 
-    /// False if it has no try left.
+    /// Queues a send again. False if it has no try left.
     pub fn retry(&mut self, now: Time, id: SendId) -> bool {
         let Some(send) = self.live.get_mut(&id).filter(|send| send.retries_left > 0) else {
             return false;

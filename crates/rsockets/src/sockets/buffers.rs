@@ -21,6 +21,8 @@ pub struct Buffers<'a> {
 }
 
 impl Buffers<'_> {
+    /// Checks a program's `iovec`s.
+    ///
     /// # Safety
     /// `parts` is null or has `count` entries. While the result lives they are null or readable,
     /// and writable too if it is to be filled.
@@ -56,6 +58,7 @@ impl Buffers<'_> {
         })
     }
 
+    /// Copies the next bytes to `bytes`, and gives how many there were.
     pub fn drain(&mut self, bytes: &mut [u8]) -> usize {
         // SAFETY: the piece is readable by the promise to `new`, and within the length of `bytes`.
         self.advance(bytes.len(), |piece, at, length| unsafe {
@@ -93,6 +96,8 @@ pub fn to_ip(address: &SocketAddress) -> Result<SocketAddr> {
     address.ip().ok_or(Errno::AFNOSUPPORT)
 }
 
+/// Copies a program's socket address.
+///
 /// # Safety
 /// `pointer` is null or has `length` bytes.
 pub unsafe fn read_address(pointer: *const sockaddr, length: socklen_t) -> Result<SocketAddress> {

@@ -54,6 +54,7 @@ impl Drop for Route {
     }
 }
 
+/// The UD QP and buffers of a datagram rsocket.
 pub struct Datagrams {
     qp: *mut ibv_qp,
     pd: *mut ibv_pd,
@@ -234,8 +235,10 @@ impl Datagrams {
         }
         let mut address = ibv_ah_attr { dlid: station.lid, port_num: PORT, ..Default::default() };
         if self.station.lid == 0 {
-            (address.is_global, address.grh.dgid) = (1, ibv_gid { raw: station.gid });
-            (address.grh.sgid_index, address.grh.hop_limit) = (self.gid_index, HOP_LIMIT);
+            address.is_global = 1;
+            address.grh.dgid = ibv_gid { raw: station.gid };
+            address.grh.sgid_index = self.gid_index;
+            address.grh.hop_limit = HOP_LIMIT;
         }
         // SAFETY: the attributes are whole.
         let handle = created(unsafe { ibv_create_ah(self.pd, &mut address) }).ok()?;
@@ -261,6 +264,7 @@ impl Datagrams {
         posted.inspect_err(|_| self.has_device = false)
     }
 
+    /// Sends one datagram, over UD if that is known to work, and else over UDP.
     pub fn send(
         &mut self,
         udp: BorrowedFd<'_>,
@@ -307,6 +311,7 @@ impl Datagrams {
         Ok(found)
     }
 
+    /// The `poll` events that hold now.
     pub fn readiness(&self) -> c_short {
         let when = |holds, events| if holds { events } else { 0 };
         when(!self.queue.is_empty(), libc::POLLIN)
@@ -314,7 +319,7 @@ impl Datagrams {
             | when(self.error.is_some(), libc::POLLERR)
     }
 
-    /// The caller adds the UDP socket.
+    /// Arms the CQ, and adds the descriptors on which to sleep. The caller adds the UDP socket.
     pub fn watch(&mut self, descriptors: &mut Vec<RawFd>) {
         self.has_device = self.has_device && self.completions.arm().is_ok();
         descriptors.extend(self.has_device.then(|| self.completions.descriptor()));

@@ -16,6 +16,7 @@ const RESOLVE_TIMEOUT_MS: c_int = 2000;
 /// For RNR it means "for ever".
 const RETRIES: u8 = 7;
 
+/// An rdma_cm event, reduced to what an rsocket needs of it.
 pub enum Event {
     /// Dropping the endpoint rejects it. There is no greeting if the peer is not an rsocket.
     Request(Result<Endpoint>, Option<Greeting>),
@@ -24,6 +25,7 @@ pub enum Event {
     Other,
 }
 
+/// Owns an rdma_cm id and its event channel.
 pub struct Endpoint {
     id: *mut rdma_cm_id,
     channel: *mut rdma_event_channel,
@@ -95,7 +97,8 @@ impl Endpoint {
         checked(unsafe { rdma_listen(self.id, backlog) }).map(drop)
     }
 
-    /// It waits, but only for the daemon. `route` is empty, or the program's choice of path.
+    /// Resolves the address and the route of `peer`. It waits, but only for the daemon. `route` is
+    /// empty, or the program's choice of path.
     pub fn resolve(&mut self, peer: &SocketAddress, route: &[u8]) -> Result<()> {
         let peer = (&raw const peer.0).cast();
         // SAFETY: a storage holds a whole address.

@@ -26,6 +26,7 @@ unsafe extern "Rust" {
     pub(crate) safe static HOST: Host;
 }
 
+/// Runs `body` with its verbs left out of the trace.
 #[inline]
 pub fn untraced<T>(body: impl FnOnce() -> T) -> T {
     let outer = (HOST.mute_trace)();

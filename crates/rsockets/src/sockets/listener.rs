@@ -11,6 +11,7 @@ use super::endpoint::{Endpoint, Event};
 use super::options::Sizes;
 use super::stream::{Phase, Stream};
 
+/// A listening id, and the connections that wait for `raccept`.
 pub struct Listener {
     pub endpoint: Endpoint,
     pub backlog: usize,
@@ -50,11 +51,13 @@ impl Listener {
         changed
     }
 
+    /// Takes the oldest connection whose handshake is complete.
     pub fn accept(&mut self) -> Result<Box<Stream>> {
         let first = self.streams.iter().position(|stream| stream.has_opened());
         first.and_then(|index| self.streams.remove(index)).ok_or(self.error.unwrap_or(Errno::AGAIN))
     }
 
+    /// The `poll` events that hold now.
     pub fn readiness(&self) -> c_short {
         match self.error {
             Some(_) => libc::POLLIN | libc::POLLERR,
@@ -63,6 +66,7 @@ impl Listener {
         }
     }
 
+    /// Adds the descriptors on which to sleep.
     pub fn watch(&mut self, descriptors: &mut Vec<RawFd>) {
         descriptors.extend(self.has_room().then(|| self.endpoint.descriptor()));
         let connecting = self.streams.iter_mut().filter(|stream| !stream.has_opened());

@@ -23,6 +23,7 @@ const RDMA_ROUTE: c_int = 4;
 /// The kernel starts a TCP socket with less, and counts on growing it.
 const SMALLEST_OUTBOX: usize = 1 << 17;
 
+/// The values of the `SOL_RDMA` options.
 #[derive(Clone)]
 pub struct RdmaOptions {
     sends: u32,
@@ -33,7 +34,7 @@ pub struct RdmaOptions {
     pub route: Vec<u8>,
 }
 
-/// Those of a stream's queues and buffers.
+/// The sizes of a stream's queues and buffers.
 #[derive(Clone, Copy)]
 pub struct Sizes {
     pub sends: u32,
@@ -49,6 +50,7 @@ impl Default for RdmaOptions {
 }
 
 impl RdmaOptions {
+    /// The sizes that these options and the kernel socket's ask for.
     pub fn sizes(&self, kernel: BorrowedFd<'_>) -> Sizes {
         let (least, most) = RING_SIZES.into_inner();
         Sizes {

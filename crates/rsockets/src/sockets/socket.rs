@@ -27,6 +27,7 @@ use crate::envelope::{as_ipv6, canonical};
 const CLOSE_PATIENCE: Duration = Duration::from_secs(30);
 const LONGEST_BACKLOG: c_int = 4096;
 
+/// An rsocket, with the kernel socket that keeps its options.
 pub struct Socket {
     kernel: OwnedFd,
     family: c_int,
@@ -34,17 +35,19 @@ pub struct Socket {
     inner: Mutex<Inner>,
 }
 
+/// The part of an rsocket that its lock guards.
 pub struct Inner {
     pub state: State,
     pub options: RdmaOptions,
     /// Why the last attempt to connect failed. Is reported once.
-    nak: Option<Errno>,
+    connect_error: Option<Errno>,
     sleepers: Vec<Waker>,
 }
 
 // SAFETY: its pointers are to verbs objects that it owns, and any thread may use those.
 unsafe impl Send for Inner {}
 
+/// What an rsocket has become, with the objects that this takes.
 pub enum State {
     Fresh,
     Bound(Endpoint),
@@ -55,11 +58,12 @@ pub enum State {
 }
 
 impl Inner {
+    /// The connection, or the error of a call that needs one.
     pub fn stream(&mut self) -> Result<&mut Stream> {
         match &mut self.state {
             State::Stream(stream) => Ok(stream),
             State::Closed => Err(Errno::BADF),
-            _ => Err(self.nak.take().unwrap_or(Errno::NOTCONN)),
+            _ => Err(self.connect_error.take().unwrap_or(Errno::NOTCONN)),
         }
     }
 
@@ -71,17 +75,19 @@ impl Inner {
         }
     }
 
+    /// Takes the pending error, as SO_ERROR does.
     pub fn take_error(&mut self) -> Option<Errno> {
         match &mut self.state {
             State::Stream(stream) => stream.error.take(),
             State::Datagrams(datagrams) => datagrams.error.take(),
-            _ => self.nak.take(),
+            _ => self.connect_error.take(),
         }
     }
 
+    /// The `poll` events that hold now.
     pub fn readiness(&self) -> c_short {
         match &self.state {
-            State::Fresh if self.nak.is_some() => {
+            State::Fresh if self.connect_error.is_some() => {
                 libc::POLLIN | libc::POLLOUT | libc::POLLHUP | libc::POLLERR
             }
             State::Fresh | State::Bound(_) => libc::POLLOUT | libc::POLLHUP,
@@ -113,6 +119,7 @@ impl Inner {
 }
 
 impl Socket {
+    /// Makes an rsocket, and joins the fabric if this process has not.
     pub fn open(family: c_int, is_stream: bool, flags: SocketFlags) -> Result<Self> {
         (HOST.attach)()?;
         let kernel_family = match family {
@@ -124,8 +131,12 @@ impl Socket {
             false => (SocketType::DGRAM, State::Datagrams(Datagrams::new()?)),
         };
         let kernel = net::socket_with(kernel_family, kind, flags | SocketFlags::CLOEXEC, None)?;
-        let inner =
-            Inner { state, options: RdmaOptions::default(), nak: None, sleepers: Vec::new() };
+        let inner = Inner {
+            state,
+            options: RdmaOptions::default(),
+            connect_error: None,
+            sleepers: Vec::new(),
+        };
         Ok(Self { kernel, family, is_stream, inner: Mutex::new(inner) })
     }
 
@@ -163,7 +174,7 @@ impl Socket {
             && stream.phase == Phase::Broken
             && !stream.has_opened()
         {
-            inner.nak = stream.error;
+            inner.connect_error = stream.error;
             inner.state = State::Fresh;
         }
         if changed {
@@ -186,7 +197,8 @@ impl Socket {
         }
     }
 
-    /// `woken` says that one of those descriptors is readable.
+    /// Takes a thread that has slept off the list of sleepers. `woken` says that one of those
+    /// descriptors is readable.
     pub fn delist(&self, waker: Option<&Waker>, woken: bool) {
         let mut inner = lock(&self.inner);
         inner.sleepers.retain(|other| !waker.is_some_and(|waker| Arc::ptr_eq(waker, other)));
@@ -256,6 +268,7 @@ impl Socket {
         }
     }
 
+    /// Does the work of `rbind`.
     pub fn bind(&self, address: &SocketAddress) -> Result<()> {
         self.check_family(address)?;
         self.with(|inner| match inner.state {
@@ -270,6 +283,7 @@ impl Socket {
         })
     }
 
+    /// Does the work of `rlisten`.
     pub fn listen(self: &Arc<Self>, backlog: c_int) -> Result<()> {
         let backlog = if backlog < 0 { LONGEST_BACKLOG } else { backlog.min(LONGEST_BACKLOG) };
         if self.with(|inner| matches!(inner.state, State::Fresh)) {
@@ -290,6 +304,7 @@ impl Socket {
         })
     }
 
+    /// Does the work of `raccept`.
     pub fn accept(&self) -> Result<Self> {
         self.block(0, Timeout::Recv, |inner| {
             let listener = match &mut inner.state {
@@ -310,6 +325,7 @@ impl Socket {
         })
     }
 
+    /// Does the work of `rconnect`.
     pub fn connect(self: &Arc<Self>, peer: &SocketAddress) -> Result<()> {
         if !self.is_stream {
             net::connect(&self.kernel, &to_ip(peer)?)?;
@@ -320,7 +336,7 @@ impl Socket {
         self.check_family(peer)?;
         self.change(|inner| {
             match inner.state {
-                State::Fresh | State::Bound(_) => inner.nak.take().map_or(Ok(()), Err)?,
+                State::Fresh | State::Bound(_) => inner.connect_error.take().map_or(Ok(()), Err)?,
                 _ if inner.is_connecting() => return Err(Errno::ALREADY),
                 _ => return Err(Errno::ISCONN),
             }
@@ -341,6 +357,7 @@ impl Socket {
         outcome.map_err(|error| if error == Errno::AGAIN { Errno::INPROGRESS } else { error })
     }
 
+    /// Does the work of `rshutdown`.
     pub fn shut_down(&self, reading: bool, writing: bool) -> Result<()> {
         self.change(|inner| {
             match &mut inner.state {

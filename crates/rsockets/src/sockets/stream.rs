@@ -25,6 +25,7 @@ const TABLE_LENGTH: usize = SLOTS * Mapping::LENGTH;
 /// The id of a receive. That of a send is the number of its bytes.
 const RECEIVE: u64 = u64::MAX;
 
+/// How far a stream's connection has got.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Phase {
     Connecting,
@@ -142,7 +143,8 @@ impl Stream {
             Some(Event::Established(greeting)) => {
                 self.peer = self.peer.or(greeting);
                 self.flow.meet(&self.peer.ok_or(Errno::CONNREFUSED)?);
-                (self.phase, self.has_opened) = (Phase::Open, true);
+                self.phase = Phase::Open;
+                self.has_opened = true;
             }
             Some(Event::Disconnected) => {
                 // Its last messages came first. Without a `Close` among them, bytes may be missing.
@@ -189,7 +191,8 @@ impl Stream {
             }
             Message::End => self.peer_ended = true,
             Message::Close => {
-                (self.peer_ended, self.phase) = (true, Phase::Left);
+                self.peer_ended = true;
+                self.phase = Phase::Left;
                 self.endpoint.disconnect();
             }
             Message::Reset => self.fail(Errno::CONNRESET),
@@ -203,7 +206,8 @@ impl Stream {
             self.endpoint.disconnect();
         }
         if self.is_live() {
-            (self.phase, self.error) = (Phase::Broken, Some(error));
+            self.phase = Phase::Broken;
+            self.error = Some(error);
         }
     }
 
@@ -320,6 +324,7 @@ impl Stream {
         Ok(length)
     }
 
+    /// The `poll` events that hold now.
     pub fn readiness(&self) -> c_short {
         let writing_over = self.writing_over || self.phase == Phase::Broken;
         let has_room = !self.room().is_empty() && !self.flow.window().is_empty();
@@ -345,6 +350,7 @@ impl Stream {
         descriptors.extend(self.is_live().then(|| self.endpoint.descriptor()));
     }
 
+    /// Ends reading, writing or both. The peer is told of the end of writing.
     pub fn shut_down(&mut self, reading: bool, writing: bool) {
         self.reading_over |= reading;
         if writing && !std::mem::replace(&mut self.writing_over, true) {
@@ -387,6 +393,7 @@ impl Stream {
         Ok(())
     }
 
+    /// Withdraws a mapping of `riomap`.
     pub fn unmap(&mut self, start: *mut c_void, length: usize) -> Result<()> {
         let slot = self.own_mappings.iter().position(|slot| {
             let region = slot.as_ref().map(|(_, region)| region.public());

@@ -209,7 +209,8 @@ pub unsafe extern "C" fn rrecvmsg(number: c_int, message: *mut msghdr, flags: c_
         let message = message.as_mut().ok_or(Errno::FAULT)?;
         let from = (message.msg_name.cast(), &raw mut message.msg_namelen);
         let (length, found) = receive(socket, (message.msg_iov, message.msg_iovlen), flags, from)?;
-        (message.msg_flags, message.msg_controllen) = (found, 0);
+        message.msg_flags = found;
+        message.msg_controllen = 0;
         Ok(length)
     })
 }

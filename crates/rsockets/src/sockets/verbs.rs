@@ -18,11 +18,13 @@ pub fn created<T>(pointer: *mut T) -> Result<*mut T> {
     if pointer.is_null() { Err(to_errno(errno::get())) } else { Ok(pointer) }
 }
 
-/// For a verb that returns an errno.
+/// The result of a verb that returns an errno.
 pub fn succeeded(code: c_int) -> Result<()> {
     if code == 0 { Ok(()) } else { Err(to_errno(code)) }
 }
 
+/// Makes a channel's descriptor non-blocking.
+///
 /// # Safety
 /// `channel` is open.
 pub unsafe fn never_block(channel: RawFd) -> Result<()> {
@@ -30,6 +32,7 @@ pub unsafe fn never_block(channel: RawFd) -> Result<()> {
     rustix::fs::fcntl_setfl(unsafe { BorrowedFd::borrow_raw(channel) }, OFlags::NONBLOCK)
 }
 
+/// Owns a memory region.
 pub struct Region(*mut ibv_mr);
 
 impl Region {
@@ -88,6 +91,7 @@ impl Memory {
         }
     }
 
+    /// The scatter/gather entry for a range of it.
     pub fn piece(&self, range: Range<usize>) -> ibv_sge {
         let addr = (self.pages.0.expose_provenance() + range.start) as u64;
         ibv_sge { addr, length: range.len() as u32, lkey: self.region.public().lkey }
@@ -114,7 +118,7 @@ impl Completions {
         Ok(this)
     }
 
-    /// For a QP that uses this CQ for everything, and signals every request.
+    /// The attributes of a QP that uses this CQ for everything, and signals every request.
     pub fn qp_attributes(&self, qp_type: u32, sends: u32, receives: u32) -> ibv_qp_init_attr {
         let cap = ibv_qp_cap {
             max_send_wr: sends,
@@ -138,6 +142,7 @@ impl Completions {
         unsafe { (*self.channel).fd }
     }
 
+    /// Polls one completion.
     pub fn next(&self) -> Result<Option<ibv_wc>> {
         let mut completion = ibv_wc::default();
         // SAFETY: the CQ is live, and there is room for one.
@@ -145,12 +150,14 @@ impl Completions {
         Ok((count > 0).then_some(completion))
     }
 
+    /// Asks for an event at the next completion.
     pub fn arm(&self) -> Result<()> {
         // SAFETY: the CQ is live.
         succeeded(unsafe { ibv_req_notify_cq(self.cq, 0) })
     }
 
-    /// True if there was an event, after which the CQ is no longer armed.
+    /// Takes and acknowledges the CQ's event. True if there was an event, after which the CQ is no
+    /// longer armed.
     pub fn take_event(&self) -> Result<bool> {
         let mut cq = ptr::null_mut();
         let mut context = ptr::null_mut();
@@ -177,6 +184,8 @@ impl Drop for Completions {
     }
 }
 
+/// Posts a send request with one scatter/gather entry, or none if that is empty.
+///
 /// # Safety
 /// `qp` is live, `request` is valid but for its list, and `piece` outlives the request.
 pub unsafe fn post_send(
@@ -184,11 +193,14 @@ pub unsafe fn post_send(
     mut request: ibv_send_wr,
     mut piece: ibv_sge,
 ) -> Result<()> {
-    (request.sg_list, request.num_sge) = (&raw mut piece, (piece.length > 0).into());
+    request.sg_list = &raw mut piece;
+    request.num_sge = (piece.length > 0).into();
     // SAFETY: the caller's promise.
     succeeded(unsafe { ibv_post_send(qp, &mut request, &mut ptr::null_mut()) })
 }
 
+/// Posts a receive with one scatter/gather entry, or none if that is empty.
+///
 /// # Safety
 /// `qp` is live, and `piece` outlives the request.
 pub unsafe fn post_receive(qp: *mut ibv_qp, wr_id: u64, mut piece: ibv_sge) -> Result<()> {

@@ -19,6 +19,7 @@ const SPIN: Duration = Duration::from_micros(50);
 /// How long a thread sleeps that has no descriptor left to be woken by.
 const NAP: Duration = Duration::from_millis(5);
 
+/// The descriptor through which a sleeping thread is woken.
 pub type Waker = Arc<OwnedFd>;
 
 pub fn wake(waker: &Waker) {

@@ -1,5 +1,4 @@
-//! Loom's models of the shared structures:
-//! `RUSTFLAGS='--cfg loom' cargo test -p softib-shm --release --test loom`.
+//! Loom's models of the shared structures. `scripts/test loom` runs them.
 //!
 //! No model spins. Each thread makes a few attempts, and what is left is settled after the join.
 //! Payloads are loom's cells, so that two accesses without an order between them fail the model.

@@ -13,7 +13,9 @@ pub struct Limits {
 impl Limits {
     /// Reads `w=4 s=7 e=2`. Gives a complaint for each option that it has passed over.
     pub fn parse(text: &str) -> (Self, Vec<String>) {
-        let (mut limits, mut extended, mut complaints) = (Self::default(), None, Vec::new());
+        let mut limits = Self::default();
+        let mut extended = None;
+        let mut complaints = Vec::new();
         let pieces: Vec<_> = text.split('=').collect();
         for pair in pieces.windows(2) {
             let is_outside_word = |character: char| !character.is_ascii_alphanumeric();

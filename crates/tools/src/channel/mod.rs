@@ -17,6 +17,7 @@ pub use wire::Message;
 /// How long to wait for a greeting, and the period of the probes that find a vanished host.
 const PATIENCE: Duration = Duration::from_secs(10);
 
+/// The TCP connection between a test's client and server.
 pub struct Channel {
     stream: TcpStream,
     /// A message that [`Self::check_peer`] came across.
@@ -26,6 +27,7 @@ pub struct Channel {
 }
 
 impl Channel {
+    /// Connects to a server, and greets it.
     pub fn connect(host: &str, port: u16) -> Result<Self> {
         let stream = TcpStream::connect((host, port)).with_context(|| {
             format!(
@@ -47,6 +49,7 @@ impl Channel {
         Self::greet(stream).with_context(|| format!("connection from {client}"))
     }
 
+    /// Exchanges greetings on a new connection.
     pub fn greet(stream: TcpStream) -> Result<Self> {
         stream.set_nodelay(true)?;
         sockopt::set_socket_keepalive(&stream, true)?;
@@ -94,6 +97,7 @@ impl Channel {
         Ok(self.early.take())
     }
 
+    /// Receives a message, which must be `expected`.
     pub fn expect(&mut self, expected: &Message) -> Result<()> {
         match self.receive()? {
             message if message == *expected => Ok(()),

@@ -17,6 +17,7 @@ const MAX_LENGTH: u32 = 1 << 20;
 
 pub const CLOSED: &str = "the peer closed the connection";
 
+/// A message of the set-up exchange.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Message {
     /// Client: set up this test, in place of any earlier one.
@@ -45,6 +46,7 @@ pub fn write_greeting(mut to: impl Write) -> Result<()> {
     to.write_all(&[&MAGIC[..], &VERSION.to_be_bytes()].concat()).map_err(explain)
 }
 
+/// Checks that the peer is this version of `softib bench`.
 pub fn read_greeting(mut from: impl Read) -> Result<()> {
     // Byte by byte, so that a stranger who says less than we expect is still recognised as one.
     for &expected in MAGIC {
@@ -82,6 +84,7 @@ fn read_array<const N: usize>(mut from: impl Read) -> Result<[u8; N]> {
     Ok(bytes)
 }
 
+/// Says what an error of the connection means for the test.
 pub fn explain(error: io::Error) -> anyhow::Error {
     match error.kind() {
         ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {

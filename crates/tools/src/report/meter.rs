@@ -10,6 +10,7 @@ use crate::plan::{Step, Test};
 
 const LONGEST: Duration = Duration::from_secs(3600);
 
+/// Collects one step's times and verified bytes.
 pub struct Meter {
     pub verified_bytes: u64,
     pub(super) elapsed: Duration,

@@ -15,6 +15,7 @@ use crate::verbs::Device;
 pub use meter::Meter;
 pub use phases::Phases;
 
+/// The results of a run on one port.
 #[derive(Serialize)]
 pub struct Report {
     device: String,
@@ -52,8 +53,10 @@ struct Latency {
 }
 
 impl Report {
+    /// Begins a report, and prints the table's heading.
     pub fn start(device: &Device, json: bool) -> Result<Self> {
-        let (name, port) = (device.name.clone(), device.port);
+        let name = device.name.clone();
+        let port = device.port;
         let link_layer = link_layer(device.is_ethernet());
         if !json {
             let mut out = stdout();
@@ -66,6 +69,7 @@ impl Report {
         Ok(Self { device: name, port, link_layer, results: Vec::new(), json })
     }
 
+    /// Adds a step's row, and prints it.
     pub fn add(&mut self, test: Test, step: Step, meter: &Meter) -> Result<()> {
         let row = Row::new(test, step, meter);
         if !self.json {
@@ -75,6 +79,7 @@ impl Report {
         Ok(())
     }
 
+    /// Prints the JSON, or the table's last line.
     pub fn finish(self) -> Result<()> {
         let text = if self.json {
             serde_json::to_string_pretty(&self)?
@@ -98,7 +103,9 @@ impl Row {
         let rate = (test != Test::Lat).then(|| step.count as f64 / seconds);
         let times = &meter.nanoseconds;
         let [p50, p90, p99, p999] = [0.5, 0.9, 0.99, 0.999].map(|q| times.value_at_quantile(q));
-        let (min, mean, max) = (times.min(), times.mean(), times.max());
+        let min = times.min();
+        let mean = times.mean();
+        let max = times.max();
         Self {
             test: name,
             operation,
@@ -168,7 +175,9 @@ mod tests {
         let test = Test::Bw { operation: Operation::Write, depth: 4 };
         let step = Step { size: 65_536, count: 50_000, slots: 1, first: 0 };
         let mut meter = Meter::new(test, step);
-        (1..=100).for_each(|n| meter.record(Duration::from_nanos(10 * n)));
+        for n in 1..=100 {
+            meter.record(Duration::from_nanos(10 * n));
+        }
         meter.elapsed = Duration::from_millis(500);
         let cells = Row::new(test, step, &meter).cells();
         assert_eq!(cells.join("|"), "64 KiB|50000|6.554|0.100|0.01|0.50|0.99|1.00|1.00");

@@ -11,6 +11,7 @@ use super::{Row, format_size, link_layer};
 use crate::storm::Storm;
 use crate::verbs::cm::Port;
 
+/// The name and duration of each finished phase.
 #[derive(Default)]
 pub struct Phases(Vec<(&'static str, Duration)>);
 
@@ -69,7 +70,8 @@ impl Summary<'_> {
     fn print_table(&self) -> Result<()> {
         let Self { device, port, link_layer, .. } = self;
         let Storm { connections, messages, size } = self.storm;
-        let (mut out, size) = (stdout(), format_size(size));
+        let mut out = stdout();
+        let size = format_size(size);
         writeln!(out, "{device} port {port} ({link_layer}). Connections: {connections}.")?;
         writeln!(out, "Messages on each, in each direction: {messages} of {size}.\n")?;
         writeln!(out, "{:<16}{:>12}{:>20}", "phase", "total ms", "us per connection")?;

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::link::{Link, Tally};
 use super::{SocketTest, integrity, stream};
 
+/// Which end of a socket test a process is.
 #[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq)]
 pub enum Role {
     Client,

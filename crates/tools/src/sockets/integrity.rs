@@ -15,6 +15,7 @@ const SLACK: usize = 64;
 /// After this many pieces the rest of a record goes whole. It is twice SDP's credits.
 const MOST_PIECES: usize = 128;
 
+/// Runs one end of `integrity`.
 pub fn run(link: &mut Link, role: Role, seed: u64, random_count: u64) -> Result<Tally> {
     link.socket.set_nodelay(true)?;
     let mut records = Records::new(seed);
@@ -136,7 +137,8 @@ mod tests {
     fn the_loss_of_a_historical_records_last_byte_is_named() {
         let mut records = Records::new(1);
         for length in records::HISTORICAL {
-            let (record, last) = (records.next(length), length - 1);
+            let record = records.next(length);
+            let last = length - 1;
             let lost = format!("byte {last} never arrived (expected 0x44)");
             assert_eq!(
                 complaint(&record[..last], record),

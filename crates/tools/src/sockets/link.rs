@@ -32,6 +32,7 @@ pub struct Tally {
     pub kernel_tcp_bytes: u64,
 }
 
+/// A TCP connection, with a tally of its calls and bytes.
 pub struct Link {
     pub socket: TcpStream,
     tally: Tally,
@@ -107,6 +108,7 @@ impl Link {
         self.socket.shutdown(Shutdown::Write).context("cannot shut the connection down")
     }
 
+    /// Checks that the stream ends here.
     pub fn expect_end(&mut self) -> Result<()> {
         let count = self.read(&mut [0]).context("waiting for the end of the stream")?;
         ensure!(count == 0, "bytes arrived after the last one that was sent");

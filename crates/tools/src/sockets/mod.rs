@@ -17,6 +17,7 @@ use serde::Serialize;
 pub use end::{Role, play};
 use report::Run;
 
+/// A test on TCP sockets, with its parameters.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(tag = "test", rename_all = "lowercase")]
 pub enum SocketTest {

@@ -17,7 +17,7 @@ impl Random {
         (self.word() % limit as u64) as usize
     }
 
-    /// From 1 to `most`, with every order of magnitude about as likely.
+    /// A number from 1 to `most`, with every order of magnitude about as likely.
     pub fn magnitude(&mut self, most: usize) -> usize {
         let scale = 1 << self.below(most.ilog2() as usize + 2);
         1 + self.below(most.min(scale))

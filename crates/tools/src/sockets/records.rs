@@ -25,6 +25,7 @@ const LONGEST_RANDOM: usize = 200_000;
 /// How many places in the block a payload can start at.
 const OFFSETS: usize = 1 << 20;
 
+/// The plan for one record and its answer.
 pub struct Exchange {
     /// Of each of its two records, framing included.
     pub length: usize,
@@ -32,6 +33,7 @@ pub struct Exchange {
     pub split: bool,
 }
 
+/// The fixed exchanges, and then `random_count` drawn from the seed.
 pub fn exchanges(seed: u64, random_count: u64) -> impl Iterator<Item = Exchange> {
     let fixed = HISTORICAL.into_iter().chain(boundary_lengths());
     let mut random = Random(seed);
@@ -68,6 +70,7 @@ impl Records {
         Self { block: random.bytes(LONGEST + OFFSETS), random, record: Vec::new() }
     }
 
+    /// Makes the next record, of that length.
     pub fn next(&mut self, length: usize) -> &[u8] {
         let payload = &self.block[self.random.below(OFFSETS)..][..length - FRAMING];
         self.record.clear();

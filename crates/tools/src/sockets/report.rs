@@ -11,6 +11,7 @@ use super::{SocketTest, Transport};
 /// What kernel TCP may count on an SDP connection. Each FIN is one byte.
 const MOST_KERNEL_BYTES: u64 = 1024;
 
+/// Both ends' tallies of a test on one transport.
 pub struct Run {
     transport: Transport,
     client: Tally,

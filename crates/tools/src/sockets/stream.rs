@@ -10,6 +10,7 @@ const WARM_UP: usize = 8 << 20;
 /// Keeps the warm-up short when the timed writes are tiny.
 const SMALLEST_WARM_UP_WRITE: usize = 1024;
 
+/// Runs the sending end of `stream`.
 pub fn send(link: &mut Link, size: u32, writes: u64) -> Result<Tally> {
     let size = size as usize;
     let data = Random(0).bytes(WARM_UP.max(size));
@@ -27,6 +28,7 @@ pub fn send(link: &mut Link, size: u32, writes: u64) -> Result<Tally> {
     link.stop()
 }
 
+/// Runs the receiving end of `stream`.
 pub fn receive(link: &mut Link, size: u32, writes: u64) -> Result<Tally> {
     // Not zeros, so that its pages exist before the timed part.
     let mut buffer = vec![1; size as usize];
@@ -35,7 +37,8 @@ pub fn receive(link: &mut Link, size: u32, writes: u64) -> Result<Tally> {
 
     link.start();
     while link.read(&mut buffer)? > 0 {}
-    let (tally, expected) = (link.stop()?, u64::from(size) * writes);
+    let tally = link.stop()?;
+    let expected = u64::from(size) * writes;
     ensure!(tally.bytes == expected, "received {} bytes instead of {expected}", tally.bytes);
     link.close_output()?;
     Ok(tally)
@@ -43,7 +46,8 @@ pub fn receive(link: &mut Link, size: u32, writes: u64) -> Result<Tally> {
 
 fn receive_warm_up(link: &mut Link) -> Result<()> {
     let expected = Random(0).bytes(WARM_UP);
-    let (mut found, mut have) = (vec![0; WARM_UP], 0);
+    let mut found = vec![0; WARM_UP];
+    let mut have = 0;
     while have < WARM_UP {
         have += link.read_more(&mut found[have..])?;
     }

@@ -11,6 +11,7 @@ use crate::channel::{Channel, wait_readable};
 use crate::session::CHECK_PERIOD;
 use crate::verbs::cm::{Connections, Event};
 
+/// One end of a connection storm.
 pub struct End<'a> {
     pub storm: Storm,
     pub connections: Connections,
@@ -31,6 +32,7 @@ impl<'a> End<'a> {
         part(&mut end).inspect_err(|error| end.watch.channel.confess(error))
     }
 
+    /// Does `action` on every connection.
     pub fn for_each(
         &mut self,
         mut action: impl FnMut(&mut Connections, u32) -> Result<()>,
@@ -51,7 +53,8 @@ impl<'a> End<'a> {
         mut handle: impl FnMut(&mut Connections, u32, &Event) -> Result<()>,
         mut requested: impl FnMut(&mut Self, Event) -> Result<()>,
     ) -> Result<()> {
-        let (total, name) = (self.storm.connections, self.connections.events.name(kind));
+        let total = self.storm.connections;
+        let name = self.connections.events.name(kind);
         let mut seen = vec![false; total as usize];
         let mut missing = total;
         while missing > 0 {
@@ -80,7 +83,8 @@ impl<'a> End<'a> {
         Ok(())
     }
 
-    /// The same, when a request is an error too.
+    /// Handles an event of this kind on every connection. Any other is an error, a connection
+    /// request too.
     pub fn await_each(
         &mut self,
         kind: u32,
@@ -133,7 +137,8 @@ mod tests {
     #[test]
     fn an_event_is_named_with_its_status_and_connection() {
         let text = |connection, status| {
-            let (name, private_data) = ("AN_EVENT", Vec::new());
+            let name = "AN_EVENT";
+            let private_data = Vec::new();
             describe(&Event { kind: 0, name, status, connection, private_data, request: None })
         };
         assert_eq!(text(Some(7), 28), "connection 7 unexpectedly got AN_EVENT with status 28");

@@ -31,7 +31,8 @@ struct Exchange {
 
 /// Returns how many bytes this end has verified.
 pub fn exchange(end: &mut End, side: Side) -> Result<u64> {
-    let (storm, total) = (end.storm, end.storm.connections);
+    let storm = end.storm;
+    let total = end.storm.connections;
     let tallies = vec![Tally::default(); total as usize];
     let mut exchange = Exchange { storm, side, tallies, unfinished: total, verified_bytes: 0 };
     end.for_each(|all, connection| exchange.send_if_due(all, connection))?;

@@ -36,6 +36,7 @@ enum Side {
 }
 
 impl Storm {
+    /// Checks that the parameters are in range.
     pub fn check(self) -> Result<()> {
         let Self { connections, messages, size } = self;
         ensure!(

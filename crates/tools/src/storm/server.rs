@@ -10,6 +10,7 @@ use super::{Side, Storm, label, messages};
 use crate::channel::{Channel, Message};
 use crate::verbs::cm::Event;
 
+/// Runs the server's end of a storm.
 pub fn serve(channel: &mut Channel, storm: Storm, address: IpAddr) -> Result<()> {
     End::run(channel, storm, |end| {
         let port = end.connections.listen(address)?;

@@ -14,6 +14,7 @@ const BUSY_PERIOD: Duration = Duration::from_secs(1);
 /// How far the news of the peer's fate may lag behind its effects.
 const LAG: Duration = Duration::from_millis(500);
 
+/// Ends a storm whose peer has gone, or that makes no progress.
 pub struct Watch<'a> {
     pub channel: &'a mut Channel,
     progressed: Instant,
@@ -47,6 +48,7 @@ impl<'a> Watch<'a> {
         self.check_stall()
     }
 
+    /// Waits for the peer's next message, for as long as the storm makes progress.
     pub fn receive(&mut self) -> Result<Message> {
         loop {
             if let Some(message) = self.channel.receive_within(CHECK_PERIOD)? {
@@ -91,7 +93,8 @@ mod tests {
     fn a_run_stalls_only_when_neither_end_is_busy() {
         let [near, far] = loopback().unwrap();
         let far = std::thread::spawn(|| Channel::greet(far).unwrap());
-        let (mut near, mut far) = (Channel::greet(near).unwrap(), far.join().unwrap());
+        let mut near = Channel::greet(near).unwrap();
+        let mut far = far.join().unwrap();
         let long_ago = Instant::now() - STALL;
         let [mut near, mut far] = [&mut near, &mut far].map(|channel| Watch {
             channel,

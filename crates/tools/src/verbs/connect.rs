@@ -40,6 +40,7 @@ pub struct Address {
 }
 
 impl Endpoint<'_> {
+    /// What the peer needs to connect to this end.
     pub fn address(&self) -> Address {
         let device = self.device;
         let reads = device.limits.max_qp_rd_atom.min(device.limits.max_qp_init_rd_atom);
@@ -57,8 +58,10 @@ impl Endpoint<'_> {
         }
     }
 
+    /// Takes each QP to RTS, connected to the peer's.
     pub fn connect(&mut self, peer: &Address) -> Result<()> {
-        let (device, own) = (self.device, self.address());
+        let device = self.device;
+        let own = self.address();
         ensure!(
             own.ethernet == peer.ethernet,
             "one end is on InfiniBand and the other on Ethernet"

@@ -49,7 +49,8 @@ impl Device {
     pub fn open(choice: &PortChoice) -> Result<Self> {
         let verbs = Verbs::load()?;
         let (name, context) = open_context(&verbs, choice.ib_dev.as_deref())?;
-        let (raw, port) = (context.as_ptr(), choice.ib_port);
+        let raw = context.as_ptr();
+        let port = choice.ib_port;
 
         let mut limits = ibv_device_attr::default();
         // SAFETY: the context is live and `limits` is ours to write.

@@ -76,7 +76,9 @@ pub(super) const ACCESS: u32 =
 impl<'a> Endpoint<'a> {
     pub fn new(device: &'a Device, shape: Shape) -> Result<Self> {
         let entries = check_limits(device, &shape)?;
-        let (verbs, context, pd) = (&device.verbs, device.context.as_ptr(), device.pd.as_ptr());
+        let verbs = &device.verbs;
+        let context = device.context.as_ptr();
+        let pd = device.pd.as_ptr();
 
         let memory = MmapRaw::from(MmapMut::map_anon(shape.memory).context("cannot map buffers")?);
         // SAFETY: the domain is live, and the mapping outlives the region by the order of fields.
@@ -243,7 +245,8 @@ fn create_qp(
         qp_type: IBV_QPT_RC,
         ..Default::default()
     };
-    let (verbs, pd) = (&device.verbs, device.pd.as_ptr());
+    let verbs = &device.verbs;
+    let pd = device.pd.as_ptr();
     // SAFETY: the domain and the queues in `init` are live, and `init` is ours to write.
     let qp = unsafe { Owned::new((verbs.ibv_create_qp)(pd, &mut init), verbs.ibv_destroy_qp) }
         .context("cannot create a queue pair")?;

@@ -29,6 +29,7 @@ const ENOUGH_RECEIVE_BUFFER: u64 = 8 << 20;
 
 const PTRACE_SCOPE: &str = "kernel/yama/ptrace_scope";
 
+/// Runs every check that needs no program.
 pub fn all(chosen: &Location) -> Vec<Check> {
     let private = private_fabric();
     let checks = [
@@ -54,6 +55,7 @@ pub fn all(chosen: &Location) -> Vec<Check> {
     checks.into_iter().map(|(name, finding)| Check { name, finding }).collect()
 }
 
+/// Checks whether a program can use softib, without running it.
 pub fn program(name: &OsStr) -> Check {
     let finding = match program::find(name) {
         None => unrunnable(Path::new(name)),
@@ -70,7 +72,8 @@ pub fn program(name: &OsStr) -> Check {
 /// Says why `execvp` would find nothing to run.
 fn unrunnable(name: &Path) -> Finding {
     let is_path = name.as_os_str().as_encoded_bytes().contains(&b'/');
-    let search_path = std::env::var_os("PATH").filter(|_| !is_path).unwrap_or_default();
+    let search_path =
+        if is_path { Default::default() } else { std::env::var_os("PATH").unwrap_or_default() };
     let mut files = std::env::split_paths(&search_path).map(|dir| dir.join(name));
     match files.find(|file| file.exists()) {
         Some(file) if file.is_dir() => Finding::failure(
@@ -172,7 +175,8 @@ fn library_cache() -> Finding {
     let attempt = || -> Result<libraries::Libraries> {
         let libraries = libraries::install()?;
         for path in libraries.preload_paths(true) {
-            let (file, rights) = (File::open(&path)?, ProtFlags::READ | ProtFlags::EXEC);
+            let file = File::open(&path)?;
+            let rights = ProtFlags::READ | ProtFlags::EXEC;
             // SAFETY: a new mapping, which is removed without being used.
             unsafe {
                 mmap(ptr::null_mut(), 1, rights, MapFlags::PRIVATE, file, 0)

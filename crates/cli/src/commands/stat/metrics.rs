@@ -2,6 +2,7 @@
 
 use softib_control::{PortCounters, QpStatus};
 
+/// One figure: its name, its help text, and how to read it from a `T`.
 pub struct Metric<T> {
     /// As in the JSON.
     pub name: &'static str,

@@ -8,6 +8,7 @@ use super::metrics::{self, Metric};
 use super::{Port, Qp, Report};
 use crate::output::escape;
 
+/// The report in Prometheus's text format.
 pub fn exposition(Report { fabric, ports, qps, .. }: &Report) -> String {
     let port_labels = |Port { node, device, .. }: &Port| {
         labels(&[("fabric", fabric), ("node", node), ("device", device)])

@@ -83,7 +83,8 @@ fn run(
 ) -> io::Result<()> {
     let mut screen = Screen::new(&location.to_string());
     let (sender, news) = sync_channel(0);
-    let (keys, signals) = (sender.clone(), sender.clone());
+    let keys = sender.clone();
+    let signals = sender.clone();
     thread::spawn(move || watch(&location, interval, &sender));
     thread::spawn(move || {
         while event::read().is_ok_and(|event| keys.send(News::Input(event)).is_ok()) {}
@@ -110,7 +111,8 @@ fn watch(location: &Location, interval: Duration, sender: &SyncSender<News>) -> 
     loop {
         let reason = match crate::daemon::open(location) {
             Ok(Some(mut daemon)) => {
-                let (mut meter, mut pause) = (Meter::default(), interval.min(SOON));
+                let mut meter = Meter::default();
+                let mut pause = interval.min(SOON);
                 while let Ok(status) = daemon.status() {
                     let snapshot = Snapshot::new(&status, &meter.measure(&status, Instant::now()));
                     sender.send(News::Snapshot(snapshot.into())).ok()?;

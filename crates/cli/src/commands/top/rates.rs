@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use softib_control::{AdapterStatus, FabricStatus, QpStatus, SocketStatus};
 
-/// For each second, in the order of the status's lists.
+/// Rates for each second, in the order of the status's lists.
 pub struct Rates {
     /// Bytes sent and received.
     pub ports: Vec<[f64; 2]>,
@@ -65,7 +65,7 @@ fn socket_counts(socket: &SocketStatus) -> (Subject, [u64; 2]) {
     (Subject::Socket(socket.local, socket.peer), [socket.sent_bytes, socket.received_bytes])
 }
 
-/// In at most five characters, with a decimal prefix.
+/// A number in at most five characters, with a decimal prefix.
 pub fn abbreviate(amount: f64) -> String {
     if amount < 999.5 {
         // A trickle must not look like silence.

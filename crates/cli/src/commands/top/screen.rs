@@ -18,6 +18,7 @@ const ERRORS: usize = 3;
 const TURNS: [usize; 6] = [QPS, ERRORS, 0, 2, QPS, ERRORS];
 const KEYS: &str = "q quit  Tab next pane  Enter zoom  ↑ ↓ PgUp PgDn Home End scroll";
 
+/// The state of `top`'s display.
 pub struct Screen {
     fabric: String,
     /// The latest, which stays when the fabric ends.
@@ -38,9 +39,11 @@ impl Screen {
     }
 
     pub fn show(&mut self, snapshot: Snapshot) {
-        (self.snapshot, self.absence) = (Some(snapshot), None);
+        self.snapshot = Some(snapshot);
+        self.absence = None;
     }
 
+    /// Notes that the fabric is gone, or does not answer.
     pub fn lose_fabric(&mut self, reason: Option<String>) {
         self.absence = Some(match reason {
             Some(reason) => escape(&reason),
@@ -51,8 +54,10 @@ impl Screen {
         });
     }
 
+    /// Acts on a key, and says whether to quit.
     pub fn press(&mut self, key: KeyEvent) -> ControlFlow<()> {
-        let (offset, page) = (&mut self.offsets[self.focus], self.pages[self.focus].max(1));
+        let offset = &mut self.offsets[self.focus];
+        let page = self.pages[self.focus].max(1);
         match key.code {
             KeyCode::Char('q' | 'Q') => return ControlFlow::Break(()),
             KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => {
@@ -74,7 +79,8 @@ impl Screen {
     }
 
     pub fn draw(&mut self, frame: &mut Frame) {
-        let (width, height) = (usize::from(frame.area().width), usize::from(frame.area().height));
+        let width = usize::from(frame.area().width);
+        let height = usize::from(frame.area().height);
         let mut lines = self.heading(width);
         let above_keys = height.saturating_sub(1).max(1);
         lines.extend(self.panes(width, above_keys.saturating_sub(lines.len())));
@@ -108,8 +114,10 @@ impl Screen {
         for (pane, page) in self.share(lengths, height).into_iter().enumerate() {
             let Some(page) = page else { continue };
             let first = self.offsets[pane].min(lengths[pane] - page);
-            (self.offsets[pane], self.pages[pane]) = (first, page);
-            let (shown, length) = (first..first + page, lengths[pane]);
+            self.offsets[pane] = first;
+            self.pages[pane] = page;
+            let shown = first..first + page;
+            let length = lengths[pane];
             let range = format!("{}-{} of {length}", first + 1, shown.end);
             let extent = match pane {
                 _ if length == 0 => "none".into(),
@@ -132,14 +140,16 @@ impl Screen {
     fn share(&self, lengths: [usize; PANES], height: usize) -> [Option<usize>; PANES] {
         let frame = |pane: usize| 1 + usize::from(pane != ERRORS && lengths[pane] > 0);
         let mut pages = lengths.map(|length| length.min(1));
-        let least = (0..PANES).map(|pane| frame(pane) + pages[pane]).sum();
-        let Some(mut spare) = height.checked_sub(least).filter(|_| !self.is_zoomed) else {
+        let least: usize = (0..PANES).map(|pane| frame(pane) + pages[pane]).sum();
+        if self.is_zoomed || height < least {
             let page = height.saturating_sub(frame(self.focus)).max(1).min(lengths[self.focus]);
             return std::array::from_fn(|pane| (pane == self.focus).then_some(page));
-        };
+        }
+        let mut spare = height - least;
         for pane in TURNS.into_iter().cycle().take(TURNS.len() * spare) {
             if spare > 0 && pages[pane] < lengths[pane] {
-                (pages[pane], spare) = (pages[pane] + 1, spare - 1);
+                pages[pane] += 1;
+                spare -= 1;
             }
         }
         pages.map(Some)

@@ -1,4 +1,4 @@
-//! What `top` says about one status. Every name is made escape here.
+//! What `top` says about one status. Every name is escaped here.
 
 use std::collections::BTreeMap;
 
@@ -51,6 +51,7 @@ const SOCKET_COLUMNS: &[Column] = &[
     Column::text("WHY TCP", 3),
 ];
 
+/// The text of every pane, for one status.
 pub struct Snapshot {
     pub summary: String,
     /// Those that are not active come first.
@@ -138,7 +139,8 @@ fn processes(status: &FabricStatus, rates: &Rates) -> Processes {
     let mut processes = Processes::new();
     for member in &status.processes {
         let process = processes.entry(member.pid).or_default();
-        (process.program, process.node) = (escape(&member.program), escape(&member.node));
+        process.program = escape(&member.program);
+        process.node = escape(&member.node);
         process.counts = [member.qps, member.cqs, member.mrs, 0];
     }
     for (qp, [messages, bytes]) in status.qps.iter().zip(&rates.qps) {

@@ -8,6 +8,7 @@ use ratatui::text::{Line, Span};
 /// Where a column that can be cut stops giving way.
 const SHORTEST_CUT: usize = 12;
 
+/// A column's heading, and how it behaves when room is short.
 pub struct Column {
     heading: &'static str,
     is_number: bool,
@@ -16,11 +17,13 @@ pub struct Column {
     rank: u8,
 }
 
+/// A row's cells and their style.
 pub struct Row {
     pub cells: Vec<String>,
     pub style: Style,
 }
 
+/// The columns and rows of one pane.
 pub struct Table {
     pub columns: &'static [Column],
     pub rows: Vec<Row>,

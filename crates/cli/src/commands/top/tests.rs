@@ -43,7 +43,8 @@ fn crowded(program: &str) -> Screen {
         error: (qpn == 0x1000).then(|| CAUSE.into()),
         ..idle_qp(qpn)
     };
-    let (program, cause) = (program.to_owned(), CAUSE.into());
+    let program = program.to_owned();
+    let cause = CAUSE.into();
     let status = FabricStatus {
         adapters: vec![adapter("a", "active"), adapter("b", "down")],
         injected: vec![FaultStatus { spec: "port-down,node=b".into(), pid: None, fired: 1 }],
@@ -71,7 +72,9 @@ fn crowded(program: &str) -> Screen {
         errors: vec![ErrorStatus { age_ms: 3000, pid: 7, program, qpn: Some(0x1000), cause }],
         ..FabricStatus::default()
     };
-    let (mut meter, mut screen, start) = (Meter::default(), Screen::new("default"), Instant::now());
+    let mut meter = Meter::default();
+    let mut screen = Screen::new("default");
+    let start = Instant::now();
     meter.measure(&FabricStatus::default(), start);
     screen.show(Snapshot::new(&status, &meter.measure(&status, start + Duration::from_secs(2))));
     screen

@@ -84,7 +84,8 @@ struct Destination {
 
 pub fn main(args: Args) -> Result<()> {
     let Args { words, duration, reset, json, .. } = args;
-    let (location, switch) = (args.fabric.resolve()?, (args.on || args.off).then_some(args.on));
+    let location = args.fabric.resolve()?;
+    let switch = (args.on || args.off).then_some(args.on);
     let mut daemon = if words.is_empty() {
         connect(&location)?
     } else {
@@ -93,9 +94,9 @@ pub fn main(args: Args) -> Result<()> {
     if args.sdp {
         let events =
             daemon.fetch(&Call::QuerySdp(SdpQuery::Trace { json, clear: reset, switch }))?;
-        return match switch.filter(|_| !json) {
-            Some(on) => output::print(format!("SDP tracing is {}.\n", on_or_off(on))),
-            None => output::print(events),
+        return match switch {
+            Some(on) if !json => output::print(format!("SDP tracing is {}.\n", on_or_off(on))),
+            _ => output::print(events),
         };
     }
     let listing = args.output.map(Destination::create).transpose()?;
@@ -156,7 +157,8 @@ fn show(
     }
     if let Some(timeline) = timeline {
         timeline.write(perfetto::timeline(report.log, daemon_pid).as_bytes())?;
-        let (count, name) = (events.len(), timeline.name);
+        let count = events.len();
+        let name = timeline.name;
         output::warn(format_args!("{count} events are in {name}; open it at ui.perfetto.dev"));
     }
     if *lost > 0 {

@@ -64,7 +64,8 @@ pub fn timeline(TraceLog { events, lost, .. }: &TraceLog, daemon_pid: i32) -> St
     let record = |phase, name: &str, cat, event: &TraceEvent, args| {
         let pid = pid_of(event);
         let tid = if event.tid == 0 { pid as u32 } else { event.tid };
-        let (name, ts) = (escape(name), micros(event.time_ns - origin));
+        let name = escape(name);
+        let ts = micros(event.time_ns - origin);
         serde_json::to_string(&Record { phase, name, cat, ts, pid, tid, args })
             .expect("a record is plain data")
     };
@@ -85,7 +86,8 @@ pub fn timeline(TraceLog { events, lost, .. }: &TraceLog, daemon_pid: i32) -> St
     let spans = requests::pair(events).into_iter().flat_map(|request| {
         let Request { post, completion, is_own } = request;
         let id = || Id { local: format!("{post:#x}") };
-        let (post, completion) = (&events[post], &events[completion]);
+        let post = &events[post];
+        let completion = &events[completion];
         let kind = if post.name == "ibv_post_send" { &post.detail } else { "RECV" };
         let name = format!("QP {:#x} {kind}", completion.qpn.unwrap_or_default());
         let outcome = if is_own { completion.detail.clone() } else { "unsignalled".into() };

@@ -64,7 +64,8 @@ pub fn of_program(
 impl Recording {
     fn start(daemon: &mut Connection) -> Result<Self> {
         let sdp_was_on = switch_sdp(daemon, None)?;
-        let (start, before) = (timestamp(), fetch(daemon, None, false)?);
+        let start = timestamp();
+        let before = fetch(daemon, None, false)?;
         let kept = before.events.partition_point(|event| event.time_ns < start);
         let earlier_events = before.lost + counted(&before.events[..kept]);
         fetch(daemon, Some(true), false)?;

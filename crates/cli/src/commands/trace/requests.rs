@@ -40,7 +40,8 @@ pub fn pair(events: &[TraceEvent]) -> Vec<Request> {
     let mut requests = Vec::new();
     for (index, event) in events.iter().enumerate() {
         let TraceEvent { pid, qpn, wr_id, .. } = *event;
-        let (sends, receives) = ((pid, Queue::Send(qpn)), (pid, Queue::Receive(qpn)));
+        let sends = (pid, Queue::Send(qpn));
+        let receives = (pid, Queue::Receive(qpn));
         let mut post = |key: (i32, Queue)| {
             let queue = queues.entry(key).or_default();
             queue.by_wr_id.entry(wr_id).or_default().push_back(index);

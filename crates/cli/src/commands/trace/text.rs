@@ -4,17 +4,20 @@ use softib_control::TraceEvent;
 
 use crate::output::escape;
 
+/// The events as text, a line for each.
 pub fn listing(events: &[TraceEvent]) -> String {
     let Some(first) = events.first() else { return "No events.\n".into() };
     let line = |event: &TraceEvent| {
         let time = event.time_ns - first.time_ns;
-        let (seconds, nanoseconds) = (time / 1_000_000_000, time % 1_000_000_000);
+        let seconds = time / 1_000_000_000;
+        let nanoseconds = time % 1_000_000_000;
         let (pid, program) = match (event.pid, event.program.as_str()) {
             (0, _) => ("-".into(), "(fabric)".into()),
             (pid, "") => (pid.to_string(), "?".into()),
             (pid, program) => (pid.to_string(), escape(program)),
         };
-        let (category, what) = (&event.category, describe(event));
+        let category = &event.category;
+        let what = describe(event);
         format!("{seconds:3}.{nanoseconds:09} {pid:>7} {program:15} {category:7} {what}\n")
     };
     let heading = format!("{:>13} {:>7} {:15} {:7} EVENT\n", "SECONDS", "PID", "PROGRAM", "LAYER");

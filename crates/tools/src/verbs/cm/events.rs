@@ -11,7 +11,7 @@ use softib_abi::*;
 
 use crate::verbs::library::{Owned, Rdmacm, check};
 
-/// It must outlive its ids.
+/// Owns an rdma_cm event channel. It must outlive its ids.
 pub struct EventChannel {
     raw: NonNull<rdma_event_channel>,
     pub(super) cm: Rdmacm,
@@ -44,7 +44,8 @@ impl EventChannel {
     }
 
     pub(super) fn create_id(&self, connection: Option<u32>) -> Result<Owned<rdma_cm_id>> {
-        let (mut id, context) = (ptr::null_mut(), context_of(connection));
+        let mut id = ptr::null_mut();
+        let context = context_of(connection);
         // SAFETY: the channel is live, `id` is ours to write, and the new id is ours alone.
         unsafe {
             check((self.cm.rdma_create_id)(self.raw.as_ptr(), &mut id, context, RDMA_PS_TCP))
@@ -78,7 +79,8 @@ impl EventChannel {
             unsafe { Owned::new(id, self.cm.rdma_destroy_id) }.map(Request)
         });
         let connection = context.addr().checked_sub(1).map(u32::try_from).transpose()?;
-        let (name, request) = (self.name(kind), request.transpose()?);
+        let name = self.name(kind);
+        let request = request.transpose()?;
         Ok(Some(Event { kind, name, status, connection, private_data, request }))
     }
 

@@ -38,7 +38,8 @@ impl Connections {
 
     /// Listens on a free port, and returns it.
     pub fn listen(&mut self, address: IpAddr) -> Result<u16> {
-        let (cm, id) = (&self.events.cm, self.events.create_id(None)?);
+        let cm = &self.events.cm;
+        let id = self.events.create_id(None)?;
         let local = SocketAddr::new(address, 0).as_any();
         let backlog = self.storm.connections.try_into()?;
         // SAFETY: the id is live, and `local` is a socket address that lasts for the call.
@@ -67,8 +68,10 @@ impl Connections {
     }
 
     pub fn resolve_address(&mut self, connection: u32, server: SocketAddr) -> Result<()> {
-        let (resolve, remote) = (self.events.cm.rdma_resolve_addr, server.as_any());
-        let (id, to) = (self.id(connection), remote.as_ptr().cast());
+        let resolve = self.events.cm.rdma_resolve_addr;
+        let remote = server.as_any();
+        let id = self.id(connection);
+        let to = remote.as_ptr().cast();
         // SAFETY: the id is live, and `remote` is a socket address that lasts for the call.
         check(unsafe { resolve(id, ptr::null(), to, RESOLVE_TIMEOUT_MS) })
             .with_context(|| format!("cannot resolve {} (see --cm-addr)", server.ip()))

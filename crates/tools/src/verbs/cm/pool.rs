@@ -27,6 +27,7 @@ pub struct Port {
     pub ethernet: bool,
 }
 
+/// The PD, memory region and CQs of all connections.
 pub struct Pool {
     pub port: Port,
     cqs: Vec<Owned<ibv_cq>>,
@@ -47,7 +48,8 @@ impl Pool {
     /// `context` is open, and outlives the pool.
     pub(super) unsafe fn new(context: *mut ibv_context, number: u8, storm: Storm) -> Result<Self> {
         let verbs = Verbs::load()?;
-        let (mut limits, mut port) = (ibv_device_attr::default(), ibv_port_attr::default());
+        let mut limits = ibv_device_attr::default();
+        let mut port = ibv_port_attr::default();
         // SAFETY: the context is live, as is its device's name, and both structs are ours to write.
         let (device, ops) = unsafe {
             check((verbs.ibv_query_device)(context, &mut limits))
@@ -146,7 +148,8 @@ impl Pool {
             let result = unsafe { post(qp, &mut wr, &mut ptr::null_mut()) };
             return check(result).context("cannot post a receive");
         }
-        let (opcode, send_flags) = (IBV_WR_SEND, IBV_SEND_SIGNALED);
+        let opcode = IBV_WR_SEND;
+        let send_flags = IBV_SEND_SIGNALED;
         let mut wr =
             ibv_send_wr { wr_id, sg_list, num_sge: 1, opcode, send_flags, ..Default::default() };
         let post = self.ops.post_send.context("the device cannot send")?;
@@ -175,7 +178,8 @@ impl Pool {
 
     /// The buffer that a completion gives back. A failed one has no opcode to tell by.
     pub fn buffer_of(&self, wc: &ibv_wc) -> Result<(u32, Half)> {
-        let (id, halves) = (wc.wr_id, u64::from(HALVES));
+        let id = wc.wr_id;
+        let halves = u64::from(HALVES);
         let known = id / halves < self.storm.connections.into();
         ensure!(known, "a request that was never posted completed: {id}");
         Ok(((id / halves) as u32, [Half::Send, Half::Receive][(id % halves) as usize]))
