@@ -16,6 +16,7 @@ use super::{
 };
 use super::{Capacities, MemberId, ReceivePlace, Xrc};
 
+/// What a process says of itself when it joins a fabric.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub node_settings: NodeSettings,
@@ -30,6 +31,7 @@ pub struct Hello {
     pub cookie: u64,
 }
 
+/// The daemon's answer to a [`Hello`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Welcome {
     pub member: MemberId,
@@ -38,6 +40,7 @@ pub struct Welcome {
     pub sysfs: String,
 }
 
+/// The arguments of `ibv_reg_mr`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Registration {
     pub pd: u32,
@@ -47,6 +50,7 @@ pub struct Registration {
     pub access: Access,
 }
 
+/// The arguments of `ibv_create_cq`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct CqRequest {
     pub context: u32,
@@ -55,6 +59,7 @@ pub struct CqRequest {
     pub timestamps: bool,
 }
 
+/// The arguments of `ibv_create_qp`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct QpRequest {
     pub pd: u32,
@@ -99,6 +104,7 @@ pub struct Move {
     pub length: u64,
 }
 
+/// A request to the daemon.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Call {
     /// Answered with a descriptor that holds a [`FabricStatus`](super::FabricStatus).
@@ -321,6 +327,7 @@ pub enum Call {
     },
 }
 
+/// The daemon's answer to a [`Call`] that succeeded.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Reply {
     Done,
