@@ -13,8 +13,8 @@ use softib_transport::packets::{
     Answer, BURST_BYTES, Obstacle, Requester, Responder, Target, Time, Verdict, Work,
 };
 use softib_transport::{
-    Access, Atomic, Fault, KeyTable, Nak, Opcode, Port, QpAttributes, QpState, QpType, QueuePair, Reaction,
-    Region, RegionKind, Segment, SendFlags, Sge, Span, Spans,
+    Access, Atomic, Fault, KeyTable, Nak, Opcode, Port, QpAttributes, QpState, QpType, QueuePair,
+    Reaction, Region, RegionKind, Segment, SendFlags, Sge, Span, Spans,
 };
 use softib_wire::packet::{Header, LONGEST_PAYLOAD, Service};
 use softib_wire::{Gid, Grh, Mtu, Network, Psn};
@@ -98,11 +98,7 @@ impl Target for Program {
         self.touch(segment, 1).map(drop)
     }
 
-    fn update(
-        &mut self,
-        segment: &Segment,
-        atomic: Atomic,
-    ) -> Result<u64, Obstacle> {
+    fn update(&mut self, segment: &Segment, atomic: Atomic) -> Result<u64, Obstacle> {
         self.obstacle.map_or(Ok(()), Err)?;
         let span = self.touch(segment, if matches!(atomic, Atomic::Write(_)) { 0 } else { 2 })?;
         assert!(span.length == 8 && span.address.is_multiple_of(8));
