@@ -32,6 +32,7 @@ pub struct FabricStatus {
     /// Connections and lookups, those included that a timewait keeps after their rdma_cm id.
     pub communication_ids: u64,
     /// Faults on demand, whether they have fired or not.
+    #[serde(rename = "provoked")]
     pub injected: Vec<FaultStatus>,
     /// The latest failures of QPs and connections, oldest first. They outlast their processes.
     pub errors: Vec<ErrorStatus>,
