@@ -63,6 +63,10 @@ CASE(a_call_that_fails_halfway)
 	char *bytes = map(3 * PAGE);
 	struct ibv_mr *first = pin(bytes, PAGE), *last = pin(bytes + 2 * PAGE, PAGE);
 	CHECK(munmap(bytes + PAGE, PAGE) == 0);
+	/* Makes the hole the kernel's choice for the next mapping, which must not be the library's. */
+	for (int filled = 0; map(PAGE) != bytes + PAGE; filled++)
+		CHECK(filled < 50000);
+	CHECK(munmap(bytes + PAGE, PAGE) == 0);
 	CHECK(mprotect(bytes, 3 * PAGE, PROT_NONE) == -1 && errno == ENOMEM);
 	key_writes(first, REMOTE);
 	protect(last->addr, PAGE, PROT_NONE);

@@ -84,7 +84,7 @@ impl Aside {
         // SAFETY: the caller's promise. A move would unlock the rest of the mapping as well.
         let moved = unsafe {
             let _ = mm::munlock(start as _, length);
-            remap(start, length, length, libc::MREMAP_DONTUNMAP)
+            move_leaving_mapped(start, length)
         };
         match moved {
             Ok(to) => asides.push(Self { from, to, taken: true }),
@@ -104,9 +104,19 @@ impl Aside {
 
     /// A second mapping of the same pages. They must lie in one mapping, which is shared.
     pub fn view(from: Pages) -> Option<Self> {
-        // SAFETY: an old length of 0 leaves the source alone.
-        let to = unsafe { remap(from.start, 0, from.len(), 0) }.ok()?;
-        Some(Self { from, to, taken: false })
+        // `mremap` takes no hint here, and could fill a hole in the range of the program's call.
+        let aside = Self::fresh(from)?;
+        let source = aside.from.start as *mut c_void;
+        let place = aside.to as *mut c_void;
+        // SAFETY: an old length of 0 leaves the source alone, and the place is ours.
+        match unsafe { mm::mremap_fixed(source, 0, aside.from.len(), MremapFlags::MAYMOVE, place) }
+        {
+            Ok(_) => Some(aside),
+            Err(_) => {
+                aside.undo();
+                None
+            }
+        }
     }
 
     pub fn place(&self) -> Pages {
@@ -176,10 +186,11 @@ pub unsafe fn unmap(pages: &Pages) {
 }
 
 /// rustix has no way to give `MREMAP_DONTUNMAP` its hint.
-unsafe fn remap(start: usize, old: usize, new: usize, flags: i32) -> Result<usize, i32> {
-    let flags = (flags | libc::MREMAP_MAYMOVE) as usize;
+unsafe fn move_leaving_mapped(start: usize, length: usize) -> Result<usize, i32> {
+    let flags = (libc::MREMAP_DONTUNMAP | libc::MREMAP_MAYMOVE) as usize;
+    let hint = distant_place(length);
     // SAFETY: the caller's promise.
-    let to = unsafe { libc::syscall(libc::SYS_mremap, start, old, new, flags, distant_place(new)) };
+    let to = unsafe { libc::syscall(libc::SYS_mremap, start, length, length, flags, hint) };
     usize::try_from(to).map_err(|_| errno::get())
 }
 
