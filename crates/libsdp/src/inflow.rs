@@ -115,8 +115,17 @@ impl Guard<'_> {
         let end = self.end;
         // Whether the peer has left bytes unread decides between a FIN and a reset.
         let is_unsettled = |linked: Linked| {
-            !linked.link.theirs().ring.head().is_marked()
-                || (end.has(EndFlags::LEAVING) && !linked.link.own().ring.head().is_marked())
+            let own = linked.link.own();
+            let theirs = linked.link.theirs();
+            // The daemon may have marked a ring since this call last looked at the recall.
+            let awaits_recall = || {
+                theirs.announcement().has(Announcement::CLOSED)
+                    && linked.has_unread()
+                    && !own.announcement().has(Announcement::REPEATED | Announcement::SEALING)
+            };
+            !theirs.ring.head().is_marked()
+                || (end.has(EndFlags::LEAVING) && !own.ring.head().is_marked())
+                || awaits_recall()
         };
         end.has(EndFlags::BRIDGED)
             && end.has(EndFlags::TCP_ENDED)
