@@ -8,18 +8,18 @@ fn run(launcher: &str, warm: Option<&str>) -> u64 {
     run_cases("", launcher, warm, &[])
 }
 
-/// `wiring` has the options that belong to the whole fabric.
-fn run_cases(wiring: &str, launcher: &str, warm: Option<&str>, cases: &[&str]) -> u64 {
+/// `link` has the options that belong to the whole fabric.
+fn run_cases(link: &str, launcher: &str, warm: Option<&str>, cases: &[&str]) -> u64 {
     let fabric = Fabric::new();
     let harness = ["tests/conformance/harness.c", "tests/conformance/runner.c"];
     let flags = [&harness[..], &["-O2", "-D_FORTIFY_SOURCE=2"]].concat();
     let suite = fabric.compile_with("tests/sdp/sockets", &flags);
-    fabric.ok(&format!("up {wiring}"));
+    fabric.ok(&format!("up {link}"));
     let mut command = match launcher {
         "" => fabric.command(fabric.home().join(suite)),
-        _ => fabric.softib(&format!("{launcher} {wiring} -- {suite}")),
+        _ => fabric.softib(&format!("{launcher} {link} -- {suite}")),
     };
-    if !wiring.is_empty() {
+    if !link.is_empty() {
         command.env("DISTANT", "1");
     }
     let output = fabric
@@ -67,8 +67,8 @@ fn passes_on_the_packet_link() {
 
 #[test]
 fn survives_the_moves_under_faults() {
-    let wiring = "--link roce --faults drop=0.2%,dup=1%,reorder=1%,corrupt=0.1%";
-    assert!(run_cases(wiring, "sdp", None, &["stress.duplex"]) > MUCH / 10);
+    let link = "--link roce --faults drop=0.2%,dup=1%,reorder=1%,corrupt=0.1%";
+    assert!(run_cases(link, "sdp", None, &["stress.duplex"]) > MUCH / 10);
 }
 
 #[test]

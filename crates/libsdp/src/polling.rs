@@ -23,7 +23,7 @@ use crate::{Fd, Result, signals};
 pub struct Ours {
     /// Each with its place among the descriptors.
     sockets: Vec<(usize, Arc<Socket>)>,
-    epolls: Vec<Arc<Epoll>>,
+    epolls: Vec<(usize, Arc<Epoll>)>,
 }
 
 impl Ours {
@@ -52,7 +52,7 @@ impl Ours {
                 }
                 Some(Entry::Epoll(epoll)) => {
                     epoll.expose();
-                    ours.epolls.push(epoll);
+                    ours.epolls.push((index, epoll));
                 }
                 Some(Entry::Ring(_)) | None => {}
             }
@@ -74,7 +74,14 @@ impl Ours {
         let mut kernel: Vec<_> = fds.iter().map(|fd| pollfd { revents: 0, ..*fd }).collect();
         let (mut ends, mut has_asked_kernel) = (Vec::with_capacity(self.sockets.len()), false);
         let count = loop {
-            self.epolls.iter().for_each(|epoll| epoll.reflect());
+            for (index, epoll) in &self.epolls {
+                epoll.reflect();
+                // What made it readable may have been news for the library alone.
+                let polled = &mut kernel[*index];
+                if polled.revents & READABLE != 0 {
+                    polled.revents &= tcp::poll(polled.fd);
+                }
+            }
             fds.iter_mut().zip(&kernel).for_each(|(fd, polled)| fd.revents = polled.revents);
             ends.clear();
             let mut has_foreign = self.sockets.len() < fds.len();
