@@ -6,9 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use softib_control::SdpMessage;
-use softib_sdp_link::{
-    Announcement, End, EndFlags, IDLE_RING_BYTES, Linked, Means, Outbound, Reason, tcp,
-};
+use softib_sdp_link::{Announcement, End, EndFlags, Linked, Means, Outbound, Reason, tcp};
 use softib_shm::Interest;
 
 use crate::absence::Moment;
@@ -54,8 +52,7 @@ impl Guard<'_> {
     /// Ends the outbound ring. What cannot be done at once is left to the daemon.
     fn finish_writing(&mut self, linked: Linked, reason: Option<Reason>) {
         let end = self.end;
-        let is_much = |unread: softib_shm::byte_ring::Unread| unread.length() > IDLE_RING_BYTES;
-        if end.outbound() == Outbound::Ring && linked.link.own().ring.observe().is_ok_and(is_much) {
+        if linked.has_much_unread() {
             if end.has(EndFlags::BRIDGED) {
                 end.set_flag(EndFlags::LINGERS, true);
             } else {

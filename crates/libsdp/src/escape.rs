@@ -93,16 +93,23 @@ pub fn hand_back(sockets: &[(&Arc<Socket>, Fd)], reason: Reason) {
     }
 }
 
-/// Has a peer on this host repeat the bytes that are unread here, for a call whose effect depends
+/// Has the peer repeat the bytes that are unread here, for a call whose effect depends
 /// on the kernel's having them. If that takes too long, the call makes do without.
 pub fn fetch_unread(socket: &Socket, end: &End, fd: Fd, reason: Reason) {
     let mut has_asked = false;
     let mut look = || {
-        let mut guard = Guard::new(socket, end, fd).filter(|_| !end.has(EndFlags::BRIDGED))?;
-        let linked = guard.linked.filter(|_| guard.awaits_recall())?;
+        let mut guard = Guard::new(socket, end, fd)?;
+        let linked = guard.linked?;
+        let is_bridged = end.has(EndFlags::BRIDGED);
+        // Leaving would recall bytes that a distant reader should first be given time to read.
+        if !guard.awaits_recall() || (is_bridged && linked.has_much_unread()) {
+            return None;
+        }
         if !std::mem::replace(&mut has_asked, true) {
             linked.leave(reason);
-            linked.knock_at_peers_daemon();
+            if !is_bridged {
+                linked.knock_at_peers_daemon();
+            }
         }
         guard.note_tcp_events(tcp::poll(fd) & tcp::ENDED);
         guard.advance(false);

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use softib_shm::{Interest, Subscriber};
 
 use crate::link::{Announcement, Link};
-use crate::{End, EndFlags, Outbound, Reason};
+use crate::{End, EndFlags, IDLE_RING_BYTES, Outbound, Reason};
 
 /// A way to wake sleepers, from the network namespace of their connection.
 pub trait Bell {
@@ -62,6 +62,12 @@ impl Linked<'_> {
     pub fn has_unread(self) -> bool {
         self.end.outbound() != Outbound::Done
             && self.link.own().ring.observe().is_ok_and(|unread| unread.length() > 0)
+    }
+
+    /// Whether the own ring is in use, and has so much unread that waiting is cheaper than a recall.
+    pub fn has_much_unread(self) -> bool {
+        self.end.outbound() == Outbound::Ring
+            && self.link.own().ring.observe().is_ok_and(|unread| unread.length() > IDLE_RING_BYTES)
     }
 
     /// Wakes the peer's daemon, which acts on the own announcement if the peer is busy.
