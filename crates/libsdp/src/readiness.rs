@@ -116,7 +116,14 @@ impl Guard<'_> {
             return Some(events | if has_bytes { READABLE } else { 0 });
         }
         if self.linked.is_none() || from_tcp != 0 || end.has(EndFlags::TCP_ENDED) {
-            let seen = tcp::poll(self.fd);
+            let mut seen = tcp::poll(self.fd);
+            // A FIN that is just arriving shows as a byte. FIONREAD waits for the socket's lock.
+            if end.has(EndFlags::BRIDGED)
+                && seen & (READABLE | tcp::ENDED) == READABLE
+                && tcp::unread(self.fd) == 0
+            {
+                seen = tcp::poll(self.fd);
+            }
             if self.note_tcp_events(seen & tcp::ENDED) {
                 return None;
             }
