@@ -57,9 +57,8 @@ impl Guard<'_> {
     fn note_recalled(&self, linked: Linked, unread: Unread) {
         self.end.set_flag(EndFlags::RECALLED, true);
         if unread.length() > 0 && !self.end.has(EndFlags::BRIDGED) {
-            let is_done = Announcement::REPEATED | Announcement::SEALING;
             patience::wait_while(REPEAT_PATIENCE, || {
-                !linked.link.theirs().announcement().has(is_done)
+                !linked.link.theirs().announcement().is_done_repeating()
                     && tcp::poll(self.fd) & tcp::ENDED == 0
             });
         }
@@ -118,14 +117,14 @@ impl Guard<'_> {
             let own = linked.link.own();
             let theirs = linked.link.theirs();
             // The daemon may have marked a ring since this call last looked at the recall.
-            let awaits_recall = || {
+            let owes_closed_peer = || {
                 theirs.announcement().has(Announcement::CLOSED)
                     && linked.has_unread()
-                    && !own.announcement().has(Announcement::REPEATED | Announcement::SEALING)
+                    && !own.announcement().is_done_repeating()
             };
             !theirs.ring.head().is_marked()
                 || (end.has(EndFlags::LEAVING) && !own.ring.head().is_marked())
-                || awaits_recall()
+                || owes_closed_peer()
         };
         end.has(EndFlags::BRIDGED)
             && end.has(EndFlags::TCP_ENDED)
@@ -186,7 +185,7 @@ impl Guard<'_> {
         let is_late = end.has(EndFlags::INBOUND_OVER | EndFlags::KEPT | EndFlags::TCP_ENDED);
         let Some(linked) = self.linked.filter(|_| !is_late) else { return false };
         let announcement = linked.link.theirs().announcement();
-        !announcement.has(Announcement::REPEATED | Announcement::SEALING)
+        !announcement.is_done_repeating()
             && self.inbound(linked).is_ok_and(|unread| unread.length() > 0)
     }
 

@@ -44,7 +44,7 @@ fn without_credit(mid: u8, small: u32, large: u64) -> Vec<u8> {
 /// Whether nothing more will become of the ring that this half writes.
 fn is_settled(half: &Half) -> bool {
     let has_ended = |unread: Unread| {
-        let is_complete = half.announcement().has(Announcement::REPEATED | Announcement::SEALING);
+        let is_complete = half.announcement().is_done_repeating();
         unread.head.is_marked() && (unread.length() == 0 || is_complete)
     };
     half.ring.observe().map_or(true, has_ended)

@@ -54,6 +54,11 @@ impl Announcement {
         self.0 & flags != 0
     }
 
+    /// Whether its end has repeated on TCP all that it ever will.
+    pub fn is_done_repeating(self) -> bool {
+        self.has(Self::REPEATED | Self::SEALING)
+    }
+
     pub fn reason(self) -> Reason {
         Reason::from_code((self.0 >> Self::REASON_SHIFT) as u8 as u32)
     }

@@ -8,7 +8,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use rustix::net::sockopt::socket_linger;
-use softib_sdp_link::{Announcement, EndFlags, Linked, Means, Outbound, Reason, Recall, tcp};
+use softib_sdp_link::{EndFlags, Linked, Means, Outbound, Reason, Recall, tcp};
 
 use super::kept::Kept;
 
@@ -62,7 +62,7 @@ impl Kept {
         self.holders.is_empty()
             && now - self.holder_lost_at < REPEAT_PATIENCE
             && self.socket.bridge.is_none()
-            && !theirs.announcement().has(Announcement::REPEATED | Announcement::SEALING)
+            && !theirs.announcement().is_done_repeating()
             && theirs.ring.observe().is_ok_and(|unread| unread.length() > 0)
     }
 
