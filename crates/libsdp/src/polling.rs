@@ -75,11 +75,11 @@ impl Ours {
         let (mut ends, mut has_asked_kernel) = (Vec::with_capacity(self.sockets.len()), false);
         let count = loop {
             for (index, epoll) in &self.epolls {
-                epoll.reflect();
-                // What made it readable may have been news for the library alone.
                 let polled = &mut kernel[*index];
-                if polled.revents & READABLE != 0 {
-                    polled.revents &= tcp::poll(polled.fd);
+                if polled.revents & READABLE == 0 {
+                    epoll.reflect();
+                } else if !epoll.has_event() {
+                    polled.revents &= !READABLE;
                 }
             }
             fds.iter_mut().zip(&kernel).for_each(|(fd, polled)| fd.revents = polled.revents);

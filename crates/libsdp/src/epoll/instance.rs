@@ -194,6 +194,11 @@ impl Instance {
         self.timers.iter().map(|(time, _)| *time).chain(at_once).min()
     }
 
+    pub fn has_knock(&self) -> bool {
+        let Some(waker) = &self.waker else { return false };
+        tcp::poll(waker.socket.as_raw_fd()) & libc::POLLIN != 0
+    }
+
     pub fn take_knocks(&mut self) {
         let Some(waker) = &self.waker else { return };
         let knocks = std::iter::from_fn(|| waker::take_key(&waker.socket)).take(MOST_KNOCKS);

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use rustix::io::Errno;
-use softib_sdp_link::Bell;
+use softib_sdp_link::{Bell, tcp};
 use softib_shm::SpinLock;
 
 use crate::absence::{self, Moment};
@@ -26,6 +26,9 @@ use crate::table::{self, Numbers, Table};
 use crate::{Fd, Result, signals, sleep, spin};
 use entry::{Entry, ONE_SHOT};
 pub use instance::Instance;
+
+/// A move brings a few knocks in a row. A peer that never stops must not hold up a `poll`.
+const MOST_LOOKS: usize = 8;
 
 /// An epoll instance as this process knows it.
 pub struct Epoll {
@@ -150,6 +153,21 @@ impl Epoll {
         self.note_awaited();
         self.reflect_nested();
         self.change(|instance, _| instance.take_knocks());
+    }
+
+    /// Whether the descriptor, which the kernel has just found readable, has an event for the
+    /// program. A knock may have brought news for the library alone.
+    pub fn has_event(&self) -> bool {
+        for _ in 0..MOST_LOOKS {
+            self.reflect();
+            if tcp::poll(self.numbers.any()) & libc::POLLIN == 0 {
+                return false;
+            }
+            if self.change(|instance, fd| instance.has_ready_entry(fd) || !instance.has_knock()) {
+                break;
+            }
+        }
+        true
     }
 
     #[inline]
