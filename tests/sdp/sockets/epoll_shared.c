@@ -21,8 +21,8 @@ CASE(epoll, nested)
 	int inner = epoll_on(p.server, EPOLLIN), outer = epoll_on(inner, EPOLLIN);
 	for (int round = 0; round < ROUNDS; round++) {
 		note("round %d", round);
-		/* As docs/sdp.md says, news of a move can wake the outer one. By packet it comes at any time. */
-		EXPECT_NO_EVENT(getenv("DISTANT") ? inner : outer);
+		/* As docs/sdp.md says, news of a move can wake the outer one. By packet it comes late. */
+		EXPECT_NO_EVENT(round == 0 && getenv("DISTANT") ? inner : outer);
 		round % 20 ? send_x(p.client) : (void)later(send_x, p.client);
 		EXPECT_EVENT(outer, inner, EPOLLIN);
 		EXPECT_EVENT(inner, p.server, EPOLLIN);
