@@ -98,9 +98,13 @@ mod tests {
 
     #[test]
     fn a_short_stream_fails() {
-        let [sent, expected] = [49, 50].map(|writes| SocketTest::Stream { size: 1000, writes });
-        let [_, receiver] = both(sent, expected);
-        assert_eq!(receiver.unwrap_err().to_string(), "received 49000 bytes instead of 50000");
+        let [mut near, mut far] = Link::pair();
+        let receiver = thread::spawn(move || stream::receive(&mut far, 1000, 50));
+        stream::send_warm_up(&mut near, 1000).unwrap();
+        near.write_all(&[0; 49_000]).unwrap();
+        drop(near);
+        let complaint = receiver.join().unwrap().unwrap_err().to_string();
+        assert_eq!(complaint, "received 49000 bytes instead of 50000");
     }
 
     #[test]

@@ -40,8 +40,10 @@ pub fn run(link: &mut Link, role: Role, seed: u64, random_count: u64) -> Result<
         }
         exchanges += 1;
     }
-    link.close_output()?;
-    link.expect_end()?;
+    match role {
+        Role::Client => link.close_first()?,
+        Role::Server => link.close_second()?,
+    }
     Ok(Tally { exchanges, ..link.stop()? })
 }
 

@@ -104,12 +104,25 @@ impl Link {
         Ok(())
     }
 
-    pub fn close_output(&self) -> Result<()> {
+    /// Ends the stream for the end that wrote last. It waits for the reader to end its own, since a
+    /// shutdown would hand the bytes that are still unread to kernel TCP.
+    pub fn close_second(&mut self) -> Result<()> {
+        self.expect_end()?;
+        self.close_output()
+    }
+
+    /// Ends the stream for the end that has read the last byte.
+    pub fn close_first(&mut self) -> Result<()> {
+        self.close_output()?;
+        self.expect_end()
+    }
+
+    fn close_output(&self) -> Result<()> {
         self.socket.shutdown(Shutdown::Write).context("cannot shut the connection down")
     }
 
     /// Checks that the stream ends here.
-    pub fn expect_end(&mut self) -> Result<()> {
+    fn expect_end(&mut self) -> Result<()> {
         let count = self.read(&mut [0]).context("waiting for the end of the stream")?;
         ensure!(count == 0, "bytes arrived after the last one that was sent");
         Ok(())

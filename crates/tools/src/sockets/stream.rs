@@ -12,19 +12,15 @@ const SMALLEST_WARM_UP_WRITE: usize = 1024;
 
 /// Runs the sending end of `stream`.
 pub fn send(link: &mut Link, size: u32, writes: u64) -> Result<Tally> {
-    let size = size as usize;
-    let data = Random(0).bytes(WARM_UP.max(size));
-    let mut pieces = data[..WARM_UP].chunks(size.max(SMALLEST_WARM_UP_WRITE));
-    pieces.try_for_each(|piece| link.write_all(piece)).context("warm-up")?;
-    link.read_more(&mut [0]).context("warm-up")?;
+    let data = Random(0).bytes(size as usize);
+    send_warm_up(link, data.len()).context("warm-up")?;
 
     link.start();
     for _ in 0..writes {
-        link.write_all(&data[..size])?;
+        link.write_all(&data)?;
     }
     // The time runs until the receiver has everything.
-    link.close_output()?;
-    link.expect_end()?;
+    link.close_second()?;
     link.stop()
 }
 
@@ -36,12 +32,26 @@ pub fn receive(link: &mut Link, size: u32, writes: u64) -> Result<Tally> {
     link.write_all(&[0])?;
 
     link.start();
-    while link.read(&mut buffer)? > 0 {}
-    let tally = link.stop()?;
     let expected = u64::from(size) * writes;
-    ensure!(tally.bytes == expected, "received {} bytes instead of {expected}", tally.bytes);
-    link.close_output()?;
+    let mut received = 0;
+    while received < expected {
+        let count = link.read(&mut buffer)?;
+        if count == 0 {
+            break;
+        }
+        received += count as u64;
+    }
+    let tally = link.stop()?;
+    ensure!(received == expected, "received {received} bytes instead of {expected}");
+    link.close_first()?;
     Ok(tally)
+}
+
+pub(super) fn send_warm_up(link: &mut Link, size: usize) -> Result<()> {
+    for piece in Random(0).bytes(WARM_UP).chunks(size.max(SMALLEST_WARM_UP_WRITE)) {
+        link.write_all(piece)?;
+    }
+    link.read_more(&mut [0]).map(drop)
 }
 
 fn receive_warm_up(link: &mut Link) -> Result<()> {
