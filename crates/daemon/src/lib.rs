@@ -35,3 +35,8 @@ mod timers;
 mod watchdog;
 
 pub use detach::{fork_into_background, start};
+// The simulator brings its own event loop.
+pub use answer::Answer;
+pub use clock::{Chance, Clock};
+pub use registry::{Pending, Progress, Registry};
+pub use threads::Threads;

@@ -28,7 +28,7 @@ pub struct Member {
     pub qps_created: u64,
     pub by_pid: Option<PeerMemory>,
     pub by_descriptor: PeerMemory,
-    pub threads: Threads,
+    pub threads: Box<dyn Threads>,
     /// Under `--share-memory`. Only its peers look inside.
     pub page_file: Option<std::os::fd::OwnedFd>,
     pub displaced: Displaced,
@@ -110,7 +110,7 @@ impl Member {
             by_descriptor: PeerMemory::Descriptor(
                 softib_shm::descriptor::GuardedFd::new(null()).unwrap(),
             ),
-            threads: Threads(null()),
+            threads: Box::new(crate::threads::TaskDirectory(null())),
             page_file: None,
             displaced: Displaced::default(),
             aliases: Aliases::default(),

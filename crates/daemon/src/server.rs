@@ -22,7 +22,7 @@ use crate::clock::{Chance, Clock};
 use crate::management::MadPortId;
 use crate::registry::{Pending, Progress, Registry};
 use crate::sdp::Family;
-use crate::threads::Threads;
+use crate::threads::TaskDirectory;
 use spares::Spares;
 
 /// How long the daemon outlives its last client, so that a script's next command finds it.
@@ -117,7 +117,7 @@ impl Server {
             epoll::add(&epoll, source, epoll::EventData::new_u64(token), epoll::EventFlags::IN)?;
         }
         // Edge-triggered, so that none has to be read.
-        for (source, token) in [(&registry.doorbell, DOORBELL), (&timer, TIMER)] {
+        for (source, token) in [(registry.doorbell(), DOORBELL), (&timer, TIMER)] {
             let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
             epoll::add(&epoll, source, epoll::EventData::new_u64(token), flags)?;
         }
@@ -155,7 +155,7 @@ impl Server {
             if leave_at.is_some_and(|time| time <= self.registry.timers.now()) {
                 break;
             }
-            self.wake_at(self.registry.timers.next().into_iter().chain(leave_at).min())?;
+            self.wake_at(self.registry.next_deadline().into_iter().chain(leave_at).min())?;
             let mut wait = |timeout: Option<&Timespec>| {
                 epoll::wait(&self.epoll, rustix::buffer::spare_capacity(&mut events), timeout)
             };
@@ -422,7 +422,7 @@ impl Server {
                 hello.journals = hello.journals.with_detour(self.spares.clone());
                 let mut descriptors = message.descriptors.drain(..);
                 let mut next = || descriptors.next().ok_or(rustix::io::Errno::MFILE);
-                let (memory, threads) = (next()?, Threads(next()?));
+                let (memory, threads) = (next()?, Box::new(TaskDirectory(next()?)));
                 let (member, answer) =
                     registry.join(hello, client.pid, memory, threads, descriptors.next())?;
                 client.member = Some(member);

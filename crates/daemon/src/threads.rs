@@ -5,12 +5,17 @@ use std::os::fd::OwnedFd;
 
 use rustix::fs::{Dir, Mode, OFlags};
 
-/// The `/proc/self/task` that a member opened. It serves whatever pid namespaces lie between.
-pub struct Threads(pub OwnedFd);
-
-impl Threads {
+/// A member's threads, as the scheduler sees them.
+pub trait Threads {
     /// Whether a thread could be copying. `thread` is its id as the member sees it.
-    pub fn is_running(&self, thread: u32) -> bool {
+    fn is_running(&self, thread: u32) -> bool;
+}
+
+/// The `/proc/self/task` that a member opened. It serves whatever pid namespaces lie between.
+pub struct TaskDirectory(pub OwnedFd);
+
+impl Threads for TaskDirectory {
+    fn is_running(&self, thread: u32) -> bool {
         let id = thread.to_string();
         if let Some(runs) = self.runs(&id, &id) {
             return runs;
@@ -20,7 +25,9 @@ impl Threads {
         let name = |name: &CStr| name.to_string_lossy().into_owned();
         entries.flatten().find_map(|entry| self.runs(&name(entry.file_name()), &id)) == Some(true)
     }
+}
 
+impl TaskDirectory {
     /// `None` unless the entry `name` is the thread that knows itself as `id`.
     fn runs(&self, name: &str, id: &str) -> Option<bool> {
         let status = self.read(name, "status")?;

@@ -25,7 +25,7 @@ impl Registry {
         hello: Hello,
         pid: i32,
         memory: OwnedFd,
-        threads: Threads,
+        threads: Box<dyn Threads>,
         page_file: Option<OwnedFd>,
     ) -> Result<(MemberId, Answer), Failure> {
         let devices = self.subnet.devices_of(&hello.node_settings.node, &hello.devices)?;

@@ -142,6 +142,16 @@ impl Registry {
         now
     }
 
+    /// When [`Self::run_timers`] next has work.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.timers.next()
+    }
+
+    /// The eventfd that members write to when they have rung a bell.
+    pub fn doorbell(&self) -> &OwnedFd {
+        &self.doorbell
+    }
+
     pub fn answer_bells(&mut self) {
         for bell in self.fabric.take_bells() {
             match bell {

@@ -8,7 +8,7 @@ use softib_transport::Access;
 
 use super::*;
 use crate::answer::Answer;
-use crate::threads::Threads;
+use crate::threads::TaskDirectory;
 
 const TARGET: MemberId = MemberId(1);
 const COPIER: MemberId = MemberId(2);
@@ -51,7 +51,7 @@ impl Bench {
         let mut router = Registry::new(home.path(), epoll, clock, Chance::with_seed(1)).unwrap();
         let adapter = router.adapter("a", "softib0").unwrap();
         for id in [TARGET, COPIER] {
-            let threads = Threads(File::open("/proc/self/task").unwrap().into());
+            let threads = Box::new(TaskDirectory(File::open("/proc/self/task").unwrap().into()));
             router.members.insert(id, Member { threads, ..Member::pretend(id, "a", adapter) });
         }
         Self { router, time, _home: home }
