@@ -341,6 +341,12 @@ impl<'a> Ring<'a> {
             .then(|| Entry { stamp, body: slot.body() })
     }
 
+    /// Whether the producer of a reserved `position` has yet to publish it. The answer is good only
+    /// if the consumer had not passed it.
+    pub fn is_unwritten(&self, position: u32) -> bool {
+        Mark(self.slot(position).stamp.load(Acquire)).state_at(position) == UNWRITTEN
+    }
+
     /// Makes sure that a reserved `position` is published already, or never will be.
     pub fn cancel(&self, position: u32) {
         let _ = self.slot(position).stamp.fetch_update(SeqCst, Acquire, |stamp| {

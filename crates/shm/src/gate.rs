@@ -114,6 +114,8 @@ impl Gate {
         for (cell, word) in cells.clone() {
             cell.store(word, Relaxed);
         }
+        #[cfg(simulation)]
+        let copy = |vectors| crate::simulated::in_kernel(vectors, copy);
         let result = self.open(allowed, || copy(&self.vectors))?;
         Some((result, cells.into_iter().any(|(cell, word)| cell.load(Relaxed) != word)))
     }

@@ -10,6 +10,7 @@ compile_error!("softib needs 64-bit Linux");
 mod arena;
 mod buffer;
 pub mod byte_ring;
+pub mod clock;
 pub mod completion_ring;
 pub mod descriptor;
 mod doorbell;
@@ -29,6 +30,8 @@ pub mod receive_ring;
 mod restartable;
 mod sealed;
 mod shared;
+#[cfg(simulation)]
+pub mod simulated;
 mod waiters;
 mod watched;
 
@@ -50,14 +53,19 @@ pub use shared::{Line, Shared};
 pub use waiters::{Interest, Subscriber, Waiters};
 pub use watched::Watched;
 
-/// The atomics that shared structures are made of: loom's when model checking.
+/// The atomics that shared structures are made of: loom's when model checking, and the
+/// simulator's in a simulation.
 pub mod atomic {
     #[cfg(loom)]
     pub use crate::modelled::{AtomicU32, AtomicU64};
+    #[cfg(simulation)]
+    pub use crate::simulated::{AtomicU32, AtomicU64};
     #[cfg(loom)]
     pub use loom::sync::atomic::{Ordering, fence};
+    #[cfg(not(any(loom, simulation)))]
+    pub use std::sync::atomic::{AtomicU32, AtomicU64};
     #[cfg(not(loom))]
-    pub use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+    pub use std::sync::atomic::{Ordering, fence};
 
     /// Keeps a preceding `SeqCst` read-modify-write ahead of the loads that follow.
     /// On x86 that instruction is a full barrier already.

@@ -4,6 +4,9 @@ use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, compiler_fence};
+use std::time::Duration;
+
+use crate::clock;
 
 static NEVER: AtomicU8 = AtomicU8::new(0);
 static SINGLE_THREADED: AtomicPtr<u8> = AtomicPtr::new(NEVER.as_ptr());
@@ -70,14 +73,13 @@ impl<T> SpinLock<T> {
 
     #[cold]
     fn wait_until_unlocked(&self) {
-        let pause = rustix::thread::Timespec { tv_sec: 0, tv_nsec: 20_000 };
         for round in 0u64.. {
             match round {
                 _ if !self.locked.load(Relaxed) => return,
-                0..100 => std::hint::spin_loop(),
-                100..200 => rustix::thread::sched_yield(),
+                0..100 => clock::spin(),
+                100..200 => clock::yield_now(),
                 // Yielding does not help a holder of lower priority.
-                _ => drop(rustix::thread::nanosleep(&pause)),
+                _ => clock::sleep(Duration::from_micros(20)),
             }
         }
     }

@@ -15,6 +15,12 @@ unsafe impl Shared for std::sync::atomic::AtomicU8 {}
 unsafe impl Shared for AtomicU32 {}
 // SAFETY: an atomic integer.
 unsafe impl Shared for AtomicU64 {}
+// SAFETY: an atomic integer. SDP's records keep the plain ones, and are not simulated.
+#[cfg(simulation)]
+unsafe impl Shared for std::sync::atomic::AtomicU32 {}
+// SAFETY: as above.
+#[cfg(simulation)]
+unsafe impl Shared for std::sync::atomic::AtomicU64 {}
 // SAFETY: arrays add nothing to their elements.
 unsafe impl<T: Shared, const N: usize> Shared for [T; N] {}
 // SAFETY: `repr(C)` around one shared field.

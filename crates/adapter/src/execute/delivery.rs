@@ -6,12 +6,12 @@
 
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::receive_ring::{PostedReceive, Receive, Sequence};
-use softib_shm::{Buffer, Direction};
+use softib_shm::{Buffer, Direction, clock};
 use softib_transport::{Fault, Nak, Opcode, SendFlags, Span, Spans};
 use softib_wire::GRH_LENGTH;
 
 use super::attempt::Attempt;
-use super::order::{LONGEST_SEARCH, ensure_landing};
+use super::order::{LONGEST_SEARCH, ensure_landing, ensure_showing};
 use super::passage::{Passage, SHORTEST_CHOSEN, Way};
 use super::{Agent, DeferredWork, Halt, Peer, StepsDone, Wait, announce};
 use crate::fabric::{Cqe, DISPLACED, Note, Progress, SgeList, Side, Unplaced, timestamp};
@@ -136,7 +136,7 @@ impl<A: Agent> Attempt<'_, A> {
         if self.takes_turns() && !self.steps_done.contains(StepsDone::TURN) {
             let has_turn = |_| {
                 let has_turn = receives.is_turn_of(offer.receive.sequence());
-                std::hint::spin_loop();
+                clock::spin();
                 has_turn
             };
             if !(0..TURN_SPINS).any(has_turn) {
@@ -242,13 +242,16 @@ impl<A: Agent> Attempt<'_, A> {
         }
         let grh = self.grh();
         let fill = |room: Buffer<'_>| gather(self.agent, grh, self.spans, room);
-        self.route.deliver(self.requester, cqe.pack(), staged, || self.keys.are_current(), fill)?;
+        let are_current = || self.keys.are_current();
+        let position = self.route.deliver(self.requester, cqe.pack(), staged, are_current, fill)?;
         if self.takes_turns() {
             self.route.receives.end_turn(receive.sequence());
         }
         announce(self.agent, cq, self.wqe.flags.contains(SendFlags::SOLICITED));
         if unplaced.is_some() {
             ensure_landing(self.agent, cq);
+        } else {
+            ensure_showing(self.agent, cq, position);
         }
         Ok(())
     }

@@ -31,6 +31,7 @@ use crate::fabric::{
 };
 use attempt::Attempt;
 use order::Search;
+pub use order::ensure_showing;
 pub use queue::{Queued, SendQueue, Standing};
 pub use responder::{Source, update_word};
 pub use route::Own;

@@ -2,7 +2,7 @@
 
 use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use softib_shm::{Buffer, Direction};
+use softib_shm::{Buffer, Direction, clock};
 use softib_transport::{FLUSH_BYTES, Fault, Nak, Span};
 
 use super::attempt::Attempt;
@@ -62,7 +62,7 @@ impl<A: Agent> Attempt<'_, A> {
         let lock = self.fabric.atomic_lock(self.route.config.qp.port.guid, target.address);
         let holder = self.qp.number;
         let take = || {
-            std::hint::spin_loop();
+            clock::spin();
             let now = lock.load(Acquire);
             now == holder || now == 0 && lock.compare_exchange(0, holder, SeqCst, Relaxed).is_ok()
         };

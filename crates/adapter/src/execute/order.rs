@@ -7,7 +7,7 @@ use softib_transport::Span;
 
 use super::attempt::Attempt;
 use super::{Agent, DeferredWork, Halt, StepsDone, Wait};
-use crate::fabric::{Bell, CqView, Fabric, Keys, Unplaced, index_of};
+use crate::fabric::{Bell, CqView, Fabric, Keys, Side, Unplaced, index_of};
 
 /// How many entries a sender looks through for unplaced payloads, before it asks the daemon.
 pub(super) const LONGEST_SEARCH: u32 = 256;
@@ -93,4 +93,16 @@ impl<A: Agent> Attempt<'_, A> {
 pub(super) fn ensure_landing(agent: &mut impl Agent, cq: &CqView) {
     let ring = || agent.ring(Bell::Staged(index_of(cq.config.handle)));
     cq.record.status.watched.ensure(ring);
+}
+
+/// Sees to it that the receive CQE just published at `position` does not stay hidden behind a slot
+/// whose sender is stopped or dead. A poll looks for such only now and then, which for a program
+/// that seldom polls is as good as never.
+#[inline]
+pub fn ensure_showing(agent: &mut impl Agent, cq: &CqView, position: u32) {
+    if cq.ring(Side::Receive).ring.is_unwritten(position.wrapping_sub(1))
+        && !cq.record.has_landed(position.wrapping_sub(1))
+    {
+        ensure_landing(agent, cq);
+    }
 }

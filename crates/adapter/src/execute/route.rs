@@ -197,7 +197,7 @@ impl Route {
     }
 
     /// Publishes the completion of the receive that is held. If its payload is yet to be placed,
-    /// `staged` is how many bytes `fill` puts into the stage.
+    /// `staged` is how many bytes `fill` puts into the stage. Gives the CQE's position.
     #[inline(always)]
     pub fn deliver(
         &self,
@@ -206,7 +206,7 @@ impl Route {
         staged: Option<u32>,
         keys_are_current: impl FnOnce() -> bool,
         fill: impl FnOnce(Buffer<'_>) -> Result<(), Halt>,
-    ) -> Result<(), Halt> {
+    ) -> Result<u32, Halt> {
         let (cq, bytes) = (&self.cq, staged.unwrap_or(0));
         let slot = cq
             .reserve(Side::Receive, bytes)
@@ -222,9 +222,9 @@ impl Route {
                     .map_or(Err(Halt::Restart), fill)
             }
         };
-        if filled.is_err() {
+        if let Err(halt) = filled {
             slot.abandon();
-            return filled;
+            return Err(halt);
         }
         let position = slot.position();
         if !slot.publish(completion, staged.is_some()) {
@@ -235,7 +235,7 @@ impl Route {
             requester.set_last_staged(Some(Staged { cq: cq.config.handle, position }));
         }
         requester.held.store(0, Release);
-        Ok(())
+        Ok(position)
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 use arrayvec::ArrayVec;
 use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use softib_shm::{Published, shared_struct};
+use softib_shm::{Published, clock, shared_struct};
 use softib_transport::{Access, KeyTable, KeyUser, Region, RegionKind, Sge, Span, limits};
 
 use super::wqe::{join, split};
@@ -198,7 +198,7 @@ impl KeyTable for PlacementKeys {
         for _ in 0..1_000_000 {
             match self.0.key(key).read(key) {
                 Ok(found) => return found.map(|(entry, _)| entry.region),
-                Err(()) => rustix::thread::sched_yield(),
+                Err(()) => clock::yield_now(),
             }
         }
         None

@@ -32,6 +32,7 @@ pub use keys::{DISPLACED, KeyEntry, KeyRecord, Keys, MOVES_AT_ONCE, RecentKey};
 pub use qp::{Explanation, Progress, QpConfig, QpRecord, Requester, Staged};
 pub use receive_queue::ReceiveView;
 pub use softib_control::{Capacities, MEMBER_INDEX_BITS, MemberId, ReceivePlace, Xrc};
+pub use softib_shm::clock::timestamp;
 pub use stalls::{Early, Stalls};
 pub use trace::{Step, TraceRing, Traced};
 pub use traffic::{Flow, Traffic};
@@ -90,7 +91,7 @@ pub enum Bell {
     EventUnsent(u32),
     /// The CQ with this index is owed an event by a process that may be stopped.
     EventUnderway(u32),
-    /// The CQ with this index has a payload in its stage, and is not watched.
+    /// The CQ with this index has a payload in its stage or a stalled sender, and is not watched.
     Staged(u32),
     /// The payloads in the CQ with this index are waited for.
     Land(u32),
@@ -261,10 +262,4 @@ impl Version<'_> {
     pub fn is_current(&self) -> bool {
         self.word.load(softib_shm::atomic::Ordering::Acquire) == self.seen
     }
-}
-
-/// The adapter's clock: nanoseconds of `CLOCK_MONOTONIC`.
-pub fn timestamp() -> u64 {
-    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }

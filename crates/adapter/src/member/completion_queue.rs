@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use softib_shm::SpinLock;
 use softib_shm::completion_ring::{Consumer, Placing};
 use softib_shm::receive_ring::Receive;
+use softib_shm::{SpinLock, clock};
 use softib_transport::Status;
 
 use super::moderation::Moderation;
@@ -230,7 +230,7 @@ impl CompletionQueue {
         Staged::unpack(cqe.inline[0]).is_some_and(|staged| {
             staged.cq == self.handle
                 && !self.record.has_landed(staged.position)
-                && qps.get(&cqe.tag).is_some_and(|qp| qp.peer.has_other_connections())
+                && qps.get(&cqe.tag).is_some_and(|qp| qp.has_other_connections())
         })
     }
 
@@ -243,7 +243,7 @@ impl CompletionQueue {
             self.polling.lock().empty_polls = POLLS_PER_YIELD - 2;
             return Err(PollError::DaemonGone);
         }
-        rustix::thread::sched_yield();
+        clock::yield_now();
         Ok(())
     }
 
@@ -268,7 +268,7 @@ impl CompletionQueue {
             (None, ..) => None,
             (Some(qp), Side::Send, _) => {
                 qp.retired.store(cqe.immediate.wrapping_add(1), Relaxed);
-                if qp.peer.has_other_connections()
+                if qp.has_other_connections()
                     && let Some(staged) = Staged::unpack(cqe.inline[0])
                 {
                     qp.await_landing(staged);
@@ -309,7 +309,7 @@ impl CompletionQueue {
     #[cold]
     fn wait_for_placing(&self, consumer: &Consumer<'_>) -> bool {
         let is_over = (0..YIELDS_TO_PLACER).any(|_| {
-            rustix::thread::sched_yield();
+            clock::yield_now();
             consumer.begin_placing() != Placing::Wait
         });
         // Once the daemon has answered or is gone, a mark that is still there means nothing.
@@ -365,16 +365,16 @@ impl Reader {
     /// True if the consumer can go on.
     #[cold]
     fn wait_or_cancel(&mut self) -> bool {
-        let (position, deadline) = (self.consumer.position(), Instant::now() + PATIENCE);
+        let (position, deadline) = (self.consumer.position(), clock::now() + PATIENCE);
         let passed = |reader: &mut Self| {
             reader.consumer.is_ready() || reader.consumer.position() != position
         };
         while !passed(self) {
-            if Instant::now() > deadline {
+            if clock::now() > deadline {
                 self.consumer.cancel_oldest();
                 return passed(self);
             }
-            std::hint::spin_loop();
+            clock::spin();
         }
         true
     }

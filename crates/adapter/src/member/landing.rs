@@ -5,40 +5,47 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::time::Instant;
+
+use softib_shm::clock;
 
 use super::QueuePair;
 use super::moderation::wait_briefly;
 use crate::fabric::{Bell, LONGEST_PLACING, MEMBER_INDEX_BITS, MemberId, Side, Staged, index_of};
 use softib_control::Call;
 
-/// How many QPs of this process are connected to each member, by its index.
-static CONNECTIONS: [AtomicU32; 1 << MEMBER_INDEX_BITS] = [const { AtomicU32::new(0) }; _];
-/// The last payload whose receiver was taken to be stopped in the middle of placing it.
-static STUCK: AtomicU64 = AtomicU64::new(0);
+/// What a process knows of the others that it sends to.
+pub(super) struct Receivers {
+    /// How many of its QPs are connected to each member, by its index.
+    connections: [AtomicU32; 1 << MEMBER_INDEX_BITS],
+    /// The last payload whose receiver was taken to be stopped in the middle of placing it.
+    stuck: AtomicU64,
+}
 
-/// The index of the member that a QP is connected to on the direct link, or 0.
-#[derive(Default)]
-pub(super) struct PeerProcess(AtomicU32);
-
-impl PeerProcess {
-    pub fn set(&self, member: Option<MemberId>) {
-        let new = member.map_or(0, MemberId::index);
-        let old = self.0.swap(new, Relaxed);
-        for (index, change) in [(old, u32::MAX), (new, 1)] {
-            if index != 0 {
-                CONNECTIONS[index as usize].fetch_add(change, Relaxed);
-            }
-        }
-    }
-
-    #[inline(always)]
-    pub fn has_other_connections(&self) -> bool {
-        CONNECTIONS.get(self.0.load(Relaxed) as usize).is_some_and(|count| count.load(Relaxed) > 1)
+impl Default for Receivers {
+    fn default() -> Self {
+        Self { connections: [const { AtomicU32::new(0) }; _], stuck: AtomicU64::new(0) }
     }
 }
 
 impl QueuePair {
+    /// Notes the member that the QP is connected to on the direct link.
+    pub(super) fn set_peer(&self, member: Option<MemberId>) {
+        let new = member.map_or(0, MemberId::index);
+        let old = self.peer.swap(new, Relaxed);
+        for (index, change) in [(old, u32::MAX), (new, 1)] {
+            if index != 0 {
+                self.session.receivers.connections[index as usize].fetch_add(change, Relaxed);
+            }
+        }
+    }
+
+    /// Whether another QP of this process is connected to the same member.
+    #[inline(always)]
+    pub(super) fn has_other_connections(&self) -> bool {
+        let count = self.session.receivers.connections.get(self.peer.load(Relaxed) as usize);
+        count.is_some_and(|count| count.load(Relaxed) > 1)
+    }
+
     #[inline(never)]
     pub(super) fn await_landing(&self, staged: Staged) {
         let (session, cq) = (self.session, self.session.fabric.cq(staged.cq));
@@ -51,12 +58,13 @@ impl QueuePair {
         let _ = session.call(&Call::Ping);
         // The daemon has placed all but the payload that the receiver is placing itself.
         let placing = || Staged { position: cq.side(Side::Receive).progress.consumed(), ..staged };
-        let start = Instant::now();
-        while !has_landed() && STUCK.load(Relaxed) != placing().pack() {
-            if start.elapsed() > LONGEST_PLACING {
-                return STUCK.store(placing().pack(), Relaxed);
+        let stuck = &session.receivers.stuck;
+        let start = clock::now();
+        while !has_landed() && stuck.load(Relaxed) != placing().pack() {
+            if clock::now() - start > LONGEST_PLACING {
+                return stuck.store(placing().pack(), Relaxed);
             }
-            rustix::thread::sched_yield();
+            clock::yield_now();
         }
     }
 }

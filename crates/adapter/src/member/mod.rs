@@ -3,6 +3,7 @@
 
 mod agent;
 mod completion_queue;
+mod control;
 mod landing;
 mod late;
 mod moderation;
@@ -13,6 +14,7 @@ mod session;
 
 pub use agent::page_in;
 pub use completion_queue::{Completion, CompletionQueue, PollError};
+pub use control::Control;
 pub use late::QueuedSend;
 pub use queue_pair::QueuePair;
 pub use receive_queue::{PostedReceive, ReceivePosting, ReceiveQueue};

@@ -3,7 +3,9 @@
 //! A receiver that keeps up polls the very cache line that the sender is about to write, and each
 //! message then costs both a miss. One that waits a moment takes them in batches.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use softib_shm::clock;
 
 const HALF_PAUSE: Duration = Duration::from_nanos(1500);
 /// So many must come in the second half of a pause. A sender that waits for answers has stopped.
@@ -64,16 +66,16 @@ fn spin(time: Duration) {
 }
 
 fn spin_until(time: Duration, condition: impl Fn() -> bool) -> bool {
-    let start = Instant::now();
+    let start = clock::now();
     // Counted too, because a program may have frozen its clock.
     for _ in 0..1000 {
         if condition() {
             return true;
         }
-        if start.elapsed() >= time {
+        if clock::now() - start >= time {
             break;
         }
-        std::hint::spin_loop();
+        clock::spin();
     }
     false
 }

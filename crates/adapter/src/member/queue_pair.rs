@@ -8,7 +8,6 @@ use softib_shm::SpinLock;
 use softib_transport::{Modification, QpState, QpType, Status};
 use zerocopy::FromZeros;
 
-use super::landing::PeerProcess;
 use super::sender::{Sender, WORD};
 use super::{CompletionQueue, ReceiveQueue, SendPosting, Session};
 use crate::execute::{Executor, Own, SendQueue};
@@ -28,7 +27,8 @@ pub struct QueuePair {
     pub(super) send_cq: Arc<CompletionQueue>,
     receive_cq: Arc<CompletionQueue>,
     pub receives: Arc<ReceiveQueue>,
-    pub(super) peer: PeerProcess,
+    /// The index of the member that it is connected to on the direct link, or 0.
+    pub(super) peer: AtomicU32,
     has_srq: bool,
     in_reset: AtomicBool,
     pub(super) destroyed: AtomicBool,
@@ -79,7 +79,7 @@ impl QueuePair {
                 receive_cq,
                 receives: srq
                     .or_else(|| ReceiveQueue::open(session, config.receives, request.pd).ok())?,
-                peer: PeerProcess::default(),
+                peer: AtomicU32::new(0),
                 has_srq,
                 in_reset: AtomicBool::new(config.qp.state() == QpState::Reset),
                 destroyed: AtomicBool::new(false),
@@ -108,7 +108,7 @@ impl QueuePair {
         let is_direct = self.qp_type.is_connected() && !config.by_packets;
         let peer = || self.session.fabric.qp_config(config.qp.attributes.dest_qpn)?.0;
         let peer = (is_direct && config.qp.state().receives()).then(peer).flatten();
-        self.peer.set(peer.map(|peer| peer.owner));
+        self.set_peer(peer.map(|peer| peer.owner));
         if config.by_packets || (self.qp_type.is_datagram() && config.qp.port.is_networked) {
             self.send_cq.expect_packets();
             self.receive_cq.expect_packets();
@@ -166,7 +166,7 @@ impl QueuePair {
         let sender = self.sender.lock();
         self.session.destroy(&Call::DestroyQp { qpn: self.number })?;
         self.destroyed.store(true, Relaxed);
-        self.peer.set(None);
+        self.set_peer(None);
         self.session.forget_departed_pages();
         self.detach(sender.executor.own().config.tag);
         if self.has_srq {

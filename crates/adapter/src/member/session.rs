@@ -5,15 +5,16 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use rustc_hash::FxHashMap;
-use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{Mode, OFlags};
 use softib_checker::Site;
 use softib_shm::descriptor::GuardedFd;
 use softib_shm::{Gates, Identity, MappedShare, PageFile, PeerMemory, SpinLock};
 
+use super::control::{Control, Descriptors};
+use super::landing::Receivers;
 use crate::fabric::{Bell, Fabric, MemberId};
 use softib_control::{
     Call, Connection, Failure, Hello, Location, Reply, Settings, Welcome, complain,
@@ -59,8 +60,8 @@ pub struct Session {
     quiet: bool,
     inherited: AtomicBool,
     loss_explained: AtomicBool,
-    control: Mutex<Connection>,
-    doorbell: GuardedFd,
+    control: Box<dyn Control>,
+    pub(super) receivers: Box<Receivers>,
     /// `None` for a process whose memory only the daemon can reach.
     peers: SpinLock<FxHashMap<MemberId, Option<Arc<PeerMemory>>>>,
     peer_pages: SpinLock<FxHashMap<MemberId, Arc<PageFile>>>,
@@ -128,25 +129,38 @@ impl Session {
         let Reply::Welcome(welcome) = reply else { return Err(Failure::unexpected(&reply)) };
         let [arena, doorbell] =
             <[OwnedFd; 2]>::try_from(descriptors).map_err(|_| rustix::io::Errno::MFILE)?;
+        let control =
+            Descriptors { connection: Mutex::new(control), doorbell: GuardedFd::new(doorbell)? };
+        let session = Self::new(Box::new(control), welcome, arena, settings.location.home())?;
+        Ok(Box::leak(Box::new(Self { page_file, quiet: settings.quiet, ..session })))
+    }
+
+    /// The session of a process that the daemon has welcomed. It prints no explanations.
+    pub fn new(
+        control: Box<dyn Control>,
+        welcome: Welcome,
+        arena: OwnedFd,
+        home: PathBuf,
+    ) -> Result<Self, Failure> {
         let fabric = Fabric::map(arena).map_err(|error| {
             Failure::new(libc::ENOMEM, format!("cannot map the fabric's shared memory: {error}"))
         })?;
-        Ok(Box::leak(Box::new(Self {
+        Ok(Self {
             fabric,
             gates: &fabric.member(welcome.member).gates,
             welcome,
-            page_file,
+            page_file: None,
             pagemap: OnceLock::new(),
-            home: settings.location.home(),
-            quiet: settings.quiet,
+            home,
+            quiet: true,
             inherited: AtomicBool::new(false),
             loss_explained: AtomicBool::new(false),
-            control: Mutex::new(control),
-            doorbell: GuardedFd::new(doorbell)?,
+            control,
+            receivers: Box::default(),
             peers: SpinLock::default(),
             peer_pages: SpinLock::default(),
             channels: SpinLock::default(),
-        })))
+        })
     }
 
     /// For a forked child: the session and its objects remain the parent's.
@@ -172,9 +186,10 @@ impl Session {
     fn exchange(&self, call: &Call) -> Result<(Reply, Vec<OwnedFd>), Failure> {
         self.check_not_inherited()?;
         let _calling = Calling::begin();
-        let mut control = self.control.lock().unwrap_or_else(PoisonError::into_inner);
-        self.fabric.member(self.welcome.member).site.store(CALL_SITE.get().0, Relaxed);
-        control.exchange(call, &[]).inspect_err(|failure| self.explain_shortage(call, failure))
+        let site = &self.fabric.member(self.welcome.member).site;
+        self.control
+            .exchange(call, &|| site.store(CALL_SITE.get().0, Relaxed))
+            .inspect_err(|failure| self.explain_shortage(call, failure))
     }
 
     /// For a signal handler, which would wait for ever behind a call of its own thread. True if
@@ -242,14 +257,11 @@ impl Session {
     #[cold]
     pub(super) fn ring(&self, bell: Bell) {
         self.fabric.ring(bell);
-        let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
+        self.control.wake();
     }
 
     pub(super) fn daemon_is_gone(&self) -> bool {
-        self.control.try_lock().is_ok_and(|control| {
-            let mut socket = [PollFd::new(&*control, PollFlags::empty())];
-            rustix::event::poll(&mut socket, Some(&Timespec::default())) == Ok(1)
-        })
+        self.control.loss().is_some()
     }
 
     /// For a program whose requests stand still: without the daemon they get no completion that
@@ -257,11 +269,9 @@ impl Session {
     #[cold]
     pub(super) fn explain_lost_daemon(&self) {
         if !self.loss_explained.load(Relaxed)
-            && self.daemon_is_gone()
+            && let Some(loss) = self.control.loss()
             && !self.loss_explained.swap(true, Relaxed)
         {
-            let control = self.control.lock().unwrap_or_else(PoisonError::into_inner);
-            let loss = control.explain_loss(&"it was killed, or stopped by `softib down`");
             self.explain(&format!("{loss}; queued requests may never complete"));
         }
     }
