@@ -1,0 +1,236 @@
+//! A pretend process: a random program on the same queues and engine as libverbs uses.
+
+mod buffers;
+mod objects;
+mod polling;
+mod posting;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use fastrand::Rng;
+use softib_control::Call;
+use softib_transport::Opcode;
+
+pub use objects::Objects;
+
+use crate::director::{Phase, World};
+use crate::model::{Request, RequestId, Words};
+use crate::plan::{ProcessPlan, Upset, any_time};
+use buffers::Pool;
+use objects::HEADER_WORDS;
+use polling::Notification;
+
+/// A request that is not known to be over. A `place` counts the process's own QPs.
+struct OpenSend {
+    place: usize,
+    buffer: Words,
+}
+
+struct OpenReceive {
+    /// `None` in an SRQ.
+    place: Option<usize>,
+    /// `None` if it is for a shared slot.
+    buffer: Option<Words>,
+}
+
+/// The thread that posts and polls.
+struct Program {
+    world: &'static World,
+    index: usize,
+    plan: &'static ProcessPlan,
+    objects: &'static Objects,
+    rng: Rng,
+    pool: Pool,
+    sends: BTreeMap<RequestId, OpenSend>,
+    receives: BTreeMap<u64, OpenReceive>,
+    last_receive: u64,
+    /// For each QP.
+    is_destroyed: Vec<bool>,
+    has_failed: Vec<bool>,
+    /// For each CQ.
+    notifications: Vec<Notification>,
+}
+
+/// The life of a process's first thread.
+pub fn run(world: &'static World, index: usize, mut rng: Rng) {
+    let objects = world.publish(index, Objects::create(world, index));
+    world.await_phase(index, Phase::Connecting);
+    objects.connect(world, &mut rng);
+    world.await_phase(index, Phase::Working);
+    if objects.qps.is_empty() {
+        return world.await_phase(index, Phase::Over);
+    }
+    let mut program = Program {
+        world,
+        index,
+        plan: &world.plan.processes[index],
+        objects,
+        pool: Pool::new(objects.private, HEADER_WORDS + world.plan.most_words),
+        sends: BTreeMap::new(),
+        receives: BTreeMap::new(),
+        last_receive: 0,
+        is_destroyed: vec![false; objects.qps.len()],
+        has_failed: vec![false; objects.qps.len()],
+        notifications: vec![Notification::Unarmed; objects.cqs.len()],
+        rng,
+    };
+    program.work();
+    world.await_phase(index, Phase::Finishing);
+    program.finish();
+    world.await_phase(index, Phase::Closing);
+    program.close();
+    world.await_phase(index, Phase::Over);
+}
+
+/// The life of its second thread.
+fn upset(world: &World, index: usize, mut rng: Rng) {
+    let objects = world.objects(index);
+    let mut keys = objects.shared_keys.to_vec();
+    for (pause, upset) in &world.plan.processes[index].upsets {
+        world.machine.sleep(*pause);
+        match upset {
+            Upset::Fail => objects.fail(world, rng.usize(..objects.qps.len())),
+            Upset::Deregister => {
+                world.model.borrow_mut().disturb_process(index);
+                for key in keys.drain(..) {
+                    objects.session.call(&Call::Deregister { key }).unwrap();
+                }
+                world.model.borrow_mut().deregister(index, &objects.slots);
+            }
+            Upset::ResizeCq => {
+                let (cq, depth) = &objects.cqs[rng.usize(..objects.cqs.len())];
+                depth.set(depth.get() * 50);
+                objects
+                    .session
+                    .call(&Call::ResizeCq { cq: cq.handle, depth: depth.get() })
+                    .unwrap();
+            }
+        }
+    }
+}
+
+impl Program {
+    fn work(&mut self) {
+        let Self { world, index, .. } = *self;
+        let rng = self.rng.fork();
+        let is_done = &*Box::leak(Box::new(std::cell::Cell::new(false)));
+        world.machine.spawn(Some(index), move || {
+            upset(world, index, rng);
+            is_done.set(true);
+        });
+        for _ in 0..self.plan.actions {
+            self.act();
+        }
+        world.machine.wait_until(Duration::MAX, || is_done.get());
+    }
+
+    fn act(&mut self) {
+        let habits = self.plan.habits;
+        let actions: [(u32, fn(&mut Self, usize, usize)); 7] = [
+            (habits.post_send, |own, qp, _| own.post_any(qp, false)),
+            (habits.post_receive, |own, qp, _| _ = own.post_receive(qp)),
+            (habits.poll, |own, _, cq| {
+                let most = own.rng.usize(1..=4);
+                own.poll(cq, most);
+            }),
+            (habits.look, |own, _, _| own.look()),
+            (habits.events, |own, _, cq| {
+                own.read_events();
+                own.arm(cq);
+            }),
+            (habits.sleep, |own, _, _| {
+                own.world.machine.sleep(any_time(&mut own.rng, Duration::from_millis(6)));
+            }),
+            (habits.misbehave, |own, qp, _| own.misbehave(qp)),
+        ];
+        let qp = self.rng.usize(..self.objects.qps.len());
+        let cq = self.rng.usize(..self.objects.cqs.len());
+        let mut draw = self.rng.u32(..actions.iter().map(|(weight, _)| weight).sum::<u32>());
+        for (weight, action) in actions {
+            if draw < weight {
+                return action(self, qp, cq);
+            }
+            draw -= weight;
+        }
+    }
+
+    fn look(&self) {
+        let mut model = self.world.model.borrow_mut();
+        model.look(self.index, &self.objects.slots);
+        model.look_at_counter(self.index, self.objects.counter[0].get());
+    }
+
+    fn misbehave(&mut self, place: usize) {
+        // The receives that a destroyed QP has taken from an SRQ are lost, and nobody says which.
+        if self.rng.bool() || self.plan.has_srq || self.is_destroyed[place] {
+            return self.post_any(place, true);
+        }
+        let (index, qp) = &self.objects.qps[place];
+        self.world.model.borrow_mut().forget(*index);
+        qp.destroy().unwrap();
+        self.world.model.borrow_mut().close(*index, &self.objects.slots);
+        self.is_destroyed[place] = true;
+        for (_, send) in self.sends.extract_if(.., |_, send| send.place == place) {
+            self.pool.give_back(send.buffer);
+        }
+        for (_, receive) in self.receives.extract_if(.., |_, it| it.place == Some(place)) {
+            receive.buffer.inspect(|buffer| self.pool.give_back(buffer));
+        }
+    }
+
+    fn poll_all(&mut self) {
+        for cq in 0..self.objects.cqs.len() {
+            while self.poll(cq, 8) > 0 {}
+        }
+    }
+
+    /// Polls and posts receives until nobody has a request outstanding.
+    fn finish(&mut self) {
+        let Self { world, index, .. } = *self;
+        world.machine.wait_until(Duration::MAX, || {
+            self.poll_all();
+            for (place, (from, _)) in self.objects.qps.iter().enumerate() {
+                while !self.has_failed[place] && self.post_receive(place) {}
+                if !world.model.borrow().ends_signalled(*from) {
+                    let last = Request {
+                        from: *from,
+                        to: from ^ 1,
+                        opcode: Opcode::SendWithImmediate,
+                        words: 0,
+                        slot: None,
+                        is_signalled: true,
+                        is_bad: false,
+                    };
+                    self.post(place, last);
+                }
+            }
+            world.report(index, Phase::Closing);
+            world.phase() == Phase::Closing
+        });
+    }
+
+    /// Fails all QPs, which must give every receive back.
+    fn close(&mut self) {
+        let machine = self.world.machine;
+        for place in 0..self.objects.qps.len() {
+            self.objects.fail(self.world, place);
+        }
+        let is_flushed = machine.wait_until(Duration::from_secs(2), || {
+            self.poll_all();
+            self.plan.has_srq || self.receives.is_empty()
+        });
+        assert!(is_flushed, "receives {:?} are never flushed", self.receives.keys());
+        let has_events = machine.wait_until(Duration::from_secs(2), || {
+            self.read_events();
+            !self.notifications.contains(&Notification::Owed)
+        });
+        assert!(
+            has_events,
+            "a CQE has come to an armed CQ, and no event: {:?}",
+            self.notifications
+        );
+        self.look();
+        self.pool.check();
+    }
+}
