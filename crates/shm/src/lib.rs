@@ -10,6 +10,7 @@ compile_error!("softib needs 64-bit Linux");
 mod arena;
 mod buffer;
 pub mod byte_ring;
+mod checkpoint;
 pub mod clock;
 pub mod completion_ring;
 pub mod descriptor;
@@ -37,6 +38,7 @@ mod watched;
 
 pub use arena::{ARENA_BYTES, Arena, Table};
 pub use buffer::Buffer;
+pub use checkpoint::Checkpoint;
 pub use doorbell::Doorbell;
 pub use gate::{Gate, Gates, Passage};
 pub use identity::Identity;

@@ -1,5 +1,6 @@
 //! Everything that can go wrong with a request: what each end reports, and why in words.
 
+use serde::{Deserialize, Serialize};
 use softib_wire::Psn;
 
 use crate::{Access, AddressVector, AsyncEvent, KeyFault, QpState, QpType, Status, WindowFault};
@@ -14,7 +15,7 @@ pub enum Fault {
 }
 
 /// What the requester finds wrong by itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum LocalFault {
     #[error("local length error: the message has {length} bytes, and this QP's limit is {limit}")]
     TooLong { length: u64, limit: u32 },

@@ -91,7 +91,7 @@ impl Span {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum KeyFault {
     #[error("key {0:#x} is not valid: it was deregistered or invalidated, or never existed")]
     Unknown(u32),

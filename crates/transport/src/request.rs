@@ -1,11 +1,12 @@
 //! Work requests, and the requester's own checks.
 
 use bitflags::bitflags;
+use serde::{Deserialize, Serialize};
 
 use crate::{Access, KeyTable, LocalFault, QpState, QueuePair, Span, Spans, limits};
 
 /// The discriminants are those of the verbs interface.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Opcode {
     Write,
     WriteWithImmediate,
@@ -157,7 +158,7 @@ impl Atomic {
 
 bitflags! {
     /// The values are those of the verbs interface.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
     pub struct SendFlags: u8 {
         /// Needs no work, because a QP's requests run strictly one after another.
         const FENCE = 1;
@@ -168,7 +169,7 @@ bitflags! {
 }
 
 /// A scatter/gather entry, laid out as `ibv_sge`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[repr(C)]
 pub struct Sge {
     pub address: u64,

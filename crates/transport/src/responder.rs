@@ -1,5 +1,6 @@
 //! The responder's checks, in the order in which a link must apply them.
 
+use serde::{Deserialize, Serialize};
 use softib_wire::{GRH_LENGTH, Grh, Mtu, Psn};
 
 use crate::{
@@ -24,7 +25,7 @@ pub struct Origin {
 }
 
 /// Consecutive packets of one message: a single one, or all of them.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Segment {
     pub opcode: Opcode,
     /// Of its first packet.

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::QpAttributes;
 
 /// The `rnr_retry` that means "without limit".
@@ -20,7 +22,7 @@ pub enum Retry {
 }
 
 /// The retries that the oldest request has used.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Retries {
     timeouts: u8,
     not_ready: u8,

@@ -30,7 +30,7 @@ pub struct Binding {
     pub access: Access,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum WindowFault {
     #[error("key {0:#x} is not a memory window's")]
     NotAWindow(u32),

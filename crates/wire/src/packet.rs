@@ -1,12 +1,14 @@
 //! A packet from its base transport header to its payload.
 
+use serde::{Deserialize, Serialize};
+
 use crate::Psn;
 
 pub const BTH_LENGTH: usize = 12;
 pub const LONGEST_PAYLOAD: usize = 4096;
 
 /// The upper three bits of the opcode.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Service {
     #[default]
     Rc = 0x00,
@@ -24,7 +26,7 @@ impl Service {
 
 /// What a packet's opcode asks for or answers. Only a message's last packet tells of immediate data
 /// or an invalidation.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Operation {
     #[default]
     Send,
@@ -112,7 +114,7 @@ pub mod syndrome {
 }
 
 /// The base header and its extensions. Fields that the operation lacks are zero.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Header {
     pub service: Service,
     pub operation: Operation,

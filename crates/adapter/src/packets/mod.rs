@@ -5,6 +5,7 @@
 
 mod requests;
 mod responses;
+mod state;
 
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use softib_wire::packet::Header;
 
 pub use requests::{Hindrance, Sending};
 pub use responses::{Arrival, Receiving};
+pub use state::ConnectionState;
 
 use crate::execute::{MoveError, Queued};
 use crate::fabric::{Cqe, Keys, QpConfig, ReceiveView, Side};

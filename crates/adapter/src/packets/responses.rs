@@ -1,5 +1,6 @@
 //! A program's QP as the target of packets.
 
+use serde::{Deserialize, Serialize};
 use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::receive_ring::Receive;
@@ -26,15 +27,16 @@ pub struct Arrival<'a> {
 }
 
 /// A receive that a message has taken, and the QP that it is from.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 struct Held {
     receiver: u32,
     tag: QpTag,
-    receive: Receive,
+    /// A [`Receive`].
+    receive: u64,
 }
 
 /// What the receiving side of a QP remembers between packets, beside its [`Responder`].
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Receiving {
     /// The receive of the message under way.
     held: Option<Held>,
@@ -108,7 +110,7 @@ impl Receiving {
     /// Takes away the receive of the message under way. Gives its QP, with the tag that it had
     /// then: an XRC SRQ may be destroyed in the middle of a message.
     pub fn take_held(&mut self) -> Option<(u32, QpTag, Receive)> {
-        self.held.take().map(|held| (held.receiver, held.tag, held.receive))
+        self.held.take().map(|held| (held.receiver, held.tag, Receive(held.receive)))
     }
 }
 
@@ -191,13 +193,13 @@ impl<H: Host> Delivery<'_, H> {
         let (config, &receives) = self.program.host.qp(receiver).ok_or(Obstacle::Busy)?;
         let tag = config.tag;
         match self.state.held {
-            Some(held) if held.tag == tag => return Ok((held.receive, receives)),
+            Some(held) if held.tag == tag => return Ok((Receive(held.receive), receives)),
             Some(_) => return Err(Nak::Disorder.into()),
             None => {}
         }
         self.state.receiver = receiver;
         let receive = receives.ring.take_next(index_of(receiver), 0).ok_or(Obstacle::NoReceive)?;
-        self.state.held = Some(Held { receiver, tag, receive });
+        self.state.held = Some(Held { receiver, tag, receive: receive.0 });
         if receives.falls_below_limit(receive) {
             self.program.host.raise_srq_limit(receiver);
         }
@@ -249,6 +251,7 @@ impl<H: Host> Delivery<'_, H> {
         let Program { host, qp, .. } = &mut self.program;
         let Arrival { header, origin, grh, .. } = self.arrival;
         let Held { receiver, tag, receive } = self.state.held.take()?;
+        let receive = Receive(receive);
         let source = Source::new(host.qp(qp.number)?.0, origin);
         let receives = *host.qp(receiver)?.1;
         let immediate = segment.opcode.convert_immediate(header.immediate);

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::Time;
 
 const FIRST_WINDOW: u32 = 32;
@@ -12,7 +14,7 @@ const GROWTH: u32 = 4;
 const SHORTEST_PROBE: Duration = Duration::from_micros(300);
 
 /// Additive increase and multiplicative decrease.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Congestion {
     pub window: u32,
     /// Below this the window doubles in each round trip.

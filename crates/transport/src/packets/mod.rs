@@ -8,6 +8,7 @@ mod responder;
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
 use softib_wire::packet::{Header, Operation};
 use softib_wire::{Mtu, Psn};
 
@@ -23,7 +24,7 @@ pub type Time = std::time::Duration;
 pub const BURST_BYTES: u32 = 64 << 10;
 
 /// Consecutive packets of one message, or of one READ's response.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Burst {
     /// That of a message which is one packet, with the burst's first PSN.
     whole: Header,

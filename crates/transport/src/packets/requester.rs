@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use softib_wire::Psn;
 use softib_wire::packet::{Header, Operation, Service, syndrome};
 
@@ -21,7 +22,7 @@ const READ_PACKETS: u32 = 32;
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(4);
 
 /// A request that leaves the adapter, without its buffers.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Work {
     pub opcode: Opcode,
     pub flags: SendFlags,
@@ -37,7 +38,7 @@ pub struct Work {
 }
 
 /// Why the oldest request has failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RequestError {
     Local(LocalFault),
     Unanswered,
@@ -57,14 +58,14 @@ impl RequestError {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 struct Queued {
     work: Work,
     start: u64,
     end: u64,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Requester {
     first_psn: Psn,
     queue: VecDeque<Queued>,

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use serde::{Deserialize, Serialize};
 use softib_wire::packet::{Header, Operation, Service, syndrome};
 use softib_wire::{Mtu, Psn};
 
@@ -49,7 +50,7 @@ pub enum Verdict {
     Fault(Fault),
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Answer {
     Acknowledge(Header),
     /// The segment says which bytes the burst carries.
@@ -57,7 +58,7 @@ pub enum Answer {
 }
 
 /// The SEND or WRITE that has begun.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Message {
     is_write: bool,
     srqn: u32,
@@ -65,7 +66,7 @@ struct Message {
     remote: Sge,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 enum Fetch {
     Read(Sge),
     /// With its result, so that it is never executed twice.
@@ -73,7 +74,7 @@ enum Fetch {
     AtomicWrite,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Responder {
     /// That of the requests, which the answers have too.
     service: Service,

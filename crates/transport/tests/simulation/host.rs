@@ -230,8 +230,17 @@ impl Host {
         None
     }
 
+    /// Goes on from the connection's bytes alone, as the next holder of its lease would.
+    fn change_hands(&mut self) {
+        if self.program.rng.u8(..16) == 0 {
+            let bytes = postcard::to_allocvec(&(&self.requester, &self.responder)).unwrap();
+            (self.requester, self.responder) = postcard::from_bytes(&bytes).unwrap();
+        }
+    }
+
     /// Does all that is due, and gives the packets that leave.
     pub fn run(&mut self, now: Time) -> Vec<Packet> {
+        self.change_hands();
         let mut packets = Vec::new();
         while self.receives.front().is_some_and(|at| *at <= now) {
             self.receives.pop_front();
