@@ -41,7 +41,7 @@ pub enum Mishap {
 }
 
 /// What a process's second thread does while the first posts and polls.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Upset {
     /// It moves one of its QPs to ERR.
     Fail,
@@ -59,7 +59,7 @@ pub struct Habits {
     pub look: u32,
     pub events: u32,
     pub sleep: u32,
-    /// Posting a bad request, and destroying a QP.
+    /// Posting a bad request, invalidating a window, and resetting or destroying a QP.
     pub misbehave: u32,
 }
 
@@ -73,6 +73,8 @@ pub struct ProcessPlan {
     pub has_one_cq: bool,
     /// Otherwise others reach its memory only through its descriptor.
     pub is_reached_by_pid: bool,
+    /// Each of its RC QPs has a type 2 window over its slots.
+    pub has_windows: bool,
     pub actions: u32,
     pub habits: Habits,
     /// Each after its pause.
@@ -130,6 +132,11 @@ impl Plan {
         }
     }
 
+    pub fn has_window(&self, qp: usize) -> bool {
+        let QpPlan { process, qp_type } = self.qps[qp];
+        qp_type == QpType::Rc && self.processes[process].has_windows
+    }
+
     /// Whether the link can repeat a packet, or let it overtake another.
     pub fn is_disorderly(&self) -> bool {
         self.packet_faults.is_some_and(|faults| faults.dup.0 > 0 || faults.reorder.0 > 0)
@@ -170,6 +177,8 @@ impl ProcessPlan {
             has_channel: rng.bool(),
             has_one_cq: rng.bool(),
             is_reached_by_pid: rng.u32(..5) != 0,
+            // A region that has windows cannot be deregistered.
+            has_windows: rng.bool() && !upsets.iter().any(|(_, upset)| *upset == Upset::Deregister),
             actions,
             habits: Habits {
                 post_send: one_of(rng, [4, 40, 40]),

@@ -6,12 +6,12 @@ use std::process::ExitCode;
 
 use crate::director::{Outcome, simulate};
 
-const USAGE: &str = "usage: scripts/test simulation [--seeds COUNT] [--from SEED] [--trace]
+const USAGE: &str = "usage: scripts/test simulation [OPTION...]
 
-Runs COUNT seeds, by default 4000, from SEED, by default 0.
-With --trace it runs one, and prints its plan and its events.";
-const SEEDS: u64 = 4000;
-const MOST_FAILURES: usize = 10;
+  --seeds COUNT     how many seeds to run (4000)
+  --from SEED       the first of them (0)
+  --failures COUNT  stop after so many have failed (10)
+  --trace           run one, and print its plan and its events";
 /// Each so many seeds, one is run again, and must take the same course.
 const REPEAT_PERIOD: u64 = 50;
 /// For a loop that takes no step, and that the scheduler therefore cannot end.
@@ -61,19 +61,29 @@ fn run(seed: u64, directory: &Path, is_traced: bool) -> Result<Figures, String> 
     figures.try_into().map_err(|_| text)
 }
 
-fn parse_arguments() -> Result<(u64, u64, bool), pico_args::Error> {
+struct Options {
+    first: u64,
+    count: u64,
+    most_failures: u64,
+    is_traced: bool,
+}
+
+fn parse_options() -> Option<Options> {
     let mut arguments = pico_args::Arguments::from_env();
     let is_traced = arguments.contains("--trace");
-    let first = arguments.opt_value_from_str("--from")?.unwrap_or(0);
-    let count = arguments.opt_value_from_str("--seeds")?.unwrap_or(SEEDS);
-    match arguments.finish().first() {
-        Some(_) => Err(pico_args::Error::MissingArgument),
-        None => Ok((first, if is_traced { 1 } else { count }, is_traced)),
-    }
+    let mut number =
+        |name, default| Some(arguments.opt_value_from_str(name).ok()?.unwrap_or(default));
+    let options = Options {
+        first: number("--from", 0)?,
+        count: number("--seeds", if is_traced { 1 } else { 4000 })?,
+        most_failures: number("--failures", 10)?,
+        is_traced,
+    };
+    arguments.finish().is_empty().then_some(options)
 }
 
 pub fn main() -> ExitCode {
-    let Ok((first, count, is_traced)) = parse_arguments() else {
+    let Some(Options { first, count, most_failures, is_traced }) = parse_options() else {
         eprintln!("{USAGE}");
         return ExitCode::from(2);
     };
@@ -98,7 +108,7 @@ pub fn main() -> ExitCode {
                 failures += 1;
             }
         }
-        if failures == MOST_FAILURES {
+        if failures == most_failures {
             break;
         }
     }

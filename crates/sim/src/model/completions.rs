@@ -50,7 +50,10 @@ impl Model {
         self.qps[qp].has_failed_send |= status != Status::Success;
         for &(id, status) in &over {
             self.posted_mut(id).completed = Some((status, now));
-            if status == Status::Success && self.is_reliable(qp) {
+            if status == Status::Success
+                && self.is_reliable(qp)
+                && !self.request(id).opcode.is_local()
+            {
                 // A SEND's bytes may wait for the receiver's poll.
                 self.note_executed(id, !self.request(id).opcode.is_send());
             }

@@ -5,7 +5,7 @@ use std::cell::Cell;
 
 use softib_transport::Opcode;
 
-use super::{Model, Posted, RequestId, Tick};
+use super::{Key, Model, Posted, RequestId, Tick};
 
 /// Each process has so many slots, which all its peers and its own receives share.
 pub const SHARED_SLOTS: usize = 2;
@@ -18,11 +18,17 @@ pub fn word_of(id: RequestId, index: usize) -> u64 {
     u64::from(id.0) << 32 | index as u64
 }
 
-/// What a process's slots held when a call returned that ends some requests' access to them.
+/// What a process's slots held when it learnt of the end of some requests' access to them.
 pub(super) struct Fence {
-    /// `None` if it ends all. Otherwise the WRITEs to this QP.
-    qp: Option<usize>,
+    ends: Ended,
     slots: Vec<Vec<u64>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Ended {
+    All,
+    WritesTo(usize),
+    WindowOf(usize),
 }
 
 impl Model {
@@ -149,14 +155,21 @@ impl Model {
         self.event(format_args!("QP {qp} is closed"));
         self.qps[qp].is_closed = true;
         let process = self.process_of(qp);
-        self.processes[process].fences.push(Fence::new(Some(qp), slots));
+        self.processes[process].fences.push(Fence::new(Ended::WritesTo(qp), slots));
     }
 
     /// Comes once a process has deregistered its slots.
     pub fn deregister(&mut self, process: usize, slots: &[Words]) {
         self.event(format_args!("process {process} has deregistered its slots"));
         self.processes[process].has_deregistered = true;
-        self.processes[process].fences.push(Fence::new(None, slots));
+        self.processes[process].fences.push(Fence::new(Ended::All, slots));
+    }
+
+    /// Comes once a CQE has told a QP's owner that its window is invalid.
+    pub fn invalidate(&mut self, qp: usize, slots: &[Words]) {
+        self.qps[qp].has_lost_window = true;
+        let process = self.process_of(qp);
+        self.processes[process].fences.push(Fence::new(Ended::WindowOf(qp), slots));
     }
 
     fn check_fence(&self, fence: &Fence, slot: usize, words: Words) {
@@ -166,21 +179,20 @@ impl Model {
             }
             let id = RequestId((word >> 32) as u32);
             let request = self.request(id);
-            match fence.qp {
-                None => panic!("{id} has changed slot {slot} after its deregistration"),
-                Some(qp) => assert!(
-                    request.to != qp || request.opcode.is_send(),
-                    "{id} has changed slot {slot} after QP {qp} was closed"
-                ),
-            }
+            let is_late = match fence.ends {
+                Ended::All => true,
+                Ended::WritesTo(qp) => request.to == qp && !request.opcode.is_send(),
+                Ended::WindowOf(qp) => request.to == qp && request.key == Key::Window,
+            };
+            assert!(!is_late, "{id} has changed slot {slot} after the end of {:?}", fence.ends);
         }
     }
 }
 
 impl Fence {
-    fn new(qp: Option<usize>, slots: &[Words]) -> Self {
+    fn new(ends: Ended, slots: &[Words]) -> Self {
         let copy = |words: &Words| words.iter().map(Cell::get).collect();
-        Self { qp, slots: slots.iter().map(copy).collect() }
+        Self { ends, slots: slots.iter().map(copy).collect() }
     }
 }
 

@@ -40,11 +40,31 @@ pub struct Request {
     /// The responder's shared slot that it reads or writes. A SEND gets that of its receive.
     pub slot: Option<usize>,
     pub is_signalled: bool,
-    /// Its key is wrong.
-    pub is_bad: bool,
+    pub key: Key,
+}
+
+/// The key by which a request names its responder's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Key {
+    Region,
+    Window,
+    Wrong,
 }
 
 impl Request {
+    /// One that is signalled, and has no bytes.
+    pub fn empty(from: usize, opcode: Opcode) -> Self {
+        Self {
+            from,
+            to: from ^ 1,
+            opcode,
+            words: 0,
+            slot: None,
+            is_signalled: true,
+            key: Key::Region,
+        }
+    }
+
     fn takes_receive(&self) -> bool {
         self.opcode.is_send() || self.opcode.has_immediate()
     }
@@ -92,7 +112,9 @@ struct Qp {
     is_disturbed: bool,
     /// It is known to be in ERR.
     is_closed: bool,
-    /// It was destroyed, or its process has died.
+    /// Its window is known to be invalid.
+    has_lost_window: bool,
+    /// It was reset or destroyed, or its process has died.
     is_gone: bool,
 }
 
@@ -166,13 +188,19 @@ impl Model {
         let posted_at = self.event(format_args!("{id}: {request:?}"));
         let needs_key =
             request.opcode == Opcode::FetchAdd || (request.slot.is_some() && request.words > 0);
-        let has_no_key =
-            request.is_bad || self.processes[self.process_of(request.to)].has_deregistered;
+        let responder = &self.qps[request.to];
+        let has_no_key = match request.key {
+            Key::Region => self.processes[self.process_of(request.to)].has_deregistered,
+            Key::Window => responder.has_lost_window,
+            Key::Wrong => true,
+        };
+        let is_doomed =
+            (responder.is_closed && !request.opcode.is_local()) || (needs_key && has_no_key);
         self.requests.push(Posted {
             request,
             posted_at,
             is_with_adapter: false,
-            is_doomed: self.qps[request.to].is_closed || (needs_key && has_no_key),
+            is_doomed,
             executed_at: None,
             visible_at: None,
             completed: None,
@@ -183,7 +211,9 @@ impl Model {
             self.qps[request.to].messages.push(id);
             self.pair_up(request.to);
         }
-        if request.is_bad {
+        let invalidates =
+            matches!(request.opcode, Opcode::LocalInvalidate | Opcode::SendWithInvalidate);
+        if request.key == Key::Wrong || invalidates {
             self.disturb(request.from);
         }
         id
@@ -233,10 +263,14 @@ impl Model {
         }
     }
 
-    /// Comes before a QP is destroyed.
+    /// Comes before a QP is reset or destroyed.
     pub fn forget(&mut self, qp: usize) {
         self.disturb(qp);
         self.qps[qp].is_gone = true;
+    }
+
+    pub fn is_gone(&self, qp: usize) -> bool {
+        self.qps[qp].is_gone
     }
 
     pub fn forget_process(&mut self, process: usize) {

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use softib_control::Call;
-use softib_transport::Opcode;
+use softib_transport::{Opcode, QpState};
 
 pub use objects::Objects;
 
@@ -18,7 +18,7 @@ use crate::director::{Phase, World};
 use crate::model::{Request, RequestId, Words};
 use crate::plan::{ProcessPlan, Upset, any_time};
 use buffers::Pool;
-use objects::HEADER_WORDS;
+use objects::{HEADER_WORDS, change_to};
 use polling::Notification;
 
 /// A request that is not known to be over. A `place` counts the process's own QPs.
@@ -46,7 +46,7 @@ struct Program {
     receives: BTreeMap<u64, OpenReceive>,
     last_receive: u64,
     /// For each QP.
-    is_destroyed: Vec<bool>,
+    is_ended: Vec<bool>,
     has_failed: Vec<bool>,
     /// For each CQ.
     notifications: Vec<Notification>,
@@ -70,7 +70,7 @@ pub fn run(world: &'static World, index: usize, mut rng: Rng) {
         sends: BTreeMap::new(),
         receives: BTreeMap::new(),
         last_receive: 0,
-        is_destroyed: vec![false; objects.qps.len()],
+        is_ended: vec![false; objects.qps.len()],
         has_failed: vec![false; objects.qps.len()],
         notifications: vec![Notification::Unarmed; objects.cqs.len()],
         rng,
@@ -162,15 +162,32 @@ impl Program {
     }
 
     fn misbehave(&mut self, place: usize) {
-        // The receives that a destroyed QP has taken from an SRQ are lost, and nobody says which.
-        if self.rng.bool() || self.plan.has_srq || self.is_destroyed[place] {
-            return self.post_any(place, true);
+        let index = self.objects.qps[place].0;
+        let plan = self.world.plan;
+        match self.rng.u32(..4) {
+            0 if plan.has_window(index) => {
+                self.post(place, Request::empty(index, Opcode::LocalInvalidate));
+            }
+            1 if plan.has_window(index ^ 1) => {
+                self.post(place, Request::empty(index, Opcode::SendWithInvalidate));
+            }
+            // The receives that such a QP has taken from an SRQ are lost, and nobody says which.
+            2 if !self.plan.has_srq && !self.is_ended[place] => self.end_qp(place),
+            _ => self.post_any(place, true),
         }
+    }
+
+    /// Resets or destroys a QP, whose buffers are then the program's again.
+    fn end_qp(&mut self, place: usize) {
         let (index, qp) = &self.objects.qps[place];
         self.world.model.borrow_mut().forget(*index);
-        qp.destroy().unwrap();
+        if self.rng.bool() {
+            qp.destroy().unwrap();
+        } else {
+            qp.modify(change_to(QpState::Reset)).unwrap();
+        }
         self.world.model.borrow_mut().close(*index, &self.objects.slots);
-        self.is_destroyed[place] = true;
+        self.is_ended[place] = true;
         for (_, send) in self.sends.extract_if(.., |_, send| send.place == place) {
             self.pool.give_back(send.buffer);
         }
@@ -193,16 +210,7 @@ impl Program {
             for (place, (from, _)) in self.objects.qps.iter().enumerate() {
                 while !self.has_failed[place] && self.post_receive(place) {}
                 if !world.model.borrow().ends_signalled(*from) {
-                    let last = Request {
-                        from: *from,
-                        to: from ^ 1,
-                        opcode: Opcode::SendWithImmediate,
-                        words: 0,
-                        slot: None,
-                        is_signalled: true,
-                        is_bad: false,
-                    };
-                    self.post(place, last);
+                    self.post(place, Request::empty(*from, Opcode::SendWithImmediate));
                 }
             }
             world.report(index, Phase::Closing);

@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use rustix::fs::OFlags;
-use softib_adapter::fabric::Capacities;
+use softib_adapter::fabric::{Capacities, Wqe};
 use softib_adapter::member::{CompletionQueue, QueuePair, ReceiveQueue, Session};
 use softib_control::{Call, CqRequest, Hello, LinkSettings, NodeSettings, QpRequest, Registration};
 use softib_shm::Identity;
 use softib_transport::{
-    Access, AddressVector, AttributeMask, Modification, QpAttributes, QpState, QpType,
+    Access, AddressVector, AttributeMask, Binding, Modification, Opcode, QpAttributes, QpState,
+    QpType, SendFlags, Status, WindowType,
 };
 use softib_wire::Psn;
 
@@ -44,6 +45,8 @@ pub struct Objects {
     pub srq: Option<Arc<ReceiveQueue>>,
     /// Each with its place in the plan.
     pub qps: Vec<(usize, Arc<QueuePair>)>,
+    /// The key that each of them binds its window to, if it has one.
+    windows: Vec<u32>,
     /// Kept open, and never read.
     _events: OwnedFd,
 }
@@ -108,6 +111,7 @@ impl Objects {
         let srq =
             plan.has_srq.then(|| ReceiveQueue::create_shared(session, pd, plan.depth, 2).unwrap());
         let mut qps = Vec::new();
+        let mut windows = Vec::new();
         for (index, qp) in own.into_iter().enumerate() {
             let ends = [0, 1].map(|side| cqs[(2 * index + side) % cqs.len()].0.clone());
             let request = QpRequest {
@@ -125,6 +129,8 @@ impl Objects {
                 },
                 xrc: None,
             };
+            let window_type = WindowType::Two;
+            windows.push(session.create(&Call::AllocateWindow { pd, window_type }).unwrap() ^ 1);
             let number = session.create(&Call::CreateQp(request)).unwrap();
             qps.push((qp, QueuePair::open(session, number, request, ends, srq.clone()).unwrap().0));
         }
@@ -133,13 +139,16 @@ impl Objects {
             identity,
             slots,
             counter,
-            shared_keys: [(); 2].map(|()| register(shared, Access::LOCAL_WRITE | remote_access())),
+            shared_keys: [(); 2].map(|()| {
+                register(shared, Access::LOCAL_WRITE | Access::MW_BIND | remote_access())
+            }),
             private,
             private_key: register(private, Access::LOCAL_WRITE),
             cqs,
             channel: fifo,
             srq,
             qps,
+            windows,
             _events: events,
         }
     }
@@ -192,25 +201,58 @@ impl Objects {
                     Modification { mask: mask | M::STATE, attributes, ..Default::default() };
                 qp.modify(change).unwrap();
             }
+            if world.plan.has_window(*index) {
+                self.bind_window(world, *index, qp);
+            }
         }
     }
 
-    /// Moves a QP to ERR, unless it has been destroyed.
+    /// The key of the window of the QP at this place in the plan.
+    pub fn window_of(&self, qp: usize) -> u32 {
+        self.windows[self.qps.iter().position(|(index, _)| *index == qp).unwrap()]
+    }
+
+    fn bind_window(&self, world: &World, index: usize, qp: &Arc<QueuePair>) {
+        let key = self.window_of(index);
+        let binding = Binding {
+            new_key: key,
+            region_key: self.shared_keys[0],
+            iova: address_of(self.slots[0]),
+            length: (SHARED_SLOTS * world.plan.most_words * 8) as u64,
+            access: remote_access(),
+        };
+        let wqe = Wqe {
+            opcode: Opcode::BindWindow,
+            flags: SendFlags::SIGNALED,
+            immediate: key ^ 1,
+            operands: Wqe::bind_operands(&binding),
+            ..Wqe::default()
+        };
+        // SAFETY: it names no buffer.
+        unsafe { qp.begin_sends().post(&wqe, &[]) }.unwrap();
+        let mut statuses = Vec::new();
+        for (cq, _) in &self.cqs {
+            cq.poll(1, |_, completion| statuses.push(completion.cqe.status)).unwrap();
+        }
+        assert_eq!(statuses, [Status::Success], "a bind is done when its post returns");
+    }
+
+    /// Moves a QP to ERR, unless it has been reset or destroyed.
     pub fn fail(&self, world: &World, place: usize) {
         let (index, qp) = &self.qps[place];
         world.model.borrow_mut().disturb(*index);
-        let attributes = QpAttributes { state: QpState::Err, ..QpAttributes::default() };
-        match qp.modify(Modification {
-            mask: AttributeMask::STATE,
-            attributes,
-            ..Default::default()
-        }) {
+        match qp.modify(change_to(QpState::Err)) {
             Ok(()) => world.model.borrow_mut().close(*index, &self.slots),
-            Err(failure) => assert!(failure.errno == libc::ENOENT, "{failure}"),
+            Err(failure) => assert!(world.model.borrow().is_gone(*index), "{failure}"),
         }
     }
 }
 
 fn remote_access() -> Access {
     Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC
+}
+
+pub fn change_to(state: QpState) -> Modification {
+    let attributes = QpAttributes { state, ..QpAttributes::default() };
+    Modification { mask: AttributeMask::STATE, attributes, ..Modification::default() }
 }

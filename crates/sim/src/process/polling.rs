@@ -37,7 +37,7 @@ impl Program {
         for completion in &found {
             let place = self.objects.qps.iter().position(|(_, qp)| qp.number == completion.qpn);
             let place = place.expect("a CQE names one of its process's QPs");
-            assert!(!self.is_destroyed[place], "a destroyed QP has a CQE");
+            assert!(!self.is_ended[place], "a QP has a CQE after its reset or destruction");
             match completion.side {
                 Side::Send => self.take_send(place, &completion.cqe),
                 Side::Receive => self.take_receive(place, &completion.cqe),
@@ -57,6 +57,9 @@ impl Program {
             match (request.opcode, status) {
                 (Opcode::Read, Status::Success) => model.read(id, used),
                 (Opcode::FetchAdd, Status::Success) => model.fetch(id, used[0].get()),
+                (Opcode::LocalInvalidate, Status::Success) => {
+                    model.invalidate(qp, &self.objects.slots)
+                }
                 _ => {}
             }
             self.pool.give_back(buffer);
@@ -74,7 +77,11 @@ impl Program {
         if cqe.status == Status::Success {
             let header = if qp.qp_type == QpType::Ud { HEADER_WORDS } else { 0 };
             let length = cqe.length as usize - header * 8;
-            let arrival = Arrival { opcode: cqe.opcode, immediate: cqe.immediate, length };
+            let mut arrival = Arrival { opcode: cqe.opcode, immediate: cqe.immediate, length };
+            if cqe.opcode == Opcode::SendWithInvalidate {
+                assert_eq!(std::mem::take(&mut arrival.immediate), self.objects.window_of(*index));
+                model.invalidate(*index, &self.objects.slots);
+            }
             let id = model.complete_receive(*index, wr_id, arrival);
             if let Some(buffer) = receive.buffer.filter(|_| cqe.opcode.is_send()) {
                 for (at, word) in buffer[header..][..length / 8].iter().enumerate() {

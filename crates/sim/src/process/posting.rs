@@ -6,7 +6,7 @@ use softib_transport::{Opcode, QpType, SendFlags};
 use super::buffers::{address_of, list_of, poison};
 use super::objects::{HEADER_WORDS, INLINE_WORDS, QKEY};
 use super::{OpenReceive, OpenSend, Program};
-use crate::model::{Receive, Request, RequestId, SHARED_SLOTS, word_of};
+use crate::model::{Key, Receive, Request, RequestId, SHARED_SLOTS, word_of};
 use crate::plan::one_of;
 
 /// The words that fit into a datagram.
@@ -30,7 +30,7 @@ impl Program {
             words,
             slot: None,
             is_signalled: rng.u32(..3) != 0,
-            is_bad: false,
+            key: Key::Region,
         };
         if qp.qp_type == QpType::Ud {
             let others = (0..plan.qps.len()).filter(|qp| plan.qps[*qp].qp_type == QpType::Ud);
@@ -56,7 +56,11 @@ impl Program {
                 request.words = 1;
             } else if !request.opcode.is_send() {
                 request.slot = Some(rng.usize(..SHARED_SLOTS));
-                request.is_bad = is_bad && words > 0;
+                if is_bad && words > 0 {
+                    request.key = Key::Wrong;
+                } else if plan.has_window(request.to) && rng.bool() {
+                    request.key = Key::Window;
+                }
             }
         }
         self.post(place, request);
@@ -64,7 +68,7 @@ impl Program {
 
     pub(super) fn post(&mut self, place: usize, mut request: Request) {
         let open = self.sends.values().filter(|send| send.place == place).count() as u32;
-        if open == self.plan.depth || self.is_destroyed[place] {
+        if open == self.plan.depth || self.is_ended[place] {
             return;
         }
         // Only a CQE makes room in the queue.
@@ -101,7 +105,16 @@ impl Program {
 
     fn wqe_of(&mut self, id: RequestId, request: Request) -> Wqe {
         let peer = self.world.objects(self.world.plan.qps[request.to].process);
-        let key = one_of(&mut self.rng, peer.shared_keys) ^ u32::from(request.is_bad);
+        let key = match request.key {
+            Key::Region => one_of(&mut self.rng, peer.shared_keys),
+            Key::Window => peer.window_of(request.to),
+            Key::Wrong => peer.shared_keys[0] ^ 1,
+        };
+        let immediate = match request.opcode {
+            Opcode::LocalInvalidate => self.objects.window_of(request.from),
+            Opcode::SendWithInvalidate => peer.window_of(request.to),
+            _ => id.0,
+        };
         let operands = match request.slot {
             Some(slot) => Wqe::memory_operands(address_of(peer.slots[slot]), key),
             None if request.opcode == Opcode::FetchAdd => {
@@ -114,9 +127,10 @@ impl Program {
         };
         let mut flags = SendFlags::empty();
         flags.set(SendFlags::SIGNALED, request.is_signalled);
-        let may_be_inline = !request.opcode.fetches() && request.words <= INLINE_WORDS;
+        let may_be_inline =
+            !request.opcode.fetches() && (1..=INLINE_WORDS).contains(&request.words);
         flags.set(SendFlags::INLINE, may_be_inline && self.rng.u32(..3) == 0);
-        Wqe { wr_id: id.0.into(), opcode: request.opcode, flags, immediate: id.0, operands }
+        Wqe { wr_id: id.0.into(), opcode: request.opcode, flags, immediate, operands }
     }
 
     /// Posts a receive for the QP at `place`. False if its queue is full.
@@ -124,7 +138,7 @@ impl Program {
         let (index, qp) = &self.objects.qps[place];
         let owner = self.objects.srq.is_none().then_some(place);
         let open = self.receives.values().filter(|receive| receive.place == owner).count() as u32;
-        if open == self.plan.depth || self.is_destroyed[place] {
+        if open == self.plan.depth || self.is_ended[place] {
             return false;
         }
         // Only there is it known beforehand which message a receive gets.
