@@ -1,6 +1,7 @@
 //! Becoming a fabric's one daemon, and leaving nothing behind.
 
 mod home;
+mod watchdog;
 
 use std::backtrace::Backtrace;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -11,8 +12,8 @@ use rustix::process::{Resource, Rlimit};
 use softib_control::{Location, greeting, swap_signal_mask};
 
 use crate::server::Server;
-use crate::watchdog::Watchdog;
-pub use home::{Home, remove_private_remains};
+use home::Home;
+use watchdog::Watchdog;
 
 /// As many as the kernel allows.
 const BACKLOG: i32 = i32::MAX;

@@ -32,7 +32,6 @@ mod status;
 mod sysfs;
 mod threads;
 mod timers;
-mod watchdog;
 
 pub use detach::{fork_into_background, start};
 // The simulator brings its own event loop.

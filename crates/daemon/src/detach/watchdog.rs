@@ -11,7 +11,7 @@ use rustix::pipe::PipeFlags;
 use rustix::process::{Pid, Signal, WaitOptions};
 use softib_control::LAST_TOKEN;
 
-use crate::detach::{Home, remove_private_remains};
+use super::home::{Home, remove_private_remains};
 
 /// The child process, `softib-watch`.
 pub struct Watchdog {
