@@ -10,6 +10,7 @@ mod channels;
 mod checking;
 mod clock;
 mod cm;
+mod completions;
 mod deferred;
 mod detach;
 mod displaced;

@@ -18,6 +18,7 @@ use softib_control::{self as control, Call, Failure, Location, Message, Reply};
 use softib_shm::Patience;
 
 use crate::answer::Answer;
+use crate::checking::Observer;
 use crate::clock::{Chance, Clock};
 use crate::management::MadPortId;
 use crate::registry::{Pending, Progress, Registry};
@@ -392,7 +393,7 @@ impl Server {
             (Call::Draw, _) => registry.draw()?,
             (Call::Down, _) => {
                 self.stopping = true;
-                Reply::Count(registry.members.len() as u64).into()
+                Reply::Count(registry.objects.members.len() as u64).into()
             }
             (Call::Traffic { run }, _) => {
                 client.runs.push(run);
@@ -405,13 +406,13 @@ impl Server {
                 Reply::Done.into()
             }
             (Call::Deliver { journal, bytes }, Some(member)) => {
-                if !registry.members[&member].journals.borrow().forward(&journal, &bytes) {
+                if !registry.objects.members[&member].journals.borrow().forward(&journal, &bytes) {
                     return Err(Failure::new(libc::ENOENT, "that run cannot be reached"));
                 }
                 Reply::Done.into()
             }
             (Call::Conclude(journal), _) => {
-                registry.conclude(&journal);
+                Observer::of(&registry.objects).conclude(&journal);
                 Reply::Done.into()
             }
             (Call::Provoke { faults, packets, clear }, _) => {

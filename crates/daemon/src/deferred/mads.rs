@@ -11,7 +11,7 @@ use crate::registry::Registry;
 impl Registry {
     pub(super) fn send_mad(&mut self, executor: &Executor, wqe: &Wqe, list: &[Sge]) -> Next {
         let (qp, mut spans) = (executor.own().config.qp, Spans::new());
-        let mut keys = Keys::new(self.fabric);
+        let mut keys = Keys::new(self.objects.fabric);
         if let Err(fault) = qp.check_buffers(wqe.opcode, wqe.flags, list, &mut keys, &mut spans) {
             return self.on_fault(executor, wqe, Fault::Local(fault));
         }
@@ -22,7 +22,8 @@ impl Registry {
         for span in &spans {
             let start = mad.len();
             mad.resize(start + span.length as usize, 0);
-            let loaded = self.agent(qp.number).load(span.address, (&mut mad[start..]).into());
+            let loaded =
+                self.objects.agent(qp.number).load(span.address, (&mut mad[start..]).into());
             match loaded {
                 Ok(()) => {}
                 Err(MoveError::OutOfReach) => return self.let_owner_try(qp.number),
@@ -32,7 +33,7 @@ impl Registry {
             }
         }
 
-        let source = self.qps[qp.number].adapter();
+        let source = self.objects.qps[qp.number].adapter();
         let address = wqe.datagram_address();
         let own = qp.port.answers_to(&address).then_some(source);
         let target = own.or(self.subnet.find(|port| port.answers_to(&address)));

@@ -3,14 +3,11 @@
 //! A program that keeps polling retries its own requests, which is quicker. The daemon watches,
 //! and takes the lease whenever they stand still.
 
-mod agent;
-mod completions;
 mod failure;
 mod landing;
 mod mads;
 mod obstacles;
 mod receives;
-mod waiters;
 
 use std::time::Duration;
 
@@ -22,11 +19,9 @@ use softib_shm::atomic::fence;
 use softib_transport::{AsyncEvent, Fault, LocalFault, QpState, Sge};
 use softib_wire::mad::GSI_QPN;
 
-pub use failure::heading;
 pub use landing::Landing;
-pub use waiters::Waiters;
 
-use crate::handles::CqId;
+use crate::checking::Observer;
 use crate::objects::{Oldest, Parked};
 use crate::registry::Registry;
 use crate::timers::Timer;
@@ -49,13 +44,13 @@ enum Next {
 impl Registry {
     /// Moves a QP's send queue on, unless its owner is doing so.
     pub fn visit(&mut self, qpn: u32) {
-        if self.qps.get(qpn).is_some_and(|qp| qp.packets.is_some()) {
+        if self.objects.qps.get(qpn).is_some_and(|qp| qp.packets.is_some()) {
             self.send_answers(qpn);
         }
-        let Some(qp) = self.qps.get_mut(qpn) else {
+        let Some(qp) = self.objects.qps.get_mut(qpn) else {
             return self.with_sdp(|sdp, view| sdp.cross_bridge(view, qpn));
         };
-        let record = self.fabric.qp(qpn);
+        let record = self.objects.fabric.qp(qpn);
         let requester = &*record.requester;
         let (head, heartbeat) = (requester.head.load(Relaxed), requester.heartbeat.load(Relaxed));
         let moved = std::mem::replace(&mut qp.send_state.seen_head, head) != head;
@@ -90,8 +85,8 @@ impl Registry {
     /// Gives a QP a turn, so that it does not lose a race with its owner's call. True if it has
     /// sent all that it can for now.
     pub fn catch_up(&mut self, qpn: u32) -> bool {
-        let record = self.fabric.qp(qpn);
-        let Some(qp) = self.qps.get_mut(qpn).filter(|qp| qp.queued(record) > 0) else {
+        let record = self.objects.fabric.qp(qpn);
+        let Some(qp) = self.objects.qps.get_mut(qpn).filter(|qp| qp.queued(record) > 0) else {
             return true;
         };
         // The owner has gone from polling to calling.
@@ -102,13 +97,13 @@ impl Registry {
     }
 
     fn watch(&mut self, qpn: u32, delay: Duration) {
-        self.fabric.qp(qpn).requester.watched.store(1, SeqCst);
+        self.objects.fabric.qp(qpn).requester.watched.store(1, SeqCst);
         self.timers.set(Timer::Sends(qpn), delay);
     }
 
     fn stalled_for(&mut self, qpn: u32) -> Duration {
         let now = self.timers.now();
-        now - *self.qps[qpn].send_state.oldest.stalled_since.get_or_insert(now)
+        now - *self.objects.qps[qpn].send_state.oldest.stalled_since.get_or_insert(now)
     }
 
     fn backoff(&mut self, qpn: u32) -> Duration {
@@ -117,20 +112,20 @@ impl Registry {
 
     /// Executes requests, with the lease in hand.
     fn work(&mut self, qpn: u32) -> Next {
-        let record = self.fabric.qp(qpn);
+        let record = self.objects.fabric.qp(qpn);
         let requester = &*record.requester;
         if self.send_packets(qpn) {
             return Next::Hold;
         }
-        self.check_own_records(qpn);
-        let own =
-            Own::read(self.fabric, qpn).zip(SendQueue::open(self.fabric, &self.qps[qpn].config));
+        self.objects.check_own_records(qpn);
+        let own = Own::read(self.objects.fabric, qpn)
+            .zip(SendQueue::open(self.objects.fabric, &self.objects.qps[qpn].config));
         let Some((own, queue)) = own else { return Next::Watch(LONGEST_WATCH_PERIOD) };
-        let mut executor = Executor::new(self.fabric, own);
+        let mut executor = Executor::new(self.objects.fabric, own);
         let started = self.read_clock();
         loop {
             let head = requester.head.load(Relaxed);
-            let qp = &mut self.qps[qpn];
+            let qp = &mut self.objects.qps[qpn];
             if std::mem::replace(&mut qp.send_state.seen_head, head) != head {
                 qp.send_state.oldest = Oldest::default();
                 let owner_polls = requester.heartbeat.load(Relaxed) != qp.send_state.seen_heartbeat;
@@ -142,9 +137,9 @@ impl Registry {
                 && drain.notify
             {
                 let context = qp.owner.context;
-                self.raise(context, AsyncEvent::SendQueueDrained, qpn);
+                self.objects.raise(context, AsyncEvent::SendQueueDrained, qpn);
             }
-            let qp = &self.qps[qpn];
+            let qp = &self.objects.qps[qpn];
             let state = qp.config.qp.state();
             if state == QpState::Sqd && qp.drain.is_none() {
                 return Next::Hold;
@@ -158,7 +153,8 @@ impl Registry {
             }
 
             let mut list = SgeList::new();
-            let Queued { wqe, meta, standing } = queue.peek(0, &mut list);
+            let queued = queue.peek(0, &mut list);
+            let Queued { wqe, meta, standing } = queued;
             executor.refresh();
             executor.site = meta.site;
             let next = match standing {
@@ -175,9 +171,15 @@ impl Registry {
                     Next::Continue
                 }
                 Standing::Due => {
-                    self.check_unchanged(&executor, &wqe, &list, meta);
+                    if meta.digest != 0 {
+                        let digest = executor.digest(&mut self.objects.agent(qpn), &wqe, &list);
+                        if let Some(digest) = digest {
+                            Observer::of(&self.objects)
+                                .check_unchanged(qpn, &queued, &list, digest);
+                        }
+                    }
                     let next = self.attempt(&mut executor, &wqe, &list);
-                    self.report_unmapped(Some((qpn, &wqe, meta.site)));
+                    Observer::of(&self.objects).report_unmapped(Some((qpn, &wqe, meta.site)));
                     next
                 }
             };
@@ -190,20 +192,9 @@ impl Registry {
         }
     }
 
-    /// Restores the copies in shared memory that the daemon itself relies on, if they are damaged.
-    pub fn check_own_records(&self, qpn: u32) {
-        let qp = &self.qps[qpn].config;
-        if Own::read(self.fabric, qpn)
-            .is_none_or(|own| own.config.qp != qp.qp || own.config.send_cq != qp.send_cq)
-        {
-            self.publish_qp(qpn);
-            self.cqs.publish(CqId(qp.send_cq));
-        }
-    }
-
     fn attempt(&mut self, executor: &mut Executor, wqe: &Wqe, list: &[Sge]) -> Next {
         let qpn = executor.own().config.qp.number;
-        let oldest = &mut self.qps[qpn].send_state.oldest;
+        let oldest = &mut self.objects.qps[qpn].send_state.oldest;
         if let Some(Parked { until, .. }) = oldest.parked {
             let Some(until) = until else { return Next::Hold };
             if self.timers.now() < until {
@@ -222,14 +213,14 @@ impl Registry {
             .as_ref()
             .map(|copies| copies.last().map(|qpn| wqe.with_datagram_qpn(*qpn)));
         if matches!(copy, Some(None)) {
-            self.fabric.qp(qpn).requester.set_progress(Progress::Executed);
+            self.objects.fabric.qp(qpn).requester.set_progress(Progress::Executed);
         }
         let (wqe, outcome) = match copy.flatten() {
             Some(copy) => {
-                let outcome = executor.execute(&mut self.agent(qpn), &copy, list);
+                let outcome = executor.execute(&mut self.objects.agent(qpn), &copy, list);
                 (copy, outcome.map(|_| self.pass_over(qpn)))
             }
-            None => (*wqe, executor.run(&mut self.agent(qpn), wqe, list)),
+            None => (*wqe, executor.run(&mut self.objects.agent(qpn), wqe, list)),
         };
         match outcome {
             Ok(()) | Err(Halt::Restart) => Next::Continue,
@@ -246,7 +237,7 @@ impl Registry {
 
     /// Counts the oldest request, or its present copy, as sent.
     fn pass_over(&mut self, qpn: u32) {
-        let oldest = &mut self.qps[qpn].send_state.oldest;
+        let oldest = &mut self.objects.qps[qpn].send_state.oldest;
         let progress = match oldest.copies.take() {
             Some(mut copies) => {
                 copies.pop();
@@ -255,6 +246,6 @@ impl Registry {
             }
             None => Progress::Executed,
         };
-        self.fabric.qp(qpn).requester.set_progress(progress);
+        self.objects.fabric.qp(qpn).requester.set_progress(progress);
     }
 }

@@ -6,7 +6,7 @@ use softib_adapter::execute::{DeferredWork, Executor, StepsDone, Wait};
 use softib_adapter::fabric::{MemberId, SendRing, SgeList, Wqe};
 use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
 use softib_shm::atomic::fence;
-use softib_transport::{AsyncEvent, DropCause, Fault, LocalFault, Nak, Opcode, Retry, Status};
+use softib_transport::{DropCause, Fault, LocalFault, Nak, Opcode, Retry, Status};
 
 use super::Next;
 use crate::handles::CqId;
@@ -35,18 +35,20 @@ fn receiver(executor: &Executor, wqe: &Wqe) -> u32 {
 impl Registry {
     /// False if it was waived already, so that the obstacle is of another kind.
     fn waive(&mut self, qpn: u32, step: StepsDone) -> bool {
-        let steps_done = &mut self.qps[qpn].send_state.oldest.steps_done;
+        let steps_done = &mut self.objects.qps[qpn].send_state.oldest.steps_done;
         !std::mem::replace(steps_done, *steps_done | step).contains(step)
     }
 
     fn settle_for(&mut self, qpn: u32, cq: CqId) -> Next {
-        let all = self.stages().settle(cq);
+        let all = self.objects.stages().settle(cq);
         if self.waive(qpn, StepsDone::SETTLED) || all {
             return Next::Continue;
         }
         // A receiver that is stopped must not hold up the datagrams for others.
-        if self.qps[qpn].config.qp.qp_type.is_datagram() && self.stalled_for(qpn) > TURN_PATIENCE {
-            self.give_back_receive(qpn);
+        if self.objects.qps[qpn].config.qp.qp_type.is_datagram()
+            && self.stalled_for(qpn) > TURN_PATIENCE
+        {
+            self.completions().give_back_receive(qpn);
             self.pass_over(qpn);
             return Next::Continue;
         }
@@ -60,13 +62,13 @@ impl Registry {
             Wait::Repost
                 if self.is_out_of_patience(qpn) && self.keeps_others_waiting(qpn, peer) =>
             {
-                self.qps[qpn].send_state.gave_up_at = Some(self.timers.now());
-                if let Some(peer) = self.qps.get(peer) {
+                self.objects.qps[qpn].send_state.gave_up_at = Some(self.timers.now());
+                if let Some(peer) = self.objects.qps.get(peer) {
                     peer.receives.backlog.give_up();
                     return Next::Continue;
                 }
             }
-            Wait::Repost => self.wake_when_posted(peer, qpn),
+            Wait::Repost => self.objects.wake_when_posted(&mut self.timers, peer, qpn),
             Wait::Turn
                 if self.stalled_for(qpn) > TURN_PATIENCE && self.waive(qpn, StepsDone::TURN) =>
             {
@@ -79,11 +81,11 @@ impl Registry {
 
     /// Places a QP's earlier SENDs, which its oldest request must follow.
     fn land_sends_of(&mut self, qpn: u32) -> Next {
-        let requester = &*self.fabric.qp(qpn).requester;
+        let requester = &*self.objects.fabric.qp(qpn).requester;
         if let Some(last) = requester.last_staged()
-            && !self.stages().settle(CqId(last.cq))
-            && !last.has_landed(self.fabric)
-            && !self.cqs.is_placer_stopped(CqId(last.cq), self.timers.now())
+            && !self.objects.stages().settle(CqId(last.cq))
+            && !last.has_landed(self.objects.fabric)
+            && !self.objects.cqs.is_placer_stopped(CqId(last.cq), self.timers.now())
         {
             return self.let_owner_try(qpn);
         }
@@ -94,7 +96,7 @@ impl Registry {
     /// One wait serves for all the slow receivers that follow.
     fn is_out_of_patience(&mut self, qpn: u32) -> bool {
         self.stalled_for(qpn) > REPOST_PATIENCE
-            || self.qps[qpn]
+            || self.objects.qps[qpn]
                 .send_state
                 .gave_up_at
                 .is_some_and(|time| self.timers.now() - time < REPOST_PATIENCE)
@@ -102,8 +104,10 @@ impl Registry {
 
     /// Whether a UD QP has copies or requests for others than `peer` behind its oldest.
     fn keeps_others_waiting(&self, qpn: u32, peer: u32) -> bool {
-        let (qp, record) = (&self.qps[qpn], self.fabric.qp(qpn));
-        let Some(ring) = SendRing::open(&self.fabric.arena, qp.config.sends) else { return false };
+        let (qp, record) = (&self.objects.qps[qpn], self.objects.fabric.qp(qpn));
+        let Some(ring) = SendRing::open(&self.objects.fabric.arena, qp.config.sends) else {
+            return false;
+        };
         let head = record.requester.head.load(Relaxed);
         let destination = |position| {
             let wqe = ring.read(position, &mut SgeList::new());
@@ -121,7 +125,7 @@ impl Registry {
 
     /// The owner knows nothing of a multicast's copies or of a key that is already invalidated.
     pub(super) fn let_owner_try(&mut self, qpn: u32) -> Next {
-        let (delay, oldest) = (self.backoff(qpn), &self.qps[qpn].send_state.oldest);
+        let (delay, oldest) = (self.backoff(qpn), &self.objects.qps[qpn].send_state.oldest);
         if oldest.copies.is_none() && !oldest.steps_done.contains(StepsDone::INVALIDATED) {
             return Next::Watch(delay);
         }
@@ -136,39 +140,41 @@ impl Registry {
         work: DeferredWork,
     ) -> Next {
         let (qpn, peer) = ends(executor, wqe);
-        let qp = self.qps[qpn].config.qp;
+        let qp = self.objects.qps[qpn].config.qp;
         match work {
-            DeferredWork::Establish => self.establish(peer),
-            DeferredWork::SrqLimit => self.srq_limit_reached(receiver(executor, wqe)),
+            DeferredWork::Establish => self.objects.establish(peer),
+            DeferredWork::SrqLimit => self.objects.srq_limit_reached(receiver(executor, wqe)),
             DeferredWork::Settle(cq) => return self.settle_for(qpn, CqId(cq)),
             DeferredWork::Land => return self.land_sends_of(qpn),
             DeferredWork::Room(cq, side) => {
                 let cq = CqId(cq);
-                self.make_room(cq, side);
-                if self.cqs.get(cq).is_some_and(|cq| cq.config.failed) {
+                self.completions().make_room(cq, side);
+                if self.objects.cqs.get(cq).is_some_and(|cq| cq.config.failed) {
                     self.fail_qps_of(cq);
                 }
             }
             DeferredWork::Lock(lock) => {
                 lock.store(qpn, SeqCst);
                 fence(SeqCst);
-                self.revoke(|subject| subject & MemberId::ATOMIC != 0);
+                self.objects.revoke(|subject| subject & MemberId::ATOMIC != 0);
             }
             DeferredWork::Invalidate => {
                 let Some(responder) =
-                    self.qps.get(receiver(executor, wqe)).map(|peer| peer.config.qp)
+                    self.objects.qps.get(receiver(executor, wqe)).map(|peer| peer.config.qp)
                 else {
                     return self.let_owner_try(qpn);
                 };
-                if let Err(fault) = self.invalidate_window(&responder, wqe.immediate) {
+                if let Err(fault) = self.objects.invalidate_window(&responder, wqe.immediate) {
                     return self.on_fault(executor, wqe, Fault::Nak(Nak::Invalidation(fault)));
                 }
                 self.waive(qpn, StepsDone::INVALIDATED);
             }
             DeferredWork::Perform if wqe.opcode.is_local() => {
                 let outcome = match wqe.opcode {
-                    Opcode::BindWindow => self.bind_window(&qp, wqe.immediate, &wqe.binding()),
-                    _ => self.invalidate_window(&qp, wqe.immediate),
+                    Opcode::BindWindow => {
+                        self.objects.bind_window(&qp, wqe.immediate, &wqe.binding())
+                    }
+                    _ => self.objects.invalidate_window(&qp, wqe.immediate),
                 };
                 match outcome {
                     Ok(()) => self.pass_over(qpn),
@@ -188,12 +194,13 @@ impl Registry {
                     Ok(false) => return self.let_owner_try(qpn),
                     Err(fault) => return self.on_fault(executor, wqe, Fault::Local(fault)),
                 }
-                self.qps[qpn].send_state.oldest.copies = Some(self.groups.receivers(
-                    &self.subnet,
-                    &self.qps,
-                    &qp.port,
-                    &wqe.datagram_address(),
-                ))
+                self.objects.qps[qpn].send_state.oldest.copies =
+                    Some(self.objects.groups.receivers(
+                        &self.subnet,
+                        &self.objects.qps,
+                        &qp.port,
+                        &wqe.datagram_address(),
+                    ))
             }
             DeferredWork::Packets if qp.qp_type.is_connected() => {
                 return if self.send_packets(qpn) { Next::Hold } else { Next::Continue };
@@ -208,32 +215,23 @@ impl Registry {
         Next::Continue
     }
 
-    pub fn establish(&mut self, qpn: u32) {
-        if let Some(qp) = self.qps.get_mut(qpn)
-            && std::mem::take(&mut qp.config.awaits_first_packet)
-        {
-            let context = qp.owner.context;
-            self.raise(context, AsyncEvent::CommunicationEstablished, qpn);
-        }
-        self.publish_qp(qpn);
-    }
-
     pub(super) fn on_fault(&mut self, executor: &Executor, wqe: &Wqe, fault: Fault) -> Next {
         let (qpn, peer) = ends(executor, wqe);
-        let qp = self.qps[qpn].config.qp;
-        let (status, cause) = (fault.status(qp.qp_type), self.describe(qpn, peer, fault));
+        let qp = self.objects.qps[qpn].config.qp;
+        let (status, cause) =
+            (fault.status(qp.qp_type), self.objects.describe(&self.subnet, qpn, peer, fault));
         if let Fault::Nak(nak) = fault {
             self.refuse(qpn, peer, nak);
         }
         if let Fault::Unanswered(DropCause::Unreachable) = fault {
-            self.recheck_route(qpn, peer);
+            self.objects.recheck_route(&self.subnet, qpn, peer);
         }
         if status == Status::Success {
-            self.give_back_receive(qpn);
+            self.completions().give_back_receive(qpn);
             self.pass_over(qpn);
             return Next::Continue;
         }
-        let retries = &mut self.qps[qpn].send_state.oldest.retries;
+        let retries = &mut self.objects.qps[qpn].send_state.oldest.retries;
         let retry = match fault {
             Fault::Unanswered(_) => retries.after_silence(&qp.attributes),
             Fault::ReceiverNotReady(timer) => retries.after_not_ready(&qp.attributes, timer),
@@ -244,14 +242,14 @@ impl Registry {
         };
         let now = self.read_clock();
         let after = |delay| Some(now + delay);
-        self.qps[qpn].send_state.oldest.parked = Some(match retry {
+        self.objects.qps[qpn].send_state.oldest.parked = Some(match retry {
             Retry::After(delay) => Parked { until: after(delay), verdict: None },
             Retry::FailAfter(delay) => {
                 Parked { until: after(delay), verdict: Some((status, cause)) }
             }
             Retry::Never => Parked { until: None, verdict: None },
             Retry::WhenReady => {
-                self.wake_when_posted(receiver(executor, wqe), qpn);
+                self.objects.wake_when_posted(&mut self.timers, receiver(executor, wqe), qpn);
                 return self.let_owner_try(qpn);
             }
         });

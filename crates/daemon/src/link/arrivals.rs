@@ -150,9 +150,14 @@ impl Registry {
                 );
                 return count(&mut self.link.counters, verdict);
             }
-            (Service::Ud, MULTICAST_QPN) if envelope.destination.is_multicast() => self
-                .groups
-                .receivers(&self.subnet, &self.qps, &envelope.source, &envelope.destination),
+            (Service::Ud, MULTICAST_QPN) if envelope.destination.is_multicast() => {
+                self.objects.groups.receivers(
+                    &self.subnet,
+                    &self.objects.qps,
+                    &envelope.source,
+                    &envelope.destination,
+                )
+            }
             (_, qpn) => return self.deliver(qpn, (envelope, grh), packet),
         };
         receivers.into_iter().for_each(|qpn| self.deliver(qpn, (envelope, grh), packet));
@@ -169,7 +174,7 @@ impl Registry {
         let adapter =
             envelope.adapter.filter(|adapter| self.subnet.adapters.get(*adapter).is_some());
         let adapter = adapter.or_else(|| self.subnet.find(is_it)).ok_or(DropCause::NoSuchQp)?;
-        if self.subnet.is_cut_off(self.fabric, &envelope.source, adapter) {
+        if self.subnet.is_cut_off(self.objects.fabric, &envelope.source, adapter) {
             return Err(DropCause::Unreachable);
         }
         if header.pkey | 0x8000 != DEFAULT_PKEY {
@@ -209,21 +214,23 @@ impl Registry {
             self.tell_requester(envelope.source_qpn, qpn, header, verdict);
         }
         match verdict {
-            _ if self.qps.get(qpn).is_none() => {}
+            _ if self.objects.qps.get(qpn).is_none() => {}
             Verdict::Fault(Fault::Nak(nak)) => {
                 // The buffer is about to be the program's again.
                 self.finish_placement();
                 self.send_answers(qpn);
                 let sender = match header.service {
-                    _ if envelope.is_local => self.mention(envelope.source_qpn, None),
+                    _ if envelope.is_local => self.objects.mention(envelope.source_qpn, None),
                     Service::Ud => format!(
                         "QP {:#x} on {}",
                         header.source_qpn,
                         envelope.source.ip_gid.unwrap_or_default().to_ip()
                     ),
-                    _ => self.mention_peer(qpn, self.qps[qpn].config.qp.attributes.dest_qpn),
+                    _ => self
+                        .objects
+                        .mention_peer(qpn, self.objects.qps[qpn].config.qp.attributes.dest_qpn),
                 };
-                self.react(qpn, sender, nak, |registry| registry.take_held(qpn));
+                self.react(qpn, sender, nak, |objects| objects.take_held(qpn));
             }
             // Before a later WRITE changes the bytes.
             Verdict::Accepted if header.operation == Operation::Read => self.send_answers(qpn),
@@ -237,9 +244,9 @@ impl Registry {
         route: (&Envelope, Option<Grh>),
         packet: (&Header, &[u8]),
     ) -> Result<Verdict, DropCause> {
-        let config = &self.qps.get(qpn).ok_or(DropCause::NoSuchQp)?.config;
+        let config = &self.objects.qps.get(qpn).ok_or(DropCause::NoSuchQp)?.config;
         let (qp, awaits_first_packet) = (config.qp, config.awaits_first_packet);
-        if self.subnet.is_cut_off(self.fabric, &route.0.source, AdapterId(config.adapter)) {
+        if self.subnet.is_cut_off(self.objects.fabric, &route.0.source, AdapterId(config.adapter)) {
             return Err(DropCause::Unreachable);
         }
         check_origin(&qp, route.0, packet.0)?;
@@ -253,19 +260,19 @@ impl Registry {
         let is_peer = |end: &mut Box<ProgramEnd>| {
             qp.qp_type.is_datagram() || end.connection.path.is_local == route.0.is_local
         };
-        let mut end = self.qps[qpn]
+        let mut end = self.objects.qps[qpn]
             .packets
             .take_if(is_peer)
             .ok_or(DropCause::ConnectedElsewhere(qp.attributes.dest_qpn))?;
         if awaits_first_packet {
-            self.establish(qpn);
+            self.objects.establish(qpn);
         }
         let verdict = match packet.0.operation.is_response() {
             true if self.take_response(&qp, &mut end, packet) => Verdict::Accepted,
             true => Verdict::Duplicate,
             false => self.take_request((&qp, &mut end), route, packet),
         };
-        self.qps[qpn].packets = Some(end);
+        self.objects.qps[qpn].packets = Some(end);
         if qp.qp_type.is_reliable() {
             self.link.touch(qpn);
         }
@@ -281,6 +288,7 @@ impl Registry {
         verdict: Verdict,
     ) {
         let expected = self
+            .objects
             .qps
             .get(responder)
             .and_then(|qp| Some(qp.packets.as_ref()?.connection.responder.expected_psn()));
@@ -291,7 +299,8 @@ impl Registry {
             Verdict::Fault(fault) => self.note_stall(requester, responder, fault),
             _ => {}
         }
-        let Some(end) = self.qps.get_mut(requester).and_then(|qp| qp.packets.as_mut()) else {
+        let Some(end) = self.objects.qps.get_mut(requester).and_then(|qp| qp.packets.as_mut())
+        else {
             return;
         };
         match verdict {
@@ -314,11 +323,11 @@ impl Registry {
     /// Writes the bytes of a message that has not ended.
     pub(super) fn finish_placement(&mut self) {
         let (Some(Stream { qpn, is_response }), Err(Unreachable::Unmapped)) =
-            (self.link.placement.stream(), self.link.placement.write(&self.members))
+            (self.link.placement.stream(), self.link.placement.write(&self.objects.members))
         else {
             return;
         };
-        let Some(end) = &mut self.qps[qpn].packets else { return };
+        let Some(end) = &mut self.objects.qps[qpn].packets else { return };
         if is_response {
             return end.connection.requester.fail(RequestError::Local(LocalFault::Memory));
         }

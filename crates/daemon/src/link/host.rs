@@ -12,55 +12,63 @@ use softib_transport::packets::{Burst, Requester, Time};
 use softib_transport::{Atomic, QueuePair, Sge, Span, WindowFault};
 use softib_wire::packet::Header;
 
-use super::Envelope;
 use super::connection::Path;
 use super::placement::Stream;
+use super::{Envelope, PacketLink};
+use crate::checking::Observer;
+use crate::completions::Completions;
 use crate::handles::CqId;
-use crate::registry::Registry;
+use crate::objects::Objects;
 use crate::timers::Timer;
 
 /// What the engine has of the daemon while it runs for one QP.
 pub struct DaemonHost<'a> {
-    registry: &'a mut Registry,
+    completions: Completions<'a>,
+    link: &'a mut PacketLink,
     qp: &'a QueuePair,
     path: &'a mut Path,
     envelope: Envelope,
 }
 
 impl<'a> DaemonHost<'a> {
-    pub fn new(registry: &'a mut Registry, qp: &'a QueuePair, path: &'a mut Path) -> Self {
-        Self { registry, qp, envelope: path.envelope(qp), path }
+    pub fn new(
+        completions: Completions<'a>,
+        link: &'a mut PacketLink,
+        qp: &'a QueuePair,
+        path: &'a mut Path,
+    ) -> Self {
+        Self { completions, link, qp, envelope: path.envelope(qp), path }
     }
 }
 
 impl Host for DaemonHost<'_> {
     fn now(&self) -> Time {
-        self.registry.link.now()
+        self.link.now()
     }
 
     fn come_back(&mut self, delay: Duration) {
-        self.registry.timers.set(Timer::Sends(self.qp.number), delay);
+        self.completions.timers.set(Timer::Sends(self.qp.number), delay);
     }
 
     fn allowance(&mut self, requester: &Requester) -> u32 {
-        let Registry { link, timers, .. } = self.registry;
+        let timers = &mut *self.completions.timers;
         if self.qp.qp_type.is_reliable() {
-            link.allowance(timers, self.qp, self.path, requester)
+            self.link.allowance(timers, self.qp, self.path, requester)
         } else {
-            link.pace(timers, &self.envelope)
+            self.link.pace(timers, &self.envelope)
         }
     }
 
     fn send(&mut self, header: Header, bytes: &[u8]) {
-        self.registry.link.send(&self.envelope, header, bytes);
+        self.link.send(&self.envelope, header, bytes);
     }
 
     fn send_burst(&mut self, burst: Burst, qpn: u32, spans: &[Span]) -> Result<(), Unreachable> {
-        let Registry { link, bounce, members, qps, .. } = self.registry;
+        let Objects { bounce, members, qps, .. } = self.completions.objects;
         let bytes = &mut bounce[..burst.length as usize];
         let member = &members[&qps[qpn].owner.member];
         member.copy_spans(Direction::FromPeer, &mut (&mut *bytes).into(), spans, false)?;
-        link.send_burst(&self.envelope, burst, bytes);
+        self.link.send_burst(&self.envelope, burst, bytes);
         Ok(())
     }
 
@@ -68,26 +76,26 @@ impl Host for DaemonHost<'_> {
         if !self.can_place(payload.receiver, payload.spans) {
             return Err(Unreachable::Passing);
         }
-        let Registry { link, members, qps, .. } = self.registry;
+        let Objects { members, qps, .. } = self.completions.objects;
         let is_response = payload.header.operation.is_response();
         let stream = Stream { qpn: self.qp.number, is_response };
-        link.placement.add(members, stream, qps[payload.receiver].owner.member, payload)
+        self.link.placement.add(members, stream, qps[payload.receiver].owner.member, payload)
     }
 
     fn can_place(&self, receiver: u32, spans: &[Span]) -> bool {
-        let Registry { members, qps, .. } = &*self.registry;
+        let Objects { members, qps, .. } = &*self.completions.objects;
         let displaced = &members[&qps[receiver].owner.member].displaced;
         !spans.iter().any(|span| displaced.is_frozen((span.address, span.length.into())))
     }
 
     fn update(&mut self, receiver: u32, address: u64, atomic: Atomic) -> Result<u64, Unreachable> {
-        let registry = &mut *self.registry;
-        let lock = registry.fabric.atomic_lock(registry.qps[receiver].config.qp.port.guid, address);
+        let objects = &*self.completions.objects;
+        let lock = objects.fabric.atomic_lock(objects.qps[receiver].config.qp.port.guid, address);
         if lock.swap(self.qp.number, SeqCst) != 0 {
             fence(SeqCst);
-            registry.revoke(|subject| subject & MemberId::ATOMIC != 0);
+            objects.revoke(|subject| subject & MemberId::ATOMIC != 0);
         }
-        let member = &registry.members[&registry.qps[receiver].owner.member];
+        let member = &objects.members[&objects.qps[receiver].owner.member];
         let original =
             update_word(atomic, |direction, word| member.copy(direction, word, address, false));
         lock.store(0, SeqCst);
@@ -95,37 +103,40 @@ impl Host for DaemonHost<'_> {
     }
 
     fn settle(&mut self, keys: &Keys) -> bool {
-        if self.registry.link.carries_all() {
+        if self.link.carries_all() {
             return true;
         }
         let mut has_all = true;
         for cq in keys.staging_cqs() {
-            has_all &= self.registry.stages().settle(CqId(cq));
+            has_all &= self.completions.objects.stages().settle(CqId(cq));
         }
         has_all
     }
 
     fn qp(&self, qpn: u32) -> Option<(&QpConfig, &ReceiveView)> {
-        self.registry.qps.get(qpn).map(|qp| (&qp.config, &qp.receives))
+        self.completions.objects.qps.get(qpn).map(|qp| (&qp.config, &qp.receives))
     }
 
     fn complete(&mut self, qpn: u32, side: Side, cqe: Cqe, solicited: bool) {
-        self.registry.complete(qpn, side, cqe, solicited);
+        self.completions.complete(qpn, side, cqe, solicited);
     }
 
     fn raise_srq_limit(&mut self, receiver: u32) {
-        self.registry.srq_limit_reached(receiver);
+        self.completions.objects.srq_limit_reached(receiver);
     }
 
     fn invalidate(&mut self, receiver: &QueuePair, key: u32) -> Result<(), WindowFault> {
-        self.registry.invalidate_window(receiver, key)
+        self.completions.objects.invalidate_window(receiver, key)
     }
 
     fn check_unchanged(&mut self, queued: &Queued, list: &[Sge]) {
-        let fabric = self.registry.fabric;
-        if let Some(own) = Own::read(fabric, self.qp.number) {
-            let executor = Executor::new(fabric, own);
-            self.registry.check_unchanged(&executor, &queued.wqe, list, queued.meta);
+        let objects = &mut *self.completions.objects;
+        let qpn = self.qp.number;
+        let Some(own) = Own::read(objects.fabric, qpn) else { return };
+        let executor = Executor::new(objects.fabric, own);
+        let digest = executor.digest(&mut objects.agent(qpn), &queued.wqe, list);
+        if let Some(digest) = digest {
+            Observer::of(objects).check_unchanged(qpn, queued, list, digest);
         }
     }
 }

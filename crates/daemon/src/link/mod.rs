@@ -299,7 +299,9 @@ impl Registry {
     pub fn carry_packets(&mut self) {
         let started = self.read_clock();
         self.link.answer_marks();
-        for qpn in self.link.pacing.released.drain(..).filter(|qpn| self.qps.get(*qpn).is_some()) {
+        for qpn in
+            self.link.pacing.released.drain(..).filter(|qpn| self.objects.qps.get(*qpn).is_some())
+        {
             self.timers.set(Timer::Sends(qpn), Duration::ZERO);
         }
         loop {

@@ -7,15 +7,17 @@ use softib_adapter::fabric::{Early, Wqe};
 use softib_adapter::packets::{Arrival, Hindrance, Receiving, Sending};
 use softib_shm::Direction;
 use softib_shm::atomic::Ordering::Relaxed;
-use softib_shm::receive_ring::Receive;
 use softib_transport::packets::{RequestError, Requester, Verdict};
 use softib_transport::{DropCause, Fault, LocalFault, Nak, QpState, QueuePair, Status};
 use softib_wire::packet::{Header, syndrome};
 use softib_wire::{Grh, Psn};
 
 use super::arrivals::origin_of;
+use super::connection::Path;
 use super::host::DaemonHost;
 use super::{Connection, Envelope};
+use crate::completions::Completions;
+use crate::objects::heading;
 use crate::registry::Registry;
 
 /// What a program's QP has on the packet link.
@@ -28,9 +30,14 @@ pub struct ProgramEnd {
 }
 
 impl Registry {
+    fn host<'a>(&'a mut self, qp: &'a QueuePair, path: &'a mut Path) -> DaemonHost<'a> {
+        let Self { objects, subnet, timers, link, .. } = self;
+        DaemonHost::new(Completions { objects, subnet, timers }, link, qp, path)
+    }
+
     /// Chooses the link of a QP that has just got its attributes.
     pub fn choose_link(&mut self, qpn: u32, has_new_psn: bool) {
-        let known = &mut self.qps[qpn];
+        let known = &mut self.objects.qps[qpn];
         let qp = known.config.qp;
         if qp.state() == QpState::Rtr {
             let is_remote = self.subnet.is_remote(&qp.port, &qp.attributes.address);
@@ -52,8 +59,8 @@ impl Registry {
 
     /// Forgets what is under way, for a QP that fails or is reset.
     pub fn stop_sending_packets(&mut self, qpn: u32) {
-        let qp = self.qps[qpn].config.qp;
-        let Some(end) = &mut self.qps[qpn].packets else { return };
+        let qp = self.objects.qps[qpn].config.qp;
+        let Some(end) = &mut self.objects.qps[qpn].packets else { return };
         end.connection.requester = Requester::new(end.connection.requester.next_psn());
         self.link.conclude_sending(&mut self.timers, &qp, &mut end.connection);
     }
@@ -61,9 +68,9 @@ impl Registry {
     /// Moves a connection's send queue on. False if what is next is the deferred path's: a local
     /// operation, a bad request, a flush or the end of a drain.
     pub fn send_packets(&mut self, qpn: u32) -> bool {
-        let known = &mut self.qps[qpn];
+        let known = &mut self.objects.qps[qpn];
         let qp = known.config.qp;
-        let record = self.fabric.qp(qpn);
+        let record = self.objects.fabric.qp(qpn);
         let last = match qp.state() {
             _ if known.packets.is_none() || qp.qp_type.is_datagram() => return false,
             QpState::Rts => None,
@@ -72,23 +79,23 @@ impl Registry {
             }
             _ => return false,
         };
-        let Some(sending) = Sending::open(self.fabric, &known.config) else { return false };
+        let Some(sending) = Sending::open(self.objects.fabric, &known.config) else { return false };
         let Some(mut end) = known.packets.take() else { return false };
         let Connection { requester, path, .. } = &mut end.connection;
-        let outcome = sending.run(&mut DaemonHost::new(self, &qp, path), requester, last);
+        let outcome = sending.run(&mut self.host(&qp, path), requester, last);
         let is_busy = requester.requests() > 0;
         self.link.conclude_sending(&mut self.timers, &qp, &mut end.connection);
-        self.qps[qpn].packets = Some(end);
+        self.objects.qps[qpn].packets = Some(end);
         if let Err(failure) = outcome {
             self.fail_request(qpn, &sending.oldest(), failure);
             return false;
         }
-        is_busy || (qp.state() == QpState::Rts && self.qps[qpn].queued(record) == 0)
+        is_busy || (qp.state() == QpState::Rts && self.objects.qps[qpn].queued(record) == 0)
     }
 
     /// Sends the oldest request of a UD QP, or loses it if no way leads there. False if it must wait.
     pub fn send_datagram(&mut self, qpn: u32, wqe: &Wqe) -> Result<bool, LocalFault> {
-        let known = &self.qps[qpn];
+        let known = &self.objects.qps[qpn];
         let source = known.config.qp.port;
         let destination = wqe.datagram_address();
         let is_local = !self.subnet.is_remote(&source, &destination);
@@ -99,8 +106,9 @@ impl Registry {
         if self.link.pace(&mut self.timers, &envelope) == 0 {
             return Ok(false);
         }
-        let sending = Sending::open(self.fabric, &known.config).ok_or(LocalFault::Corrupt)?;
-        let member = &self.members[&known.owner.member];
+        let sending =
+            Sending::open(self.objects.fabric, &known.config).ok_or(LocalFault::Corrupt)?;
+        let member = &self.objects.members[&known.owner.member];
         let packet = sending.datagram(wqe, |spans, bytes| {
             Ok(member.copy_spans(Direction::FromPeer, &mut bytes.into(), spans, false)?)
         });
@@ -122,11 +130,12 @@ impl Registry {
         if header.syndrome & syndrome::KIND == syndrome::NOT_READY {
             self.note_stall(qp.number, qp.attributes.dest_qpn, Fault::ReceiverNotReady(0));
         }
-        let Some(sending) = Sending::open(self.fabric, &self.qps[qp.number].config) else {
+        let Some(sending) = Sending::open(self.objects.fabric, &self.objects.qps[qp.number].config)
+        else {
             return false;
         };
         let Connection { requester, path, .. } = &mut end.connection;
-        sending.take_response(&mut DaemonHost::new(self, qp, path), requester, header, payload)
+        sending.take_response(&mut self.host(qp, path), requester, header, payload)
     }
 
     /// Gives a request to its responder.
@@ -136,29 +145,29 @@ impl Registry {
         (envelope, grh): (&Envelope, Option<Grh>),
         (header, payload): (&Header, &[u8]),
     ) -> Verdict {
-        let fabric = self.fabric;
+        let fabric = self.objects.fabric;
         let Connection { responder, path, .. } = &mut end.connection;
         let arrival = Arrival { header, payload, origin: &origin_of(qp, envelope, header), grh };
-        let mut host = DaemonHost::new(self, qp, path);
+        let mut host = self.host(qp, path);
         let verdict = end.receiving.take_request(fabric, &mut host, (qp, responder), arrival);
         if verdict != Verdict::Accepted && responder.awaits_receive() {
-            self.wake_when_posted(end.receiving.receiver(), qp.number);
+            self.objects.wake_when_posted(&mut self.timers, end.receiving.receiver(), qp.number);
         }
         verdict
     }
 
     /// Sends what a responder owes, as far as one turn allows.
     pub fn send_answers(&mut self, qpn: u32) {
-        let Some(mut end) = self.qps[qpn].packets.take() else { return };
-        let fabric = self.fabric;
-        let qp = self.qps[qpn].config.qp;
+        let Some(mut end) = self.objects.qps[qpn].packets.take() else { return };
+        let fabric = self.objects.fabric;
+        let qp = self.objects.qps[qpn].config.qp;
         let Connection { responder, path, .. } = &mut end.connection;
-        let mut host = DaemonHost::new(self, &qp, path);
+        let mut host = self.host(&qp, path);
         let outcome = end.receiving.send_answers(fabric, &mut host, (&qp, responder));
         if responder.has_answers() {
             self.link.touched.push(qpn);
         }
-        self.qps[qpn].packets = Some(end);
+        self.objects.qps[qpn].packets = Some(end);
         if let Err((psn, nak)) = outcome {
             self.refuse_late(qpn, psn, nak);
         }
@@ -166,23 +175,17 @@ impl Registry {
 
     /// Sends a NAK for a packet that had passed the checks.
     pub(super) fn refuse_late(&mut self, qpn: u32, psn: Psn, nak: Nak) {
-        let qp = self.qps[qpn].config.qp;
-        if let Some(end) = &mut self.qps[qpn].packets {
+        let qp = self.objects.qps[qpn].config.qp;
+        if let Some(end) = &mut self.objects.qps[qpn].packets {
             end.connection.responder.refuse(&qp, psn, nak);
         }
         self.send_answers(qpn);
-        let sender = self.mention_peer(qpn, qp.attributes.dest_qpn);
-        self.react(qpn, sender, nak, |registry| registry.take_held(qpn));
-    }
-
-    /// Takes away the receive that a message to QP `qpn` holds, and says whose it is.
-    pub fn take_held(&mut self, qpn: u32) -> Option<(u32, Receive)> {
-        let (receiver, tag, receive) = self.qps[qpn].packets.as_mut()?.receiving.take_held()?;
-        (self.qps.get(receiver)?.config.tag == tag).then_some((receiver, receive))
+        let sender = self.objects.mention_peer(qpn, qp.attributes.dest_qpn);
+        self.react(qpn, sender, nak, |objects| objects.take_held(qpn));
     }
 
     fn fail_request(&mut self, qpn: u32, wqe: &Wqe, failure: RequestError) {
-        let (known, qp) = (&self.qps[qpn], &self.qps[qpn].config.qp);
+        let (known, qp) = (&self.objects.qps[qpn], &self.objects.qps[qpn].config.qp);
         let (end, peer) = (known.packets.as_deref(), qp.attributes.dest_qpn);
         let fault = match failure {
             RequestError::Local(fault) => Some(Fault::Local(fault)),
@@ -192,17 +195,22 @@ impl Registry {
         };
         let cause = fault.map_or_else(
             || self.describe_unseen(qpn, failure.status()),
-            |fault| self.describe(qpn, peer, fault),
+            |fault| self.objects.describe(&self.subnet, qpn, peer, fault),
         );
-        self.check_own_records(qpn);
-        if let Some(own) = Own::read(self.fabric, qpn) {
-            self.fail_oldest(&Executor::new(self.fabric, own), wqe, failure.status(), cause);
+        self.objects.check_own_records(qpn);
+        if let Some(own) = Own::read(self.objects.fabric, qpn) {
+            self.fail_oldest(
+                &Executor::new(self.objects.fabric, own),
+                wqe,
+                failure.status(),
+                cause,
+            );
         }
     }
 
     /// For a failure whose cause is on another host, or on the way.
     fn describe_unseen(&self, qpn: u32, status: Status) -> String {
-        let qp = &self.qps[qpn].config.qp;
+        let qp = &self.objects.qps[qpn].config.qp;
         let (own, path) = (qp.port.mtu.bytes(), qp.mtu().bytes());
         let why = match status {
             Status::RemoteAccess => "refused: the key, the address or the length is wrong, or the region lacks that access".into(),
@@ -218,18 +226,18 @@ impl Registry {
         };
         format!(
             "{}: {} {why}",
-            crate::deferred::heading(status),
-            self.mention_peer(qpn, qp.attributes.dest_qpn)
+            heading(status),
+            self.objects.mention_peer(qpn, qp.attributes.dest_qpn)
         )
     }
 
     pub(super) fn note_stall(&self, qpn: u32, peer: u32, fault: Fault) {
-        let Some(qp) = self.qps.get(qpn) else { return };
-        let record = &*self.fabric.qp(qpn).requester;
+        let Some(qp) = self.objects.qps.get(qpn) else { return };
+        let record = &*self.objects.fabric.qp(qpn).requester;
         let position = record.head.load(Relaxed);
         // An unreliable request has completed by the time that its packet arrives.
         let is_reliable = qp.config.qp.qp_type.is_reliable();
-        let site = self.meta(qpn, if is_reliable { 0 } else { usize::MAX }).site;
+        let site = self.objects.meta(qpn, if is_reliable { 0 } else { usize::MAX }).site;
         record.stalls.note(fault, Early { peer, position, site });
         if !is_reliable {
             record.stalls.end_wait();

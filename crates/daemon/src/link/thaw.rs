@@ -42,12 +42,12 @@ impl Registry {
         (envelope, grh): (&Envelope, Option<Grh>),
         (header, payload): (&Header, &[u8]),
     ) -> bool {
-        let Some(known) = self.qps.get(qpn) else { return false };
+        let Some(known) = self.objects.qps.get(qpn) else { return false };
         // An XRC request goes to the memory of its SRQ's owner.
-        let proxy = known.config.xrc.and_then(|_| self.qps.get(header.srqn));
+        let proxy = known.config.xrc.and_then(|_| self.objects.qps.get(header.srqn));
         let member = proxy.unwrap_or(known).owner.member;
         let qp = &known.config.qp;
-        if self.members[&member].displaced.frozen.is_none() {
+        if self.objects.members[&member].displaced.frozen.is_none() {
             return false;
         }
         // The peer's timeout is likely to be the same.
@@ -101,7 +101,7 @@ impl Registry {
             all.map(|(qpn, waiting)| (*qpn, waiting.member, waiting.until)).collect();
         for (qpn, member, until) in waits {
             match until {
-                _ if !self.members.contains_key(&member) => self.deliver_waiting(member),
+                _ if !self.objects.members.contains_key(&member) => self.deliver_waiting(member),
                 Some(until) if until <= self.timers.now() => self.end_wait(qpn),
                 Some(until) => self.timers.set_at(Timer::Packets, until),
                 None => {}

@@ -34,11 +34,12 @@ fn agree<T: PartialEq + Display>(
 
 impl Registry {
     pub fn has_users(&self) -> bool {
-        self.kept_up || !self.members.is_empty() || self.sdp.nodes().next().is_some()
+        self.kept_up || !self.objects.members.is_empty() || self.sdp.nodes().next().is_some()
     }
 
     fn is_in_use(&self, node: &str) -> bool {
-        self.members
+        self.objects
+            .members
             .values()
             .map(|member| member.node.as_str())
             .chain(self.sdp.nodes())
@@ -50,7 +51,7 @@ impl Registry {
         let users = self.sdp.nodes().filter(|used| *used == node).count();
         users > 0
             && users == self.sdp.bridged_nodes().filter(|used| *used == node).count()
-            && self.members.values().all(|member| member.node != node)
+            && self.objects.members.values().all(|member| member.node != node)
     }
 
     /// Has the caller try again, as for a busy port, if the obstacle `is_passing`.
@@ -73,7 +74,7 @@ impl Registry {
 
     fn retried_if_closing(&self, failure: Failure) -> Failure {
         let is_passing = !self.kept_up
-            && self.members.is_empty()
+            && self.objects.members.is_empty()
             && (1..=self.sdp.bridged_nodes().count()).contains(&self.sdp.nodes().count());
         self.retried_if(failure, is_passing)
     }
@@ -102,7 +103,7 @@ impl Registry {
         }
         self.forget_faults(None);
         self.mad_ports.clear();
-        self.meters.clear();
+        self.objects.meters.clear();
         self.subnet.rebuild(link, topology);
         self.managers = Managers::new(self.timers.now(), self.chance.clone());
         self.switch = Switch::default();

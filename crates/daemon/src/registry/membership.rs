@@ -2,7 +2,8 @@
 
 use std::os::fd::OwnedFd;
 
-use softib_adapter::fabric::{self, MEMBER_INDEX_BITS, MemberConfig, MemberId};
+use softib_adapter::fabric;
+use softib_adapter::fabric::{MEMBER_INDEX_BITS, MemberConfig, MemberId};
 use softib_control::{Failure, Hello, Reply, Tally, Welcome};
 use softib_shm::PeerMemory;
 use softib_shm::descriptor::GuardedFd;
@@ -11,6 +12,7 @@ use softib_transport::limits;
 use super::Registry;
 use crate::aliases::Aliases;
 use crate::answer::Answer;
+use crate::checking::Observer;
 use crate::displaced::Displaced;
 use crate::members::Member;
 use crate::revocation::Revocation;
@@ -34,12 +36,13 @@ impl Registry {
         let adapters: Vec<_> =
             devices.iter().map(|name| self.adapter(&node, name)).collect::<Result<_, _>>()?;
         let sysfs = self.subnet.sysfs_tree(&adapters)?;
-        let descriptors = vec![self.store.heap().file.try_clone()?, self.doorbell.try_clone()?];
+        let descriptors =
+            vec![self.objects.store.heap().file.try_clone()?, self.objects.doorbell().try_clone()?];
         let is_writable = rustix::fs::fcntl_getfl(&memory)?.contains(rustix::fs::OFlags::RDWR);
         let by_descriptor = PeerMemory::Descriptor(GuardedFd::new(memory)?);
 
         let (index, generation) =
-            self.member_indices.take(self.members.len(), limits::PROCESSES)?;
+            self.member_indices.take(self.objects.members.len(), limits::PROCESSES)?;
         let id = MemberId(generation << MEMBER_INDEX_BITS | index);
         let config = MemberConfig {
             id,
@@ -55,9 +58,9 @@ impl Registry {
                          the daemon use process_vm_writev (see `softib doctor`)";
             return Err(Failure::new(libc::ENODEV, cause));
         }
-        self.fabric.member(id).gates.reset();
-        self.fabric.key(id.alias_key()).forget_staging_cqs();
-        fabric::publish(&self.fabric.member(id).config, Some(&config));
+        self.objects.fabric.member(id).gates.reset();
+        self.objects.fabric.key(id.alias_key()).forget_staging_cqs();
+        fabric::publish(&self.objects.fabric.member(id).config, Some(&config));
         let infos =
             adapters.iter().map(|adapter| self.subnet.adapters[*adapter].info.clone()).collect();
         let member = Member {
@@ -75,9 +78,9 @@ impl Registry {
             displaced: Displaced::default(),
             aliases: Aliases::default(),
         };
-        self.recorder.welcome(id, member.pid(), &member.program);
-        self.checked.extend(member.journals.borrow().checks().then_some(id));
-        self.members.insert(id, member);
+        self.objects.recorder.welcome(id, member.pid(), &member.program);
+        self.objects.checked.extend(member.journals.borrow().checks().then_some(id));
+        self.objects.members.insert(id, member);
         self.plan_faults_of(id, hello.faults);
         Ok((
             id,
@@ -90,35 +93,37 @@ impl Registry {
 
     pub fn remove_member(&mut self, id: MemberId) {
         // After an exec the pid lives on, with memory that is none of our business.
-        if let Some(member) = self.members.get_mut(&id) {
+        if let Some(member) = self.objects.members.get_mut(&id) {
             member.by_pid = None;
         }
-        self.fabric.member(id).gates.reset();
-        for context in self.devices.contexts.handles_where(|context| context.owner.member == id) {
+        self.objects.fabric.member(id).gates.reset();
+        for context in
+            self.objects.devices.contexts.handles_where(|context| context.owner.member == id)
+        {
             self.close_device(context);
         }
         // Nobody is left to wait for the copies that this has revoked.
-        self.revoked = Revocation::default();
+        self.objects.revoked = Revocation::default();
         self.remove_ids_of(id);
-        fabric::publish::<MemberConfig, 7>(&self.fabric.member(id).config, None);
+        fabric::publish::<MemberConfig, 7>(&self.objects.fabric.member(id).config, None);
         self.forget_faults(Some(id));
-        self.report_unmapped(None);
-        self.checked.remove(&id);
-        self.recorder.take_leave(id, self.fabric.trace);
-        self.members.remove(&id);
+        Observer::of(&self.objects).report_unmapped(None);
+        self.objects.checked.remove(&id);
+        self.objects.recorder.take_leave(id, self.objects.fabric.trace);
+        self.objects.members.remove(&id);
         self.plan_closing_sockets();
         self.member_indices.give_back(id.index(), id.0 >> MEMBER_INDEX_BITS);
     }
 
     pub(super) fn memory_of(&self, id: MemberId) -> Result<Answer, Failure> {
-        match self.members.get(&id).map(|member| &member.by_descriptor) {
+        match self.objects.members.get(&id).map(|member| &member.by_descriptor) {
             Some(PeerMemory::Descriptor(file)) => Answer::lending(file),
             _ => Err(Failure::new(libc::ESRCH, "that process has left")),
         }
     }
 
     pub(super) fn pages_of(&self, id: MemberId) -> Result<Answer, Failure> {
-        match self.members.get(&id).and_then(|member| member.page_file.as_ref()) {
+        match self.objects.members.get(&id).and_then(|member| member.page_file.as_ref()) {
             Some(file) => Answer::lending(file),
             None => Err(Failure::new(libc::ESRCH, "that process shares no pages")),
         }
@@ -127,13 +132,13 @@ impl Registry {
     /// For a QP of `owner` that is being destroyed.
     pub fn count_for_runs(&mut self, owner: MemberId, qpn: u32) {
         let tally = self.tally_of(qpn);
-        for run in &self.members[&owner].runs {
+        for run in &self.objects.members[&owner].runs {
             self.runs.entry(*run).and_modify(|total| total.add(tally));
         }
     }
 
     fn tally_of(&self, qpn: u32) -> Tally {
-        let record = self.fabric.qp(qpn);
+        let record = self.objects.fabric.qp(qpn);
         Tally {
             messages: record.messages(),
             requested_bytes: record.requester.traffic.bytes(),
@@ -144,7 +149,11 @@ impl Registry {
     /// Starts to count for a run, and gives the count so far.
     pub fn traffic_of(&mut self, run: u64) -> Tally {
         let mut total = *self.runs.entry(run).or_default();
-        for qpn in self.qps.handles_where(|qp| self.members[&qp.owner.member].runs.contains(&run)) {
+        for qpn in self
+            .objects
+            .qps
+            .handles_where(|qp| self.objects.members[&qp.owner.member].runs.contains(&run))
+        {
             total.add(self.tally_of(qpn));
         }
         for tally in self.sdp.traffic_of(run) {

@@ -11,44 +11,38 @@ mod status;
 mod tests;
 mod trim;
 
-use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use rustix::event::EventfdFlags;
-use softib_adapter::fabric::{Bell, Fabric, MEMBER_INDEX_BITS, MemberId};
-use softib_shm::Arena;
+use softib_adapter::fabric::{Bell, MEMBER_INDEX_BITS};
 
 pub use pending::{Pending, Progress};
 
-use crate::allocation::{Heap, Indices};
+use crate::allocation::Indices;
+use crate::checking::Observer;
 use crate::clock::{Chance, Clock};
 use crate::cm::Cm;
-use crate::deferred::{Landing, TURN, Waiters};
+use crate::completions::Completions;
+use crate::deferred::{Landing, TURN};
 use crate::faults::InjectedFaults;
 use crate::handles::ReceiveQueueId;
 use crate::link::PacketLink;
 use crate::management::{MadPorts, Managers, Switch};
-use crate::members::Member;
 use crate::netlink::Netlink;
-use crate::objects::{
-    Cqs, Devices, Groups, MemoryKeys, Meters, Qps, Srqs, Stages, Store, XrcDomains,
-};
+use crate::objects::Objects;
 use crate::ports::Subnet;
 use crate::recorder::Recorder;
-use crate::revocation::Revocation;
 use crate::sdp::Sdp;
 use crate::timers::{Timer, Timers};
 
 const BACKLOG_PERIOD: Duration = Duration::from_millis(50);
 
 pub struct Registry {
-    pub fabric: &'static Fabric,
     pub home: PathBuf,
-    pub doorbell: OwnedFd,
+
     pub clock: Clock,
     chance: Chance,
     pub timers: Timers,
@@ -61,29 +55,13 @@ pub struct Registry {
     pub cm: Cm,
     pub sdp: Sdp,
     pub kept_up: bool,
-    pub recorder: Recorder,
+
     pub faults: InjectedFaults,
-    /// The members that run under `--check`.
-    pub checked: BTreeSet<MemberId>,
-    pub members: FxHashMap<MemberId, Member>,
+    pub objects: Objects,
     /// For each `--require-traffic` run, the traffic of its QPs that are gone.
     pub runs: membership::Runs,
     member_indices: Indices,
-    pub store: Store,
-    pub devices: Devices,
-    pub keys: MemoryKeys,
-    pub cqs: Cqs,
-    pub srqs: Srqs,
-    pub qps: Qps,
-    pub xrc: XrcDomains,
-    pub groups: Groups,
-    pub meters: Meters,
-    pub waiters: Waiters,
     landing: Landing,
-    /// The copies that the call under way has forbidden, and that its answer waits for.
-    revoked: Revocation,
-    /// Carries bytes from one member to another.
-    pub bounce: Vec<u8>,
     /// The most objects that there have been since the last trim.
     most_objects: usize,
 }
@@ -91,17 +69,13 @@ pub struct Registry {
 impl Registry {
     /// `epoll` is the event loop's.
     pub fn new(home: &Path, epoll: OwnedFd, clock: Clock, chance: Chance) -> io::Result<Self> {
-        let file = Arena::create_file()
-            .map_err(|error| io::Error::other(format!("cannot make its shared memory: {error}")))?;
-        let fabric = Fabric::map(&file)?;
         let recorder = Recorder::new(clock.clone());
         let now = clock.read();
         Ok(Self {
-            fabric,
             home: home.to_owned(),
-            doorbell: rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+
             timers: Timers::new(now),
-            devices: Devices::new(home, recorder.clone()),
+
             subnet: Subnet::new(home),
             managers: Managers::new(now, chance.clone()),
             switch: Switch::default(),
@@ -110,29 +84,23 @@ impl Registry {
             link: PacketLink::new(epoll, clock.clone()),
             cm: Cm::new(home, recorder.clone(), chance.clone())?,
             faults: InjectedFaults::new(recorder.clone()),
-            recorder,
-            checked: BTreeSet::new(),
+            objects: Objects::new(home, recorder, clock.clone())?,
             sdp: Sdp::new(chance.clone())?,
             clock,
             chance,
             kept_up: false,
-            members: FxHashMap::default(),
+
             runs: FxHashMap::default(),
             member_indices: Indices::new("processes", 1..1 << MEMBER_INDEX_BITS),
-            store: Store::new(Heap::new(file, &fabric.arena, fabric.heap_start)),
-            keys: MemoryKeys::new(fabric),
-            cqs: Cqs::new(fabric),
-            srqs: Srqs::new(fabric),
-            qps: Qps::new(fabric),
-            xrc: XrcDomains::default(),
-            groups: Groups::default(),
-            meters: Meters::new(fabric),
-            waiters: Waiters::default(),
             landing: Landing::default(),
-            revoked: Revocation::default(),
-            bounce: vec![0; 256 << 10],
+
             most_objects: 0,
         })
+    }
+
+    pub(crate) fn completions(&mut self) -> Completions<'_> {
+        let Self { objects, subnet, timers, .. } = self;
+        Completions { objects, subnet, timers }
     }
 
     /// Reads the clock. All parts go by that time until the next reading.
@@ -149,45 +117,41 @@ impl Registry {
 
     /// The eventfd that members write to when they have rung a bell.
     pub fn doorbell(&self) -> &OwnedFd {
-        &self.doorbell
+        self.objects.doorbell()
     }
 
     pub fn answer_bells(&mut self) {
-        for bell in self.fabric.take_bells() {
+        for bell in self.objects.fabric.take_bells() {
             match bell {
                 Bell::Sends(index) => {
-                    if let Some(qpn) = self.qps.number_at(index) {
+                    if let Some(qpn) = self.objects.qps.number_at(index) {
                         self.visit(qpn);
                     }
                 }
                 Bell::Receives(id) => self.receives_posted(ReceiveQueueId(id)),
                 Bell::Staged(index) => {
-                    if let Some(cq) = self.cqs.handle_at(index) {
-                        let stages = Stages {
-                            fabric: self.fabric,
-                            cqs: &self.cqs,
-                            qps: &self.qps,
-                            members: &self.members,
-                        };
+                    if let Some(cq) = self.objects.cqs.handle_at(index) {
+                        let stages = self.objects.stages();
                         self.landing.watch(&stages, &mut self.timers, cq);
                     }
                 }
                 Bell::Land(index) => {
-                    if let Some(cq) = self.cqs.handle_at(index) {
-                        self.stages().settle(cq);
+                    if let Some(cq) = self.objects.cqs.handle_at(index) {
+                        self.objects.stages().settle(cq);
                     }
                 }
-                Bell::EventUnsent(index) => self.watch_event(index, Duration::ZERO),
+                Bell::EventUnsent(index) => self.completions().watch_event(index, Duration::ZERO),
                 // Long enough that a sender which merely lost its processor is not doubled.
-                Bell::EventUnderway(index) => self.watch_event(index, Duration::from_millis(100)),
+                Bell::EventUnderway(index) => {
+                    self.completions().watch_event(index, Duration::from_millis(100))
+                }
             }
         }
     }
 
     fn land_payloads(&mut self) {
         let deadline = self.timers.now() + TURN;
-        let stages =
-            Stages { fabric: self.fabric, cqs: &self.cqs, qps: &self.qps, members: &self.members };
+        let stages = self.objects.stages();
         if let Some(delay) = self.landing.look(&stages, || self.clock.read() > deadline) {
             self.read_clock();
             self.timers.set(Timer::Landing, delay);
@@ -202,10 +166,10 @@ impl Registry {
             match timer {
                 Timer::Sends(qpn) => self.visit(qpn),
                 Timer::Receives(id) => self.recheck_receives(id),
-                Timer::Event(cq, ticket) => self.send_overdue_event(cq, ticket),
+                Timer::Event(cq, ticket) => self.completions().send_overdue_event(cq, ticket),
                 Timer::Landing => self.land_payloads(),
                 Timer::Overrun(cq) => self.fail_qps_of(cq),
-                Timer::Backlog => self.devices.fifos.flush_backlogs(),
+                Timer::Backlog => self.objects.devices.fifos.flush_backlogs(),
                 Timer::Manager(adapter) => {
                     self.managers.handle_timeout(now, adapter);
                     self.with_cm(Cm::expire_early_requests);
@@ -218,7 +182,7 @@ impl Registry {
                 Timer::Sockets => self.close_idle_sockets(),
                 Timer::Fault(id) => self.fault_timeout(id),
                 Timer::InjectedCmEvent(handle) => self.cm.deliver_injected_event(handle),
-                Timer::Reclaim => self.reclaim(),
+                Timer::Reclaim => self.objects.reclaim(&mut self.subnet),
                 Timer::SdpRound => self.with_sdp(Sdp::make_round),
                 Timer::SdpKnocks => self.with_sdp(Sdp::answer_knocks),
                 Timer::SdpLink(serial) => self.with_sdp(|sdp, view| sdp.tend(view, serial)),
@@ -231,12 +195,12 @@ impl Registry {
     /// Sends the packets that the turn has gathered, and plans the upkeep that it has made necessary.
     pub fn finish_turn(&mut self) {
         self.carry_packets();
-        self.report_unmapped(None);
+        Observer::of(&self.objects).report_unmapped(None);
         self.plan_trim();
-        if let Some(delay) = self.store.poll_round(self.qps.count()) {
+        if let Some(delay) = self.objects.store.poll_round(self.objects.qps.count()) {
             self.timers.set(Timer::Reclaim, delay);
         }
-        if self.devices.fifos.has_backlog() {
+        if self.objects.devices.fifos.has_backlog() {
             self.timers.set(Timer::Backlog, BACKLOG_PERIOD);
         }
     }

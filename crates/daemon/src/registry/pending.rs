@@ -36,7 +36,7 @@ impl Registry {
             Call::ModifyQp { qpn, .. }
             | Call::DestroyQp { qpn }
             | Call::Id { request: IdRequest::Disconnect { qp: Some(qpn) }, .. } => vec![qpn],
-            Call::CloseDevice { context } => self.qps.handles_in(ContextId(context)),
+            Call::CloseDevice { context } => self.objects.qps.handles_in(ContextId(context)),
             Call::Ping => Vec::new(),
             _ => return self.carry_out_call(member, call),
         };
@@ -64,7 +64,8 @@ impl Registry {
                 self.carry_out_call(member, call)
             }
             Pending::Revoking(mut revocation, answer) => {
-                if revocation.is_over(self.fabric, &self.members, self.timers.now()) {
+                if revocation.is_over(self.objects.fabric, &self.objects.members, self.timers.now())
+                {
                     return Progress::Answered(answer);
                 }
                 self.put_off(Pending::Revoking(revocation, answer), PAUSE)
@@ -74,7 +75,7 @@ impl Registry {
 
     fn carry_out_call(&mut self, member: MemberId, call: Call) -> Progress {
         let answer = self.answer(member, call);
-        let revocation = std::mem::take(&mut self.revoked);
+        let revocation = std::mem::take(&mut self.objects.revoked);
         self.resume(Pending::Revoking(revocation, answer))
     }
 

@@ -9,7 +9,7 @@ use crate::status;
 
 impl Registry {
     pub fn write_status(&self) -> Result<Answer, Failure> {
-        let objects = self.inventory();
+        let objects = self.objects.inventory(&self.subnet);
         let status = FabricStatus {
             daemon_pid: std::process::id() as i32,
             link: self.subnet.link,
@@ -23,25 +23,31 @@ impl Registry {
                 .and_then(|capture| Some(capture.error.as_ref()?.to_string())),
             faults: self.link.faults().map(|faults| faults.to_string()),
             packets: self.link.counters,
-            reserved_bytes: self.store.heap().reserved,
+            reserved_bytes: self.objects.store.heap().reserved,
             adapters: status::adapters(&objects, &self.managers),
             processes: status::processes(&objects),
             qps: status::qps(&objects),
             sdp_sockets: self.sdp.statuses(),
-            listeners: self.cm.listeners(&self.members),
-            connections: self.cm.connections(&self.members, &self.managers),
+            listeners: self.cm.listeners(&self.objects.members),
+            connections: self.cm.connections(&self.objects.members, &self.managers),
             cm_ids: self.cm.count() as u64,
             communication_ids: self.managers.ids() as u64,
-            injected: self.faults.statuses(&self.members),
-            errors: self.recorder.errors(self.timers.now()),
+            injected: self.faults.statuses(&self.objects.members),
+            errors: self.objects.recorder.errors(self.timers.now()),
         };
         in_file(&postcard::to_allocvec(&status).map_err(std::io::Error::other)?)
     }
 
     pub fn answer_trace(&mut self, switch: Option<bool>, clear: bool) -> Result<Answer, Failure> {
         let of_sdp = self.sdp.trace(switch, clear);
-        let is_member = |member| self.members.contains_key(&member);
-        let log = self.recorder.read_trace(self.fabric.trace, of_sdp, switch, clear, is_member);
+        let is_member = |member| self.objects.members.contains_key(&member);
+        let log = self.objects.recorder.read_trace(
+            self.objects.fabric.trace,
+            of_sdp,
+            switch,
+            clear,
+            is_member,
+        );
         self.renew_attention();
         in_file(&postcard::to_allocvec(&log).map_err(std::io::Error::other)?)
     }

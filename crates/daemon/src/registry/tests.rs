@@ -8,7 +8,9 @@ use softib_transport::Access;
 
 use super::*;
 use crate::answer::Answer;
+use crate::members::Member;
 use crate::threads::TaskDirectory;
+use softib_adapter::fabric::MemberId;
 
 const TARGET: MemberId = MemberId(1);
 const COPIER: MemberId = MemberId(2);
@@ -52,7 +54,10 @@ impl Bench {
         let adapter = router.adapter("a", "softib0").unwrap();
         for id in [TARGET, COPIER] {
             let threads = Box::new(TaskDirectory(File::open("/proc/self/task").unwrap().into()));
-            router.members.insert(id, Member { threads, ..Member::pretend(id, "a", adapter) });
+            router
+                .objects
+                .members
+                .insert(id, Member { threads, ..Member::pretend(id, "a", adapter) });
         }
         Self { router, time, _home: home }
     }
@@ -72,7 +77,7 @@ impl Bench {
 
     /// Runs `act` while a thread of the copier is in the middle of a copy to the target.
     fn during_copy<T>(&mut self, thread: u32, act: impl FnOnce(&mut Self) -> T) -> T {
-        let gates = &self.router.fabric.member(COPIER).gates;
+        let gates = &self.router.objects.fabric.member(COPIER).gates;
         let passed = gates
             .with(thread, TARGET.0.into(), |gate| gate.pass([[0; 2]; 3], &|| true, |_| act(self)));
         let (outcome, is_spoiled) = passed.flatten().unwrap();
@@ -123,8 +128,8 @@ fn what_a_dead_process_had_is_reclaimed_and_the_daemon_then_rests() {
     handle(bench.router.call(TARGET, Call::CreateCq(request)));
     bench.router.remove_member(TARGET);
     bench.pass(Duration::ZERO);
-    assert!(bench.router.store.heap().reserved > 0);
+    assert!(bench.router.objects.store.heap().reserved > 0);
     bench.pass(Duration::from_millis(20));
-    assert_eq!(bench.router.store.heap().reserved, 0);
+    assert_eq!(bench.router.objects.store.heap().reserved, 0);
     assert_eq!(bench.router.timers.next(), None);
 }

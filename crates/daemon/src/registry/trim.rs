@@ -11,18 +11,18 @@ const BURST: usize = 256;
 const DELAY: Duration = Duration::from_secs(1);
 
 impl Registry {
-    fn objects(&self) -> usize {
+    fn count_objects(&self) -> usize {
         let verbs = [
-            self.qps.count(),
-            self.cqs.count(),
-            self.keys.regions.count(),
-            self.devices.pds.count(),
+            self.objects.qps.count(),
+            self.objects.cqs.count(),
+            self.objects.keys.regions.count(),
+            self.objects.devices.pds.count(),
         ];
         verbs.iter().sum::<usize>() + self.cm.count() + self.managers.ids()
     }
 
     pub(super) fn plan_trim(&mut self) {
-        let objects = self.objects();
+        let objects = self.count_objects();
         self.most_objects = self.most_objects.max(objects);
         if self.most_objects > BURST + 4 * objects {
             self.timers.set(Timer::Trim, DELAY);
@@ -30,15 +30,9 @@ impl Registry {
     }
 
     pub(super) fn trim(&mut self) {
-        self.most_objects = self.objects();
-        self.qps.shrink();
-        self.cqs.shrink();
-        self.keys.regions.shrink();
-        self.devices.pds.shrink();
-        self.meters.shrink();
-        self.waiters.shrink();
+        self.most_objects = self.count_objects();
+        self.objects.trim();
         self.timers.shrink();
-        self.store.trim();
         #[cfg(target_env = "gnu")]
         // SAFETY: it only releases free memory.
         unsafe {

@@ -21,7 +21,7 @@ impl Registry {
     pub fn with_cm<T>(&mut self, act: impl FnOnce(&mut Cm, &mut cm::View) -> T) -> T {
         let mut view = cm::View {
             now: self.timers.now(),
-            members: &self.members,
+            members: &self.objects.members,
             subnet: &mut self.subnet,
             managers: &mut self.managers,
             timers: &mut self.timers,

@@ -6,6 +6,7 @@ use softib_adapter::fabric::{Interest, MemberId};
 use softib_control::{Failure, FaultEffect, Faults, InjectedFault, Occasion, Reply, Trigger};
 use softib_transport::{AsyncEvent, Status};
 
+use crate::checking::Observer;
 use crate::faults::{Due, InjectedFaults, Scene, Strike};
 use crate::handles::FaultId;
 use crate::registry::Registry;
@@ -16,17 +17,17 @@ impl Registry {
     fn with_faults<T>(&mut self, act: impl FnOnce(&mut InjectedFaults, &Scene) -> T) -> T {
         let scene = Scene {
             subnet: &self.subnet,
-            members: &self.members,
-            devices: &self.devices,
-            cqs: &self.cqs,
-            qps: &self.qps,
+            members: &self.objects.members,
+            devices: &self.objects.devices,
+            cqs: &self.objects.cqs,
+            qps: &self.objects.qps,
         };
         act(&mut self.faults, &scene)
     }
 
     /// Tells every member which of its calls and requests are watched.
     pub fn renew_attention(&mut self) {
-        for member in self.members.keys().copied().collect::<Vec<_>>() {
+        for member in self.objects.members.keys().copied().collect::<Vec<_>>() {
             self.renew_attention_of(member);
         }
     }
@@ -34,9 +35,9 @@ impl Registry {
     fn renew_attention_of(&mut self, member: MemberId) {
         let (mut interest, verbs) =
             self.with_faults(|faults, scene| faults.interest_in(scene, member));
-        interest.set(Interest::CHECK, self.is_checked(member));
-        interest.set(Interest::TRACE, self.recorder.is_tracing());
-        self.fabric.member(member).attention.set(interest, verbs);
+        interest.set(Interest::CHECK, Observer::of(&self.objects).is_checked(member));
+        interest.set(Interest::TRACE, self.objects.recorder.is_tracing());
+        self.objects.fabric.member(member).attention.set(interest, verbs);
     }
 
     fn plan(&mut self, fault: InjectedFault, owner: Option<MemberId>) -> FaultId {
@@ -122,7 +123,7 @@ impl Registry {
             Occasion::Request { qpn } => Some(qpn),
             Occasion::Connection => None,
         };
-        let qpn = qpn.filter(|qpn| self.qps.owned(member, *qpn).is_ok());
+        let qpn = qpn.filter(|qpn| self.objects.qps.owned(member, *qpn).is_ok());
         let mut befalling = Vec::new();
         for id in self.with_faults(|faults, scene| faults.counting(scene, member, occasion, qpn)) {
             match self.with_faults(|faults, scene| faults.count(scene, id, member, qpn)) {
@@ -171,7 +172,7 @@ impl Registry {
             self.fail_device(context, &cause);
         }
         for cq in cqs {
-            self.fail_cq(cq, false);
+            self.completions().fail_cq(cq, false);
         }
         for qpn in qps {
             self.fail_qp_with(qpn, Some(AsyncEvent::QpFatal), cause.clone());

@@ -58,12 +58,14 @@ impl Registry {
     ) {
         let mut view = management::View {
             now,
-            fabric: self.fabric,
+            fabric: self.objects.fabric,
             subnet: &mut self.subnet,
             managers: &mut self.managers,
             link: &mut self.link,
-            recorder: &self.recorder,
-            account_traffic: &mut |subnet| self.meters.account_all(&self.qps, subnet),
+            recorder: &self.objects.recorder,
+            account_traffic: &mut |subnet| {
+                self.objects.meters.account_all(&self.objects.qps, subnet)
+            },
         };
         if carry(&mut self.switch, &mut view) == Reached::SubnetAgent {
             self.follow_network();
@@ -126,7 +128,7 @@ impl Registry {
         to: (AdapterId, u32),
         mad: &[u8],
     ) {
-        if !self.fabric.is_cut(source.0, to.0.0) {
+        if !self.objects.fabric.is_cut(source.0, to.0.0) {
             let from = Address { port: management::address_of(&self.subnet.port(source)), qpn };
             self.managers.handle_mad(self.timers.now(), &self.subnet, from, to, mad);
         }

@@ -20,7 +20,7 @@ impl Registry {
         if let Some(known) = self.subnet.named(node, name) {
             return Ok(known);
         }
-        let new = self.subnet.plug_in(self.fabric, node, name)?;
+        let new = self.subnet.plug_in(self.objects.fabric, node, name)?;
         self.send_traps(false);
         Ok(new)
     }
@@ -63,10 +63,10 @@ impl Registry {
         }
         for PortChange { adapter, events, .. } in changes {
             for event in events {
-                for context in self.devices.contexts.handles_where(|context| {
+                for context in self.objects.devices.contexts.handles_where(|context| {
                     context.adapter == adapter && context.failure.is_none()
                 }) {
-                    self.raise(context, event, Port::NUMBER.into());
+                    self.objects.raise(context, event, Port::NUMBER.into());
                 }
             }
         }
@@ -82,18 +82,18 @@ impl Registry {
 
     pub fn follow_all_routes(&mut self) {
         self.timers.cancel(Timer::Routes);
-        if self.subnet.publish_all_routes(self.fabric) {
-            self.renew_routes();
+        if self.subnet.publish_all_routes(self.objects.fabric) {
+            self.objects.renew_routes();
         }
     }
 
     pub fn account_traffic(&mut self) {
-        self.meters.account_all(&self.qps, &mut self.subnet);
+        self.objects.meters.account_all(&self.objects.qps, &mut self.subnet);
     }
 
     /// Brings the counters up to date in the view that shows these adapters.
     pub fn write_counters(&mut self, adapters: &[AdapterId]) -> Result<(), Failure> {
-        let counters = self.meters.totals(&self.subnet);
+        let counters = self.objects.meters.totals(&self.subnet);
         self.subnet.write_counters(adapters, &counters)
     }
 

@@ -14,13 +14,13 @@ impl Registry {
     /// Lends SDP what it needs of the other parts, and follows up its events.
     pub fn with_sdp<T>(&mut self, act: impl FnOnce(&mut Sdp, &mut sdp::View) -> T) -> T {
         let mut view = sdp::View {
-            fabric: self.fabric,
+            fabric: self.objects.fabric,
             timers: &mut self.timers,
             subnet: &mut self.subnet,
             managers: &mut self.managers,
             link: &mut self.link,
-            live_qps: self.qps.count(),
-            qp_numbers: &mut self.qps.numbers,
+            live_qps: self.objects.qps.count(),
+            qp_numbers: &mut self.objects.qps.numbers,
             events: Vec::new(),
         };
         let outcome = act(&mut self.sdp, &mut view);

@@ -1,6 +1,7 @@
 //! Queue pairs: their records, their memory and their attributes.
 
 mod attributes;
+mod history;
 mod send_state;
 
 use rustc_hash::FxHashMap;
@@ -21,11 +22,11 @@ use super::store::{Freed, Part, Store};
 use super::table::{Object, Table, is_table};
 use super::xrc::XrcDomains;
 use crate::allocation::{Purpose, QpNumbers};
-use crate::checking::History;
 use crate::handles::{AdapterId, CqId, OpeningId, PdId, ReceiveQueueId};
 use crate::link::ProgramEnd;
 use crate::members::Members;
 use crate::ports::Subnet;
+use history::History;
 
 /// A queue pair.
 pub struct Qp {

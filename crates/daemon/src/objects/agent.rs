@@ -8,10 +8,11 @@ use softib_adapter::fabric::{Bell, Fabric, MemberId};
 use softib_shm::{Buffer, CopyError, Direction};
 use softib_transport::Span;
 
+use super::Objects;
 use crate::channels::Channels;
 use crate::members::Member;
-use crate::registry::Registry;
 
+/// The daemon as the engine's agent.
 pub struct DaemonAgent<'a> {
     fabric: &'static Fabric,
     doorbell: &'a OwnedFd,
@@ -30,7 +31,8 @@ impl Drop for DaemonAgent<'_> {
     }
 }
 
-impl Registry {
+impl Objects {
+    /// Lends the engine the way into memory, for the requests of QP `qpn`.
     pub fn agent(&mut self, qpn: u32) -> DaemonAgent<'_> {
         DaemonAgent {
             fabric: self.fabric,
