@@ -6,6 +6,7 @@
 mod aliases;
 mod allocation;
 mod answer;
+mod arrivals;
 mod channels;
 mod checking;
 mod clock;
@@ -14,6 +15,8 @@ mod completions;
 mod deferred;
 mod detach;
 mod displaced;
+mod endpoints;
+mod failures;
 mod faults;
 mod gaps;
 mod handles;

@@ -2,13 +2,15 @@
 
 use softib_adapter::execute::{Agent, DeferredWork, Executor, MoveError};
 use softib_adapter::fabric::{Keys, Wqe};
+use softib_management::mad::Address;
 use softib_transport::{Fault, LocalFault, Sge, Spans};
 use softib_wire::mad::{GSI_QKEY, GSI_QPN};
 
-use super::Next;
-use crate::registry::Registry;
+use super::{Deferred, Next};
+use crate::handles::AdapterId;
+use crate::management::address_of;
 
-impl Registry {
+impl Deferred<'_> {
     pub(super) fn send_mad(&mut self, executor: &Executor, wqe: &Wqe, list: &[Sge]) -> Next {
         let (qp, mut spans) = (executor.own().config.qp, Spans::new());
         let mut keys = Keys::new(self.objects.fabric);
@@ -43,5 +45,13 @@ impl Registry {
         }
         self.pass_over(qp.number);
         Next::Continue
+    }
+
+    /// Hands a datagram from a program's QP to QP0 or QP1 of an adapter.
+    fn deliver_mad(&mut self, (source, qpn): (AdapterId, u32), to: (AdapterId, u32), mad: &[u8]) {
+        if !self.objects.fabric.is_cut(source.0, to.0.0) {
+            let from = Address { port: address_of(&self.subnet.port(source)), qpn };
+            self.managers.handle_mad(self.timers.now(), self.subnet, from, to, mad);
+        }
     }
 }

@@ -3,13 +3,12 @@
 //! A program that keeps polling retries its own requests, which is quicker. The daemon watches,
 //! and takes the lease whenever they stand still.
 
-mod failure;
 mod landing;
 mod mads;
 mod obstacles;
 mod receives;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use softib_adapter::execute::{DeferredWork, Executor, Halt, Own, Queued, SendQueue, Standing};
 use softib_adapter::fabric::{Progress, SgeList, Wqe};
@@ -22,9 +21,15 @@ use softib_wire::mad::GSI_QPN;
 pub use landing::Landing;
 
 use crate::checking::Observer;
-use crate::objects::{Oldest, Parked};
-use crate::registry::Registry;
-use crate::timers::Timer;
+use crate::clock::Clock;
+use crate::completions::Completions;
+use crate::endpoints::Endpoints;
+use crate::failures::Failures;
+use crate::link::PacketLink;
+use crate::management::Managers;
+use crate::objects::{Objects, Oldest, Parked};
+use crate::ports::Subnet;
+use crate::timers::{Timer, Timers};
 
 /// How often the daemon looks at a queue that its owner is working on.
 const WATCH_PERIOD: Duration = Duration::from_millis(1);
@@ -41,15 +46,44 @@ enum Next {
     Hold,
 }
 
-impl Registry {
+/// Executes the requests in send queues, and answers for QPs on the packet link.
+pub struct Deferred<'a> {
+    pub objects: &'a mut Objects,
+    pub subnet: &'a mut Subnet,
+    pub timers: &'a mut Timers,
+    pub link: &'a mut PacketLink,
+    /// For datagrams to QP1.
+    pub managers: &'a mut Managers,
+    pub clock: &'a Clock,
+}
+
+impl Deferred<'_> {
+    fn completions(&mut self) -> Completions<'_> {
+        let Self { objects, subnet, timers, .. } = self;
+        Completions { objects, subnet, timers }
+    }
+
+    fn failures(&mut self) -> Failures<'_> {
+        let Self { objects, subnet, timers, link, .. } = self;
+        Failures { objects, subnet, timers, link }
+    }
+
+    fn endpoints(&mut self) -> Endpoints<'_> {
+        let Self { objects, subnet, timers, link, .. } = self;
+        Endpoints { objects, subnet, timers, link }
+    }
+
+    fn read_clock(&mut self) -> Instant {
+        self.timers.advance(self.clock.read());
+        self.timers.now()
+    }
+
     /// Moves a QP's send queue on, unless its owner is doing so.
     pub fn visit(&mut self, qpn: u32) {
         if self.objects.qps.get(qpn).is_some_and(|qp| qp.packets.is_some()) {
-            self.send_answers(qpn);
+            self.endpoints().send_answers(qpn);
         }
-        let Some(qp) = self.objects.qps.get_mut(qpn) else {
-            return self.with_sdp(|sdp, view| sdp.cross_bridge(view, qpn));
-        };
+        let Some(qp) = self.objects.qps.get_mut(qpn) else { return };
         let record = self.objects.fabric.qp(qpn);
         let requester = &*record.requester;
         let (head, heartbeat) = (requester.head.load(Relaxed), requester.heartbeat.load(Relaxed));
@@ -114,7 +148,7 @@ impl Registry {
     fn work(&mut self, qpn: u32) -> Next {
         let record = self.objects.fabric.qp(qpn);
         let requester = &*record.requester;
-        if self.send_packets(qpn) {
+        if self.endpoints().send_packets(qpn) {
             return Next::Hold;
         }
         self.objects.check_own_records(qpn);
@@ -159,7 +193,7 @@ impl Registry {
             executor.site = meta.site;
             let next = match standing {
                 _ if state.flushes_sends() => {
-                    self.flush_oldest(&executor, &wqe);
+                    self.failures().flush_oldest(&executor, &wqe);
                     Next::Continue
                 }
                 Standing::Corrupt => {
@@ -167,19 +201,18 @@ impl Registry {
                 }
                 Standing::Held(left) => Next::Watch(left),
                 Standing::Failing(status) => {
-                    self.fail_on_demand(&executor, &wqe, status);
+                    self.failures().fail_on_demand(&executor, &wqe, status);
                     Next::Continue
                 }
                 Standing::Due => {
                     if meta.digest != 0 {
                         let digest = executor.digest(&mut self.objects.agent(qpn), &wqe, &list);
                         if let Some(digest) = digest {
-                            Observer::of(&self.objects)
-                                .check_unchanged(qpn, &queued, &list, digest);
+                            Observer::of(self.objects).check_unchanged(qpn, &queued, &list, digest);
                         }
                     }
                     let next = self.attempt(&mut executor, &wqe, &list);
-                    Observer::of(&self.objects).report_unmapped(Some((qpn, &wqe, meta.site)));
+                    Observer::of(self.objects).report_unmapped(Some((qpn, &wqe, meta.site)));
                     next
                 }
             };
@@ -203,7 +236,7 @@ impl Registry {
             }
         }
         if let Some(Parked { verdict: Some((status, cause)), .. }) = oldest.parked.take() {
-            self.fail_oldest(executor, wqe, status, cause);
+            self.failures().fail_oldest(executor, wqe, status, cause);
             return Next::Continue;
         }
 

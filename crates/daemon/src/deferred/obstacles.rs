@@ -8,10 +8,9 @@ use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
 use softib_shm::atomic::fence;
 use softib_transport::{DropCause, Fault, LocalFault, Nak, Opcode, Retry, Status};
 
-use super::Next;
+use super::{Deferred, Next};
 use crate::handles::CqId;
 use crate::objects::Parked;
-use crate::registry::Registry;
 
 /// How long a datagram waits for a receive while datagrams for other receivers wait behind it.
 const REPOST_PATIENCE: Duration = Duration::from_millis(2);
@@ -32,7 +31,7 @@ fn receiver(executor: &Executor, wqe: &Wqe) -> u32 {
     if executor.own().config.xrc.is_some() { wqe.srqn() } else { ends(executor, wqe).1 }
 }
 
-impl Registry {
+impl Deferred<'_> {
     /// False if it was waived already, so that the obstacle is of another kind.
     fn waive(&mut self, qpn: u32, step: StepsDone) -> bool {
         let steps_done = &mut self.objects.qps[qpn].send_state.oldest.steps_done;
@@ -68,7 +67,7 @@ impl Registry {
                     return Next::Continue;
                 }
             }
-            Wait::Repost => self.objects.wake_when_posted(&mut self.timers, peer, qpn),
+            Wait::Repost => self.objects.wake_when_posted(self.timers, peer, qpn),
             Wait::Turn
                 if self.stalled_for(qpn) > TURN_PATIENCE && self.waive(qpn, StepsDone::TURN) =>
             {
@@ -150,7 +149,7 @@ impl Registry {
                 let cq = CqId(cq);
                 self.completions().make_room(cq, side);
                 if self.objects.cqs.get(cq).is_some_and(|cq| cq.config.failed) {
-                    self.fail_qps_of(cq);
+                    self.failures().fail_qps_of(cq);
                 }
             }
             DeferredWork::Lock(lock) => {
@@ -189,23 +188,27 @@ impl Registry {
             }
             DeferredWork::Perform => {
                 // Other hosts' copy goes first.
-                match self.send_datagram(qpn, wqe) {
+                match self.endpoints().send_datagram(qpn, wqe) {
                     Ok(true) => {}
                     Ok(false) => return self.let_owner_try(qpn),
                     Err(fault) => return self.on_fault(executor, wqe, Fault::Local(fault)),
                 }
                 self.objects.qps[qpn].send_state.oldest.copies =
                     Some(self.objects.groups.receivers(
-                        &self.subnet,
+                        self.subnet,
                         &self.objects.qps,
                         &qp.port,
                         &wqe.datagram_address(),
                     ))
             }
             DeferredWork::Packets if qp.qp_type.is_connected() => {
-                return if self.send_packets(qpn) { Next::Hold } else { Next::Continue };
+                return if self.endpoints().send_packets(qpn) {
+                    Next::Hold
+                } else {
+                    Next::Continue
+                };
             }
-            DeferredWork::Packets => match self.send_datagram(qpn, wqe) {
+            DeferredWork::Packets => match self.endpoints().send_datagram(qpn, wqe) {
                 Ok(true) => self.pass_over(qpn),
                 Ok(false) => return self.let_owner_try(qpn),
                 Err(fault) => return self.on_fault(executor, wqe, Fault::Local(fault)),
@@ -219,12 +222,12 @@ impl Registry {
         let (qpn, peer) = ends(executor, wqe);
         let qp = self.objects.qps[qpn].config.qp;
         let (status, cause) =
-            (fault.status(qp.qp_type), self.objects.describe(&self.subnet, qpn, peer, fault));
+            (fault.status(qp.qp_type), self.objects.describe(self.subnet, qpn, peer, fault));
         if let Fault::Nak(nak) = fault {
-            self.refuse(qpn, peer, nak);
+            self.failures().refuse(qpn, peer, nak);
         }
         if let Fault::Unanswered(DropCause::Unreachable) = fault {
-            self.objects.recheck_route(&self.subnet, qpn, peer);
+            self.objects.recheck_route(self.subnet, qpn, peer);
         }
         if status == Status::Success {
             self.completions().give_back_receive(qpn);
@@ -236,7 +239,7 @@ impl Registry {
             Fault::Unanswered(_) => retries.after_silence(&qp.attributes),
             Fault::ReceiverNotReady(timer) => retries.after_not_ready(&qp.attributes, timer),
             Fault::Local(_) | Fault::Nak(_) => {
-                self.fail_oldest(executor, wqe, status, cause);
+                self.failures().fail_oldest(executor, wqe, status, cause);
                 return Next::Continue;
             }
         };
@@ -249,7 +252,7 @@ impl Registry {
             }
             Retry::Never => Parked { until: None, verdict: None },
             Retry::WhenReady => {
-                self.objects.wake_when_posted(&mut self.timers, receiver(executor, wqe), qpn);
+                self.objects.wake_when_posted(self.timers, receiver(executor, wqe), qpn);
                 return self.let_owner_try(qpn);
             }
         });

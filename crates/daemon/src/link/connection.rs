@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use softib_transport::QueuePair;
+use softib_adapter::packets::Receiving;
 use softib_transport::packets::{Requester, Responder};
+use softib_transport::{DropCause, Nak, QueuePair};
 use softib_wire::Gid;
 
 use super::{Envelope, PacketLink};
@@ -21,6 +22,15 @@ pub struct Connection {
     pub requester: Requester,
     pub responder: Responder,
     pub path: Path,
+}
+
+/// What a program's QP has on the packet link.
+pub struct ProgramEnd {
+    pub connection: Connection,
+    pub receiving: Receiving,
+    /// What a local peer made of our packets.
+    pub drop_cause: Option<DropCause>,
+    pub nak: Option<Nak>,
 }
 
 /// Whether a connection leaves the fabric, and its standing in the share of that way.

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use softib_transport::{AddressVector, Link, Port};
+use softib_transport::{AddressVector, GlobalRoute, Link, Port};
 use softib_wire::packet::Header;
-use softib_wire::{Network, ROCE_PORT};
+use softib_wire::{Gid, Network, ROCE_PORT};
 
 use super::pacing::Ends;
 use crate::handles::AdapterId;
@@ -22,6 +22,18 @@ pub struct Envelope {
 }
 
 impl Envelope {
+    /// The ends of a packet from another host, as its IP header has them.
+    pub fn from_host(source: Gid, destination: Gid) -> Self {
+        let route = GlobalRoute { dgid: destination, ..GlobalRoute::default() };
+        Self {
+            source: Port::remote(source),
+            source_qpn: 0,
+            destination: AddressVector { global: Some(route), ..AddressVector::default() },
+            is_local: false,
+            adapter: None,
+        }
+    }
+
     /// The two hosts' addresses, for a unicast that leaves the fabric.
     pub fn hosts(&self) -> Option<Ends> {
         let (own, route) = self.source.ip_gid.zip(self.destination.global)?;

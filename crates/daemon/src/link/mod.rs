@@ -3,18 +3,16 @@
 //! The daemon does all of its work. Packets are gathered during a turn of the event loop, and
 //! leave at its end.
 
-mod arrivals;
 mod capture;
 mod connection;
 mod faults;
 mod frames;
-mod host;
+mod inbound;
 mod interfaces;
 mod pacing;
 mod placement;
-mod programs;
+
 mod socket;
-mod thaw;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -29,15 +27,15 @@ use softib_wire::Gid;
 use softib_wire::mad::GSI_QPN;
 use softib_wire::packet::Header;
 
-pub use arrivals::check_origin;
 pub use capture::Capture;
-pub use connection::Connection;
+pub use connection::{Connection, Path, ProgramEnd};
 pub use frames::Envelope;
+pub use inbound::{check_origin, origin_of};
 pub use interfaces::Interface;
-pub use programs::ProgramEnd;
+pub use placement::Stream;
 
 use crate::clock::Clock;
-use crate::registry::Registry;
+
 use crate::timers::{Timer, Timers};
 use connection::Share;
 use faults::Injector;
@@ -46,14 +44,11 @@ use interfaces::Watch;
 use pacing::Pacing;
 use placement::Placement;
 use socket::{Inbox, Socket};
-use thaw::Thaw;
 
 /// What the event loop is told when a socket is readable.
 pub const TOKEN: u64 = u64::MAX;
 /// What it is told when a network interface has changed.
 pub const INTERFACES_TOKEN: u64 = TOKEN - 1;
-/// How long local packets may keep the daemon from its other work.
-const TURN: Duration = Duration::from_millis(2);
 /// Packets for other hosts leave early once they are this many bytes, so that the receiver can start.
 const EARLY_BYTES: usize = 60 << 10;
 
@@ -76,8 +71,8 @@ pub struct PacketLink {
     pacing: Pacing,
     /// The QPs that have got a packet since they last answered.
     touched: Vec<u32>,
-    placement: Placement,
-    thaw: Thaw,
+    pub placement: Placement,
+
     inbox: Option<Inbox>,
     clock: Clock,
     origin: Instant,
@@ -100,7 +95,7 @@ impl PacketLink {
             pacing: Pacing::default(),
             touched: Vec::new(),
             placement: Placement::default(),
-            thaw: Thaw::default(),
+
             inbox: None,
             origin: clock.read(),
             clock,
@@ -117,6 +112,14 @@ impl PacketLink {
         if self.touched.last() != Some(&qpn) {
             self.touched.push(qpn);
         }
+    }
+
+    /// Takes the QPs that have been touched, each once.
+    pub fn take_touched(&mut self) -> Vec<u32> {
+        let mut touched = std::mem::take(&mut self.touched);
+        touched.sort_unstable();
+        touched.dedup();
+        touched
     }
 
     /// Whether traffic within the fabric takes this link too.
@@ -234,7 +237,7 @@ impl PacketLink {
     }
 
     /// How many packets a UC or UD QP may send now. If none, it is visited when that changes.
-    fn pace(&mut self, timers: &mut Timers, envelope: &Envelope) -> u32 {
+    pub fn pace(&mut self, timers: &mut Timers, envelope: &Envelope) -> u32 {
         let Some(ends) = envelope.hosts() else { return u32::MAX };
         if self.bars(envelope) {
             return u32::MAX;
@@ -246,7 +249,8 @@ impl PacketLink {
         allowance
     }
 
-    fn send_remote(&mut self) {
+    /// Sends the packets that are for other hosts.
+    pub fn send_remote(&mut self) {
         if let Some(capture) = &mut self.capture {
             capture.record_all(&self.remote);
         }
@@ -265,8 +269,8 @@ impl PacketLink {
         }
     }
 
-    /// Echoes the marks that have come, and takes in the echoes.
-    fn answer_marks(&mut self) {
+    /// Echoes the marks that have come, and gives the QPs that the echoes let go on.
+    pub fn answer_marks(&mut self) -> Vec<u32> {
         for (ends, mark) in self.inbox.iter_mut().flat_map(|inbox| inbox.marks.drain(..)) {
             if let Some(socket) = self.sockets.get(&ends.0)
                 && let Some(echo) =
@@ -275,6 +279,19 @@ impl PacketLink {
                 socket.send_mark(ends.1, echo);
             }
         }
+        std::mem::take(&mut self.pacing.released)
+    }
+
+    /// Sends what is due to other hosts. True if local packets or touched QPs are left.
+    pub fn flush(&mut self, timers: &mut Timers) -> bool {
+        if let Some(injector) = &mut self.faults
+            && let Some(due) =
+                injector.release(self.clock.read(), &mut self.local, &mut self.remote)
+        {
+            timers.set_at(Timer::Packets, due);
+        }
+        self.send_remote();
+        !self.local.list.is_empty() || !self.touched.is_empty()
     }
 }
 
@@ -290,41 +307,6 @@ fn ask_for_short_slices() {
         {
             attributes.sched_runtime = SLICE.as_nanos() as u64;
             libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
-        }
-    }
-}
-
-impl Registry {
-    /// Carries MADs and packets until nothing more is to be done, or the turn is over.
-    pub fn carry_packets(&mut self) {
-        let started = self.read_clock();
-        self.link.answer_marks();
-        for qpn in
-            self.link.pacing.released.drain(..).filter(|qpn| self.objects.qps.get(*qpn).is_some())
-        {
-            self.timers.set(Timer::Sends(qpn), Duration::ZERO);
-        }
-        loop {
-            self.run_managers();
-            self.answer_touched();
-            let link = &mut self.link;
-            if let Some(due) = link.faults.as_mut().and_then(|injector| {
-                injector.release(link.clock.read(), &mut link.local, &mut link.remote)
-            }) {
-                self.timers.set_at(Timer::Packets, due);
-            }
-            link.send_remote();
-            if link.local.list.is_empty() && link.touched.is_empty() {
-                break;
-            }
-            self.deliver_local();
-            if self.read_clock() - started > TURN {
-                self.timers.set(Timer::Packets, Duration::ZERO);
-                break;
-            }
-        }
-        if let Some(capture) = &mut self.link.capture {
-            capture.flush();
         }
     }
 }

@@ -48,7 +48,7 @@ pub struct Objects {
     /// Carries bytes from one member to another.
     pub bounce: Vec<u8>,
     pub(super) doorbell: OwnedFd,
-    clock: Clock,
+    pub clock: Clock,
 }
 
 impl Objects {

@@ -149,7 +149,7 @@ impl Registry {
             Call::Thaw(moves) => {
                 let site = self.objects.call_site(member);
                 if self.objects.change_keys(|keys, view| keys.thaw(view, member, moves, site)) {
-                    self.deliver_waiting(member);
+                    self.arrivals().deliver_waiting(member);
                 }
                 Ok(())
             }

@@ -22,11 +22,14 @@ use softib_adapter::fabric::{Bell, MEMBER_INDEX_BITS};
 pub use pending::{Pending, Progress};
 
 use crate::allocation::Indices;
+use crate::arrivals::{Arrivals, Thaw};
 use crate::checking::Observer;
 use crate::clock::{Chance, Clock};
 use crate::cm::Cm;
 use crate::completions::Completions;
-use crate::deferred::{Landing, TURN};
+use crate::deferred::{Deferred, Landing, TURN};
+use crate::endpoints::Endpoints;
+use crate::failures::Failures;
 use crate::faults::InjectedFaults;
 use crate::handles::ReceiveQueueId;
 use crate::link::PacketLink;
@@ -62,6 +65,7 @@ pub struct Registry {
     pub runs: membership::Runs,
     member_indices: Indices,
     landing: Landing,
+    thaw: Thaw,
     /// The most objects that there have been since the last trim.
     most_objects: usize,
 }
@@ -93,6 +97,7 @@ impl Registry {
             runs: FxHashMap::default(),
             member_indices: Indices::new("processes", 1..1 << MEMBER_INDEX_BITS),
             landing: Landing::default(),
+            thaw: Thaw::default(),
 
             most_objects: 0,
         })
@@ -101,6 +106,26 @@ impl Registry {
     pub(crate) fn completions(&mut self) -> Completions<'_> {
         let Self { objects, subnet, timers, .. } = self;
         Completions { objects, subnet, timers }
+    }
+
+    pub(crate) fn failures(&mut self) -> Failures<'_> {
+        let Self { objects, subnet, timers, link, .. } = self;
+        Failures { objects, subnet, timers, link }
+    }
+
+    pub(crate) fn endpoints(&mut self) -> Endpoints<'_> {
+        let Self { objects, subnet, timers, link, .. } = self;
+        Endpoints { objects, subnet, timers, link }
+    }
+
+    pub(crate) fn deferred(&mut self) -> Deferred<'_> {
+        let Self { objects, subnet, timers, link, managers, clock, .. } = self;
+        Deferred { objects, subnet, timers, link, managers, clock }
+    }
+
+    pub(crate) fn arrivals(&mut self) -> Arrivals<'_> {
+        let Self { objects, subnet, timers, link, managers, thaw, .. } = self;
+        Arrivals { objects, subnet, timers, link, managers, thaw }
     }
 
     /// Reads the clock. All parts go by that time until the next reading.
@@ -128,7 +153,7 @@ impl Registry {
                         self.visit(qpn);
                     }
                 }
-                Bell::Receives(id) => self.receives_posted(ReceiveQueueId(id)),
+                Bell::Receives(id) => self.deferred().receives_posted(ReceiveQueueId(id)),
                 Bell::Staged(index) => {
                     if let Some(cq) = self.objects.cqs.handle_at(index) {
                         let stages = self.objects.stages();
@@ -165,10 +190,10 @@ impl Registry {
             self.read_clock();
             match timer {
                 Timer::Sends(qpn) => self.visit(qpn),
-                Timer::Receives(id) => self.recheck_receives(id),
+                Timer::Receives(id) => self.deferred().recheck_receives(id),
                 Timer::Event(cq, ticket) => self.completions().send_overdue_event(cq, ticket),
                 Timer::Landing => self.land_payloads(),
-                Timer::Overrun(cq) => self.fail_qps_of(cq),
+                Timer::Overrun(cq) => self.failures().fail_qps_of(cq),
                 Timer::Backlog => self.objects.devices.fifos.flush_backlogs(),
                 Timer::Manager(adapter) => {
                     self.managers.handle_timeout(now, adapter);

@@ -51,7 +51,7 @@ impl Registry {
             Pending::CatchingUp { member, call, mut qps, mut turns } => {
                 while let Some(qpn) = qps.last() {
                     turns += 1;
-                    if !self.catch_up(*qpn) && turns < LAST_TURNS {
+                    if !self.deferred().catch_up(*qpn) && turns < LAST_TURNS {
                         return self.put_off(
                             Pending::CatchingUp { member, call, qps, turns },
                             Duration::ZERO,

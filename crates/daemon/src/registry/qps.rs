@@ -34,7 +34,7 @@ impl Registry {
             && let queued = qp.queued(self.objects.fabric.qp(qpn))
             && std::mem::replace(&mut left, queued) > queued
         {
-            self.visit(qpn);
+            self.deferred().visit(qpn);
         }
         let config = self.objects.qps[qpn].config;
         let change = &for_half(config.xrc, config.qp.state(), change);
@@ -58,7 +58,10 @@ impl Registry {
         }
         match attributes.state {
             QpState::Reset => self.reset_qp(qpn),
-            QpState::Err => self.enter_error(qpn),
+            QpState::Err => {
+                self.failures().enter_error(qpn);
+                self.deferred().visit(qpn);
+            }
             state => {
                 self.objects.qps.set_attributes(
                     &mut self.objects.store,
@@ -77,12 +80,12 @@ impl Registry {
                 {
                     Observer::of(&self.objects).check_connection(qpn);
                 }
-                self.choose_link(qpn, change.mask.contains(AttributeMask::SQ_PSN));
+                self.endpoints().choose_link(qpn, change.mask.contains(AttributeMask::SQ_PSN));
                 self.objects.publish_qp(qpn);
                 if !attributes.access.contains(config.qp.attributes.access) {
                     self.objects.revoked.append(self.objects.revoke_copies_to(qpn));
                 }
-                self.visit(qpn);
+                self.deferred().visit(qpn);
             }
         }
         Ok(())
@@ -96,7 +99,7 @@ impl Registry {
             self.objects.qps[peer].history.peer_has_left = true;
         }
         self.objects.qps[qpn].history.peer_has_left = false;
-        self.stop_sending_packets(qpn);
+        self.failures().stop_sending_packets(qpn);
         let qp = &mut self.objects.qps[qpn];
         qp.packets = None;
         qp.config.by_packets = false;
@@ -109,7 +112,7 @@ impl Registry {
             self.objects.revoked.append(self.objects.revoke_copies_to(qpn));
             self.objects.disown_taken_receives(qpn);
         }
-        self.abandon_sends(qpn);
+        self.failures().abandon_sends(qpn);
         self.timers.cancel(Timer::Sends(qpn));
         // What was acknowledged must be in its buffer, though nobody will poll for it.
         self.objects.stages().settle(self.objects.qps[qpn].receive_cq());

@@ -169,13 +169,13 @@ impl Registry {
             self.cm.announce_removal(&removed, &cause);
         }
         for context in contexts {
-            self.fail_device(context, &cause);
+            self.failures().fail_device(context, &cause);
         }
         for cq in cqs {
             self.completions().fail_cq(cq, false);
         }
         for qpn in qps {
-            self.fail_qp_with(qpn, Some(AsyncEvent::QpFatal), cause.clone());
+            self.failures().fail_qp_with(qpn, Some(AsyncEvent::QpFatal), cause.clone());
         }
         if let Some((outage, duration)) = timeout {
             self.timers.set(Timer::Fault(outage), duration);

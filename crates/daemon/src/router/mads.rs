@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use softib_control::{AgentRequest, Failure};
-use softib_management::mad::Address;
 
 use crate::answer::Answer;
 use crate::handles::AdapterId;
-use crate::management::{self, Event, MadPortId, Reached, Switch, Taken};
+use crate::management;
+use crate::management::{Event, MadPortId, Reached, Switch, Taken};
 use crate::registry::Registry;
 use crate::timers::Timer;
 
@@ -119,22 +119,5 @@ impl Registry {
             Taken::Other => {}
         }
         true
-    }
-
-    /// Hands a datagram from a program's QP to QP0 or QP1 of an adapter.
-    pub fn deliver_mad(
-        &mut self,
-        (source, qpn): (AdapterId, u32),
-        to: (AdapterId, u32),
-        mad: &[u8],
-    ) {
-        if !self.objects.fabric.is_cut(source.0, to.0.0) {
-            let from = Address { port: management::address_of(&self.subnet.port(source)), qpn };
-            self.managers.handle_mad(self.timers.now(), &self.subnet, from, to, mad);
-        }
-    }
-
-    pub fn manager(&mut self, adapter: AdapterId) -> &mut softib_management::Manager {
-        self.managers.at(&self.subnet, adapter)
     }
 }

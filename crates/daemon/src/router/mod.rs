@@ -3,5 +3,6 @@
 mod cm;
 mod faults;
 mod mads;
+mod packets;
 mod ports;
 mod sdp;

@@ -1,14 +1,11 @@
 //! Takes programs under libsdp to their nodes, and packets to and from SDP's bridges.
 
 use softib_control::{Failure, NodeSettings};
-use softib_transport::DropCause;
-use softib_transport::packets::Verdict;
-use softib_wire::packet::Header;
 
 use crate::answer::Answer;
-use crate::link::Envelope;
 use crate::registry::Registry;
-use crate::sdp::{self, Event, Family, Sdp};
+use crate::sdp;
+use crate::sdp::{Event, Family, Sdp};
 
 impl Registry {
     /// Lends SDP what it needs of the other parts, and follows up its events.
@@ -62,19 +59,6 @@ impl Registry {
 
     pub fn serve_sdp(&mut self) {
         self.with_sdp(Sdp::serve);
-    }
-
-    /// Gives a packet to the bridge that has this QP number, if one has.
-    pub fn deliver_to_bridge(
-        &mut self,
-        qpn: u32,
-        envelope: &Envelope,
-        packet: (&Header, &[u8]),
-    ) -> Option<Result<Verdict, DropCause>> {
-        if !self.sdp.has_bridge(qpn) {
-            return None;
-        }
-        Some(self.with_sdp(|sdp, view| sdp.deliver(view, qpn, envelope, packet)))
     }
 
     /// Gives every bridge a turn. True if some have more to send.

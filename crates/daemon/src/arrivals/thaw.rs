@@ -8,8 +8,8 @@ use softib_transport::ack_timeout;
 use softib_wire::Grh;
 use softib_wire::packet::Header;
 
-use super::Envelope;
-use crate::registry::Registry;
+use super::Arrivals;
+use crate::link::Envelope;
 use crate::timers::Timer;
 
 /// How long a QP's packets wait for a thaw. After that, those that need frozen pages are lost.
@@ -34,7 +34,7 @@ struct Waiting {
     packets: Vec<(Envelope, Option<Grh>, Header, Vec<u8>)>,
 }
 
-impl Registry {
+impl Arrivals<'_> {
     /// True if the packet is kept until its QP's owner has finished moving pages.
     pub(super) fn wait_for_thaw(
         &mut self,
@@ -57,7 +57,7 @@ impl Registry {
             LONGEST_WAIT
         };
         let now = self.timers.now();
-        let thaw = &mut self.link.thaw;
+        let thaw = &mut *self.thaw;
         let waiting = thaw.waiting.entry(qpn).or_insert_with(|| {
             let until = now + patience.clamp(SHORTEST_WAIT, LONGEST_WAIT);
             Waiting { member, until: Some(until), packets: Vec::new() }
@@ -74,10 +74,10 @@ impl Registry {
     }
 
     fn end_wait(&mut self, qpn: u32) {
-        let Some(waiting) = self.link.thaw.waiting.get_mut(&qpn) else { return };
+        let Some(waiting) = self.thaw.waiting.get_mut(&qpn) else { return };
         waiting.until = None;
         let packets = std::mem::take(&mut waiting.packets);
-        self.link.thaw.packets -= packets.len();
+        self.thaw.packets -= packets.len();
         for (envelope, grh, header, payload) in packets {
             self.deliver(qpn, (&envelope, grh), (&header, &payload));
         }
@@ -86,17 +86,17 @@ impl Registry {
 
     /// For a member that has finished moving pages, or is gone.
     pub fn deliver_waiting(&mut self, member: MemberId) {
-        let all = self.link.thaw.waiting.iter();
+        let all = self.thaw.waiting.iter();
         let own = all.filter(|(_, waiting)| waiting.member == member).map(|(qpn, _)| *qpn);
         for qpn in own.collect::<Vec<_>>() {
             self.end_wait(qpn);
-            self.link.thaw.waiting.remove(&qpn);
+            self.thaw.waiting.remove(&qpn);
         }
     }
 
     /// A program that is stopped during a freeze must not hold up its other pages.
-    pub(super) fn deliver_overdue(&mut self) {
-        let all = self.link.thaw.waiting.iter();
+    pub fn deliver_overdue(&mut self) {
+        let all = self.thaw.waiting.iter();
         let waits: Vec<_> =
             all.map(|(qpn, waiting)| (*qpn, waiting.member, waiting.until)).collect();
         for (qpn, member, until) in waits {

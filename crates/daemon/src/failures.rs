@@ -1,21 +1,39 @@
 //! Failing a queue pair, and saying why.
 
+use std::time::Duration;
+
 use softib_adapter::execute::Executor;
 use softib_adapter::fabric::{Cqe, Side, Wqe};
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::receive_ring::Receive;
+use softib_transport::packets::Requester;
 use softib_transport::{AsyncEvent, Nak, QpState, Reaction, Status};
 
 use crate::checking::Observer;
+use crate::completions::Completions;
 use crate::handles::{ContextId, CqId};
+use crate::link::PacketLink;
 use crate::objects::{Objects, Qp, heading};
-use crate::registry::Registry;
-use crate::timers::Timer;
+use crate::ports::Subnet;
+use crate::timers::{Timer, Timers};
 
 /// What fits into an `Explanation`.
 const LONGEST_CAUSE: usize = 480;
 
-impl Registry {
+/// Takes QPs to their error states, and flushes their receives.
+pub struct Failures<'a> {
+    pub objects: &'a mut Objects,
+    pub subnet: &'a mut Subnet,
+    pub timers: &'a mut Timers,
+    pub link: &'a mut PacketLink,
+}
+
+impl Failures<'_> {
+    fn completions(&mut self) -> Completions<'_> {
+        let Self { objects, subnet, timers, .. } = self;
+        Completions { objects, subnet, timers }
+    }
+
     /// Keeps the cause of a QP's first failure.
     fn explain(&mut self, qpn: u32, mut cause: String) {
         if self.objects.qps[qpn].explanation.is_some() {
@@ -28,7 +46,8 @@ impl Registry {
         self.objects.qps.explain(&mut self.objects.store, qpn, cause);
     }
 
-    pub(super) fn refuse(&mut self, qpn: u32, peer: u32, nak: Nak) {
+    /// Applies a NAK for QP `qpn`'s request on the direct link to the responder, `peer`.
+    pub fn refuse(&mut self, qpn: u32, peer: u32, nak: Nak) {
         self.react(peer, self.objects.mention(qpn, None), nak, |objects| {
             objects.take_back_receive(qpn)
         });
@@ -54,7 +73,7 @@ impl Registry {
                     peer,
                     format!("{}: a message came from {sender}: {nak}", heading(status)),
                 );
-                let receive = take_receive(&mut self.objects);
+                let receive = take_receive(self.objects);
                 if !goes_on {
                     self.set_state(peer, QpState::Err);
                 }
@@ -82,10 +101,11 @@ impl Registry {
         self.flush_after_error(peer);
     }
 
+    /// Completes the oldest request with an error, which fails its QP.
     pub fn fail_oldest(&mut self, executor: &Executor, wqe: &Wqe, status: Status, cause: String) {
         let qp = &executor.own().config.qp;
         let (qpn, state) = (qp.number, qp.qp_type.state_after_send_error());
-        Observer::of(&self.objects).report_failure(qpn, wqe, status, &cause);
+        Observer::of(self.objects).report_failure(qpn, wqe, status, &cause);
         self.explain(qpn, cause);
         // The state first: a program that polls the error must find the QP in it.
         let changed =
@@ -96,7 +116,7 @@ impl Registry {
         }
     }
 
-    pub(super) fn flush_oldest(&mut self, executor: &Executor, wqe: &Wqe) {
+    pub fn flush_oldest(&mut self, executor: &Executor, wqe: &Wqe) {
         self.finish_oldest(executor, wqe, Status::Flushed);
     }
 
@@ -110,7 +130,7 @@ impl Registry {
     /// True if that is a change.
     fn set_state(&mut self, qpn: u32, state: QpState) -> bool {
         // What is flushed from here on has not got through.
-        Observer::of(&self.objects).report_early(qpn);
+        Observer::of(self.objects).report_early(qpn);
         self.stop_sending_packets(qpn);
         let qp = &mut self.objects.qps[qpn];
         (qp.drain, qp.config.awaits_first_packet) = (None, false);
@@ -136,20 +156,20 @@ impl Registry {
         if has_srq {
             self.objects.raise(context, AsyncEvent::LastWqeReached, qpn);
         } else {
-            self.objects.wake_when_posted(&mut self.timers, qpn, qpn);
+            self.objects.wake_when_posted(self.timers, qpn, qpn);
             self.completions().flush_receives(qpn);
         }
-        self.timers.set(Timer::Sends(qpn), std::time::Duration::ZERO);
+        self.timers.set(Timer::Sends(qpn), Duration::ZERO);
     }
 
-    /// At the program's wish.
+    /// Takes a QP to ERR at its program's wish.
     pub fn enter_error(&mut self, qpn: u32) {
         if self.set_state(qpn, QpState::Err) {
             self.flush_after_error(qpn);
         }
-        self.visit(qpn);
     }
 
+    /// Fails the QPs of a CQ that has failed.
     pub fn fail_qps_of(&mut self, cq: CqId) {
         let affected = |qp: &Qp| {
             [qp.send_cq(), qp.receive_cq()].contains(&cq)
@@ -165,7 +185,7 @@ impl Registry {
         }
     }
 
-    /// For a cause that is none of its requests.
+    /// Fails a QP for a cause that is none of its requests.
     pub fn fail_qp_with(&mut self, qpn: u32, event: Option<AsyncEvent>, cause: String) {
         self.explain(qpn, cause);
         if self.set_state(qpn, QpState::Err) {
@@ -217,5 +237,26 @@ impl Registry {
             );
         }
         self.fail_oldest(executor, wqe, status, cause);
+    }
+
+    /// For a QP that has been published as not receiving: afterwards nobody takes one of its
+    /// receives or copies into its owner. Gives the receives that senders had taken, oldest first.
+    /// One of them may just have been completed; the owner ignores a second completion.
+    fn stop_senders(&mut self, qpn: u32) -> Vec<Receive> {
+        self.objects.qps[qpn].receives.ring.interrupt();
+        self.objects.revoke_copies_to(qpn).wait(
+            self.objects.fabric,
+            &self.objects.members,
+            &self.objects.clock,
+        );
+        self.objects.disown_taken_receives(qpn)
+    }
+
+    /// Forgets what is under way, for a QP that fails or is reset.
+    pub fn stop_sending_packets(&mut self, qpn: u32) {
+        let qp = self.objects.qps[qpn].config.qp;
+        let Some(end) = &mut self.objects.qps[qpn].packets else { return };
+        end.connection.requester = Requester::new(end.connection.requester.next_psn());
+        self.link.conclude_sending(self.timers, &qp, &mut end.connection);
     }
 }

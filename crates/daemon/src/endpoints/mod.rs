@@ -2,34 +2,40 @@
 //!
 //! The daemon keeps a QP's lease while any of its requests is under way.
 
+mod host;
+
 use softib_adapter::execute::{Executor, Own};
 use softib_adapter::fabric::{Early, Wqe};
 use softib_adapter::packets::{Arrival, Hindrance, Receiving, Sending};
 use softib_shm::Direction;
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_transport::packets::{RequestError, Requester, Verdict};
-use softib_transport::{DropCause, Fault, LocalFault, Nak, QpState, QueuePair, Status};
+use softib_transport::{Fault, LocalFault, Nak, QpState, QueuePair, Status};
 use softib_wire::packet::{Header, syndrome};
 use softib_wire::{Grh, Psn};
 
-use super::arrivals::origin_of;
-use super::connection::Path;
-use super::host::DaemonHost;
-use super::{Connection, Envelope};
 use crate::completions::Completions;
-use crate::objects::heading;
-use crate::registry::Registry;
+use crate::failures::Failures;
+use crate::link::{Connection, Envelope, PacketLink, Path, ProgramEnd, origin_of};
+use crate::objects::{Objects, heading};
+use crate::ports::Subnet;
+use crate::timers::Timers;
+use host::DaemonHost;
 
-/// What a program's QP has on the packet link.
-pub struct ProgramEnd {
-    pub connection: Connection,
-    pub receiving: Receiving,
-    /// What a local peer made of our packets.
-    pub drop_cause: Option<DropCause>,
-    pub nak: Option<Nak>,
+/// The ends that programs' QPs have on the packet link.
+pub struct Endpoints<'a> {
+    pub objects: &'a mut Objects,
+    pub subnet: &'a mut Subnet,
+    pub timers: &'a mut Timers,
+    pub link: &'a mut PacketLink,
 }
 
-impl Registry {
+impl Endpoints<'_> {
+    fn failures(&mut self) -> Failures<'_> {
+        let Self { objects, subnet, timers, link, .. } = self;
+        Failures { objects, subnet, timers, link }
+    }
+
     fn host<'a>(&'a mut self, qp: &'a QueuePair, path: &'a mut Path) -> DaemonHost<'a> {
         let Self { objects, subnet, timers, link, .. } = self;
         DaemonHost::new(Completions { objects, subnet, timers }, link, qp, path)
@@ -57,14 +63,6 @@ impl Registry {
         }
     }
 
-    /// Forgets what is under way, for a QP that fails or is reset.
-    pub fn stop_sending_packets(&mut self, qpn: u32) {
-        let qp = self.objects.qps[qpn].config.qp;
-        let Some(end) = &mut self.objects.qps[qpn].packets else { return };
-        end.connection.requester = Requester::new(end.connection.requester.next_psn());
-        self.link.conclude_sending(&mut self.timers, &qp, &mut end.connection);
-    }
-
     /// Moves a connection's send queue on. False if what is next is the deferred path's: a local
     /// operation, a bad request, a flush or the end of a drain.
     pub fn send_packets(&mut self, qpn: u32) -> bool {
@@ -84,7 +82,7 @@ impl Registry {
         let Connection { requester, path, .. } = &mut end.connection;
         let outcome = sending.run(&mut self.host(&qp, path), requester, last);
         let is_busy = requester.requests() > 0;
-        self.link.conclude_sending(&mut self.timers, &qp, &mut end.connection);
+        self.link.conclude_sending(self.timers, &qp, &mut end.connection);
         self.objects.qps[qpn].packets = Some(end);
         if let Err(failure) = outcome {
             self.fail_request(qpn, &sending.oldest(), failure);
@@ -103,7 +101,7 @@ impl Registry {
         if is_local && !self.link.carries_all() && !envelope.is_for_all_hosts() {
             return Ok(true);
         }
-        if self.link.pace(&mut self.timers, &envelope) == 0 {
+        if self.link.pace(self.timers, &envelope) == 0 {
             return Ok(false);
         }
         let sending =
@@ -121,7 +119,7 @@ impl Registry {
     }
 
     /// Gives a response to its requester. False if it answers nothing.
-    pub(super) fn take_response(
+    pub fn take_response(
         &mut self,
         qp: &QueuePair,
         end: &mut ProgramEnd,
@@ -139,7 +137,7 @@ impl Registry {
     }
 
     /// Gives a request to its responder.
-    pub(super) fn take_request(
+    pub fn take_request(
         &mut self,
         (qp, end): (&QueuePair, &mut ProgramEnd),
         (envelope, grh): (&Envelope, Option<Grh>),
@@ -151,7 +149,7 @@ impl Registry {
         let mut host = self.host(qp, path);
         let verdict = end.receiving.take_request(fabric, &mut host, (qp, responder), arrival);
         if verdict != Verdict::Accepted && responder.awaits_receive() {
-            self.objects.wake_when_posted(&mut self.timers, end.receiving.receiver(), qp.number);
+            self.objects.wake_when_posted(self.timers, end.receiving.receiver(), qp.number);
         }
         verdict
     }
@@ -165,7 +163,7 @@ impl Registry {
         let mut host = self.host(&qp, path);
         let outcome = end.receiving.send_answers(fabric, &mut host, (&qp, responder));
         if responder.has_answers() {
-            self.link.touched.push(qpn);
+            self.link.touch(qpn);
         }
         self.objects.qps[qpn].packets = Some(end);
         if let Err((psn, nak)) = outcome {
@@ -174,14 +172,14 @@ impl Registry {
     }
 
     /// Sends a NAK for a packet that had passed the checks.
-    pub(super) fn refuse_late(&mut self, qpn: u32, psn: Psn, nak: Nak) {
+    pub fn refuse_late(&mut self, qpn: u32, psn: Psn, nak: Nak) {
         let qp = self.objects.qps[qpn].config.qp;
         if let Some(end) = &mut self.objects.qps[qpn].packets {
             end.connection.responder.refuse(&qp, psn, nak);
         }
         self.send_answers(qpn);
         let sender = self.objects.mention_peer(qpn, qp.attributes.dest_qpn);
-        self.react(qpn, sender, nak, |objects| objects.take_held(qpn));
+        self.failures().react(qpn, sender, nak, |objects| objects.take_held(qpn));
     }
 
     fn fail_request(&mut self, qpn: u32, wqe: &Wqe, failure: RequestError) {
@@ -195,16 +193,12 @@ impl Registry {
         };
         let cause = fault.map_or_else(
             || self.describe_unseen(qpn, failure.status()),
-            |fault| self.objects.describe(&self.subnet, qpn, peer, fault),
+            |fault| self.objects.describe(self.subnet, qpn, peer, fault),
         );
         self.objects.check_own_records(qpn);
-        if let Some(own) = Own::read(self.objects.fabric, qpn) {
-            self.fail_oldest(
-                &Executor::new(self.objects.fabric, own),
-                wqe,
-                failure.status(),
-                cause,
-            );
+        let fabric = self.objects.fabric;
+        if let Some(own) = Own::read(fabric, qpn) {
+            self.failures().fail_oldest(&Executor::new(fabric, own), wqe, failure.status(), cause);
         }
     }
 
@@ -231,7 +225,8 @@ impl Registry {
         )
     }
 
-    pub(super) fn note_stall(&self, qpn: u32, peer: u32, fault: Fault) {
+    /// Notes what has held up a QP's request, for the checker and the statistics.
+    pub fn note_stall(&self, qpn: u32, peer: u32, fault: Fault) {
         let Some(qp) = self.objects.qps.get(qpn) else { return };
         let record = &*self.objects.fabric.qp(qpn).requester;
         let position = record.head.load(Relaxed);

@@ -12,12 +12,11 @@ use softib_transport::packets::{Burst, Requester, Time};
 use softib_transport::{Atomic, QueuePair, Sge, Span, WindowFault};
 use softib_wire::packet::Header;
 
-use super::connection::Path;
-use super::placement::Stream;
-use super::{Envelope, PacketLink};
+use super::PacketLink;
 use crate::checking::Observer;
 use crate::completions::Completions;
 use crate::handles::CqId;
+use crate::link::{Envelope, Path, Stream};
 use crate::objects::Objects;
 use crate::timers::Timer;
 
