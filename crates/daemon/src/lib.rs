@@ -20,6 +20,7 @@ mod failures;
 mod faults;
 mod gaps;
 mod handles;
+mod injection;
 mod link;
 mod management;
 mod members;
@@ -29,13 +30,16 @@ mod ports;
 mod recorder;
 mod registry;
 mod revocation;
-mod router;
+mod routing;
+mod runs;
 mod sdp;
 mod server;
 mod status;
 mod sysfs;
 mod threads;
 mod timers;
+mod usage;
+mod verbs;
 
 pub use detach::{fork_into_background, start};
 // The simulator brings its own event loop.

@@ -179,7 +179,7 @@ impl Server {
                     SDP => self.registry.serve_sdp(),
                     crate::link::TOKEN => self.registry.receive_packets(),
                     crate::netlink::NETLINK_TOKEN => self.registry.serve_netlink(),
-                    crate::link::INTERFACES_TOKEN => self.registry.follow_interfaces(),
+                    crate::link::INTERFACES_TOKEN => self.registry.routing().follow_interfaces(),
                     SIGNALS => self.stopping = true,
                     KEEPER => (self.is_kept, self.idle_since) = (false, now),
                     token => {
@@ -342,7 +342,9 @@ impl Server {
         if let Some(family) = &client.family {
             self.registry.detach_sdp(family);
         }
-        self.registry.runs.retain(|run, _| !client.runs.contains(run));
+        for run in client.runs {
+            self.registry.runs.end(run);
+        }
         if let Some(journal) = client.journal {
             self.spares.files().remove(&journal);
         }
@@ -416,7 +418,7 @@ impl Server {
                 Reply::Done.into()
             }
             (Call::Provoke { faults, packets, clear }, _) => {
-                Reply::Count(registry.provoke(faults, packets, clear)?).into()
+                Reply::Count(registry.injection().provoke(faults, packets, clear)?).into()
             }
             (Call::Trace { switch, clear }, _) => registry.answer_trace(switch, clear)?,
             (Call::Join(mut hello), None) => {

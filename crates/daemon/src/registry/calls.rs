@@ -1,20 +1,99 @@
-//! Answering a member's calls.
+//! Routes calls to the parts. One that must wait takes several turns, so that no other does.
+
+use std::time::Duration;
 
 use softib_adapter::fabric::MemberId;
-use softib_control::{Call, Failure, Reply};
+use softib_control::{
+    Call, FabricStatus, Failure, IdHandle, IdRequest, NewId, Occasion, Reply, Tally,
+};
+use softib_transport::Link;
 
 use super::Registry;
-use crate::answer::Answer;
+use crate::answer::{Answer, in_file};
 use crate::cm::ChannelId;
-use crate::handles::{
-    AdapterId, CompletionChannelId, ContextId, CqId, KeyIndex, OpeningId, PdId, ReceiveQueueId,
-};
+use crate::handles::ContextId;
 use crate::management::MadPortId;
-use crate::objects::{Objects, Used};
+use crate::objects::Used;
+use crate::revocation::{PAUSE, Revocation};
+use crate::timers::Timer;
+use crate::verbs::CalledId;
+use crate::{netlink, status};
+
+/// The turns that a QP gets before its owner changes or ends it.
+const LAST_TURNS: u32 = 250;
+
+/// How far a member's call has got.
+pub enum Progress {
+    Answered(Result<Answer, Failure>),
+    /// The event loop is to [`Registry::resume`] it in each turn. A timer sees to the next.
+    Pending(Box<Pending>),
+}
+
+/// A call whose member is waiting.
+pub enum Pending {
+    /// What was posted before the call must meet its QPs as they were. The last goes first.
+    CatchingUp { member: MemberId, call: Call, qps: Vec<u32>, turns: u32 },
+    /// It is done, but copies that it has forbidden may still be running.
+    Revoking(Revocation, Result<Answer, Failure>),
+}
 
 impl Registry {
+    /// Takes a member's call.
+    pub fn call(&mut self, member: MemberId, call: Call) -> Progress {
+        let mut qps = match call {
+            Call::ModifyQp { qpn, .. }
+            | Call::DestroyQp { qpn }
+            | Call::Id { request: IdRequest::Disconnect { qp: Some(qpn) }, .. } => vec![qpn],
+            Call::CloseDevice { context } => self.objects.qps.handles_in(ContextId(context)),
+            Call::Ping => Vec::new(),
+            _ => return self.carry_out_call(member, call),
+        };
+        qps.reverse();
+        self.answer_bells();
+        self.resume(Pending::CatchingUp { member, call, qps, turns: 0 })
+    }
+
+    /// Gives a pending call its next turn.
+    pub fn resume(&mut self, pending: Pending) -> Progress {
+        match pending {
+            Pending::CatchingUp { member, call, mut qps, mut turns } => {
+                while let Some(qpn) = qps.last() {
+                    turns += 1;
+                    if !self.deferred().catch_up(*qpn) && turns < LAST_TURNS {
+                        return self.put_off(
+                            Pending::CatchingUp { member, call, qps, turns },
+                            Duration::ZERO,
+                        );
+                    }
+                    qps.pop();
+                    turns = 0;
+                }
+                self.carry_packets();
+                self.carry_out_call(member, call)
+            }
+            Pending::Revoking(mut revocation, answer) => {
+                if revocation.is_over(self.objects.fabric, &self.objects.members, self.timers.now())
+                {
+                    return Progress::Answered(answer);
+                }
+                self.put_off(Pending::Revoking(revocation, answer), PAUSE)
+            }
+        }
+    }
+
+    fn carry_out_call(&mut self, member: MemberId, call: Call) -> Progress {
+        let answer = self.answer(member, call);
+        let revocation = std::mem::take(&mut self.objects.revoked);
+        self.resume(Pending::Revoking(revocation, answer))
+    }
+
+    fn put_off(&mut self, pending: Pending, delay: Duration) -> Progress {
+        self.timers.set(Timer::Calls, delay);
+        Progress::Pending(Box::new(pending))
+    }
+
     /// Carries a call out at once.
-    pub(super) fn answer(&mut self, member: MemberId, call: Call) -> Result<Answer, Failure> {
+    fn answer(&mut self, member: MemberId, call: Call) -> Result<Answer, Failure> {
         self.objects.inventory(&self.subnet).check_device(&call)?;
         let used = Used::of(&call);
         self.dispatch(member, call).map_err(|failure| match used {
@@ -28,190 +107,137 @@ impl Registry {
     fn dispatch(&mut self, member: MemberId, call: Call) -> Result<Answer, Failure> {
         match call {
             Call::OpenMadPort { adapter } => {
-                self.mad_ports.open(self.present_adapter(member, adapter)?)
+                let adapter = self.verbs().present_adapter(member, adapter)?;
+                return self.mad_ports.open(adapter);
             }
-            Call::ClaimSm { adapter } => self.claim_sm(self.present_adapter(member, adapter)?),
-            Call::OpenNetlink => self.netlink.open(&self.objects.members[&member]),
-            Call::MemoryOf(peer) => self.memory_of(peer),
-            Call::PagesOf(peer) => self.pages_of(peer),
-            Call::OpenDevice { adapter } => {
-                let adapter = self.present_adapter(member, adapter)?;
-                let (context, events) = self.objects.devices.open(member, adapter)?;
-                Ok(Answer { reply: Reply::Handle(context.0), descriptors: vec![events] })
-            }
-            Call::CreateChannel { context } => {
-                let (channel, events) =
-                    self.objects.devices.create_channel(member, ContextId(context))?;
-                Ok(Answer { reply: Reply::Handle(channel.0), descriptors: vec![events] })
-            }
-            Call::CreateEventChannel => self.cm.create_channel(member),
-            call => self.reply(member, call).map(Answer::from),
-        }
-    }
-
-    /// The calls that are answered without a descriptor.
-    fn reply(&mut self, member: MemberId, call: Call) -> Result<Reply, Failure> {
-        Ok(match call {
-            Call::Consult(occasion) => self.consult(member, occasion)?,
-            Call::Unfired => Reply::Texts(self.faults.unfired(member)),
-            Call::Adapters => {
-                let info = |adapter: &AdapterId| self.subnet.adapters[*adapter].info.clone();
-                Reply::Adapters(self.objects.members[&member].adapters.iter().map(info).collect())
+            Call::ClaimSm { adapter } => {
+                let adapter = self.verbs().present_adapter(member, adapter)?;
+                return self.claim_sm(adapter);
             }
             Call::RegisterAgent { port, request } => {
-                Reply::Handle(self.register_agent(MadPortId(port), request)?)
+                return Ok(Reply::Handle(self.register_agent(MadPortId(port), request)?).into());
             }
-            Call::Id { id, new, request } => self.answer_id(member, id, new, request)?,
-            Call::CloseDevice { context } => {
-                self.objects.devices.contexts.owned(member, ContextId(context))?;
-                Reply::Ranges(self.close_device(ContextId(context)))
+            Call::OpenNetlink => return self.netlink.open(&self.objects.members[&member]),
+            Call::CreateEventChannel => return self.cm.create_channel(member),
+            Call::Id { id, new, request } => {
+                return Ok(self.answer_id(member, id, new, request)?.into());
             }
-            Call::AllocatePd { context } => {
-                Reply::Handle(self.objects.devices.allocate_pd(member, ContextId(context))?.0)
+            Call::Consult(occasion) => {
+                return Ok(self.injection().consult(member, occasion)?.into());
             }
-            Call::Register(registration) => {
-                let site = self.objects.call_site(member);
-                Reply::Handle(
-                    self.objects.change_keys(|keys, view| {
-                        keys.register(view, member, registration, site)
-                    })?,
-                )
+            Call::Unfired => return Ok(Reply::Texts(self.faults.unfired(member)).into()),
+            Call::Ping => {}
+            Call::UnregisterAgent { port, agent } => {
+                self.unregister_agent(MadPortId(port), agent)?
             }
-            Call::Reregister { key, registration, same_pages } => {
-                Reply::Ranges(self.objects.change_keys(|keys, view| {
-                    keys.reregister(view, member, key, registration, same_pages)
-                })?)
-            }
-            Call::Deregister { key } => {
-                let index = KeyIndex::of(key);
-                self.objects.keys.regions.check_unused(member, index)?;
-                Reply::Ranges(self.objects.change_keys(|keys, view| keys.deregister(view, index)))
-            }
-            Call::AllocateWindow { pd, window_type } => {
-                Reply::Handle(self.objects.change_keys(|keys, view| {
-                    keys.allocate_window(view, member, PdId(pd), window_type)
-                })?)
-            }
-            Call::Freeze { address, length } => Reply::Ranges(
-                self.objects.change_keys(|keys, view| keys.freeze(view, member, (address, length))),
-            ),
-            Call::CreateCq(request) => {
-                let site = self.objects.call_site(member);
-                let Objects { cqs, store, qps, devices, .. } = &mut self.objects;
-                Reply::Handle(cqs.create(store, qps, devices, member, request, site)?.0)
-            }
-            Call::CreateSrq { pd, depth, sges } => {
-                let Objects { srqs, store, qps, devices, .. } = &mut self.objects;
-                Reply::Srq(srqs.create(store, qps, devices, member, PdId(pd), (depth, sges))?)
-            }
-            Call::CreateQp(request) => Reply::Handle(self.create_qp(member, request)?),
-            Call::ResolveAddress { context, address } => {
-                let adapter =
-                    self.objects.devices.contexts.owned(member, ContextId(context))?.adapter;
-                Reply::Address(self.subnet.route_from(&self.subnet.port(adapter), &address)?)
-            }
-            Call::QueryQp { qpn } => {
-                self.query_qp(self.objects.xrc.acting_for(&self.objects.qps, member, qpn), qpn)?
-            }
-            Call::OpenXrcDomain { pd, cq, file, may_create, must_create } => {
-                let Objects { xrc, devices, cqs, .. } = &mut self.objects;
-                let on = (PdId(pd), CqId(cq));
-                Reply::Handle(
-                    xrc.open(devices, cqs, member, on, file, (may_create, must_create))?.0,
-                )
-            }
-            call => self.obey(member, call).map(|()| Reply::Done)?,
-        })
-    }
-
-    /// The calls that only succeed or fail.
-    fn obey(&mut self, member: MemberId, call: Call) -> Result<(), Failure> {
-        match call {
-            Call::Ping => Ok(()),
-            Call::UnregisterAgent { port, agent } => self.unregister_agent(MadPortId(port), agent),
             Call::WriteCounters => {
-                self.write_counters(&self.objects.members[&member].adapters.clone())
+                let adapters = self.objects.members[&member].adapters.clone();
+                self.routing().write_counters(&adapters)?;
             }
-            Call::ServeNetlink => {
-                self.serve_netlink();
-                Ok(())
-            }
+            Call::ServeNetlink => self.serve_netlink(),
             Call::DestroyEventChannel { channel } => {
-                self.destroy_event_channel(member, ChannelId(channel))
-            }
-            Call::DeallocatePd { pd } => self.objects.devices.deallocate_pd(member, PdId(pd)),
-            Call::DeallocateWindow { key } => {
-                let index = KeyIndex::of(key);
-                self.objects.keys.windows.check_unused(member, index)?;
-                self.objects.change_keys(|keys, view| keys.deallocate_window(view, index));
-                Ok(())
+                self.with_cm(|cm, view| cm.destroy_channel(view, member, ChannelId(channel)))?;
+                self.run_managers();
             }
             Call::Thaw(moves) => {
                 let site = self.objects.call_site(member);
                 if self.objects.change_keys(|keys, view| keys.thaw(view, member, moves, site)) {
                     self.arrivals().deliver_waiting(member);
                 }
-                Ok(())
             }
-            Call::Guard { key, views } => {
-                self.objects.change_keys(|keys, view| keys.guard(view, member, key, views));
-                Ok(())
-            }
-            Call::Unguard { key } => {
-                self.objects.change_keys(|keys, view| keys.unguard(view, member, key));
-                Ok(())
-            }
-            Call::DestroyChannel { channel } => {
-                self.objects.devices.destroy_channel(member, CompletionChannelId(channel))
-            }
-            Call::ResizeCq { cq, depth } => self.objects.cqs.resize(
-                &mut self.objects.store,
-                &self.objects.qps,
-                member,
-                CqId(cq),
-                depth,
-            ),
-            Call::DestroyCq { cq } => {
-                self.objects.cqs.check_unused(member, CqId(cq))?;
-                self.objects.cqs.destroy(
-                    &mut self.objects.store,
-                    &mut self.objects.devices,
-                    CqId(cq),
-                );
-                Ok(())
-            }
-            Call::ArmSrq { srq, limit } => {
-                self.objects.srqs.arm(member, ReceiveQueueId(srq), limit)
-            }
-            Call::DestroySrq { srq } => {
-                let id = ReceiveQueueId(srq);
-                self.objects.srqs.check_unused(member, id).map(|()| self.objects.destroy_srq(id))
-            }
-            Call::ModifyQp { qpn, change } => self.modify_qp(
-                self.objects.xrc.acting_for(&self.objects.qps, member, qpn),
-                qpn,
-                &change,
-            ),
-            Call::DestroyQp { qpn } => {
-                self.objects.qps.check_unused(member, qpn).map(|()| self.destroy_qp(qpn))
-            }
-            Call::CloseXrcDomain { opening } => {
-                let opening = OpeningId(opening);
-                let unused = self.objects.xrc.openings.check_unused(member, opening);
-                unused.map(|()| self.close_xrc_domain(opening))
-            }
-            Call::HoldXrcTarget { opening, qpn } => {
-                self.objects.xrc.hold(&self.objects.qps, member, OpeningId(opening), qpn)
-            }
-            Call::ReleaseXrcTarget { opening, qpn } => {
-                let opening = OpeningId(opening);
-                let unused = self.objects.xrc.openings.check_unused(member, opening);
-                unused.map(|()| self.release_xrc_target(opening, qpn))
-            }
-            Call::AttachMulticast { qpn, gid, lid } => self.attach_multicast(member, qpn, gid, lid),
-            Call::DetachMulticast { qpn, gid, lid } => self.detach_multicast(member, qpn, gid, lid),
-            // The server answers the rest, but for a second join.
-            _ => Err(Failure::new(libc::EPROTO, "this process has joined already")),
+            call => return self.verbs().answer(member, call),
+        }
+        Ok(Reply::Done.into())
+    }
+
+    fn answer_id(
+        &mut self,
+        member: MemberId,
+        handle: IdHandle,
+        new: Option<NewId>,
+        request: IdRequest,
+    ) -> Result<Reply, Failure> {
+        let qp_type = self.cm.open_id(member, handle, new)?;
+        let connects = matches!(request, IdRequest::Connect(_) | IdRequest::Accept { .. });
+        let outcome = self.id_calls().carry_out(CalledId { member, handle, qp_type }, request);
+        // The faults that wait for a connection fire before its REQ or REP leaves.
+        if connects
+            && outcome.is_ok()
+            && qp_type.is_connected()
+            && let Some(fault) = self.injection().faults_at(member, Occasion::Connection).pop()
+        {
+            self.with_cm(|cm, view| cm.inject(view, handle, &fault));
+        }
+        self.run_managers();
+        outcome
+    }
+
+    pub(crate) fn serve_netlink(&mut self) {
+        self.netlink
+            .serve(&netlink::View { objects: self.objects.inventory(&self.subnet), cm: &self.cm });
+    }
+
+    /// Starts to count for a `--require-traffic` run, and gives the count so far.
+    pub(crate) fn traffic_of(&mut self, run: u64) -> Tally {
+        let mut total = self.runs.total(&self.objects, run);
+        for tally in self.sdp.traffic_of(run) {
+            total.add(tally);
+        }
+        total
+    }
+
+    pub(crate) fn write_status(&self) -> Result<Answer, Failure> {
+        let objects = self.objects.inventory(&self.subnet);
+        let status = FabricStatus {
+            daemon_pid: std::process::id() as i32,
+            link: self.subnet.link,
+            kept_up: self.kept_up,
+            subnet: (self.subnet.link != Link::Roce).then(|| self.subnet.topology.status()),
+            capture: self.link.capture.as_ref().map(|capture| capture.path.display().to_string()),
+            capture_error: self
+                .link
+                .capture
+                .as_ref()
+                .and_then(|capture| Some(capture.error.as_ref()?.to_string())),
+            faults: self.link.faults().map(|faults| faults.to_string()),
+            packets: self.link.counters,
+            reserved_bytes: self.objects.store.heap().reserved,
+            adapters: status::adapters(&objects, &self.managers),
+            processes: status::processes(&objects),
+            qps: status::qps(&objects),
+            sdp_sockets: self.sdp.statuses(),
+            listeners: self.cm.listeners(&self.objects.members),
+            connections: self.cm.connections(&self.objects.members, &self.managers),
+            cm_ids: self.cm.count() as u64,
+            communication_ids: self.managers.ids() as u64,
+            injected: self.faults.statuses(&self.objects.members),
+            errors: self.objects.recorder.errors(self.timers.now()),
+        };
+        in_file(&postcard::to_allocvec(&status).map_err(std::io::Error::other)?)
+    }
+
+    pub(crate) fn answer_trace(
+        &mut self,
+        switch: Option<bool>,
+        clear: bool,
+    ) -> Result<Answer, Failure> {
+        let of_sdp = self.sdp.trace(switch, clear);
+        let is_member = |member| self.objects.members.contains_key(&member);
+        let log = self.objects.recorder.read_trace(
+            self.objects.fabric.trace,
+            of_sdp,
+            switch,
+            clear,
+            is_member,
+        );
+        self.injection().renew_attention();
+        in_file(&postcard::to_allocvec(&log).map_err(std::io::Error::other)?)
+    }
+
+    pub(crate) fn draw(&self) -> Result<Answer, Failure> {
+        match self.subnet.link {
+            Link::Roce => Err(Failure::invalid("a RoCE fabric has no subnet to draw")),
+            _ => in_file(self.subnet.topology.network.to_dot().as_bytes()),
         }
     }
 }

@@ -1,6 +1,7 @@
 use std::cell::Cell;
 use std::fs::File;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use rustix::event::epoll;
 use softib_control::{Call, Failure, Registration, Reply};
@@ -51,7 +52,7 @@ impl Bench {
         let clock = Clock::new(move || shown.get());
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
         let mut router = Registry::new(home.path(), epoll, clock, Chance::with_seed(1)).unwrap();
-        let adapter = router.adapter("a", "softib0").unwrap();
+        let adapter = router.routing().adapter("a", "softib0").unwrap();
         for id in [TARGET, COPIER] {
             let threads = Box::new(TaskDirectory(File::open("/proc/self/task").unwrap().into()));
             router

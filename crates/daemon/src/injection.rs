@@ -7,22 +7,61 @@ use softib_control::{Failure, FaultEffect, Faults, InjectedFault, Occasion, Repl
 use softib_transport::{AsyncEvent, Status};
 
 use crate::checking::Observer;
+use crate::cm::Cm;
+use crate::completions::Completions;
+use crate::failures::Failures;
 use crate::faults::{Due, InjectedFaults, Scene, Strike};
 use crate::handles::FaultId;
-use crate::registry::Registry;
-use crate::timers::Timer;
+use crate::link::PacketLink;
+use crate::management::{Managers, Switch};
+use crate::objects::Objects;
+use crate::ports::Subnet;
+use crate::routing::Routing;
+use crate::timers::{Timer, Timers};
 
-impl Registry {
+/// Plans injected faults, and carries them out when they fire.
+pub struct Injection<'a> {
+    pub objects: &'a mut Objects,
+    pub subnet: &'a mut Subnet,
+    pub timers: &'a mut Timers,
+    pub link: &'a mut PacketLink,
+    pub managers: &'a mut Managers,
+    pub switch: &'a mut Switch,
+    pub faults: &'a mut InjectedFaults,
+    pub cm: &'a mut Cm,
+}
+
+impl Injection<'_> {
+    fn completions(&mut self) -> Completions<'_> {
+        let Self { objects, subnet, timers, .. } = self;
+        Completions { objects, subnet, timers }
+    }
+
+    fn failures(&mut self) -> Failures<'_> {
+        let Self { objects, subnet, timers, link, .. } = self;
+        Failures { objects, subnet, timers, link }
+    }
+
+    fn routing(&mut self) -> Routing<'_> {
+        let Self { objects, subnet, timers, link, managers, switch, .. } = self;
+        Routing { objects, subnet, timers, link, managers, switch }
+    }
+
+    fn apply_outages(&mut self) {
+        let breaks = self.faults.breaks();
+        self.routing().apply_outages(breaks);
+    }
+
     /// Shows the faults what they can strike.
     fn with_faults<T>(&mut self, act: impl FnOnce(&mut InjectedFaults, &Scene) -> T) -> T {
         let scene = Scene {
-            subnet: &self.subnet,
+            subnet: self.subnet,
             members: &self.objects.members,
             devices: &self.objects.devices,
             cqs: &self.objects.cqs,
             qps: &self.objects.qps,
         };
-        act(&mut self.faults, &scene)
+        act(self.faults, &scene)
     }
 
     /// Tells every member which of its calls and requests are watched.
@@ -35,7 +74,7 @@ impl Registry {
     fn renew_attention_of(&mut self, member: MemberId) {
         let (mut interest, verbs) =
             self.with_faults(|faults, scene| faults.interest_in(scene, member));
-        interest.set(Interest::CHECK, Observer::of(&self.objects).is_checked(member));
+        interest.set(Interest::CHECK, Observer::of(self.objects).is_checked(member));
         interest.set(Interest::TRACE, self.objects.recorder.is_tracing());
         self.objects.fabric.member(member).attention.set(interest, verbs);
     }
@@ -66,7 +105,8 @@ impl Registry {
         self.renew_attention_of(member);
     }
 
-    /// Their outages end too, so that the next program finds the fabric whole.
+    /// Removes the faults of a member, or those of nobody. Their outages end too,
+    /// so that the next program finds the fabric whole.
     pub fn forget_faults(&mut self, owner: Option<MemberId>) {
         if self.faults.forget(owner) {
             self.apply_outages();
@@ -153,6 +193,7 @@ impl Registry {
         Ok(Reply::Verdict { status, delay })
     }
 
+    /// Fires a fault, or ends an outage, whose time has come.
     pub fn fault_timeout(&mut self, id: FaultId) {
         self.fire(id, None);
         if self.faults.end_outage(id) {

@@ -1,79 +1,50 @@
 //! The calls of rdma_cm, some of which take a QP through its states on the way.
 
 use softib_adapter::fabric::MemberId;
-use softib_control::{ConnParam, Failure, IdHandle, IdRequest, NewId, Occasion, QpRequest, Reply};
+use softib_control::{ConnParam, Failure, IdHandle, IdRequest, QpRequest, Reply};
 use softib_management::cm::State;
 use softib_transport::{AttributeMask, Modification, QpAttributes, QpState, QpType};
 
-use crate::cm::{self, ChannelId, Cm};
-use crate::registry::Registry;
+use super::Verbs;
+use crate::cm;
+use crate::cm::Cm;
 
 /// An id that a call has named, and that is the caller's.
 #[derive(Clone, Copy)]
-struct CalledId {
-    member: MemberId,
-    handle: IdHandle,
-    qp_type: QpType,
+pub struct CalledId {
+    pub member: MemberId,
+    pub handle: IdHandle,
+    pub qp_type: QpType,
 }
 
-impl Registry {
+/// Carries out the requests for an id.
+pub struct IdCalls<'a> {
+    pub verbs: Verbs<'a>,
+    pub cm: &'a mut Cm,
+}
+
+impl IdCalls<'_> {
     /// Lends rdma_cm what it needs of the other parts.
     pub fn with_cm<T>(&mut self, act: impl FnOnce(&mut Cm, &mut cm::View) -> T) -> T {
-        let mut view = cm::View {
-            now: self.timers.now(),
-            members: &self.objects.members,
-            subnet: &mut self.subnet,
-            managers: &mut self.managers,
-            timers: &mut self.timers,
-        };
-        act(&mut self.cm, &mut view)
+        let Verbs { objects, subnet, managers, timers, .. } = &mut self.verbs;
+        let members = &objects.members;
+        act(self.cm, &mut cm::View { now: timers.now(), members, subnet, managers, timers })
     }
 
-    pub fn destroy_event_channel(
-        &mut self,
-        member: MemberId,
-        channel: ChannelId,
-    ) -> Result<(), Failure> {
-        self.with_cm(|cm, view| cm.destroy_channel(view, member, channel))?;
-        self.run_managers();
-        Ok(())
-    }
-
-    pub fn remove_ids_of(&mut self, member: MemberId) {
-        self.with_cm(|cm, view| cm.destroy_channels_of(view, member));
-        self.run_managers();
-        self.with_cm(|cm, view| cm.forget_member(view, member));
-        self.run_managers();
-    }
-
-    pub fn answer_id(
-        &mut self,
-        member: MemberId,
-        handle: IdHandle,
-        new: Option<NewId>,
-        request: IdRequest,
-    ) -> Result<Reply, Failure> {
-        let qp_type = self.cm.open_id(member, handle, new)?;
-        let outcome = self.carry_out(CalledId { member, handle, qp_type }, request);
-        self.run_managers();
-        outcome
-    }
-
-    fn carry_out(&mut self, id: CalledId, request: IdRequest) -> Result<Reply, Failure> {
+    /// Carries out a request. Its MADs leave when the managers next run.
+    pub fn carry_out(&mut self, id: CalledId, request: IdRequest) -> Result<Reply, Failure> {
         match request {
             IdRequest::CreateQp(request) => {
                 return self.create_qp_for(id, request).map(Reply::Handle);
             }
             IdRequest::Connect(conn_param) => {
                 self.with_cm(|cm, view| cm.connect(view, id.handle, &conn_param))?;
-                self.provoke_connection(id);
             }
             IdRequest::Accept { conn_param, qp } => {
                 if let Err(failure) = self.accept(id, &conn_param, qp) {
                     self.with_cm(|cm, view| cm.abandon_request(view, id.handle));
                     return Err(failure);
                 }
-                self.provoke_connection(id);
             }
             IdRequest::Establish { qp } => {
                 if let Err(failure) = self.ready_qp(id, qp) {
@@ -92,13 +63,13 @@ impl Registry {
     }
 
     fn create_qp_for(&mut self, id: CalledId, request: QpRequest) -> Result<u32, Failure> {
-        let qpn = self.create_qp(id.member, request)?;
+        let qpn = self.verbs.create_qp(id.member, request)?;
         let states: &[QpState] = match id.qp_type {
             QpType::Ud => &[QpState::Init, QpState::Rtr, QpState::Rts],
             _ => &[QpState::Init],
         };
         if let Err(failure) = self.move_qp(id, Some(qpn), states) {
-            self.destroy_qp(qpn);
+            self.verbs.destroy_qp(qpn);
             return Err(failure);
         }
         Ok(qpn)
@@ -134,7 +105,7 @@ impl Registry {
         let Some(qpn) = qp else { return Ok(()) };
         for state in states {
             let change = self.with_cm(|cm, view| cm.transition(view, id.handle, *state))?;
-            self.modify_qp(id.member, qpn, &change)?;
+            self.verbs.modify_qp(id.member, qpn, &change)?;
         }
         Ok(())
     }
@@ -144,15 +115,6 @@ impl Registry {
         let attributes = QpAttributes { state: QpState::Err, ..QpAttributes::default() };
         let change =
             Modification { mask: AttributeMask::STATE, attributes, ..Modification::default() };
-        self.modify_qp(id.member, qpn, &change)
-    }
-
-    /// Fires the faults that wait for a connection, before its REQ or REP leaves.
-    fn provoke_connection(&mut self, id: CalledId) {
-        if id.qp_type.is_connected()
-            && let Some(fault) = self.faults_at(id.member, Occasion::Connection).pop()
-        {
-            self.with_cm(|cm, view| cm.inject(view, id.handle, &fault));
-        }
+        self.verbs.modify_qp(id.member, qpn, &change)
     }
 }

@@ -5,17 +5,16 @@ use softib_control::{Failure, QpRequest, Reply};
 use softib_transport::{AttributeMask, Modification, QpAttributes, QpState};
 use softib_wire::Gid;
 
-use super::Registry;
+use super::Verbs;
 use crate::checking::Observer;
 use crate::handles::OpeningId;
 use crate::objects::for_half;
-use crate::ports::PortChange;
 use crate::timers::Timer;
 
-impl Registry {
+impl Verbs<'_> {
     pub fn create_qp(&mut self, member: MemberId, request: QpRequest) -> Result<u32, Failure> {
         let qpn =
-            self.objects.with_qps(&self.subnet, |qps, view| qps.create(view, member, request))?;
+            self.objects.with_qps(self.subnet, |qps, view| qps.create(view, member, request))?;
         self.objects.meters.open(qpn, self.objects.qps[qpn].adapter());
         Ok(qpn)
     }
@@ -78,7 +77,7 @@ impl Registry {
                         (QpState::Init, QpState::Rtr) | (QpState::Rtr, QpState::Rts)
                     )
                 {
-                    Observer::of(&self.objects).check_connection(qpn);
+                    Observer::of(self.objects).check_connection(qpn);
                 }
                 self.endpoints().choose_link(qpn, change.mask.contains(AttributeMask::SQ_PSN));
                 self.objects.publish_qp(qpn);
@@ -93,8 +92,8 @@ impl Registry {
 
     /// Discards all requests without completions, and starts the QP's next incarnation.
     fn reset_qp(&mut self, qpn: u32) {
-        Observer::of(&self.objects).report_stalls(qpn);
-        self.objects.meters.account(index_of(qpn), &self.objects.qps, &mut self.subnet);
+        Observer::of(self.objects).report_stalls(qpn);
+        self.objects.meters.account(index_of(qpn), &self.objects.qps, self.subnet);
         if let Some(peer) = self.objects.partner(qpn) {
             self.objects.qps[peer].history.peer_has_left = true;
         }
@@ -128,7 +127,7 @@ impl Registry {
 
     pub fn destroy_qp(&mut self, qpn: u32) {
         self.reset_qp(qpn);
-        let Some(qp) = self.objects.with_qps(&self.subnet, |qps, view| qps.destroy(view, qpn))
+        let Some(qp) = self.objects.with_qps(self.subnet, |qps, view| qps.destroy(view, qpn))
         else {
             return;
         };
@@ -137,7 +136,7 @@ impl Registry {
                 self.link.close(gid.to_ip());
             }
         }
-        self.count_for_runs(qp.owner.member, qpn);
+        self.runs.add_qp(self.objects, qp.owner.member, qpn);
         if !qp.config.has_srq {
             self.objects.waiters.forget(qp.receive_queue());
         }
@@ -148,7 +147,7 @@ impl Registry {
         let Some(holders) = self.objects.xrc.release(opening, qpn) else { return };
         match holders.first().copied() {
             Some(heir) => {
-                self.objects.with_qps(&self.subnet, |qps, view| qps.bequeath(view, qpn, heir))
+                self.objects.with_qps(self.subnet, |qps, view| qps.bequeath(view, qpn, heir))
             }
             None => self.destroy_qp(qpn),
         }
@@ -171,7 +170,7 @@ impl Registry {
             }
         };
         self.objects.groups.attach(
-            &self.subnet,
+            self.subnet,
             &mut self.objects.qps,
             member,
             qpn,
@@ -188,7 +187,7 @@ impl Registry {
         lid: u16,
     ) -> Result<(), Failure> {
         if self.objects.groups.detach(
-            &self.subnet,
+            self.subnet,
             &mut self.objects.qps,
             member,
             qpn,
@@ -197,18 +196,5 @@ impl Registry {
             self.link.close(gid.to_ip());
         }
         Ok(())
-    }
-
-    /// Gives the QPs of a port what has changed there.
-    pub fn follow_port(&mut self, change: &PortChange) {
-        if let Some(port) = change.port {
-            for qpn in self.objects.qps.handles_where(|qp| qp.adapter() == change.adapter) {
-                self.objects.qps[qpn].config.qp.port = port;
-                self.objects.publish_qp(qpn);
-            }
-        }
-        if change.is_readdressed {
-            self.objects.renew_routes();
-        }
     }
 }

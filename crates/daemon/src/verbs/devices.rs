@@ -1,19 +1,15 @@
-//! Lends the objects' parts to each other, and closes a device with all that it has.
+//! Finds the adapter and the peers of a process, and closes a device with all that it has.
 
 use softib_adapter::fabric::MemberId;
 use softib_control::{Condition, Failure};
+use softib_shm::PeerMemory;
 
-use super::Registry;
+use super::Verbs;
+use crate::answer::Answer;
 use crate::handles::{AdapterId, ContextId, OpeningId};
-use crate::netlink;
 use crate::objects::fit_for_answer;
 
-impl Registry {
-    pub fn serve_netlink(&mut self) {
-        self.netlink
-            .serve(&netlink::View { objects: self.objects.inventory(&self.subnet), cm: &self.cm });
-    }
-
+impl Verbs<'_> {
     /// The adapter behind a member's device.
     pub fn present_adapter(&self, member: MemberId, device: u32) -> Result<AdapterId, Failure> {
         let adapter = *self.objects.members[&member]
@@ -37,7 +33,7 @@ impl Registry {
     }
 
     /// Destroys whatever is left. Gives the ranges that its regions had set aside.
-    pub(super) fn close_device(&mut self, context: ContextId) -> Vec<(u64, u64)> {
+    pub fn close_device(&mut self, context: ContextId) -> Vec<(u64, u64)> {
         self.objects.devices.silence(context);
         for opening in self.objects.xrc.openings.handles_in(context) {
             self.close_xrc_domain(opening);
@@ -60,5 +56,19 @@ impl Registry {
         }
         self.objects.devices.close(context);
         fit_for_answer(unused)
+    }
+
+    pub(super) fn memory_of(&self, id: MemberId) -> Result<Answer, Failure> {
+        match self.objects.members.get(&id).map(|member| &member.by_descriptor) {
+            Some(PeerMemory::Descriptor(file)) => Answer::lending(file),
+            _ => Err(Failure::new(libc::ESRCH, "that process has left")),
+        }
+    }
+
+    pub(super) fn pages_of(&self, id: MemberId) -> Result<Answer, Failure> {
+        match self.objects.members.get(&id).and_then(|member| member.page_file.as_ref()) {
+            Some(file) => Answer::lending(file),
+            None => Err(Failure::new(libc::ESRCH, "that process shares no pages")),
+        }
     }
 }
