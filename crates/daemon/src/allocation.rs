@@ -16,6 +16,7 @@ use softib_transport::limits;
 use softib_wire::QPN_MASK;
 
 use crate::gaps::Gaps;
+use crate::handles::Qpn;
 
 /// A freed number rests behind this many others, so that a stale one rarely names a new object.
 const RESTING: usize = 1024;
@@ -75,9 +76,9 @@ impl Default for QpNumbers {
 
 impl QpNumbers {
     /// A number and its incarnation, if the `live` QPs are below the limit.
-    pub fn take(&mut self, live: usize) -> Result<(u32, u32), Failure> {
+    pub fn take(&mut self, live: usize) -> Result<(Qpn, u32), Failure> {
         let (index, incarnation) = self.0.take(live, limits::QPS)?;
-        Ok(((incarnation << INDEX_BITS | index) & QPN_MASK, incarnation))
+        Ok((Qpn((incarnation << INDEX_BITS | index) & QPN_MASK), incarnation))
     }
 
     pub fn give_back(&mut self, index: u32, incarnation: u32) {

@@ -10,11 +10,11 @@ use softib_checker::{Finding, Request, Site};
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_transport::{QpState, Sge, Status};
 
-use crate::handles::{CqId, KeyIndex};
+use crate::handles::{CqId, KeyIndex, Qpn};
 use crate::objects::Objects;
 
-fn request(qpn: u32, wqe: &Wqe, posted: Site) -> Request {
-    Request { qpn, wr_id: wqe.wr_id, opcode: wqe.opcode, posted }
+fn request(qpn: Qpn, wqe: &Wqe, posted: Site) -> Request {
+    Request { qpn: qpn.0, wr_id: wqe.wr_id, opcode: wqe.opcode, posted }
 }
 
 /// The checker's view of the objects, which it only looks at.
@@ -49,7 +49,7 @@ impl Observer<'_> {
     }
 
     /// Shows the checker what the bytes of a request are, just before it is executed.
-    pub fn check_unchanged(&self, qpn: u32, queued: &Queued, list: &[Sge], digest_now: u32) {
+    pub fn check_unchanged(&self, qpn: Qpn, queued: &Queued, list: &[Sge], digest_now: u32) {
         let request = request(qpn, &queued.wqe, queued.meta.site);
         let event =
             Event::Gathering { request, list, digest_at_post: queued.meta.digest, digest_now };
@@ -57,7 +57,7 @@ impl Observer<'_> {
     }
 
     /// Tells of copies that went to pages which were set aside, on behalf of `wqe` if that is known.
-    pub fn report_unmapped(&self, wqe: Option<(u32, &Wqe, Site)>) {
+    pub fn report_unmapped(&self, wqe: Option<(Qpn, &Wqe, Site)>) {
         for &id in &self.objects.checked {
             let Some(unmapped) = self.objects.members[&id].displaced.used.take() else { continue };
             let mut regions =
@@ -97,7 +97,7 @@ impl Observer<'_> {
     }
 
     /// Tells of the oldest request, which is about to complete with an error.
-    pub fn report_failure(&self, qpn: u32, wqe: &Wqe, status: Status, cause: &str) {
+    pub fn report_failure(&self, qpn: Qpn, wqe: &Wqe, status: Status, cause: &str) {
         let meta = self.objects.meta(qpn, 0);
         let early = self.take_early_send(qpn);
         let event = Event::RequestFailed {
@@ -111,34 +111,34 @@ impl Observer<'_> {
     }
 
     /// Tells of a request that came before its peer was ready. None is executed afterwards.
-    pub fn report_early(&self, qpn: u32) {
+    pub fn report_early(&self, qpn: Qpn) {
         if let Some(early) = self.take_early_send(qpn) {
             self.emit(self.objects.qps[qpn].owner.member, Event::SentEarly(&early));
         }
     }
 
-    fn take_early_send(&self, qpn: u32) -> Option<EarlySend> {
+    fn take_early_send(&self, qpn: Qpn) -> Option<EarlySend> {
         let qp = &self.objects.qps[qpn];
-        let requester = &*self.objects.fabric.qp(qpn).requester;
+        let requester = &*self.objects.fabric.qp(qpn.0).requester;
         let Early { peer, position, site } = requester.stalls.take_early()?;
         // Such a peer was not in RTR any more, rather than not yet.
         if qp.history.peer_has_left {
             return None;
         }
         Some(EarlySend {
-            qpn,
+            qpn: qpn.0,
             qp_type: qp.config.qp.qp_type,
             posted: site,
             peer,
-            peer_name: self.objects.mention_peer(qpn, peer),
+            peer_name: self.objects.mention_peer(qpn, Qpn(peer)),
             has_completed: requester.head.load(Relaxed) != position,
         })
     }
 
     /// Tells what has held up the requests of a QP whose connection, or whose run, is ending.
-    pub fn report_stalls(&self, qpn: u32) {
+    pub fn report_stalls(&self, qpn: Qpn) {
         self.report_early(qpn);
-        let stalls = &self.objects.fabric.qp(qpn).requester.stalls;
+        let stalls = &self.objects.fabric.qp(qpn.0).requester.stalls;
         let (waits, posted) = stalls.waits();
         let time = stalls.time_lost();
         let reported = self.objects.qps[qpn].history.reported_waits.replace((waits, time));
@@ -148,8 +148,9 @@ impl Observer<'_> {
         let qp = &self.objects.qps[qpn];
         if self.is_checked(qp.owner.member) {
             let qp_type = qp.config.qp.qp_type;
-            let peer_name = &self.objects.mention_peer(qpn, qp.config.qp.attributes.dest_qpn);
-            let event = Event::ReceivesMissed { qpn, qp_type, peer_name, posted, count, lost };
+            let peer_name = &self.objects.mention_peer(qpn, qp.peer());
+            let event =
+                Event::ReceivesMissed { qpn: qpn.0, qp_type, peer_name, posted, count, lost };
             self.emit(qp.owner.member, event);
         }
     }
@@ -170,7 +171,7 @@ impl Observer<'_> {
     }
 
     /// Shows the checker both ends of a QP that has just reached RTR or RTS.
-    pub fn check_connection(&self, qpn: u32) {
+    pub fn check_connection(&self, qpn: Qpn) {
         let site = self.objects.call_site(self.objects.qps[qpn].owner.member);
         let qp = &self.objects.qps[qpn];
         if qp.config.qp.state() == QpState::Rts {
@@ -182,10 +183,10 @@ impl Observer<'_> {
             return;
         }
         let Some(peer) = self.objects.partner(qpn) else { return };
-        let end = |qpn: u32| {
+        let end = |qpn: Qpn| {
             let qp = &self.objects.qps[qpn];
             End {
-                qpn,
+                qpn: qpn.0,
                 qp_type: qp.config.qp.qp_type,
                 attributes: qp.config.qp.attributes,
                 moved_to_rtr: qp.history.moved_to_rtr.get(),

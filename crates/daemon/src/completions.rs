@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use softib_adapter::execute::announce;
-use softib_adapter::fabric::{CqView, Cqe, Kind, Note, Side, index_of, timestamp};
+use softib_adapter::fabric::{CqView, Cqe, Kind, Note, Side, timestamp};
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::receive_ring::Receive;
 use softib_transport::{AsyncEvent, Status};
 
 use crate::checking::Observer;
-use crate::handles::CqId;
+use crate::handles::{CqId, Qpn};
 use crate::objects::{Objects, add_completion};
 use crate::ports::Subnet;
 use crate::timers::{Timer, Timers};
@@ -27,7 +27,7 @@ pub struct Completions<'a> {
 
 impl Completions<'_> {
     /// Adds a completion, or a returned receive, to one of a QP's CQs. Errors are `solicited`.
-    pub fn complete(&mut self, qpn: u32, side: Side, mut cqe: Cqe, solicited: bool) {
+    pub fn complete(&mut self, qpn: Qpn, side: Side, mut cqe: Cqe, solicited: bool) {
         let qp = &self.objects.qps[qpn];
         let handle = if side == Side::Send { qp.send_cq() } else { qp.receive_cq() };
         add_completion(&mut self.subnet.adapters[qp.adapter()].counters, side, cqe.status);
@@ -105,7 +105,7 @@ impl Completions<'_> {
     }
 
     /// Sends the event for a QP's receive completions that a dead sender may have owed.
-    pub fn renew_event(&mut self, qpn: u32) {
+    pub fn renew_event(&mut self, qpn: Qpn) {
         let cq = self
             .objects
             .qps
@@ -117,10 +117,10 @@ impl Completions<'_> {
         }
     }
 
-    pub fn flush_receives(&mut self, qpn: u32) {
+    pub fn flush_receives(&mut self, qpn: Qpn) {
         let receives = self.objects.qps[qpn].receives;
         for receive in
-            (0..receives.ring.depth()).map_while(|_| receives.ring.take_next(index_of(qpn), 0))
+            (0..receives.ring.depth()).map_while(|_| receives.ring.take_next(qpn.index(), 0))
         {
             let (tag, status) = (self.objects.qps[qpn].config.tag, Status::Flushed);
             self.complete(
@@ -133,7 +133,7 @@ impl Completions<'_> {
     }
 
     /// A sender that was stopped or killed may have completed the receive, and not yet let go of it.
-    pub fn flush_taken_receive(&mut self, qpn: u32, receive: Receive) {
+    pub fn flush_taken_receive(&mut self, qpn: Qpn, receive: Receive) {
         let (kind, tag, status) =
             (Kind::Doubtful, self.objects.qps[qpn].config.tag, Status::Flushed);
         let cqe = Cqe { kind, tag, token: receive.0, status, ..Cqe::default() };
@@ -141,7 +141,7 @@ impl Completions<'_> {
     }
 
     /// For a sender that gives up. Where other senders can use the receive, it is offered again.
-    pub fn give_back_receive(&mut self, sender: u32) {
+    pub fn give_back_receive(&mut self, sender: Qpn) {
         let Some((receiver, receive)) = self.objects.take_back_receive(sender) else { return };
         let qp = &mut self.objects.qps[receiver];
         if qp.config.has_srq || !qp.config.qp.qp_type.is_reliable() {
@@ -152,7 +152,7 @@ impl Completions<'_> {
     }
 
     /// Has a QP's owner offer a receive again that a message took and will not complete.
-    pub fn return_receive(&mut self, receiver: u32, receive: Receive) {
+    pub fn return_receive(&mut self, receiver: Qpn, receive: Receive) {
         let tag = self.objects.qps[receiver].config.tag;
         let cqe = Cqe { kind: Kind::Returned, tag, token: receive.0, ..Cqe::default() };
         self.complete(receiver, Side::Receive, cqe, false);

@@ -11,7 +11,7 @@ use softib_transport::{AsyncEvent, Nak, QpState, Reaction, Status};
 
 use crate::checking::Observer;
 use crate::completions::Completions;
-use crate::handles::{ContextId, CqId};
+use crate::handles::{ContextId, CqId, Qpn};
 use crate::link::PacketLink;
 use crate::objects::{Objects, Qp, heading};
 use crate::ports::Subnet;
@@ -35,7 +35,7 @@ impl Failures<'_> {
     }
 
     /// Keeps the cause of a QP's first failure.
-    fn explain(&mut self, qpn: u32, mut cause: String) {
+    fn explain(&mut self, qpn: Qpn, mut cause: String) {
         if self.objects.qps[qpn].explanation.is_some() {
             return;
         }
@@ -47,7 +47,7 @@ impl Failures<'_> {
     }
 
     /// Applies a NAK for QP `qpn`'s request on the direct link to the responder, `peer`.
-    pub fn refuse(&mut self, qpn: u32, peer: u32, nak: Nak) {
+    pub fn refuse(&mut self, qpn: Qpn, peer: Qpn, nak: Nak) {
         self.react(peer, self.objects.mention(qpn, None), nak, |objects| {
             objects.take_back_receive(qpn)
         });
@@ -57,10 +57,10 @@ impl Failures<'_> {
     /// took, and its QP.
     pub fn react(
         &mut self,
-        peer: u32,
+        peer: Qpn,
         sender: String,
         nak: Nak,
-        take_receive: impl FnOnce(&mut Objects) -> Option<(u32, Receive)>,
+        take_receive: impl FnOnce(&mut Objects) -> Option<(Qpn, Receive)>,
     ) {
         let Some(responder) = self.objects.qps.get(peer) else { return };
         let context = responder.owner.context;
@@ -82,7 +82,7 @@ impl Failures<'_> {
                         tag: self.objects.qps[receiver].config.tag,
                         token: receive.0,
                         status,
-                        source_qp: peer,
+                        source_qp: peer.0,
                         ..Cqe::default()
                     };
                     self.completions().complete(receiver, Side::Receive, cqe, true);
@@ -95,7 +95,7 @@ impl Failures<'_> {
             Reaction::Raise(event) => {
                 self.explain(peer, format!("a request from {sender} was refused: {nak}"));
                 self.set_state(peer, QpState::Err);
-                self.objects.raise(context, event, peer);
+                self.objects.raise(context, event, peer.0);
             }
         }
         self.flush_after_error(peer);
@@ -104,7 +104,8 @@ impl Failures<'_> {
     /// Completes the oldest request with an error, which fails its QP.
     pub fn fail_oldest(&mut self, executor: &Executor, wqe: &Wqe, status: Status, cause: String) {
         let qp = &executor.own().config.qp;
-        let (qpn, state) = (qp.number, qp.qp_type.state_after_send_error());
+        let qpn = Qpn(qp.number);
+        let state = qp.qp_type.state_after_send_error();
         Observer::of(self.objects).report_failure(qpn, wqe, status, &cause);
         self.explain(qpn, cause);
         // The state first: a program that polls the error must find the QP in it.
@@ -121,14 +122,14 @@ impl Failures<'_> {
     }
 
     fn finish_oldest(&mut self, executor: &Executor, wqe: &Wqe, status: Status) {
-        let qpn = executor.own().config.qp.number;
+        let qpn = Qpn(executor.own().config.qp.number);
         self.completions().give_back_receive(qpn);
         self.completions().complete(qpn, Side::Send, executor.cqe(wqe, status, 0), true);
-        self.objects.fabric.qp(qpn).requester.finish_oldest();
+        self.objects.fabric.qp(qpn.0).requester.finish_oldest();
     }
 
     /// True if that is a change.
-    fn set_state(&mut self, qpn: u32, state: QpState) -> bool {
+    fn set_state(&mut self, qpn: Qpn, state: QpState) -> bool {
         // What is flushed from here on has not got through.
         Observer::of(self.objects).report_early(qpn);
         self.stop_sending_packets(qpn);
@@ -140,7 +141,7 @@ impl Failures<'_> {
     }
 
     /// For a QP that has just gone to ERR. Its sends are flushed when its lease can be had.
-    fn flush_after_error(&mut self, qpn: u32) {
+    fn flush_after_error(&mut self, qpn: Qpn) {
         let mut taken = Vec::new();
         match self.objects.take_held(qpn) {
             Some((receiver, receive)) if receiver == qpn => taken.push(receive),
@@ -154,7 +155,7 @@ impl Failures<'_> {
             self.completions().flush_taken_receive(qpn, receive);
         }
         if has_srq {
-            self.objects.raise(context, AsyncEvent::LastWqeReached, qpn);
+            self.objects.raise(context, AsyncEvent::LastWqeReached, qpn.0);
         } else {
             self.objects.wake_when_posted(self.timers, qpn, qpn);
             self.completions().flush_receives(qpn);
@@ -163,7 +164,7 @@ impl Failures<'_> {
     }
 
     /// Takes a QP to ERR at its program's wish.
-    pub fn enter_error(&mut self, qpn: u32) {
+    pub fn enter_error(&mut self, qpn: Qpn) {
         if self.set_state(qpn, QpState::Err) {
             self.flush_after_error(qpn);
         }
@@ -186,22 +187,22 @@ impl Failures<'_> {
     }
 
     /// Fails a QP for a cause that is none of its requests.
-    pub fn fail_qp_with(&mut self, qpn: u32, event: Option<AsyncEvent>, cause: String) {
+    pub fn fail_qp_with(&mut self, qpn: Qpn, event: Option<AsyncEvent>, cause: String) {
         self.explain(qpn, cause);
         if self.set_state(qpn, QpState::Err) {
             event.inspect(|event| {
-                self.objects.raise(self.objects.qps[qpn].owner.context, *event, qpn)
+                self.objects.raise(self.objects.qps[qpn].owner.context, *event, qpn.0)
             });
             self.flush_after_error(qpn);
         }
     }
 
     /// Drops a QP's requests without completions. Its owner is dead, or waits in a call.
-    pub fn abandon_sends(&mut self, qpn: u32) {
-        let requester = &*self.objects.fabric.qp(qpn).requester;
+    pub fn abandon_sends(&mut self, qpn: Qpn) {
+        let requester = &*self.objects.fabric.qp(qpn.0).requester;
         if requester.lease.owner_epoch().is_some() {
             // It died in the middle of a request, perhaps between a completion and its event.
-            self.completions().renew_event(requester.target.load(Relaxed));
+            self.completions().renew_event(Qpn(requester.target.load(Relaxed)));
         }
         self.completions().give_back_receive(qpn);
         requester.discard_queued();
@@ -218,7 +219,7 @@ impl Failures<'_> {
 
     /// Ends the oldest request with the status that a fault has chosen.
     pub fn fail_on_demand(&mut self, executor: &Executor, wqe: &Wqe, status: Status) {
-        let qpn = executor.own().config.qp.number;
+        let qpn = Qpn(executor.own().config.qp.number);
         let event = match status {
             Status::RemoteAccess => Some(AsyncEvent::QpAccessError),
             Status::RemoteInvalidRequest => Some(AsyncEvent::QpRequestError),
@@ -242,7 +243,7 @@ impl Failures<'_> {
     /// For a QP that has been published as not receiving: afterwards nobody takes one of its
     /// receives or copies into its owner. Gives the receives that senders had taken, oldest first.
     /// One of them may just have been completed; the owner ignores a second completion.
-    fn stop_senders(&mut self, qpn: u32) -> Vec<Receive> {
+    fn stop_senders(&mut self, qpn: Qpn) -> Vec<Receive> {
         self.objects.qps[qpn].receives.ring.interrupt();
         self.objects.revoke_copies_to(qpn).wait(
             self.objects.fabric,
@@ -253,7 +254,7 @@ impl Failures<'_> {
     }
 
     /// Forgets what is under way, for a QP that fails or is reset.
-    pub fn stop_sending_packets(&mut self, qpn: u32) {
+    pub fn stop_sending_packets(&mut self, qpn: Qpn) {
         let qp = self.objects.qps[qpn].config.qp;
         let Some(end) = &mut self.objects.qps[qpn].packets else { return };
         end.connection.requester = Requester::new(end.connection.requester.next_psn());

@@ -5,6 +5,8 @@
 use std::fmt;
 use std::ops::{Index, IndexMut};
 
+use softib_adapter::fabric::index_of;
+
 /// Defines handles that a program knows as 32 bits.
 macro_rules! handles {
     ($($(#[$doc:meta])* $name:ident,)*) => {$(
@@ -35,12 +37,21 @@ handles! {
     CompletionChannelId,
     /// Names a CQ: its index, with a generation above that.
     CqId,
+    /// The number of a QP, of a program or of a bridge: its index, with an incarnation above that.
+    Qpn,
     /// Names a receive queue: an SRQ, or a QP's own, which has the QP's index.
     ReceiveQueueId,
     /// Names a memory region or a window, by the part of its key that never changes.
     KeyIndex,
     /// Names one process's opening of an XRC domain.
     OpeningId,
+}
+
+impl Qpn {
+    /// Where its record is. Bells and claims name it by that.
+    pub fn index(self) -> u32 {
+        index_of(self.0)
+    }
 }
 
 impl KeyIndex {

@@ -11,7 +11,7 @@ use crate::cm::Cm;
 use crate::completions::Completions;
 use crate::failures::Failures;
 use crate::faults::{Due, InjectedFaults, Scene, Strike};
-use crate::handles::FaultId;
+use crate::handles::{FaultId, Qpn};
 use crate::link::PacketLink;
 use crate::management::{Managers, Switch};
 use crate::objects::Objects;
@@ -163,7 +163,7 @@ impl Injection<'_> {
             Occasion::Request { qpn } => Some(qpn),
             Occasion::Connection => None,
         };
-        let qpn = qpn.filter(|qpn| self.objects.qps.owned(member, *qpn).is_ok());
+        let qpn = qpn.map(Qpn).filter(|qpn| self.objects.qps.owned(member, *qpn).is_ok());
         let mut befalling = Vec::new();
         for id in self.with_faults(|faults, scene| faults.counting(scene, member, occasion, qpn)) {
             match self.with_faults(|faults, scene| faults.count(scene, id, member, qpn)) {
@@ -201,7 +201,7 @@ impl Injection<'_> {
         }
     }
 
-    fn fire(&mut self, id: FaultId, trigger: Option<u32>) {
+    fn fire(&mut self, id: FaultId, trigger: Option<Qpn>) {
         let Some(strike) = self.with_faults(|faults, scene| faults.fire(scene, id, trigger)) else {
             return;
         };

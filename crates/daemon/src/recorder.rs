@@ -11,6 +11,7 @@ use softib_control::{ErrorStatus, TraceEvent, TraceLog, errno_name};
 use softib_transport::Opcode;
 
 use crate::clock::Clock;
+use crate::handles::Qpn;
 
 const MOST_ERRORS: usize = 64;
 const MOST_OWN_EVENTS: usize = 1 << 16;
@@ -129,7 +130,7 @@ impl Recorder {
     pub fn note(
         &self,
         category: &str,
-        (member, qpn): (Option<MemberId>, Option<u32>),
+        (member, qpn): (Option<MemberId>, Option<Qpn>),
         event: impl FnOnce() -> (String, String),
     ) {
         if !self.is_tracing() {
@@ -147,13 +148,13 @@ impl Recorder {
             program,
             category,
             name,
-            qpn,
+            qpn: qpn.map(u32::from),
             detail,
             ..TraceEvent::default()
         });
     }
 
-    pub fn note_error(&self, member: MemberId, qpn: Option<u32>, cause: &str) {
+    pub fn note_error(&self, member: MemberId, qpn: Option<Qpn>, cause: &str) {
         self.note("adapter", (Some(member), qpn), || ("error".into(), cause.into()));
         let mut records = self.0.borrow_mut();
         let (pid, program) = records.name(Some(member));
@@ -161,9 +162,10 @@ impl Recorder {
             records.errors.pop_front();
         }
         let now = records.clock.read();
-        records
-            .errors
-            .push_back((now, ErrorStatus { age_ms: 0, pid, program, qpn, cause: cause.into() }));
+        records.errors.push_back((
+            now,
+            ErrorStatus { age_ms: 0, pid, program, qpn: qpn.map(u32::from), cause: cause.into() },
+        ));
     }
 
     pub fn errors(&self, now: Instant) -> Vec<ErrorStatus> {

@@ -4,14 +4,15 @@ use rustc_hash::FxHashMap;
 use softib_adapter::fabric::MemberId;
 use softib_control::Tally;
 
+use crate::handles::Qpn;
 use crate::objects::Objects;
 
 /// For each run, the traffic of its QPs and its SDP processes that are gone.
 #[derive(Default)]
 pub struct Runs(FxHashMap<u64, Tally>);
 
-fn tally_of(objects: &Objects, qpn: u32) -> Tally {
-    let record = objects.fabric.qp(qpn);
+fn tally_of(objects: &Objects, qpn: Qpn) -> Tally {
+    let record = objects.fabric.qp(qpn.0);
     Tally {
         messages: record.messages(),
         requested_bytes: record.requester.traffic.bytes(),
@@ -28,7 +29,7 @@ impl Runs {
     }
 
     /// Adds the traffic of a QP that is being destroyed to its owner's runs.
-    pub fn add_qp(&mut self, objects: &Objects, owner: MemberId, qpn: u32) {
+    pub fn add_qp(&mut self, objects: &Objects, owner: MemberId, qpn: Qpn) {
         for run in &objects.members[&owner].runs {
             self.add(*run, tally_of(objects, qpn));
         }

@@ -7,12 +7,12 @@ use rustc_hash::FxHashMap;
 use softib_control::IdHandle;
 use softib_wire::Gid;
 
-use crate::handles::{AdapterId, CqId, FaultId, LinkSerial, ReceiveQueueId};
+use crate::handles::{AdapterId, CqId, FaultId, LinkSerial, Qpn, ReceiveQueueId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Timer {
     /// Look at this QP's send queue.
-    Sends(u32),
+    Sends(Qpn),
     /// Look at this receive queue, for a post that did not see that it was wanted.
     Receives(ReceiveQueueId),
     /// Send the event with this ticket for this CQ, if its sender still has not.

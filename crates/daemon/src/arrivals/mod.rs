@@ -14,7 +14,7 @@ pub use thaw::Thaw;
 
 use crate::endpoints::Endpoints;
 use crate::failures::Failures;
-use crate::handles::AdapterId;
+use crate::handles::{AdapterId, Qpn};
 use crate::link::{Envelope, PacketLink, ProgramEnd, Stream, check_origin};
 use crate::management::{Managers, address_of};
 use crate::objects::Objects;
@@ -60,15 +60,15 @@ impl Arrivals<'_> {
                     self.deliver(qpn, (envelope, grh), packet);
                 }
             }
-            (Service::Ud, qpn) => self.deliver(qpn, (envelope, grh), packet),
-            (_, qpn) => self.deliver(qpn, (envelope, None), packet),
+            (Service::Ud, qpn) => self.deliver(Qpn(qpn), (envelope, grh), packet),
+            (_, qpn) => self.deliver(Qpn(qpn), (envelope, None), packet),
         }
     }
 
     /// Counts what a QP has made of a packet, and tells a sender on this fabric.
     pub fn conclude(
         &mut self,
-        qpn: u32,
+        qpn: Qpn,
         envelope: &Envelope,
         header: &Header,
         outcome: Result<Verdict, DropCause>,
@@ -109,7 +109,7 @@ impl Arrivals<'_> {
         Ok(())
     }
 
-    fn deliver(&mut self, qpn: u32, route: (&Envelope, Option<Grh>), packet: (&Header, &[u8])) {
+    fn deliver(&mut self, qpn: Qpn, route: (&Envelope, Option<Grh>), packet: (&Header, &[u8])) {
         if self.wait_for_thaw(qpn, route, packet) {
             return;
         }
@@ -133,9 +133,7 @@ impl Arrivals<'_> {
                         header.source_qpn,
                         envelope.source.ip_gid.unwrap_or_default().to_ip()
                     ),
-                    _ => self
-                        .objects
-                        .mention_peer(qpn, self.objects.qps[qpn].config.qp.attributes.dest_qpn),
+                    _ => self.objects.mention_peer(qpn, self.objects.qps[qpn].peer()),
                 };
                 self.failures().react(qpn, sender, nak, |objects| objects.take_held(qpn));
             }
@@ -149,7 +147,7 @@ impl Arrivals<'_> {
 
     fn deliver_to_program(
         &mut self,
-        qpn: u32,
+        qpn: Qpn,
         route: (&Envelope, Option<Grh>),
         packet: (&Header, &[u8]),
     ) -> Result<Verdict, DropCause> {
@@ -191,8 +189,8 @@ impl Arrivals<'_> {
     /// The wire carries no cause, but here both ends are known.
     fn tell_requester(
         &mut self,
-        requester: u32,
-        responder: u32,
+        requester: Qpn,
+        responder: Qpn,
         header: &Header,
         verdict: Verdict,
     ) {

@@ -9,6 +9,7 @@ use softib_wire::Grh;
 use softib_wire::packet::Header;
 
 use super::Arrivals;
+use crate::handles::Qpn;
 use crate::link::Envelope;
 use crate::timers::Timer;
 
@@ -22,7 +23,7 @@ const MOST_WAITING: usize = 16 << 10;
 #[derive(Default)]
 pub struct Thaw {
     /// By QP.
-    waiting: FxHashMap<u32, Waiting>,
+    waiting: FxHashMap<Qpn, Waiting>,
     packets: usize,
 }
 
@@ -38,13 +39,13 @@ impl Arrivals<'_> {
     /// True if the packet is kept until its QP's owner has finished moving pages.
     pub(super) fn wait_for_thaw(
         &mut self,
-        qpn: u32,
+        qpn: Qpn,
         (envelope, grh): (&Envelope, Option<Grh>),
         (header, payload): (&Header, &[u8]),
     ) -> bool {
         let Some(known) = self.objects.qps.get(qpn) else { return false };
         // An XRC request goes to the memory of its SRQ's owner.
-        let proxy = known.config.xrc.and_then(|_| self.objects.qps.get(header.srqn));
+        let proxy = known.config.xrc.and_then(|_| self.objects.qps.get(Qpn(header.srqn)));
         let member = proxy.unwrap_or(known).owner.member;
         let qp = &known.config.qp;
         if self.objects.members[&member].displaced.frozen.is_none() {
@@ -73,7 +74,7 @@ impl Arrivals<'_> {
         true
     }
 
-    fn end_wait(&mut self, qpn: u32) {
+    fn end_wait(&mut self, qpn: Qpn) {
         let Some(waiting) = self.thaw.waiting.get_mut(&qpn) else { return };
         waiting.until = None;
         let packets = std::mem::take(&mut waiting.packets);

@@ -16,7 +16,7 @@ use softib_wire::{DEFAULT_PKEY, Endpoint, IpHeader, Padded};
 
 use super::id::{Phase, Target};
 use super::{Cm, View};
-use crate::handles::AdapterId;
+use crate::handles::{AdapterId, Qpn};
 use crate::management::address_of;
 use crate::timers::Timer;
 
@@ -149,7 +149,7 @@ impl Cm {
         let id = &mut self.ids[handle];
         id.phase = Phase::Connected(comm);
         id.terms = terms;
-        id.qpn = Some(conn_param.qpn);
+        id.qpn = Some(Qpn(conn_param.qpn));
         self.connections.insert((adapter, comm), handle);
         Ok(())
     }
@@ -201,7 +201,7 @@ impl Cm {
     ) -> Result<(), Failure> {
         let id = &mut self.ids[handle];
         let (adapter, comm) = id.require_connection()?;
-        id.qpn = Some(rep.qpn);
+        id.qpn = Some(Qpn(rep.qpn));
         view.manager(adapter).accept(comm, rep, vendor_options).map_err(invalid)
     }
 

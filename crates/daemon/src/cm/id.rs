@@ -9,7 +9,7 @@ use softib_transport::{Port, QpAttributes, QpType};
 use softib_wire::cm::{Path, transport};
 use softib_wire::{Endpoint, Gid, Host, Mtu, PERMISSIVE_LID, PortSpace, Psn};
 
-use crate::handles::AdapterId;
+use crate::handles::{AdapterId, Qpn};
 use crate::management::Managers;
 use crate::members::Members;
 use crate::ports::Subnet;
@@ -81,7 +81,7 @@ pub struct Id {
     pub psn: Psn,
     pub terms: Option<Terms>,
     /// From when it has connected or accepted.
-    pub qpn: Option<u32>,
+    pub qpn: Option<Qpn>,
     pub interfaces: Vec<IpAddr>,
     pub memberships: Vec<(u32, Gid)>,
     /// The event with which a fault is about to end its connection.

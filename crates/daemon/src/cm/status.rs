@@ -58,7 +58,7 @@ pub fn connections(ids: &Ids, members: &Members, managers: &Managers) -> Vec<Con
             peer_port: remote.port,
             active: id.destination.is_some(),
             state: name(id.state(managers)).into(),
-            qpn: id.qpn,
+            qpn: id.qpn.map(u32::from),
         })
     };
     ids.iter().map(|(_, id)| id).filter_map(status).collect()

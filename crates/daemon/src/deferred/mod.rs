@@ -25,6 +25,7 @@ use crate::clock::Clock;
 use crate::completions::Completions;
 use crate::endpoints::Endpoints;
 use crate::failures::Failures;
+use crate::handles::Qpn;
 use crate::link::PacketLink;
 use crate::management::Managers;
 use crate::objects::{Objects, Oldest, Parked};
@@ -79,12 +80,12 @@ impl Deferred<'_> {
     }
 
     /// Moves a QP's send queue on, unless its owner is doing so.
-    pub fn visit(&mut self, qpn: u32) {
+    pub fn visit(&mut self, qpn: Qpn) {
         if self.objects.qps.get(qpn).is_some_and(|qp| qp.packets.is_some()) {
             self.endpoints().send_answers(qpn);
         }
         let Some(qp) = self.objects.qps.get_mut(qpn) else { return };
-        let record = self.objects.fabric.qp(qpn);
+        let record = self.objects.fabric.qp(qpn.0);
         let requester = &*record.requester;
         let (head, heartbeat) = (requester.head.load(Relaxed), requester.heartbeat.load(Relaxed));
         let moved = std::mem::replace(&mut qp.send_state.seen_head, head) != head;
@@ -118,8 +119,8 @@ impl Deferred<'_> {
 
     /// Gives a QP a turn, so that it does not lose a race with its owner's call. True if it has
     /// sent all that it can for now.
-    pub fn catch_up(&mut self, qpn: u32) -> bool {
-        let record = self.objects.fabric.qp(qpn);
+    pub fn catch_up(&mut self, qpn: Qpn) -> bool {
+        let record = self.objects.fabric.qp(qpn.0);
         let Some(qp) = self.objects.qps.get_mut(qpn).filter(|qp| qp.queued(record) > 0) else {
             return true;
         };
@@ -130,29 +131,29 @@ impl Deferred<'_> {
         !self.timers.is_due(Timer::Sends(qpn))
     }
 
-    fn watch(&mut self, qpn: u32, delay: Duration) {
-        self.objects.fabric.qp(qpn).requester.watched.store(1, SeqCst);
+    fn watch(&mut self, qpn: Qpn, delay: Duration) {
+        self.objects.fabric.qp(qpn.0).requester.watched.store(1, SeqCst);
         self.timers.set(Timer::Sends(qpn), delay);
     }
 
-    fn stalled_for(&mut self, qpn: u32) -> Duration {
+    fn stalled_for(&mut self, qpn: Qpn) -> Duration {
         let now = self.timers.now();
         now - *self.objects.qps[qpn].send_state.oldest.stalled_since.get_or_insert(now)
     }
 
-    fn backoff(&mut self, qpn: u32) -> Duration {
+    fn backoff(&mut self, qpn: Qpn) -> Duration {
         (self.stalled_for(qpn) / 2).clamp(WATCH_PERIOD / 4, LONGEST_WATCH_PERIOD)
     }
 
     /// Executes requests, with the lease in hand.
-    fn work(&mut self, qpn: u32) -> Next {
-        let record = self.objects.fabric.qp(qpn);
+    fn work(&mut self, qpn: Qpn) -> Next {
+        let record = self.objects.fabric.qp(qpn.0);
         let requester = &*record.requester;
         if self.endpoints().send_packets(qpn) {
             return Next::Hold;
         }
         self.objects.check_own_records(qpn);
-        let own = Own::read(self.objects.fabric, qpn)
+        let own = Own::read(self.objects.fabric, qpn.0)
             .zip(SendQueue::open(self.objects.fabric, &self.objects.qps[qpn].config));
         let Some((own, queue)) = own else { return Next::Watch(LONGEST_WATCH_PERIOD) };
         let mut executor = Executor::new(self.objects.fabric, own);
@@ -171,7 +172,7 @@ impl Deferred<'_> {
                 && drain.notify
             {
                 let context = qp.owner.context;
-                self.objects.raise(context, AsyncEvent::SendQueueDrained, qpn);
+                self.objects.raise(context, AsyncEvent::SendQueueDrained, qpn.0);
             }
             let qp = &self.objects.qps[qpn];
             let state = qp.config.qp.state();
@@ -226,7 +227,7 @@ impl Deferred<'_> {
     }
 
     fn attempt(&mut self, executor: &mut Executor, wqe: &Wqe, list: &[Sge]) -> Next {
-        let qpn = executor.own().config.qp.number;
+        let qpn = Qpn(executor.own().config.qp.number);
         let oldest = &mut self.objects.qps[qpn].send_state.oldest;
         if let Some(Parked { until, .. }) = oldest.parked {
             let Some(until) = until else { return Next::Hold };
@@ -244,9 +245,9 @@ impl Deferred<'_> {
         let copy = oldest
             .copies
             .as_ref()
-            .map(|copies| copies.last().map(|qpn| wqe.with_datagram_qpn(*qpn)));
+            .map(|copies| copies.last().map(|qpn| wqe.with_datagram_qpn(qpn.0)));
         if matches!(copy, Some(None)) {
-            self.objects.fabric.qp(qpn).requester.set_progress(Progress::Executed);
+            self.objects.fabric.qp(qpn.0).requester.set_progress(Progress::Executed);
         }
         let (wqe, outcome) = match copy.flatten() {
             Some(copy) => {
@@ -259,7 +260,7 @@ impl Deferred<'_> {
             Ok(()) | Err(Halt::Restart) => Next::Continue,
             Err(Halt::Wait(wait)) => self.on_wait(executor, &wqe, wait),
             Err(Halt::Needs(DeferredWork::Perform))
-                if obstacles::ends(executor, &wqe).1 == GSI_QPN && !wqe.opcode.is_local() =>
+                if obstacles::ends(executor, &wqe).1 == Qpn(GSI_QPN) && !wqe.opcode.is_local() =>
             {
                 self.send_mad(executor, &wqe, list)
             }
@@ -269,7 +270,7 @@ impl Deferred<'_> {
     }
 
     /// Counts the oldest request, or its present copy, as sent.
-    fn pass_over(&mut self, qpn: u32) {
+    fn pass_over(&mut self, qpn: Qpn) {
         let oldest = &mut self.objects.qps[qpn].send_state.oldest;
         let progress = match oldest.copies.take() {
             Some(mut copies) => {
@@ -279,6 +280,6 @@ impl Deferred<'_> {
             }
             None => Progress::Executed,
         };
-        self.objects.fabric.qp(qpn).requester.set_progress(progress);
+        self.objects.fabric.qp(qpn.0).requester.set_progress(progress);
     }
 }

@@ -9,7 +9,7 @@ use softib_shm::atomic::fence;
 use softib_transport::{DropCause, Fault, LocalFault, Nak, Opcode, Retry, Status};
 
 use super::{Deferred, Next};
-use crate::handles::CqId;
+use crate::handles::{CqId, Qpn};
 use crate::objects::Parked;
 
 /// How long a datagram waits for a receive while datagrams for other receivers wait behind it.
@@ -18,27 +18,26 @@ const REPOST_PATIENCE: Duration = Duration::from_millis(2);
 const TURN_PATIENCE: Duration = Duration::from_millis(100);
 
 /// The requester's number, and the responder's.
-pub(super) fn ends(executor: &Executor, wqe: &Wqe) -> (u32, u32) {
+pub(super) fn ends(executor: &Executor, wqe: &Wqe) -> (Qpn, Qpn) {
     let qp = &executor.own().config.qp;
-    (
-        qp.number,
-        if qp.qp_type.is_datagram() { wqe.datagram_target().0 } else { qp.attributes.dest_qpn },
-    )
+    let peer =
+        if qp.qp_type.is_datagram() { wqe.datagram_target().0 } else { qp.attributes.dest_qpn };
+    (Qpn(qp.number), Qpn(peer))
 }
 
 /// The QP whose receives and memory the request uses: the responder, or an XRC SRQ's proxy.
-fn receiver(executor: &Executor, wqe: &Wqe) -> u32 {
-    if executor.own().config.xrc.is_some() { wqe.srqn() } else { ends(executor, wqe).1 }
+fn receiver(executor: &Executor, wqe: &Wqe) -> Qpn {
+    if executor.own().config.xrc.is_some() { Qpn(wqe.srqn()) } else { ends(executor, wqe).1 }
 }
 
 impl Deferred<'_> {
     /// False if it was waived already, so that the obstacle is of another kind.
-    fn waive(&mut self, qpn: u32, step: StepsDone) -> bool {
+    fn waive(&mut self, qpn: Qpn, step: StepsDone) -> bool {
         let steps_done = &mut self.objects.qps[qpn].send_state.oldest.steps_done;
         !std::mem::replace(steps_done, *steps_done | step).contains(step)
     }
 
-    fn settle_for(&mut self, qpn: u32, cq: CqId) -> Next {
+    fn settle_for(&mut self, qpn: Qpn, cq: CqId) -> Next {
         let all = self.objects.stages().settle(cq);
         if self.waive(qpn, StepsDone::SETTLED) || all {
             return Next::Continue;
@@ -79,8 +78,8 @@ impl Deferred<'_> {
     }
 
     /// Places a QP's earlier SENDs, which its oldest request must follow.
-    fn land_sends_of(&mut self, qpn: u32) -> Next {
-        let requester = &*self.objects.fabric.qp(qpn).requester;
+    fn land_sends_of(&mut self, qpn: Qpn) -> Next {
+        let requester = &*self.objects.fabric.qp(qpn.0).requester;
         if let Some(last) = requester.last_staged()
             && !self.objects.stages().settle(CqId(last.cq))
             && !last.has_landed(self.objects.fabric)
@@ -93,7 +92,7 @@ impl Deferred<'_> {
     }
 
     /// One wait serves for all the slow receivers that follow.
-    fn is_out_of_patience(&mut self, qpn: u32) -> bool {
+    fn is_out_of_patience(&mut self, qpn: Qpn) -> bool {
         self.stalled_for(qpn) > REPOST_PATIENCE
             || self.objects.qps[qpn]
                 .send_state
@@ -102,15 +101,15 @@ impl Deferred<'_> {
     }
 
     /// Whether a UD QP has copies or requests for others than `peer` behind its oldest.
-    fn keeps_others_waiting(&self, qpn: u32, peer: u32) -> bool {
-        let (qp, record) = (&self.objects.qps[qpn], self.objects.fabric.qp(qpn));
+    fn keeps_others_waiting(&self, qpn: Qpn, peer: Qpn) -> bool {
+        let (qp, record) = (&self.objects.qps[qpn], self.objects.fabric.qp(qpn.0));
         let Some(ring) = SendRing::open(&self.objects.fabric.arena, qp.config.sends) else {
             return false;
         };
         let head = record.requester.head.load(Relaxed);
         let destination = |position| {
             let wqe = ring.read(position, &mut SgeList::new());
-            wqe.map(|wqe| wqe.datagram_target().0)
+            wqe.map(|wqe| Qpn(wqe.datagram_target().0))
         };
         let is_for_another = |step| {
             let other = destination(head.wrapping_add(step));
@@ -123,7 +122,7 @@ impl Deferred<'_> {
     }
 
     /// The owner knows nothing of a multicast's copies or of a key that is already invalidated.
-    pub(super) fn let_owner_try(&mut self, qpn: u32) -> Next {
+    pub(super) fn let_owner_try(&mut self, qpn: Qpn) -> Next {
         let (delay, oldest) = (self.backoff(qpn), &self.objects.qps[qpn].send_state.oldest);
         if oldest.copies.is_none() && !oldest.steps_done.contains(StepsDone::INVALIDATED) {
             return Next::Watch(delay);
@@ -153,7 +152,7 @@ impl Deferred<'_> {
                 }
             }
             DeferredWork::Lock(lock) => {
-                lock.store(qpn, SeqCst);
+                lock.store(qpn.0, SeqCst);
                 fence(SeqCst);
                 self.objects.revoke(|subject| subject & MemberId::ATOMIC != 0);
             }

@@ -15,7 +15,7 @@ use softib_wire::packet::Header;
 use super::PacketLink;
 use crate::checking::Observer;
 use crate::completions::Completions;
-use crate::handles::CqId;
+use crate::handles::{CqId, Qpn};
 use crate::link::{Envelope, Path, Stream};
 use crate::objects::Objects;
 use crate::timers::Timer;
@@ -46,7 +46,7 @@ impl Host for DaemonHost<'_> {
     }
 
     fn come_back(&mut self, delay: Duration) {
-        self.completions.timers.set(Timer::Sends(self.qp.number), delay);
+        self.completions.timers.set(Timer::Sends(Qpn(self.qp.number)), delay);
     }
 
     fn allowance(&mut self, requester: &Requester) -> u32 {
@@ -65,7 +65,7 @@ impl Host for DaemonHost<'_> {
     fn send_burst(&mut self, burst: Burst, qpn: u32, spans: &[Span]) -> Result<(), Unreachable> {
         let Objects { bounce, members, qps, .. } = self.completions.objects;
         let bytes = &mut bounce[..burst.length as usize];
-        let member = &members[&qps[qpn].owner.member];
+        let member = &members[&qps[Qpn(qpn)].owner.member];
         member.copy_spans(Direction::FromPeer, &mut (&mut *bytes).into(), spans, false)?;
         self.link.send_burst(&self.envelope, burst, bytes);
         Ok(())
@@ -77,24 +77,25 @@ impl Host for DaemonHost<'_> {
         }
         let Objects { members, qps, .. } = self.completions.objects;
         let is_response = payload.header.operation.is_response();
-        let stream = Stream { qpn: self.qp.number, is_response };
-        self.link.placement.add(members, stream, qps[payload.receiver].owner.member, payload)
+        let stream = Stream { qpn: Qpn(self.qp.number), is_response };
+        self.link.placement.add(members, stream, qps[Qpn(payload.receiver)].owner.member, payload)
     }
 
     fn can_place(&self, receiver: u32, spans: &[Span]) -> bool {
         let Objects { members, qps, .. } = &*self.completions.objects;
-        let displaced = &members[&qps[receiver].owner.member].displaced;
+        let displaced = &members[&qps[Qpn(receiver)].owner.member].displaced;
         !spans.iter().any(|span| displaced.is_frozen((span.address, span.length.into())))
     }
 
     fn update(&mut self, receiver: u32, address: u64, atomic: Atomic) -> Result<u64, Unreachable> {
         let objects = &*self.completions.objects;
-        let lock = objects.fabric.atomic_lock(objects.qps[receiver].config.qp.port.guid, address);
+        let lock =
+            objects.fabric.atomic_lock(objects.qps[Qpn(receiver)].config.qp.port.guid, address);
         if lock.swap(self.qp.number, SeqCst) != 0 {
             fence(SeqCst);
             objects.revoke(|subject| subject & MemberId::ATOMIC != 0);
         }
-        let member = &objects.members[&objects.qps[receiver].owner.member];
+        let member = &objects.members[&objects.qps[Qpn(receiver)].owner.member];
         let original =
             update_word(atomic, |direction, word| member.copy(direction, word, address, false));
         lock.store(0, SeqCst);
@@ -113,15 +114,15 @@ impl Host for DaemonHost<'_> {
     }
 
     fn qp(&self, qpn: u32) -> Option<(&QpConfig, &ReceiveView)> {
-        self.completions.objects.qps.get(qpn).map(|qp| (&qp.config, &qp.receives))
+        self.completions.objects.qps.get(Qpn(qpn)).map(|qp| (&qp.config, &qp.receives))
     }
 
     fn complete(&mut self, qpn: u32, side: Side, cqe: Cqe, solicited: bool) {
-        self.completions.complete(qpn, side, cqe, solicited);
+        self.completions.complete(Qpn(qpn), side, cqe, solicited);
     }
 
     fn raise_srq_limit(&mut self, receiver: u32) {
-        self.completions.objects.srq_limit_reached(receiver);
+        self.completions.objects.srq_limit_reached(Qpn(receiver));
     }
 
     fn invalidate(&mut self, receiver: &QueuePair, key: u32) -> Result<(), WindowFault> {
@@ -130,8 +131,8 @@ impl Host for DaemonHost<'_> {
 
     fn check_unchanged(&mut self, queued: &Queued, list: &[Sge]) {
         let objects = &mut *self.completions.objects;
-        let qpn = self.qp.number;
-        let Some(own) = Own::read(objects.fabric, qpn) else { return };
+        let qpn = Qpn(self.qp.number);
+        let Some(own) = Own::read(objects.fabric, qpn.0) else { return };
         let executor = Executor::new(objects.fabric, own);
         let digest = executor.digest(&mut objects.agent(qpn), &queued.wqe, list);
         if let Some(digest) = digest {

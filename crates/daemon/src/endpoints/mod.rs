@@ -16,6 +16,7 @@ use softib_wire::{Grh, Psn};
 
 use crate::completions::Completions;
 use crate::failures::Failures;
+use crate::handles::Qpn;
 use crate::link::{Connection, Envelope, PacketLink, Path, ProgramEnd, origin_of};
 use crate::objects::{Objects, heading};
 use crate::ports::Subnet;
@@ -42,7 +43,7 @@ impl Endpoints<'_> {
     }
 
     /// Chooses the link of a QP that has just got its attributes.
-    pub fn choose_link(&mut self, qpn: u32, has_new_psn: bool) {
+    pub fn choose_link(&mut self, qpn: Qpn, has_new_psn: bool) {
         let known = &mut self.objects.qps[qpn];
         let qp = known.config.qp;
         if qp.state() == QpState::Rtr {
@@ -65,10 +66,10 @@ impl Endpoints<'_> {
 
     /// Moves a connection's send queue on. False if what is next is the deferred path's: a local
     /// operation, a bad request, a flush or the end of a drain.
-    pub fn send_packets(&mut self, qpn: u32) -> bool {
+    pub fn send_packets(&mut self, qpn: Qpn) -> bool {
         let known = &mut self.objects.qps[qpn];
         let qp = known.config.qp;
-        let record = self.objects.fabric.qp(qpn);
+        let record = self.objects.fabric.qp(qpn.0);
         let last = match qp.state() {
             _ if known.packets.is_none() || qp.qp_type.is_datagram() => return false,
             QpState::Rts => None,
@@ -92,7 +93,7 @@ impl Endpoints<'_> {
     }
 
     /// Sends the oldest request of a UD QP, or loses it if no way leads there. False if it must wait.
-    pub fn send_datagram(&mut self, qpn: u32, wqe: &Wqe) -> Result<bool, LocalFault> {
+    pub fn send_datagram(&mut self, qpn: Qpn, wqe: &Wqe) -> Result<bool, LocalFault> {
         let known = &self.objects.qps[qpn];
         let source = known.config.qp.port;
         let destination = wqe.datagram_address();
@@ -126,9 +127,14 @@ impl Endpoints<'_> {
         (header, payload): (&Header, &[u8]),
     ) -> bool {
         if header.syndrome & syndrome::KIND == syndrome::NOT_READY {
-            self.note_stall(qp.number, qp.attributes.dest_qpn, Fault::ReceiverNotReady(0));
+            self.note_stall(
+                Qpn(qp.number),
+                Qpn(qp.attributes.dest_qpn),
+                Fault::ReceiverNotReady(0),
+            );
         }
-        let Some(sending) = Sending::open(self.objects.fabric, &self.objects.qps[qp.number].config)
+        let Some(sending) =
+            Sending::open(self.objects.fabric, &self.objects.qps[Qpn(qp.number)].config)
         else {
             return false;
         };
@@ -149,13 +155,17 @@ impl Endpoints<'_> {
         let mut host = self.host(qp, path);
         let verdict = end.receiving.take_request(fabric, &mut host, (qp, responder), arrival);
         if verdict != Verdict::Accepted && responder.awaits_receive() {
-            self.objects.wake_when_posted(self.timers, end.receiving.receiver(), qp.number);
+            self.objects.wake_when_posted(
+                self.timers,
+                Qpn(end.receiving.receiver()),
+                Qpn(qp.number),
+            );
         }
         verdict
     }
 
     /// Sends what a responder owes, as far as one turn allows.
-    pub fn send_answers(&mut self, qpn: u32) {
+    pub fn send_answers(&mut self, qpn: Qpn) {
         let Some(mut end) = self.objects.qps[qpn].packets.take() else { return };
         let fabric = self.objects.fabric;
         let qp = self.objects.qps[qpn].config.qp;
@@ -172,19 +182,20 @@ impl Endpoints<'_> {
     }
 
     /// Sends a NAK for a packet that had passed the checks.
-    pub fn refuse_late(&mut self, qpn: u32, psn: Psn, nak: Nak) {
+    pub fn refuse_late(&mut self, qpn: Qpn, psn: Psn, nak: Nak) {
         let qp = self.objects.qps[qpn].config.qp;
         if let Some(end) = &mut self.objects.qps[qpn].packets {
             end.connection.responder.refuse(&qp, psn, nak);
         }
         self.send_answers(qpn);
-        let sender = self.objects.mention_peer(qpn, qp.attributes.dest_qpn);
+        let sender = self.objects.mention_peer(qpn, Qpn(qp.attributes.dest_qpn));
         self.failures().react(qpn, sender, nak, |objects| objects.take_held(qpn));
     }
 
-    fn fail_request(&mut self, qpn: u32, wqe: &Wqe, failure: RequestError) {
-        let (known, qp) = (&self.objects.qps[qpn], &self.objects.qps[qpn].config.qp);
-        let (end, peer) = (known.packets.as_deref(), qp.attributes.dest_qpn);
+    fn fail_request(&mut self, qpn: Qpn, wqe: &Wqe, failure: RequestError) {
+        let known = &self.objects.qps[qpn];
+        let end = known.packets.as_deref();
+        let peer = known.peer();
         let fault = match failure {
             RequestError::Local(fault) => Some(Fault::Local(fault)),
             RequestError::NotReady => Some(Fault::ReceiverNotReady(0)),
@@ -197,13 +208,13 @@ impl Endpoints<'_> {
         );
         self.objects.check_own_records(qpn);
         let fabric = self.objects.fabric;
-        if let Some(own) = Own::read(fabric, qpn) {
+        if let Some(own) = Own::read(fabric, qpn.0) {
             self.failures().fail_oldest(&Executor::new(fabric, own), wqe, failure.status(), cause);
         }
     }
 
     /// For a failure whose cause is on another host, or on the way.
-    fn describe_unseen(&self, qpn: u32, status: Status) -> String {
+    fn describe_unseen(&self, qpn: Qpn, status: Status) -> String {
         let qp = &self.objects.qps[qpn].config.qp;
         let (own, path) = (qp.port.mtu.bytes(), qp.mtu().bytes());
         let why = match status {
@@ -221,19 +232,19 @@ impl Endpoints<'_> {
         format!(
             "{}: {} {why}",
             heading(status),
-            self.objects.mention_peer(qpn, qp.attributes.dest_qpn)
+            self.objects.mention_peer(qpn, Qpn(qp.attributes.dest_qpn))
         )
     }
 
     /// Notes what has held up a QP's request, for the checker and the statistics.
-    pub fn note_stall(&self, qpn: u32, peer: u32, fault: Fault) {
+    pub fn note_stall(&self, qpn: Qpn, peer: Qpn, fault: Fault) {
         let Some(qp) = self.objects.qps.get(qpn) else { return };
-        let record = &*self.objects.fabric.qp(qpn).requester;
+        let record = &*self.objects.fabric.qp(qpn.0).requester;
         let position = record.head.load(Relaxed);
         // An unreliable request has completed by the time that its packet arrives.
         let is_reliable = qp.config.qp.qp_type.is_reliable();
         let site = self.objects.meta(qpn, if is_reliable { 0 } else { usize::MAX }).site;
-        record.stalls.note(fault, Early { peer, position, site });
+        record.stalls.note(fault, Early { peer: peer.0, position, site });
         if !is_reliable {
             record.stalls.end_wait();
         }

@@ -8,7 +8,7 @@ use softib_transport::QpState;
 
 use super::plan::Plan;
 use super::{InjectedFaults, Outage, Scene};
-use crate::handles::{AdapterId, ContextId, CqId, FaultId};
+use crate::handles::{AdapterId, ContextId, CqId, FaultId, Qpn};
 use crate::ports::Break;
 
 /// What the event loop is to do for a fault that has fired, in the order of the fields.
@@ -21,7 +21,7 @@ pub struct Strike {
     /// The open devices that fail.
     pub contexts: Vec<ContextId>,
     pub cqs: BTreeSet<CqId>,
-    pub qps: Vec<u32>,
+    pub qps: Vec<Qpn>,
     /// An outage that has begun, and how long it is to last.
     pub timeout: Option<(FaultId, Duration)>,
     /// [`InjectedFaults::breaks`] has changed.
@@ -30,7 +30,7 @@ pub struct Strike {
 
 impl InjectedFaults {
     /// Fires a fault that befalls objects, if it finds any. `trigger` is the QP whose request it counted.
-    pub fn fire(&mut self, scene: &Scene, id: FaultId, trigger: Option<u32>) -> Option<Strike> {
+    pub fn fire(&mut self, scene: &Scene, id: FaultId, trigger: Option<Qpn>) -> Option<Strike> {
         let plan = self.plans.get(&id)?;
         let adapters = scene.struck_adapters(plan, trigger);
         let spec = plan.fault.to_string();
@@ -102,7 +102,7 @@ impl InjectedFaults {
     }
 }
 
-fn live_qps(scene: &Scene, plan: &Plan, trigger: Option<u32>) -> Vec<u32> {
+fn live_qps(scene: &Scene, plan: &Plan, trigger: Option<Qpn>) -> Vec<Qpn> {
     let mut qps = scene.victims(plan, trigger);
     qps.retain(|qpn| scene.qps[*qpn].config.qp.state() != QpState::Err);
     qps.sort_unstable();
@@ -112,7 +112,7 @@ fn live_qps(scene: &Scene, plan: &Plan, trigger: Option<u32>) -> Vec<u32> {
 fn struck_cqs(
     scene: &Scene,
     plan: &Plan,
-    trigger: Option<u32>,
+    trigger: Option<Qpn>,
     adapters: &BTreeSet<AdapterId>,
 ) -> BTreeSet<CqId> {
     if trigger.is_some() || plan.fault.target.qp.is_some() {

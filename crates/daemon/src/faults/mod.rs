@@ -19,7 +19,7 @@ pub use effects::Strike;
 pub use scene::Scene;
 
 use crate::allocation::check_limit;
-use crate::handles::FaultId;
+use crate::handles::{FaultId, Qpn};
 use crate::members::Members;
 use crate::ports::Break;
 use crate::recorder::Recorder;
@@ -132,7 +132,7 @@ impl InjectedFaults {
         scene: &Scene,
         member: MemberId,
         occasion: Occasion,
-        qpn: Option<u32>,
+        qpn: Option<Qpn>,
     ) -> Vec<FaultId> {
         self.plans_where(|plan| {
             plan.fault.effect.counts(occasion)
@@ -153,7 +153,7 @@ impl InjectedFaults {
         scene: &Scene,
         id: FaultId,
         member: MemberId,
-        qpn: Option<u32>,
+        qpn: Option<Qpn>,
     ) -> Option<Due> {
         let plan = self.plans.get_mut(&id)?;
         if !plan.is_due(member) {
@@ -172,7 +172,7 @@ impl InjectedFaults {
         scene: &Scene,
         id: FaultId,
         member: Option<MemberId>,
-        qpn: Option<u32>,
+        qpn: Option<Qpn>,
     ) {
         let Some(plan) = self.plans.get_mut(&id) else { return };
         plan.fired += 1;

@@ -8,7 +8,7 @@ use softib_control::{FaultEffect, QpChoice, Target};
 use softib_transport::Status;
 
 use super::plan::Plan;
-use crate::handles::AdapterId;
+use crate::handles::{AdapterId, Qpn};
 use crate::members::Members;
 use crate::objects::{Cqs, Devices, Qps};
 use crate::ports::Subnet;
@@ -44,7 +44,7 @@ impl Scene<'_> {
             && member.adapters.iter().any(|adapter| self.aims_at_adapter(target, *adapter))
     }
 
-    pub(super) fn aims_at_qp(&self, plan: &Plan, qpn: u32) -> bool {
+    pub(super) fn aims_at_qp(&self, plan: &Plan, qpn: Qpn) -> bool {
         let target = &plan.fault.target;
         let qp = &self.qps[qpn];
         if qp.is_internal() {
@@ -60,19 +60,19 @@ impl Scene<'_> {
             && self.aims_at_member(plan, qp.owner.member)
             && self.aims_at_adapter(target, qp.adapter())
             && target.qp.is_none_or(|choice| {
-                [QpChoice::Number(qpn), QpChoice::Nth(qp.ordinal)].contains(&choice)
+                [QpChoice::Number(qpn.0), QpChoice::Nth(qp.ordinal)].contains(&choice)
             })
     }
 
     /// The QPs that a fault strikes: the one whose request has set it off, or all that it aims at.
-    pub(super) fn victims(&self, plan: &Plan, trigger: Option<u32>) -> Vec<u32> {
+    pub(super) fn victims(&self, plan: &Plan, trigger: Option<Qpn>) -> Vec<Qpn> {
         trigger.map_or_else(
-            || self.qps.handles_where(|qp| self.aims_at_qp(plan, qp.config.qp.number)),
+            || self.qps.handles_where(|qp| self.aims_at_qp(plan, qp.number())),
             |qpn| vec![qpn],
         )
     }
 
-    pub(super) fn struck_adapters(&self, plan: &Plan, trigger: Option<u32>) -> BTreeSet<AdapterId> {
+    pub(super) fn struck_adapters(&self, plan: &Plan, trigger: Option<Qpn>) -> BTreeSet<AdapterId> {
         let target = &plan.fault.target;
         if trigger.is_some() || target.qp.is_some() {
             return self

@@ -9,6 +9,7 @@ use softib_transport::{DropCause, Nak, QueuePair};
 use softib_wire::Gid;
 
 use super::{Envelope, PacketLink};
+use crate::handles::Qpn;
 use crate::timers::{Timer, Timers};
 
 /// Packets that have had no answer for this long have left the peer's buffer, one way or another.
@@ -48,7 +49,7 @@ pub struct Share {
     /// How far it stays below the socket's capacity. It halves its room when packets are repeated:
     /// a repeated READ costs a slow peer all its work again, so repeats breed more.
     restraint: u32,
-    waiting: VecDeque<u32>,
+    waiting: VecDeque<Qpn>,
 }
 
 impl Connection {
@@ -67,7 +68,7 @@ impl Path {
         let (source, destination) = (qp.port, qp.attributes.address);
         Envelope {
             source,
-            source_qpn: qp.number,
+            source_qpn: Qpn(qp.number),
             destination,
             is_local: self.is_local,
             adapter: None,
@@ -104,10 +105,10 @@ impl PacketLink {
         if allowance >= LEAST_ALLOWANCE {
             return allowance;
         }
-        let is_listed = path.is_waiting && share.waiting.contains(&qp.number);
+        let is_listed = path.is_waiting && share.waiting.contains(&Qpn(qp.number));
         if !is_listed && !requester.has_sent_all() {
             path.is_waiting = true;
-            share.waiting.push_back(qp.number);
+            share.waiting.push_back(Qpn(qp.number));
             timers.set(Timer::Share(host), LAPSE);
         }
         0
@@ -123,7 +124,7 @@ impl PacketLink {
         let repeated = std::mem::take(&mut connection.requester.repeated_packets);
         self.counters.repeated += repeated;
         if let Some(deadline) = connection.requester.deadline(qp) {
-            timers.set_at(Timer::Sends(qp.number), self.origin + deadline);
+            timers.set_at(Timer::Sends(Qpn(qp.number)), self.origin + deadline);
         }
         let Some(host) = connection.path.host(qp) else { return };
         let spare = self.capacity().saturating_sub(LEAST_SHARE);

@@ -7,14 +7,14 @@ use softib_wire::packet::Header;
 use softib_wire::{Gid, Network, ROCE_PORT};
 
 use super::pacing::Ends;
-use crate::handles::AdapterId;
+use crate::handles::{AdapterId, Qpn};
 
 /// A packet's ends. Within the fabric it says more than headers do, for explanations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Envelope {
     pub source: Port,
     /// Known only for a local packet.
-    pub source_qpn: u32,
+    pub source_qpn: Qpn,
     pub destination: AddressVector,
     pub is_local: bool,
     /// Which of the adapters that share an IP address a MAD is for, as a MAC address would say.
@@ -27,7 +27,7 @@ impl Envelope {
         let route = GlobalRoute { dgid: destination, ..GlobalRoute::default() };
         Self {
             source: Port::remote(source),
-            source_qpn: 0,
+            source_qpn: Qpn(0),
             destination: AddressVector { global: Some(route), ..AddressVector::default() },
             is_local: false,
             adapter: None,

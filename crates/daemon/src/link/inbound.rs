@@ -16,7 +16,7 @@ pub fn origin_of(qp: &QueuePair, envelope: &Envelope, header: &Header) -> Origin
     let qpn = if qp.qp_type.is_datagram() {
         header.source_qpn
     } else if envelope.is_local {
-        envelope.source_qpn
+        envelope.source_qpn.0
     } else {
         qp.attributes.dest_qpn
     };

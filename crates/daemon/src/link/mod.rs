@@ -36,6 +36,7 @@ pub use placement::Stream;
 
 use crate::clock::Clock;
 
+use crate::handles::Qpn;
 use crate::timers::{Timer, Timers};
 use connection::Share;
 use faults::Injector;
@@ -70,7 +71,7 @@ pub struct PacketLink {
     shares: FxHashMap<Gid, Share>,
     pacing: Pacing,
     /// The QPs that have got a packet since they last answered.
-    touched: Vec<u32>,
+    touched: Vec<Qpn>,
     pub placement: Placement,
 
     inbox: Option<Inbox>,
@@ -108,14 +109,14 @@ impl PacketLink {
     }
 
     /// Has the QP looked at before the end of this turn.
-    pub fn touch(&mut self, qpn: u32) {
+    pub fn touch(&mut self, qpn: Qpn) {
         if self.touched.last() != Some(&qpn) {
             self.touched.push(qpn);
         }
     }
 
     /// Takes the QPs that have been touched, each once.
-    pub fn take_touched(&mut self) -> Vec<u32> {
+    pub fn take_touched(&mut self) -> Vec<Qpn> {
         let mut touched = std::mem::take(&mut self.touched);
         touched.sort_unstable();
         touched.dedup();
@@ -270,7 +271,7 @@ impl PacketLink {
     }
 
     /// Echoes the marks that have come, and gives the QPs that the echoes let go on.
-    pub fn answer_marks(&mut self) -> Vec<u32> {
+    pub fn answer_marks(&mut self) -> Vec<Qpn> {
         for (ends, mark) in self.inbox.iter_mut().flat_map(|inbox| inbox.marks.drain(..)) {
             if let Some(socket) = self.sockets.get(&ends.0)
                 && let Some(echo) =

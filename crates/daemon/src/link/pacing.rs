@@ -8,6 +8,8 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use crate::handles::Qpn;
+
 /// How long a sender waits for an echo.
 pub const PATIENCE: Duration = Duration::from_millis(250);
 /// How often a silent host is asked again, and how long a sender keeps its part of our buffer.
@@ -55,7 +57,7 @@ struct Flow {
     /// From the last echo.
     window: Option<u16>,
     /// The QPs that wait, and since when.
-    waiting: Vec<u32>,
+    waiting: Vec<Qpn>,
     blocked_at: Option<Instant>,
     /// While the host does not echo: when to ask it again.
     silent_until: Option<Instant>,
@@ -86,13 +88,13 @@ pub struct Pacing {
     /// When each host last sent us one.
     senders: BTreeMap<IpAddr, Instant>,
     /// The QPs that have waited, and may go on.
-    pub released: Vec<u32>,
+    pub released: Vec<Qpn>,
 }
 
 impl Pacing {
     /// How many packets a QP may send now. If none, it is released by an echo, or else must ask
     /// again after [`PATIENCE`].
-    pub fn allowance(&mut self, now: Instant, ends: Ends, qpn: u32) -> u32 {
+    pub fn allowance(&mut self, now: Instant, ends: Ends, qpn: Qpn) -> u32 {
         let flow = self.flows.entry(ends).or_default();
         let room = flow.window().saturating_sub(flow.sent - flow.echoed);
         if flow.silent_until.is_some() {
@@ -169,12 +171,13 @@ mod tests {
 
     const HOST: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
     const ENDS: Ends = (HOST, HOST);
+    const QP: Qpn = Qpn(7);
 
     /// Sends all that is allowed, and gives the mark that follows.
     fn fill(sender: &mut Pacing, now: Instant, expected: u32) -> Mark {
-        assert_eq!(sender.allowance(now, ENDS, 7), expected);
+        assert_eq!(sender.allowance(now, ENDS, QP), expected);
         (0..expected).for_each(|_| sender.note_sent(ENDS));
-        assert_eq!(sender.allowance(now, ENDS, 7), 0);
+        assert_eq!(sender.allowance(now, ENDS, QP), 0);
         Mark::parse(&sender.poll_mark(now).unwrap().1.emit()).unwrap()
     }
 
@@ -188,7 +191,7 @@ mod tests {
         sender.handle(now, ENDS, Mark { sent: 25, ..echo }, 0);
         assert!(sender.released.is_empty());
         assert_eq!(sender.handle(now, ENDS, echo, 0), None);
-        assert_eq!(sender.released, [7]);
+        assert_eq!(sender.released, [QP]);
         let mark = fill(&mut sender, now, 50);
         assert_eq!(receiver.handle(now + MEMORY, ENDS, mark, 100).unwrap().window, 100);
     }
@@ -198,7 +201,7 @@ mod tests {
         let (mut sender, start) = (Pacing::default(), Instant::now());
         fill(&mut sender, start, 24);
         let later = start + PATIENCE;
-        assert_eq!(sender.allowance(later, ENDS, 7), u32::MAX);
+        assert_eq!(sender.allowance(later, ENDS, QP), u32::MAX);
         let marks = [later, later, later + MEMORY].map(|now| {
             sender.note_sent(ENDS);
             sender.poll_mark(now).map(|(_, mark)| mark.sent)

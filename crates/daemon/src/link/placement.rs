@@ -4,6 +4,7 @@ use softib_adapter::fabric::MemberId;
 use softib_adapter::packets::{Payload, Unreachable};
 use softib_shm::Direction;
 
+use crate::handles::Qpn;
 use crate::members::Members;
 
 const LONGEST: usize = 128 << 10;
@@ -11,7 +12,7 @@ const LONGEST: usize = 128 << 10;
 /// The requests or the responses that come to one QP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stream {
-    pub qpn: u32,
+    pub qpn: Qpn,
     pub is_response: bool,
 }
 

@@ -11,7 +11,7 @@ use softib_wire::packet::{Header, Service};
 use softib_wire::{DEFAULT_PKEY, Gid, PERMISSIVE_LID, Psn, sa};
 
 use super::{ADMINISTRATOR, Managers, address_of};
-use crate::handles::AdapterId;
+use crate::handles::{AdapterId, Qpn};
 use crate::link::{Envelope, PacketLink};
 use crate::ports::Subnet;
 use crate::ports::{address_vector, path_between};
@@ -218,7 +218,7 @@ impl Switch {
         let destination = address_vector(&own, &path_between(&own, &target, 0));
         let envelope = Envelope {
             source: own,
-            source_qpn: *qpn,
+            source_qpn: Qpn(*qpn),
             destination,
             is_local: adapter.is_some(),
             adapter,

@@ -14,7 +14,7 @@ use super::codes::attribute::*;
 use super::codes::{command, table};
 use super::devices::Device;
 use crate::cm::Phase;
-use crate::handles::AdapterId;
+use crate::handles::{AdapterId, Qpn};
 use crate::objects::{Object, Qp, Table};
 
 /// Readers offer a page, which this many of the longest entries fit.
@@ -139,13 +139,13 @@ fn srqs(view: &View, adapter: AdapterId) -> Vec<Entry> {
 
 fn qps(view: &View, adapter: AdapterId) -> Vec<Entry> {
     let mut entries = view.entries(view.objects.qps, adapter, |qp| describe_qp(view, qp));
-    entries.retain(|(qpn, ..)| !view.objects.qps[*qpn].is_internal());
+    entries.retain(|(qpn, ..)| !view.objects.qps[Qpn(*qpn)].is_internal());
     entries
 }
 
 fn describe_qp(view: &View, object: &Object<Qp>) -> Attributes {
     let qp = &object.config.qp;
-    let attributes = view.objects.qps.attributes(qp.number);
+    let attributes = view.objects.qps.attributes(Qpn(qp.number));
     let qp_type = match object.config.xrc {
         None => qp.qp_type as u8,
         Some(Xrc::Initiator) => XRC_INITIATOR,
@@ -180,7 +180,7 @@ fn ids(view: &View, adapter: AdapterId) -> Vec<Entry> {
             .u32(RES_PS, id.space as u32)
             .u8(RES_STATE, state_code(id.phase));
         if let Some(qpn) = id.qpn {
-            row = row.u32(RES_LQPN, qpn).u8(RES_TYPE, id.qp_type as u8);
+            row = row.u32(RES_LQPN, qpn.0).u8(RES_TYPE, id.qp_type as u8);
         }
         for (attribute, endpoint) in [(RES_SRC_ADDR, id.local), (RES_DST_ADDR, id.remote)] {
             if let Some(address) = endpoint.and_then(socket_address) {

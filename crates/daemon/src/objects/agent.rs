@@ -10,6 +10,7 @@ use softib_transport::Span;
 
 use super::Objects;
 use crate::channels::Channels;
+use crate::handles::Qpn;
 use crate::members::Member;
 
 /// The daemon as the engine's agent.
@@ -33,7 +34,7 @@ impl Drop for DaemonAgent<'_> {
 
 impl Objects {
     /// Lends the engine the way into memory, for the requests of QP `qpn`.
-    pub fn agent(&mut self, qpn: u32) -> DaemonAgent<'_> {
+    pub fn agent(&mut self, qpn: Qpn) -> DaemonAgent<'_> {
         DaemonAgent {
             fabric: self.fabric,
             doorbell: &self.doorbell,

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::allocation::Heap;
 use crate::clock::Clock;
-use crate::handles::{ContextId, CqId, ReceiveQueueId};
+use crate::handles::{ContextId, CqId, Qpn, ReceiveQueueId};
 use crate::members::Members;
 use crate::ports::Subnet;
 use crate::recorder::Recorder;
@@ -153,7 +153,7 @@ impl Objects {
     }
 
     /// Revokes the copies that senders to a QP have under way.
-    pub fn revoke_copies_to(&self, qpn: u32) -> Revocation {
+    pub fn revoke_copies_to(&self, qpn: Qpn) -> Revocation {
         let mut revocation = Revocation::default();
         let qp = &self.qps[qpn];
         revocation.revoke_copies(self.fabric, &self.members, qp.owner.member);
@@ -165,14 +165,14 @@ impl Objects {
         revocation
     }
 
-    pub fn publish_qp(&self, qpn: u32) {
+    pub fn publish_qp(&self, qpn: Qpn) {
         self.qps.publish(&self.xrc, qpn);
     }
 
     /// Restores the copies in shared memory that the daemon itself relies on, if they are damaged.
-    pub fn check_own_records(&self, qpn: u32) {
+    pub fn check_own_records(&self, qpn: Qpn) {
         let qp = &self.qps[qpn].config;
-        if Own::read(self.fabric, qpn)
+        if Own::read(self.fabric, qpn.0)
             .is_none_or(|own| own.config.qp != qp.qp || own.config.send_cq != qp.send_cq)
         {
             self.publish_qp(qpn);
@@ -183,24 +183,24 @@ impl Objects {
     /// Has every requester look for its responder again.
     pub fn renew_routes(&self) {
         for qp in self.qps.values() {
-            self.publish_qp(qp.config.qp.number);
+            self.publish_qp(qp.number());
         }
     }
 
     /// Raises an asynchronous event. All that hold an XRC target get its events.
     pub fn raise(&mut self, context: ContextId, event: AsyncEvent, handle: u32) {
-        let qpn = (event.subject() == Subject::Qp).then_some(handle);
+        let qpn = (event.subject() == Subject::Qp).then_some(Qpn(handle));
         let holders = qpn.into_iter().flat_map(|qpn| self.xrc.holders(qpn));
         self.devices.raise(context, holders.map(|holder| holder.context), event, handle);
     }
 
     /// Tells a QP's owner of its first packet, if it is in RTR.
-    pub fn establish(&mut self, qpn: u32) {
+    pub fn establish(&mut self, qpn: Qpn) {
         if let Some(qp) = self.qps.get_mut(qpn)
             && std::mem::take(&mut qp.config.awaits_first_packet)
         {
             let context = qp.owner.context;
-            self.raise(context, AsyncEvent::CommunicationEstablished, qpn);
+            self.raise(context, AsyncEvent::CommunicationEstablished, qpn.0);
         }
         self.publish_qp(qpn);
     }
@@ -211,8 +211,9 @@ impl Objects {
     }
 
     /// The metadata of the request that is `index` places behind the oldest.
-    pub fn meta(&self, qpn: u32, index: usize) -> WqeMeta {
-        let position = self.fabric.qp(qpn).requester.head.load(Relaxed).wrapping_add(index as u32);
+    pub fn meta(&self, qpn: Qpn, index: usize) -> WqeMeta {
+        let position =
+            self.fabric.qp(qpn.0).requester.head.load(Relaxed).wrapping_add(index as u32);
         let ring = SendRing::open(&self.fabric.arena, self.qps[qpn].config.sends);
         ring.map(|ring| ring.meta(position)).unwrap_or_default()
     }

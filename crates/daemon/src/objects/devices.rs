@@ -11,7 +11,7 @@ use softib_transport::{AsyncEvent, Subject, limits};
 use super::table::{Owner, Table};
 use crate::allocation::check_limit;
 use crate::channels::Channels;
-use crate::handles::{AdapterId, CompletionChannelId, ContextId, PdId};
+use crate::handles::{AdapterId, CompletionChannelId, ContextId, PdId, Qpn};
 use crate::recorder::Recorder;
 
 /// An open device.
@@ -142,7 +142,7 @@ impl Devices {
         handle: u32,
     ) {
         let member = self.contexts.get(context).map(|context| context.owner.member);
-        let qpn = (event.subject() == Subject::Qp).then_some(handle);
+        let qpn = (event.subject() == Subject::Qp).then_some(Qpn(handle));
         self.recorder.note("adapter", (member, qpn), || {
             let detail = match event.subject() {
                 Subject::Cq => format!("CQ {handle:#x}"),

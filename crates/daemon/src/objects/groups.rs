@@ -9,18 +9,18 @@ use softib_wire::{Gid, MULTICAST_LIDS};
 
 use super::qps::Qps;
 use crate::allocation::check_limit;
-use crate::handles::AdapterId;
+use crate::handles::{AdapterId, Qpn};
 use crate::ports::{Subnet, Topology};
 
 /// For each group, the attached QPs with the LID that each named.
 #[derive(Default)]
-pub struct Groups(FxHashMap<Gid, Vec<(u32, u16)>>);
+pub struct Groups(FxHashMap<Gid, Vec<(Qpn, u16)>>);
 
 fn check_attachment(
     subnet: &Subnet,
     qps: &Qps,
     member: MemberId,
-    qpn: u32,
+    qpn: Qpn,
     gid: Gid,
     lid: u16,
 ) -> Result<(), Failure> {
@@ -58,7 +58,7 @@ impl Groups {
         subnet: &Subnet,
         qps: &mut Qps,
         member: MemberId,
-        qpn: u32,
+        qpn: Qpn,
         (gid, lid): (Gid, u16),
         listen: impl FnOnce(AdapterId) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
@@ -84,7 +84,7 @@ impl Groups {
         subnet: &Subnet,
         qps: &mut Qps,
         member: MemberId,
-        qpn: u32,
+        qpn: Qpn,
         (gid, lid): (Gid, u16),
     ) -> Result<bool, Failure> {
         check_attachment(subnet, qps, member, qpn, gid, lid)?;
@@ -101,7 +101,7 @@ impl Groups {
     }
 
     /// Detaches a QP that is gone from every group, and gives those that have ended.
-    pub fn forget(&mut self, qpn: u32) -> Vec<Gid> {
+    pub fn forget(&mut self, qpn: Qpn) -> Vec<Gid> {
         let ended = self.0.extract_if(|_, group| {
             group.retain(|(attached, _)| *attached != qpn);
             group.is_empty()
@@ -110,7 +110,7 @@ impl Groups {
     }
 
     /// The groups that a QP is attached to.
-    pub fn of(&self, qpn: u32) -> impl Iterator<Item = Gid> {
+    pub fn of(&self, qpn: Qpn) -> impl Iterator<Item = Gid> {
         let own = self.0.iter().filter(move |(_, qps)| qps.iter().any(|(other, _)| *other == qpn));
         own.map(|(gid, _)| *gid)
     }
@@ -122,7 +122,7 @@ impl Groups {
         qps: &Qps,
         source: &Port,
         address: &AddressVector,
-    ) -> Vec<u32> {
+    ) -> Vec<Qpn> {
         let group = address.global.and_then(|route| self.0.get(&route.dgid));
         let reached = |lid: u16| match subnet.link {
             Link::Ib => lid == address.dlid,

@@ -4,7 +4,7 @@ use softib_adapter::fabric::{Fabric, QpConfig, Xrc};
 use softib_control::{Call, Failure, IdRequest};
 
 use super::{Cqs, Devices, Groups, MemoryKeys, Meters, Qps, Srqs};
-use crate::handles::{ContextId, CqId, PdId, ReceiveQueueId};
+use crate::handles::{ContextId, CqId, PdId, Qpn, ReceiveQueueId};
 use crate::members::Members;
 use crate::ports::Subnet;
 
@@ -77,7 +77,9 @@ impl Inventory<'_> {
             }
             Call::ModifyQp { qpn, .. }
             | Call::QueryQp { qpn }
-            | Call::AttachMulticast { qpn, .. } => self.qps.get(qpn).map(|qp| qp.owner.context),
+            | Call::AttachMulticast { qpn, .. } => {
+                self.qps.get(Qpn(qpn)).map(|qp| qp.owner.context)
+            }
             _ => None,
         };
         match context.and_then(|context| self.devices.contexts.get(context)?.failure.as_ref()) {
@@ -130,7 +132,7 @@ impl Inventory<'_> {
                 ("SRQ", srq, self.qps_with(|config| config.has_srq && config.receives.id == srq))
             }
             Used::Qp(qpn) => {
-                let groups = self.groups.of(qpn);
+                let groups = self.groups.of(Qpn(qpn));
                 ("QP", qpn, groups.map(|gid| format!("multicast group {gid}")).collect())
             }
         }
@@ -139,7 +141,7 @@ impl Inventory<'_> {
     /// An SRQ's proxy goes by the name that the program knows.
     fn qps_with(&self, uses: impl Fn(&QpConfig) -> bool) -> Vec<String> {
         let mut numbers = self.qps.handles_where(|qp| uses(&qp.config));
-        let is_proxy = |qpn: &mut u32| matches!(self.qps[*qpn].config.xrc, Some(Xrc::SrqProxy(_)));
+        let is_proxy = |qpn: &mut Qpn| matches!(self.qps[*qpn].config.xrc, Some(Xrc::SrqProxy(_)));
         let proxies = named("XRC SRQ", numbers.extract_if(.., is_proxy));
         [named("QP", numbers), proxies].concat()
     }

@@ -1,12 +1,12 @@
 //! Each port's counters: those in its QPs' records, and what the daemon has kept of the rest.
 
 use rustc_hash::FxHashMap;
-use softib_adapter::fabric::{Fabric, QpRecord, Side, index_of};
+use softib_adapter::fabric::{Fabric, QpRecord, Side};
 use softib_control::PortCounters;
 use softib_transport::Status;
 
 use super::qps::Qps;
-use crate::handles::{AdapterId, ByAdapter};
+use crate::handles::{AdapterId, ByAdapter, Qpn};
 use crate::ports::Subnet;
 
 /// Shared memory may hold garbage, so sums wrap.
@@ -43,7 +43,7 @@ pub fn add_completion(counters: &mut PortCounters, side: Side, status: Status) {
 /// Outlasts its QP for as long as the record does: a sender counts a message there only after its
 /// completion, on which the receiver may already have destroyed the QP.
 struct Meter {
-    qpn: u32,
+    qpn: Qpn,
     adapter: AdapterId,
     /// The bytes and packets, sent and received, that the performance agents have got.
     accounted: [(u64, u64); 2],
@@ -61,8 +61,8 @@ impl Meters {
         Self { fabric, meters: FxHashMap::default() }
     }
 
-    pub fn open(&mut self, qpn: u32, adapter: AdapterId) {
-        self.meters.insert(index_of(qpn), Meter { qpn, adapter, accounted: Default::default() });
+    pub fn open(&mut self, qpn: Qpn, adapter: AdapterId) {
+        self.meters.insert(qpn.index(), Meter { qpn, adapter, accounted: Default::default() });
     }
 
     /// Gives the performance agents what all QPs have moved since they last got it.
@@ -83,7 +83,7 @@ impl Meters {
     pub fn close(&mut self, index: u32, qps: &Qps, subnet: &mut Subnet) {
         if let Some(mut meter) = self.meters.remove(&index) {
             meter.account(self.fabric, qps, subnet);
-            add_qp(&mut subnet.adapters[meter.adapter].counters, self.fabric.qp(meter.qpn));
+            add_qp(&mut subnet.adapters[meter.adapter].counters, self.fabric.qp(meter.qpn.0));
         }
     }
 
@@ -91,7 +91,7 @@ impl Meters {
     pub fn totals(&self, subnet: &Subnet) -> ByAdapter<PortCounters> {
         let mut all = subnet.adapters.map(|adapter| adapter.counters);
         for meter in self.meters.values() {
-            add_qp(&mut all[meter.adapter], self.fabric.qp(meter.qpn));
+            add_qp(&mut all[meter.adapter], self.fabric.qp(meter.qpn.0));
         }
         all
     }
@@ -109,7 +109,7 @@ impl Meter {
     /// Counts the new traffic along the route that the QP's packets take now.
     fn account(&mut self, fabric: &Fabric, qps: &Qps, subnet: &mut Subnet) {
         let mut total = PortCounters::default();
-        add_qp(&mut total, fabric.qp(self.qpn));
+        add_qp(&mut total, fabric.qp(self.qpn.0));
         let now = [
             (total.sent_bytes, total.sent_packets),
             (total.received_bytes, total.received_packets),

@@ -3,6 +3,7 @@
 use softib_transport::{Fault, QpType, Status};
 
 use super::Objects;
+use crate::handles::Qpn;
 use crate::ports::Subnet;
 
 /// A status in words, with which its explanation begins.
@@ -22,24 +23,26 @@ pub fn heading(status: Status) -> &'static str {
 
 impl Objects {
     /// The QP on this fabric that `qpn` is connected to, and that is connected back.
-    pub fn partner(&self, qpn: u32) -> Option<u32> {
+    pub fn partner(&self, qpn: Qpn) -> Option<Qpn> {
         let own = &self.qps[qpn].config.qp;
-        let peer =
-            self.qps.get(own.attributes.dest_qpn).filter(|peer| !peer.history.peer_has_left)?;
+        let peer = self
+            .qps
+            .get(Qpn(own.attributes.dest_qpn))
+            .filter(|peer| !peer.history.peer_has_left)?;
         let peer = &peer.config.qp;
         let is_mutual =
-            peer.attributes.dest_qpn == qpn && peer.port.answers_to(&own.attributes.address);
-        (own.qp_type != QpType::Ud && is_mutual).then_some(peer.number)
+            peer.attributes.dest_qpn == qpn.0 && peer.port.answers_to(&own.attributes.address);
+        (own.qp_type != QpType::Ud && is_mutual).then_some(Qpn(peer.number))
     }
 
     /// Whose QP this is, as in "pid 812, server".
-    pub fn name_of(&self, qpn: u32) -> Option<String> {
+    pub fn name_of(&self, qpn: Qpn) -> Option<String> {
         let member = &self.members[&self.qps.get(qpn)?.owner.member];
         Some(format!("pid {}, {}", member.pid(), member.program.escape_debug()))
     }
 
     /// Names a QP as a peer, with its owner: the `remembered` one, if it is gone.
-    pub fn mention(&self, qpn: u32, remembered: Option<&String>) -> String {
+    pub fn mention(&self, qpn: Qpn, remembered: Option<&String>) -> String {
         match self.name_of(qpn).as_ref().or(remembered) {
             Some(name) => format!("peer QP {qpn:#x} ({name})"),
             None => format!("peer QP {qpn:#x}"),
@@ -47,7 +50,7 @@ impl Objects {
     }
 
     /// QP `peer`, to which QP `qpn` sends.
-    pub fn mention_peer(&self, qpn: u32, peer: u32) -> String {
+    pub fn mention_peer(&self, qpn: Qpn, peer: Qpn) -> String {
         let qp = &self.qps[qpn];
         let is_remote = qp.packets.as_ref().is_some_and(|end| !end.connection.path.is_local);
         match qp.config.qp.attributes.address.global.filter(|_| is_remote) {
@@ -57,7 +60,7 @@ impl Objects {
     }
 
     /// A fault in words, as the requester sees it.
-    pub fn describe(&self, subnet: &Subnet, qpn: u32, peer: u32, fault: Fault) -> String {
+    pub fn describe(&self, subnet: &Subnet, qpn: Qpn, peer: Qpn, fault: Fault) -> String {
         let qp = &self.qps[qpn];
         let (heading, named) = (heading(fault.status(QpType::Rc)), self.mention_peer(qpn, peer));
         match fault {
@@ -86,7 +89,7 @@ impl Objects {
     }
 
     /// Publishes the route between two QPs again. Garbage must not cut their adapters off for good.
-    pub fn recheck_route(&self, subnet: &Subnet, qpn: u32, peer: u32) {
+    pub fn recheck_route(&self, subnet: &Subnet, qpn: Qpn, peer: Qpn) {
         let adapter = |qpn| self.qps.get(qpn).map(|qp| qp.adapter());
         if let Some((own, far)) = adapter(qpn).zip(adapter(peer))
             && subnet.publish_routes(self.fabric, [(own, far), (far, own)])

@@ -13,7 +13,7 @@ use softib_control::Failure;
 
 use super::qps::Qps;
 use crate::allocation::{Heap, Purpose};
-use crate::handles::{CqId, ReceiveQueueId};
+use crate::handles::{CqId, Qpn, ReceiveQueueId};
 
 /// Each round looks at every QP, so retirements are gathered.
 const PERIOD: Duration = Duration::from_millis(20);
@@ -64,7 +64,7 @@ fn responder_parts(config: &QpConfig) -> [Part; 3] {
 struct Batch {
     retired: Vec<Retired>,
     /// The epochs of leases that it waits for, by QP.
-    epochs: Vec<(u32, u64)>,
+    epochs: Vec<(Qpn, u64)>,
 }
 
 /// The queues' shared memory, and what has been retired but cannot be reused yet.

@@ -1,4 +1,4 @@
-use softib_adapter::fabric::{Fabric, MemberId, index_of};
+use softib_adapter::fabric::{Fabric, MemberId};
 use softib_checker::Site;
 use softib_control::{Capacities, CqRequest, Failure, QpRequest, Registration};
 use softib_shm::{Arena, Holder};
@@ -7,7 +7,7 @@ use softib_wire::Gid;
 
 use super::*;
 use crate::allocation::Heap;
-use crate::handles::{ContextId, CqId, KeyIndex, PdId};
+use crate::handles::{ContextId, CqId, KeyIndex, PdId, Qpn};
 use crate::members::{Member, Members};
 use crate::ports::Subnet;
 use crate::recorder::Recorder;
@@ -74,7 +74,7 @@ impl Bench {
         cqs.create(store, qps, devices, MEMBER, request, Site::default()).unwrap()
     }
 
-    fn create_qp(&mut self, qp_type: QpType, cq: CqId) -> Result<u32, Failure> {
+    fn create_qp(&mut self, qp_type: QpType, cq: CqId) -> Result<Qpn, Failure> {
         let request = QpRequest {
             pd: self.pd.0,
             qp_type,
@@ -87,7 +87,7 @@ impl Bench {
         self.with_qps(|qps, view| qps.create(view, MEMBER, request))
     }
 
-    fn destroy_qp(&mut self, qpn: u32) {
+    fn destroy_qp(&mut self, qpn: Qpn) {
         self.with_qps(|qps, view| qps.destroy(view, qpn)).unwrap();
     }
 }
@@ -124,7 +124,7 @@ fn a_destroyed_qp_waits_only_for_the_leases_that_can_reach_it() {
         [QpType::Ud, QpType::Rc].map(|qp_type| bench.create_qp(qp_type, cq).unwrap());
     let reserved = bench.store.heap().reserved;
     let doomed = bench.create_qp(QpType::Rc, cq).unwrap();
-    let leases = [datagram, connected].map(|qpn| &bench.fabric.qp(qpn).requester.lease);
+    let leases = [datagram, connected].map(|qpn| &bench.fabric.qp(qpn.0).requester.lease);
     assert!(leases.iter().all(|lease| lease.try_take(Holder::Owner)));
 
     bench.destroy_qp(doomed);
@@ -133,7 +133,7 @@ fn a_destroyed_qp_waits_only_for_the_leases_that_can_reach_it() {
     assert!(bench.store.poll_round(bench.qps.count()).is_some());
 
     leases[0].release();
-    let freed = Freed::Qp { index: index_of(doomed), incarnation: 0 };
+    let freed = Freed::Qp { index: doomed.index(), incarnation: 0 };
     assert_eq!(bench.store.reclaim(&bench.qps), [freed]);
     assert_eq!(bench.store.heap().reserved, reserved);
     assert_eq!(bench.store.poll_round(bench.qps.count()), None);

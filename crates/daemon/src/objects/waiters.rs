@@ -8,7 +8,7 @@ use softib_adapter::fabric::ReceiveView;
 use softib_shm::atomic::Ordering::SeqCst;
 use softib_shm::atomic::fence;
 
-use crate::handles::ReceiveQueueId;
+use crate::handles::{Qpn, ReceiveQueueId};
 use crate::timers::{Timer, Timers};
 
 /// Far longer than a store stays in a processor's buffer.
@@ -21,8 +21,8 @@ pub struct Waiters(FxHashMap<ReceiveQueueId, Line>);
 /// The earliest first.
 #[derive(Default)]
 struct Line {
-    order: VecDeque<u32>,
-    known: FxHashSet<u32>,
+    order: VecDeque<Qpn>,
+    known: FxHashSet<Qpn>,
 }
 
 /// Has the next post to a receive queue ring the daemon.
@@ -35,7 +35,7 @@ pub fn want_posts(timers: &mut Timers, id: ReceiveQueueId, receives: ReceiveView
 
 impl Waiters {
     /// Adds a QP, unless it waits already.
-    pub fn push(&mut self, id: ReceiveQueueId, qpn: u32) {
+    pub fn push(&mut self, id: ReceiveQueueId, qpn: Qpn) {
         let line = self.0.entry(id).or_default();
         if line.known.insert(qpn) {
             line.order.push_back(qpn);
@@ -43,7 +43,7 @@ impl Waiters {
     }
 
     /// Takes the QP that has waited longest.
-    pub fn pop(&mut self, id: ReceiveQueueId) -> Option<u32> {
+    pub fn pop(&mut self, id: ReceiveQueueId) -> Option<Qpn> {
         let line = self.0.get_mut(&id)?;
         let qpn = line.order.pop_front()?;
         line.known.remove(&qpn);

@@ -11,7 +11,7 @@ use super::cqs::Cqs;
 use super::devices::Devices;
 use super::qps::Qps;
 use super::table::{Owner, Table};
-use crate::handles::{AdapterId, CqId, OpeningId, PdId};
+use crate::handles::{AdapterId, CqId, OpeningId, PdId, Qpn};
 
 /// One process's handle on a domain.
 pub struct Opening {
@@ -24,7 +24,7 @@ struct Domain {
     /// The adapter, and the file's device and inode.
     name: Option<(AdapterId, (u64, u64))>,
     openings: u32,
-    proxies: BTreeSet<u32>,
+    proxies: BTreeSet<Qpn>,
 }
 
 /// All XRC domains, with their openings, SRQ proxies and targets.
@@ -32,7 +32,7 @@ pub struct XrcDomains {
     pub openings: Table<OpeningId, Opening>,
     domains: FxHashMap<u32, Domain>,
     /// The openings that hold each target. It lives in the first.
-    holders: FxHashMap<u32, Vec<OpeningId>>,
+    holders: FxHashMap<Qpn, Vec<OpeningId>>,
 }
 
 impl Default for XrcDomains {
@@ -46,12 +46,12 @@ impl Default for XrcDomains {
 }
 
 impl XrcDomains {
-    pub fn proxies(&self, domain: u32) -> impl Iterator<Item = u32> {
+    pub fn proxies(&self, domain: u32) -> impl Iterator<Item = Qpn> {
         self.domains.get(&domain).into_iter().flat_map(|domain| domain.proxies.iter().copied())
     }
 
     /// Of a target; none for any other QP.
-    pub fn holders(&self, qpn: u32) -> impl Iterator<Item = Owner> {
+    pub fn holders(&self, qpn: Qpn) -> impl Iterator<Item = Owner> {
         self.holders.get(&qpn).into_iter().flatten().map(|opening| self.openings[*opening].owner)
     }
 
@@ -67,7 +67,7 @@ impl XrcDomains {
     }
 
     /// For a new QP, with the role that its program asked for.
-    pub(super) fn add(&mut self, qpn: u32, role: Xrc) {
+    pub(super) fn add(&mut self, qpn: Qpn, role: Xrc) {
         match role {
             Xrc::Initiator | Xrc::StandIn => {}
             Xrc::Target(opening) => self.holders.entry(qpn).or_default().push(OpeningId(opening)),
@@ -129,7 +129,7 @@ impl XrcDomains {
     }
 
     /// One of the targets that an opening holds.
-    pub fn held_by(&self, opening: OpeningId) -> Option<u32> {
+    pub fn held_by(&self, opening: OpeningId) -> Option<Qpn> {
         self.holders.iter().find(|(_, holders)| holders.contains(&opening)).map(|(qpn, _)| *qpn)
     }
 
@@ -138,7 +138,7 @@ impl XrcDomains {
         qps: &Qps,
         member: MemberId,
         opening: OpeningId,
-        qpn: u32,
+        qpn: Qpn,
     ) -> Result<(), Failure> {
         let role = Some(Xrc::Target(self.openings.owned(member, opening)?.domain));
         if qps.get(qpn).is_none_or(|qp| qp.config.xrc != role) {
@@ -151,7 +151,7 @@ impl XrcDomains {
     }
 
     /// Lets go of a target, and gives the openings that still hold it. `None` for another QP.
-    pub fn release(&mut self, opening: OpeningId, qpn: u32) -> Option<&[OpeningId]> {
+    pub fn release(&mut self, opening: OpeningId, qpn: Qpn) -> Option<&[OpeningId]> {
         let holders = self.holders.get_mut(&qpn)?;
         if let Some(index) = holders.iter().position(|holder| *holder == opening) {
             holders.remove(index);
@@ -160,7 +160,7 @@ impl XrcDomains {
     }
 
     /// Whoever holds a target acts for its owner.
-    pub fn acting_for(&self, qps: &Qps, member: MemberId, qpn: u32) -> MemberId {
+    pub fn acting_for(&self, qps: &Qps, member: MemberId, qpn: Qpn) -> MemberId {
         if self.holders(qpn).any(|holder| holder.member == member) {
             qps[qpn].owner.member
         } else {
@@ -168,7 +168,7 @@ impl XrcDomains {
         }
     }
 
-    pub(super) fn remove(&mut self, qpn: u32, role: Xrc) {
+    pub(super) fn remove(&mut self, qpn: Qpn, role: Xrc) {
         self.holders.remove(&qpn);
         if let Xrc::SrqProxy(domain) = role {
             self.domains.entry(domain).and_modify(|domain| _ = domain.proxies.remove(&qpn));

@@ -11,7 +11,7 @@ use softib_transport::Link;
 use super::Registry;
 use crate::answer::{Answer, in_file};
 use crate::cm::ChannelId;
-use crate::handles::ContextId;
+use crate::handles::{ContextId, Qpn};
 use crate::management::MadPortId;
 use crate::objects::Used;
 use crate::revocation::{PAUSE, Revocation};
@@ -32,7 +32,7 @@ pub enum Progress {
 /// A call whose member is waiting.
 pub enum Pending {
     /// What was posted before the call must meet its QPs as they were. The last goes first.
-    CatchingUp { member: MemberId, call: Call, qps: Vec<u32>, turns: u32 },
+    CatchingUp { member: MemberId, call: Call, qps: Vec<Qpn>, turns: u32 },
     /// It is done, but copies that it has forbidden may still be running.
     Revoking(Revocation, Result<Answer, Failure>),
 }
@@ -43,7 +43,7 @@ impl Registry {
         let mut qps = match call {
             Call::ModifyQp { qpn, .. }
             | Call::DestroyQp { qpn }
-            | Call::Id { request: IdRequest::Disconnect { qp: Some(qpn) }, .. } => vec![qpn],
+            | Call::Id { request: IdRequest::Disconnect { qp: Some(qpn) }, .. } => vec![Qpn(qpn)],
             Call::CloseDevice { context } => self.objects.qps.handles_in(ContextId(context)),
             Call::Ping => Vec::new(),
             _ => return self.carry_out_call(member, call),

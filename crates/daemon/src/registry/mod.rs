@@ -18,8 +18,7 @@ pub use calls::{Pending, Progress};
 use crate::allocation::Indices;
 use crate::arrivals::{Arrivals, Thaw};
 use crate::clock::{Chance, Clock};
-use crate::cm;
-use crate::cm::Cm;
+use crate::cm::{self, Cm};
 use crate::completions::Completions;
 use crate::deferred::{Deferred, Landing};
 use crate::failures::Failures;
@@ -41,7 +40,6 @@ use crate::verbs::{IdCalls, Verbs};
 /// The daemon, but for its event loop.
 pub struct Registry {
     pub(crate) home: PathBuf,
-
     clock: Clock,
     chance: Chance,
     pub(crate) timers: Timers,
@@ -54,7 +52,6 @@ pub struct Registry {
     pub(crate) cm: Cm,
     pub(crate) sdp: Sdp,
     pub(crate) kept_up: bool,
-
     faults: InjectedFaults,
     pub(crate) objects: Objects,
     pub(crate) runs: Runs,
@@ -72,9 +69,7 @@ impl Registry {
         let now = clock.read();
         Ok(Self {
             home: home.to_owned(),
-
             timers: Timers::new(now),
-
             subnet: Subnet::new(home),
             managers: Managers::new(now, chance.clone()),
             switch: Switch::default(),
@@ -88,12 +83,10 @@ impl Registry {
             clock,
             chance,
             kept_up: false,
-
             runs: Runs::default(),
             member_indices: Indices::new("processes", 1..1 << MEMBER_INDEX_BITS),
             landing: Landing::default(),
             thaw: Thaw::default(),
-
             most_objects: 0,
         })
     }

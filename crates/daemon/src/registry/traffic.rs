@@ -7,7 +7,7 @@ use softib_wire::Network;
 
 use super::Registry;
 use crate::answer::Answer;
-use crate::handles::AdapterId;
+use crate::handles::{AdapterId, Qpn};
 use crate::link::Envelope;
 use crate::management::{Event, MadPortId, Taken};
 use crate::sdp;
@@ -22,7 +22,7 @@ const MESSAGES_PER_TURN: usize = 64;
 
 impl Registry {
     /// Gives a turn to the QP or the bridge that has this number.
-    pub(super) fn visit(&mut self, qpn: u32) {
+    pub(super) fn visit(&mut self, qpn: Qpn) {
         if self.sdp.has_bridge(qpn) {
             self.with_sdp(|sdp, view| sdp.cross_bridge(view, qpn));
         } else {
@@ -92,7 +92,7 @@ impl Registry {
         let Some((header, payload)) = self.link.admit(envelope, &mut network, bytes) else {
             return;
         };
-        let qpn = header.dest_qpn;
+        let qpn = Qpn(header.dest_qpn);
         let packet = (&header, payload);
         if self.sdp.has_bridge(qpn) {
             self.arrivals().finish_placement();

@@ -17,7 +17,7 @@ use super::kept::Parts;
 use super::links::Links;
 use super::view::View;
 use crate::clock::Chance;
-use crate::handles::{AdapterId, LinkSerial};
+use crate::handles::{AdapterId, LinkSerial, Qpn};
 use crate::link::{Connection, Envelope, check_origin};
 use crate::timers::Timer;
 
@@ -30,10 +30,10 @@ const REPORT_PERIOD: Duration = Duration::from_millis(20);
 
 /// All bridges.
 pub struct Bridges {
-    pub by_qpn: FxHashMap<u32, Box<Bridge>>,
-    pub by_cm: FxHashMap<(AdapterId, CommId), u32>,
+    pub by_qpn: FxHashMap<Qpn, Box<Bridge>>,
+    pub by_cm: FxHashMap<(AdapterId, CommId), Qpn>,
     /// Those that wait for a link, by own and peer's address.
-    pub hellos: FxHashMap<[SocketAddr; 2], u32>,
+    pub hellos: FxHashMap<[SocketAddr; 2], Qpn>,
     /// The network namespace that the daemon's UDP sockets are in.
     pub own_namespace: u64,
     /// Of the messages that only bridges send.
@@ -125,7 +125,7 @@ impl Bridges {
         &mut self,
         links: &mut Links,
         view: &mut View,
-        qpn: u32,
+        qpn: Qpn,
         envelope: &Envelope,
         packet: (&Header, &[u8]),
     ) -> Result<Verdict, DropCause> {
@@ -164,7 +164,7 @@ impl Bridges {
     }
 
     /// Moves a bridge on, if the QP is one's.
-    pub fn cross(&mut self, links: &mut Links, view: &mut View, qpn: u32) {
+    pub fn cross(&mut self, links: &mut Links, view: &mut View, qpn: Qpn) {
         let Some(mut bridge) = self.by_qpn.remove(&qpn) else { return };
         let kept = bridge.link.and_then(|serial| links.kept.get_mut(&serial));
         let parts = kept.map(|kept| {
@@ -252,7 +252,7 @@ impl Bridge {
             connection.requester.note_sent(qp, &burst, now);
         }
         view.link.conclude_sending(view.timers, qp, connection);
-        let (link, timer) = (parts.map(Parts::link), Timer::Sends(qp.number));
+        let (link, timer) = (parts.map(Parts::link), Timer::Sends(Qpn(qp.number)));
         if link.is_some_and(|link| crossing.has_news_to_come(link)) {
             let time = self.next_report.get_or_insert(view.now() + REPORT_PERIOD);
             view.timers.set_at(timer, *time);

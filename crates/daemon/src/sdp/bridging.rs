@@ -23,7 +23,7 @@ use super::bridge::{Bridge, Bridges};
 use super::kept::Kept;
 use super::links::Links;
 use super::view::{Event, Family, View};
-use crate::handles::{AdapterId, LinkSerial};
+use crate::handles::{AdapterId, LinkSerial, Qpn};
 use crate::link::Connection;
 use crate::management::address_of;
 use crate::ports::{address_vector, path_between};
@@ -131,13 +131,13 @@ impl Bridges {
     }
 
     /// The bridge that waits for this connection's `accept`, which then waits no more.
-    fn take_hello(&mut self, links: &Links, addresses: [SocketAddr; 2]) -> Option<u32> {
+    fn take_hello(&mut self, links: &Links, addresses: [SocketAddr; 2]) -> Option<Qpn> {
         let qpn = self.hellos.remove(&addresses)?;
         links.board.hellos[usize::from(addresses[1].port())].fetch_sub(1, Relaxed);
         Some(qpn)
     }
 
-    fn join(&mut self, links: &mut Links, view: &mut View, qpn: u32, serial: LinkSerial) {
+    fn join(&mut self, links: &mut Links, view: &mut View, qpn: Qpn, serial: LinkSerial) {
         let Some((bridge, kept)) = self.by_qpn.get_mut(&qpn).zip(links.kept.get_mut(&serial))
         else {
             return;
@@ -155,7 +155,7 @@ impl Bridges {
         view: &View,
         addresses: [SocketAddr; 2],
         cm: (AdapterId, CommId),
-        (number, incarnation): (u32, u32),
+        (qpn, incarnation): (Qpn, u32),
         (terms, is_local): (Terms, bool),
     ) -> &mut Bridge {
         let port = view.subnet.port(cm.0);
@@ -166,7 +166,14 @@ impl Bridges {
             retry_count: RETRIES,
             ..terms.0
         };
-        let qp = QueuePair { number, qp_type: QpType::Rc, pd: 0, receive_pd: 0, port, attributes };
+        let qp = QueuePair {
+            number: qpn.0,
+            qp_type: QpType::Rc,
+            pd: 0,
+            receive_pd: 0,
+            port,
+            attributes,
+        };
         let bridge = Bridge {
             link: None,
             addresses,
@@ -184,8 +191,8 @@ impl Bridges {
             outgoing: Default::default(),
             incoming: Vec::new(),
         };
-        self.by_cm.insert(cm, number);
-        self.by_qpn.entry(number).insert_entry(Box::new(bridge)).into_mut()
+        self.by_cm.insert(cm, qpn);
+        self.by_qpn.entry(qpn).insert_entry(Box::new(bridge)).into_mut()
     }
 
     /// Sends a link's Hello, to the adapter of another link or else to its peer's host. Gives the
@@ -196,7 +203,7 @@ impl Bridges {
         view: &mut View,
         serial: LinkSerial,
         target: Option<LinkSerial>,
-    ) -> Result<u32, Failure> {
+    ) -> Result<Qpn, Failure> {
         let mut adapter_of = |serial| {
             let kept =
                 links.kept.get(&serial).ok_or_else(|| Failure::invalid("the link has gone"))?;
@@ -211,10 +218,10 @@ impl Bridges {
         let far = || Port::remote(softib_wire::Gid::from_ip(server.ip()));
         let ports =
             [view.subnet.port(adapter), target.map_or_else(far, |target| view.subnet.port(target))];
-        let number = view.qp_numbers.take(view.live_qps)?;
+        let number @ (qpn, _) = view.qp_numbers.take(view.live_qps)?;
         let mut req = Req {
             service_id: PORT_SPACE << 16 | u64::from(server.port()),
-            qpn: number.0,
+            qpn: qpn.0,
             starting_psn: Psn::new(self.chance.draw()).value(),
             remote_response_timeout: RESPONSE_TIMEOUT - 1,
             local_response_timeout: RESPONSE_TIMEOUT,
@@ -241,13 +248,13 @@ impl Bridges {
             number,
             (Terms::offered(&req, own), target.is_some()),
         );
-        self.join(links, view, number.0, serial);
-        Ok(number.0)
+        self.join(links, view, qpn, serial);
+        Ok(qpn)
     }
 
     /// One host remembers a QP of the other's last daemon that had the same number. It has now ended
     /// that connection, and a new Hello has new numbers.
-    fn repeat_stale_hello(&mut self, links: &mut Links, view: &mut View, qpn: u32) -> Option<()> {
+    fn repeat_stale_hello(&mut self, links: &mut Links, view: &mut View, qpn: Qpn) -> Option<()> {
         let old = self.by_qpn.get(&qpn).filter(|old| {
             old.crossing.is_none()
                 && !old.connection.path.is_local
@@ -302,7 +309,8 @@ impl Bridges {
             links.board.hellos[usize::from(client.port())].fetch_add(1, Relaxed);
         }
         let private_data = Padded(revised(HelloAck::new(INITIAL_BUFFERS).emit()));
-        let rep = Rep { qpn, starting_psn: own.rq_psn.value(), private_data, ..Rep::default() };
+        let rep =
+            Rep { qpn: qpn.0, starting_psn: own.rq_psn.value(), private_data, ..Rep::default() };
         let _ = view.manager(cm.0).accept(cm.1, rep, 0);
         Ok(())
     }
@@ -311,7 +319,7 @@ impl Bridges {
         &mut self,
         links: &mut Links,
         view: &mut View,
-        qpn: u32,
+        qpn: Qpn,
         rep: &Rep,
     ) -> Option<()> {
         let bridge = self.by_qpn.get_mut(&qpn)?;
@@ -372,7 +380,7 @@ impl Bridges {
         true
     }
 
-    pub fn end(&mut self, links: &mut Links, view: &mut View, qpn: u32, reason: Reason) {
+    pub fn end(&mut self, links: &mut Links, view: &mut View, qpn: Qpn, reason: Reason) {
         let Some(bridge) = self.by_qpn.remove(&qpn) else { return };
         if self.hellos.get(&bridge.addresses) == Some(&qpn) {
             self.take_hello(links, bridge.addresses);
@@ -393,7 +401,7 @@ impl Bridges {
         if view.managers.get(adapter).is_some() {
             view.manager(adapter).destroy(now, comm);
         }
-        view.timers.cancel(Timer::Sends(bridge.qp.number));
+        view.timers.cancel(Timer::Sends(Qpn(bridge.qp.number)));
         view.qp_numbers.give_back(index_of(bridge.qp.number), bridge.incarnation);
         view.events.push(Event::NodeReleased);
     }

@@ -16,7 +16,7 @@ use softib_shm::byte_ring::Head;
 use super::process::{Knocker, Process, ProcessId};
 use super::view::Family;
 use super::watching::{Activity, IDLE_CHARGE};
-use crate::handles::LinkSerial;
+use crate::handles::{LinkSerial, Qpn};
 
 /// For a lock that is taken, and for TCP to have room.
 const RETRY_PERIOD: Duration = Duration::from_millis(2);
@@ -75,7 +75,7 @@ pub struct Kept {
     /// The loan is to end at once if it can: a holder lets go of the socket, or the ring has ended.
     pub is_loan_due: bool,
     /// The number of the QP that carries its bytes.
-    pub bridge: Option<u32>,
+    pub bridge: Option<Qpn>,
     /// Why we are to take it back to TCP.
     pub verdict: Option<Reason>,
     /// We have done all that its recall needs of us.

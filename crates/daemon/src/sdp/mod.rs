@@ -32,7 +32,7 @@ pub use view::{Event, Family, View};
 
 use crate::answer::Answer;
 use crate::clock::Chance;
-use crate::handles::{AdapterId, LinkSerial};
+use crate::handles::{AdapterId, LinkSerial, Qpn};
 use crate::link::{Envelope, PacketLink};
 use bridge::Bridges;
 use links::{Links, publish};
@@ -144,11 +144,11 @@ impl Sdp {
         self.bridges.handle_cm_event(&mut self.links, view, cm, event)
     }
 
-    pub fn has_bridge(&self, qpn: u32) -> bool {
+    pub fn has_bridge(&self, qpn: Qpn) -> bool {
         self.bridges.by_qpn.contains_key(&qpn)
     }
 
-    pub fn bridge_numbers(&self) -> Vec<u32> {
+    pub fn bridge_numbers(&self) -> Vec<Qpn> {
         self.bridges.by_qpn.keys().copied().collect()
     }
 
@@ -156,7 +156,7 @@ impl Sdp {
     pub fn deliver(
         &mut self,
         view: &mut View,
-        qpn: u32,
+        qpn: Qpn,
         envelope: &Envelope,
         packet: (&Header, &[u8]),
     ) -> Result<Verdict, DropCause> {
@@ -164,7 +164,7 @@ impl Sdp {
     }
 
     /// Moves a bridge on, if the QP is one's.
-    pub fn cross_bridge(&mut self, view: &mut View, qpn: u32) {
+    pub fn cross_bridge(&mut self, view: &mut View, qpn: Qpn) {
         self.bridges.cross(&mut self.links, view, qpn);
     }
 

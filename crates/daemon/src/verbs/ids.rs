@@ -8,6 +8,7 @@ use softib_transport::{AttributeMask, Modification, QpAttributes, QpState, QpTyp
 use super::Verbs;
 use crate::cm;
 use crate::cm::Cm;
+use crate::handles::Qpn;
 
 /// An id that a call has named, and that is the caller's.
 #[derive(Clone, Copy)]
@@ -35,18 +36,19 @@ impl IdCalls<'_> {
     pub fn carry_out(&mut self, id: CalledId, request: IdRequest) -> Result<Reply, Failure> {
         match request {
             IdRequest::CreateQp(request) => {
-                return self.create_qp_for(id, request).map(Reply::Handle);
+                return Ok(Reply::Handle(self.create_qp_for(id, request)?.0));
             }
             IdRequest::Connect(conn_param) => {
                 self.with_cm(|cm, view| cm.connect(view, id.handle, &conn_param))?;
             }
             IdRequest::Accept { conn_param, qp } => {
-                if let Err(failure) = self.accept(id, &conn_param, qp) {
+                if let Err(failure) = self.accept(id, &conn_param, qp.map(Qpn)) {
                     self.with_cm(|cm, view| cm.abandon_request(view, id.handle));
                     return Err(failure);
                 }
             }
             IdRequest::Establish { qp } => {
+                let qp = qp.map(Qpn);
                 if let Err(failure) = self.ready_qp(id, qp) {
                     let _ = self.fail_qp(id, qp);
                     return Err(failure);
@@ -54,7 +56,7 @@ impl IdCalls<'_> {
                 self.with_cm(|cm, view| cm.send_ready_to_use(view, id.handle))?;
             }
             IdRequest::Disconnect { qp } => {
-                self.fail_qp(id, qp)?;
+                self.fail_qp(id, qp.map(Qpn))?;
                 self.with_cm(|cm, view| cm.disconnect(view, id.handle))?;
             }
             request => return self.with_cm(|cm, view| cm.handle_request(view, id.handle, request)),
@@ -62,7 +64,7 @@ impl IdCalls<'_> {
         Ok(Reply::Done)
     }
 
-    fn create_qp_for(&mut self, id: CalledId, request: QpRequest) -> Result<u32, Failure> {
+    fn create_qp_for(&mut self, id: CalledId, request: QpRequest) -> Result<Qpn, Failure> {
         let qpn = self.verbs.create_qp(id.member, request)?;
         let states: &[QpState] = match id.qp_type {
             QpType::Ud => &[QpState::Init, QpState::Rtr, QpState::Rts],
@@ -79,7 +81,7 @@ impl IdCalls<'_> {
         &mut self,
         id: CalledId,
         conn_param: &ConnParam,
-        qp: Option<u32>,
+        qp: Option<Qpn>,
     ) -> Result<(), Failure> {
         let rep = self.with_cm(|cm, view| cm.prepare_reply(view, id.handle, conn_param))?;
         let Some(rep) = rep else { return Ok(()) };
@@ -91,7 +93,7 @@ impl IdCalls<'_> {
     }
 
     /// Takes the QP of an id that has got its REP to RTS.
-    fn ready_qp(&mut self, id: CalledId, qp: Option<u32>) -> Result<(), Failure> {
+    fn ready_qp(&mut self, id: CalledId, qp: Option<Qpn>) -> Result<(), Failure> {
         self.with_cm(|cm, view| cm.require_state(view, id.handle, State::RepReceived))?;
         self.move_qp(id, qp, &[QpState::Init, QpState::Rtr, QpState::Rts])
     }
@@ -99,7 +101,7 @@ impl IdCalls<'_> {
     fn move_qp(
         &mut self,
         id: CalledId,
-        qp: Option<u32>,
+        qp: Option<Qpn>,
         states: &[QpState],
     ) -> Result<(), Failure> {
         let Some(qpn) = qp else { return Ok(()) };
@@ -110,7 +112,7 @@ impl IdCalls<'_> {
         Ok(())
     }
 
-    fn fail_qp(&mut self, id: CalledId, qp: Option<u32>) -> Result<(), Failure> {
+    fn fail_qp(&mut self, id: CalledId, qp: Option<Qpn>) -> Result<(), Failure> {
         let Some(qpn) = qp else { return Ok(()) };
         let attributes = QpAttributes { state: QpState::Err, ..QpAttributes::default() };
         let change =

@@ -15,7 +15,7 @@ use crate::deferred::Deferred;
 use crate::endpoints::Endpoints;
 use crate::failures::Failures;
 use crate::handles::{
-    AdapterId, CompletionChannelId, ContextId, CqId, KeyIndex, OpeningId, PdId, ReceiveQueueId,
+    AdapterId, CompletionChannelId, ContextId, CqId, KeyIndex, OpeningId, PdId, Qpn, ReceiveQueueId,
 };
 use crate::link::PacketLink;
 use crate::management::Managers;
@@ -119,13 +119,14 @@ impl Verbs<'_> {
                 let Objects { srqs, store, qps, devices, .. } = self.objects;
                 Reply::Srq(srqs.create(store, qps, devices, member, PdId(pd), (depth, sges))?)
             }
-            Call::CreateQp(request) => Reply::Handle(self.create_qp(member, request)?),
+            Call::CreateQp(request) => Reply::Handle(self.create_qp(member, request)?.0),
             Call::ResolveAddress { context, address } => {
                 let adapter =
                     self.objects.devices.contexts.owned(member, ContextId(context))?.adapter;
                 Reply::Address(self.subnet.route_from(&self.subnet.port(adapter), &address)?)
             }
             Call::QueryQp { qpn } => {
+                let qpn = Qpn(qpn);
                 self.query_qp(self.objects.xrc.acting_for(&self.objects.qps, member, qpn), qpn)?
             }
             Call::OpenXrcDomain { pd, cq, file, may_create, must_create } => {
@@ -183,12 +184,13 @@ impl Verbs<'_> {
                 let id = ReceiveQueueId(srq);
                 self.objects.srqs.check_unused(member, id).map(|()| self.objects.destroy_srq(id))
             }
-            Call::ModifyQp { qpn, change } => self.modify_qp(
-                self.objects.xrc.acting_for(&self.objects.qps, member, qpn),
-                qpn,
-                &change,
-            ),
+            Call::ModifyQp { qpn, change } => {
+                let qpn = Qpn(qpn);
+                let owner = self.objects.xrc.acting_for(&self.objects.qps, member, qpn);
+                self.modify_qp(owner, qpn, &change)
+            }
             Call::DestroyQp { qpn } => {
+                let qpn = Qpn(qpn);
                 self.objects.qps.check_unused(member, qpn).map(|()| self.destroy_qp(qpn))
             }
             Call::CloseXrcDomain { opening } => {
@@ -197,15 +199,19 @@ impl Verbs<'_> {
                 unused.map(|()| self.close_xrc_domain(opening))
             }
             Call::HoldXrcTarget { opening, qpn } => {
-                self.objects.xrc.hold(&self.objects.qps, member, OpeningId(opening), qpn)
+                self.objects.xrc.hold(&self.objects.qps, member, OpeningId(opening), Qpn(qpn))
             }
             Call::ReleaseXrcTarget { opening, qpn } => {
                 let opening = OpeningId(opening);
                 let unused = self.objects.xrc.openings.check_unused(member, opening);
-                unused.map(|()| self.release_xrc_target(opening, qpn))
+                unused.map(|()| self.release_xrc_target(opening, Qpn(qpn)))
             }
-            Call::AttachMulticast { qpn, gid, lid } => self.attach_multicast(member, qpn, gid, lid),
-            Call::DetachMulticast { qpn, gid, lid } => self.detach_multicast(member, qpn, gid, lid),
+            Call::AttachMulticast { qpn, gid, lid } => {
+                self.attach_multicast(member, Qpn(qpn), gid, lid)
+            }
+            Call::DetachMulticast { qpn, gid, lid } => {
+                self.detach_multicast(member, Qpn(qpn), gid, lid)
+            }
             // The router and the server answer the rest, but for a second join.
             _ => Err(Failure::new(libc::EPROTO, "this process has joined already")),
         }

@@ -1,18 +1,18 @@
 //! Takes a QP through its states, with all that has to happen in the other parts on the way.
 
-use softib_adapter::fabric::{MemberId, index_of};
+use softib_adapter::fabric::MemberId;
 use softib_control::{Failure, QpRequest, Reply};
 use softib_transport::{AttributeMask, Modification, QpAttributes, QpState};
 use softib_wire::Gid;
 
 use super::Verbs;
 use crate::checking::Observer;
-use crate::handles::OpeningId;
+use crate::handles::{OpeningId, Qpn};
 use crate::objects::for_half;
 use crate::timers::Timer;
 
 impl Verbs<'_> {
-    pub fn create_qp(&mut self, member: MemberId, request: QpRequest) -> Result<u32, Failure> {
+    pub fn create_qp(&mut self, member: MemberId, request: QpRequest) -> Result<Qpn, Failure> {
         let qpn =
             self.objects.with_qps(self.subnet, |qps, view| qps.create(view, member, request))?;
         self.objects.meters.open(qpn, self.objects.qps[qpn].adapter());
@@ -23,14 +23,14 @@ impl Verbs<'_> {
     pub fn modify_qp(
         &mut self,
         member: MemberId,
-        qpn: u32,
+        qpn: Qpn,
         change: &Modification,
     ) -> Result<(), Failure> {
         // What was queued behind a failure is flushed, however many turns that takes.
         let mut left = u32::MAX;
         while let qp = self.objects.qps.owned(member, qpn)?
             && qp.config.qp.state() == QpState::Sqe
-            && let queued = qp.queued(self.objects.fabric.qp(qpn))
+            && let queued = qp.queued(self.objects.fabric.qp(qpn.0))
             && std::mem::replace(&mut left, queued) > queued
         {
             self.deferred().visit(qpn);
@@ -69,7 +69,8 @@ impl Verbs<'_> {
                     attributes,
                 )?;
                 if change.mask.contains(AttributeMask::DEST_QPN) {
-                    self.objects.qps[qpn].peer_name = self.objects.name_of(attributes.dest_qpn);
+                    self.objects.qps[qpn].peer_name =
+                        self.objects.name_of(Qpn(attributes.dest_qpn));
                 }
                 if config.xrc.is_none()
                     && matches!(
@@ -91,9 +92,9 @@ impl Verbs<'_> {
     }
 
     /// Discards all requests without completions, and starts the QP's next incarnation.
-    fn reset_qp(&mut self, qpn: u32) {
+    fn reset_qp(&mut self, qpn: Qpn) {
         Observer::of(self.objects).report_stalls(qpn);
-        self.objects.meters.account(index_of(qpn), &self.objects.qps, self.subnet);
+        self.objects.meters.account(qpn.index(), &self.objects.qps, self.subnet);
         if let Some(peer) = self.objects.partner(qpn) {
             self.objects.qps[peer].history.peer_has_left = true;
         }
@@ -119,13 +120,13 @@ impl Verbs<'_> {
         self.objects.publish_qp(qpn);
     }
 
-    pub(super) fn query_qp(&self, member: MemberId, qpn: u32) -> Result<Reply, Failure> {
+    pub(super) fn query_qp(&self, member: MemberId, qpn: Qpn) -> Result<Reply, Failure> {
         let draining = self.objects.qps.owned(member, qpn)?.drain.is_some();
         self.objects.check_own_records(qpn);
         Ok(Reply::Attributes { attributes: self.objects.qps.attributes(qpn), draining })
     }
 
-    pub fn destroy_qp(&mut self, qpn: u32) {
+    pub fn destroy_qp(&mut self, qpn: Qpn) {
         self.reset_qp(qpn);
         let Some(qp) = self.objects.with_qps(self.subnet, |qps, view| qps.destroy(view, qpn))
         else {
@@ -143,7 +144,7 @@ impl Verbs<'_> {
     }
 
     /// Lets go of an XRC target, which goes on in another opening or ends.
-    pub(super) fn release_xrc_target(&mut self, opening: OpeningId, qpn: u32) {
+    pub(super) fn release_xrc_target(&mut self, opening: OpeningId, qpn: Qpn) {
         let Some(holders) = self.objects.xrc.release(opening, qpn) else { return };
         match holders.first().copied() {
             Some(heir) => {
@@ -156,7 +157,7 @@ impl Verbs<'_> {
     pub(super) fn attach_multicast(
         &mut self,
         member: MemberId,
-        qpn: u32,
+        qpn: Qpn,
         gid: Gid,
         lid: u16,
     ) -> Result<(), Failure> {
@@ -182,7 +183,7 @@ impl Verbs<'_> {
     pub(super) fn detach_multicast(
         &mut self,
         member: MemberId,
-        qpn: u32,
+        qpn: Qpn,
         gid: Gid,
         lid: u16,
     ) -> Result<(), Failure> {

@@ -1,6 +1,6 @@
 //! The changes that a QP's record goes through between its creation and its end.
 
-use softib_adapter::fabric::{self, Explanation, QpTag, index_of};
+use softib_adapter::fabric::{self, Explanation, QpTag};
 use softib_control::Failure;
 use softib_shm::atomic::AtomicU32;
 use softib_shm::atomic::Ordering::{Relaxed, Release};
@@ -9,6 +9,7 @@ use softib_wire::Psn;
 
 use super::{Drain, Qps, SendState};
 use crate::allocation::Purpose;
+use crate::handles::Qpn;
 use crate::objects::store::{Part, Store};
 
 const PSN_BYTES: u64 = size_of::<AtomicU32>() as u64;
@@ -19,11 +20,11 @@ impl Qps {
     pub fn set_attributes(
         &mut self,
         store: &mut Store,
-        qpn: u32,
+        qpn: Qpn,
         change: &Modification,
         attributes: QpAttributes,
     ) -> Result<(), Failure> {
-        let requester = &self.fabric.qp(qpn).requester;
+        let requester = &self.fabric.qp(qpn.0).requester;
         if change.mask.contains(AttributeMask::RQ_PSN) {
             self[qpn].config.expected_psn = store.allocate(self, PSN_BYTES, Purpose::Upkeep)?;
             if let Some(psn) = self.expected_psn(qpn) {
@@ -48,12 +49,12 @@ impl Qps {
     }
 
     /// Starts the next incarnation of a QP that is reset and still. The caller publishes it.
-    pub fn reincarnate(&mut self, store: &mut Store, qpn: u32) {
-        let record = self.fabric.qp(qpn);
-        let of = Part::Queue(index_of(qpn));
+    pub fn reincarnate(&mut self, store: &mut Store, qpn: Qpn) {
+        let record = self.fabric.qp(qpn.0);
+        let of = Part::Queue(qpn.index());
         let qp = &mut self[qpn];
         qp.incarnation = qp.incarnation.wrapping_add(1);
-        qp.config.tag = QpTag::new(qpn, qp.incarnation);
+        qp.config.tag = QpTag::new(qpn.0, qp.incarnation);
         qp.orphans = Vec::new();
         qp.send_state = SendState::default();
         qp.drain = None;
@@ -70,19 +71,19 @@ impl Qps {
     }
 
     /// Keeps the cause of a QP's failure, and puts it where its owner finds it.
-    pub fn explain(&mut self, store: &mut Store, qpn: u32, cause: String) {
+    pub fn explain(&mut self, store: &mut Store, qpn: Qpn, cause: String) {
         let offset = store.allocate(self, EXPLANATION_BYTES, Purpose::Upkeep).ok();
         if let Some(offset) = offset
             && let Some(record) = self.fabric.arena.get::<Explanation>(offset)
         {
             fabric::publish(record, Some(&cause));
-            self.fabric.qp(qpn).explanation.store(offset, Release);
+            self.fabric.qp(qpn.0).explanation.store(offset, Release);
         }
         self[qpn].explanation = Some((cause, offset));
     }
 
     /// The word with the PSN that a QP expects next, once it has been given one.
-    pub fn expected_psn(&self, qpn: u32) -> Option<&'static AtomicU32> {
+    pub fn expected_psn(&self, qpn: Qpn) -> Option<&'static AtomicU32> {
         match self[qpn].config.expected_psn {
             0 => None,
             offset => self.fabric.arena.get(offset),
@@ -90,9 +91,9 @@ impl Qps {
     }
 
     /// A QP's attributes, with the PSNs as they are now.
-    pub fn attributes(&self, qpn: u32) -> QpAttributes {
+    pub fn attributes(&self, qpn: Qpn) -> QpAttributes {
         QpAttributes {
-            sq_psn: Psn::new(self.fabric.qp(qpn).requester.psn.load(Relaxed)),
+            sq_psn: Psn::new(self.fabric.qp(qpn.0).requester.psn.load(Relaxed)),
             rq_psn: Psn::new(self.expected_psn(qpn).map_or(0, |psn| psn.load(Relaxed))),
             ..self[qpn].config.qp.attributes
         }

@@ -7,7 +7,6 @@ mod send_state;
 use rustc_hash::FxHashMap;
 use softib_adapter::fabric::{
     self, Fabric, MemberId, QpConfig, QpRecord, QpTag, ReceivePlace, ReceiveView, SendPlace, Xrc,
-    index_of,
 };
 use softib_control::{Failure, QpRequest};
 use softib_shm::receive_ring::Receive;
@@ -22,7 +21,7 @@ use super::store::{Freed, Part, Store};
 use super::table::{Object, Table, is_table};
 use super::xrc::XrcDomains;
 use crate::allocation::{Purpose, QpNumbers};
-use crate::handles::{AdapterId, CqId, OpeningId, PdId, ReceiveQueueId};
+use crate::handles::{AdapterId, CqId, OpeningId, PdId, Qpn, ReceiveQueueId};
 use crate::link::ProgramEnd;
 use crate::members::Members;
 use crate::ports::Subnet;
@@ -49,6 +48,15 @@ pub struct Qp {
 }
 
 impl Qp {
+    pub fn number(&self) -> Qpn {
+        Qpn(self.config.qp.number)
+    }
+
+    /// The QP that it is connected to, on this fabric or on another host.
+    pub fn peer(&self) -> Qpn {
+        Qpn(self.config.qp.attributes.dest_qpn)
+    }
+
     pub fn adapter(&self) -> AdapterId {
         AdapterId(self.config.adapter)
     }
@@ -104,13 +112,13 @@ impl QpView<'_> {
 /// All QPs of programs.
 pub struct Qps {
     fabric: &'static Fabric,
-    table: Table<u32, Qp>,
+    table: Table<Qpn, Qp>,
     /// From an index, as bells and claims have it, to the number.
-    by_index: FxHashMap<u32, u32>,
+    by_index: FxHashMap<u32, Qpn>,
     pub numbers: QpNumbers,
 }
 
-is_table!(Qps, u32, Qp);
+is_table!(Qps, Qpn, Qp);
 
 impl Qps {
     pub fn new(fabric: &'static Fabric) -> Self {
@@ -123,11 +131,11 @@ impl Qps {
     }
 
     /// The QP whose record has this index.
-    pub fn number_at(&self, index: u32) -> Option<u32> {
+    pub fn number_at(&self, index: u32) -> Option<Qpn> {
         self.by_index.get(&index).copied()
     }
 
-    pub(super) fn live_numbers(&self) -> impl Iterator<Item = u32> {
+    pub(super) fn live_numbers(&self) -> impl Iterator<Item = Qpn> {
         self.by_index.values().copied()
     }
 
@@ -138,15 +146,15 @@ impl Qps {
     }
 
     /// The epoch of a QP's lease, while its program holds that.
-    pub(super) fn lease_epoch(&self, qpn: u32) -> Option<u64> {
-        let epoch = self.fabric.qp(qpn).requester.lease.owner_epoch()?;
+    pub(super) fn lease_epoch(&self, qpn: Qpn) -> Option<u64> {
+        let epoch = self.fabric.qp(qpn.0).requester.lease.owner_epoch()?;
         self.get(qpn).map(|_| epoch)
     }
 
     /// Copies a QP's configuration to shared memory. A target's senders go by its domain's proxies.
-    pub fn publish(&self, xrc: &XrcDomains, qpn: u32) {
+    pub fn publish(&self, xrc: &XrcDomains, qpn: Qpn) {
         let config = self.get(qpn).map(|qp| &qp.config);
-        fabric::publish(&self.fabric.qp(qpn).config, config);
+        fabric::publish(&self.fabric.qp(qpn.0).config, config);
         if let Some(Xrc::Target(domain)) = config.and_then(|config| config.xrc) {
             for proxy in xrc.proxies(domain) {
                 self.publish(xrc, proxy);
@@ -159,7 +167,7 @@ impl Qps {
         view: &mut QpView,
         member: MemberId,
         request: QpRequest,
-    ) -> Result<u32, Failure> {
+    ) -> Result<Qpn, Failure> {
         let QpRequest { pd, qp_type, send_cq, receive_cq, srq, capacities: sizes, xrc: role } =
             request;
         let owner = view.devices.pds.owned(member, PdId(pd))?.owner;
@@ -184,7 +192,7 @@ impl Qps {
         }
 
         let (number, incarnation) = self.numbers.take(self.table.count())?;
-        let index = index_of(number);
+        let index = number.index();
         let (sends, place, receives) = self
             .allocate_queues(view.store, index, &request, shared)
             .inspect_err(|_| view.store.retire_number(Freed::Qp { index, incarnation }))?;
@@ -196,14 +204,14 @@ impl Qps {
         }
         let config = QpConfig {
             qp: QueuePair {
-                number,
+                number: number.0,
                 qp_type,
                 pd,
                 receive_pd,
                 port,
                 attributes: QpAttributes { state, ..QpAttributes::default() },
             },
-            tag: QpTag::new(number, incarnation),
+            tag: QpTag::new(number.0, incarnation),
             owner: member,
             adapter: adapter.0,
             send_cq,
@@ -217,7 +225,7 @@ impl Qps {
             xrc,
         };
         view.count_users(&config, 1);
-        self.fabric.qp(number).reset();
+        self.fabric.qp(number.0).reset();
         let qp = Qp {
             config,
             receives,
@@ -268,7 +276,7 @@ impl Qps {
     }
 
     /// Makes an XRC target the QP of another opening that holds it.
-    pub fn bequeath(&mut self, view: &mut QpView, qpn: u32, heir: OpeningId) {
+    pub fn bequeath(&mut self, view: &mut QpView, qpn: Qpn, heir: OpeningId) {
         let qp = &mut self[qpn];
         view.count_users(&qp.config, -1);
         let heir = &view.xrc.openings[heir];
@@ -283,16 +291,16 @@ impl Qps {
     }
 
     /// Removes a QP that has been reset.
-    pub fn destroy(&mut self, view: &mut QpView, qpn: u32) -> Option<Object<Qp>> {
+    pub fn destroy(&mut self, view: &mut QpView, qpn: Qpn) -> Option<Object<Qp>> {
         let qp = self.remove(qpn)?;
         self.publish(view.xrc, qpn);
-        let index = index_of(qpn);
+        let index = qpn.index();
         self.by_index.remove(&index);
         if let Some(role) = qp.config.xrc {
             view.xrc.remove(qpn, role);
         }
         view.count_users(&qp.config, -1);
-        view.devices.withdraw_events(qp.owner.context, Subject::Qp, qpn);
+        view.devices.withdraw_events(qp.owner.context, Subject::Qp, qpn.0);
         if !qp.config.has_srq {
             retire_receives(view.store, qp.config.receives);
         }

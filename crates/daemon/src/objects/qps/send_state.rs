@@ -5,6 +5,8 @@ use std::time::Instant;
 use softib_adapter::execute::StepsDone;
 use softib_transport::{Retries, Status};
 
+use crate::handles::Qpn;
+
 /// What the daemon knows about a QP's send queue.
 #[derive(Default)]
 pub struct SendState {
@@ -24,7 +26,7 @@ pub struct Oldest {
     /// It waits for a transport timer, with the lease in the daemon's hands.
     pub parked: Option<Parked>,
     /// For a multicast, the QPs that have yet to get their copy.
-    pub copies: Option<Vec<u32>>,
+    pub copies: Option<Vec<Qpn>>,
 }
 
 /// A request that waits for a transport timer.
