@@ -140,15 +140,27 @@ impl Failures<'_> {
         old != state
     }
 
-    /// For a QP that has just gone to ERR. Its sends are flushed when its lease can be had.
+    /// Stops the senders to a QP that has just gone to ERR, and flushes it once their copies have ended.
     fn flush_after_error(&mut self, qpn: Qpn) {
+        self.objects.qps[qpn].receives.ring.interrupt();
+        let revocation = self.objects.revoke_copies_to(qpn);
+        match self.objects.hold(self.timers, qpn, revocation) {
+            Some(hold) => hold.is_flush_due = true,
+            None => self.flush(qpn),
+        }
+    }
+
+    /// Flushes the receives of a QP in ERR that no copy can reach any more. Its sends are flushed when
+    /// its lease can be had.
+    pub fn flush(&mut self, qpn: Qpn) {
         let mut taken = Vec::new();
         match self.objects.take_held(qpn) {
             Some((receiver, receive)) if receiver == qpn => taken.push(receive),
             Some((proxy, receive)) => self.completions().return_receive(proxy, receive),
             None => {}
         }
-        taken.extend(self.stop_senders(qpn));
+        // One of these may just have been completed. The owner ignores a second completion.
+        taken.extend(self.objects.disown_taken_receives(qpn));
         let qp = &mut self.objects.qps[qpn];
         let (has_srq, context) = (qp.config.has_srq, qp.owner.context);
         for receive in std::mem::take(&mut qp.orphans).into_iter().chain(taken) {
@@ -236,21 +248,12 @@ impl Failures<'_> {
                 event,
                 format!("a request came from {}, and {cause}", self.objects.mention(qpn, None)),
             );
+            // The peer's flush comes first. The request is still the oldest afterwards.
+            if self.objects.holds.follow(qpn, peer) {
+                return;
+            }
         }
         self.fail_oldest(executor, wqe, status, cause);
-    }
-
-    /// For a QP that has been published as not receiving: afterwards nobody takes one of its
-    /// receives or copies into its owner. Gives the receives that senders had taken, oldest first.
-    /// One of them may just have been completed; the owner ignores a second completion.
-    fn stop_senders(&mut self, qpn: Qpn) -> Vec<Receive> {
-        self.objects.qps[qpn].receives.ring.interrupt();
-        self.objects.revoke_copies_to(qpn).wait(
-            self.objects.fabric,
-            &self.objects.members,
-            &self.objects.clock,
-        );
-        self.objects.disown_taken_receives(qpn)
     }
 
     /// Forgets what is under way, for a QP that fails or is reset.

@@ -5,25 +5,28 @@
 
 use std::time::{Duration, Instant};
 
+use rustc_hash::FxHashMap;
 use softib_adapter::fabric::{Fabric, MemberId};
 use softib_shm::Passage;
 
-use crate::clock::Clock;
 use crate::members::Members;
 
 /// How long to wait for a thread that seems to run but never leaves its gate.
-const LONGEST_COPY: Duration = Duration::from_secs(10);
+pub const LONGEST_COPY: Duration = Duration::from_secs(10);
 /// Between looks. Most copies end within one, so the first does not ask about the thread.
 pub const PAUSE: Duration = Duration::from_micros(20);
 
 /// Copies that have been revoked, and may not have ended yet.
-#[derive(Default)]
+#[derive(Clone, Default)]
 #[must_use]
 pub struct Revocation {
     copies: Vec<(MemberId, Passage)>,
     /// When it was first looked at.
     since: Option<Instant>,
 }
+
+/// Whether each thread was running, in one look at many revocations.
+pub type Sightings = FxHashMap<(MemberId, u32), bool>;
 
 impl Revocation {
     /// Adds the copies whose subject `matches`. A change just published has made their checks fail.
@@ -42,33 +45,41 @@ impl Revocation {
         self.revoke(fabric, members, |subject| subject as u32 == target.0);
     }
 
-    pub fn append(&mut self, mut other: Self) {
-        self.copies.append(&mut other.copies);
+    /// Adds the copies of another. The patience starts afresh for those that are new.
+    pub fn append(&mut self, other: Self) {
+        for copy in other.copies {
+            if !self.copies.contains(&copy) {
+                self.copies.push(copy);
+                self.since = None;
+            }
+        }
     }
 
     /// Whether none of the copies can move another byte.
     pub fn is_over(&mut self, fabric: &Fabric, members: &Members, now: Instant) -> bool {
+        self.is_over_by(fabric, members, now, &mut Sightings::default())
+    }
+
+    /// The same, without asking again about the threads that have been `seen`.
+    pub fn is_over_by(
+        &mut self,
+        fabric: &Fabric,
+        members: &Members,
+        now: Instant,
+        seen: &mut Sightings,
+    ) -> bool {
         let waited = now - *self.since.get_or_insert(now);
         self.copies.retain(|(id, passage)| {
             let Some(member) = members.get(id) else { return false };
             let Some(thread) = fabric.member(*id).gates.thread_in(*passage) else { return false };
-            waited < 2 * PAUSE || (waited <= LONGEST_COPY && member.threads.is_running(thread))
+            let ask = || member.threads.is_running(thread);
+            waited < 2 * PAUSE
+                || (waited <= LONGEST_COPY && *seen.entry((*id, thread)).or_insert_with(ask))
         });
         self.copies.is_empty()
     }
 
-    /// Holds up the event loop until it is over, for a completion or an atomic that must follow.
-    pub fn wait(mut self, fabric: &Fabric, members: &Members, clock: &Clock) {
-        if self.copies.is_empty() {
-            return;
-        }
-        let start = clock.read();
-        while let now = clock.read()
-            && !self.is_over(fabric, members, now)
-        {
-            if now - start >= PAUSE {
-                std::thread::sleep(PAUSE);
-            }
-        }
+    pub fn is_empty(&self) -> bool {
+        self.copies.is_empty()
     }
 }

@@ -418,7 +418,7 @@ impl Server {
                 Reply::Done.into()
             }
             (Call::Provoke { faults, packets, clear }, _) => {
-                Reply::Count(registry.injection().provoke(faults, packets, clear)?).into()
+                return Ok(registry.provoke(faults, packets, clear));
             }
             (Call::Trace { switch, clear }, _) => registry.answer_trace(switch, clear)?,
             (Call::Join(mut hello), None) => {

@@ -45,6 +45,8 @@ pub enum Timer {
     SdpKnocks,
     /// Go on with the recall of the link that has this serial.
     SdpLink(LinkSerial),
+    /// Let the QPs go on whose revoked copies have ended.
+    Holds,
     /// Give the pending calls a turn.
     Calls,
     /// Reuse what has been destroyed.

@@ -15,11 +15,14 @@ pub use thaw::Thaw;
 use crate::endpoints::Endpoints;
 use crate::failures::Failures;
 use crate::handles::{AdapterId, Qpn};
-use crate::link::{Envelope, PacketLink, ProgramEnd, Stream, check_origin};
+use crate::link::{Envelope, KeptPacket, PacketLink, ProgramEnd, Stream, check_origin};
 use crate::management::{Managers, address_of};
 use crate::objects::Objects;
 use crate::ports::Subnet;
 use crate::timers::Timers;
+
+/// The packets that are kept for a QP while it is held. Further ones are lost.
+const MOST_POSTPONED: usize = 1024;
 
 /// Gives packets to programs' QPs and to QP1.
 pub struct Arrivals<'a> {
@@ -118,7 +121,7 @@ impl Arrivals<'_> {
         if header.first || self.link.placement.stream() != Some(Stream { qpn, is_response }) {
             self.finish_placement();
         }
-        let outcome = self.deliver_to_program(qpn, route, packet);
+        let Some(outcome) = self.deliver_to_program(qpn, route, packet).transpose() else { return };
         let verdict = self.conclude(qpn, envelope, header, outcome);
         match verdict {
             _ if self.objects.qps.get(qpn).is_none() => {}
@@ -145,12 +148,13 @@ impl Arrivals<'_> {
         }
     }
 
+    /// `None` if the packet is kept, because its QP is held.
     fn deliver_to_program(
         &mut self,
         qpn: Qpn,
         route: (&Envelope, Option<Grh>),
         packet: (&Header, &[u8]),
-    ) -> Result<Verdict, DropCause> {
+    ) -> Result<Option<Verdict>, DropCause> {
         let config = &self.objects.qps.get(qpn).ok_or(DropCause::NoSuchQp)?.config;
         let (qp, awaits_first_packet) = (config.qp, config.awaits_first_packet);
         if self.subnet.is_cut_off(self.objects.fabric, &route.0.source, AdapterId(config.adapter)) {
@@ -174,16 +178,41 @@ impl Arrivals<'_> {
         if awaits_first_packet {
             self.objects.establish(qpn);
         }
-        let verdict = match packet.0.operation.is_response() {
-            true if self.endpoints().take_response(&qp, &mut end, packet) => Verdict::Accepted,
-            true => Verdict::Duplicate,
+        let mut verdict = match packet.0.operation.is_response() {
+            _ if self.objects.holds.has(qpn) => None,
+            true if self.endpoints().take_response(&qp, &mut end, packet) => {
+                Some(Verdict::Accepted)
+            }
+            true => Some(Verdict::Duplicate),
             false => self.endpoints().take_request((&qp, &mut end), route, packet),
         };
+        if verdict.is_none() {
+            if end.postponed.packets.len() < MOST_POSTPONED {
+                end.postponed.packets.push(KeptPacket::new(route, packet));
+            } else {
+                verdict = Some(Verdict::Dropped);
+            }
+        }
         self.objects.qps[qpn].packets = Some(end);
         if qp.qp_type.is_reliable() {
             self.link.touch(qpn);
         }
         Ok(verdict)
+    }
+
+    /// Delivers the packets that were kept while a QP was held.
+    pub fn deliver_postponed(&mut self, qpn: Qpn) {
+        if let Some(end) = &mut self.objects.qps[qpn].packets {
+            let packets = std::mem::take(&mut end.postponed.packets);
+            self.deliver_kept(qpn, packets);
+        }
+    }
+
+    fn deliver_kept(&mut self, qpn: Qpn, packets: Vec<KeptPacket>) {
+        for KeptPacket { envelope, grh, header, payload } in packets {
+            self.deliver(qpn, (&envelope, grh), (&header, &payload));
+        }
+        self.finish_placement();
     }
 
     /// The wire carries no cause, but here both ends are known.

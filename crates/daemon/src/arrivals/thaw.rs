@@ -10,7 +10,7 @@ use softib_wire::packet::Header;
 
 use super::Arrivals;
 use crate::handles::Qpn;
-use crate::link::Envelope;
+use crate::link::{Envelope, KeptPacket};
 use crate::timers::Timer;
 
 /// How long a QP's packets wait for a thaw. After that, those that need frozen pages are lost.
@@ -32,7 +32,7 @@ struct Waiting {
     member: MemberId,
     /// `None` once they have waited long enough.
     until: Option<Instant>,
-    packets: Vec<(Envelope, Option<Grh>, Header, Vec<u8>)>,
+    packets: Vec<KeptPacket>,
 }
 
 impl Arrivals<'_> {
@@ -40,12 +40,12 @@ impl Arrivals<'_> {
     pub(super) fn wait_for_thaw(
         &mut self,
         qpn: Qpn,
-        (envelope, grh): (&Envelope, Option<Grh>),
-        (header, payload): (&Header, &[u8]),
+        route: (&Envelope, Option<Grh>),
+        packet: (&Header, &[u8]),
     ) -> bool {
         let Some(known) = self.objects.qps.get(qpn) else { return false };
         // An XRC request goes to the memory of its SRQ's owner.
-        let proxy = known.config.xrc.and_then(|_| self.objects.qps.get(Qpn(header.srqn)));
+        let proxy = known.config.xrc.and_then(|_| self.objects.qps.get(Qpn(packet.0.srqn)));
         let member = proxy.unwrap_or(known).owner.member;
         let qp = &known.config.qp;
         if self.objects.members[&member].displaced.frozen.is_none() {
@@ -69,7 +69,7 @@ impl Arrivals<'_> {
             return false;
         }
         thaw.packets += 1;
-        waiting.packets.push((*envelope, grh, *header, payload.to_vec()));
+        waiting.packets.push(KeptPacket::new(route, packet));
         self.timers.set_at(Timer::Packets, until);
         true
     }
@@ -79,10 +79,7 @@ impl Arrivals<'_> {
         waiting.until = None;
         let packets = std::mem::take(&mut waiting.packets);
         self.thaw.packets -= packets.len();
-        for (envelope, grh, header, payload) in packets {
-            self.deliver(qpn, (&envelope, grh), (&header, &payload));
-        }
-        self.finish_placement();
+        self.deliver_kept(qpn, packets);
     }
 
     /// For a member that has finished moving pages, or is gone.

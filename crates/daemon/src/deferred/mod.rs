@@ -43,7 +43,7 @@ enum Next {
     Continue,
     /// Leave it to the owner, and look again after this long.
     Watch(Duration),
-    /// Keep the lease: a timer is set, or nothing can happen before the owner acts.
+    /// Keep the lease: a timer is set, the QP is held, or nothing can happen before the owner acts.
     Hold,
 }
 
@@ -81,6 +81,9 @@ impl Deferred<'_> {
 
     /// Moves a QP's send queue on, unless its owner is doing so.
     pub fn visit(&mut self, qpn: Qpn) {
+        if self.objects.holds.has(qpn) {
+            return;
+        }
         if self.objects.qps.get(qpn).is_some_and(|qp| qp.packets.is_some()) {
             self.endpoints().send_answers(qpn);
         }
@@ -159,6 +162,9 @@ impl Deferred<'_> {
         let mut executor = Executor::new(self.objects.fabric, own);
         let started = self.read_clock();
         loop {
+            if self.objects.holds.has(qpn) {
+                return Next::Hold;
+            }
             let head = requester.head.load(Relaxed);
             let qp = &mut self.objects.qps[qpn];
             if std::mem::replace(&mut qp.send_state.seen_head, head) != head {

@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use softib_adapter::execute::{DeferredWork, Executor, StepsDone, Wait};
-use softib_adapter::fabric::{MemberId, SendRing, SgeList, Wqe};
+use softib_adapter::fabric::{SendRing, SgeList, Wqe};
 use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
-use softib_shm::atomic::fence;
 use softib_transport::{DropCause, Fault, LocalFault, Nak, Opcode, Retry, Status};
 
 use super::{Deferred, Next};
@@ -153,8 +152,7 @@ impl Deferred<'_> {
             }
             DeferredWork::Lock(lock) => {
                 lock.store(qpn.0, SeqCst);
-                fence(SeqCst);
-                self.objects.revoke(|subject| subject & MemberId::ATOMIC != 0);
+                self.objects.revoke_atomics(self.timers, qpn);
             }
             DeferredWork::Invalidate => {
                 let Some(responder) =
@@ -162,18 +160,22 @@ impl Deferred<'_> {
                 else {
                     return self.let_owner_try(qpn);
                 };
-                if let Err(fault) = self.objects.invalidate_window(&responder, wqe.immediate) {
+                let outcome = self.objects.change_keys_for(self.timers, qpn, |keys, view| {
+                    keys.invalidate_window(view, &responder, wqe.immediate)
+                });
+                if let Err(fault) = outcome {
                     return self.on_fault(executor, wqe, Fault::Nak(Nak::Invalidation(fault)));
                 }
                 self.waive(qpn, StepsDone::INVALIDATED);
             }
             DeferredWork::Perform if wqe.opcode.is_local() => {
-                let outcome = match wqe.opcode {
-                    Opcode::BindWindow => {
-                        self.objects.bind_window(&qp, wqe.immediate, &wqe.binding())
-                    }
-                    _ => self.objects.invalidate_window(&qp, wqe.immediate),
-                };
+                let outcome =
+                    self.objects.change_keys_for(self.timers, qpn, |keys, view| match wqe.opcode {
+                        Opcode::BindWindow => {
+                            keys.bind_window(view, &qp, wqe.immediate, &wqe.binding())
+                        }
+                        _ => keys.invalidate_window(view, &qp, wqe.immediate),
+                    });
                 match outcome {
                     Ok(()) => self.pass_over(qpn),
                     Err(fault) => {
@@ -237,6 +239,10 @@ impl Deferred<'_> {
         let retry = match fault {
             Fault::Unanswered(_) => retries.after_silence(&qp.attributes),
             Fault::ReceiverNotReady(timer) => retries.after_not_ready(&qp.attributes, timer),
+            // The peer's flush comes first.
+            Fault::Nak(_) if self.objects.holds.follow(qpn, peer) => {
+                Retry::FailAfter(Duration::ZERO)
+            }
             Fault::Local(_) | Fault::Nak(_) => {
                 self.failures().fail_oldest(executor, wqe, status, cause);
                 return Next::Continue;

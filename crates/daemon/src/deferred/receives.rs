@@ -32,6 +32,7 @@ impl Deferred<'_> {
                 .qps
                 .get(qpn)
                 .is_some_and(|qp| qp.config.qp.state() == QpState::Err && !qp.config.has_srq)
+                && !self.objects.holds.has(qpn)
             {
                 self.objects.wake_when_posted(self.timers, qpn, qpn);
                 self.completions().flush_receives(qpn);

@@ -3,20 +3,19 @@
 use std::time::Duration;
 
 use softib_adapter::execute::{Executor, Own, Queued, update_word};
-use softib_adapter::fabric::{Cqe, Keys, MemberId, QpConfig, ReceiveView, Side};
+use softib_adapter::fabric::{Cqe, Keys, QpConfig, ReceiveView, Side};
 use softib_adapter::packets::{Host, Payload, Unreachable};
 use softib_shm::Direction;
 use softib_shm::atomic::Ordering::SeqCst;
-use softib_shm::atomic::fence;
 use softib_transport::packets::{Burst, Requester, Time};
 use softib_transport::{Atomic, QueuePair, Sge, Span, WindowFault};
-use softib_wire::packet::Header;
+use softib_wire::packet::{Header, syndrome};
 
 use super::PacketLink;
 use crate::checking::Observer;
 use crate::completions::Completions;
 use crate::handles::{CqId, Qpn};
-use crate::link::{Envelope, Path, Stream};
+use crate::link::{Envelope, Path, Postponed, Stream};
 use crate::objects::Objects;
 use crate::timers::Timer;
 
@@ -26,7 +25,12 @@ pub struct DaemonHost<'a> {
     link: &'a mut PacketLink,
     qp: &'a QueuePair,
     path: &'a mut Path,
+    postponed: &'a mut Postponed,
     envelope: Envelope,
+    /// The QP is now held, and the atomic in hand is to be brought again afterwards.
+    pub awaits_lock: bool,
+    /// The QP is now held, and the CQE of the SEND in hand is to wait.
+    awaits_invalidation: bool,
 }
 
 impl<'a> DaemonHost<'a> {
@@ -35,8 +39,18 @@ impl<'a> DaemonHost<'a> {
         link: &'a mut PacketLink,
         qp: &'a QueuePair,
         path: &'a mut Path,
+        postponed: &'a mut Postponed,
     ) -> Self {
-        Self { completions, link, qp, envelope: path.envelope(qp), path }
+        Self {
+            completions,
+            link,
+            qp,
+            envelope: path.envelope(qp),
+            path,
+            postponed,
+            awaits_lock: false,
+            awaits_invalidation: false,
+        }
     }
 }
 
@@ -59,6 +73,10 @@ impl Host for DaemonHost<'_> {
     }
 
     fn send(&mut self, header: Header, bytes: &[u8]) {
+        if header.syndrome == syndrome::SEQUENCE && self.postponed.atomic == Some(header.psn) {
+            self.postponed.atomic = None;
+            return;
+        }
         self.link.send(&self.envelope, header, bytes);
     }
 
@@ -88,12 +106,17 @@ impl Host for DaemonHost<'_> {
     }
 
     fn update(&mut self, receiver: u32, address: u64, atomic: Atomic) -> Result<u64, Unreachable> {
-        let objects = &*self.completions.objects;
+        let Completions { objects, timers, .. } = &mut self.completions;
         let lock =
             objects.fabric.atomic_lock(objects.qps[Qpn(receiver)].config.qp.port.guid, address);
-        if lock.swap(self.qp.number, SeqCst) != 0 {
-            fence(SeqCst);
-            objects.revoke(|subject| subject & MemberId::ATOMIC != 0);
+        // The QP keeps the lock while it is held, and may still have it when the packet comes again.
+        let holder = lock.swap(self.qp.number, SeqCst);
+        if holder != 0
+            && holder != self.qp.number
+            && objects.revoke_atomics(timers, Qpn(self.qp.number))
+        {
+            self.awaits_lock = true;
+            return Err(Unreachable::Passing);
         }
         let member = &objects.members[&objects.qps[Qpn(receiver)].owner.member];
         let original =
@@ -118,7 +141,11 @@ impl Host for DaemonHost<'_> {
     }
 
     fn complete(&mut self, qpn: u32, side: Side, cqe: Cqe, solicited: bool) {
-        self.completions.complete(Qpn(qpn), side, cqe, solicited);
+        if self.awaits_invalidation {
+            self.postponed.completion = Some((Qpn(qpn), cqe, solicited));
+        } else {
+            self.completions.complete(Qpn(qpn), side, cqe, solicited);
+        }
     }
 
     fn raise_srq_limit(&mut self, receiver: u32) {
@@ -126,7 +153,13 @@ impl Host for DaemonHost<'_> {
     }
 
     fn invalidate(&mut self, receiver: &QueuePair, key: u32) -> Result<(), WindowFault> {
-        self.completions.objects.invalidate_window(receiver, key)
+        let Completions { objects, timers, .. } = &mut self.completions;
+        let qpn = Qpn(self.qp.number);
+        objects.change_keys_for(timers, qpn, |keys, view| {
+            keys.invalidate_window(view, receiver, key)
+        })?;
+        self.awaits_invalidation = objects.holds.has(qpn);
+        Ok(())
     }
 
     fn check_unchanged(&mut self, queued: &Queued, list: &[Sge]) {

@@ -5,7 +5,7 @@
 mod host;
 
 use softib_adapter::execute::{Executor, Own};
-use softib_adapter::fabric::{Early, Wqe};
+use softib_adapter::fabric::{Early, Side, Wqe};
 use softib_adapter::packets::{Arrival, Hindrance, Receiving, Sending};
 use softib_shm::Direction;
 use softib_shm::atomic::Ordering::Relaxed;
@@ -17,7 +17,7 @@ use softib_wire::{Grh, Psn};
 use crate::completions::Completions;
 use crate::failures::Failures;
 use crate::handles::Qpn;
-use crate::link::{Connection, Envelope, PacketLink, Path, ProgramEnd, origin_of};
+use crate::link::{Connection, Envelope, PacketLink, Path, Postponed, ProgramEnd, origin_of};
 use crate::objects::{Objects, heading};
 use crate::ports::Subnet;
 use crate::timers::Timers;
@@ -37,9 +37,14 @@ impl Endpoints<'_> {
         Failures { objects, subnet, timers, link }
     }
 
-    fn host<'a>(&'a mut self, qp: &'a QueuePair, path: &'a mut Path) -> DaemonHost<'a> {
+    fn host<'a>(
+        &'a mut self,
+        qp: &'a QueuePair,
+        path: &'a mut Path,
+        postponed: &'a mut Postponed,
+    ) -> DaemonHost<'a> {
         let Self { objects, subnet, timers, link, .. } = self;
-        DaemonHost::new(Completions { objects, subnet, timers }, link, qp, path)
+        DaemonHost::new(Completions { objects, subnet, timers }, link, qp, path, postponed)
     }
 
     /// Chooses the link of a QP that has just got its attributes.
@@ -57,6 +62,7 @@ impl Endpoints<'_> {
                     receiving: Receiving::default(),
                     drop_cause: None,
                     nak: None,
+                    postponed: Postponed::default(),
                 })
             });
         } else if has_new_psn && let Some(end) = &mut known.packets {
@@ -81,7 +87,7 @@ impl Endpoints<'_> {
         let Some(sending) = Sending::open(self.objects.fabric, &known.config) else { return false };
         let Some(mut end) = known.packets.take() else { return false };
         let Connection { requester, path, .. } = &mut end.connection;
-        let outcome = sending.run(&mut self.host(&qp, path), requester, last);
+        let outcome = sending.run(&mut self.host(&qp, path, &mut end.postponed), requester, last);
         let is_busy = requester.requests() > 0;
         self.link.conclude_sending(self.timers, &qp, &mut end.connection);
         self.objects.qps[qpn].packets = Some(end);
@@ -139,21 +145,30 @@ impl Endpoints<'_> {
             return false;
         };
         let Connection { requester, path, .. } = &mut end.connection;
-        sending.take_response(&mut self.host(qp, path), requester, header, payload)
+        sending.take_response(
+            &mut self.host(qp, path, &mut end.postponed),
+            requester,
+            header,
+            payload,
+        )
     }
 
-    /// Gives a request to its responder.
+    /// Gives a request to its responder. `None` if it is an atomic that must wait for its lock.
     pub fn take_request(
         &mut self,
         (qp, end): (&QueuePair, &mut ProgramEnd),
         (envelope, grh): (&Envelope, Option<Grh>),
         (header, payload): (&Header, &[u8]),
-    ) -> Verdict {
+    ) -> Option<Verdict> {
         let fabric = self.objects.fabric;
         let Connection { responder, path, .. } = &mut end.connection;
         let arrival = Arrival { header, payload, origin: &origin_of(qp, envelope, header), grh };
-        let mut host = self.host(qp, path);
+        let mut host = self.host(qp, path, &mut end.postponed);
         let verdict = end.receiving.take_request(fabric, &mut host, (qp, responder), arrival);
+        if host.awaits_lock {
+            end.postponed.atomic = Some(header.psn);
+            return None;
+        }
         if verdict != Verdict::Accepted && responder.awaits_receive() {
             self.objects.wake_when_posted(
                 self.timers,
@@ -161,7 +176,7 @@ impl Endpoints<'_> {
                 Qpn(qp.number),
             );
         }
-        verdict
+        Some(verdict)
     }
 
     /// Sends what a responder owes, as far as one turn allows.
@@ -170,7 +185,7 @@ impl Endpoints<'_> {
         let fabric = self.objects.fabric;
         let qp = self.objects.qps[qpn].config.qp;
         let Connection { responder, path, .. } = &mut end.connection;
-        let mut host = self.host(&qp, path);
+        let mut host = self.host(&qp, path, &mut end.postponed);
         let outcome = end.receiving.send_answers(fabric, &mut host, (&qp, responder));
         if responder.has_answers() {
             self.link.touch(qpn);
@@ -247,6 +262,23 @@ impl Endpoints<'_> {
         record.stalls.note(fault, Early { peer: peer.0, position, site });
         if !is_reliable {
             record.stalls.end_wait();
+        }
+    }
+
+    /// Adds the CQE that was put off while a QP was held.
+    pub fn complete_postponed(&mut self, qpn: Qpn) {
+        let end = self.objects.qps[qpn].packets.as_mut();
+        if let Some((receiver, cqe, solicited)) =
+            end.and_then(|end| end.postponed.completion.take())
+            && self.objects.qps.with_tag(cqe.tag).is_some()
+        {
+            let Self { objects, subnet, timers, .. } = self;
+            Completions { objects, subnet, timers }.complete(
+                receiver,
+                Side::Receive,
+                cqe,
+                solicited,
+            );
         }
     }
 }

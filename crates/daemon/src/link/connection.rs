@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use softib_adapter::fabric::Cqe;
 use softib_adapter::packets::Receiving;
 use softib_transport::packets::{Requester, Responder};
 use softib_transport::{DropCause, Nak, QueuePair};
-use softib_wire::Gid;
+use softib_wire::{Gid, Psn};
 
-use super::{Envelope, PacketLink};
+use super::{Envelope, KeptPacket, PacketLink};
 use crate::handles::Qpn;
 use crate::timers::{Timer, Timers};
 
@@ -32,6 +33,18 @@ pub struct ProgramEnd {
     /// What a local peer made of our packets.
     pub drop_cause: Option<DropCause>,
     pub nak: Option<Nak>,
+    pub postponed: Postponed,
+}
+
+/// What is put off while a QP is held for revoked copies.
+#[derive(Default)]
+pub struct Postponed {
+    /// The CQE of the SEND whose invalidation has revoked them, its QP, and whether it is solicited.
+    pub completion: Option<(Qpn, Cqe, bool)>,
+    /// The atomic that has revoked them, if one has, and the packets that have come since.
+    pub packets: Vec<KeptPacket>,
+    /// That atomic's PSN. The engine takes it for lost, and would have it sent again.
+    pub atomic: Option<Psn>,
 }
 
 /// Whether a connection leaves the fabric, and its standing in the share of that way.

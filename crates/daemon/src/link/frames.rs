@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use softib_transport::{AddressVector, GlobalRoute, Link, Port};
 use softib_wire::packet::Header;
-use softib_wire::{Gid, Network, ROCE_PORT};
+use softib_wire::{Gid, Grh, Network, ROCE_PORT};
 
 use super::pacing::Ends;
 use crate::handles::{AdapterId, Qpn};
@@ -56,6 +56,23 @@ impl Envelope {
             Some(ip) => Network::Roce { ip, source_port: ROCE_PORT, id: 0 },
             None => Network::InfiniBand { source_lid: source.lid, destination_lid: dlid, sl, grh },
         }
+    }
+}
+
+/// A packet that has passed the link's checks, and is kept for later.
+pub struct KeptPacket {
+    pub envelope: Envelope,
+    pub grh: Option<Grh>,
+    pub header: Header,
+    pub payload: Vec<u8>,
+}
+
+impl KeptPacket {
+    pub fn new(
+        (envelope, grh): (&Envelope, Option<Grh>),
+        (header, payload): (&Header, &[u8]),
+    ) -> Self {
+        Self { envelope: *envelope, grh, header: *header, payload: payload.to_vec() }
     }
 }
 

@@ -28,8 +28,8 @@ use softib_wire::mad::GSI_QPN;
 use softib_wire::packet::Header;
 
 pub use capture::Capture;
-pub use connection::{Connection, Path, ProgramEnd};
-pub use frames::Envelope;
+pub use connection::{Connection, Path, Postponed, ProgramEnd};
+pub use frames::{Envelope, KeptPacket};
 pub use inbound::{check_origin, origin_of};
 pub use interfaces::Interface;
 pub use placement::Stream;

@@ -10,21 +10,23 @@ use softib_adapter::execute::Own;
 use softib_adapter::fabric::{Fabric, MemberId, SendRing, WqeMeta, Xrc};
 use softib_checker::Site;
 use softib_shm::Arena;
-use softib_shm::atomic::Ordering::Relaxed;
-use softib_transport::{AsyncEvent, Binding, QueuePair, Subject, WindowFault};
+use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
+use softib_shm::atomic::fence;
+use softib_transport::{AsyncEvent, Subject};
 
+use super::holds::{Hold, Holds};
 use super::waiters::Waiters;
 use super::{
     Cqs, Devices, Freed, Groups, Inventory, KeyView, MemoryKeys, Meters, QpView, Qps, Srqs, Stages,
     Store, XrcDomains,
 };
 use crate::allocation::Heap;
-use crate::clock::Clock;
 use crate::handles::{ContextId, CqId, Qpn, ReceiveQueueId};
 use crate::members::Members;
 use crate::ports::Subnet;
 use crate::recorder::Recorder;
-use crate::revocation::Revocation;
+use crate::revocation::{PAUSE, Revocation};
+use crate::timers::{Timer, Timers};
 
 /// The processes on the fabric, and all that they have made.
 pub struct Objects {
@@ -42,18 +44,18 @@ pub struct Objects {
     pub groups: Groups,
     pub meters: Meters,
     pub waiters: Waiters,
+    pub holds: Holds,
     /// The copies that the call under way has forbidden, and that its answer waits for.
     pub revoked: Revocation,
     pub recorder: Recorder,
     /// Carries bytes from one member to another.
     pub bounce: Vec<u8>,
     pub(super) doorbell: OwnedFd,
-    pub clock: Clock,
 }
 
 impl Objects {
     /// Makes the fabric's shared memory, with nothing in it.
-    pub fn new(home: &Path, recorder: Recorder, clock: Clock) -> io::Result<Self> {
+    pub fn new(home: &Path, recorder: Recorder) -> io::Result<Self> {
         let file = Arena::create_file()
             .map_err(|error| io::Error::other(format!("cannot make its shared memory: {error}")))?;
         let fabric = Fabric::map(&file)?;
@@ -71,9 +73,9 @@ impl Objects {
             groups: Groups::default(),
             meters: Meters::new(fabric),
             waiters: Waiters::default(),
+            holds: Holds::default(),
             revoked: Revocation::default(),
             recorder,
-            clock,
             bounce: vec![0; 256 << 10],
             doorbell: rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
         })
@@ -123,33 +125,41 @@ impl Objects {
         change(&mut self.keys, &mut view)
     }
 
-    /// Changes keys for a request, whose completion must follow the copies that this revokes.
-    fn change_keys_now<T>(&mut self, change: impl FnOnce(&mut MemoryKeys, &mut KeyView) -> T) -> T {
+    /// Changes keys for a request of a QP, which is then held for the copies that this revokes.
+    pub fn change_keys_for<T>(
+        &mut self,
+        timers: &mut Timers,
+        qpn: Qpn,
+        change: impl FnOnce(&mut MemoryKeys, &mut KeyView) -> T,
+    ) -> T {
         let of_call = std::mem::take(&mut self.revoked);
         let outcome = self.change_keys(change);
         let own = std::mem::replace(&mut self.revoked, of_call);
-        own.wait(self.fabric, &self.members, &self.clock);
+        self.hold(timers, qpn, own);
         outcome
     }
 
-    pub fn bind_window(
-        &mut self,
-        qp: &QueuePair,
-        key: u32,
-        binding: &Binding,
-    ) -> Result<(), WindowFault> {
-        self.change_keys_now(|keys, view| keys.bind_window(view, qp, key, binding))
-    }
-
-    pub fn invalidate_window(&mut self, qp: &QueuePair, key: u32) -> Result<(), WindowFault> {
-        self.change_keys_now(|keys, view| keys.invalidate_window(view, qp, key))
-    }
-
-    /// Ends the copies whose subject `matches`, and waits for them.
-    pub fn revoke(&self, matches: impl Fn(u64) -> bool) {
+    /// Revokes the atomics under way, for a QP that has taken a lock from its holder. True if the QP
+    /// is held for them.
+    pub fn revoke_atomics(&mut self, timers: &mut Timers, qpn: Qpn) -> bool {
+        fence(SeqCst);
         let mut revocation = Revocation::default();
-        revocation.revoke(self.fabric, &self.members, matches);
-        revocation.wait(self.fabric, &self.members, &self.clock);
+        revocation.revoke(self.fabric, &self.members, |subject| subject & MemberId::ATOMIC != 0);
+        self.hold(timers, qpn, revocation).is_some()
+    }
+
+    /// Holds a QP until these copies have ended. `None` if it has none to wait for.
+    pub fn hold(
+        &mut self,
+        timers: &mut Timers,
+        qpn: Qpn,
+        mut revocation: Revocation,
+    ) -> Option<&mut Hold> {
+        if revocation.is_over(self.fabric, &self.members, timers.now()) && !self.holds.has(qpn) {
+            return None;
+        }
+        timers.set(Timer::Holds, PAUSE);
+        Some(self.holds.add(qpn, revocation))
     }
 
     /// Revokes the copies that senders to a QP have under way.

@@ -8,6 +8,7 @@ mod all;
 mod cqs;
 mod devices;
 mod groups;
+mod holds;
 mod inventory;
 mod keys;
 mod meters;

@@ -1,10 +1,12 @@
 //! Routes calls to the parts. One that must wait takes several turns, so that no other does.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use rustc_hash::FxHashSet;
 use softib_adapter::fabric::MemberId;
 use softib_control::{
-    Call, FabricStatus, Failure, IdHandle, IdRequest, NewId, Occasion, Reply, Tally,
+    Call, FabricStatus, Failure, Faults, IdHandle, IdRequest, InjectedFault, NewId, Occasion,
+    Reply, Tally,
 };
 use softib_transport::Link;
 
@@ -14,7 +16,7 @@ use crate::cm::ChannelId;
 use crate::handles::{ContextId, Qpn};
 use crate::management::MadPortId;
 use crate::objects::Used;
-use crate::revocation::{PAUSE, Revocation};
+use crate::revocation::{LONGEST_COPY, PAUSE, Revocation};
 use crate::timers::Timer;
 use crate::verbs::CalledId;
 use crate::{netlink, status};
@@ -32,9 +34,11 @@ pub enum Progress {
 /// A call whose member is waiting.
 pub enum Pending {
     /// What was posted before the call must meet its QPs as they were. The last goes first.
-    CatchingUp { member: MemberId, call: Call, qps: Vec<Qpn>, turns: u32 },
+    CatchingUp { member: MemberId, call: Call, qps: Vec<Qpn>, turns: u32, since: Instant },
     /// It is done, but copies that it has forbidden may still be running.
     Revoking(Revocation, Result<Answer, Failure>),
+    /// It is done, but these QPs, which it has failed, are yet to be flushed.
+    Flushing(Vec<Qpn>, Revocation, Result<Answer, Failure>),
 }
 
 impl Registry {
@@ -50,26 +54,36 @@ impl Registry {
         };
         qps.reverse();
         self.answer_bells();
-        self.resume(Pending::CatchingUp { member, call, qps, turns: 0 })
+        self.resume(Pending::CatchingUp { member, call, qps, turns: 0, since: self.timers.now() })
     }
 
     /// Gives a pending call its next turn.
     pub fn resume(&mut self, pending: Pending) -> Progress {
         match pending {
-            Pending::CatchingUp { member, call, mut qps, mut turns } => {
-                while let Some(qpn) = qps.last() {
+            Pending::CatchingUp { member, call, mut qps, mut turns, since } => {
+                while let Some(&qpn) = qps.last() {
+                    let has_caught_up = self.deferred().catch_up(qpn);
+                    if self.objects.holds.has(qpn) && self.timers.now() - since <= LONGEST_COPY {
+                        let pending = Pending::CatchingUp { member, call, qps, turns, since };
+                        return self.put_off(pending, PAUSE);
+                    }
                     turns += 1;
-                    if !self.deferred().catch_up(*qpn) && turns < LAST_TURNS {
-                        return self.put_off(
-                            Pending::CatchingUp { member, call, qps, turns },
-                            Duration::ZERO,
-                        );
+                    if !has_caught_up && turns < LAST_TURNS {
+                        let pending = Pending::CatchingUp { member, call, qps, turns, since };
+                        return self.put_off(pending, Duration::ZERO);
                     }
                     qps.pop();
                     turns = 0;
                 }
                 self.carry_packets();
                 self.carry_out_call(member, call)
+            }
+            Pending::Flushing(mut qps, revocation, answer) => {
+                qps.retain(|qpn| self.objects.holds.is_flush_due(*qpn));
+                if qps.is_empty() {
+                    return self.resume(Pending::Revoking(revocation, answer));
+                }
+                self.put_off(Pending::Flushing(qps, revocation, answer), PAUSE)
             }
             Pending::Revoking(mut revocation, answer) => {
                 if revocation.is_over(self.objects.fabric, &self.objects.members, self.timers.now())
@@ -82,9 +96,50 @@ impl Registry {
     }
 
     fn carry_out_call(&mut self, member: MemberId, call: Call) -> Progress {
-        let answer = self.answer(member, call);
-        let revocation = std::mem::take(&mut self.objects.revoked);
-        self.resume(Pending::Revoking(revocation, answer))
+        let disconnecting = match call {
+            Call::Id { id, request: IdRequest::Disconnect { qp: Some(qpn) }, .. } => {
+                Some((id, Qpn(qpn)))
+            }
+            _ => None,
+        };
+        let pending = self.conclude(|registry| registry.answer(member, call));
+        // The DREQ follows the flush of the QP, so it has not been sent if that waits.
+        if let Some((id, qpn)) = disconnecting
+            && matches!(pending, Pending::Flushing(.., Ok(_)))
+            && self.objects.holds.is_flush_due(qpn)
+        {
+            let call = Call::Id { id, new: None, request: IdRequest::Disconnect { qp: None } };
+            let since = self.timers.now();
+            return self.resume(Pending::CatchingUp {
+                member,
+                call,
+                qps: vec![qpn],
+                turns: 0,
+                since,
+            });
+        }
+        self.resume(pending)
+    }
+
+    /// Does a call's work, and gives its answer with all that has to come before that.
+    fn conclude(&mut self, work: impl FnOnce(&mut Self) -> Result<Answer, Failure>) -> Pending {
+        let of_others: FxHashSet<_> = self.objects.holds.flushing().collect();
+        let answer = work(self);
+        let qps = self.objects.holds.flushing().filter(|qpn| !of_others.contains(qpn)).collect();
+        Pending::Flushing(qps, std::mem::take(&mut self.objects.revoked), answer)
+    }
+
+    /// Answers `softib fault`.
+    pub(crate) fn provoke(
+        &mut self,
+        faults: Vec<InjectedFault>,
+        packets: Option<Faults>,
+        clear: bool,
+    ) -> Progress {
+        let pending = self.conclude(|registry| {
+            Ok(Reply::Count(registry.injection().provoke(faults, packets, clear)?).into())
+        });
+        self.resume(pending)
     }
 
     fn put_off(&mut self, pending: Pending, delay: Duration) -> Progress {

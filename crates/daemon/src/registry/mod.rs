@@ -21,6 +21,7 @@ use crate::clock::{Chance, Clock};
 use crate::cm::{self, Cm};
 use crate::completions::Completions;
 use crate::deferred::{Deferred, Landing};
+use crate::endpoints::Endpoints;
 use crate::failures::Failures;
 use crate::faults::InjectedFaults;
 use crate::injection::Injection;
@@ -78,7 +79,7 @@ impl Registry {
             link: PacketLink::new(epoll, clock.clone()),
             cm: Cm::new(home, recorder.clone(), chance.clone())?,
             faults: InjectedFaults::new(recorder.clone()),
-            objects: Objects::new(home, recorder, clock.clone())?,
+            objects: Objects::new(home, recorder)?,
             sdp: Sdp::new(chance.clone())?,
             clock,
             chance,
@@ -116,7 +117,7 @@ impl Registry {
         Routing { objects, subnet, timers, link, managers, switch }
     }
 
-    pub(crate) fn injection(&mut self) -> Injection<'_> {
+    fn injection(&mut self) -> Injection<'_> {
         let Self { objects, subnet, timers, link, managers, switch, faults, cm, .. } = self;
         Injection { objects, subnet, timers, link, managers, switch, faults, cm }
     }
@@ -138,5 +139,10 @@ impl Registry {
     fn usage(&self) -> Usage<'_> {
         let Self { objects, sdp, subnet, link, .. } = self;
         Usage { kept_up: self.kept_up, members: &objects.members, sdp, subnet, link }
+    }
+
+    fn endpoints(&mut self) -> Endpoints<'_> {
+        let Self { objects, subnet, timers, link, .. } = self;
+        Endpoints { objects, subnet, timers, link }
     }
 }

@@ -1,17 +1,21 @@
+mod holds;
+
 use std::cell::Cell;
 use std::fs::File;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll;
+use softib_adapter::fabric::MemberId;
 use softib_control::{Call, Failure, Registration, Reply};
+use softib_shm::PeerMemory;
+use softib_shm::descriptor::GuardedFd;
 use softib_transport::Access;
 
 use super::*;
 use crate::answer::Answer;
 use crate::members::Member;
 use crate::threads::TaskDirectory;
-use softib_adapter::fabric::MemberId;
 
 const TARGET: MemberId = MemberId(1);
 const COPIER: MemberId = MemberId(2);
@@ -55,10 +59,12 @@ impl Bench {
         let adapter = router.routing().adapter("a", "softib0").unwrap();
         for id in [TARGET, COPIER] {
             let threads = Box::new(TaskDirectory(File::open("/proc/self/task").unwrap().into()));
+            let by_descriptor =
+                PeerMemory::Descriptor(GuardedFd::new(PeerMemory::open_own().unwrap()).unwrap());
             router
                 .objects
                 .members
-                .insert(id, Member { threads, ..Member::pretend(id, "a", adapter) });
+                .insert(id, Member { threads, by_descriptor, ..Member::pretend(id, "a", adapter) });
         }
         Self { router, time, _home: home }
     }
@@ -76,11 +82,12 @@ impl Bench {
         handle(self.router.call(TARGET, Call::Register(registration)))
     }
 
-    /// Runs `act` while a thread of the copier is in the middle of a copy to the target.
+    /// Runs `act` while a thread of the copier is in the middle of an atomic on the target.
     fn during_copy<T>(&mut self, thread: u32, act: impl FnOnce(&mut Self) -> T) -> T {
         let gates = &self.router.objects.fabric.member(COPIER).gates;
-        let passed = gates
-            .with(thread, TARGET.0.into(), |gate| gate.pass([[0; 2]; 3], &|| true, |_| act(self)));
+        let passed = gates.with(thread, u64::from(TARGET.0) | MemberId::ATOMIC, |gate| {
+            gate.pass([[0; 2]; 3], &|| true, |_| act(self))
+        });
         let (outcome, is_spoiled) = passed.flatten().unwrap();
         assert!(is_spoiled);
         outcome

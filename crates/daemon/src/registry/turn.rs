@@ -10,6 +10,8 @@ use crate::checking::Observer;
 use crate::cm::Cm;
 use crate::deferred::TURN;
 use crate::handles::ReceiveQueueId;
+use crate::objects::Objects;
+use crate::revocation::PAUSE;
 use crate::sdp::Sdp;
 use crate::timers::Timer;
 
@@ -76,6 +78,24 @@ impl Registry {
         }
     }
 
+    /// Lets the QPs go on whose revoked copies have ended.
+    fn end_holds(&mut self) {
+        let Objects { holds, fabric, members, .. } = &mut self.objects;
+        for qpn in holds.ended(fabric, members, self.timers.now()) {
+            let Some(hold) = self.objects.holds.release(qpn) else { continue };
+            self.endpoints().complete_postponed(qpn);
+            if hold.is_flush_due {
+                self.failures().flush(qpn);
+            }
+            self.arrivals().deliver_postponed(qpn);
+            self.deferred().visit(qpn);
+        }
+        if !self.objects.holds.is_empty() {
+            self.read_clock();
+            self.timers.set(Timer::Holds, PAUSE);
+        }
+    }
+
     /// Does what is due, and finishes the turn.
     pub fn run_timers(&mut self) {
         let now = self.read_clock();
@@ -86,6 +106,7 @@ impl Registry {
                 Timer::Sends(qpn) => self.visit(qpn),
                 Timer::Receives(id) => self.deferred().recheck_receives(id),
                 Timer::Event(cq, ticket) => self.completions().send_overdue_event(cq, ticket),
+                Timer::Holds => self.end_holds(),
                 Timer::Landing => self.land_payloads(),
                 Timer::Overrun(cq) => self.failures().fail_qps_of(cq),
                 Timer::Backlog => self.objects.devices.fifos.flush_backlogs(),

@@ -56,8 +56,12 @@ impl IdCalls<'_> {
                 self.with_cm(|cm, view| cm.send_ready_to_use(view, id.handle))?;
             }
             IdRequest::Disconnect { qp } => {
-                self.fail_qp(id, qp.map(Qpn))?;
-                self.with_cm(|cm, view| cm.disconnect(view, id.handle))?;
+                let qp = qp.map(Qpn);
+                self.fail_qp(id, qp)?;
+                // Otherwise the router asks again, after the flush.
+                if !qp.is_some_and(|qpn| self.verbs.objects.holds.is_flush_due(qpn)) {
+                    self.with_cm(|cm, view| cm.disconnect(view, id.handle))?;
+                }
             }
             request => return self.with_cm(|cm, view| cm.handle_request(view, id.handle, request)),
         }

@@ -100,14 +100,19 @@ impl Verbs<'_> {
         }
         self.objects.qps[qpn].history.peer_has_left = false;
         self.failures().stop_sending_packets(qpn);
+        let mut may_have_senders = self.objects.qps[qpn].config.qp.state().receives();
+        if let Some(hold) = self.objects.holds.remove(qpn) {
+            may_have_senders |= hold.is_flush_due;
+            self.objects.revoked.append(hold.revocation);
+        }
         let qp = &mut self.objects.qps[qpn];
         qp.packets = None;
         qp.config.by_packets = false;
-        let could_receive = qp.config.qp.state().receives();
+
         qp.config.qp.attributes = QpAttributes::default();
         qp.config.awaits_first_packet = false;
         self.objects.publish_qp(qpn);
-        if could_receive {
+        if may_have_senders {
             self.objects.qps[qpn].receives.ring.interrupt();
             self.objects.revoked.append(self.objects.revoke_copies_to(qpn));
             self.objects.disown_taken_receives(qpn);

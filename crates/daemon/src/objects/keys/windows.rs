@@ -6,12 +6,15 @@ use softib_transport::{Binding, QueuePair, Window, WindowFault, WindowType};
 
 use super::{KeyView, MemoryKeys};
 use crate::handles::{KeyIndex, PdId};
+use crate::revocation::Revocation;
 
 /// A memory window.
 pub struct MemoryWindow {
     pub window: Window,
     /// The key of the region that it is bound to.
     pub parent: Option<u32>,
+    /// The copies through its last binding, which every later change must wait for too.
+    revoked: Revocation,
 }
 
 impl MemoryKeys {
@@ -31,6 +34,7 @@ impl MemoryKeys {
             MemoryWindow {
                 window: Window { window_type, pd: pd.0, key, bound: None },
                 parent: None,
+                revoked: Revocation::default(),
             },
         );
         Ok(key)
@@ -45,7 +49,7 @@ impl MemoryKeys {
     }
 
     pub(super) fn publish_window(&self, index: KeyIndex, changing: bool) {
-        let MemoryWindow { window, parent } = &*self.windows[index];
+        let MemoryWindow { window, parent, .. } = &*self.windows[index];
         let list = parent.map(|key| self.regions[KeyIndex::of(key)].list);
         let entry =
             window.bound.zip(list).map(|(region, parent)| KeyEntry { region, parent, changing });
@@ -55,15 +59,20 @@ impl MemoryKeys {
     fn set_window(&mut self, view: &mut KeyView, window: Window, parent: Option<u32>) {
         let index = KeyIndex::of(window.key);
         let parent = window.bound.and(parent);
-        let old = std::mem::replace(&mut *self.windows[index], MemoryWindow { window, parent });
+        self.windows[index].window = window;
+        let old_parent = std::mem::replace(&mut self.windows[index].parent, parent);
         self.publish_window(index, false);
         if let Some(parent) = parent {
             self.regions[KeyIndex::of(parent)].users += 1;
         }
-        if let Some(parent) = old.parent {
+        let known = &mut self.windows[index];
+        if let Some(parent) = old_parent {
             self.regions[KeyIndex::of(parent)].users -= 1;
-            view.revoked.revoke_copies(self.fabric, view.members, self.windows[index].owner.member);
+            let member = known.owner.member;
+            known.revoked = Revocation::default();
+            known.revoked.revoke_copies(self.fabric, view.members, member);
         }
+        view.revoked.append(known.revoked.clone());
     }
 
     fn window(&self, key: u32) -> Result<Window, WindowFault> {
