@@ -40,6 +40,14 @@ impl Aliases {
         (!alone).then_some(joined)
     }
 
+    /// The regions that overlap this range, and no other region yet.
+    pub fn alone_within(&self, start: u64, length: u64) -> impl Iterator<Item = u32> {
+        let before_end = self.clusters.range(..start.saturating_add(length.max(1))).rev();
+        before_end
+            .take_while(move |(_, cluster)| cluster.end > start)
+            .filter_map(|(_, cluster)| cluster.sole)
+    }
+
     pub fn remove(&mut self, start: u64) {
         if let Some((&first, cluster)) = self.clusters.range_mut(..=start).next_back() {
             cluster.regions -= 1;
@@ -59,6 +67,7 @@ mod tests {
         let mut aliases = Aliases::default();
         assert_eq!(aliases.add(1, 100, 50), None);
         assert_eq!(aliases.add(2, 150, 50), None);
+        assert!(aliases.alone_within(149, 2).eq([2, 1]));
         assert_eq!(aliases.add(3, 149, 2), Some(vec![2, 1]));
         assert_eq!(aliases.add(4, 199, 10), Some(vec![]));
         [100, 150, 149, 199].into_iter().for_each(|start| aliases.remove(start));

@@ -33,6 +33,8 @@ pub struct Member {
     pub page_file: Option<std::os::fd::OwnedFd>,
     pub displaced: Displaced,
     pub aliases: Aliases,
+    /// Its call waits to change regions, which take nothing meanwhile.
+    pub is_quiescing: bool,
 }
 
 impl Member {
@@ -40,6 +42,11 @@ impl Member {
     pub fn pid(&self) -> i32 {
         let [own, seen] = self.config.pids;
         if seen == 0 { own } else { seen }
+    }
+
+    /// Whether packets for its memory are to wait: its pages are moving, or its regions changing.
+    pub fn is_in_flux(&self) -> bool {
+        self.is_quiescing || self.displaced.frozen.is_some()
     }
 
     pub fn copy(
@@ -114,6 +121,7 @@ impl Member {
             page_file: None,
             displaced: Displaced::default(),
             aliases: Aliases::default(),
+            is_quiescing: false,
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Packets that wait while their program moves registered pages. An adapter would lose none.
+//! Packets that wait while their program moves registered pages, or waits to change regions.
+//! An adapter would lose none.
 
 use std::time::{Duration, Instant};
 
@@ -48,7 +49,7 @@ impl Arrivals<'_> {
         let proxy = known.config.xrc.and_then(|_| self.objects.qps.get(Qpn(packet.0.srqn)));
         let member = proxy.unwrap_or(known).owner.member;
         let qp = &known.config.qp;
-        if self.objects.members[&member].displaced.frozen.is_none() {
+        if !self.objects.members[&member].is_in_flux() {
             return false;
         }
         // The peer's timeout is likely to be the same.

@@ -29,7 +29,7 @@ pub use cqs::Cqs;
 pub use devices::Devices;
 use groups::Groups;
 pub use inventory::{Inventory, Used};
-pub use keys::{KeyView, MemoryKeys, fit_for_answer};
+pub use keys::{KeyView, MemoryKeys, Quiescing, fit_for_answer};
 pub use meters::{Meters, add_completion};
 pub use peers::heading;
 pub use qps::{Oldest, Parked, Qp, QpView, Qps};

@@ -15,7 +15,7 @@ use crate::answer::{Answer, in_file};
 use crate::cm::ChannelId;
 use crate::handles::{ContextId, Qpn};
 use crate::management::MadPortId;
-use crate::objects::Used;
+use crate::objects::{Objects, Quiescing, Used};
 use crate::revocation::{LONGEST_COPY, PAUSE, Revocation};
 use crate::timers::Timer;
 use crate::verbs::CalledId;
@@ -35,6 +35,8 @@ pub enum Progress {
 pub enum Pending {
     /// What was posted before the call must meet its QPs as they were. The last goes first.
     CatchingUp { member: MemberId, call: Call, qps: Vec<Qpn>, turns: u32, since: Instant },
+    /// A thread of the caller is placing a payload for a region that the call will change.
+    Quiescing { member: MemberId, call: Call, quiescing: Quiescing },
     /// It is done, but copies that it has forbidden may still be running.
     Revoking(Revocation, Result<Answer, Failure>),
     /// It is done, but these QPs, which it has failed, are yet to be flushed.
@@ -50,7 +52,13 @@ impl Registry {
             | Call::Id { request: IdRequest::Disconnect { qp: Some(qpn) }, .. } => vec![Qpn(qpn)],
             Call::CloseDevice { context } => self.objects.qps.handles_in(ContextId(context)),
             Call::Ping => Vec::new(),
-            _ => return self.carry_out_call(member, call),
+            _ => {
+                let Objects { keys, members, .. } = &self.objects;
+                return match keys.plan_quiescing(members, member, &call, self.timers.now()) {
+                    Some(quiescing) => self.change_regions(member, call, quiescing),
+                    None => self.carry_out_call(member, call),
+                };
+            }
         };
         qps.reverse();
         self.answer_bells();
@@ -78,6 +86,9 @@ impl Registry {
                 self.carry_packets();
                 self.carry_out_call(member, call)
             }
+            Pending::Quiescing { member, call, quiescing } => {
+                self.change_regions(member, call, quiescing)
+            }
             Pending::Flushing(mut qps, revocation, answer) => {
                 qps.retain(|qpn| self.objects.holds.is_flush_due(*qpn));
                 if qps.is_empty() {
@@ -93,6 +104,35 @@ impl Registry {
                 self.put_off(Pending::Revoking(revocation, answer), PAUSE)
             }
         }
+    }
+
+    /// Carries out a call that changes regions, once those are still.
+    fn change_regions(
+        &mut self,
+        member: MemberId,
+        call: Call,
+        mut quiescing: Quiescing,
+    ) -> Progress {
+        let now = self.timers.now();
+        let is_still =
+            self.objects.change_keys(|keys, view| keys.go_on_quiescing(view, &mut quiescing, now));
+        if let Some(member) = self.objects.members.get_mut(&member) {
+            member.is_quiescing = !is_still;
+        }
+        if !is_still {
+            // The change itself finds the copies that are left by then.
+            self.objects.revoked = Revocation::default();
+            return self.put_off(Pending::Quiescing { member, call, quiescing }, PAUSE);
+        }
+        let pending = self.conclude(|registry| {
+            let answer = registry.answer(member, call);
+            registry.objects.keys.end_quiescing(quiescing);
+            if !registry.objects.members[&member].is_in_flux() {
+                registry.arrivals().deliver_waiting(member);
+            }
+            answer
+        });
+        self.resume(pending)
     }
 
     fn carry_out_call(&mut self, member: MemberId, call: Call) -> Progress {
@@ -193,12 +233,6 @@ impl Registry {
             Call::DestroyEventChannel { channel } => {
                 self.with_cm(|cm, view| cm.destroy_channel(view, member, ChannelId(channel)))?;
                 self.run_managers();
-            }
-            Call::Thaw(moves) => {
-                let site = self.objects.call_site(member);
-                if self.objects.change_keys(|keys, view| keys.thaw(view, member, moves, site)) {
-                    self.arrivals().deliver_waiting(member);
-                }
             }
             call => return self.verbs().answer(member, call),
         }

@@ -222,6 +222,7 @@ impl Registry {
             page_file,
             displaced: Displaced::default(),
             aliases: Aliases::default(),
+            is_quiescing: false,
         };
         self.objects.recorder.welcome(id, member.pid(), &member.program);
         self.objects.checked.extend(member.journals.borrow().checks().then_some(id));

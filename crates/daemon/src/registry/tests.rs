@@ -1,4 +1,5 @@
 mod holds;
+mod quiescing;
 
 use std::cell::Cell;
 use std::fs::File;

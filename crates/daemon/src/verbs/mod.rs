@@ -150,6 +150,11 @@ impl Verbs<'_> {
                 self.objects.change_keys(|keys, view| keys.deallocate_window(view, index));
                 Ok(())
             }
+            Call::Thaw(moves) => {
+                let site = self.objects.call_site(member);
+                self.objects.change_keys(|keys, view| keys.thaw(view, member, moves, site));
+                Ok(())
+            }
             Call::Guard { key, views } => {
                 self.objects.change_keys(|keys, view| keys.guard(view, member, key, views));
                 Ok(())

@@ -1,9 +1,8 @@
 //! Memory regions and windows, which share one space of keys.
 
 mod moves;
+mod quiescing;
 mod windows;
-
-use std::time::Duration;
 
 use softib_adapter::fabric::{
     DISPLACED, Fabric, KEY_INDEX_BITS, KeyEntry, MEMBER_INDEX_BITS, MemberId,
@@ -21,6 +20,7 @@ use crate::allocation::Indices;
 use crate::handles::{CqId, KeyIndex, PdId};
 use crate::members::{Member, Members};
 use crate::revocation::Revocation;
+pub use quiescing::Quiescing;
 use windows::MemoryWindow;
 
 /// The most ranges that an answer carries.
@@ -149,7 +149,9 @@ impl MemoryKeys {
         for window in &windows {
             self.publish_window(*window, true);
         }
-        let (member, old) = self.quiesce(view, index);
+        self.quiesce(view, index);
+        let member = self.regions[index].owner.member;
+        let old = self.regions[index].region;
         if let Some(member) = view.members.get_mut(&member) {
             change(member, &mut self.regions[index]);
         }
@@ -183,10 +185,10 @@ impl MemoryKeys {
     }
 
     /// Revokes the copies into a region, lets no more start, and places the payloads that it had
-    /// accepted. The caller publishes what becomes of it.
-    fn quiesce(&mut self, view: &mut KeyView, index: KeyIndex) -> (MemberId, Region) {
+    /// accepted. False if some are left, because a thread of its owner is placing one.
+    /// The caller publishes what becomes of it.
+    fn quiesce(&self, view: &mut KeyView, index: KeyIndex) -> bool {
         let member = self.regions[index].owner.member;
-        let region = self.regions[index].region;
         self.publish_region(index, true);
         view.revoked.revoke_copies(self.fabric, view.members, member);
         let (listed, others) = self.fabric.key(self.regions[index].list).staging_cqs();
@@ -197,16 +199,11 @@ impl MemoryKeys {
         };
         let stages =
             Stages { fabric: self.fabric, cqs: view.cqs, qps: view.qps, members: view.members };
+        let mut has_all = true;
         for cq in cqs {
-            // What is left is with another thread of the caller, which is placing it now.
-            for _ in 0..1000 {
-                if stages.settle(cq) {
-                    break;
-                }
-                std::thread::sleep(Duration::from_micros(50));
-            }
+            has_all &= stages.settle(cq);
         }
-        (member, region)
+        has_all
     }
 
     /// Gives the ranges that were set aside for this region alone.
@@ -235,7 +232,8 @@ impl MemoryKeys {
         view.devices.pds.beside(self.regions[index].owner, PdId(registration.pd))?;
         let mut new = region_for(self.regions[index].region.key, registration)?;
         let mut unused = Vec::new();
-        let (_, old) = self.quiesce(view, index);
+        self.quiesce(view, index);
+        let old = self.regions[index].region;
         if same_pages {
             new.address = old.address;
             new.length = old.length;
@@ -254,7 +252,9 @@ impl MemoryKeys {
 
     /// Gives the ranges that were set aside for this region alone.
     pub fn deregister(&mut self, view: &mut KeyView, index: KeyIndex) -> Vec<(u64, u64)> {
-        let (member, region) = self.quiesce(view, index);
+        self.quiesce(view, index);
+        let member = self.regions[index].owner.member;
+        let region = self.regions[index].region;
         self.fabric.key(region.key).publish(None);
         let unused = self.forget_pages(view, member, index);
         self.regions.remove(index);

@@ -45,7 +45,7 @@ impl MemoryKeys {
     }
 
     /// The index of a member's region, unless another thread has deregistered it.
-    fn index_of_region(&self, member: MemberId, key: u32) -> Option<KeyIndex> {
+    pub(super) fn index_of_region(&self, member: MemberId, key: u32) -> Option<KeyIndex> {
         let known = self.regions.owned(member, KeyIndex::of(key)).ok()?;
         (known.region.key == key).then_some(KeyIndex::of(key))
     }
