@@ -43,6 +43,8 @@ pub enum Timer {
     SdpRound,
     /// Answer the peers that wait for a recall.
     SdpKnocks,
+    /// Look whether the lent sockets that threads are closing are closed.
+    SdpReturns,
     /// Go on with the recall of the link that has this serial.
     SdpLink(LinkSerial),
     /// Let the QPs go on whose revoked copies have ended.

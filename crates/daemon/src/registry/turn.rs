@@ -124,6 +124,7 @@ impl Registry {
                 Timer::InjectedCmEvent(handle) => self.cm.deliver_injected_event(handle),
                 Timer::Reclaim => self.objects.reclaim(&mut self.subnet),
                 Timer::SdpRound => self.with_sdp(Sdp::make_round),
+                Timer::SdpReturns => self.with_sdp(Sdp::advance_returns),
                 Timer::SdpKnocks => self.with_sdp(Sdp::answer_knocks),
                 Timer::SdpLink(serial) => self.with_sdp(|sdp, view| sdp.tend(view, serial)),
                 Timer::Trim => self.trim(),

@@ -14,6 +14,7 @@ use softib_shm::Sealed;
 use softib_shm::byte_ring::Head;
 
 use super::process::{Knocker, Process, ProcessId};
+use super::returns::Closing;
 use super::view::Family;
 use super::watching::{Activity, IDLE_CHARGE};
 use crate::handles::{LinkSerial, Qpn};
@@ -72,6 +73,8 @@ pub struct Kept {
     pub awaited_by: Vec<ProcessId>,
     pub holder_lost_at: Instant,
     pub lent: Option<OwnedFd>,
+    /// The close that has ended the loan, until the link is next tended.
+    pub closing: Option<Closing>,
     /// The loan is to end at once if it can: a holder lets go of the socket, or the ring has ended.
     pub is_loan_due: bool,
     /// The number of the QP that carries its bytes.
@@ -110,6 +113,7 @@ impl Kept {
             awaited_by: Vec::new(),
             holder_lost_at: now,
             lent: None,
+            closing: None,
             is_loan_due: false,
             bridge: None,
             verdict: None,

@@ -15,6 +15,7 @@ use softib_shm::{Interest, Sealed};
 
 use super::kept::Kept;
 use super::process::{Process, ProcessId};
+use super::returns::Returns;
 use super::view::View;
 use super::watching::{CHECKS_PER_ROUND, PERIOD};
 use crate::handles::LinkSerial;
@@ -37,6 +38,7 @@ pub struct Links {
     pub kept: FxHashMap<LinkSerial, Kept>,
     /// Those that wait for a bridge, by own and peer's address.
     pub offers: FxHashMap<[SocketAddr; 2], LinkSerial>,
+    pub returns: Returns,
     /// By the inodes of their files.
     pages: FxHashMap<u64, Weak<Sealed<EndPage>>>,
     /// How many links have a file open.
@@ -52,6 +54,7 @@ impl Links {
             processes: FxHashMap::default(),
             kept: FxHashMap::default(),
             offers: FxHashMap::default(),
+            returns: Returns::default(),
             pages: FxHashMap::default(),
             kept_files: 0,
             unsettled: FxHashSet::default(),
@@ -147,6 +150,9 @@ impl Links {
         let before = kept.parts.link().own().announcement();
         if let Some(delay) = kept.advance(view.now()) {
             view.timers.set(Timer::SdpLink(serial), delay);
+        }
+        if let Some(closing) = kept.closing.take() {
+            self.returns.await_close(view.timers, closing);
         }
         let link = kept.parts.link();
         if kept.bridge.is_none() || link.own().ring.head().is_marked() {

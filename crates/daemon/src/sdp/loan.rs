@@ -4,31 +4,16 @@
 //! keeps the socket open, so no FIN overtakes those bytes, however the writer ends.
 
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::sync::mpsc;
+
 use std::time::{Duration, Instant};
 
-use rustix::net::sockopt::socket_linger;
 use softib_sdp_link::{EndFlags, Linked, Means, Outbound, Reason, Recall, tcp};
 
 use super::kept::Kept;
+use super::returns::give_back;
 
-/// For a close that SO_LINGER does not hold up after all.
-const CLOSE_PATIENCE: Duration = Duration::from_millis(1);
 /// For the peer of a socket whose holders have gone, to repeat what they left unread.
 const REPEAT_PATIENCE: Duration = Duration::from_millis(100);
-const CLOSER_STACK: usize = 64 << 10;
-
-/// With SO_LINGER the last close waits for the peer, which the event loop must not.
-fn close(socket: OwnedFd, patience: Duration) {
-    if let Ok(Some(time)) = socket_linger(&socket)
-        && !time.is_zero()
-    {
-        let (closed, has_closed) = mpsc::channel::<()>();
-        let closer = std::thread::Builder::new().stack_size(CLOSER_STACK);
-        let _ = closer.spawn(move || drop((socket, closed)));
-        let _ = has_closed.recv_timeout(patience);
-    }
-}
 
 impl Kept {
     pub fn lent_socket(&self) -> Option<RawFd> {
@@ -49,10 +34,11 @@ impl Kept {
     pub fn end_loan(&mut self) {
         if let Some(socket) = self.lent.take() {
             let is_awaited = !self.holders.is_empty() || !self.parts.is_current();
-            close(socket, if is_awaited { CLOSE_PATIENCE } else { Duration::ZERO });
+            self.closing = give_back(&self.parts, socket, is_awaited);
+        } else {
+            self.parts.end().end_loan(self.parts.serial.0);
         }
         self.is_loan_due = false;
-        self.parts.end().end_loan(self.parts.serial.0);
     }
 
     /// Whether we may have the socket's last descriptor, and the kernel lacks its unread bytes. It

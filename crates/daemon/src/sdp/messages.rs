@@ -108,7 +108,7 @@ impl Sdp {
             count += 1;
         }
         if let Some(process) = self.links.processes.get(&id) {
-            process.ledger.add_handled(count as u32);
+            self.links.returns.acknowledge(id, process, count as u32);
         }
     }
 

@@ -9,6 +9,7 @@ mod loan;
 mod messages;
 mod process;
 mod report;
+mod returns;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -128,6 +129,11 @@ impl Sdp {
 
     pub fn make_round(&mut self, view: &mut View) {
         self.links.make_round(view);
+    }
+
+    /// Ends the loans whose sockets have been closed.
+    pub fn advance_returns(&mut self, view: &mut View) {
+        self.links.returns.advance(view.timers, &self.links.processes);
     }
 
     pub fn tend(&mut self, view: &mut View, serial: LinkSerial) {

@@ -121,3 +121,28 @@ fn a_process_that_ends_hands_its_traffic_to_its_run() {
     assert!(matches!(bench.serve()[..], [Event::Traffic(RUN, _)]));
     assert_eq!(bench.sdp.traffic_of(RUN).count(), 0);
 }
+
+#[test]
+fn a_lingering_socket_is_closed_before_its_process_hears_that_the_loan_has_ended() {
+    let mut bench = Bench::new();
+    let page = bench.link();
+    let loan = &page.ends[0].loan;
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+    rustix::net::sockopt::set_socket_linger(&socket, Some(Duration::from_secs(5))).unwrap();
+    bench.sdp.links.kept.get_mut(&LinkSerial(SERIAL)).unwrap().lent = Some(socket);
+    loan.store(SERIAL, Relaxed);
+    let unhandled =
+        |bench: &Bench| bench.sdp.links.processes.values().next().unwrap().ledger.unhandled(2);
+
+    bench.say(SdpMessage::Reclaim(SERIAL), &[]);
+    // A writer must not count on it, and a closer must wait for it.
+    assert!(![0, SERIAL].contains(&loan.load(Relaxed)));
+    assert_eq!(unhandled(&bench), 1);
+
+    let later = bench.timers.now() + Duration::from_millis(1);
+    bench.timers.advance(later);
+    assert_eq!(bench.timers.pop_due(later), Some(Timer::SdpReturns));
+    bench.sdp.links.returns.advance(&mut bench.timers, &bench.sdp.links.processes);
+    assert_eq!(loan.load(Relaxed), 0);
+    assert_eq!(unhandled(&bench), 0);
+}
