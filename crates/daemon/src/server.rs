@@ -4,6 +4,7 @@ mod spares;
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
+use std::ops::ControlFlow;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -79,7 +80,7 @@ pub struct Server {
     listener: OwnedFd,
     timer: OwnedFd,
     timer_set_for: Option<Instant>,
-    _signals: OwnedFd,
+    signals: OwnedFd,
     /// Given up for a moment to turn a client away when no descriptor is left.
     spare: Option<OwnedFd>,
     clients: FxHashMap<u64, Client>,
@@ -90,7 +91,10 @@ pub struct Server {
     is_kept: bool,
     last_token: u64,
     idle_since: Instant,
+    /// It has been told to stop.
     stopping: bool,
+    /// From then on: until when it sends what programs have written to SDP's bridges.
+    last_chance: Option<Instant>,
     scratch: Vec<u8>,
 }
 
@@ -135,11 +139,12 @@ impl Server {
             listener,
             timer,
             timer_set_for: None,
-            _signals: signals,
+            signals,
             clients: FxHashMap::default(),
             pending: BTreeMap::new(),
             last_token: KEEPER,
             stopping: false,
+            last_chance: None,
             scratch: Vec::new(),
         })
     }
@@ -147,16 +152,8 @@ impl Server {
     pub fn run(&mut self) -> io::Result<()> {
         let mut events = Vec::with_capacity(64);
         let (mut patience, mut served) = (Patience::default(), false);
-        while !self.stopping {
-            let leave_at = (self.clients.is_empty()
-                && !self.is_kept
-                && !self.registry.kept_up
-                && !self.registry.sdp.has_sockets())
-            .then(|| self.idle_since + LINGER);
-            if leave_at.is_some_and(|time| time <= self.registry.timers.now()) {
-                break;
-            }
-            self.wake_at(self.registry.next_deadline().into_iter().chain(leave_at).min())?;
+        while let ControlFlow::Continue(look_again) = self.consider_leaving() {
+            self.wake_at(self.registry.next_deadline().into_iter().chain(look_again).min())?;
             let mut wait = |timeout: Option<&Timespec>| {
                 epoll::wait(&self.epoll, rustix::buffer::spare_capacity(&mut events), timeout)
             };
@@ -201,20 +198,37 @@ impl Server {
             }
             self.registry.publish_link_settings();
         }
-        self.close_bridges();
+        self.registry.end_bridges();
         Ok(())
     }
 
-    /// For a daemon that is stopping: sends what programs have written, and tells the peers.
-    fn close_bridges(&mut self) {
-        let registry = &mut self.registry;
-        let deadline = registry.read_clock() + LAST_CHANCE;
-        // A socket that has gone closes in order, and only the others are reset.
-        registry.serve_sdp();
-        while registry.flush_bridges() && registry.read_clock() <= deadline {
-            std::thread::sleep(FLUSH_PERIOD);
+    /// Ends the loop, or says when that is next to be considered.
+    fn consider_leaving(&mut self) -> ControlFlow<(), Option<Instant>> {
+        if !self.stopping {
+            let is_idle = self.clients.is_empty()
+                && !self.is_kept
+                && !self.registry.kept_up
+                && !self.registry.sdp.has_sockets();
+            let leave_at = is_idle.then(|| self.idle_since + LINGER);
+            if leave_at.is_none_or(|time| time > self.registry.timers.now()) {
+                return ControlFlow::Continue(leave_at);
+            }
+            self.stopping = true;
         }
-        registry.end_bridges();
+        let now = self.registry.read_clock();
+        if self.last_chance.is_none() {
+            self.last_chance = Some(now + LAST_CHANCE);
+            // Newcomers are left to the next daemon, and the signal stays unread.
+            for source in [&self.listener, &self.signals] {
+                let _ = epoll::delete(&self.epoll, source);
+            }
+            // A socket that has gone closes in order, and only the others are reset.
+            self.registry.serve_sdp();
+        }
+        if self.registry.flush_bridges() && Some(now) <= self.last_chance {
+            return ControlFlow::Continue(Some(now + FLUSH_PERIOD));
+        }
+        ControlFlow::Break(())
     }
 
     fn wake_at(&mut self, time: Option<Instant>) -> io::Result<()> {
