@@ -69,7 +69,11 @@ impl Kept {
             linked.knock_at_peers_daemon();
             return false;
         }
-        if !is_needed(linked) {
+        if self.is_recalled && end.outbound() == Outbound::Tcp && is_needed(linked) {
+            // Only garbage reads so after a recall, and no step would ever change it.
+            tcp::abort(socket);
+            self.end_loan();
+        } else if !is_needed(linked) {
             end.end_path_check(socket);
             self.end_loan();
         }

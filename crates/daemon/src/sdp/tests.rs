@@ -1,3 +1,4 @@
+use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -44,6 +45,10 @@ impl Bench {
     }
 
     fn serve(&mut self) -> Vec<Event> {
+        self.with_view(Sdp::serve)
+    }
+
+    fn with_view(&mut self, act: impl FnOnce(&mut Sdp, &mut View)) -> Vec<Event> {
         let mut view = View {
             fabric: self.fabric,
             subnet: &mut Subnet::with_nodes(&["a"]),
@@ -57,7 +62,7 @@ impl Bench {
             live_qps: 0,
             events: Vec::new(),
         };
-        self.sdp.serve(&mut view);
+        act(&mut self.sdp, &mut view);
         view.events
     }
 
@@ -69,6 +74,11 @@ impl Bench {
 
     /// Gives the daemon a link, whose end is the first of the page.
     fn link(&mut self) -> Sealed<EndPage> {
+        self.link_with_files().0
+    }
+
+    /// The same, and gives the files of the page and of the link too.
+    fn link_with_files(&mut self) -> (Sealed<EndPage>, [OwnedFd; 2]) {
         let file = Sealed::<EndPage>::create_file(c"page").unwrap();
         let page = Sealed::<EndPage>::map(&file).unwrap();
         page.ends[0].serial.store(SERIAL, Relaxed);
@@ -82,8 +92,9 @@ impl Bench {
             bridge: None,
         };
         let memory = Sealed::<LinkMemory>::create_file(c"link").unwrap();
-        self.say(SdpMessage::Linked(SERIAL, socket), &[file, memory]);
-        page
+        let files = [file, memory];
+        self.say(SdpMessage::Linked(SERIAL, socket), &files);
+        (page, files)
     }
 }
 
@@ -145,4 +156,37 @@ fn a_lingering_socket_is_closed_before_its_process_hears_that_the_loan_has_ended
     bench.sdp.links.returns.advance(&mut bench.timers, &bench.sdp.links.processes);
     assert_eq!(loan.load(Relaxed), 0);
     assert_eq!(unhandled(&bench), 0);
+}
+
+#[test]
+fn a_link_with_garbage_in_it_is_let_go_after_its_last_holder() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut bench = Bench::new();
+    for seed in 0..300 {
+        let (page, files) = bench.link_with_files();
+        let socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let _peer = listener.accept().unwrap();
+        bench.sdp.links.kept.get_mut(&LinkSerial(SERIAL)).unwrap().lent = Some(socket.into());
+        let mut random = fastrand::Rng::with_seed(seed);
+        for (file, length) in files.iter().zip([size_of_val(&page.ends[0]), 4096]) {
+            for offset in (0..length as u64).step_by(4) {
+                let word = match random.u8(..4) {
+                    0 => random.u32(..),
+                    1 => random.u32(..8),
+                    _ => continue,
+                };
+                rustix::io::pwrite(file, &word.to_ne_bytes(), offset).unwrap();
+            }
+        }
+        page.ends[0].serial.store(SERIAL, Relaxed);
+        bench.say(SdpMessage::Released(SERIAL), &[]);
+        for _ in 0..40 {
+            if !bench.sdp.has_sockets() {
+                break;
+            }
+            bench.timers.advance(bench.timers.now() + Duration::from_millis(50));
+            bench.with_view(Sdp::make_round);
+        }
+        assert!(!bench.sdp.has_sockets(), "seed {seed}");
+    }
 }
