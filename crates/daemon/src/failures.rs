@@ -140,7 +140,8 @@ impl Failures<'_> {
         old != state
     }
 
-    /// Stops the senders to a QP that has just gone to ERR, and flushes it once their copies have ended.
+    /// Stops the senders to a QP that has just gone to ERR, and flushes it once their copies have
+    /// ended.
     fn flush_after_error(&mut self, qpn: Qpn) {
         self.objects.qps[qpn].receives.ring.interrupt();
         let revocation = self.objects.revoke_copies_to(qpn);
@@ -150,8 +151,8 @@ impl Failures<'_> {
         }
     }
 
-    /// Flushes the receives of a QP in ERR that no copy can reach any more. Its sends are flushed when
-    /// its lease can be had.
+    /// Flushes the receives of a QP in ERR that no copy can reach any more. Its sends are flushed
+    /// when its lease can be had.
     pub fn flush(&mut self, qpn: Qpn) {
         let mut taken = Vec::new();
         match self.objects.take_held(qpn) {
@@ -220,7 +221,8 @@ impl Failures<'_> {
         requester.discard_queued();
     }
 
-    /// As after an adapter's reset: all is flushed, and the open device is good only for destroying.
+    /// As after an adapter's reset: all is flushed, and the open device is good only for
+    /// destroying.
     pub fn fail_device(&mut self, context: ContextId, cause: &str) {
         self.objects.devices.contexts[context].failure = Some(cause.to_owned());
         self.objects.raise(context, AsyncEvent::DeviceFatal, 0);

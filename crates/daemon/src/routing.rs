@@ -65,7 +65,8 @@ impl Routing<'_> {
     }
 
     fn follow_ports(&mut self) {
-        // Before and after the built-in manager, so that a link which it repairs at once is seen to drop.
+        // Before and after the built-in manager, so that a link which it repairs at once is seen to
+        // drop.
         let mut changes = self.update_ports();
         self.subnet.topology.network.settle();
         changes.extend(self.update_ports());

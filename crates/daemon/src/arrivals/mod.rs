@@ -112,6 +112,7 @@ impl Arrivals<'_> {
         Ok(())
     }
 
+    /// Gives a packet to a program's QP, and acts on the verdict.
     fn deliver(&mut self, qpn: Qpn, route: (&Envelope, Option<Grh>), packet: (&Header, &[u8])) {
         if self.wait_for_thaw(qpn, route, packet) {
             return;

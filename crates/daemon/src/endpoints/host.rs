@@ -11,11 +11,10 @@ use softib_transport::packets::{Burst, Requester, Time};
 use softib_transport::{Atomic, QueuePair, Sge, Span, WindowFault};
 use softib_wire::packet::{Header, syndrome};
 
-use super::PacketLink;
 use crate::checking::Observer;
 use crate::completions::Completions;
 use crate::handles::{CqId, Qpn};
-use crate::link::{Envelope, Path, Postponed, Stream};
+use crate::link::{Envelope, PacketLink, Path, Postponed, Stream};
 use crate::objects::Objects;
 use crate::timers::Timer;
 
@@ -73,6 +72,7 @@ impl Host for DaemonHost<'_> {
     }
 
     fn send(&mut self, header: Header, bytes: &[u8]) {
+        // The NAK for an atomic that was only put off would cost its requester a retry.
         if header.syndrome == syndrome::SEQUENCE && self.postponed.atomic == Some(header.psn) {
             self.postponed.atomic = None;
             return;
@@ -109,7 +109,8 @@ impl Host for DaemonHost<'_> {
         let Completions { objects, timers, .. } = &mut self.completions;
         let lock =
             objects.fabric.atomic_lock(objects.qps[Qpn(receiver)].config.qp.port.guid, address);
-        // The QP keeps the lock while it is held, and may still have it when the packet comes again.
+        // The QP keeps the lock while it is held, and may still have it when the packet comes
+        // again.
         let holder = lock.swap(self.qp.number, SeqCst);
         if holder != 0
             && holder != self.qp.number

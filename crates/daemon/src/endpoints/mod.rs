@@ -98,7 +98,8 @@ impl Endpoints<'_> {
         is_busy || (qp.state() == QpState::Rts && self.objects.qps[qpn].queued(record) == 0)
     }
 
-    /// Sends the oldest request of a UD QP, or loses it if no way leads there. False if it must wait.
+    /// Sends the oldest request of a UD QP, or loses it if no way leads there. False if it must
+    /// wait.
     pub fn send_datagram(&mut self, qpn: Qpn, wqe: &Wqe) -> Result<bool, LocalFault> {
         let known = &self.objects.qps[qpn];
         let source = known.config.qp.port;

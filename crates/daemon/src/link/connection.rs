@@ -39,7 +39,8 @@ pub struct ProgramEnd {
 /// What is put off while a QP is held for revoked copies.
 #[derive(Default)]
 pub struct Postponed {
-    /// The CQE of the SEND whose invalidation has revoked them, its QP, and whether it is solicited.
+    /// The CQE of the SEND whose invalidation has revoked them, its QP, and whether it is
+    /// solicited.
     pub completion: Option<(Qpn, Cqe, bool)>,
     /// The atomic that has revoked them, if one has, and the packets that have come since.
     pub packets: Vec<KeptPacket>,

@@ -139,8 +139,8 @@ impl Objects {
         outcome
     }
 
-    /// Revokes the atomics under way, for a QP that has taken a lock from its holder. True if the QP
-    /// is held for them.
+    /// Revokes the atomics under way, for a QP that has taken a lock from its holder. True if the
+    /// QP is held for them.
     pub fn revoke_atomics(&mut self, timers: &mut Timers, qpn: Qpn) -> bool {
         fence(SeqCst);
         let mut revocation = Revocation::default();

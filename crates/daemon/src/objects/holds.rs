@@ -70,6 +70,7 @@ impl Holds {
         }
     }
 
+    /// Removes a hold whether or not it has ended, for a QP that is reset.
     pub fn remove(&mut self, qpn: Qpn) -> Option<Hold> {
         self.holds.remove(&qpn)
     }
@@ -77,7 +78,8 @@ impl Holds {
     /// The QPs whose copies have ended, the one that has waited longest first.
     pub fn ended(&mut self, fabric: &Fabric, members: &Members, now: Instant) -> Vec<Qpn> {
         let mut holds: Vec<_> = self.holds.iter_mut().collect();
-        // The latest is looked at first, so that none ends before an earlier one for the same copies.
+        // The latest is looked at first, so that none ends before an earlier one for the same
+        // copies.
         holds.sort_unstable_by_key(|(_, hold)| Reverse(hold.serial));
         let mut seen = Sightings::default();
         let mut ended = Vec::new();

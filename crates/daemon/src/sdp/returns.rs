@@ -2,7 +2,8 @@
 //!
 //! With SO_LINGER the last close waits for the peer, which the event loop must not, so a thread
 //! closes such a socket. A holder's own close must come after that, if it is to be the last one. So
-//! the loan seems to last, and processes hear that their messages are handled, only once it is closed.
+//! the loan seems to last, and processes hear that their messages are handled, only once it is
+//! closed.
 
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
