@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use softib_adapter::execute::{DeferredWork, Executor, StepsDone, Wait};
 use softib_adapter::fabric::{SendRing, SgeList, Wqe};
-use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
+use softib_shm::atomic::Ordering::Relaxed;
 use softib_transport::{DropCause, Fault, LocalFault, Nak, Opcode, Retry, Status};
 
 use super::{Deferred, Next};
@@ -151,8 +151,7 @@ impl Deferred<'_> {
                 }
             }
             DeferredWork::Lock(lock) => {
-                lock.store(qpn.0, SeqCst);
-                self.objects.revoke_atomics(self.timers, qpn);
+                self.objects.take_lock(self.timers, qpn, lock);
             }
             DeferredWork::Invalidate => {
                 let Some(responder) =

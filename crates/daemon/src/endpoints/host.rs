@@ -109,13 +109,7 @@ impl Host for DaemonHost<'_> {
         let Completions { objects, timers, .. } = &mut self.completions;
         let lock =
             objects.fabric.atomic_lock(objects.qps[Qpn(receiver)].config.qp.port.guid, address);
-        // The QP keeps the lock while it is held, and may still have it when the packet comes
-        // again.
-        let holder = lock.swap(self.qp.number, SeqCst);
-        if holder != 0
-            && holder != self.qp.number
-            && objects.revoke_atomics(timers, Qpn(self.qp.number))
-        {
+        if !objects.take_lock(timers, Qpn(self.qp.number), lock) {
             self.awaits_lock = true;
             return Err(Unreachable::Passing);
         }

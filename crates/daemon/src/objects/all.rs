@@ -11,7 +11,7 @@ use softib_adapter::fabric::{Fabric, MemberId, SendRing, WqeMeta, Xrc};
 use softib_checker::Site;
 use softib_shm::Arena;
 use softib_shm::atomic::Ordering::{Relaxed, SeqCst};
-use softib_shm::atomic::fence;
+use softib_shm::atomic::{AtomicU32, fence};
 use softib_transport::{AsyncEvent, Subject};
 
 use super::holds::{Hold, Holds};
@@ -139,13 +139,21 @@ impl Objects {
         outcome
     }
 
-    /// Revokes the atomics under way, for a QP that has taken a lock from its holder. True if the
-    /// QP is held for them.
-    pub fn revoke_atomics(&mut self, timers: &mut Timers, qpn: Qpn) -> bool {
+    /// Takes an atomic's lock for a QP, and revokes the atomics under way if another had it. False if
+    /// the QP is held, and is to try again afterwards.
+    pub fn take_lock(&mut self, timers: &mut Timers, qpn: Qpn, lock: &AtomicU32) -> bool {
+        // One that is held keeps its lock, or two would take it from each other for ever.
+        if self.holds.queue_behind(qpn, Qpn(lock.load(SeqCst))) {
+            return false;
+        }
+        let holder = lock.swap(qpn.0, SeqCst);
+        if holder == 0 || holder == qpn.0 {
+            return true;
+        }
         fence(SeqCst);
         let mut revocation = Revocation::default();
         revocation.revoke(self.fabric, &self.members, |subject| subject & MemberId::ATOMIC != 0);
-        self.hold(timers, qpn, revocation).is_some()
+        self.hold(timers, qpn, revocation).is_none()
     }
 
     /// Holds a QP until these copies have ended. `None` if it has none to wait for.

@@ -59,15 +59,20 @@ impl Holds {
         hold
     }
 
-    /// Holds a QP for as long as the flush of its `peer` waits. False if that does not.
-    pub fn follow(&mut self, qpn: Qpn, peer: Qpn) -> bool {
-        match self.holds.get(&peer) {
-            Some(hold) if hold.is_flush_due && peer != qpn => {
+    /// Holds a QP for as long as an `other` is held. False if that is not.
+    pub fn queue_behind(&mut self, qpn: Qpn, other: Qpn) -> bool {
+        match self.holds.get(&other) {
+            Some(hold) if other != qpn => {
                 self.add(qpn, hold.revocation.clone());
                 true
             }
             _ => false,
         }
+    }
+
+    /// Holds a QP for as long as the flush of its `peer` waits. False if that does not.
+    pub fn follow(&mut self, qpn: Qpn, peer: Qpn) -> bool {
+        self.is_flush_due(peer) && self.queue_behind(qpn, peer)
     }
 
     /// Removes a hold whether or not it has ended, for a QP that is reset.

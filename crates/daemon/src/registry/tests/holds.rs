@@ -264,3 +264,30 @@ fn atomics_wait_in_order_for_the_holder_of_their_lock_on_either_link() {
         assert_eq!(bench.router.link.counters.repeated, 0);
     }
 }
+
+#[test]
+fn two_qps_that_want_a_stopped_holders_lock_do_not_take_it_from_each_other() {
+    for by_packets in [false, true] {
+        let mut bench = Bench::new();
+        let [first, target] = bench.pair(by_packets);
+        let [second, mut same_word] = bench.pair(by_packets);
+        let address = target.sge.address;
+        let access = Access::LOCAL_WRITE | Access::REMOTE_ATOMIC;
+        let registration =
+            Registration { pd: same_word.pd, address, length: 8, iova: address, access };
+        let key = handle(bench.router.call(TARGET, Call::Register(registration)));
+        same_word.sge = Sge { key, ..target.sge };
+        let guid = bench.router.objects.qps[target.qpn].config.qp.port.guid;
+        bench.router.objects.fabric.atomic_lock(guid, address).store(0x1234, SeqCst);
+        // That thread does not run, and stays in its gate.
+        bench.during_copy(0, |bench| {
+            bench.post(first, fetch_add(target, 1), &[first.sge]);
+            bench.pass(PAUSE);
+            bench.post(second, fetch_add(same_word, 2), &[second.sge]);
+            for _ in 0..10 {
+                bench.pass(PAUSE);
+            }
+            assert_eq!(target.word.load(SeqCst), 3);
+        });
+    }
+}
