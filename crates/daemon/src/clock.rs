@@ -22,7 +22,7 @@ impl Clock {
 /// The system's monotonic clock.
 impl Default for Clock {
     fn default() -> Self {
-        Self::new(Instant::now)
+        Self::new(softib_shm::clock::now)
     }
 }
 

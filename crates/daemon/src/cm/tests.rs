@@ -39,7 +39,7 @@ impl Bench {
         let member = Member::pretend(MEMBER, "a", subnet.named("a", "softib0").unwrap());
         let mut cm = Cm::new(home.path(), Recorder::default(), Chance::with_seed(2)).unwrap();
         let (ChannelId(channel), events) = cm.ids.create_channel(MEMBER).unwrap();
-        let now = Instant::now();
+        let now = softib_shm::clock::now();
         Self {
             cm,
             now,

@@ -184,7 +184,7 @@ mod tests {
     #[test]
     fn an_echo_opens_the_window_to_a_part_of_the_receivers_buffer() {
         let (mut sender, mut receiver, now) =
-            (Pacing::default(), Pacing::default(), Instant::now());
+            (Pacing::default(), Pacing::default(), softib_shm::clock::now());
         let mark = fill(&mut sender, now, 24);
         receiver.handle(now, (HOST, Ipv4Addr::new(127, 0, 0, 2).into()), mark, 100);
         let echo = receiver.handle(now, ENDS, mark, 100).unwrap();
@@ -198,7 +198,7 @@ mod tests {
 
     #[test]
     fn a_silent_host_is_not_paced_until_it_echoes() {
-        let (mut sender, start) = (Pacing::default(), Instant::now());
+        let (mut sender, start) = (Pacing::default(), softib_shm::clock::now());
         fill(&mut sender, start, 24);
         let later = start + PATIENCE;
         assert_eq!(sender.allowance(later, ENDS, QP), u32::MAX);

@@ -6,7 +6,7 @@ use super::*;
 fn a_request_that_gets_no_answer_is_repeated_and_then_times_out() {
     let mut subnet = Subnet::with_nodes(&["a"]);
     let adapter = subnet.named("a", "softib0").unwrap();
-    let mut now = Instant::now();
+    let mut now = softib_shm::clock::now();
     let mut managers = Managers::new(now, Chance::with_seed(1));
     let to = Address { port: PortAddress::Lid(9), qpn: GSI_QPN };
     let req = Req { max_cm_retries: 2, remote_response_timeout: 20, ..Req::default() };

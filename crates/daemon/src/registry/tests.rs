@@ -52,7 +52,7 @@ fn outcome(progress: Progress) -> Result<(), Failure> {
 impl Bench {
     fn new() -> Self {
         let home = tempfile::tempdir().unwrap();
-        let time = Rc::new(Cell::new(Instant::now()));
+        let time = Rc::new(Cell::new(softib_shm::clock::now()));
         let shown = time.clone();
         let clock = Clock::new(move || shown.get());
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();

@@ -1,6 +1,6 @@
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsFd;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use softib_adapter::fabric::Fabric;
@@ -41,7 +41,7 @@ impl Bench {
         let waker = waker::unix_socket(SocketType::DGRAM).unwrap();
         sdp.join(&family, SdpProcess { run: RUN }, vec![theirs, ledger, waker]).unwrap();
         let fabric = Fabric::map(Arena::create_file().unwrap()).unwrap();
-        Self { sdp, fabric, timers: Timers::new(Instant::now()), channel: Some(own) }
+        Self { sdp, fabric, timers: Timers::new(softib_shm::clock::now()), channel: Some(own) }
     }
 
     fn serve(&mut self) -> Vec<Event> {
