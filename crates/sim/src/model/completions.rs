@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use softib_transport::{Opcode, QpType, Status};
 
-use super::{Model, Posted, Qp, RequestId};
+use super::{Model, Posted, Qp, Request, RequestId};
 
 /// The successful CQE of a receive.
 #[derive(Clone, Copy, Debug)]
@@ -54,8 +54,9 @@ impl Model {
                 && self.is_reliable(qp)
                 && !self.request(id).opcode.is_local()
             {
-                // A SEND's bytes may wait for the receiver's poll.
-                self.note_executed(id, !self.request(id).opcode.is_send());
+                // A SEND's bytes may wait for the receiver's poll, and an empty WRITE has none.
+                let Request { opcode, words, .. } = self.request(id);
+                self.note_executed(id, opcode.fetches() || (opcode.is_write() && words > 0));
             }
         }
         over

@@ -32,13 +32,12 @@ enum Ended {
 }
 
 impl Model {
-    /// A reliable request is known to be executed, and so are those before it.
-    pub(super) fn note_executed(&mut self, id: RequestId, is_visible: bool) {
+    /// A reliable request is known to be executed, and so are those before it. If it `shows` at its
+    /// responder, so do the SENDs that it follows.
+    pub(super) fn note_executed(&mut self, id: RequestId, shows: bool) {
         let now = self.tick;
         let Posted { request, is_doomed, posted_at, .. } = *self.posted(id);
         assert!(!is_doomed, "{id} is executed, though its responder can no longer serve it");
-        // An empty WRITE shows nowhere, so it need not wait for the SENDs before it.
-        let shows = is_visible && (request.opcode != Opcode::Write || request.words > 0);
         let ends = [request.from, request.to].map(|qp| self.process_of(qp));
         for index in 0..id.0 as usize {
             let earlier = &self.requests[index];
