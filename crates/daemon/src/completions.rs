@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use softib_adapter::execute::announce;
+use softib_adapter::execute::{announce, ensure_showing};
 use softib_adapter::fabric::{CqView, Cqe, Kind, Note, Side, timestamp};
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_shm::receive_ring::Receive;
@@ -46,9 +46,14 @@ impl Completions<'_> {
             let counts = cqe.kind.counts_against_depth();
             match if counts { cq.reserve(side, 0) } else { cq.ring(side).ring.reserve(None, 0) } {
                 Ok(slot) => {
+                    let position = slot.position();
                     if slot.publish(cqe.pack(), false) {
+                        let agent = &mut self.objects.agent(qpn);
                         if visible {
-                            announce(&mut self.objects.agent(qpn), &cq, solicited);
+                            announce(agent, &cq, solicited);
+                        }
+                        if side == Side::Receive {
+                            ensure_showing(agent, &cq, position);
                         }
                         return;
                     }
