@@ -183,6 +183,8 @@ import os, resource
 before = os.listdir("/proc/self/fd")
 for top in "/dev", "/sys/class", "/sys/bus/pci":
     for parent, directories, files in os.walk(top):
+        if parent == "/dev/shm":
+            directories.clear()
         if "infiniband" in parent or "softib" in parent:
             print(*(os.lstat(f"{parent}/{name}") and name for name in files if name == "uverbs0"), end="")
 assert os.listdir("/proc/self/fd") == before

@@ -10,7 +10,8 @@ use crate::model::Words;
 const POISON: u64 = 0xdead_dead_dead_dead;
 const PAGE_WORDS: usize = 512;
 
-/// Memory that starts at a page, so that no run depends on the allocator.
+/// All of a process's memory. It is one piece that starts at a page, so that no run depends on
+/// the allocator.
 pub fn allocate(words: usize) -> Words {
     let all = vec![Cell::new(POISON); words + PAGE_WORDS].leak();
     &all[all.as_ptr().align_offset(PAGE_WORDS * 8)..][..words]

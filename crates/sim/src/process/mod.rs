@@ -205,7 +205,7 @@ impl Program {
     /// Polls and posts receives until nobody has a request outstanding.
     fn finish(&mut self) {
         let Self { world, index, .. } = *self;
-        world.machine.wait_until(Duration::MAX, || {
+        while world.phase() < Phase::Closing {
             self.poll_all();
             for (place, (from, _)) in self.objects.qps.iter().enumerate() {
                 while !self.has_failed[place] && self.post_receive(place) {}
@@ -214,8 +214,8 @@ impl Program {
                 }
             }
             world.report(index, Phase::Closing);
-            world.phase() == Phase::Closing
-        });
+            world.machine.sleep(any_time(&mut self.rng, Duration::from_millis(100)));
+        }
     }
 
     /// Fails all QPs, which must give every receive back.

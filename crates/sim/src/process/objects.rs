@@ -84,15 +84,17 @@ impl Objects {
         };
         let own = world.model.borrow().qps_of(process);
 
-        let shared = allocate(1 + SHARED_SLOTS * world.plan.most_words);
+        let shared_words = 1 + SHARED_SLOTS * world.plan.most_words;
+        let buffers = (2 * own.len() + 1) * plan.depth as usize;
+        let (shared, private) =
+            allocate(shared_words + buffers * (HEADER_WORDS + world.plan.most_words))
+                .split_at(shared_words);
         let (counter, slots) = shared.split_at(1);
         let slots: Vec<_> = slots.chunks(world.plan.most_words).collect();
         counter[0].set(0);
         for (index, word) in slots.iter().flat_map(|slot| slot.iter().enumerate()) {
             word.set(word_of(RequestId(0), index));
         }
-        let buffers = (2 * own.len() + 1) * plan.depth as usize;
-        let private = allocate(buffers * (HEADER_WORDS + world.plan.most_words));
 
         let (channel, fifo) =
             plan.has_channel.then(|| open(Call::CreateChannel { context })).unzip();
