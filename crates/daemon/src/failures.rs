@@ -262,7 +262,7 @@ impl Failures<'_> {
     pub fn stop_sending_packets(&mut self, qpn: Qpn) {
         let qp = self.objects.qps[qpn].config.qp;
         let Some(end) = &mut self.objects.qps[qpn].packets else { return };
-        end.connection.requester = Requester::new(end.connection.requester.next_psn());
+        end.connection.state.requester = Requester::new(end.connection.state.requester.next_psn());
         self.link.conclude_sending(self.timers, &qp, &mut end.connection);
     }
 }

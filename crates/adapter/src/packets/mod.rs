@@ -74,8 +74,14 @@ pub trait Host {
     /// Whether [`Self::place`] would not have to wait for this memory.
     fn can_place(&self, receiver: u32, spans: &[Span]) -> bool;
 
-    /// Carries out an atomic under its lock, and gives the word as it was.
-    fn update(&mut self, receiver: u32, address: u64, atomic: Atomic) -> Result<u64, Unreachable>;
+    /// Carries out an atomic under its lock, and gives the word as it was. `None` if the host has
+    /// to wait for the lock: it then brings the packet again.
+    fn update(
+        &mut self,
+        receiver: u32,
+        address: u64,
+        atomic: Atomic,
+    ) -> Result<Option<u64>, Unreachable>;
 
     /// Places the direct link's staged payloads for the memory behind `keys`, so that they do not
     /// land on later bytes. False if some still could.

@@ -293,6 +293,7 @@ impl<H: Host> Target for Delivery<'_, H> {
         let address = self.program.remote_span(&receiver, segment)?.address;
         let original = self.program.host.update(receiver.number, address, atomic);
         let original = original.map_err(|cause| obstacle(cause, Nak::TargetMemory))?;
+        let original = original.ok_or(Obstacle::Postponed)?;
         self.program.count(segment);
         Ok(original)
     }

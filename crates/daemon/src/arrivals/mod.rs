@@ -224,11 +224,10 @@ impl Arrivals<'_> {
         header: &Header,
         verdict: Verdict,
     ) {
-        let expected = self
-            .objects
-            .qps
-            .get(responder)
-            .and_then(|qp| Some(qp.packets.as_ref()?.connection.responder.expected_psn()));
+        let expected =
+            self.objects.qps.get(responder).and_then(|qp| {
+                Some(qp.packets.as_ref()?.connection.state.responder.expected_psn())
+            });
         let has_faults = self.link.faults().is_some_and(|faults| !faults.are_harmless());
         // A reliable requester learns of a missing receive from the answer.
         match verdict {
@@ -266,11 +265,14 @@ impl Arrivals<'_> {
         };
         let Some(end) = &mut self.objects.qps[qpn].packets else { return };
         if is_response {
-            return end.connection.requester.fail(RequestError::Local(LocalFault::Memory));
+            return end.connection.state.requester.fail(RequestError::Local(LocalFault::Memory));
         }
-        let nak =
-            if end.receiving.holds_receive() { Nak::ReceiveMemory } else { Nak::TargetMemory };
-        let psn = end.connection.responder.expected_psn().previous();
+        let nak = if end.connection.state.receiving.holds_receive() {
+            Nak::ReceiveMemory
+        } else {
+            Nak::TargetMemory
+        };
+        let psn = end.connection.state.responder.expected_psn().previous();
         self.endpoints().refuse_late(qpn, psn, nak);
     }
 }

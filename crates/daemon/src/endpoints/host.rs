@@ -9,7 +9,7 @@ use softib_shm::Direction;
 use softib_shm::atomic::Ordering::SeqCst;
 use softib_transport::packets::{Burst, Requester, Time};
 use softib_transport::{Atomic, QueuePair, Sge, Span, WindowFault};
-use softib_wire::packet::{Header, syndrome};
+use softib_wire::packet::Header;
 
 use crate::checking::Observer;
 use crate::completions::Completions;
@@ -72,11 +72,6 @@ impl Host for DaemonHost<'_> {
     }
 
     fn send(&mut self, header: Header, bytes: &[u8]) {
-        // The NAK for an atomic that was only put off would cost its requester a retry.
-        if header.syndrome == syndrome::SEQUENCE && self.postponed.atomic == Some(header.psn) {
-            self.postponed.atomic = None;
-            return;
-        }
         self.link.send(&self.envelope, header, bytes);
     }
 
@@ -105,19 +100,24 @@ impl Host for DaemonHost<'_> {
         !spans.iter().any(|span| displaced.is_frozen((span.address, span.length.into())))
     }
 
-    fn update(&mut self, receiver: u32, address: u64, atomic: Atomic) -> Result<u64, Unreachable> {
+    fn update(
+        &mut self,
+        receiver: u32,
+        address: u64,
+        atomic: Atomic,
+    ) -> Result<Option<u64>, Unreachable> {
         let Completions { objects, timers, .. } = &mut self.completions;
         let lock =
             objects.fabric.atomic_lock(objects.qps[Qpn(receiver)].config.qp.port.guid, address);
         if !objects.take_lock(timers, Qpn(self.qp.number), lock) {
             self.awaits_lock = true;
-            return Err(Unreachable::Passing);
+            return Ok(None);
         }
         let member = &objects.members[&objects.qps[Qpn(receiver)].owner.member];
         let original =
             update_word(atomic, |direction, word| member.copy(direction, word, address, false));
         lock.store(0, SeqCst);
-        Ok(original?)
+        Ok(Some(original?))
     }
 
     fn settle(&mut self, keys: &Keys) -> bool {

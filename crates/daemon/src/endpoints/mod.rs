@@ -6,7 +6,7 @@ mod host;
 
 use softib_adapter::execute::{Executor, Own};
 use softib_adapter::fabric::{Early, Side, Wqe};
-use softib_adapter::packets::{Arrival, Hindrance, Receiving, Sending};
+use softib_adapter::packets::{Arrival, ConnectionState, Hindrance, Sending};
 use softib_shm::Direction;
 use softib_shm::atomic::Ordering::Relaxed;
 use softib_transport::packets::{RequestError, Requester, Verdict};
@@ -59,14 +59,13 @@ impl Endpoints<'_> {
             known.packets = may_get_packets.then(|| {
                 Box::new(ProgramEnd {
                     connection: Connection::new(&qp, !is_remote),
-                    receiving: Receiving::default(),
                     drop_cause: None,
                     nak: None,
                     postponed: Postponed::default(),
                 })
             });
         } else if has_new_psn && let Some(end) = &mut known.packets {
-            end.connection.requester = Requester::new(qp.attributes.sq_psn);
+            end.connection.state.requester = Requester::new(qp.attributes.sq_psn);
         }
     }
 
@@ -86,7 +85,7 @@ impl Endpoints<'_> {
         };
         let Some(sending) = Sending::open(self.objects.fabric, &known.config) else { return false };
         let Some(mut end) = known.packets.take() else { return false };
-        let Connection { requester, path, .. } = &mut end.connection;
+        let Connection { state: ConnectionState { requester, .. }, path } = &mut end.connection;
         let outcome = sending.run(&mut self.host(&qp, path, &mut end.postponed), requester, last);
         let is_busy = requester.requests() > 0;
         self.link.conclude_sending(self.timers, &qp, &mut end.connection);
@@ -145,7 +144,7 @@ impl Endpoints<'_> {
         else {
             return false;
         };
-        let Connection { requester, path, .. } = &mut end.connection;
+        let Connection { state: ConnectionState { requester, .. }, path } = &mut end.connection;
         sending.take_response(
             &mut self.host(qp, path, &mut end.postponed),
             requester,
@@ -162,20 +161,16 @@ impl Endpoints<'_> {
         (header, payload): (&Header, &[u8]),
     ) -> Option<Verdict> {
         let fabric = self.objects.fabric;
-        let Connection { responder, path, .. } = &mut end.connection;
+        let Connection { state, path } = &mut end.connection;
+        let ConnectionState { responder, receiving, .. } = state;
         let arrival = Arrival { header, payload, origin: &origin_of(qp, envelope, header), grh };
         let mut host = self.host(qp, path, &mut end.postponed);
-        let verdict = end.receiving.take_request(fabric, &mut host, (qp, responder), arrival);
+        let verdict = receiving.take_request(fabric, &mut host, (qp, responder), arrival);
         if host.awaits_lock {
-            end.postponed.atomic = Some(header.psn);
             return None;
         }
         if verdict != Verdict::Accepted && responder.awaits_receive() {
-            self.objects.wake_when_posted(
-                self.timers,
-                Qpn(end.receiving.receiver()),
-                Qpn(qp.number),
-            );
+            self.objects.wake_when_posted(self.timers, Qpn(receiving.receiver()), Qpn(qp.number));
         }
         Some(verdict)
     }
@@ -185,9 +180,10 @@ impl Endpoints<'_> {
         let Some(mut end) = self.objects.qps[qpn].packets.take() else { return };
         let fabric = self.objects.fabric;
         let qp = self.objects.qps[qpn].config.qp;
-        let Connection { responder, path, .. } = &mut end.connection;
+        let Connection { state, path } = &mut end.connection;
+        let ConnectionState { responder, receiving, .. } = state;
         let mut host = self.host(&qp, path, &mut end.postponed);
-        let outcome = end.receiving.send_answers(fabric, &mut host, (&qp, responder));
+        let outcome = receiving.send_answers(fabric, &mut host, (&qp, responder));
         if responder.has_answers() {
             self.link.touch(qpn);
         }
@@ -201,7 +197,7 @@ impl Endpoints<'_> {
     pub fn refuse_late(&mut self, qpn: Qpn, psn: Psn, nak: Nak) {
         let qp = self.objects.qps[qpn].config.qp;
         if let Some(end) = &mut self.objects.qps[qpn].packets {
-            end.connection.responder.refuse(&qp, psn, nak);
+            end.connection.state.responder.refuse(&qp, psn, nak);
         }
         self.send_answers(qpn);
         let sender = self.objects.mention_peer(qpn, Qpn(qp.attributes.dest_qpn));

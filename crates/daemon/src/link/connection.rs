@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use softib_adapter::fabric::Cqe;
-use softib_adapter::packets::Receiving;
-use softib_transport::packets::{Requester, Responder};
+use softib_adapter::packets::ConnectionState;
+use softib_transport::packets::Requester;
 use softib_transport::{DropCause, Nak, QueuePair};
-use softib_wire::{Gid, Psn};
+use softib_wire::Gid;
 
 use super::{Envelope, KeptPacket, PacketLink};
 use crate::handles::Qpn;
@@ -21,15 +21,13 @@ const LEAST_SHARE: u32 = 32;
 
 /// A QP's two halves on the packet link, and its way to its peer.
 pub struct Connection {
-    pub requester: Requester,
-    pub responder: Responder,
+    pub state: ConnectionState,
     pub path: Path,
 }
 
 /// What a program's QP has on the packet link.
 pub struct ProgramEnd {
     pub connection: Connection,
-    pub receiving: Receiving,
     /// What a local peer made of our packets.
     pub drop_cause: Option<DropCause>,
     pub nak: Option<Nak>,
@@ -44,8 +42,6 @@ pub struct Postponed {
     pub completion: Option<(Qpn, Cqe, bool)>,
     /// The atomic that has revoked them, if one has, and the packets that have come since.
     pub packets: Vec<KeptPacket>,
-    /// That atomic's PSN. The engine takes it for lost, and would have it sent again.
-    pub atomic: Option<Psn>,
 }
 
 /// Whether a connection leaves the fabric, and its standing in the share of that way.
@@ -69,8 +65,7 @@ pub struct Share {
 impl Connection {
     pub fn new(qp: &QueuePair, is_local: bool) -> Self {
         Self {
-            requester: Requester::new(qp.attributes.sq_psn),
-            responder: Responder::new(qp.attributes.rq_psn),
+            state: ConnectionState::new(qp),
             path: Path { is_local, counted: 0, is_waiting: false },
         }
     }
@@ -135,9 +130,9 @@ impl PacketLink {
         qp: &QueuePair,
         connection: &mut Connection,
     ) {
-        let repeated = std::mem::take(&mut connection.requester.repeated_packets);
+        let repeated = std::mem::take(&mut connection.state.requester.repeated_packets);
         self.counters.repeated += repeated;
-        if let Some(deadline) = connection.requester.deadline(qp) {
+        if let Some(deadline) = connection.state.requester.deadline(qp) {
             timers.set_at(Timer::Sends(Qpn(qp.number)), self.origin + deadline);
         }
         let Some(host) = connection.path.host(qp) else { return };
@@ -149,7 +144,8 @@ impl PacketLink {
                 restraint.saturating_sub(1)
             };
         }
-        let has_room = self.allowance(timers, qp, &mut connection.path, &connection.requester) > 0;
+        let has_room =
+            self.allowance(timers, qp, &mut connection.path, &connection.state.requester) > 0;
         let Some(share) = self.shares.get_mut(&host) else { return };
         match share.waiting.pop_front() {
             Some(next) if has_room => {

@@ -21,6 +21,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use rustix::event::epoll;
+use softib_adapter::fabric::timestamp;
 use softib_control::{Failure, Faults, PacketCounters};
 use softib_transport::packets::{Burst, Time};
 use softib_wire::Gid;
@@ -98,12 +99,12 @@ impl PacketLink {
             placement: Placement::default(),
 
             inbox: None,
-            origin: clock.read(),
+            origin: clock.read() - Duration::from_nanos(timestamp()),
             clock,
         }
     }
 
-    /// The time as the transport counts it.
+    /// The time as the transport counts it: on the adapter's clock, which every process has.
     pub fn now(&self) -> Time {
         self.clock.read() - self.origin
     }

@@ -59,7 +59,8 @@ impl Objects {
 
     /// Takes away the receive that a message to QP `qpn` holds, and says whose it is.
     pub fn take_held(&mut self, qpn: Qpn) -> Option<(Qpn, Receive)> {
-        let (receiver, tag, receive) = self.qps[qpn].packets.as_mut()?.receiving.take_held()?;
+        let (receiver, tag, receive) =
+            self.qps[qpn].packets.as_mut()?.connection.state.receiving.take_held()?;
         let receiver = Qpn(receiver);
         (self.qps.get(receiver)?.config.tag == tag).then_some((receiver, receive))
     }

@@ -142,9 +142,12 @@ impl Bridges {
         }
         check_origin(qp, envelope, packet.0)?;
         let verdict = match packet.0.operation.is_response() {
-            true if connection
-                .requester
-                .handle(qp, view.link.now(), packet, |_, _, _| Ok(false)) =>
+            true if connection.state.requester.handle(
+                qp,
+                view.link.now(),
+                packet,
+                |_, _, _| Ok(false),
+            ) =>
             {
                 Verdict::Accepted
             }
@@ -152,7 +155,7 @@ impl Bridges {
             false => {
                 let statistics = &self.statistics;
                 let mut inflow = Inflow { link, crossing, message, arrivals, statistics };
-                connection.responder.handle(qp, packet, &mut inflow)
+                connection.state.responder.handle(qp, packet, &mut inflow)
             }
         };
         bridge.may_send = true;
@@ -218,7 +221,10 @@ impl Bridge {
         }
         let is_thorough = self.next_report.take_if(|time| *time <= now).is_some();
         let collected = crossing.collect(link, is_thorough, statistics, |message| {
-            connection.requester.push(qp, Work { length: message.len() as u32, ..Work::default() });
+            connection
+                .state
+                .requester
+                .push(qp, Work { length: message.len() as u32, ..Work::default() });
             outgoing.push_back(message);
         });
         collected.is_ok()
@@ -230,11 +236,11 @@ impl Bridge {
             return false;
         };
         let (envelope, now) = (connection.path.envelope(qp), view.link.now());
-        while let Some(Answer::Acknowledge(header)) = connection.responder.poll_answer() {
+        while let Some(Answer::Acknowledge(header)) = connection.state.responder.poll_answer() {
             view.link.send(&envelope, header, &[]);
         }
-        connection.requester.handle_timeout(qp, now);
-        while let Some(outcome) = connection.requester.poll_completion() {
+        connection.state.requester.handle_timeout(qp, now);
+        while let Some(outcome) = connection.state.requester.poll_completion() {
             if outcome.is_err() {
                 return true;
             }
@@ -243,13 +249,17 @@ impl Bridge {
             }
         }
         while self.may_send
-            && let allowance =
-                view.link.allowance(view.timers, qp, &mut connection.path, &connection.requester)
-            && let Some((index, burst)) = connection.requester.next_burst(qp, allowance)
+            && let allowance = view.link.allowance(
+                view.timers,
+                qp,
+                &mut connection.path,
+                &connection.state.requester,
+            )
+            && let Some((index, burst)) = connection.state.requester.next_burst(qp, allowance)
         {
             let bytes = &outgoing[index][burst.offset as usize..][..burst.length as usize];
             view.link.send_burst(&envelope, burst, bytes);
-            connection.requester.note_sent(qp, &burst, now);
+            connection.state.requester.note_sent(qp, &burst, now);
         }
         view.link.conclude_sending(view.timers, qp, connection);
         let (link, timer) = (parts.map(Parts::link), Timer::Sends(Qpn(qp.number)));

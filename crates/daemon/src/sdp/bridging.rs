@@ -324,7 +324,7 @@ impl Bridges {
     ) -> Option<()> {
         let bridge = self.by_qpn.get_mut(&qpn)?;
         bridge.qp.attributes = Terms(bridge.qp.attributes).replied(rep).0;
-        bridge.connection.requester = Requester::new(bridge.qp.attributes.sq_psn);
+        bridge.connection.state.requester = Requester::new(bridge.qp.attributes.sq_psn);
         let ack = HelloAck::parse(&rep.private_data.0);
         let buffers = ack.filter(|_| rep.private_data.0.last() == Some(&REVISION))?.buffers()?;
         bridge.crossing = Some(Crossing::new(buffers));
@@ -394,7 +394,7 @@ impl Bridges {
 
     fn release(&mut self, view: &mut View, mut bridge: Box<Bridge>) {
         self.by_cm.remove(&bridge.cm);
-        bridge.connection.requester = Requester::default();
+        bridge.connection.state.requester = Requester::default();
         view.link.conclude_sending(view.timers, &bridge.qp, &mut bridge.connection);
         let (adapter, comm) = bridge.cm;
         let now = view.time();

@@ -22,6 +22,8 @@ pub enum Obstacle {
     Refused(Nak),
     /// It will pass soon. The packet counts as lost.
     Busy,
+    /// The caller keeps the packet and those that follow, and brings them again.
+    Postponed,
 }
 
 impl From<Nak> for Obstacle {
@@ -130,6 +132,7 @@ impl Responder {
             return Verdict::Accepted;
         };
         let (code, verdict) = match obstacle {
+            Obstacle::Postponed => return Verdict::Dropped,
             Obstacle::Busy => (syndrome::SEQUENCE, Verdict::Dropped),
             Obstacle::NoReceive => {
                 let timer = qp.attributes.min_rnr_timer;
