@@ -158,7 +158,7 @@ fn draw_faults(rng: &mut Rng) -> Faults {
 
 impl ProcessPlan {
     fn draw(rng: &mut Rng) -> Self {
-        let actions = one_of(rng, [40, 200, 800]);
+        let actions = one_of(rng, [40, 300, 1000]);
         let mut upsets = Vec::new();
         for _ in 0..one_of(rng, [0, 0, 0, 1, 2]) {
             let upset = one_of(rng, [Upset::Fail, Upset::Fail, Upset::Deregister, Upset::ResizeCq]);
@@ -168,11 +168,11 @@ impl ProcessPlan {
         for _ in 0..one_of(rng, [0, 1, 1, 3]) {
             let pause = Mishap::Pause(any_time(rng, Duration::from_millis(300)));
             let mishap = one_of(rng, [pause, pause, Mishap::Stop, Mishap::Kill]);
-            mishaps.push((rng.u32(..actions * 3), mishap));
+            mishaps.push((rng.u32(..actions * 5), mishap));
         }
         mishaps.sort_by_key(|(store, _)| *store);
         Self {
-            depth: one_of(rng, [1, 2, 4, 16, 16]),
+            depth: one_of(rng, [1, 2, 4, 16, 16, 64]),
             has_srq: rng.u32(..4) == 0,
             has_channel: rng.bool(),
             has_one_cq: rng.bool(),

@@ -128,8 +128,14 @@ impl Program {
     fn act(&mut self) {
         let habits = self.plan.habits;
         let actions: [(u32, fn(&mut Self, usize, usize)); 7] = [
-            (habits.post_send, |own, qp, _| own.post_any(qp, false)),
-            (habits.post_receive, |own, qp, _| _ = own.post_receive(qp)),
+            (habits.post_send, |own, qp, _| {
+                own.make_room(qp);
+                own.post_any(qp, false);
+            }),
+            (
+                habits.post_receive,
+                |own, qp, _| while own.post_receive(qp) && own.rng.u32(..4) != 0 {},
+            ),
             (habits.poll, |own, _, cq| {
                 let most = own.rng.usize(1..=4);
                 own.poll(cq, most);
@@ -152,6 +158,13 @@ impl Program {
                 return action(self, qp, cq);
             }
             draw -= weight;
+        }
+    }
+
+    /// Mostly polls for a QP's sends, unless that would break a habit of not polling for receives.
+    fn make_room(&mut self, place: usize) {
+        if (self.plan.habits.poll > 0 || !self.plan.has_one_cq) && self.rng.u32(..4) != 0 {
+            self.poll(2 * place % self.objects.cqs.len(), 2);
         }
     }
 
