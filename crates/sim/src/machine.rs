@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::fmt;
+use std::io::{Write, stdout};
 use std::ptr;
 use std::time::Duration;
 
@@ -218,7 +219,8 @@ impl Machine {
     /// Prints an event, under `--trace`.
     pub fn trace(&self, event: fmt::Arguments) {
         if self.is_traced {
-            println!("{:>14.3} us  {event}", self.now().as_secs_f64() * 1e6);
+            // Its reader may be `head`.
+            let _ = writeln!(stdout(), "{:>14.3} us  {event}", self.now().as_secs_f64() * 1e6);
         }
     }
 

@@ -1,17 +1,31 @@
 //! The command: it runs a range of seeds, each in a child process.
 
-use std::io::{Read, Write};
+use std::io::{Read, Write, stdout};
 use std::path::Path;
 use std::process::ExitCode;
 
+use clap::{Parser, value_parser};
+
 use crate::director::{Outcome, simulate};
 
-const USAGE: &str = "usage: scripts/test simulation [OPTION...]
+/// Runs the daemon, the engine and pretend processes under seeded schedules.
+#[derive(Parser)]
+#[command(bin_name = "scripts/test simulation")]
+struct Options {
+    /// How many seeds to run
+    #[arg(long, default_value_t = 4000, value_parser = value_parser!(u64).range(1..))]
+    seeds: u64,
+    /// The first of them
+    #[arg(long, default_value_t = 0)]
+    from: u64,
+    /// Stop after so many have failed
+    #[arg(long, default_value_t = 10, value_parser = value_parser!(u64).range(1..))]
+    failures: u64,
+    /// Run one seed, and print its plan and its events
+    #[arg(long, conflicts_with = "seeds")]
+    trace: bool,
+}
 
-  --seeds COUNT     how many seeds to run (4000)
-  --from SEED       the first of them (0)
-  --failures COUNT  stop after so many have failed (10)
-  --trace           run one, and print its plan and its events";
 /// Each so many seeds, one is run again, and must take the same course.
 const REPEAT_PERIOD: u64 = 50;
 /// For a loop that takes no step, and that the scheduler therefore cannot end.
@@ -61,37 +75,14 @@ fn run(seed: u64, directory: &Path, is_traced: bool) -> Result<Figures, String> 
     figures.try_into().map_err(|_| text)
 }
 
-struct Options {
-    first: u64,
-    count: u64,
-    most_failures: u64,
-    is_traced: bool,
-}
-
-fn parse_options() -> Option<Options> {
-    let mut arguments = pico_args::Arguments::from_env();
-    let is_traced = arguments.contains("--trace");
-    let mut number =
-        |name, default| Some(arguments.opt_value_from_str(name).ok()?.unwrap_or(default));
-    let options = Options {
-        first: number("--from", 0)?,
-        count: number("--seeds", if is_traced { 1 } else { 4000 })?,
-        most_failures: number("--failures", 10)?,
-        is_traced,
-    };
-    arguments.finish().is_empty().then_some(options)
-}
-
 pub fn main() -> ExitCode {
-    let Some(Options { first, count, most_failures, is_traced }) = parse_options() else {
-        eprintln!("{USAGE}");
-        return ExitCode::from(2);
-    };
+    let Options { seeds, from, failures: most_failures, trace: is_traced } = Options::parse();
+    let count = if is_traced { 1 } else { seeds };
     // Each daemon writes a tree for /sys, which on a disk takes longer than all the rest.
     let directory = tempfile::tempdir_in("/dev/shm").unwrap();
     let mut totals = Figures::default();
     let mut failures = 0;
-    for seed in first..first + count {
+    for seed in (0..count).map(|step| from.wrapping_add(step)) {
         let mut outcome = run(seed, directory.path(), is_traced);
         if seed % REPEAT_PERIOD == 0 && !is_traced && outcome != run(seed, directory.path(), false)
         {
@@ -104,7 +95,7 @@ pub fn main() -> ExitCode {
                 }
             }
             Err(complaint) => {
-                println!("seed {seed}: {complaint}");
+                let _ = writeln!(stdout(), "seed {seed}: {complaint}");
                 failures += 1;
             }
         }
@@ -113,11 +104,11 @@ pub fn main() -> ExitCode {
         }
     }
     if failures > 0 {
-        println!("To see one: scripts/test simulation --from SEED --trace");
+        eprintln!("To see one: scripts/test simulation --from SEED --trace");
         return ExitCode::FAILURE;
     }
     let totals: Vec<_> =
         totals.iter().zip(NAMES).map(|(total, name)| format!("{total} {name}")).collect();
-    println!("{count} seeds pass: {}", totals.join(", "));
+    let _ = writeln!(stdout(), "{count} seeds pass: {}", totals.join(", "));
     ExitCode::SUCCESS
 }

@@ -52,6 +52,9 @@ struct Program {
     notifications: Vec<Notification>,
 }
 
+/// Something that a program does, with the places of a QP and of a CQ.
+type Action = fn(&mut Program, usize, usize);
+
 /// The life of a process's first thread.
 pub fn run(world: &'static World, index: usize, mut rng: Rng) {
     let objects = world.publish(index, Objects::create(world, index));
@@ -127,7 +130,7 @@ impl Program {
 
     fn act(&mut self) {
         let habits = self.plan.habits;
-        let actions: [(u32, fn(&mut Self, usize, usize)); 7] = [
+        let actions: [(u32, Action); 7] = [
             (habits.post_send, |own, qp, _| {
                 own.make_room(qp);
                 own.post_any(qp, false);
@@ -201,12 +204,20 @@ impl Program {
         }
         self.world.model.borrow_mut().close(*index, &self.objects.slots);
         self.is_ended[place] = true;
-        for (_, send) in self.sends.extract_if(.., |_, send| send.place == place) {
-            self.pool.give_back(send.buffer);
-        }
-        for (_, receive) in self.receives.extract_if(.., |_, it| it.place == Some(place)) {
-            receive.buffer.inspect(|buffer| self.pool.give_back(buffer));
-        }
+        self.sends.retain(|_, send| {
+            if send.place == place {
+                self.pool.give_back(send.buffer);
+            }
+            send.place != place
+        });
+        self.receives.retain(|_, receive| {
+            if receive.place == Some(place)
+                && let Some(buffer) = receive.buffer
+            {
+                self.pool.give_back(buffer);
+            }
+            receive.place != Some(place)
+        });
     }
 
     fn poll_all(&mut self) {
