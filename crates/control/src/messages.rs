@@ -164,6 +164,10 @@ pub enum Call {
 
     // The rest is for members.
     Ping,
+    /// Answered once the QP has executed what it can of its queue without its peer's help.
+    CatchUp {
+        qpn: u32,
+    },
     /// Answered with a failure, or a verdict, if a fault strikes now.
     Consult(Occasion),
     /// Answered with the process's faults that have not fired.

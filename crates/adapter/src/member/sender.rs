@@ -235,7 +235,7 @@ impl Sender {
         }
         // An adapter takes such a step before any later request has crossed the wire.
         if has_local_step {
-            let _ = qp.session.call(&Call::Ping);
+            let _ = qp.session.call(&Call::CatchUp { qpn: qp.number });
         }
         if !self.listed && self.executor.own().config.qp.state() == QpState::Rts {
             self.listed = true;

@@ -30,15 +30,15 @@ fn receiver(executor: &Executor, wqe: &Wqe) -> Qpn {
 }
 
 impl Deferred<'_> {
-    /// False if it was waived already, so that the obstacle is of another kind.
-    fn waive(&mut self, qpn: Qpn, step: StepsDone) -> bool {
+    /// Notes a step as taken for the oldest WQE. False if it was already, so that the obstacle is of another kind.
+    fn note_step(&mut self, qpn: Qpn, step: StepsDone) -> bool {
         let steps_done = &mut self.objects.qps[qpn].send_state.oldest.steps_done;
         !std::mem::replace(steps_done, *steps_done | step).contains(step)
     }
 
     fn settle_for(&mut self, qpn: Qpn, cq: CqId) -> Next {
         let all = self.objects.stages().settle(cq);
-        if self.waive(qpn, StepsDone::SETTLED) || all {
+        if self.note_step(qpn, StepsDone::SETTLED) || all {
             return Next::Continue;
         }
         // A receiver that is stopped must not hold up the datagrams for others.
@@ -67,7 +67,8 @@ impl Deferred<'_> {
             }
             Wait::Repost => self.objects.wake_when_posted(self.timers, peer, qpn),
             Wait::Turn
-                if self.stalled_for(qpn) > TURN_PATIENCE && self.waive(qpn, StepsDone::TURN) =>
+                if self.stalled_for(qpn) > TURN_PATIENCE
+                    && self.note_step(qpn, StepsDone::TURN) =>
             {
                 return Next::Continue;
             }
@@ -165,7 +166,7 @@ impl Deferred<'_> {
                 if let Err(fault) = outcome {
                     return self.on_fault(executor, wqe, Fault::Nak(Nak::Invalidation(fault)));
                 }
-                self.waive(qpn, StepsDone::INVALIDATED);
+                self.note_step(qpn, StepsDone::INVALIDATED);
             }
             DeferredWork::Perform if wqe.opcode.is_local() => {
                 let outcome =

@@ -49,6 +49,7 @@ impl Registry {
         let mut qps = match call {
             Call::ModifyQp { qpn, .. }
             | Call::DestroyQp { qpn }
+            | Call::CatchUp { qpn }
             | Call::Id { request: IdRequest::Disconnect { qp: Some(qpn) }, .. } => vec![Qpn(qpn)],
             Call::CloseDevice { context } => self.objects.qps.handles_in(ContextId(context)),
             Call::Ping => Vec::new(),
@@ -221,7 +222,7 @@ impl Registry {
                 return Ok(self.injection().consult(member, occasion)?.into());
             }
             Call::Unfired => return Ok(Reply::Texts(self.faults.unfired(member)).into()),
-            Call::Ping => {}
+            Call::Ping | Call::CatchUp { .. } => {}
             Call::UnregisterAgent { port, agent } => {
                 self.unregister_agent(MadPortId(port), agent)?
             }

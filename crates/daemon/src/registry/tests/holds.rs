@@ -224,6 +224,23 @@ fn a_local_invalidation_completes_after_the_copy_and_so_does_a_deallocation() {
 }
 
 #[test]
+fn a_post_waits_for_the_invalidation_behind_one_that_holds_its_qp() {
+    let mut bench = Bench::new();
+    let [_, target] = bench.pair(false);
+    let keys = [bench.bind(target), bench.bind(target)];
+    let call = bench.during_copy(own_thread(), |bench| {
+        for key in keys {
+            let wqe = Wqe { opcode: Opcode::LocalInvalidate, immediate: key, ..Wqe::default() };
+            bench.post(target, wqe, &[]);
+        }
+        pending(bench.router.call(TARGET, Call::CatchUp { qpn: target.qpn.0 }))
+    });
+    bench.pass(PAUSE);
+    outcome(bench.router.resume(call)).unwrap();
+    assert_eq!(bench.statuses(target, Side::Send), [Status::Success; 2]);
+}
+
+#[test]
 fn a_send_with_invalidate_completes_after_the_copy_on_either_link() {
     for by_packets in [false, true] {
         let mut bench = Bench::new();
