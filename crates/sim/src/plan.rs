@@ -118,6 +118,12 @@ impl Plan {
             let second = rng.usize(least..processes.len());
             qps.extend([first, second].map(|process| QpPlan { process, qp_type }));
         }
+        // A UC message that loses its end keeps its receive for the next, which could starve an SRQ.
+        for qp in &qps {
+            if qp.qp_type == QpType::Uc && packet_faults.is_some() {
+                processes[qp.process].has_srq = false;
+            }
+        }
         Self {
             packet_faults,
             mtu: one_of(rng, Mtu::ALL),
