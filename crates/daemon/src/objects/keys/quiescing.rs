@@ -22,7 +22,7 @@ pub struct Quiescing {
 }
 
 impl MemoryKeys {
-    /// Finds the regions that a call may change. `None` for a call that is not about regions.
+    /// Finds the regions that a call may change. `None` for a call that changes none.
     pub fn plan_quiescing(
         &self,
         members: &Members,
@@ -39,7 +39,7 @@ impl MemoryKeys {
         let is_displaced = |index: &KeyIndex| self.regions[*index].region.address & DISPLACED != 0;
         let own = |key: &u32| self.index_of_region(member, *key);
         let regions = match call {
-            Call::Register(new) => aliases(new).collect(),
+            Call::Register(new) if aliases(new).next().is_some() => aliases(new).collect(),
             Call::Reregister { key, registration, .. } => {
                 unused(*key).into_iter().chain(aliases(registration)).collect()
             }
