@@ -386,6 +386,17 @@ static void mappings(void)
     FAILS((ssize_t)riowrite(near, source, 1, 1000, 0), EINVAL);
 }
 
+/* As librspreload needs, if another thread frees a descriptor after it has opened its own. */
+static void numbered_above_the_last_open(void)
+{
+    int freed = open("/dev/null", O_RDONLY), own = open("/dev/null", O_RDONLY);
+    close(freed);
+    near = rsocket(AF_INET, SOCK_STREAM, 0);
+    far = rsocket(AF_INET, SOCK_STREAM, 0);
+    assert(near > own && far > own);
+    close(own);
+}
+
 static void smallest_queues(void)
 {
     int listener = listening(), one = 1;
@@ -497,6 +508,7 @@ int main(void)
     RUN(a_datagram_peer_restarts);
 #ifndef KERNEL
     RUN(mappings);
+    RUN(numbered_above_the_last_open);
     RUN(smallest_queues);
 #endif
     return 0;

@@ -118,6 +118,18 @@ impl Inner {
     }
 }
 
+/// Moves a new socket above the open descriptors that directly follow it.
+///
+/// librspreload opens a descriptor of its own just before, and its `select` goes wrong if ours is
+/// the lower. That happens when another thread, such as a listener's, frees one in between.
+fn past_open_run(socket: OwnedFd) -> OwnedFd {
+    let next = socket.as_raw_fd() + 1;
+    match rustix::io::fcntl_dupfd_cloexec(&socket, next) {
+        Ok(higher) if higher.as_raw_fd() > next => higher,
+        _ => socket,
+    }
+}
+
 impl Socket {
     /// Makes an rsocket, and joins the fabric if this process has not.
     pub fn open(family: c_int, is_stream: bool, flags: SocketFlags) -> Result<Self> {
@@ -131,6 +143,7 @@ impl Socket {
             false => (SocketType::DGRAM, State::Datagrams(Datagrams::new()?)),
         };
         let kernel = net::socket_with(kernel_family, kind, flags | SocketFlags::CLOEXEC, None)?;
+        let kernel = past_open_run(kernel);
         let inner = Inner {
             state,
             options: RdmaOptions::default(),
