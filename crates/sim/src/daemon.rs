@@ -101,8 +101,7 @@ impl Daemon {
     fn run(&self, seed: u64) {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
         let mut registry =
-            Registry::new(&self.home, epoll, Clock::new(clock::now), Chance::with_seed(seed))
-                .unwrap();
+            Registry::new(&self.home, epoll, Clock::default(), Chance::with_seed(seed)).unwrap();
         let mut pending: Vec<(usize, Box<Pending>)> = Vec::new();
         loop {
             self.await_event(&registry);
